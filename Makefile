@@ -1,0 +1,54 @@
+# make build   compile the kernels
+# make run     ... and run the benchmark
+# make test    ... and run the tests
+# make lint    ruff and mypy
+#
+# These set up .venv as needed. With PYTHON=some/python they use that environment as it is, offline.
+
+MAKEFLAGS += --jobs=$(shell nproc)
+.DELETE_ON_ERROR:
+.PHONY: build run test lint clean
+
+ifdef PYTHON
+BASE_PYTHON := $(PYTHON)
+else
+BASE_PYTHON := python3
+PYTHON := .venv/bin/python
+COMPILER := .venv/has-compiler
+PACKAGES := .venv/has-packages
+endif
+
+CUBINS := $(shell $(BASE_PYTHON) -m cubin_build list)
+ifeq ($(CUBINS),)
+$(error $(BASE_PYTHON) could not list the cubins; Python 3.11 or later is needed)
+endif
+
+build: $(CUBINS)
+
+run: build $(PACKAGES)
+	$(PYTHON) -m nvfp4 bench $(ARGS)
+
+test: build $(PACKAGES)
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: $(PACKAGES)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+clean:
+	rm -rf nvfp4/_cubins build dist
+
+.SECONDEXPANSION:
+nvfp4/_cubins/%.cubin: ptx/$$(*F).cu $(wildcard ptx/*.cuh) cubin_build/toolchain.py | $(COMPILER)
+	$(PYTHON) -m cubin_build compile $@
+
+.venv/has-compiler:
+	$(BASE_PYTHON) -m venv .venv
+	$(PYTHON) -m pip install --quiet 'setuptools>=77' $$($(PYTHON) -m cubin_build missing-packages)
+	touch $@
+
+# An editable install builds the cubins too, so it waits for them instead of racing for them.
+.venv/has-packages: pyproject.toml | $(COMPILER) $(CUBINS)
+	$(PYTHON) -m pip install --quiet --no-build-isolation --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Compiles ptx/*.cu to cubins, for the Makefile and for pip."""
