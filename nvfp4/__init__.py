@@ -1,0 +1,25 @@
+"""Exact NVFP4 matrix-vector products at the speed of GPU memory."""
+
+from . import gpumode
+from ._arrays.device_array import DeviceArray
+from ._arrays.libraries import to_device
+from ._combine import concatenate, stack
+from ._driver import CudaError
+from ._gemv import gated_gemv, gemv
+from ._linear import Linear
+from ._quantize import quantize
+from ._tensor import Tensor
+
+__all__ = [
+    "CudaError",
+    "DeviceArray",
+    "Linear",
+    "Tensor",
+    "concatenate",
+    "gated_gemv",
+    "gemv",
+    "gpumode",
+    "quantize",
+    "stack",
+    "to_device",
+]

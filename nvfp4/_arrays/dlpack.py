@@ -1,0 +1,158 @@
+"""Reads and writes DLPack capsules."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._formats import BFLOAT16, E4M3, UINT8, DType, Shape
+from .view import View, contiguous_strides
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+NO_ORDERING = -1  # as `stream`: the consumer sees to ordering
+
+_READ_ONLY, _COPIED, _PADDED = 1, 2, 4
+_FP4 = 17
+_TYPE_CODES: dict[DType, int] = {
+    **{np.dtype(f"i{size}"): 0 for size in (1, 2, 4, 8)},
+    **{np.dtype(f"u{size}"): 1 for size in (1, 2, 4, 8)},
+    **{np.dtype(f"f{size}"): 2 for size in (2, 4, 8)},
+    BFLOAT16: 4,
+    np.dtype(bool): 6,
+    E4M3: 10,
+    np.dtype(ml_dtypes.float8_e4m3fnuz): 11,
+    np.dtype(ml_dtypes.float8_e5m2): 12,
+}
+_DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _TYPE_CODES.items()} | {(_FP4, 4, 2): UINT8}
+EXPORTABLE = tuple(_TYPE_CODES)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_uint64),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("type_code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("context", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+def _open(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
+    name = _capsule_name(capsule)
+    if name == b"dltensor":
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), None
+    if name != b"dltensor_versioned":
+        raise TypeError(f"__dlpack__ must return an unused DLPack capsule, got one named {name!r}")
+    header = _Versioned.from_address(_capsule_pointer(capsule, name))
+    if header.major != 1:
+        raise TypeError(f"only DLPack 1.x can be read, got version {header.major}.{header.minor}")
+    return header.tensor, header
+
+
+def request_capsule(array: Any, stream: int) -> Any:
+    """The producer of a GPU array makes `stream`, as DLPack numbers streams, wait for the data."""
+    device_type = int(array.__dlpack_device__()[0])
+    if device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):
+        raise ValueError(f"arrays must be on the CPU or a CUDA GPU, got DLPack device type {device_type}")
+    ordering = {"stream": stream} if device_type in (CUDA, CUDA_MANAGED) else {}
+    try:
+        return array.__dlpack__(max_version=(1, 1), **ordering)
+    except TypeError:  # a producer from before DLPack 1.0
+        return array.__dlpack__(**ordering)
+
+
+def read_capsule(capsule: Any) -> View:
+    """Packed FP4 is read as bytes. The view holds the capsule, and dropping it ends the export."""
+    tensor, header = _open(capsule)
+    flags = header.flags if header else 0
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape, 1)
+    kind = tensor.type_code, tensor.bits, tensor.lanes
+    if kind == (_FP4, 4, 1):
+        dtype, (shape, strides) = UINT8, _pair_up(shape, strides, padded=bool(flags & _PADDED))
+    elif kind in _DTYPES:
+        dtype = _DTYPES[kind]
+    else:
+        raise TypeError(f"cannot read an array whose DLPack type (code, bits, lanes) is {kind}")
+    device = tensor.device_id if tensor.device_type in (CUDA, CUDA_MANAGED) else None
+    strides = tuple(stride * dtype.itemsize for stride in strides)
+    readonly = bool(flags & (_READ_ONLY | _COPIED))  # writing to a copy would be lost
+    return View(tensor.data + tensor.byte_offset, shape, strides, dtype, device, readonly, capsule)
+
+
+def _pair_up(shape: Shape, strides: Shape, *, padded: bool) -> tuple[Shape, Shape]:
+    """From counting FP4 values to counting bytes."""
+    if padded or not shape or strides[-1] != 1 or any(count % 2 for count in (shape[-1], *strides[:-1])):
+        raise ValueError(f"FP4 values must be packed two to a byte along rows, got shape {shape}, strides {strides}")
+    return (*shape[:-1], shape[-1] // 2), (*(stride // 2 for stride in strides[:-1]), 1)
+
+
+class _Carrier(np.ndarray[Any, Any]):
+    """An ndarray that can hold on to a view."""
+
+    view_held: View
+
+
+def make_capsule(view: View, *, versioned: bool) -> Any:
+    """Has numpy export a stand-in of the same rank, then points the capsule at `view`.
+
+    That leaves the deleter to numpy. One written in Python could not run while an exception is
+    being raised, or after the interpreter has shut down.
+    """
+    if view.dtype not in _TYPE_CODES:
+        raise BufferError(f"DLPack has no type for {view.dtype}")
+    rank = len(view.shape)
+    carrier = np.zeros((2,) * rank, UINT8).view(_Carrier)
+    carrier.view_held = view
+    # numpy may leave out the strides of a contiguous array, and with them the room for ours.
+    stand_in = np.lib.stride_tricks.as_strided(carrier, strides=(0,) * rank)
+    capsule = stand_in.__dlpack__(max_version=(1, 0)) if versioned else stand_in.__dlpack__()
+
+    tensor, header = _open(capsule)
+    tensor.data, tensor.byte_offset = view.pointer, 0
+    tensor.device_type, tensor.device_id = capsule_device(view)
+    tensor.type_code, tensor.bits = _TYPE_CODES[view.dtype], 8 * view.dtype.itemsize
+    for axis in range(rank):
+        tensor.shape[axis], tensor.strides[axis] = view.shape[axis], view.strides[axis] // view.dtype.itemsize
+    if header:
+        header.flags = _READ_ONLY if view.readonly else 0
+    return capsule
+
+
+def capsule_device(view: View) -> tuple[int, int]:
+    return (CPU, 0) if view.device is None else (CUDA, view.device)
+
+
+class Export:
+    """Offers a view to a `from_dlpack`, with no ordering."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: Any) -> Any:
+        return make_capsule(self._view, versioned=max_version is not None and max_version[0] >= 1)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return capsule_device(self._view)

@@ -1,0 +1,92 @@
+"""Chooses a call's stream, and orders it against the libraries that its arrays come from.
+
+Arrays of the library whose stream the call runs on need nothing: that library's work, and its
+reuse of freed memory, already follow that stream.
+"""
+
+import functools
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from .. import _driver
+from . import dlpack
+from .libraries import DLPACK, JAX, OWN, Library
+
+# GPU arrays that their owners may be writing or may drop, x's first.
+Sources = list[tuple[Library, Any]]
+
+_DLPACK_LEGACY_STREAM = 1
+
+
+def choose_stream(given: Any, sources: Sources, device: int) -> int:
+    if given is not None:
+        return stream_handle(given)
+    for library, _ in sources:
+        if library is not OWN and (current := library.current_stream(device)) is not None:
+            return current
+    return _driver.LEGACY_STREAM
+
+
+def stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        return int((protocol() if callable(protocol) else protocol)[1])
+    if not isinstance(stream, int) or isinstance(stream, bool):
+        raise TypeError(f"stream must be an integer handle or have __cuda_stream__, got {type(stream).__name__}")
+    if stream < 0:
+        raise ValueError(f"a stream's handle cannot be negative, got {stream}")
+    return stream
+
+
+def run_ordered(launch: Callable[[int], None], stream: int, sources: Sources, device: int, *, given: bool) -> None:
+    """Calls `launch(stream)`. A caller who has `given` the stream does the ordering, except for JAX."""
+    libraries = {library for library, _ in sources}
+    if len(libraries) == 1 and not given and sources[0][0].current_stream(device) == stream:
+        launch(stream)
+        return
+
+    gpu = _driver.get_device(device)
+    others = set() if given else {library.current_stream(device) for library in libraries} - {stream}
+    # A graph cannot wait for work outside it, and whoever replays one keeps its arrays alive.
+    if others and not _driver.is_capturing(gpu, stream):
+        unknown = [array for library, array in sources if library is DLPACK]
+        _launch_between(launch, stream, gpu, [other for other in others if other is not None], unknown)
+    else:
+        launch(stream)
+    if JAX in libraries:
+        _driver.synchronize(gpu, stream)
+
+
+def _launch_between(
+    launch: Callable[[int], None], stream: int, gpu: _driver.Device, other_streams: list[int], unknown: list[Any]
+) -> None:
+    for other in other_streams:
+        _driver.Event(gpu, other).hold_back(stream)
+    capsules = [dlpack.request_capsule(array, stream or _DLPACK_LEGACY_STREAM) for array in unknown]
+    launch(stream)
+    done = _driver.Event(gpu, stream)
+    for other in other_streams:
+        done.hold_back(other)
+    if capsules:
+        _in_flight().put((done, capsules))
+
+
+@functools.cache
+def _in_flight() -> "queue.SimpleQueue[tuple[_driver.Event, object]]":
+    """Whatever is put here is held until its event has passed. DLPack has no way to say "still in use"."""
+    pending: queue.SimpleQueue[tuple[_driver.Event, object]] = queue.SimpleQueue()
+
+    def release_next() -> None:
+        done, _held = pending.get()
+        with suppress(_driver.CudaError), _driver.relaxed_capture():  # the caller's next call reports a fault
+            done.wait()
+
+    def release_all() -> None:
+        while True:
+            release_next()
+
+    threading.Thread(target=release_all, name="nvfp4-release", daemon=True).start()
+    return pending

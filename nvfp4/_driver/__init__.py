@@ -1,0 +1,28 @@
+"""The CUDA driver, with every status checked. Nothing outside this package imports cuda.bindings."""
+
+from .device import Device, current_ordinal, get_device
+from .launch import Launch, encode_tensor_map, load_kernel
+from .memory import Allocation, download, fill_words, upload
+from .status import CudaError
+from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
+
+__all__ = [
+    "LEGACY_STREAM",
+    "Allocation",
+    "CudaError",
+    "Device",
+    "Event",
+    "Graph",
+    "Launch",
+    "Stream",
+    "current_ordinal",
+    "download",
+    "encode_tensor_map",
+    "fill_words",
+    "get_device",
+    "is_capturing",
+    "load_kernel",
+    "relaxed_capture",
+    "synchronize",
+    "upload",
+]

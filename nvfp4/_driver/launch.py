@@ -1,0 +1,104 @@
+"""Loads kernels from cubins, and launches them from arguments that are packed once."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver
+
+from .device import Device
+from .status import CudaError, call
+
+_TENSOR_MAP_BYTES = 128
+
+
+@functools.cache
+def _load_library(cubin: Path) -> Any:
+    if not cubin.is_file():
+        raise CudaError(f"the cubin {cubin} is missing; in a checkout, run `make build`")
+    return call(driver.cuLibraryLoadFromFile, bytes(cubin), [], [], 0, [], [], 0)
+
+
+@functools.cache
+def load_kernel(device: Device, cubin: Path, symbol: str, shared_bytes: int = 0, shared_percent: int = -1) -> Any:
+    """A kernel that may use `shared_bytes`, and asks for `shared_percent` of an SM's most; the rest is L1."""
+    attribute = driver.CUfunction_attribute
+    with device.current():
+        kernel = call(driver.cuLibraryGetKernel, _load_library(cubin), symbol.encode())
+        function = call(driver.cuKernelGetFunction, kernel)
+        call(
+            driver.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
+        )
+        call(
+            driver.cuFuncSetAttribute,
+            function,
+            attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+            shared_percent,
+        )
+    return function
+
+
+@functools.lru_cache(maxsize=16384)
+def encode_tensor_map(
+    device: Device, pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """A map of bytes with the 128-byte swizzle and zero fill. It depends on addresses alone, so never goes stale."""
+    with device.current():
+        encoded = call(
+            driver.cuTensorMapEncodeTiled,
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(shape),
+            pointer,
+            [driver.cuuint64_t(size) for size in shape],
+            [driver.cuuint64_t(stride) for stride in strides],
+            [driver.cuuint32_t(size) for size in box],
+            [driver.cuuint32_t(1) for _ in shape],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+
+class Launch:
+    """A kernel with its grid and its ctypes `arguments`, which may be changed in place between launches.
+
+    One thread at a time may use it. With `overlap`, it may start before the previous kernel ends.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        kernel: Any,
+        grid: tuple[int, int, int],
+        threads: tuple[int, int],
+        arguments: Sequence[Any],
+        *,
+        shared_bytes: int = 0,
+        overlap: bool = False,
+    ) -> None:
+        self._device, self._kernel, self._arguments = device, kernel, arguments
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self._pointers_address = ctypes.addressof(self._pointers)
+        self._stream = 0
+        self._config = config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = *threads, 1
+        config.sharedMemBytes = shared_bytes
+        if overlap:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+
+    def __call__(self, stream: int) -> None:
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        if self._device.is_current():
+            call(driver.cuLaunchKernelEx, self._config, self._kernel, self._pointers_address, 0)
+        else:
+            with self._device.current():
+                call(driver.cuLaunchKernelEx, self._config, self._kernel, self._pointers_address, 0)

@@ -1,0 +1,35 @@
+"""GPU memory, and copies of contiguous bytes."""
+
+from cuda.bindings import driver
+
+from .device import Device
+from .status import CudaError, call
+from .streams import LEGACY_STREAM, release_with
+
+
+class Allocation:
+    """Freed when collected. The driver lets running kernels finish first."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        with device.current():
+            try:
+                self.pointer = int(call(driver.cuMemAlloc, max(nbytes, 1)))
+            except CudaError as error:
+                raise CudaError(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
+        release_with(self, device, driver.cuMemFree, self.pointer)
+
+
+def upload(device: Device, target: int, source: int, nbytes: int) -> None:
+    with device.current():
+        call(driver.cuMemcpyHtoD, target, source, nbytes)
+        call(driver.cuStreamSynchronize, LEGACY_STREAM)  # the copy returns once the bytes are staged
+
+
+def download(device: Device, target: int, source: int, nbytes: int) -> None:
+    with device.current():
+        call(driver.cuMemcpyDtoH, target, source, nbytes)
+
+
+def fill_words(device: Device, target: int, word: int, count: int, stream: int) -> None:
+    with device.current():
+        call(driver.cuMemsetD32Async, target, word, count, stream)

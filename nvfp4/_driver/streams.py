@@ -1,0 +1,104 @@
+"""Streams, events and graphs. A stream is passed around as its integer handle."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver
+
+from .device import Device
+from .status import call
+
+LEGACY_STREAM = 0
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Keeps this thread's calls from spoiling a graph capture that they are no part of."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+    try:
+        yield
+    finally:
+        call(driver.cuThreadExchangeStreamCaptureMode, before)
+
+
+def release_with(owner: object, device: Device, release: Callable[..., Any], handle: Any) -> None:
+    """Releases `handle` when `owner` is collected, which may be on any thread and at any time."""
+
+    def finalize() -> None:
+        with device.current(), relaxed_capture():
+            call(release, handle)
+
+    weakref.finalize(owner, finalize).atexit = False  # the driver cleans up after a process
+
+
+def synchronize(device: Device, stream: int) -> None:
+    with device.current():
+        call(driver.cuStreamSynchronize, stream)
+
+
+def is_capturing(device: Device, stream: int) -> bool:
+    with device.current():
+        return bool(call(driver.cuStreamIsCapturing, stream))
+
+
+class Stream:
+    """A stream that does not wait for the legacy stream."""
+
+    def __init__(self, device: Device) -> None:
+        with device.current():
+            self.handle = int(call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        release_with(self, device, driver.cuStreamDestroy, self.handle)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class Event:
+    """The point that `stream` has been filled to."""
+
+    def __init__(self, device: Device, stream: int, *, timed: bool = False) -> None:
+        flags = driver.CUevent_flags
+        self._device = device
+        with device.current():
+            untimed = flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC
+            self._handle = call(driver.cuEventCreate, flags.CU_EVENT_DEFAULT if timed else untimed)
+            release_with(self, device, driver.cuEventDestroy, self._handle)
+            call(driver.cuEventRecord, self._handle, stream)
+
+    def hold_back(self, stream: int) -> None:
+        """Makes later work on `stream` wait for this event."""
+        with self._device.current():
+            call(driver.cuStreamWaitEvent, stream, self._handle, 0)
+
+    def wait(self) -> None:
+        with self._device.current():
+            call(driver.cuEventSynchronize, self._handle)
+
+    def microseconds_since(self, start: "Event") -> float:
+        self.wait()
+        with self._device.current():
+            return 1000 * float(call(driver.cuEventElapsedTime, start._handle, self._handle))
+
+
+class Graph:
+    """Whatever `enqueue` puts on `stream`, captured for replay."""
+
+    def __init__(self, device: Device, stream: int, enqueue: Callable[[], object]) -> None:
+        self._device, self._stream = device, stream
+        with device.current():
+            call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+            try:
+                enqueue()
+            finally:
+                graph = call(driver.cuStreamEndCapture, stream)
+                release_with(self, device, driver.cuGraphDestroy, graph)
+            self._executable = call(driver.cuGraphInstantiate, graph, 0)
+            release_with(self, device, driver.cuGraphExecDestroy, self._executable)
+            self.nodes: int = call(driver.cuGraphGetNodes, graph)
+
+    def replay(self) -> None:
+        with self._device.current():
+            call(driver.cuGraphLaunch, self._executable, self._stream)

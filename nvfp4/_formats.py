@@ -1,0 +1,48 @@
+"""The numbers that define NVFP4, and the dtypes that operands may have."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+DType = np.dtype[Any]
+NDArray = np.ndarray[Any, DType]
+Shape = tuple[int, ...]
+
+BLOCK_COLUMNS = 16  # columns that share a scale
+BLOCK_BYTES = 8  # their codes
+
+# The blocked layout keeps scales in tiles of 128 rows by 4 blocks. Within a tile, the scale of
+# row r and block c is byte 16 (r mod 32) + 4 (r div 32) + c.
+TILE_ROWS = 128
+TILE_BLOCKS = 4
+TILE_BYTES = 512
+
+UINT8: DType = np.dtype(np.uint8)
+E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+
+FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def require_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, allowed))}, got {dtype}")
+
+
+def float_dtype(dtype: Any) -> DType:
+    """A `dtype` argument, spelled as numpy or any framework spells it."""
+    try:
+        resolved: DType = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    except TypeError:
+        raise TypeError(f"dtype must be float16, bfloat16 or float32, got {dtype!r}") from None
+    require_dtype("the result", resolved, FLOATS)
+    return resolved

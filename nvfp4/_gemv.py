@@ -1,0 +1,90 @@
+"""The public products."""
+
+from typing import Any
+
+from ._arrays.libraries import OWN, library_of
+from ._arrays.ordering import Sources
+from ._arrays.view import View
+from ._call import Call
+from ._formats import float_dtype
+from ._output import read_out
+from ._packed import Packed
+from ._tensor import Tensor
+
+
+def gemv(
+    w: Tensor,
+    x: Any,
+    /,
+    *,
+    bias: Any = None,
+    experts: Any = None,
+    out: Any = None,
+    dtype: Any = None,
+    stream: Any = None,
+    kernel: str | None = None,
+) -> Any:
+    """`w @ x + bias` for each vector in `x`, with the shapes of `numpy.matvec`. Runs where `w` is.
+
+    x: `[..., K]` in float16, bfloat16 or float32, or a `Tensor`.
+    experts: ids `[T, k]` into `w` of `[E, M, K]`. Then `x` is `[T, 1, K]` or `[T, k, K]`, and the result `[T, k, M]`.
+    out, dtype: the result's dtype is `out`'s, else `dtype`, else `x`'s (float16 for a `Tensor`).
+    stream: an integer handle or anything with `__cuda_stream__`; by default, the current stream of `x`'s library.
+    kernel: forces "direct", "tma" or "cp_async". A diagnostic, whose names may change.
+    """
+    return _run((w,), x, bias, experts, out, dtype, stream, kernel)
+
+
+def gated_gemv(
+    gate: Tensor,
+    up: Tensor,
+    x: Any,
+    /,
+    *,
+    experts: Any = None,
+    out: Any = None,
+    dtype: Any = None,
+    stream: Any = None,
+    kernel: str | None = None,
+) -> Any:
+    """`silu(gate @ x) * (up @ x)` in one launch, rounded once. The keywords are those of `gemv`."""
+    return _run((gate, up), x, None, experts, out, dtype, stream, kernel)
+
+
+def _run(
+    tensors: tuple[Tensor, ...], x: Any, bias: Any, experts: Any, out: Any, dtype: Any, stream: Any, kernel: str | None
+) -> Any:
+    vectors: Packed | View
+    if isinstance(x, Tensor):
+        library, vectors, sources = x._library, x._packed, list(x._sources)
+    else:
+        library = library_of("x", x)
+        vectors, sources = library.read(x), [(library, x)]
+    biases = None if bias is None else _read("bias", bias, sources)
+    ids = None if experts is None else _read("experts", experts, sources)
+    target = None if out is None else read_out(out, sources)
+    wanted = None if dtype is None else float_dtype(dtype)
+
+    weights, settled = [], True
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"weights must be an nvfp4.Tensor, got {type(tensor).__name__}")
+        weights.append(tensor._packed)
+        sources += tensor._sources
+        settled &= tensor._settled
+
+    call = Call(weights, vectors, biases, ids, sources, settled)
+    if target is not None:
+        call.run(target, stream, kernel)
+        return out
+    target = call.empty_result(library, wanted, stream)
+    call.run(target, stream, kernel)
+    return library.result(target)
+
+
+def _read(name: str, array: Any, sources: Sources) -> View:
+    library = library_of(name, array)
+    view = library.read(array)
+    if not (library is OWN and view.readonly):  # a layer's own bias, which nothing writes
+        sources.append((library, array))
+    return view

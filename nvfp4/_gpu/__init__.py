@@ -1,0 +1,1 @@
+"""Turns views and plans into launches."""

@@ -1,0 +1,61 @@
+"""Collapses a call's leading axes to the two that kernels have."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._formats import Shape
+
+_LONGEST_AXIS = 2**31 - 1
+
+
+class _Axis(NamedTuple):
+    size: int
+    finest: int | None  # of the axes merged into this one; the strides along it are this one's
+    shared: bool
+
+
+@dataclass(frozen=True)
+class Axes:
+    _outer: _Axis
+    _inner: _Axis
+
+    @property
+    def outer(self) -> int:
+        return self._outer.size
+
+    @property
+    def inner(self) -> int:
+        return self._inner.size
+
+    @property
+    def shared(self) -> bool:
+        """Whether the whole inner axis meets the same weights."""
+        return self._inner.shared
+
+    def strides(self, leading: Shape) -> tuple[int, int]:
+        outer, inner = (0 if axis.finest is None else leading[axis.finest] for axis in (self._outer, self._inner))
+        return outer, inner
+
+
+def collapse(shape: Shape, *, weights: list[Shape], others: list[Shape]) -> Axes:
+    """Merges neighbouring axes of `shape` that every operand, given by its strides, steps through evenly."""
+    unused = _Axis(1, None, False)
+    if 0 in shape:
+        return Axes(unused, _Axis(0, None, False))
+
+    axes: list[_Axis] = []
+    for at, size in enumerate(shape):
+        if size == 1:
+            continue
+        before = axes[-1].finest if axes else None
+        if before is not None and all(strides[before] == strides[at] * size for strides in weights + others):
+            size *= axes.pop().size
+        axes.append(_Axis(size, at, shared=not any(strides[at] for strides in weights)))
+    if len(axes) > 2 or any(axis.size > _LONGEST_AXIS for axis in axes):
+        raise ValueError(
+            f"the leading axes must collapse to at most two strided axes, each shorter than 2^31, but {shape} "
+            f"gives {tuple(axis.size for axis in axes)}; make the operands contiguous, or loop over an axis"
+        )
+    # Vectors can share a pass only along the inner axis.
+    outer, inner = sorted([unused, unused, *axes][-2:], key=lambda axis: (axis.shared, axis.size))
+    return Axes(outer, inner)

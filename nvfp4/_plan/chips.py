@@ -1,0 +1,46 @@
+"""What a plan needs to know of a GPU."""
+
+from dataclasses import dataclass
+
+MAX_GRID_SIDE = 65535  # y and z
+MAX_THREADS = 1024
+_REGISTERS_PER_SCHEDULER, _SCHEDULERS = 16384, 4
+_RESERVED_SHARED_BYTES = 1024  # the driver's, in each thread block
+
+
+def target_for(capability: tuple[int, int]) -> str | None:
+    """The cubins that run on a compute capability."""
+    major, minor = capability
+    if major == 8:
+        return "sm_89" if minor >= 9 else "sm_80"
+    if major == 12:
+        return "sm_120f"
+    return {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a"}.get(capability)
+
+
+@dataclass(frozen=True)
+class Chip:
+    target: str
+    sm_count: int
+    shared_bytes: int  # in each SM
+
+    @property
+    def _number(self) -> int:
+        return int(self.target.removeprefix("sm_").rstrip("af"))
+
+    @property
+    def has_tma(self) -> bool:
+        """And with it, launches that overlap and prefetching in bulk."""
+        return self._number >= 90
+
+    @property
+    def is_blackwell(self) -> bool:
+        return self._number >= 100
+
+    def shared_bytes_each(self, ctas_per_sm: int) -> int:
+        return self.shared_bytes // ctas_per_sm - _RESERVED_SHARED_BYTES
+
+
+def warps_per_sm(registers: int) -> int:
+    """How many warps fit, when each thread has this many registers."""
+    return _SCHEDULERS * (_REGISTERS_PER_SCHEDULER // (32 * (registers + -registers % 8)))

@@ -1,0 +1,1 @@
+"""The command line, and what it checks and times with."""

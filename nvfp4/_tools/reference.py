@@ -1,0 +1,138 @@
+"""The float64 answer, and the accuracy contract. It shares no arithmetic with the kernels or the CPU path."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._formats import NDArray, Shape
+from .._tensor import Tensor
+
+_NIBBLES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float64)
+_CODE_PAIRS = np.array([(_NIBBLES[byte % 16], _NIBBLES[byte // 16]) for byte in range(256)])
+_SCALES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+_FINITE_SCALE_BYTES = np.flatnonzero(np.isfinite(_SCALES)).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """NVFP4 data in plain host arrays, with row-major scales."""
+
+    codes: NDArray
+    scales: NDArray
+    global_scale: NDArray | float = 1.0
+
+    @staticmethod
+    def random(rng: np.random.Generator, shape: Shape, global_scale: NDArray | float = 1.0) -> "Sample":
+        """Every code and every finite scale, of either sign, is equally likely."""
+        *leading, columns = shape
+        codes = rng.integers(256, size=(*leading, columns // 2), dtype=np.uint8)
+        picks = rng.integers(len(_FINITE_SCALE_BYTES), size=(*leading, columns // 16), dtype=np.uint8)
+        return Sample(codes, _FINITE_SCALE_BYTES[picks], global_scale)
+
+    @property
+    def shape(self) -> Shape:
+        return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
+
+    def with_scale(self, global_scale: NDArray | float) -> "Sample":
+        return replace(self, global_scale=global_scale)
+
+    def tensor(self, scale_layout: str = "rows") -> Tensor:
+        scales = self.blocked_scales() if scale_layout == "blocked" else self.scales
+        return Tensor(self.codes, scales, self.global_scale, scale_layout=scale_layout)
+
+    def blocked_scales(self) -> NDArray:
+        """[..., bytes of a matrix], with NaN in the padding."""
+        *matrices, rows, blocks = np.atleast_2d(self.scales).shape
+        r, c = np.ogrid[:rows, :blocks]
+        tiles_across = -(-blocks // 4)
+        buffer = np.full((*matrices, -(-rows // 128) * tiles_across * 512), 0x7F, np.uint8)
+        buffer[..., 512 * (r // 128 * tiles_across + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4] = (
+            self.scales
+        )
+        return buffer
+
+    def values(self, index: Any = ...) -> NDArray:
+        """In float64. `index` picks from the axes before the last."""
+        scale = np.broadcast_to(np.float32(self.global_scale), self.shape[:-1])[index].astype(np.float64)
+        steps = _SCALES[self.scales[index]] * scale[..., None]
+        blocks = _CODE_PAIRS.take(self.codes[index], axis=0).reshape(*steps.shape, 16)
+        blocks *= steps[..., None]
+        return blocks.reshape(*steps.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class Expected:
+    values: NDArray
+    slack: NDArray  # what the contract allows beyond a unit in the last place
+
+    def mismatch(self, got: NDArray) -> str | None:
+        """Describes the first element that breaks the contract, if any does."""
+        if got.shape != self.values.shape:
+            return f"the shape is {got.shape}, not {self.values.shape}"
+        info = ml_dtypes.finfo(got.dtype)
+        with np.errstate(all="ignore"):
+            result = got.astype(np.float64)
+            exponents = np.floor(np.log2(np.maximum(np.abs(self.values), float(info.smallest_normal))))
+            allowed = self.slack + float(info.eps) * 2**exponents
+            close = np.abs(result - self.values) <= allowed
+            overflowed = np.isinf(result) & (np.sign(result) * self.values + allowed > float(info.max))
+            good = np.where(np.isfinite(self.values), close | overflowed, ~np.isfinite(result))
+            if not good.all():
+                at = tuple(np.argwhere(~good)[0].tolist())
+                return (
+                    f"{np.count_nonzero(~good)} of {good.size} results are wrong; the first, at {at}, "
+                    f"is {result[at]} instead of {self.values[at]} ± {allowed[at]:.3g}"
+                )
+        return None
+
+    def relative_error(self, got: NDArray) -> float:
+        return float(np.linalg.norm(got.astype(np.float64) - self.values) / np.linalg.norm(self.values))
+
+
+@np.errstate(all="ignore")
+def expect_gemv(w: Sample, x: Sample | NDArray, bias: NDArray | None = None, ids: NDArray | None = None) -> Expected:
+    vectors = x.values() if isinstance(x, Sample) else x.astype(np.float64)
+    *matrices, rows, columns = w.shape
+    chosen = np.arange(int(np.prod(matrices))).reshape(matrices) if ids is None else ids
+    places = np.broadcast_shapes(chosen.shape, vectors.shape[:-1])
+    chosen, vectors = np.broadcast_to(chosen, places), np.broadcast_to(vectors, (*places, columns))
+    values, slack = np.zeros((*places, rows)), np.zeros((*places, rows))
+    step = max(1, 2**18 // columns)
+
+    @np.errstate(all="ignore")
+    def multiply(number: int, first_row: int) -> None:
+        here, part = chosen == number, slice(first_row, first_row + step)
+        weights, xs = w.values((*np.unravel_index(number, matrices or ()), part) if matrices else part), vectors[here]
+        values[..., part][here] = np.einsum("tk,mk->tm", xs, weights)  # BLAS's threads would fight with ours
+        weights, xs = np.abs(weights, out=weights), np.abs(xs)
+        slack[..., part][here] = np.einsum("tk,mk->tm", 2**-16 * xs + 2**-36 * xs.max(axis=1, keepdims=True), weights)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = [pool.submit(multiply, n, row) for n in np.unique(chosen[chosen >= 0]) for row in range(0, rows, step)]
+    for job in jobs:
+        job.result()
+    if bias is not None:
+        added = bias.astype(np.float64)
+        if ids is not None:
+            added = np.where(chosen[..., None] < 0, 0, np.broadcast_to(added, w.shape[:-1])[chosen])
+        values, slack = values + added, slack + 2**-16 * np.abs(added)
+    return Expected(values, slack)
+
+
+@np.errstate(all="ignore")
+def expect_gated(gate: Sample, up: Sample, x: Sample | NDArray, ids: NDArray | None = None) -> Expected:
+    """Allows what each sum's own slack can do to the product, and float32's rounding in combining them."""
+    g, u = expect_gemv(gate, x, ids=ids), expect_gemv(up, x, ids=ids)
+
+    def silu(z: NDArray) -> NDArray:
+        return z / (1 + np.exp(-z))  # type: ignore[no-any-return]
+
+    activation = silu(g.values)
+    steepest = np.minimum(1.1, (np.abs(g.values) + g.slack + 1) * np.exp(g.values + g.slack))  # of silu, nearby
+    activation_slack = steepest * g.slack + 2**-20 * np.abs(activation) + 2**-126
+    slack = activation_slack * (np.abs(u.values) + u.slack) + np.abs(activation) * u.slack
+    return Expected(activation * u.values, slack)

@@ -1,0 +1,71 @@
+"""Times work on a GPU, and the plain read that it is compared with. Times are in microseconds."""
+
+import ctypes
+import statistics
+from collections.abc import Callable, Sequence
+
+from .. import _driver
+from .._arrays.transfer import allocate
+from .._formats import UINT8, ceil_div
+from .._gpu.cubins import chip_of, find_kernel
+
+Enqueue = Callable[[int], object]  # puts one call on a stream
+
+_READ_THREADS, _READ_PIECES_EACH = 256, 4  # as in ptx/read.cu
+
+
+class Timer:
+    def __init__(self, device: _driver.Device) -> None:
+        self.device = device
+        self._stream = _driver.Stream(device)
+        self.stream = self._stream.handle
+        self.cold_bytes = 12 * device.l2_bytes  # weights are cold again after this much else has been read
+        self._scratch = allocate((self.cold_bytes,), UINT8, device.ordinal)
+
+    def copies_for(self, nbytes: int) -> int:
+        """How many copies of some weights to rotate through, so that each is cold when its turn comes."""
+        return min(max(2, ceil_div(self.cold_bytes, nbytes)), 1024)
+
+    def chain(self, calls: Sequence[Enqueue], *, laps: int = 4, samples: int = 9) -> float:
+        """The median time for each call in a graph that runs them one after another, `laps` times."""
+        calls[0](self.stream)  # kernels cannot be loaded during a capture
+        graph = _driver.Graph(self.device, self.stream, lambda: [call(self.stream) for call in [*calls] * laps])
+        # The untimed replay keeps the GPU busy while the host enqueues the timed one.
+        return self._median([(graph.replay, graph.replay)] * samples) / (laps * len(calls))
+
+    def lone(self, calls: Sequence[Enqueue], *, samples: int = 25) -> float:
+        """The median time between two events around one call, after L2 has been filled with dirty lines."""
+
+        def dirty_l2() -> None:
+            _driver.fill_words(self.device, self._scratch.pointer, 1, self.cold_bytes // 4, self.stream)
+
+        return self._median([(dirty_l2, lambda at=at: calls[at % len(calls)](self.stream)) for at in range(samples)])
+
+    def _median(self, runs: Sequence[tuple[Callable[[], object], Callable[[], object]]]) -> float:
+        times = []
+        for before, work in runs:
+            before()
+            start = _driver.Event(self.device, self.stream, timed=True)
+            work()
+            times.append(_driver.Event(self.device, self.stream, timed=True).microseconds_since(start))
+        return statistics.median(times)
+
+    def reads(self, pointers: Sequence[int], nbytes: int, *, overlap: bool) -> list[list[Enqueue]]:
+        """Plain reads of `nbytes` at each pointer, in two styles: a flat grid, and one that fills the GPU once."""
+        kernel = find_kernel(self.device, "read", "plain_read")
+        pieces = nbytes // 16
+        flat = ceil_div(pieces, _READ_THREADS * _READ_PIECES_EACH)
+        return [
+            [
+                _driver.Launch(
+                    self.device,
+                    kernel,
+                    (ctas, 1, 1),
+                    (_READ_THREADS, 1),
+                    [ctypes.c_uint64(pointer), ctypes.c_int64(pieces), ctypes.c_uint64(self._scratch.pointer)],
+                    overlap=overlap and chip_of(self.device).has_tma,
+                )
+                for pointer in pointers
+            ]
+            for ctas in (flat, min(flat, 8 * self.device.sm_count))
+        ]

@@ -1,0 +1,46 @@
+"""The entry point of GPU MODE's `nvfp4_gemv` task."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ._arrays.libraries import library_of
+from ._arrays.ordering import Sources
+from ._arrays.view import View
+from ._call import Call
+from ._output import read_out
+from ._packed import wrap
+
+__all__ = ["custom_kernel"]
+
+
+def custom_kernel(data: Sequence[Any]) -> Any:
+    """Fills and returns `c`, given `(a, b, sfa, sfb, sfa_permuted, sfb_permuted, c)`.
+
+    `a` is `[M, K/2, L]` and `b` is `[rows, K/2, L]`, of which only row 0 counts. The scales are read
+    from `sfa` and `sfb`, whose rows are contiguous; the permuted forms are not looked at.
+    """
+    if len(data) != 7:
+        raise ValueError(f"data must be (a, b, sfa, sfb, sfa_permuted, sfb_permuted, c), got {len(data)} items")
+    a, b, sfa, sfb, _, _, c = data
+    sources: Sources = []
+    x = wrap(_first_row(_batch_first("b", b, sources)), _first_row(_batch_first("sfb", sfb, sources)), 1.0, "rows")
+    w = wrap(_batch_first("a", a, sources), _batch_first("sfa", sfa, sources), 1.0, "rows")
+    out = read_out(c, sources)
+    batches, rows, _ = w.shape
+    if out.shape != (rows, 1, batches):
+        raise ValueError(f"c must have shape {(rows, 1, batches)}, got {out.shape}")
+    Call([w], x, None, None, sources, settled=False).run(out.transpose(2, 0), None, None)
+    return c
+
+
+def _batch_first(name: str, array: Any, sources: Sources) -> View:
+    library = library_of(name, array)
+    view = library.read(array)
+    if len(view.shape) != 3 or 0 in view.shape:
+        raise ValueError(f"{name} must have three axes, the batch last and none empty, got shape {view.shape}")
+    sources.append((library, array))
+    return view.transpose(2, 0, 1)
+
+
+def _first_row(view: View) -> View:
+    return view.transpose(0, 2)

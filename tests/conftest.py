@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import nvfp4
+from nvfp4 import _driver
+
+from support import Backend
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+FIXTURES = Path(os.environ.get("NVFP4_FIXTURES", Path(__file__).parents[2] / "shared" / "fixtures"))
+GPU = pytest.mark.gpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-fixtures", action="store_true", help="fail, not skip, without the producers' files")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    try:
+        return _driver.get_device(0)
+    except nvfp4.CudaError as error:
+        pytest.skip(f"needs a GPU: {error}")
+
+
+@pytest.fixture(autouse=True)
+def _gpu_where_marked(request):
+    if request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("gpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=GPU) for name in ("default", "direct", "tma", "cp_async"))])
+def backend(request):
+    """The CPU path, the GPU's own choice, and each kernel by force."""
+    return Backend.named(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(4)
+
+
+@pytest.fixture(scope="session")
+def fixtures(request):
+    """Checkpoints written by ModelOpt, llm-compressor, torchao and llama.cpp. They are not part of this repository."""
+    if not FIXTURES.is_dir():
+        stop = pytest.fail if request.config.getoption("--require-fixtures") else pytest.skip
+        stop("needs the producers' checkpoints; set NVFP4_FIXTURES to their folder")
+    return FIXTURES
