@@ -3,6 +3,7 @@
 from . import gpumode
 from ._arrays.device_array import DeviceArray
 from ._arrays.libraries import to_device
+from ._checkpoint import load
 from ._combine import concatenate, stack
 from ._driver import CudaError
 from ._gemv import gated_gemv, gemv
@@ -19,6 +20,7 @@ __all__ = [
     "gated_gemv",
     "gemv",
     "gpumode",
+    "load",
     "quantize",
     "stack",
     "to_device",
