@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -104,19 +105,14 @@ def read_capsule(capsule: Any) -> View:
 
 def _pair_up(shape: Shape, strides: Shape, *, padded: bool) -> tuple[Shape, Shape]:
     """From counting FP4 values to counting bytes."""
-    if padded or not shape or strides[-1] != 1 or any(count % 2 for count in (shape[-1], *strides[:-1])):
+    steps = [stride for size, stride in zip(shape[:-1], strides[:-1], strict=True) if size > 1]
+    if padded or not shape or strides[-1] != 1 or any(count % 2 for count in (shape[-1], *steps)):
         raise ValueError(f"FP4 values must be packed two to a byte along rows, got shape {shape}, strides {strides}")
     return (*shape[:-1], shape[-1] // 2), (*(stride // 2 for stride in strides[:-1]), 1)
 
 
-class _Carrier(np.ndarray[Any, Any]):
-    """An ndarray that can hold on to a view."""
-
-    view_held: View
-
-
 def make_capsule(view: View, *, versioned: bool) -> Any:
-    """Has numpy export a stand-in of the same rank, then points the capsule at `view`.
+    """Has numpy export a stand-in of the same rank, then points the capsule at `view`, which it keeps alive.
 
     That leaves the deleter to numpy. One written in Python could not run while an exception is
     being raised, or after the interpreter has shut down.
@@ -124,10 +120,9 @@ def make_capsule(view: View, *, versioned: bool) -> Any:
     if view.dtype not in _TYPE_CODES:
         raise BufferError(f"DLPack has no type for {view.dtype}")
     rank = len(view.shape)
-    carrier = np.zeros((2,) * rank, UINT8).view(_Carrier)
-    carrier.view_held = view
-    # numpy may leave out the strides of a contiguous array, and with them the room for ours.
-    stand_in = np.lib.stride_tricks.as_strided(carrier, strides=(0,) * rank)
+    # Not contiguous, or numpy might leave out its strides, and with them the room for ours. It is never read.
+    interface = {"version": 3, "data": (1, False), "typestr": "|u1", "shape": (2,) * rank, "strides": (0,) * rank}
+    stand_in = np.asarray(SimpleNamespace(__array_interface__=interface, view=view))
     capsule = stand_in.__dlpack__(max_version=(1, 0)) if versioned else stand_in.__dlpack__()
 
     tensor, header = _open(capsule)
