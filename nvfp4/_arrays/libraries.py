@@ -3,6 +3,7 @@
 import functools
 import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from .view import View
 
 class Library:
     """Any producer of DLPack, and the defaults for those below. Results are numpy arrays or DeviceArrays."""
+
+    def check_type(self, name: str, kind: type) -> None:
+        """Refuses a class of the library's arrays that has no memory to read. Called once for each class."""
 
     def read(self, array: Any) -> View:
         return dlpack.read_capsule(dlpack.request_capsule(array, dlpack.NO_ORDERING))
@@ -58,6 +62,11 @@ class _Own(Library):
 class _Torch(Library):
     """Reads attributes, which is several times quicker than torch's __dlpack__."""
 
+    def check_type(self, name: str, kind: Any) -> None:
+        # DTensor, FakeTensor and their like give a null address.
+        if kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} must be a torch tensor with memory of its own, got a {kind.__name__}")
+
     def read(self, array: Any) -> View:
         dtype, strides = self._describe(array.dtype, array.stride())
         if array.is_cuda:
@@ -87,13 +96,13 @@ class _Torch(Library):
 
     def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
         torch = sys.modules["torch"]
-        # The allocator reuses memory in stream order, so it has to know the stream.
-        elsewhere = device is not None and stream != self.current_stream(device)
-        with torch.cuda.stream(self._stream(stream, device)) if elsewhere else nullcontext():
+        if device is None or stream == self.current_stream(device):
             return self.read(torch.empty(shape, dtype=self._dtype(dtype), device="cpu" if device is None else device))
+        with torch.cuda.stream(self._stream(stream, device)):  # the allocator reuses memory in stream order
+            return self.read(torch.empty(shape, dtype=self._dtype(dtype), device=device))
 
     @staticmethod
-    def _stream(handle: int, device: int | None) -> Any:
+    def _stream(handle: int, device: int) -> Any:
         cuda = sys.modules["torch"].cuda
         return cuda.default_stream(device) if handle == LEGACY_STREAM else cuda.ExternalStream(handle, device)
 
@@ -122,8 +131,17 @@ class _Cupy(Library):
         assert device is not None
         cupy = sys.modules["cupy"]
         elsewhere = stream != self.current_stream(device)
-        with cupy.cuda.Device(device), cupy.cuda.ExternalStream(stream, device) if elsewhere else nullcontext():
+        with cupy.cuda.Device(device), self._stream(stream) if elsewhere else nullcontext():
             return self.read(cupy.empty(shape, dtype))
+
+    @staticmethod
+    def _stream(handle: int) -> Any:
+        cuda = sys.modules["cupy"].cuda
+        if handle == LEGACY_STREAM:
+            return cuda.Stream.null
+        if hasattr(cuda.Stream, "from_external"):  # CuPy 14, which deprecates ExternalStream
+            return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+        return cuda.ExternalStream(handle)
 
     def result(self, view: View) -> Any:
         return view.owner
@@ -135,6 +153,10 @@ class _Cupy(Library):
 class _Jax(Library):
     """JAX keeps its streams to itself, so calls wait before and after."""
 
+    def check_type(self, name: str, kind: type) -> None:
+        if issubclass(kind, sys.modules["jax"].core.Tracer):
+            raise TypeError(f"{name} must be a concrete array, got a {kind.__name__}; call nvfp4 outside jit and vmap")
+
     def read(self, array: Any) -> View:
         return dlpack.read_capsule(array.block_until_ready().__dlpack__()).frozen()
 
@@ -143,8 +165,8 @@ class _Jax(Library):
         return sys.modules["jax"].dlpack.from_dlpack(dlpack.Export(view))
 
 
-NUMPY, OWN, JAX, DLPACK = _Numpy(), _Own(), _Jax(), Library()
-_FRAMEWORKS = (("torch", "Tensor", _Torch()), ("cupy", "ndarray", _Cupy()), ("jax", "Array", JAX))
+NUMPY, OWN, TORCH, JAX, DLPACK = _Numpy(), _Own(), _Torch(), _Jax(), Library()
+_FRAMEWORKS = (("torch", "Tensor", TORCH), ("cupy", "ndarray", _Cupy()), ("jax", "Array", JAX))
 _library_of_type: dict[type, Library] = {}
 
 
@@ -160,6 +182,7 @@ def library_of(name: str, array: Any) -> Library:
         if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
             library = framework
     if library is not None:
+        library.check_type(name, type(array))
         _library_of_type[type(array)] = library
         return library
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):

@@ -18,7 +18,7 @@ from .libraries import DLPACK, JAX, OWN, Library
 # GPU arrays that their owners may be writing or may drop, x's first.
 Sources = list[tuple[Library, Any]]
 
-_DLPACK_LEGACY_STREAM = 1
+_NAMED_LEGACY_STREAM = 1  # cudaStreamLegacy. DLPack takes only this spelling, and torch only 0.
 
 
 def choose_stream(given: Any, sources: Sources, device: int) -> int:
@@ -33,12 +33,12 @@ def choose_stream(given: Any, sources: Sources, device: int) -> int:
 def stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
-        return int((protocol() if callable(protocol) else protocol)[1])
-    if not isinstance(stream, int) or isinstance(stream, bool):
+        stream = int((protocol() if callable(protocol) else protocol)[1])
+    elif not isinstance(stream, int) or isinstance(stream, bool):
         raise TypeError(f"stream must be an integer handle or have __cuda_stream__, got {type(stream).__name__}")
     if stream < 0:
         raise ValueError(f"a stream's handle cannot be negative, got {stream}")
-    return stream
+    return _driver.LEGACY_STREAM if stream == _NAMED_LEGACY_STREAM else stream
 
 
 def run_ordered(launch: Callable[[int], None], stream: int, sources: Sources, device: int, *, given: bool) -> None:
@@ -49,7 +49,7 @@ def run_ordered(launch: Callable[[int], None], stream: int, sources: Sources, de
         return
 
     gpu = _driver.get_device(device)
-    others = set() if given else {library.current_stream(device) for library in libraries} - {stream}
+    others = set() if given else {library.current_stream(device) for library in libraries - {JAX}} - {stream}
     # A graph cannot wait for work outside it, and whoever replays one keeps its arrays alive.
     if others and not _driver.is_capturing(gpu, stream):
         unknown = [array for library, array in sources if library is DLPACK]
@@ -65,24 +65,26 @@ def _launch_between(
 ) -> None:
     for other in other_streams:
         _driver.Event(gpu, other).hold_back(stream)
-    capsules = [dlpack.request_capsule(array, stream or _DLPACK_LEGACY_STREAM) for array in unknown]
+    capsules = [dlpack.request_capsule(array, stream or _NAMED_LEGACY_STREAM) for array in unknown]
     launch(stream)
     done = _driver.Event(gpu, stream)
     for other in other_streams:
         done.hold_back(other)
     if capsules:
-        _in_flight().put((done, capsules))
+        _in_flight(gpu).put((done, [launch, *capsules]))  # `launch` holds the exports that a product reads
 
 
 @functools.cache
-def _in_flight() -> "queue.SimpleQueue[tuple[_driver.Event, object]]":
+def _in_flight(gpu: _driver.Device) -> "queue.SimpleQueue[tuple[_driver.Event, object]]":
     """Whatever is put here is held until its event has passed. DLPack has no way to say "still in use"."""
     pending: queue.SimpleQueue[tuple[_driver.Event, object]] = queue.SimpleQueue()
 
     def release_next() -> None:
-        done, _held = pending.get()
-        with suppress(_driver.CudaError), _driver.relaxed_capture():  # the caller's next call reports a fault
+        done, held = pending.get()
+        # The caller's next call reports a fault. A producer's deleter may free memory, which would spoil a capture.
+        with suppress(_driver.CudaError), gpu.current(), _driver.relaxed_capture():
             done.wait()
+            del held
 
     def release_all() -> None:
         while True:
