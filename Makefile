@@ -2,12 +2,14 @@
 # make run     ... and run the benchmark
 # make test    ... and run the tests
 # make lint    ruff and mypy
+# make rehearse   on a Hopper GPU: the GPU tests with other chips' code and plans
+# make sanitize   on a GPU: `nvfp4 check` under compute-sanitizer
 #
 # These set up .venv as needed. With PYTHON=some/python they use that environment as it is, offline.
 
 MAKEFLAGS += --jobs=$(shell nproc)
 .DELETE_ON_ERROR:
-.PHONY: build run test lint clean
+.PHONY: build run test lint rehearse sanitize clean
 
 ifdef PYTHON
 BASE_PYTHON := $(PYTHON)
@@ -35,6 +37,13 @@ lint: $(PACKAGES)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+rehearse: build $(PACKAGES)
+	for chip in sm_100a sm_120f sm_80; do $(PYTHON) -m pytest -m gpu --rehearse $$chip $(ARGS) || exit; done
+
+sanitize: build $(PACKAGES)
+	for tool in memcheck racecheck synccheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(PYTHON) -m nvfp4 check $(ARGS) || exit; done
 
 clean:
 	rm -rf nvfp4/_cubins build dist

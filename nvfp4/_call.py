@@ -31,7 +31,9 @@ class Call:
         settled: bool,
     ) -> None:
         self.weights, self.x, self.bias, self.ids, self.sources, self.settled = weights, x, bias, ids, sources, settled
-        self.layouts = Operands(tuple([w.layout for w in weights]), x.layout, bias and bias.layout, ids and ids.layout)
+        self.layouts = Operands(
+            tuple([w.layout for w in weights]), x.layout, bias.layout if bias else None, ids.layout if ids else None
+        )
 
     def empty_result(self, library: Library, dtype: DType | None, stream: Any) -> View:
         shape, device = result_shape(self.layouts), self.x.device

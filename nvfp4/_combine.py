@@ -1,6 +1,7 @@
 """Joins tensors into one. Each part keeps its own global scale."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def _read_parts(parts: Iterable[Tensor]) -> list[Packed]:
     return [tensor._packed for tensor in tensors]
 
 
-def _assemble(shape: Shape, parts: list[Packed], places: list[tuple[object, ...]]) -> Tensor:
+def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Tensor:
     check_shape(shape)
     device = parts[0].device
     codes = allocate((*shape[:-1], shape[-1] // 2), UINT8, device)
@@ -54,7 +55,7 @@ def _assemble(shape: Shape, parts: list[Packed], places: list[tuple[object, ...]
         copy_into(codes[place], part.codes)
         copy_into(scales[place], _row_major_scales(part))
         scale = part.global_scale
-        global_scales[place[:-1]] = copy_to(scale, None).as_numpy() if isinstance(scale, View) else scale  # type: ignore[index]
+        global_scales[place[:-1]] = copy_to(scale, None).as_numpy() if isinstance(scale, View) else scale
 
     distinct = _without_repeats(global_scales)
     kept = distinct.item() if distinct.size == 1 else copy_to(View.of_numpy(distinct), device).frozen()

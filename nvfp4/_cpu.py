@@ -151,9 +151,9 @@ def gemv(weights: list[Packed], x: Packed | View, bias: View | None, ids: View |
         if chosen[group[0]] < 0:
             results[np.unravel_index(group, places)] = 0
             continue
-        matrix = np.unravel_index(chosen[group[0]], matrices)
+        matrix: Rows = np.unravel_index(chosen[group[0]], matrices)
         for members in _runs(len(group), _PASS_VECTORS):
-            place = np.unravel_index(group[members], places)
+            place: Rows = np.unravel_index(group[members], places)
             for rows in _runs(row_count, _PIECE_VALUES // _PASS_VECTORS):
                 y, *up = (_multiply(w, matrix, rows, vectors, place, column_count) for w in readers)
                 if up:
@@ -172,10 +172,9 @@ class _Vectors:
         self._numbers = np.broadcast_to(np.arange(math.prod(own)).reshape(own), places)
 
     def read(self, place: Rows, columns: slice) -> NDArray:
-        rows = np.unravel_index(self._numbers[place], self._x.shape[:-1])
+        rows: Rows = np.unravel_index(self._numbers[place], self._x.shape[:-1])
         if isinstance(self._x, _Reader):
-            values: NDArray = self._x.unscaled(rows, columns) * self._x.global_scale[rows][:, None]
-            return values
+            return self._x.unscaled(rows, columns) * self._x.global_scale[rows][:, None]
         return self._x[(*rows, columns)].astype(np.float64)
 
 

@@ -16,7 +16,11 @@ DEVICE u32 lop3_select(u32 mask, u32 ones, u32 zeros) {
   return bits;
 }
 
-// a * b + c. Written in C++, the compiler splits it into a shift, a mask and an addition.
+// `value`, in a way that the compiler cannot see through: threadIdx.z is zero. That keeps it in a
+// register, where ptxas would rebuild a constant for every use, or trade a multiply-add with it for
+// an instruction of the busier logic unit.
+DEVICE u32 opaque(u32 value) { return value + threadIdx.z; }
+
 DEVICE u32 mad_lo(u32 a, u32 b, u32 c) {
   u32 result;
   asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -27,13 +31,17 @@ DEVICE u32 mad_lo(u32 a, u32 b, u32 c) {
 //   a0, a2: row g     b0, b1: column g     sums[0], sums[1]: row g,     columns 2t and 2t+1
 //   a1, a3: row g+8                        sums[2], sums[3]: row g+8,   columns 2t and 2t+1
 // and a0 and a1 meet b0, a2 and a3 meet b1, of the lanes with the same t.
-DEVICE void mma_m16n8k16(float (&sums)[4], half2 a0, half2 a1, half2 a2, half2 a3, half2 b0, half2 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(bit_cast<u32>(a0)), "r"(bit_cast<u32>(a1)), "r"(bit_cast<u32>(a2)), "r"(bit_cast<u32>(a3)),
-        "r"(bit_cast<u32>(b0)), "r"(bit_cast<u32>(b1)));
-}
+#define MMA_M16N8K16(Pair, type)                                                                                  \
+  DEVICE void mma_m16n8k16(float (&sums)[4], const Pair(&a)[4], const Pair(&b)[2]) {                              \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                                    \
+        ".f32"                                                                                                    \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                        \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                              \
+        : "r"(bit_cast<u32>(a[0])), "r"(bit_cast<u32>(a[1])), "r"(bit_cast<u32>(a[2])), "r"(bit_cast<u32>(a[3])), \
+          "r"(bit_cast<u32>(b[0])), "r"(bit_cast<u32>(b[1])));                                                    \
+  }
+MMA_M16N8K16(half2, "f16")
+MMA_M16N8K16(nv_bfloat162, "bf16")
 
 #if __CUDA_ARCH__ >= 890
 DEVICE half2 cvt_f16x2_e4m3x2(u16 bytes) {
@@ -44,6 +52,13 @@ DEVICE half2 cvt_f16x2_e4m3x2(u16 bytes) {
 #endif
 
 #if __CUDA_ARCH__ >= 1000
+// In each half, whichever has the larger magnitude, with any sign. NaN counts as missing.
+DEVICE nv_bfloat162 max_xorsign_abs(nv_bfloat162 a, nv_bfloat162 b) {
+  u32 larger;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(bit_cast<u32>(a)), "r"(bit_cast<u32>(b)));
+  return bit_cast<nv_bfloat162>(larger);
+}
+
 // Byte i of `codes` becomes pairs[i], with its low nibble in the low half.
 DEVICE void cvt_f16x2_e2m1x2(half2 (&pairs)[4], u32 codes) {
   uint4 bits;

@@ -8,6 +8,11 @@
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// A barrier for only some of the block's warps.
+DEVICE void bar_sync(int barrier, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 DEVICE void mbarrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -20,16 +25,17 @@ DEVICE void mbarrier_arrive(u32 barrier) {
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   u32 done;
   do {
-    asm volatile("{ .reg .pred p;"
+    asm volatile(
+        "{ .reg .pred p;"
 #if __CUDA_ARCH__ >= 900
-                 "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
+        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
 #else
-                 "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+        "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
 #endif
-                 "selp.b32 %0, 1, 0, p; }"
-                 : "=r"(done)
-                 : "r"(barrier), "r"(parity)
-                 : "memory");
+        "selp.b32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
   } while (!done);
 }
 
@@ -45,6 +51,17 @@ DEVICE void cp_async(u32 target, const u8* source, int bytes, u64 policy) {
     asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2, %3;" ::"r"(target), "l"(source),
                  "r"(bytes), "l"(policy)
                  : "memory");
+  }
+}
+
+// The same with no hint to L2, for x, which every thread block reads.
+template <int WIDTH>
+DEVICE void cp_async(u32 target, const u8* source, int bytes) {
+  static_assert(WIDTH == 4 || WIDTH == 16);
+  if constexpr (WIDTH == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
   }
 }
 
@@ -73,6 +90,8 @@ DEVICE void fence_mbarrier_init() {
 }
 
 #if __CUDA_ARCH__ >= 900
+DEVICE void prefetch_tensormap(const CUtensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
 DEVICE void mbarrier_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }

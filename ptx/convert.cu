@@ -64,7 +64,7 @@ DEVICE u32 encode(float value) {
 DEVICE u32 encode_pair(float low, float high) { return encode(low) | encode(high) << 4; }
 #endif
 
-DEVICE float scale_value(u8 byte) { return __low2float(decode_scales(byte)) / SCALE_GAIN; }
+DEVICE float scale_value(u8 byte) { return __low2float(unpack_scales(byte)) * UNPACKED_UNIT; }
 
 }  // namespace
 
@@ -102,15 +102,16 @@ extern "C" __global__ void quantize(const __grid_constant__ Convert p) {
 
 extern "C" __global__ void dequantize(const __grid_constant__ Convert p) {
   for_each_block(p, [&](const Block& block) {
-    const uint2 codes = load_unaligned_block(block.codes());
+    u32 codes[2];
+    load_unaligned_block(codes, block.codes());
     const float step = scale_value(*block.scale()) * block.global_scale();
     float values[BLOCK_COLUMNS];
 #pragma unroll
     for (int i = 0; i < BLOCK_COLUMNS / 2; i++) {
       const int first = i / 4 * 8, pair = i % 4;
-      const float2 two = __half22float2(decode_codes(first ? codes.y : codes.x).pairs[pair]);
-      values[first + low_column(pair)] = two.x * (SCALE_GAIN * DECODED_UNIT) * step;
-      values[first + high_column(pair)] = two.y * (SCALE_GAIN * DECODED_UNIT) * step;
+      const float2 two = __half22float2(Decoder<half2>::codes(codes[i / 4]).pairs[pair]);
+      values[first + low_column(pair)] = two.x * Decoder<half2>::CODE_UNIT * step;
+      values[first + high_column(pair)] = two.y * Decoder<half2>::CODE_UNIT * step;
     }
     // Packed 16-bit rows are what a matmul is fed with, so they get whole stores.
     u8* start = block.dense(0);

@@ -1,220 +1,147 @@
-// One vector a pass, with weights loaded straight into registers.
+// One vector a pass, with weights loaded straight into registers, on a flat grid of small blocks.
 //
-// A thread keeps BLOCKS blocks of x in registers, and rows stream past it two at a time: rows 2i
-// and 2i+1, or row i of gate and of up. With BLOCKS = 2:
+// A thread loads BLOCKS blocks from each of ROWS rows, and the same columns of x. With BLOCKS = 2:
 //
-//   threadIdx.x  |   0   |   1    |   2    |    3    |    4     | ...     a slab of K
-//   columns      | 0..31 | 32..63 | 64..95 | 96..127 | 128..159 | ...
-//                |<------------ quad 0 ------------->|<--- quad 1 ...
-//   threadIdx.y takes every blockDim.y-th pair of rows
+//   threadIdx.x  |   0   |   1    |   2    | ...    then all of them step along K
+//   columns      | 0..31 | 32..63 | 64..95 | ...
 //
-// A tensor core multiplies the weights of all eight quads in a warp by the x of all eight. Only
-// the diagonal is wanted, where a quad meets its own x, and the lane that holds it adds it to a
-// partial sum in shared memory. So the loop has no shuffles, and a quad may stand anywhere.
+// blockDim.x is 8, 16 or a whole number of warps. Each threadIdx.y has its own rows; in a gated
+// call, half of them are gate's and half are up's. At the end, warps add their sums through shared memory.
 //
-// BLOCKS = 1 takes any K and any alignment. Otherwise K is a multiple of 16 * BLOCKS, and rows are
-// aligned to one thread's load, gate and up have the same row strides and layout, and a thread
-// block's rows run forwards over less than 2^32 bytes. With blocked scales, a thread block stays
-// within 32 aligned rows.
+// BLOCKS = 1 takes any K and any alignment. Otherwise K is a multiple of 16 * BLOCKS, x is
+// contiguous, everything is aligned to one thread's load, and row strides are in [0, 2^28).
 
-#include <type_traits>
-
+#include "direct_loads.cuh"
 #include "task.cuh"
-#include "vector.cuh"
 
 namespace {
 
-#ifndef XDEPTH
-#define XDEPTH 2
-#endif
-constexpr int PAIRS_IN_FLIGHT = XDEPTH;
-constexpr int REDUCING_LANES = 8;
+constexpr int MAX_ROW_GROUPS = 32;  // counting each warp along K apart
 
-template <int BLOCKS>
-struct RowPair {
-  u32 codes[2][2 * BLOCKS];
-  u32 scales[2];
-};
-
-DEVICE int rows_per_pair(const Gemv& p) { return p.gated ? 1 : 2; }
-
-// Where a thread block's first pair of rows starts.
-struct FirstRows {
-  const u8 *codes[2], *scales[2];
-
-  DEVICE FirstRows(const Gemv& p, const Task& task) {
-    codes[0] = p.w[0].codes.at(task.weights, task.first_row);
-    scales[0] = p.w[0].scales.at(task.weights) + p.w[0].scale_row(task.first_row);
-    if (p.gated) {
-      codes[1] = p.w[1].codes.at(task.weights, task.first_row);
-      scales[1] = p.w[1].scales.at(task.weights) + p.w[1].scale_row(task.first_row);
-    } else {
-      codes[1] = codes[0] + p.w[0].codes.step;
-      scales[1] = scales[0] + p.w[0].scales.step;
+// Leaves the total for row r in the lanes with lane % ROWS = r. Each of the first exchanges halves
+// the rows that a lane keeps.
+template <int ROWS>
+DEVICE float total_within_warp(float (&sums)[ROWS], u32 lane) {
+#pragma unroll
+  for (int bit = 1; bit < ROWS; bit *= 2) {
+#pragma unroll
+    for (int row = 0; row < ROWS; row += 2 * bit) {
+      const float low = sums[row], high = sums[row + bit];
+      sums[row] = (lane & bit ? high : low) + __shfl_xor_sync(ALL_LANES, lane & bit ? low : high, bit);
     }
   }
-
-  // Registers hold only a few rows. L2 can take more, and is asked sooner. Rows must be adjacent.
-  DEVICE void prefetch(const Gemv& p, const Task& task) const {
-    const u32 blocks = min(p.prefetch_rows, task.rows) * (p.columns >> 4);
 #pragma unroll
-    for (int side = 0; side < 2; side++) {
-      if (side > p.gated) break;
-      cp_async_bulk_prefetch_l2(codes[side], blocks * BLOCK_BYTES);
-      const u32 unaligned = -reinterpret_cast<u64>(scales[side]) % 16;
-      if (blocks >= 32) cp_async_bulk_prefetch_l2(scales[side] + unaligned, (blocks - unaligned) / 16 * 16);
-    }
+  for (int bit = ROWS; bit < 32; bit *= 2) {
+    const float other = __shfl_xor_sync(ALL_LANES, sums[0], bit);
+    if (bit < 8 || bit < blockDim.x) sums[0] += other;
   }
-};
-
-// Walks down one thread's columns.
-template <int BLOCKS>
-struct RowCursor {
-  // Registers are scarce, so the wide kernels make one pair of 32-bit offsets serve both rows.
-  using Offset = std::conditional_t<BLOCKS == 1, i64, u32>;
-  static constexpr int OFFSETS = BLOCKS == 1 ? 2 : 1;
-
-  const Gemv& p;
-  const FirstRows& first;
-  Offset codes[OFFSETS], scales[OFFSETS];
-  int rows_left;
-
-  DEVICE RowCursor(const Gemv& p, const Task& task, const FirstRows& first, u32 block) : p(p), first(first) {
-    const u32 row = threadIdx.y * rows_per_pair(p);
-#pragma unroll
-    for (int i = 0; i < OFFSETS; i++) {
-      codes[i] = row * Offset(p.w[i].codes.step) + block * BLOCK_BYTES;
-      scales[i] = row * Offset(p.w[i].scales.step) + Offset(p.w[i].scale_column(block));
-    }
-    rows_left = block * BLOCK_COLUMNS < p.columns ? task.rows - row : 0;
-  }
-
-  // Past the last row or column, `pair` keeps what it held.
-  DEVICE void load_next(RowPair<BLOCKS>& pair) {
-    const u64 policy = createpolicy_evict_first();
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-      if (rows_left <= (p.gated ? 0 : side)) continue;
-      const u8* source = first.codes[side] + codes[side % OFFSETS];
-      if constexpr (BLOCKS == 1) {
-        const uint2 block = load_unaligned_block(source);
-        pair.codes[side][0] = block.x, pair.codes[side][1] = block.y;
-      } else {
-        ld_global_streaming(pair.codes[side], source, policy);
-      }
-      pair.scales[side] = ld_global<BLOCKS>(first.scales[side] + scales[side % OFFSETS], policy);
-    }
-    const u32 step = blockDim.y * rows_per_pair(p);
-#pragma unroll
-    for (int i = 0; i < OFFSETS; i++) {
-      codes[i] += step * Offset(p.w[i].codes.step);
-      scales[i] += step * Offset(p.w[i].scales.step);
-    }
-    rows_left -= step;
-  }
-};
-
-// The two rows' sums over this quad's columns, in the lane that is on the diagonal.
-template <int BLOCKS, int TERMS>
-DEVICE float2 dot(const RowPair<BLOCKS>& pair, const VectorPiece<2 * BLOCKS, TERMS>& x, bool odd_quad) {
-  float sums[TERMS][4] = {};
-#pragma unroll
-  for (int i = 0; i < 2 * BLOCKS; i++) {
-    const Octet upper = decode_nth(i, pair.codes[0][i], pair.scales[0]);
-    const Octet lower = decode_nth(i, pair.codes[1][i], pair.scales[1]);
-#pragma unroll
-    for (int term = 0; term < TERMS; term++) multiply_add(sums[term], upper, lower, x.terms[term][i]);
-  }
-  if constexpr (TERMS == 2) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) sums[0][i] += sums[1][i];
-  }
-  return odd_quad ? float2{sums[0][1], sums[0][3]} : float2{sums[0][0], sums[0][2]};
+  return sums[0];
 }
 
-DEVICE void reduce_and_finish(const Gemv& p, const Task& task, const float2* partial, int pairs) {
-  const int quads = blockDim.x / 4, lane = thread_index() % REDUCING_LANES;
-  const Epilogue epilogue(p, task, 0);
-  __syncthreads();
-#pragma unroll 1
-  for (int first = 0; first < pairs; first += thread_count() / REDUCING_LANES) {
-    const int pair = first + thread_index() / REDUCING_LANES;
-    float2 sum = {};
-#pragma unroll 4
-    for (int quad = pair < pairs ? lane : quads; quad < quads; quad += REDUCING_LANES) {
-      const float2 part = partial[pair * quads + quad];
-      sum.x += part.x, sum.y += part.y;
-    }
-#pragma unroll
-    for (int distance = REDUCING_LANES / 2; distance; distance /= 2) {
-      sum.x += __shfl_xor_sync(ALL_LANES, sum.x, distance);
-      sum.y += __shfl_xor_sync(ALL_LANES, sum.y, distance);
-    }
-    const int row = pair * rows_per_pair(p) + lane;
-    if (lane < rows_per_pair(p) && row < task.rows) epilogue.finish(task.first_row + row, lane ? sum.y : sum.x, sum.y);
-  }
+// A thread does so little that every instruction around its loop counts. So the commonest calls
+// have PLAIN kernels: row-major scales, and enough rows to fill a thread block.
+template <bool GATED, bool PLAIN>
+DEVICE Gemv specialize(Gemv p) {
+  p.gated = GATED;
+  if (PLAIN) p.w[0].tile_step = p.w[1].tile_step = p.x.tile_step = 0, p.x_row = {};
+  return p;
 }
 
-template <int BLOCKS, int TERMS>
+template <int BLOCKS, int ROWS, class Element, bool GATED, bool PLAIN>
 DEVICE void direct(const Gemv& p) {
-  extern __shared__ float2 partial[];  // [pair of rows][quad]
-  griddepcontrol_launch_dependents();
-  const Task task(p, 1);
+  constexpr int EACH = GATED ? ROWS / 2 : ROWS;  // rows of each matrix
+  using Vector = VectorCursor<BLOCKS, Element>;
+  __shared__ float totals[MAX_ROW_GROUPS * ROWS];  // [warp along K][threadIdx.y][row]
+
+  Task task(p, 1);
   if (task.done) return;
 
-  const FirstRows first(p, task);
-  if (p.prefetch_rows && thread_index() == 0) first.prefetch(p, task);
-  task.prefetch_epilogue(p);
+  // A plain call's last thread block moves up to be full. It skips the results that it repeats.
+  const u32 first_row = PLAIN ? min(task.first_row, p.rows - p.cta_rows) : task.first_row;
+  const u32 row = PLAIN ? first_row + threadIdx.y * EACH : min(first_row + threadIdx.y * EACH, p.rows - 1);
+  const u32 last = PLAIN ? EACH - 1 : p.rows - 1 - row;
+  const u32 block = threadIdx.x * BLOCKS;
+  int columns_left = p.columns - block * BLOCK_COLUMNS;
+  RowsCursor<BLOCKS, EACH> rows(p.w[0], task.weights, row, last, block),
+      up_rows(p.w[1], task.weights, row, last, block);
+  Vector vector(p, task.vector, columns_left > 0 ? block : 0);
+  task.prefetch_epilogue(p, thread_index());
 
-  const int pairs = p.gated ? task.rows : (task.rows + 1) >> 1;
   const u32 lane = thread_index() % 32;
-  const bool on_diagonal = lane % 4 == lane / 8, odd_quad = lane & 4;
-
-  for (int slab = 0; slab * BLOCK_COLUMNS < p.columns; slab += blockDim.x * BLOCKS) {
-    const int block = slab + threadIdx.x * BLOCKS;
-    RowCursor<BLOCKS> cursor(p, task, first, block);
-    RowPair<BLOCKS> in_flight[PAIRS_IN_FLIGHT] = {};  // zeros stay, past the end of K
-#pragma unroll
-    for (RowPair<BLOCKS>& pair : in_flight) cursor.load_next(pair);
-    griddepcontrol_wait();
-
-    VectorPiece<2 * BLOCKS, TERMS> x[1];
-    const VectorReader<2 * BLOCKS, 8, (BLOCKS > 1)> reader[] = {{p, task.vector, block * BLOCK_COLUMNS, p.columns}};
-    read_vectors(x, reader, p.x_type);
-
-    float2* slot = partial + thread_index() / 4;
+  float sums[ROWS] = {};
 #pragma unroll 1
-    for (int pairs_left = pairs; pairs_left > 0;) {
+  do {
+    // Past K the scales are zero, so any codes will do, and so will any other part of x.
+    Blocks<BLOCKS> w[ROWS];
 #pragma unroll
-      for (RowPair<BLOCKS>& pair : in_flight) {
-        if (pairs_left <= 0) break;
-        const float2 sum = dot(pair, x[0], odd_quad);
-        cursor.load_next(pair);
-        if (on_diagonal) {
-          const float2 before = slab ? *slot : float2{};
-          *slot = {fmaf(sum.x, x[0].unit, before.x), fmaf(sum.y, x[0].unit, before.y)};
-        }
-        slot += thread_count() / 4;
-        pairs_left -= blockDim.y;
-      }
+    for (Blocks<BLOCKS>& blocks : w) blocks.scales = 0;
+    if (columns_left > 0) {
+      rows.read(w);
+      if (GATED) up_rows.read(w + ROWS - EACH);
     }
+    griddepcontrol_wait();
+    // Any sooner, and several small launches would queue up, spread unevenly over the SMs.
+    griddepcontrol_launch_dependents();
+    typename Vector::Raw raw;
+    vector.read(raw);
+    typename Vector::Dot(raw).add(sums, w, lane);
+
+    columns_left -= blockDim.x * BLOCKS * BLOCK_COLUMNS;
+    rows.advance(), up_rows.advance();
+    if (columns_left > 0) vector.advance();
+  } while (__any_sync(ALL_LANES, columns_left > 0));
+
+#pragma unroll
+  for (float& sum : sums) sum = Vector::Dot::holds_sums(lane) ? sum : 0;
+  const float total = total_within_warp(sums, lane);
+  if (threadIdx.x % 32 < ROWS) totals[(threadIdx.x / 32 * blockDim.y + threadIdx.y) * ROWS + threadIdx.x % 32] = total;
+  __syncthreads();
+
+  const u32 index = thread_index();
+  Result result = {first_row + index, 0, 0, 0, true};
+  if (result.row - task.first_row >= task.rows) return;
+  const float* parts = totals + index / EACH * ROWS + index % EACH;
+#pragma unroll 1
+  for (u32 first = 0; first < blockDim.x; first += 32, parts += blockDim.y * ROWS) {
+    result.sum += parts[0];
+    if (GATED) result.up_sum += parts[EACH];
   }
-  reduce_and_finish(p, task, partial, pairs);
+  task.finish(p, {result});
 }
 
 }  // namespace
 
-// Named by the bits in one load of codes, then by whether x is float32.
-#define DIRECT_KERNEL(name, blocks, terms, registers) \
-  extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) { direct<blocks, terms>(p); }
+// Named by the bits in one load of codes and the type of x. nvfp4/_plan/direct.py has the same table.
+#define KERNEL(name, bits, Element, rows, registers, gated, plain)                         \
+  extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) { \
+    direct<bits / 64, rows, Element, gated, plain>(specialize<gated, plain>(p));           \
+  }
+#define GENERAL_KERNELS(bits, type, Element, rows, registers)                  \
+  KERNEL(direct_##bits##_##type, bits, Element, rows, registers, false, false) \
+  KERNEL(direct_##bits##_##type##_gated, bits, Element, rows, registers, true, false)
+#define PLAIN_KERNELS(bits, type, Element, rows, registers, gated_registers)          \
+  KERNEL(direct_##bits##_##type##_plain, bits, Element, rows, registers, false, true) \
+  KERNEL(direct_##bits##_##type##_gated_plain, bits, Element, rows, gated_registers, true, true)
 
-#ifndef XREGS
-#define XREGS 64
-#endif
-DIRECT_KERNEL(direct_64, 1, 1, 80)
-DIRECT_KERNEL(direct_64_f32, 1, 2, 128)
-DIRECT_KERNEL(direct_128, 2, 1, XREGS)
-DIRECT_KERNEL(direct_128_f32, 2, 2, 128)
+GENERAL_KERNELS(64, nvfp4, Nvfp4, 4, 128)
+GENERAL_KERNELS(64, float16, half, 4, 128)
+GENERAL_KERNELS(64, bfloat16, nv_bfloat16, 4, 128)
+GENERAL_KERNELS(64, float32, float, 4, 128)
+
+GENERAL_KERNELS(128, nvfp4, Nvfp4, 4, 80)
+GENERAL_KERNELS(128, float16, half, 4, 80)
+GENERAL_KERNELS(128, bfloat16, nv_bfloat16, 4, 80)
+GENERAL_KERNELS(128, float32, float, 4, 128)
+
 #if __CUDA_ARCH__ >= 1000
-DIRECT_KERNEL(direct_256, 4, 1, 128)
+GENERAL_KERNELS(256, nvfp4, Nvfp4, 4, 128)
+GENERAL_KERNELS(256, float16, half, 4, 128)
+GENERAL_KERNELS(256, bfloat16, nv_bfloat16, 8, 168)  // more rows, to share the conversion of x
+PLAIN_KERNELS(256, nvfp4, Nvfp4, 4, 96, 128)
+PLAIN_KERNELS(256, float16, half, 4, 128, 128)
+PLAIN_KERNELS(256, bfloat16, nv_bfloat16, 8, 168, 168)
+#else
+PLAIN_KERNELS(128, nvfp4, Nvfp4, 4, 64, 64)
+PLAIN_KERNELS(128, float16, half, 4, 64, 72)
+PLAIN_KERNELS(128, bfloat16, nv_bfloat16, 4, 64, 72)
 #endif

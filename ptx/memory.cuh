@@ -27,13 +27,6 @@ DEVICE u64 createpolicy_evict_first() {
 
 DEVICE void prefetch_l2(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// `address` and `bytes` are multiples of 16.
-DEVICE void cp_async_bulk_prefetch_l2(const u8* address, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 // The streaming loads below keep weights out of L1, and leave that space to x.
 // They are not .nc, because ptxas would move such loads below griddepcontrol_wait.
 // `address` is aligned to the size of `words`.
@@ -47,8 +40,8 @@ DEVICE void ld_global_streaming(u32 (&words)[4], const u8* address, u64 policy) 
 // This width takes the eviction priority as a qualifier, so it needs no policy.
 DEVICE void ld_global_streaming(u32 (&words)[8], const u8* address, u64) {
   asm volatile("ld.global.L1::no_allocate.L2::evict_first.v8.b32 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]), "=r"(words[4]),
-                 "=r"(words[5]), "=r"(words[6]), "=r"(words[7])
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]), "=r"(words[4]), "=r"(words[5]),
+                 "=r"(words[6]), "=r"(words[7])
                : "l"(address));
 }
 #endif
@@ -77,11 +70,23 @@ DEVICE u32 ld_global(const u8* address, u64 policy) {
   return value;
 }
 
-// The codes of one block, from any address.
-DEVICE uint2 load_unaligned_block(const u8* address) {
-  if (reinterpret_cast<u64>(address) % BLOCK_BYTES == 0) return load<uint2>(address);
-  u64 codes = 0;
+// Fills `target`, whose size is a multiple of 16 bytes, from an address that is aligned to 16.
+template <class T>
+DEVICE void load_aligned(T& target, const u8* address) {
+  uint4 pieces[sizeof(T) / 16];
 #pragma unroll
-  for (int i = 0; i < BLOCK_BYTES; i++) codes |= u64{address[i]} << 8 * i;
-  return bit_cast<uint2>(codes);
+  for (int i = 0; i < sizeof(T) / 16; i++) pieces[i] = load<uint4>(address + 16 * i);
+  memcpy(&target, pieces, sizeof(T));
+}
+
+// The codes of one block, from any address.
+DEVICE void load_unaligned_block(u32 (&words)[2], const u8* address) {
+  u64 codes = 0;
+  if (reinterpret_cast<u64>(address) % BLOCK_BYTES == 0) {
+    codes = load<u64>(address);
+  } else {
+#pragma unroll
+    for (int i = 0; i < BLOCK_BYTES; i++) codes |= u64{address[i]} << 8 * i;
+  }
+  words[0] = codes, words[1] = codes >> 32;
 }

@@ -6,6 +6,8 @@
 // A place on the two leading axes that every call is collapsed to.
 struct Batch {
   u32 outer, inner;
+
+  DEVICE Batch after(u32 places) const { return {outer, inner + places}; }
 };
 
 // Strides are in bytes, and zero along an axis that is broadcast.
@@ -40,27 +42,33 @@ struct GlobalScale {
   DEVICE float at(Batch batch, u32 row) const { return rows.data ? load<float>(rows.at(batch, row)) : number; }
 };
 
-// What a thread needs for its first loads comes first, to touch few lines of the constant cache.
+// Fields are in the order that they are needed, to touch few lines of the constant cache at a time.
 struct Gemv {
   int rows, columns;
-  int cta_rows;       // rows for each thread block
-  int gated;          // whether w[0] and w[1] are gate and up; otherwise they are the same
-  Batch origin;       // of this launch: a grid's y and z sides are limited
-  int prefetch_rows;  // direct: how many of a thread block's rows to ask L2 for at the start
-  int k_warps_log2;   // ring: consumer warps side by side along K
-  int m_warps;        // ring: consumer warps above each other
-  int stages;         // ring
-  int vectors;        // ring: places on the inner axis that share a pass over the weights
-  int inner_size;
-  int expert_count;
-  int has_row_operands;  // a bias, or global scales in an array
-  Type ids_type, x_type, bias_type, out_type;
-  Strided ids;
+  int cta_rows;             // rows for each thread block
+  int gated;                // whether w[0] and w[1] are gate and up; otherwise they are the same
+  Batch origin;             // of this launch: a grid's y and z sides are limited
+  int expert_count;         // zero without ids
+  int has_epilogue_arrays;  // a bias, or global scales that are not numbers
   Matrix w[2];
   Matrix x;     // a dense x is in `codes`, whose `step` then goes from a column to the next
   Batch x_row;  // blocked scales of x: how far each axis moves along their rows
-  Strided out, bias;
+
+  // Only for the ring.
+  int k_warps_log2, m_warps_log2, stages;
+  int vectors;  // places on the inner axis that share a pass over the weights
+  int inner_size;
+  int x_pitch;                  // in shared memory, between vectors
+  int wide_codes, wide_scales;  // whether they can be copied 16 bytes at a time
+
+  Type out_type, bias_type, ids_type;
+  Strided out;
   GlobalScale w_scale[2], x_scale;
+  Strided bias, ids;
+
+  DEVICE const u8* x_scales(Batch batch) const {
+    return x.scales.at(batch) + x.scale_row(batch.outer * x_row.outer + batch.inner * x_row.inner);
+  }
 };
 
 // quantize and dequantize

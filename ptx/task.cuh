@@ -9,12 +9,19 @@
 DEVICE u32 thread_index() { return threadIdx.y * blockDim.x + threadIdx.x; }
 DEVICE u32 thread_count() { return blockDim.y * blockDim.x; }
 
+// One row's sum for one vector, which is counted from the task's first.
+struct Result {
+  u32 row, vector;
+  float sum, up_sum;  // the second only in a gated call
+  bool wanted;
+};
+
 struct Task {
   Batch vector;   // where x and out are; the first, if several vectors share the pass
   Batch weights;  // where the weights, their global scales and the bias are
   u32 first_row;
   int rows;
-  bool done;      // an expert id chose no weights, and the results are already written
+  bool done;  // an expert id chose no weights, and the results are already written
 
   DEVICE explicit Task(const Gemv& p, int vectors) {
     vector = {p.origin.outer + blockIdx.z, p.origin.inner + blockIdx.y * vectors};
@@ -22,12 +29,12 @@ struct Task {
     first_row = blockIdx.x * p.cta_rows;
     rows = min(p.cta_rows, p.rows - int(first_row));
     done = false;
-    if (p.ids.data) choose_expert(p);
+    if (p.expert_count) choose_expert(p);
   }
 
   DEVICE void choose_expert(const Gemv& p) {
-    griddepcontrol_wait();
     const u8* address = p.ids.at(vector);
+    griddepcontrol_wait();
     const i64 id = p.ids_type == Type::int64 ? load<i64>(address) : load<int>(address);
     weights = {u32(id), 0};
     done = id < 0 || id >= p.expert_count;
@@ -40,38 +47,44 @@ struct Task {
 
   // The epilogue runs while memory is idle, so it should not have to wait for DRAM.
   // This is only a hint, so it may come before griddepcontrol_wait.
-  DEVICE void prefetch_epilogue(const Gemv& p) const {
-    if (!p.has_row_operands) return;
-#pragma unroll 1
-    for (int row = thread_index(); row < rows; row += thread_count()) {
-      if (p.bias.data) prefetch_l2(p.bias.at(weights, first_row + row));
-      if (p.w_scale[0].rows.data) prefetch_l2(p.w_scale[0].rows.at(weights, first_row + row));
-      if (p.w_scale[1].rows.data) prefetch_l2(p.w_scale[1].rows.at(weights, first_row + row));
+  DEVICE void prefetch_epilogue(const Gemv& p, u32 row) const {
+    if (!p.has_epilogue_arrays || row >= rows) return;
+    if (p.bias.data) prefetch_l2(p.bias.at(weights, first_row + row));
+    if (p.w_scale[0].rows.data) prefetch_l2(p.w_scale[0].rows.at(weights, first_row + row));
+    if (p.gated && p.w_scale[1].rows.data) prefetch_l2(p.w_scale[1].rows.at(weights, first_row + row));
+  }
+
+  // Takes several results, so that they share the branches and their loads are in flight together.
+  template <int COUNT>
+  DEVICE void finish(const Gemv& p, const Result (&results)[COUNT]) const {
+    float scale[COUNT], up_scale[COUNT], y[COUNT];
+    const auto each = [&](auto work) {
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) work(i, results[i]);
+    };
+    each([&](int i, const Result&) {
+      scale[i] = p.w_scale[0].number * p.x_scale.number;
+      up_scale[i] = p.w_scale[1].number * p.x_scale.number;
+      y[i] = 0;
+    });
+    if (p.has_epilogue_arrays) {
+      each([&](int i, const Result& result) {
+        if (!result.wanted) return;
+        const Batch matrix = weights.after(result.vector);
+        const float x_scale = p.x_scale.at(vector.after(result.vector), 0);
+        scale[i] = p.w_scale[0].at(matrix, result.row) * x_scale;
+        if (p.gated) up_scale[i] = p.w_scale[1].at(matrix, result.row) * x_scale;
+        if (p.bias.data) y[i] = load_float(p.bias.at(matrix, result.row), p.bias_type);
+      });
     }
-  }
-};
-
-// Finishes the results of one vector.
-struct Epilogue {
-  const Gemv& p;
-  Batch weights;
-  u8* out;
-  float x_scale;
-
-  // `index` counts from the task's first vector.
-  DEVICE Epilogue(const Gemv& p, const Task& task, int index) : p(p) {
-    const Batch vector = {task.vector.outer, task.vector.inner + index};
-    weights = {task.weights.outer, task.weights.inner + index};
-    out = p.out.at(vector);
-    x_scale = p.x_scale.at(vector, 0);
-  }
-
-  // `up_sum` counts only in a gated call.
-  DEVICE void finish(u32 row, float sum, float up_sum) const {
-    float y = sum * (p.w_scale[0].at(weights, row) * x_scale);
-    if (p.gated) y = silu(y) * (up_sum * (p.w_scale[1].at(weights, row) * x_scale));
-    if (p.bias.data) y += load_float(p.bias.at(weights, row), p.bias_type);
-    store_float(out + row * p.out.step, p.out_type, y);
+    if (p.gated) {
+      each([&](int i, const Result& result) { y[i] = silu(result.sum * scale[i]) * (result.up_sum * up_scale[i]); });
+    } else {
+      each([&](int i, const Result& result) { y[i] = fmaf(result.sum, scale[i], y[i]); });
+    }
+    each([&](int i, const Result& result) {
+      if (result.wanted) store_float(p.out.at(vector.after(result.vector), result.row), p.out_type, y[i]);
+    });
   }
 
   // The exponent is never positive, so nothing overflows and the quick division is good to 2 ulps.

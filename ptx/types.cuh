@@ -19,7 +19,7 @@ constexpr int BLOCK_BYTES = 8;     // their codes
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
 // The same numbers as in nvfp4/_gpu/params.py.
-enum class Type : int { float16, bfloat16, float32, nvfp4, int32, int64 };
+enum class Type : int { float16, bfloat16, float32, int32, int64 };
 
 template <class To, class From>
 DEVICE To bit_cast(From from) {

@@ -7,7 +7,9 @@ from hypothesis import settings
 
 import nvfp4
 from nvfp4 import _driver
+from nvfp4._gpu.cubins import chip_of
 
+import rehearsal
 from support import Backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,6 +21,18 @@ GPU = pytest.mark.gpu
 
 def pytest_addoption(parser):
     parser.addoption("--require-fixtures", action="store_true", help="fail, not skip, without the producers' files")
+    parser.addoption("--rehearse", choices=rehearsal.CHIPS, help="run this chip's code and plans on a Hopper GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _surroundings(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NVFP4_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))  # not the user's tuning
+        if target := request.config.getoption("--rehearse"):
+            gpu = _driver.get_device(0)
+            assert gpu.capability == (9, 0), "a rehearsal needs a Hopper GPU"
+            rehearsal.pose_as(patch, gpu, target, rehearsal.build(target))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -58,3 +72,8 @@ def fixtures(request):
         stop = pytest.fail if request.config.getoption("--require-fixtures") else pytest.skip
         stop("needs the producers' checkpoints; set NVFP4_FIXTURES to their folder")
     return FIXTURES
+
+
+@pytest.fixture
+def kernels(gpu):
+    return chip_of(gpu).kernels

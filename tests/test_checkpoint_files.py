@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoint_files import INDEX, PRODUCERS, assert_holds, modelopt, save, save_index, save_shards, written_by
 
 import nvfp4
 from nvfp4._checkpoint.shard import StoredTensor
 from nvfp4._tools.reference import Sample
 
+from checkpoint_files import INDEX, PRODUCERS, assert_holds, modelopt, save, save_index, save_shards, written_by
 from support import ones
 
 W = ones((4, 32), global_scale=0.5)

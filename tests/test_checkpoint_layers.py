@@ -5,6 +5,11 @@ import re
 
 import numpy as np
 import pytest
+
+import nvfp4
+from nvfp4._checkpoint.layers import Summary
+from nvfp4._tools.reference import Sample, expect_gemv
+
 from checkpoint_files import (
     E4M3,
     PRODUCERS,
@@ -17,11 +22,6 @@ from checkpoint_files import (
     torchao,
     written_by,
 )
-
-import nvfp4
-from nvfp4._checkpoint.layers import Summary
-from nvfp4._tools.reference import Sample, expect_gemv
-
 from support import BFLOAT16, FLOATS, assert_meets, ones, put, to_host
 
 W = ones((4, 64))

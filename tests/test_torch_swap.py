@@ -4,12 +4,12 @@ import copy
 
 import numpy as np
 import pytest
-from checkpoint_files import modelopt, save, torchao
 from test_frameworks import Torch
 
 import nvfp4
 from nvfp4._tools.reference import Sample, expect_gemv
 
+from checkpoint_files import modelopt, save, torchao
 from support import BFLOAT16, assert_meets
 
 torch = pytest.importorskip("torch")

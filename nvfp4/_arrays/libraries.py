@@ -69,6 +69,8 @@ class _Torch(Library):
 
     def read(self, array: Any) -> View:
         dtype, strides = self._describe(array.dtype, array.stride())
+        if array.is_neg():
+            raise ValueError("a tensor must hold its own values, got one that is lazily negated; call .resolve_neg()")
         if array.is_cuda:
             device = array.get_device()
         elif array.is_cpu:

@@ -11,16 +11,20 @@ from .._plan.chips import MAX_GRID_SIDE
 from .._plan.choose import Config, choose
 from .._plan.launch import Plan
 from .._plan.problem import Matrix, Problem, Strided
-from . import params
+from . import params, tuned
 from .cubins import chip_of, find_kernel
 
 
 @functools.lru_cache(maxsize=1024)
 def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGemv":
     assert problem.device is not None
-    chip = chip_of(_driver.get_device(problem.device))
+    device = _driver.get_device(problem.device)
+    chip = chip_of(device)
     overlap = settled and chip.has_tma
-    return PreparedGemv(problem, choose(problem, chip, kernel, overlap), overlap)
+    config = tuned.winners(device).get(tuned.key_of(problem, overlap))
+    if config is None or kernel not in (None, config.kernel) or not config.fits(problem, chip):
+        config = choose(problem, chip, kernel, overlap)
+    return PreparedGemv(problem, config, overlap)
 
 
 class PreparedGemv:
@@ -28,7 +32,7 @@ class PreparedGemv:
 
     def __init__(self, problem: Problem, config: Config, overlap: bool) -> None:
         assert problem.device is not None
-        self.config = config
+        self.config, self.overlap = config, overlap
         self._device = device = _driver.get_device(problem.device)
         self._plan = plan = config.plan(problem, chip_of(device))
         self._params = p = _pack(problem, plan)
@@ -79,7 +83,8 @@ class PreparedGemv:
                     buffer.raw = _driver.encode_tensor_map(
                         self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box
                     )
-            for self._params.origin, launch in self._launches:
+            for origin, launch in self._launches:
+                self._params.origin = origin
                 launch(stream)
 
 
@@ -104,15 +109,15 @@ def _pack(problem: Problem, plan: Plan) -> params.Gemv:
         return params.TYPE_NUMBERS[operand.dtype.name] if operand else 0
 
     x, gate_and_up = problem.x, (problem.weights[0], problem.weights[-1])
+    x_scale = x.global_scale if isinstance(x, Matrix) else None
     return params.Gemv(
         rows=problem.rows,
         columns=problem.columns,
         gated=problem.gated,
         inner_size=problem.inner,
         expert_count=problem.experts,
-        has_row_operands=problem.bias is not None or any(w.global_scale for w in problem.weights),
+        has_epilogue_arrays=any((problem.bias, x_scale, *(w.global_scale for w in problem.weights))),
         ids_type=type_number(problem.ids),
-        x_type=params.TYPE_NUMBERS[problem.x_type],
         bias_type=type_number(problem.bias),
         out_type=type_number(problem.out),
         ids=strided(problem.ids),
@@ -122,6 +127,6 @@ def _pack(problem: Problem, plan: Plan) -> params.Gemv:
         out=strided(problem.out),
         bias=strided(problem.bias),
         w_scale=tuple(params.GlobalScale(strided(w.global_scale)) for w in gate_and_up),
-        x_scale=params.GlobalScale(strided(x.global_scale if isinstance(x, Matrix) else None), 1.0),
+        x_scale=params.GlobalScale(strided(x_scale), 1.0),
         **plan.fields,
     )

@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_float, c_int32, c_int64, c_uint32, c_uint64
 
-TYPE_NUMBERS = {name: at for at, name in enumerate(("float16", "bfloat16", "float32", "nvfp4", "int32", "int64"))}
+TYPE_NUMBERS = {name: at for at, name in enumerate(("float16", "bfloat16", "float32", "int32", "int64"))}
 COPY_AXES = 8
 
 
@@ -29,26 +29,27 @@ class Gemv(Structure):
         ("cta_rows", c_int32),
         ("gated", c_int32),
         ("origin", Batch),
-        ("prefetch_rows", c_int32),
-        ("k_warps_log2", c_int32),
-        ("m_warps", c_int32),
-        ("stages", c_int32),
-        ("vectors", c_int32),
-        ("inner_size", c_int32),
         ("expert_count", c_int32),
-        ("has_row_operands", c_int32),
-        ("ids_type", c_int32),
-        ("x_type", c_int32),
-        ("bias_type", c_int32),
-        ("out_type", c_int32),
-        ("ids", Strided),
+        ("has_epilogue_arrays", c_int32),
         ("w", Matrix * 2),
         ("x", Matrix),
         ("x_row", Batch),
+        ("k_warps_log2", c_int32),
+        ("m_warps_log2", c_int32),
+        ("stages", c_int32),
+        ("vectors", c_int32),
+        ("inner_size", c_int32),
+        ("x_pitch", c_int32),
+        ("wide_codes", c_int32),
+        ("wide_scales", c_int32),
+        ("out_type", c_int32),
+        ("bias_type", c_int32),
+        ("ids_type", c_int32),
         ("out", Strided),
-        ("bias", Strided),
         ("w_scale", GlobalScale * 2),
         ("x_scale", GlobalScale),
+        ("bias", Strided),
+        ("ids", Strided),
     )
 
 

@@ -1,18 +1,42 @@
 """Plans for ptx/direct.cu."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from .._formats import BLOCK_BYTES, BLOCK_COLUMNS, ceil_div
-from .chips import MAX_THREADS, Chip, warps_per_sm
+from .chips import Chip, warps_per_sm
 from .launch import Plan
 from .problem import Matrix, Problem
 
-REGISTERS = {"direct_64": 80, "direct_64_f32": 128, "direct_128": 64, "direct_128_f32": 128, "direct_256": 128}
-MAX_SHARED_BYTES = 24 * 1024
 # The same for every launch: an SM must drain before it changes this, which would stop launches from overlapping.
-_SHARED_PERCENT = 25
-_BLOCKED_ROWS = 32  # blocked scales step evenly only within an aligned group of this many rows
+_SHARED_PERCENT = 14
+_MAX_ROW_GROUPS = 32
+OVERRIDE = {}
+
+
+class Instance(NamedTuple):
+    """One of the kernels at the end of ptx/direct.cu."""
+
+    symbol: str
+    rows: int  # that a thread works on, gate's and up's together
+    registers: int
+
+
+def instance(chip: Chip, blocks: int, x_type: str, *, gated: bool, plain: bool) -> Instance:
+    plain = plain and blocks == (4 if chip.is_blackwell else 2) and x_type != "float32"  # no others are built
+    if blocks == 1 or x_type == "float32":
+        rows, registers = 4, 128
+    elif blocks == 4 and x_type == "bfloat16":
+        rows, registers = 8, 168
+    elif blocks == 4:
+        rows, registers = 4, 96 if x_type == "nvfp4" and plain and not gated else 128
+    elif plain:
+        rows, registers = 4, 72 if gated and x_type != "nvfp4" else 64
+    else:
+        rows, registers = 4, 80
+    return Instance(f"direct_{64 * blocks}_{x_type}{'_gated' * gated}{'_plain' * plain}", rows, registers)._replace(
+        **OVERRIDE
+    )
 
 
 def widest_load(problem: Problem, chip: Chip) -> int:
@@ -25,24 +49,17 @@ def widest_load(problem: Problem, chip: Chip) -> int:
 
 
 def _can_load(problem: Problem, blocks: int) -> bool:
-    x, first = problem.x, problem.weights[0]
+    x = problem.x
     if isinstance(x, Matrix):
-        x_fits = x.codes.start_alignment >= 16 and x.scales.start_alignment >= blocks and x.tile_step % blocks == 0
+        x_fits = x.codes.start_alignment >= 16 and x.scale_alignment >= blocks
     else:
         x_fits = x.start_alignment >= 16 and x.step == x.dtype.itemsize
     return (
         x_fits
         and problem.columns % (blocks * BLOCK_COLUMNS) == 0
         and all(w.codes.alignment >= blocks * BLOCK_BYTES and w.scale_alignment >= blocks for w in problem.weights)
-        # One pair of 32-bit offsets serves a thread block, gate and up alike.
-        and all(_row_steps(w) == _row_steps(first) for w in problem.weights)
-        and all(0 <= step < 2**20 for step in _row_steps(first)[:2])
-        and problem.columns < 2**24
+        and all(0 <= rows.step < 2**28 for w in problem.weights for rows in (w.codes, w.scales))
     )
-
-
-def _row_steps(w: Matrix) -> tuple[int, int, bool]:
-    return w.codes.step, w.scales.step, w.tile_step != 0
 
 
 @dataclass(frozen=True)
@@ -50,42 +67,36 @@ class DirectConfig:
     kernel: ClassVar[str] = "direct"
 
     blocks: int  # that a thread loads at once
-    quads: int  # groups of four threads, side by side along K
-    row_lanes: int  # pairs of rows worked on at once
-    cta_rows: int
-    prefetch_rows: int
+    k_threads: int  # side by side along K
+    row_groups: int  # of threads that share rows
+    cap: int = 0
 
-    def symbol(self, problem: Problem) -> str:
-        return f"direct_{64 * self.blocks}{'_f32' if problem.x_type == 'float32' else ''}"
-
-    def shared_bytes(self, problem: Problem) -> int:
-        pairs = self.cta_rows if problem.gated else ceil_div(self.cta_rows, 2)
-        return ceil_div(pairs, self.row_lanes) * self.row_lanes * self.quads * 8
+    def instance(self, problem: Problem, chip: Chip) -> Instance:
+        general = instance(chip, self.blocks, problem.x_type, gated=problem.gated, plain=False)
+        plain = not problem.blocked and problem.rows >= self.row_groups * general.rows
+        return instance(chip, self.blocks, problem.x_type, gated=problem.gated, plain=plain)
 
     def fits(self, problem: Problem, chip: Chip) -> bool:
-        threads = 4 * self.quads * self.row_lanes
-        blocked = any(w.tile_step for w in problem.weights)
+        threads = self.k_threads * self.row_groups
         return (
             self.blocks in (1, 2, 4)
             and self.blocks <= widest_load(problem, chip)
-            and min(self.quads, self.row_lanes, self.prefetch_rows + 1) > 0
+            and (self.k_threads in (8, 16) or self.k_threads % 32 == 0)
+            and self.k_threads > 0
+            and 0 < ceil_div(self.k_threads, 32) * self.row_groups <= _MAX_ROW_GROUPS
             and threads % 32 == 0
-            and threads <= min(MAX_THREADS, 32 * warps_per_sm(REGISTERS[self.symbol(problem)]))
-            and 0 < self.cta_rows <= 2048
-            and not (blocked and _BLOCKED_ROWS % self.cta_rows)
-            and self.shared_bytes(problem) <= MAX_SHARED_BYTES
+            and threads <= 32 * warps_per_sm(self.instance(problem, chip).registers)
         )
 
     def plan(self, problem: Problem, chip: Chip) -> Plan:
-        # A bulk prefetch takes one aligned run of bytes.
-        adjacent_rows = problem.columns // 2, problem.columns // BLOCK_COLUMNS, False
-        can_prefetch = chip.has_tma and self.blocks > 1 and _row_steps(problem.weights[0]) == adjacent_rows
+        symbol, rows, _ = self.instance(problem, chip)
+        cta_rows = self.row_groups * rows // len(problem.weights)
         return Plan(
             kernel=self.kernel,
-            symbol=self.symbol(problem),
-            grid=(ceil_div(problem.rows, self.cta_rows), problem.inner, problem.outer),
-            threads=(4 * self.quads, self.row_lanes),
-            shared_bytes=self.shared_bytes(problem),
+            symbol=symbol,
+            grid=(ceil_div(problem.rows, cta_rows), problem.inner, problem.outer),
+            threads=(self.k_threads, self.row_groups),
+            shared_bytes=32768 // self.cap // 128 * 128 - 1024 - 128 * rows if self.cap else 0,
             shared_percent=_SHARED_PERCENT,
-            fields={"cta_rows": self.cta_rows, "vectors": 1, "prefetch_rows": self.prefetch_rows * can_prefetch},
+            fields={"cta_rows": cta_rows, "vectors": 1},
         )

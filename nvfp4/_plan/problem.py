@@ -78,6 +78,11 @@ class Problem:
         return len(self.weights) == 2
 
     @property
+    def blocked(self) -> bool:
+        """Whether any scales are."""
+        return any(isinstance(operand, Matrix) and operand.tile_step for operand in (*self.weights, self.x))
+
+    @property
     def x_type(self) -> str:
         return "nvfp4" if isinstance(self.x, Matrix) else self.x.dtype.name
 
@@ -163,7 +168,11 @@ def _split_vectors(x: PackedLayout) -> list[_Part]:
         matrices = x.shape[:-2]
         scales = _Part(x.scales, (*matrices, 1), (*x.scales.strides[: len(matrices)], 0), 0)
         scales = scales if len(x.shape) > 1 else scales._replace(shape=(), strides=())
-    return [_split(x.codes, 1), scales, *([_split(x.global_scale, 0)] if x.global_scale else [])]
+    return [
+        _split(x.codes, 1)._replace(step=0),
+        scales._replace(step=0),
+        *([_split(x.global_scale, 0)] if x.global_scale else []),
+    ]
 
 
 def _blocked_rows(x: PackedLayout | Layout) -> _Part:
@@ -182,7 +191,7 @@ def describe(operands: Operands, out: Layout) -> Problem:
 
     weight_parts = [_split_weights(w) for w in weights]
     x_parts = _split_vectors(x) if isinstance(x, PackedLayout) else [_split(x, 1)]
-    bias_part, ids_part = bias and _split(bias, 1), ids and _split(ids, 0)
+    bias_part, ids_part = _split(bias, 1) if bias else None, _split(ids, 0) if ids else None
     # With ids, the weights and the bias go by expert, and not by the result's axes.
     chooser = [ids_part] if ids_part else [part for parts in weight_parts for part in parts[:2]]
     others = [] if ids else [*(part for parts in weight_parts for part in parts[2:]), *filter(None, [bias_part])]
@@ -214,8 +223,8 @@ def describe(operands: Operands, out: Layout) -> Problem:
         weights=tuple(matrix(w, parts, ids is not None) for w, parts in zip(weights, weight_parts, strict=True)),
         x=matrix(x, x_parts) if isinstance(x, PackedLayout) else strided(x_parts[0]),
         x_row=axes.strides(_blocked_rows(x).along(places)),
-        bias=bias_part and strided(bias_part, ids is not None),
-        ids=ids_part and strided(ids_part),
+        bias=strided(bias_part, ids is not None) if bias_part else None,
+        ids=strided(ids_part) if ids_part else None,
         out=strided(_split(out, 1)),
         device=weights[0].device,
     )

@@ -10,16 +10,22 @@ from .problem import Matrix, Problem
 TILE_ROWS, TILE_COLUMNS = 16, 256
 PRODUCER_WARPS = 2
 MAX_VECTORS = 16
-REGISTERS = {"8": 96, "16": 168, "8_f32": 168, "16_f32": 255}
 _TILE_ROW_BYTES, _TILE_ROW_SCALES = 128, 16
+# A tile's columns of x, padded so that neighbouring vectors are in different banks.
+_X_PITCH = {"nvfp4": 128 + 16, "float16": 512 + 64, "bfloat16": 512 + 64, "float32": 1024 + 16}
 
 
 def vectors_per_pass(problem: Problem) -> int:
     return min(problem.inner, MAX_VECTORS) if problem.shared else 1
 
 
-def variant(problem: Problem) -> str:
-    return f"{8 if vectors_per_pass(problem) <= 8 else 16}{'_f32' if problem.x_type == 'float32' else ''}"
+def _width(problem: Problem) -> int:
+    return 8 if vectors_per_pass(problem) <= 8 else 16
+
+
+def registers(width: int, x_type: str) -> int:
+    """As in ptx/ring_kernel.cuh."""
+    return (96, 168, 255)[(width == 16) + (x_type == "float32")]
 
 
 def refusal(kernel: str, problem: Problem, chip: Chip) -> str | None:
@@ -39,8 +45,8 @@ def refusal(kernel: str, problem: Problem, chip: Chip) -> str | None:
         if kernel == "tma" and not forwards:
             return f"codes must run forwards in distinct rows, got strides {w.codes.outer, w.codes.inner, w.codes.step}"
     if isinstance(x, Matrix):
-        if x.codes.start_alignment < 4:
-            return f"the codes of x must be aligned to 4 bytes, got {x.codes.start_alignment}"
+        if (alignment := min(x.codes.start_alignment, x.scale_alignment)) < 4:
+            return f"the codes and scales of x must be aligned to 4 bytes, got {alignment}"
     elif x.start_alignment < 16 or x.step != x.dtype.itemsize:
         return f"vectors of x must be contiguous and aligned to 16 bytes, got {x.start_alignment} and stride {x.step}"
     return None
@@ -71,15 +77,16 @@ class RingConfig:
         vectors = vectors_per_pass(problem)
         held_vectors = MAX_VECTORS if vectors > 8 else vectors + vectors % 2
         partial_sums = len(problem.weights) * self.bands * self.band_rows * self.k_warps * held_vectors
-        return self.stages * self.stage_bytes + 4 * partial_sums
+        next_x = self.k_warps * self.m_warps * vectors * _X_PITCH[problem.x_type]
+        return self.stages * self.stage_bytes + next_x + 4 * partial_sums
 
     def fits(self, problem: Problem, chip: Chip) -> bool:
         return (
             self.kernel in ("tma", "cp_async")
             and refusal(self.kernel, problem, chip) is None
             and self.k_warps in (1, 2, 4, 8)
-            and 0 < self.band_rows <= 256  # the longest side of a box
-            and self.warps <= warps_per_sm(REGISTERS[variant(problem)])
+            and self.m_warps in (1, 2, 4, 8)
+            and self.warps <= warps_per_sm(registers(_width(problem), problem.x_type))
             and self.bands > 0
             and 0 < self.stages <= 32
             and self.shared_bytes(problem) <= chip.shared_bytes_each(1)
@@ -90,7 +97,7 @@ class RingConfig:
         gate_and_up = problem.weights[0], problem.weights[-1]  # the kernel always takes two maps
         return Plan(
             kernel=self.kernel,
-            symbol=f"{self.kernel}_{variant(problem)}",
+            symbol=f"{self.kernel}_{_width(problem)}_{problem.x_type}",
             grid=(ceil_div(problem.rows, cta_rows), ceil_div(problem.inner, vectors), problem.outer),
             threads=(32 * self.warps, 1),
             shared_bytes=self.shared_bytes(problem),
@@ -99,7 +106,10 @@ class RingConfig:
                 "cta_rows": cta_rows,
                 "vectors": vectors,
                 "k_warps_log2": self.k_warps.bit_length() - 1,
-                "m_warps": self.m_warps,
+                "m_warps_log2": self.m_warps.bit_length() - 1,
+                "x_pitch": _X_PITCH[problem.x_type],
+                "wide_codes": problem.columns % 32 == 0 and all(w.codes.alignment >= 16 for w in problem.weights),
+                "wide_scales": all(w.scale_alignment >= 16 for w in problem.weights),
                 "stages": self.stages,
             },
             tensor_maps=tuple(self._tensor_map(problem, w) for w in gate_and_up) if self.kernel == "tma" else (),
@@ -119,4 +129,4 @@ class RingConfig:
             shape.append(size if stride else 1)
             strides.append(stride or reach)
             reach = max(reach, shape[-1] * strides[-1])
-        return TensorMap(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, self.band_rows, 1, 1))
+        return TensorMap(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, TILE_ROWS, 1, 1))

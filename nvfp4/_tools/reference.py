@@ -2,7 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -15,6 +15,8 @@ _NIBBLES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np
 _CODE_PAIRS = np.array([(_NIBBLES[byte % 16], _NIBBLES[byte // 16]) for byte in range(256)])
 _SCALES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
 _FINITE_SCALE_BYTES = np.flatnonzero(np.isfinite(_SCALES)).astype(np.uint8)
+
+RANDOM_RMS = float(np.sqrt(np.mean(_NIBBLES**2) * np.nanmean(_SCALES**2)))  # of Sample.random's values
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,6 @@ class Sample:
     @property
     def shape(self) -> Shape:
         return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
-
-    def with_scale(self, global_scale: NDArray | float) -> "Sample":
-        return replace(self, global_scale=global_scale)
 
     def tensor(self, scale_layout: str = "rows") -> Tensor:
         scales = self.blocked_scales() if scale_layout == "blocked" else self.scales
@@ -73,7 +72,7 @@ class Expected:
         """Describes the first element that breaks the contract, if any does."""
         if got.shape != self.values.shape:
             return f"the shape is {got.shape}, not {self.values.shape}"
-        info = ml_dtypes.finfo(got.dtype)
+        info = ml_dtypes.finfo(got.dtype)  # type: ignore[no-untyped-call]
         with np.errstate(all="ignore"):
             result = got.astype(np.float64)
             exponents = np.floor(np.log2(np.maximum(np.abs(self.values), float(info.smallest_normal))))
@@ -118,7 +117,7 @@ def expect_gemv(w: Sample, x: Sample | NDArray, bias: NDArray | None = None, ids
     if bias is not None:
         added = bias.astype(np.float64)
         if ids is not None:
-            added = np.where(chosen[..., None] < 0, 0, np.broadcast_to(added, w.shape[:-1])[chosen])
+            added = np.where(chosen[..., None] < 0, 0, np.broadcast_to(added, w.shape[:-1])[chosen.clip(0)])
         values, slack = values + added, slack + 2**-16 * np.abs(added)
     return Expected(values, slack)
 
@@ -129,7 +128,7 @@ def expect_gated(gate: Sample, up: Sample, x: Sample | NDArray, ids: NDArray | N
     g, u = expect_gemv(gate, x, ids=ids), expect_gemv(up, x, ids=ids)
 
     def silu(z: NDArray) -> NDArray:
-        return z / (1 + np.exp(-z))  # type: ignore[no-any-return]
+        return z / (1 + np.exp(-z))
 
     activation = silu(g.values)
     steepest = np.minimum(1.1, (np.abs(g.values) + g.slack + 1) * np.exp(g.values + g.slack))  # of silu, nearby

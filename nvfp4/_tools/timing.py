@@ -37,7 +37,8 @@ class Timer:
         """The median time between two events around one call, after L2 has been filled with dirty lines."""
 
         def dirty_l2() -> None:
-            _driver.fill_words(self.device, self._scratch.pointer, 1, self.cold_bytes // 4, self.stream)
+            for word in 1, 2:  # twice, so that the host has enqueued the call long before it can start
+                _driver.fill_words(self.device, self._scratch.pointer, word, self.cold_bytes // 4, self.stream)
 
         return self._median([(dirty_l2, lambda at=at: calls[at % len(calls)](self.stream)) for at in range(samples)])
 

@@ -1,0 +1,77 @@
+"""The configurations that `nvfp4 tune` found, in a file for each kind of GPU."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+from .._driver import Device
+from .._plan.choose import Config
+from .._plan.direct import DirectConfig
+from .._plan.problem import Problem
+from .._plan.ring import RingConfig, vectors_per_pass
+from . import cubins
+
+
+def key_of(problem: Problem, overlap: bool) -> str:
+    features = {"gated": problem.gated, "experts": problem.experts, "blocked": problem.blocked, "overlap": overlap}
+    sizes = f"{problem.rows}x{problem.columns} vectors={problem.outer * problem.inner}/{vectors_per_pass(problem)}"
+    return " ".join([sizes, problem.x_type, *(name for name, present in features.items() if present)])
+
+
+def cache_path(device: Device) -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = Path(os.environ.get("NVFP4_CACHE_DIR") or user_cache / "nvfp4")
+    return folder / f"{re.sub(r'[^a-z0-9]+', '-', device.name.lower())}-{device.sm_count}.json"
+
+
+def _made_for(device: Device) -> dict[str, object]:
+    chip = cubins.chip_of(device)
+    digest = hashlib.sha256()
+    for cubin in sorted((cubins.CUBINS / chip.target).glob("*.cubin")):
+        digest.update(cubin.read_bytes())
+    return {**dataclasses.asdict(chip), "build": digest.hexdigest()}
+
+
+@functools.cache
+def winners(device: Device) -> dict[str, Config]:
+    path = cache_path(device)
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["made_for"] == _made_for(device):
+            return {key: _parse(**fields) for key, fields in stored["winners"].items()}
+        fault = "was made for another chip or another build"
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        fault = f"is damaged ({error!r})"
+    warnings.warn(f"ignoring {path}, which {fault}; run `nvfp4 tune` again, or delete it", stacklevel=1)
+    return {}
+
+
+def _parse(kernel: str, **numbers: int) -> Config:
+    if not all(type(number) is int for number in numbers.values()):
+        raise TypeError(f"a configuration holds integers, got {numbers}")
+    return DirectConfig(**numbers) if kernel == "direct" else RingConfig(kernel, **numbers)
+
+
+def save(device: Device, found: dict[str, Config]) -> Path:
+    """Adds to the file. It is replaced in one step, so that a reader never sees half of it."""
+    winners.cache_clear()
+    merged = {
+        key: {"kernel": config.kernel, **dataclasses.asdict(config)}
+        for key, config in (winners(device) | found).items()
+    }
+    path = cache_path(device)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(json.dumps({"made_for": _made_for(device), "winners": merged}, indent=1))
+        draft.replace(path)
+    winners.cache_clear()
+    return path

@@ -1,0 +1,130 @@
+"""`nvfp4 bench`: checks each product, then times it beside a plain read of the same bytes."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from .. import _driver
+from .._gemv import gated_gemv, gemv
+from .._gpu.gemv import prepare
+from .reference import Sample
+from .timing import Timer
+from .workload import Operands, Resident, Workload
+
+_LEGEND = {
+    "chain": "each call in a CUDA graph of calls on cold weights",
+    "overlapped": "the same, each call starting before the last has ended",
+    "lone": "one call between two events, after dirtying L2",
+    "cpu": "one call with numpy",
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of a product, and of a plain read timed in the same way."""
+
+    us: float
+    read_us: float
+    nbytes: int
+
+    @property
+    def ratio(self) -> float:
+        return self.us / self.read_us
+
+    @property
+    def gb_per_s(self) -> float:
+        return self.nbytes / self.us / 1000
+
+    def as_json(self) -> dict[str, float]:
+        return {"us": self.us, "gb_per_s": self.gb_per_s, "read_us": self.read_us, "ratio": self.ratio}
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: Workload
+    kernel: str
+    timings: dict[str, Timing]
+
+
+def run(workloads: list[Workload], kernel: str | None, *, as_json: bool) -> None:
+    try:
+        timer = Timer(_driver.get_device(0))
+    except _driver.CudaError as error:
+        if kernel is not None:
+            raise
+        print(f"No usable GPU, so this times the CPU path: {error}", file=sys.stderr)
+        timer = None
+    progress = tqdm(workloads, desc="checking and timing", unit="shape", leave=False)
+    rows = [time_on_gpu(workload, timer, kernel) if timer else _time_on_cpu(workload) for workload in progress]
+
+    name = timer.device.name if timer else "cpu"
+    geomeans = {way: statistics.geometric_mean(row.timings[way].ratio for row in rows) for way in rows[0].timings}
+    if as_json:
+        results = [
+            {**asdict(row.workload), "kernel": row.kernel, **{way: t.as_json() for way, t in row.timings.items()}}
+            for row in rows
+        ]
+        print(json.dumps({"device": name, "results": results, "geomean_ratio": geomeans}, indent=1))
+    else:
+        _print_table(name, rows, geomeans)
+
+
+def time_on_gpu(workload: Workload, timer: Timer, kernel: str | None = None) -> Row:
+    resident = Resident(workload, timer)
+    timings = {}
+    for way, measure, overlap in (
+        ("chain", timer.chain, False),
+        ("overlapped", timer.chain, True),
+        ("lone", timer.lone, False),
+    ):
+        product = measure(resident.calls(overlap=overlap, kernel=kernel))
+        timings[way] = Timing(product, min(map(measure, resident.reads(overlap=overlap))), workload.weight_bytes)
+    return Row(workload, prepare(resident.problem, kernel, False).config.kernel, timings)
+
+
+def _time_on_cpu(workload: Workload) -> Row:
+    operands = Operands(workload)
+    out = operands.poison()
+    x = operands.x.tensor() if isinstance(operands.x, Sample) else operands.x
+    w, *up = (sample.tensor() for sample in operands.weights)
+
+    def product() -> object:
+        return (
+            gated_gemv(w, up[0], x, experts=operands.ids, out=out) if up else gemv(w, x, experts=operands.ids, out=out)
+        )
+
+    product()
+    operands.check(out)
+    same_bytes = np.resize(operands.weights[0].codes, workload.weight_bytes)
+    return Row(
+        workload, "numpy", {"cpu": Timing(_microseconds(product), _microseconds(same_bytes.max), workload.weight_bytes)}
+    )
+
+
+def _microseconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return 1e6 * (time.perf_counter() - start)
+
+
+def _print_table(device_name: str, rows: list[Row], geomeans: dict[str, float]) -> None:
+    width = max(len(str(row.workload)) for row in rows) + 7
+    digits = 1 if device_name == "cpu" else 0
+    x_types = " and ".join(sorted({row.workload.x_type for row in rows}))
+    print(f"{device_name}: {rows[0].workload.tokens} token(s) of {x_types}; every result was checked against float64\n")
+    print(f"{'':{width + 10}}", *(f"{way:>33}" for way in geomeans))
+    print(f"{'M,K,L':<{width}}{'kernel':<10}", *(f"{'µs':>11}{'GB/s':>6}{'read µs':>9}{'÷ read':>7}" for _ in geomeans))
+    for row in rows:
+        cells = (
+            f"{t.us:>11.1f}{t.gb_per_s:>6.{digits}f}{t.read_us:>9.1f}{t.ratio:>7.2f}" for t in row.timings.values()
+        )
+        print(f"{row.workload!s:<{width}}{row.kernel:<10}", *cells)
+    print(f"{'geomean':<{width + 10}}", *(f"{ratio:>33.3f}" for ratio in geomeans.values()), end="\n\n")
+    for way in geomeans:
+        print(f"{way}: {_LEGEND[way]}")

@@ -1,0 +1,140 @@
+"""Awkward calls, each run through the public interface and compared with float64."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._arrays.libraries import NUMPY, OWN
+from .._arrays.transfer import allocate, copy_into, copy_to, parse_device
+from .._formats import BLOCK_COLUMNS, UINT8, NDArray
+from .._gemv import gated_gemv, gemv
+from .._tensor import Tensor
+from .reference import RANDOM_RMS, Sample, expect_gated, expect_gemv
+
+X_TYPES = ("nvfp4", "float16", "bfloat16", "float32")
+
+# The least alignment of rows that each kernel takes: of codes, of scales, and of a dense x.
+_ALIGNMENTS = {"tma": (16, 4, 16), "cp_async": (4, 4, 16), "direct": (1, 1, 1), None: (1, 1, 1)}
+_FILLER = 0xFF  # NaN as a scale and as every float
+
+
+@dataclass(frozen=True)
+class Case:
+    kernel: str | None
+    rows: int
+    columns: int
+    matrices: int
+    vectors: int
+    x_type: str
+    out_type: str
+    scale_layout: str
+    form: str  # "plain", "bias", "gated", "experts" or "gated experts"
+    per_row_scale: bool
+    alignment: int  # of rows, where the kernel needs no more
+    seed: int
+
+    @staticmethod
+    def random(rng: np.random.Generator, kernel: str | None, x_type: str) -> "Case":
+        def pick(*options: Any) -> Any:
+            return options[rng.integers(len(options))]
+
+        blocks = pick(1, 2, 4, 16) * int(rng.integers(1, pick(4, 24, 80)))
+        return Case(
+            kernel=kernel,
+            rows=int(rng.integers(1, pick(5, 40, 300))),
+            columns=BLOCK_COLUMNS * blocks,
+            matrices=pick(1, 1, 2, 3),
+            vectors=pick(1, 1, 2, 3, 7, 8, 9, 16, 19),
+            x_type=x_type,
+            out_type=pick("float16", "bfloat16", "float32", "float32"),
+            scale_layout=pick("rows", "rows", "blocked"),
+            form=pick("plain", "plain", "bias", "gated", "experts", "gated experts"),
+            per_row_scale=pick(False, True),
+            alignment=pick(1, 4, 8, 16, 32, 32, 32),
+            seed=int(rng.integers(2**31)),
+        )
+
+    def mismatch(self, device: str) -> str | None:
+        """Runs the case, and describes what was wrong, if anything."""
+        rng = np.random.default_rng(self.seed)
+        places = _Placer(rng, parse_device(device), self)
+        weights = [self._weights(rng) for _ in range(1 + ("gated" in self.form))]
+        ids = None
+        x_shape = (self.matrices, self.vectors, self.columns)
+        if "experts" in self.form:
+            ids = rng.integers(-1, self.matrices, (self.vectors, 2)).astype(rng.choice(["int32", "int64"]))
+            x_shape = (self.vectors, int(rng.integers(1, 3)), self.columns)
+        x: Sample | NDArray
+        if self.x_type == "nvfp4":
+            x = Sample.random(rng, x_shape, 1 / RANDOM_RMS)
+        else:
+            x = rng.standard_normal(x_shape).astype(self.x_type)
+        has_bias = self.form in ("bias", "experts")
+        bias = rng.standard_normal(weights[0].shape[:-1]).astype(self.out_type) if has_bias else None
+
+        expected = (
+            expect_gated(weights[0], weights[1], x, ids) if weights[1:] else expect_gemv(weights[0], x, bias, ids)
+        )
+        out = places.array(np.full(expected.values.shape, np.nan, self.out_type))
+        tensors = [places.tensor(w) for w in weights]
+        vectors = places.tensor(x) if isinstance(x, Sample) else places.array(x, _ALIGNMENTS[self.kernel][2])
+        options = {"experts": None if ids is None else places.array(ids), "out": out, "kernel": self.kernel}
+        if weights[1:]:
+            gated_gemv(tensors[0], tensors[1], vectors, **options)
+        else:
+            gemv(tensors[0], vectors, bias=None if bias is None else places.array(bias), **options)
+        return expected.mismatch(out if isinstance(out, np.ndarray) else out.numpy()) or places.trespass()
+
+    def _weights(self, rng: np.random.Generator) -> Sample:
+        matrices = (self.matrices,) if "experts" in self.form else (self.matrices, 1)
+        scale = 1 / (RANDOM_RMS * np.sqrt(self.columns))
+        per_row = (scale * rng.uniform(0.5, 2, (*matrices, self.rows))).astype(np.float32)
+        return Sample.random(rng, (*matrices, self.rows, self.columns), per_row if self.per_row_scale else scale)
+
+
+class _Placer:
+    """Lays arrays out with random gaps, each in a buffer that ends where its data ends."""
+
+    def __init__(self, rng: np.random.Generator, device: int | None, case: Case) -> None:
+        self._rng, self._device, self._case = rng, device, case
+        self._buffers: list[Any] = []
+
+    def tensor(self, sample: Sample) -> Tensor:
+        code_alignment, scale_alignment, _ = _ALIGNMENTS[self._case.kernel]
+        layout, scale = self._case.scale_layout, sample.global_scale
+        return Tensor(
+            self.array(sample.codes, code_alignment),
+            self.array(sample.blocked_scales() if layout == "blocked" else sample.scales, scale_alignment),
+            self.array(scale) if isinstance(scale, np.ndarray) else scale,
+            scale_layout=layout,
+        )
+
+    def array(self, values: NDArray, least_alignment: int = 1) -> Any:
+        unit = max(self._case.alignment, least_alignment, values.itemsize)
+        gaps = self._rng.integers(3, size=values.ndim + 1) * self._rng.integers(2) * unit
+        strides = [values.itemsize]
+        for size, gap in zip(values.shape[:0:-1], gaps.tolist(), strict=False):
+            reach = size * strides[0]
+            strides.insert(0, reach + -reach % unit + gap)
+        start = int(gaps[-1])
+        end = (
+            start
+            + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
+            + values.itemsize
+        )
+
+        staged = np.full(end, _FILLER, np.uint8)
+        placement = values.shape, tuple(strides), start, values.dtype
+        NUMPY.read(staged).restride(*placement).as_numpy()[...] = values
+        buffer = allocate((end,), UINT8, self._device)
+        copy_into(buffer, NUMPY.read(staged))
+        self._buffers.append((buffer, placement))
+        return OWN.export(buffer.restride(*placement))
+
+    def trespass(self) -> str | None:
+        """Whether anything was written between the elements of the first array placed, which is the output."""
+        buffer, (shape, strides, start, dtype) = self._buffers[0]
+        after = copy_to(buffer, None)
+        after.restride((*shape, dtype.itemsize), (*strides, 1), start).as_numpy()[...] = _FILLER
+        return None if (after.as_numpy() == _FILLER).all() else "bytes between the results were overwritten"

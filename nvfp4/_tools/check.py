@@ -1,0 +1,82 @@
+"""`nvfp4 check`: every kernel and dtype against float64, with a verdict for a bug report."""
+
+import functools
+import platform
+from collections.abc import Callable
+from importlib import metadata
+
+import numpy as np
+from tqdm import tqdm
+
+from .. import _driver
+from .._arrays.libraries import to_device
+from .._gpu.cubins import chip_of
+from .._quantize import quantize
+from .cases import X_TYPES, Case
+
+_SHOWN_FAILURES = 5
+
+Trial = Callable[[], str | None]  # describes what was wrong, if anything
+
+
+def run(cases_each: int) -> bool:
+    gpu = _driver.get_device(0)
+    chip = chip_of(gpu)
+    print(f"nvfp4 {_version('nvfp4')}, cuda-bindings {_version('cuda-bindings')}, Python {platform.python_version()}")
+    print(
+        f"{gpu.name}: compute capability {gpu.capability[0]}.{gpu.capability[1]}, {gpu.sm_count} SMs, cubins for {chip.target}"
+    )
+    print(f"driver for CUDA {gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}, {platform.platform()}")
+
+    rng = np.random.default_rng(0)
+    groups: dict[str, list[Trial]] = {
+        f"{kernel or 'default'}, {x_type} x": [
+            functools.partial(_gemv_trial, Case.random(rng, kernel, x_type)) for _ in range(cases_each)
+        ]
+        for kernel in (*chip.kernels, None)
+        for x_type in X_TYPES
+    }
+    groups["quantize and dequantize"] = [functools.partial(_conversion_trial, rng, x_type) for x_type in X_TYPES[1:]]
+
+    failures = []
+    for name, trials in groups.items():
+        try:
+            wrong = [fault for trial in tqdm(trials, desc=name, leave=False, disable=None) if (fault := trial())]
+        except _driver.CudaError as error:  # after a fault, the context is of no further use
+            print(f"verdict: FAILED in {name}: {error}")
+            return False
+        print(f"  {name:<26}{len(trials) - len(wrong):>4} of {len(trials)} right")
+        failures += wrong
+    for failure in failures[:_SHOWN_FAILURES]:
+        print(failure)
+    print(f"verdict: {'FAILED' if failures else 'PASSED'}")
+    return not failures
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _gemv_trial(case: Case) -> str | None:
+    mismatch = case.mismatch("cuda:0")
+    return mismatch and f"{case}: {mismatch}"
+
+
+def _conversion_trial(rng: np.random.Generator, dtype: str) -> str | None:
+    dense = (
+        (rng.standard_normal((3, 37, 21, 16)) * np.exp(rng.uniform(-9, 2, (3, 37, 21, 1))))
+        .reshape(3, 37, -1)
+        .astype(dtype)
+    )
+    on_cpu, on_gpu = quantize(dense), quantize(to_device(dense, "cuda:0"))
+    for name, got, wanted in (
+        ("codes", on_gpu.codes, on_cpu.codes),
+        ("scales", on_gpu.scales, on_cpu.scales),
+        ("dequantised values", on_gpu.dequantize(dtype=dtype), on_cpu.dequantize(dtype=dtype)),
+    ):
+        if got.numpy().tobytes() != wanted.tobytes():
+            return f"{dtype}: the GPU's {name} differ from the CPU's"
+    return None

@@ -1,0 +1,112 @@
+"""The `nvfp4` command."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._checkpoint import load
+from .._driver import CudaError
+from .._packed import check_shape
+from .._plan import KERNELS
+from . import bench, check, decode_step, inspect, tune
+from .cases import X_TYPES
+from .workload import Workload, WrongResult
+
+THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # of GPU MODE's nvfp4_gemv task
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return _run(arguments)
+    except (ValueError, OSError, CudaError, WrongResult) as error:
+        print(f"nvfp4 {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "check":
+        return 0 if check.run(arguments.cases) else 1
+    if arguments.command == "inspect":
+        inspect.run(arguments.path)
+    elif arguments.command == "tune":
+        tune.run(_workloads(arguments))
+    elif arguments.model is None:
+        bench.run(_workloads(arguments), arguments.kernel, as_json=arguments.json)
+    elif arguments.shapes or arguments.gated or arguments.experts or arguments.dtype == "nvfp4":
+        raise ValueError("--model sets its own shapes, and takes only dense activations")
+    else:
+        x_type = arguments.dtype or "bfloat16"
+        decode_step.run(arguments.model, arguments.tokens, x_type, arguments.kernel, as_json=arguments.json)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nvfp4", description="Exact NVFP4 GEMV at the speed of GPU memory.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    shapes = argparse.ArgumentParser(add_help=False)
+    shapes.add_argument(
+        "shapes",
+        nargs="*",
+        metavar="M,K[,L] | PATH",
+        help=f"L matrices of M rows and K columns, or a checkpoint's layers (default: {' '.join(THREE_SHAPES)})",
+    )
+    shapes.add_argument("--tokens", type=_positive, default=1, help="vectors for each matrix (default: 1)")
+    shapes.add_argument("--dtype", choices=X_TYPES, help="of x (default: nvfp4 for shapes, otherwise bfloat16)")
+    shapes.add_argument("--gated", action="store_true", help="gated_gemv, with two matrices of each shape")
+    shapes.add_argument("--experts", type=_positive, metavar="E", help="choose the L matrices by id from a stack of E")
+
+    timed = commands.add_parser("bench", parents=[shapes], help="time products beside a plain read of their weights")
+    timed.add_argument(
+        "--model", type=decode_step.model_name, help=f"one decode step of {' or '.join(decode_step.MODELS)}"
+    )
+    timed.add_argument("--kernel", choices=KERNELS, help="force a kernel")
+    timed.add_argument("--json", action="store_true", help="print JSON, not a table")
+    commands.add_parser("tune", parents=[shapes], help="find and remember the fastest configurations on this GPU")
+    checked = commands.add_parser("check", help="compare every kernel on this GPU with float64")
+    checked.add_argument("--cases", type=_positive, default=40, help="for each kernel and dtype (default: 40)")
+    commands.add_parser("inspect", help="list a checkpoint's layers").add_argument("path", metavar="PATH")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def _workloads(arguments: argparse.Namespace) -> list[Workload]:
+    workloads = []
+    for text in arguments.shapes or THREE_SHAPES:
+        if re.fullmatch(r"[\d,x×]+", text):
+            found = [_parse_shape(text)]
+        else:
+            found = _checkpoint_shapes(text)
+        for workload in found:
+            if arguments.experts and workload.batches > arguments.experts:
+                raise ValueError(f"cannot choose L = {workload.batches} of {arguments.experts} experts")
+            options = {"tokens": arguments.tokens, "gated": arguments.gated, "experts": arguments.experts or 0}
+            workloads.append(replace(workload, x_type=arguments.dtype or workload.x_type, **options))
+    return list(dict.fromkeys(workloads))
+
+
+def _parse_shape(text: str) -> Workload:
+    sizes = re.split(r"[,x×]", text)
+    if len(sizes) not in (2, 3) or not all(sizes):
+        raise ValueError(f"a shape is M,K or M,K,L, got {text!r}")
+    rows, columns, batches, *_ = *map(int, sizes), 1
+    check_shape((batches, rows, columns))
+    return Workload(rows, columns, batches)
+
+
+def _checkpoint_shapes(path: str) -> list[Workload]:
+    """An expert stack counts as one of its matrices."""
+    shapes = [summary.shape for summary in load(path)._summaries().values()]
+    if not shapes:
+        raise ValueError(f"{path} has no NVFP4 layers; `nvfp4 inspect` says why")
+    return [Workload(shape[-2], shape[-1], x_type="bfloat16") for shape in shapes]

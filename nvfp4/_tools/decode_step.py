@@ -1,0 +1,154 @@
+"""`nvfp4 bench --model`: all of a model's linear layers for one decode step, in one CUDA graph.
+
+Every block has its own copy of one set of random weights, and each layer takes a slice of the
+output before it.
+"""
+
+import argparse
+import json
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tqdm import tqdm
+
+from .. import _driver
+from .._arrays.libraries import NUMPY
+from .._arrays.transfer import copy_into, copy_to
+from .._arrays.view import View
+from .._call import Call
+from .._formats import NDArray, ceil_div
+from .._packed import Packed
+from .bench import Timing
+from .reference import Expected
+from .timing import Timer
+from .workload import Copies, Workload, WrongResult, expect, random_ids, random_weights, upload
+
+# The number of blocks, and each block's layers: fused qkv, o, gate and up, down.
+MODELS = {
+    "Llama-3.1-8B": (
+        32,
+        (Workload(6144, 4096), Workload(4096, 4096), Workload(14336, 4096, gated=True), Workload(4096, 14336)),
+    ),
+    "Qwen3-30B-A3B": (
+        48,
+        (
+            Workload(5120, 2048),
+            Workload(2048, 4096),
+            Workload(768, 2048, 8, gated=True, experts=128),
+            Workload(2048, 768, 8, experts=128),
+        ),
+    ),
+}
+
+
+def model_name(text: str) -> str:
+    for name in MODELS:
+        if name.lower() == text.lower():
+            return name
+    raise argparse.ArgumentTypeError(f"must be {' or '.join(MODELS)}, got {text!r}")
+
+
+@dataclass
+class _Layer:
+    weights: list[Packed]
+    x: View  # [tokens, 1 or slots, K]
+    ids: View | None
+    out: View  # [tokens, slots, M]
+    gain: float = 1.0  # in the global scale of the last matrix
+
+    def run(self, stream: int, *, overlap: bool, kernel: str | None) -> None:
+        Call(self.weights, self.x, None, self.ids, [], settled=overlap).run(self.out, stream, kernel)
+
+    def bring_rms_to_one(self, stream: int) -> None:
+        """Gating squares any drift, so one scale for every block would soon give zeros or infinities."""
+        self.run(stream, overlap=False, kernel=None)
+        last = self.weights[-1]
+        assert isinstance(last.global_scale, float)
+        scale = float(np.float32(last.global_scale / np.sqrt(np.mean(_download(self.out).astype(np.float64) ** 2))))
+        self.gain = scale / last.global_scale
+        self.weights = [*self.weights[:-1], Packed(last.codes, last.scales, scale, blocked=False)]
+        self.run(stream, overlap=False, kernel=None)
+
+
+def _download(view: View) -> NDArray:
+    return copy_to(view, None).as_numpy()
+
+
+class _Step:
+    def __init__(self, name: str, tokens: int, x_type: str, timer: Timer) -> None:
+        block_count, workloads = MODELS[name]
+        rng, device = np.random.default_rng(0), timer.device.ordinal
+        self.samples = [
+            random_weights(rng, workload) for workload in tqdm(workloads, desc="making weights", leave=False)
+        ]
+        copies = [Copies(samples, block_count, device) for samples in self.samples]
+        self.layers: list[_Layer] = []
+        self.nbytes = 0
+
+        before = upload(rng.standard_normal((tokens, 1, workloads[0].columns)).astype(x_type), device)
+        for block in range(block_count):
+            ids = random_ids(rng, tokens, workloads[-1].batches, workloads[-1].experts or 1)
+            for workload, weights in zip(workloads, copies, strict=True):
+                out = upload(np.full((tokens, workload.batches, workload.rows), np.nan, x_type), device)
+                x = before[:, : workload.batches, : workload.columns]
+                layer = _Layer(weights.weights[block], x, upload(ids, device) if workload.experts else None, out)
+                layer.bring_rms_to_one(timer.stream)
+                self.layers.append(layer)
+                self.nbytes += replace(
+                    workload, batches=len(np.unique(ids)) if workload.experts else 1, experts=0
+                ).weight_bytes
+                before = out
+
+    def poison(self) -> None:
+        for layer in self.layers:
+            copy_into(layer.out, NUMPY.read(np.full(layer.out.shape, np.nan, layer.out.dtype)))
+
+    def check(self) -> None:
+        """Each layer's output against its own input. Blocks have the same weights, so they are checked together."""
+        for at, samples in enumerate(tqdm(self.samples, desc="checking", leave=False)):
+            layers = self.layers[at :: len(self.samples)]
+            x, got = (np.concatenate([_download(getattr(layer, name)) for layer in layers]) for name in ("x", "out"))
+            ids = [_download(layer.ids) for layer in layers if layer.ids]
+            unscaled = expect(samples, x, np.concatenate(ids) if ids else None)
+            gains = np.repeat([layer.gain for layer in layers], len(x) // len(layers))[:, None, None]
+            if not np.isfinite(unscaled.values).all():
+                raise WrongResult("a layer's input is not finite")
+            if mismatch := Expected(unscaled.values * gains, unscaled.slack * gains).mismatch(got):
+                raise WrongResult(mismatch)
+
+
+def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: bool) -> None:
+    timer = Timer(_driver.get_device(0))
+    step = _Step(name, tokens, x_type, timer)
+    filler = step.samples[0][:1]
+    same_size = Copies(
+        filler, ceil_div(step.nbytes, filler[0].codes.nbytes + filler[0].scales.nbytes), timer.device.ordinal
+    )
+    read = min(timer.chain(calls) for calls in timer.reads(same_size.pointers[:1], step.nbytes, overlap=False))
+
+    timings = {}
+    for way, overlap in ("chain", False), ("overlapped", True):
+
+        def enqueue(stream: int, overlap: bool = overlap) -> None:
+            for layer in step.layers:
+                layer.run(stream, overlap=overlap, kernel=kernel)
+
+        step.poison()
+        enqueue(timer.stream)  # which loads the kernels
+        step.poison()
+        _driver.Graph(timer.device, timer.stream, lambda: enqueue(timer.stream)).replay()
+        step.check()
+        timings[way] = Timing(timer.chain([enqueue], laps=1), read, step.nbytes)
+
+    if as_json:
+        facts = {"device": timer.device.name, "model": name, "tokens": tokens, "x_type": x_type, "bytes": step.nbytes}
+        print(json.dumps(facts | {way: timing.as_json() for way, timing in timings.items()}, indent=1))
+        return
+    print(
+        f"{timer.device.name}: one step of {name}, {tokens} token(s) of {x_type}; every layer was checked against float64"
+    )
+    print(
+        f"{len(step.layers)} launches touch {step.nbytes / 1e9:.2f} GB, and one plain read of as much takes {read:.0f} µs"
+    )
+    for way, timing in timings.items():
+        print(f"{way:>10}: {timing.us:7.0f} µs {timing.gb_per_s:6.0f} GB/s {timing.ratio:6.2f}× the read")

@@ -1,0 +1,48 @@
+"""`nvfp4 tune`: times every configuration that gives the right answer, and keeps the fastest."""
+
+import sys
+
+from tqdm import tqdm
+
+from .. import _driver
+from .._gpu import tuned
+from .._gpu.cubins import chip_of
+from .._gpu.gemv import prepare
+from .._plan.choose import Config, candidates, choose
+from .timing import Timer
+from .workload import Resident, Workload, WrongResult
+
+_FINALISTS = 4  # are timed again with care, since the first round is quick and so noisy
+
+
+def run(workloads: list[Workload]) -> None:
+    timer = Timer(_driver.get_device(0))
+    for workload in workloads:
+        resident = Resident(workload, timer)
+        for overlap in (False, True) if chip_of(timer.device).has_tma else (False,):
+            label = f"{workload}{', overlapped' if overlap else ''}"
+            path = tuned.save(
+                timer.device, {tuned.key_of(resident.problem, overlap): _fastest(resident, timer, overlap, label)}
+            )
+    prepare.cache_clear()
+    print(f"saved in {path}")
+
+
+def _fastest(resident: Resident, timer: Timer, overlap: bool, label: str) -> Config:
+    problem, chip = resident.problem, chip_of(timer.device)
+    default = choose(problem, chip, None, overlap)
+    rough = {}
+    for config in tqdm(dict.fromkeys([default, *candidates(problem, chip)]), desc=label, leave=False, disable=None):
+        try:
+            rough[config] = timer.chain(resident.calls_with(config, overlap=overlap), laps=1, samples=2)
+        except WrongResult as error:
+            print(f"{label}: please report that {config} is wrong: {error}", file=sys.stderr)
+    if not rough:
+        raise WrongResult(f"no configuration gave the right answer for {label}")
+
+    finalists = {*sorted(rough, key=rough.__getitem__)[:_FINALISTS], default} & rough.keys()
+    times = {config: timer.chain(resident.calls_with(config, overlap=overlap)) for config in finalists}
+    best = min(times, key=times.__getitem__)
+    gain = f" (the default takes {times[default]:.1f})" if default in times else ""
+    print(f"{label}: {times[best]:.1f} µs{gain} with {best}")
+    return best

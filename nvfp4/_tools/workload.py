@@ -1,0 +1,159 @@
+"""A product to time: its random operands, enough copies of the weights to keep them cold, and its right answer."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._arrays.libraries import NUMPY
+from .._arrays.transfer import allocate, copy_into, copy_to
+from .._arrays.view import View, contiguous_strides
+from .._call import Call
+from .._formats import UINT8, NDArray, Shape
+from .._gpu.gemv import PreparedGemv
+from .._packed import Packed
+from .._plan.choose import Config
+from .._plan.problem import Problem, describe
+from .reference import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
+from .timing import Enqueue, Timer
+
+_ARRAY_ALIGNMENT = 256  # as an allocator would give
+
+
+class WrongResult(Exception):
+    """A result broke the accuracy contract, so its speed means nothing."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: int
+    columns: int
+    batches: int = 1  # matrices that are read; with `experts`, how many of them are chosen
+    tokens: int = 1
+    x_type: str = "nvfp4"
+    gated: bool = False
+    experts: int = 0
+
+    def __str__(self) -> str:
+        batches = f"{self.batches}of{self.experts}" if self.experts else self.batches
+        return f"{self.rows},{self.columns},{batches}{' gated' if self.gated else ''}"
+
+    @property
+    def weight_shape(self) -> Shape:
+        return (self.experts, self.rows, self.columns) if self.experts else (self.batches, 1, self.rows, self.columns)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the codes and scales that one call touches."""
+        matrices = self.batches * (self.tokens if self.experts else 1) * (1 + self.gated)
+        return matrices * self.rows * self.columns * 9 // 16
+
+
+class Operands:
+    """On the host."""
+
+    def __init__(self, workload: Workload) -> None:
+        rng = np.random.default_rng(0)
+        self.weights = random_weights(rng, workload)
+        self.ids = None
+        x_shape = workload.batches, workload.tokens, workload.columns
+        if workload.experts:
+            self.ids = random_ids(rng, workload.tokens, workload.batches, workload.experts)
+            x_shape = workload.tokens, 1, workload.columns
+        self.x: Sample | NDArray
+        if workload.x_type == "nvfp4":
+            self.x, self.out_type = Sample.random(rng, x_shape, 1 / RANDOM_RMS), np.dtype("float16")
+        else:
+            self.x, self.out_type = rng.standard_normal(x_shape).astype(workload.x_type), np.dtype(workload.x_type)
+        self.expected = expect(self.weights, self.x, self.ids)
+
+    def poison(self) -> NDArray:
+        return np.full(self.expected.values.shape, np.nan, self.out_type)
+
+    def check(self, result: NDArray) -> None:
+        if mismatch := self.expected.mismatch(result):
+            raise WrongResult(mismatch)
+
+
+def random_weights(rng: np.random.Generator, workload: Workload) -> list[Sample]:
+    """Their global scale keeps the size of a vector."""
+    scale = float(np.float32(1 / (RANDOM_RMS * math.sqrt(workload.columns))))
+    return [Sample.random(rng, workload.weight_shape, scale) for _ in range(1 + workload.gated)]
+
+
+def random_ids(rng: np.random.Generator, tokens: int, chosen: int, experts: int) -> NDArray:
+    return np.stack([rng.permutation(experts)[:chosen] for _ in range(tokens)]).astype(np.int32)
+
+
+def expect(weights: list[Sample], x: Sample | NDArray, ids: NDArray | None) -> Expected:
+    return expect_gated(weights[0], weights[1], x, ids) if weights[1:] else expect_gemv(weights[0], x, ids=ids)
+
+
+def upload(array: NDArray, device: int) -> View:
+    return copy_to(NUMPY.read(array), device)
+
+
+class Copies:
+    """`count` copies of some weights in one allocation, each copy one run of bytes for the plain read."""
+
+    def __init__(self, samples: list[Sample], count: int, device: int) -> None:
+        arrays = [array for sample in samples for array in (sample.codes, sample.scales)]
+        starts = np.cumsum([0] + [array.nbytes + -array.nbytes % _ARRAY_ALIGNMENT for array in arrays]).tolist()
+        memory = allocate((count, starts[-1]), UINT8, device)
+
+        def views(copy: int) -> list[View]:
+            return [
+                memory[copy].restride(array.shape, contiguous_strides(array.shape, 1), start)
+                for array, start in zip(arrays, starts, strict=False)
+            ]
+
+        for view, array in zip(views(0), arrays, strict=True):
+            copy_into(view, NUMPY.read(array))
+        copy_into(memory[1:], memory[0].broadcast_to("weights", memory[1:].shape))
+        self.pointers = [memory[copy].pointer for copy in range(count)]
+        self.weights = [
+            [Packed(parts[2 * at], parts[2 * at + 1], float(w.global_scale), False) for at, w in enumerate(samples)]
+            for parts in map(views, range(count))
+        ]
+
+
+class Resident:
+    """A workload on a GPU."""
+
+    def __init__(self, workload: Workload, timer: Timer) -> None:
+        self.operands, self._workload, self._timer = Operands(workload), workload, timer
+        device, x, ids = timer.device.ordinal, self.operands.x, self.operands.ids
+        self.copies = Copies(self.operands.weights, timer.copies_for(workload.weight_bytes), device)
+        self._x = x.tensor()._packed.copy_to(device) if isinstance(x, Sample) else upload(x, device)
+        self._ids = None if ids is None else upload(ids, device)
+        self._out = upload(self.operands.poison(), device)
+
+    @property
+    def problem(self) -> Problem:
+        return describe(self._call(self.copies.weights[0], False).layouts, self._out.layout)
+
+    def _call(self, weights: list[Packed], overlap: bool) -> Call:
+        return Call(weights, self._x, None, self._ids, [], settled=overlap)
+
+    def calls(self, *, overlap: bool, kernel: str | None = None) -> list[Enqueue]:
+        """One for each copy, as `gemv` would run it. They have been checked."""
+        calls = [self._call(weights, overlap) for weights in self.copies.weights]
+        return self._checked([functools.partial(call.run, self._out, kernel=kernel) for call in calls])
+
+    def calls_with(self, config: Config, *, overlap: bool) -> list[Enqueue]:
+        """The same with a configuration forced."""
+        launch = PreparedGemv(self.problem, config, overlap).launch
+        return self._checked(
+            [functools.partial(launch, weights, self._x, None, self._ids, self._out) for weights in self.copies.weights]
+        )
+
+    def reads(self, *, overlap: bool) -> list[list[Enqueue]]:
+        return self._timer.reads(self.copies.pointers, self._workload.weight_bytes, overlap=overlap)
+
+    def _checked(self, calls: list[Any]) -> list[Enqueue]:
+        copy_into(self._out, NUMPY.read(self.operands.poison()))
+        calls[-1](self._timer.stream)
+        self.operands.check(copy_to(self._out, None).as_numpy())
+        return calls

@@ -1,0 +1,99 @@
+"""Times nvfp4 beside Humming (W4A16, its default settings) and cuBLAS (bfloat16 weights), in one run.
+
+    pip install torch humming-kernels
+    python tests/peers/compare.py
+
+Every library gets the same values and bfloat16 x, is checked against float64, and is timed as a chain.
+"""
+
+import argparse
+import statistics
+from importlib import metadata
+
+import numpy as np
+import torch
+from humming.layer import HummingLayer
+
+from nvfp4 import _driver
+from nvfp4._tools.timing import Timer
+from nvfp4._tools.workload import Resident, Workload
+
+SHAPES = ((7168, 16384), (32768, 7168), (28672, 2048), (4096, 4096))
+COLUMNS = ("read", "nvfp4", "overlapped", "Humming", "cuBLAS")
+PEER_TOLERANCE = 1e-2  # of the norm; they round weights or sums to bfloat16
+
+
+def humming_layer(sample):
+    rows, columns = sample.shape[-2:]
+    config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+    layer = HummingLayer(shape_n=rows, shape_k=columns, weight_config=config, torch_dtype=torch.bfloat16).cuda()
+    layer.load_from_tensors(
+        {
+            "weight": torch.from_numpy(sample.codes[0, 0]),
+            "weight_scale": torch.from_numpy(sample.scales[0, 0]).view(torch.float8_e4m3fn),
+            "weight_scale_2": torch.tensor([sample.global_scale], dtype=torch.float32),
+        }
+    )
+    layer.transform()
+    return layer
+
+
+def with_positive_scales(sample):
+    """The same values. Humming takes scales to be positive, so their signs move into the codes."""
+    flips = np.repeat((sample.scales >> 7) * np.uint8(0x88), 8, axis=-1)
+    return type(sample)(sample.codes ^ flips, sample.scales & 0x7F, sample.global_scale)
+
+
+def time_peer(timer, operands, products):
+    """`products` has a function of (x, out) for each copy of the weights."""
+    x = torch.from_numpy(operands.x[0].astype(np.float32)).to("cuda", torch.bfloat16)
+    out = torch.full(operands.expected.values.shape[1:], torch.nan, dtype=torch.bfloat16, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.ExternalStream(timer.stream)):
+        products[-1](x, out)
+        error = operands.expected.relative_error(out.float().cpu().numpy()[None])
+        if not error <= PEER_TOLERANCE:
+            raise SystemExit(f"a peer's relative error is {error}")
+        return timer.chain([lambda _, product=product: product(x, out) for product in products])
+
+
+def measure(timer, rows, columns, token_counts):
+    """Yields the times in COLUMNS for each number of tokens."""
+    layers = dense = None
+    for tokens in token_counts:
+        workload = Workload(rows, columns, tokens=tokens, x_type="bfloat16")
+        ours = Resident(workload, timer)
+        if layers is None:  # the weights do not depend on the tokens
+            sample = with_positive_scales(ours.operands.weights[0])
+            layers = [humming_layer(sample) for _ in range(timer.copies_for(workload.weight_bytes))]
+            values = torch.from_dlpack(sample.tensor()[0, 0].to("cuda").dequantize(dtype="bfloat16"))
+            dense = [values.clone() for _ in range(timer.copies_for(values.nbytes))]
+        yield (
+            min(map(timer.chain, ours.reads(overlap=False))),
+            timer.chain(ours.calls(overlap=False)),
+            timer.chain(ours.calls(overlap=True)),
+            time_peer(timer, ours.operands, [lambda x, out, layer=layer: layer(x, out) for layer in layers]),
+            time_peer(timer, ours.operands, [lambda x, out, w=w: torch.mm(x, w.T, out=out) for w in dense]),
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 16])
+    token_counts = parser.parse_args().tokens
+    timer = Timer(_driver.get_device(0))
+    print(f"{timer.device.name}, Humming {metadata.version('humming-kernels')}, torch {torch.__version__}; µs")
+    print(f"{'M×K':>12} {'tokens':>6}", *(f"{name:>10}" for name in COLUMNS))
+    results = {tokens: [] for tokens in token_counts}
+    for rows, columns in SHAPES:
+        for tokens, times in zip(token_counts, measure(timer, rows, columns, token_counts), strict=True):
+            results[tokens].append(times)
+            print(f"{f'{rows}×{columns}':>12} {tokens:>6}", *(f"{time:>10.1f}" for time in times), flush=True)
+    for tokens, table in results.items():
+        _, alone, overlapped, *peers = map(statistics.geometric_mean, zip(*table, strict=True))
+        for name, peer in zip(COLUMNS[3:], peers, strict=True):
+            print(f"{tokens:>2} tokens: {peer / alone:.2f}× as fast as {name}, and {peer / overlapped:.2f}× overlapped")
+
+
+if __name__ == "__main__":
+    main()

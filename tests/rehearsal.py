@@ -1,0 +1,148 @@
+"""Runs another chip's code, and its plans, on Hopper.
+
+The chip's own PTX is assembled for sm_90a, with each Blackwell-only instruction replaced by plain
+ones that do what the PTX manual says it does. This tests the source and the plans. It does not test
+that chip's assembler, the chip, or speed.
+
+    pytest -m gpu --rehearse sm_100a
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cubin_build import toolchain
+from nvfp4._gpu import cubins, gemv, tuned
+
+# Compute capability, SMs, and shared memory in each: a B200, an RTX 5090 and an A100.
+CHIPS = {
+    "sm_100a": ((10, 0), 148, 228 * 1024),
+    "sm_120f": ((12, 0), 170, 100 * 1024),
+    "sm_80": ((8, 0), 108, 164 * 1024),
+}
+
+
+def _widen(match):
+    """cvt.rn.f16x2.e2m1x2 d, a: the upper four bits of a go to the upper half of d, the lower to the lower."""
+    d, a = match.groups()
+    halves = "".join(
+        f"""
+        bfe.u32 exponent, bits, {4 * half + 1}, 2;
+        bfe.u32 mantissa, bits, {4 * half}, 1;
+        setp.eq.u32 subnormal, exponent, 0;
+        @!subnormal add.u32 mantissa, mantissa, 2;
+        max.u32 exponent, exponent, 1;
+        shl.b32 mantissa, mantissa, exponent;
+        cvt.rn.f32.u32 value{half}, mantissa;
+        mul.f32 value{half}, value{half}, 0.25;
+        bfe.u32 sign, bits, {4 * half + 3}, 1;
+        bfi.b32 value{half}, sign, value{half}, 31, 1;"""
+        for half in (0, 1)
+    )
+    return f"""{{
+        .reg .b32 bits, exponent, mantissa, sign, value0, value1;
+        .reg .pred subnormal;
+        cvt.u32.u8 bits, {a}; {halves}
+        cvt.rn.f16x2.f32 {d}, value1, value0;
+    }}"""
+
+
+def _narrow(match):
+    """cvt.rn.satfinite.e2m1x2.f32 d, a, b: a goes to the upper four bits. Too large a value, or NaN, becomes 6."""
+    d, a, b = match.groups()
+    # Codes are evenly spaced within [0, 2), [2, 4) and [4, 6], and rounding to even does the rest.
+    nibbles = "".join(
+        f"""
+        abs.f32 size, {source};
+        min.f32 size, size, 6.0;
+        mul.f32 position, size, 2.0;
+        setp.ge.f32 above, size, 2.0;
+        @above sub.f32 position, size, 2.0;
+        selp.u32 base, 4, 0, above;
+        setp.ge.f32 above, size, 4.0;
+        @above fma.rn.f32 position, size, 0.5, -2.0;
+        @above mov.u32 base, 6;
+        cvt.rni.u32.f32 {code}, position;
+        add.u32 {code}, {code}, base;
+        mov.b32 sign, {source};
+        shr.u32 sign, sign, 31;
+        bfi.b32 {code}, sign, {code}, 3, 1;"""
+        for source, code in ((a, "upper"), (b, "lower"))
+    )
+    return f"""{{
+        .reg .b32 size, position, base, sign, upper, lower;
+        .reg .pred above; {nibbles}
+        bfi.b32 lower, upper, lower, 4, 4;
+        cvt.u8.u32 {d}, lower;
+    }}"""
+
+
+def _split_load(match):
+    """A 256-bit load is two of 128 bits, but faults unless it is aligned to 32 bytes."""
+    registers, address = match[1].split(","), match[2]
+    return f"""{{
+        .reg .b64 excess;
+        .reg .pred misaligned;
+        and.b64 excess, {address}, 31;
+        setp.ne.u64 misaligned, excess, 0;
+        @misaligned trap;
+        ld.global.v4.b32 {{{",".join(registers[:4])}}}, [{address}];
+        ld.global.v4.b32 {{{",".join(registers[4:])}}}, [{address}+16];
+    }}"""
+
+
+def for_hopper(ptx):
+    for pattern, replacement in (
+        (r"\.target sm_\w+", ".target sm_90a"),
+        (r"cvt\.rn\.f16x2\.e2m1x2 (\S+), (\S+);", _widen),
+        (r"cvt\.rn\.satfinite\.e2m1x2\.f32 (\S+), (\S+), (\S+);", _narrow),
+        (r"ld\.global\S*\.v8\.b32 \{(.*?)\}, \[(\S+)\];", _split_load),
+    ):
+        ptx = re.sub(pattern, replacement, ptx)
+    return ptx
+
+
+def build(target, edit=("", ""), names=None):
+    """Returns a folder like nvfp4/_cubins. `edit` replaces some text in a copy of the sources."""
+    texts = {path.name: path.read_text() for path in sorted((toolchain.ROOT / "ptx").iterdir())}
+    assert any(edit[0] in text for text in texts.values())
+    texts = {name: text.replace(*edit) for name, text in texts.items()}
+    digest = hashlib.sha256(repr((texts, toolchain.FLAGS, Path(__file__).read_text())).encode()).hexdigest()
+    root = toolchain.ROOT / "build" / "rehearsal" / digest[:16]
+
+    def assemble(name):
+        cubin = root / target / f"{name}.cubin"
+        if cubin.exists():
+            return
+        scratch = root / f"{target}-{name}-{os.getpid()}"
+        scratch.mkdir(parents=True)
+        for source, text in texts.items():
+            (scratch / source).write_text(text)
+        ptx = scratch / "kernel.ptx"
+        toolchain.run_nvcc(scratch / f"{name}.cu", ptx, target)
+        ptx.write_text(for_hopper(ptx.read_text()))
+        subprocess.run([toolchain.find_nvcc(), "--cubin", "-arch=sm_90a", ptx, "-o", scratch / cubin.name], check=True)
+        cubin.parent.mkdir(exist_ok=True)
+        (scratch / cubin.name).replace(cubin)
+        shutil.rmtree(scratch)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(assemble, names or [source.stem for source in toolchain.sources(target)]))
+    return root
+
+
+def pose_as(monkeypatch, gpu, target, folder):
+    """Makes the package take `gpu` for another chip, until `monkeypatch` is undone and `forget` is called."""
+    for name, value in zip(("capability", "sm_count", "shared_bytes"), CHIPS[target], strict=True):
+        monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setattr(cubins, "CUBINS", folder)
+    forget()
+
+
+def forget():
+    for cached in cubins.chip_of, gemv.prepare, tuned.winners:
+        cached.cache_clear()
