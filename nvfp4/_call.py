@@ -1,10 +1,9 @@
 """One product: checks its operands, and sends it to where the weights are."""
 
-import functools
 from typing import Any
 
 from . import _cpu
-from ._arrays.libraries import OWN, Library
+from ._arrays.libraries import JAX, OWN, Library
 from ._arrays.ordering import Sources, choose_stream, run_ordered
 from ._arrays.transfer import allocate, copy_into, copy_to
 from ._arrays.view import View
@@ -14,6 +13,7 @@ from ._output import refuse_overlap
 from ._packed import Packed
 from ._plan import KERNELS
 from ._plan.problem import Operands, describe, result_shape
+from ._repeats import Repeat
 
 
 class Call:
@@ -41,7 +41,8 @@ class Call:
             dtype = FLOAT16 if isinstance(self.x, Packed) else self.x.dtype
         return library.empty(shape, dtype, device, 0 if device is None else choose_stream(stream, self.sources, device))
 
-    def run(self, out: View, stream: Any, kernel: str | None) -> None:
+    def run(self, out: View, stream: Any, kernel: str | None) -> Repeat | None:
+        """Returns how to run it again on the same addresses, if a launch is all that it takes."""
         problem = describe(self.layouts, out.layout)
         device = problem.device
         if kernel is not None and kernel not in KERNELS:
@@ -51,16 +52,19 @@ class Call:
         refuse_overlap(out, self._inputs())
 
         if problem.outer * problem.inner == 0:
-            return
+            return None
         if device is None:
             _cpu.gemv(self.weights, self.x, self.bias, self.ids, out)
         elif out.layout.device is None:
             self._run_with_host_operands(device, out, stream, kernel)
         else:
-            prepared = prepare(problem, kernel, self.settled)
-            launch = functools.partial(prepared.launch, self.weights, self.x, self.bias, self.ids, out)
+            launch = prepare(problem, kernel, self.settled).bind(self.weights, self.x, self.bias, self.ids, out)
             handle = choose_stream(stream, self.sources, device)
             run_ordered(launch, handle, self.sources, device, given=stream is not None)
+            libraries = {library for library, _ in self.sources}
+            if JAX not in libraries and (stream is not None or len(libraries) == 1):
+                return Repeat(launch, libraries.pop() if stream is None else None, device)
+        return None
 
     def _inputs(self) -> list[View]:
         views: list[View] = []

@@ -1,5 +1,6 @@
 """The public NVFP4 tensor."""
 
+import itertools
 import numbers
 from typing import Any
 
@@ -15,6 +16,8 @@ from ._gpu import convert
 from ._output import check_out, read_out, refuse_overlap
 from ._packed import Packed, wrap
 
+_serials = itertools.count()
+
 
 class Tensor:
     """NVFP4 values: `e2m1(code) * e4m3(scale) * global_scale`. Wraps the given arrays without a copy.
@@ -25,9 +28,10 @@ class Tensor:
     """
 
     __module__ = "nvfp4"
-    __slots__ = ("__weakref__", "_given", "_library", "_packed", "_settled", "_sources")
+    __slots__ = ("__weakref__", "_given", "_library", "_packed", "_serial", "_settled", "_sources")
 
     _packed: Packed
+    _serial: int  # unlike an id, never used again
     _library: Library  # of the codes
     _given: dict[str, Any]  # the caller's own arrays, where this is the whole of them
     _sources: Sources  # the arrays whose owners a GPU call must be ordered with
@@ -39,13 +43,14 @@ class Tensor:
         scale = read_global_scale(global_scale, views[0].device, sources)
         self._packed = wrap(*views, scale, scale_layout)
         self._library, self._sources, self._settled = sources[0][0], sources, False
+        self._serial = next(_serials)
         self._given = {"codes": codes, "scales": scales, "global_scale": global_scale}
 
     @staticmethod
     def _of(packed: Packed, library: Library, sources: Sources, *, settled: bool = False) -> "Tensor":
         tensor = object.__new__(Tensor)
         tensor._packed, tensor._library, tensor._sources, tensor._settled = packed, library, sources, settled
-        tensor._given = {}
+        tensor._given, tensor._serial = {}, next(_serials)
         return tensor
 
     @staticmethod

@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "types.cuh"
+#include "memory.cuh"
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -39,35 +39,42 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   } while (!done);
 }
 
-// Writes WIDTH bytes: `bytes` from `source`, then zeros. Both addresses are aligned to WIDTH.
+// Copies WIDTH bytes, or writes zeros if not `wanted`. Both addresses are aligned to WIDTH.
 template <int WIDTH>
-DEVICE void cp_async(u32 target, const u8* source, int bytes, u64 policy) {
+DEVICE void cp_async(u32 target, const u8* source, bool wanted) {
   static_assert(WIDTH == 4 || WIDTH == 16);
+  const u32 bytes = wanted ? WIDTH : 0;
   if constexpr (WIDTH == 16) {  // only this width can bypass L1
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
-                 "r"(bytes), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2, %3;" ::"r"(target), "l"(source),
-                 "r"(bytes), "l"(policy)
-                 : "memory");
-  }
-}
-
-// The same with no hint to L2, for x, which every thread block reads.
-template <int WIDTH>
-DEVICE void cp_async(u32 target, const u8* source, int bytes) {
-  static_assert(WIDTH == 4 || WIDTH == 16);
-  if constexpr (WIDTH == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
   }
 }
 
-// Arrives once this thread's earlier cp_async copies have landed.
+// The same for weights. Narrow copies get no hint: ptxas 13.0 can turn one into an illegal instruction.
+template <int WIDTH>
+DEVICE void cp_async_streaming(u32 target, const u8* source, bool wanted) {
+  if constexpr (WIDTH == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
+                 "r"(wanted ? 16 : 0), "l"(createpolicy_evict_first())
+                 : "memory");
+  } else {
+    cp_async<WIDTH>(target, source, wanted);
+  }
+}
+
+// Copies `bytes` of a word, from 0 to 4, and fills it with zeros. A buffer may end inside the word.
+DEVICE void copy_partial_word(u32 target, const u8* source, int bytes) {
+  if (bytes % 4 == 0) return cp_async<4>(target, source, bytes);
+  u32 word = 0;
+#pragma unroll
+  for (int i = 0; i < 3; i++) word |= i < bytes ? source[i] << 8 * i : 0;
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(word) : "memory");
+}
+
+// Keeps the barrier's phase open until this thread's earlier cp_async copies have landed.
 DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -34,7 +34,7 @@ struct CodeFetcher {
 #pragma unroll
       for (int tile = 0; tile < MAX_K_WARPS; tile++) {
         if (tile * TILE_ROW_BYTES >= bytes_left) continue;
-        cp_async<WIDTH>(target + tile * TILE_BYTES, source + tile * TILE_ROW_BYTES, WIDTH, createpolicy_evict_first());
+        cp_async_streaming<WIDTH>(target + tile * TILE_BYTES, source + tile * TILE_ROW_BYTES, true);
       }
     }
   }

@@ -119,9 +119,9 @@ DEVICE void direct(const Gemv& p) {
 #define GENERAL_KERNELS(bits, type, Element, rows, registers)                  \
   KERNEL(direct_##bits##_##type, bits, Element, rows, registers, false, false) \
   KERNEL(direct_##bits##_##type##_gated, bits, Element, rows, registers, true, false)
-#define PLAIN_KERNELS(bits, type, Element, rows, registers, gated_registers)          \
+#define PLAIN_KERNELS(bits, type, Element, rows, registers)                           \
   KERNEL(direct_##bits##_##type##_plain, bits, Element, rows, registers, false, true) \
-  KERNEL(direct_##bits##_##type##_gated_plain, bits, Element, rows, gated_registers, true, true)
+  KERNEL(direct_##bits##_##type##_gated_plain, bits, Element, rows, registers, true, true)
 
 GENERAL_KERNELS(64, nvfp4, Nvfp4, 4, 128)
 GENERAL_KERNELS(64, float16, half, 4, 128)
@@ -137,11 +137,18 @@ GENERAL_KERNELS(128, float32, float, 4, 128)
 GENERAL_KERNELS(256, nvfp4, Nvfp4, 4, 128)
 GENERAL_KERNELS(256, float16, half, 4, 128)
 GENERAL_KERNELS(256, bfloat16, nv_bfloat16, 8, 168)  // more rows, to share the conversion of x
-PLAIN_KERNELS(256, nvfp4, Nvfp4, 4, 96, 128)
-PLAIN_KERNELS(256, float16, half, 4, 128, 128)
-PLAIN_KERNELS(256, bfloat16, nv_bfloat16, 8, 168, 168)
+PLAIN_KERNELS(256, nvfp4, Nvfp4, 4, 128)
+PLAIN_KERNELS(256, float16, half, 4, 128)
+PLAIN_KERNELS(256, bfloat16, nv_bfloat16, 8, 168)
 #else
-PLAIN_KERNELS(128, nvfp4, Nvfp4, 4, 64, 64)
-PLAIN_KERNELS(128, float16, half, 4, 64, 72)
-PLAIN_KERNELS(128, bfloat16, nv_bfloat16, 4, 64, 72)
+PLAIN_KERNELS(128, nvfp4, Nvfp4, 4, 64)
+PLAIN_KERNELS(128, float16, half, 4, 72)
+PLAIN_KERNELS(128, bfloat16, nv_bfloat16, 4, 72)
+#endif
+
+// The same with fewer registers, where that needs no spills.
+#if __CUDA_ARCH__ < 1000
+KERNEL(direct_128_bfloat16_plain_lean, 128, nv_bfloat16, 4, 64, false, true)
+#elif __CUDA_ARCH__ < 1200
+KERNEL(direct_256_nvfp4_plain_lean, 256, Nvfp4, 4, 96, false, true)
 #endif

@@ -46,7 +46,7 @@ struct GlobalScale {
 struct Gemv {
   int rows, columns;
   int cta_rows;             // rows for each thread block
-  int gated;                // whether w[0] and w[1] are gate and up; otherwise they are the same
+  int gated;                // whether w[0] and w[1] are gate and up; otherwise w[1] is not used
   Batch origin;             // of this launch: a grid's y and z sides are limited
   int expert_count;         // zero without ids
   int has_epilogue_arrays;  // a bias, or global scales that are not numbers

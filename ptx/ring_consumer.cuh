@@ -48,25 +48,26 @@ struct Consumer {
     const int columns = p.columns - first_column;
     u32 target = shared_address(ring.next_x(warp));
     const u8* source = p.x.codes.at(task.vector);
+    const bool wanted = int(8 * lane) < columns;
     if constexpr (PACKED_X) {
-      const int code_bytes = int(8 * lane) < columns ? 4 : 0,
-                scale_bytes = max(0, min(4, (columns >> 4) - int(4 * lane)));
-      source += code_bytes ? first_column / 2 + 4 * lane : 0;
+      const int scale_bytes = max(0, min(4, (columns >> 4) - int(4 * lane)));
       const i64 scale_column = scale_bytes ? p.x.scale_column(first_column / BLOCK_COLUMNS + 4 * lane) : 0;
+      source += wanted ? first_column / 2 + 4 * lane : 0;
+      target += 4 * lane;
 #pragma unroll 1
       for (u32 i = 0; i < vectors; i++, target += p.x_pitch, source += p.x.codes.inner) {
-        const u8* scales = p.x_scales(task.vector.after(i)) + scale_column;
-        cp_async<4>(target + 4 * lane, source, code_bytes);
-        if (lane < TILE_ROW_SCALES / 4) cp_async<4>(target + TILE_ROW_BYTES + 4 * lane, scales, scale_bytes);
+        cp_async<4>(target, source, wanted);
+        if (lane >= TILE_ROW_SCALES / 4) continue;
+        copy_partial_word(target + TILE_ROW_BYTES, p.x_scales(task.vector.after(i)) + scale_column, scale_bytes);
       }
     } else {
-      const int bytes = int(8 * lane) < columns ? 16 : 0;
-      source += bytes ? u64{first_column + 8 * lane} * 2 * TERMS : 0;
-      target += 16 * TERMS * lane;
+      source += wanted ? u64{first_column + 8 * lane} * sizeof(Element) : 0;
+      target += 8 * sizeof(Element) * lane;
 #pragma unroll 4
       for (u32 i = 0; i < vectors; i++, target += p.x_pitch, source += p.x.codes.inner) {
 #pragma unroll
-        for (int half = 0; half < TERMS; half++) cp_async<16>(target + 16 * half, source + 16 * half, bytes);
+        for (int piece = 0; piece < 8 * sizeof(Element); piece += 16)
+          cp_async<16>(target + piece, source + piece, wanted);
       }
     }
   }
@@ -170,7 +171,7 @@ struct Consumer {
         // This must follow the store of the sums, which waits for the whole tile to have been read.
         // An arrival can overtake an ldmatrix, and the copy engine would then overwrite its source.
         __syncwarp();
-        if (lane == 0) mbarrier_arrive(ring.empty(at.stage));
+        mbarrier_arrive(ring.empty(at.stage));
       }
     }
   }

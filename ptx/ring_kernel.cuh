@@ -13,7 +13,7 @@ DEVICE void run_ring(const Gemv& p, ProduceCodes produce_codes) {
   const Ring ring(p, task, memory);
   if (threadIdx.x < ring.stages) {
     mbarrier_init(ring.full(threadIdx.x), 32 * PRODUCER_WARPS);
-    mbarrier_init(ring.empty(threadIdx.x), ring.warps);
+    mbarrier_init(ring.empty(threadIdx.x), 32 * ring.warps);
     fence_mbarrier_init();
   }
   __syncthreads();

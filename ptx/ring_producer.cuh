@@ -38,8 +38,11 @@ struct ScaleFetcher {
     const u32 target = shared_address(ring.scales(stage)) + offset;
 #pragma unroll 4
     for (u32 row = first_row; row < rows; row += row_step) {
-      const i64 start = WIDTH == 16 ? (band_row + row) * w.scales.step : w.scale_row(band_row + row);
-      cp_async<WIDTH>(target + row * ring.scale_pitch, column + start, bytes, createpolicy_evict_first());
+      if constexpr (WIDTH == 16) {
+        cp_async_streaming<16>(target + row * ring.scale_pitch, column + (band_row + row) * w.scales.step, bytes);
+      } else {
+        copy_partial_word(target + row * ring.scale_pitch, column + w.scale_row(band_row + row), bytes);
+      }
     }
   }
 };
@@ -56,6 +59,7 @@ DEVICE void produce(const Gemv& p, const Task& task, const Ring& ring, MakeFetch
         mbarrier_wait(ring.empty(at.stage), at.lap ^ 1);
         fetcher.fetch(at.stage, task.first_row + row, min(ring.band_rows, task.rows - row));
         cp_async_mbarrier_arrive(ring.full(at.stage));
+        mbarrier_arrive(ring.full(at.stage));
       }
     }
   }

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cubin_build import toolchain
+from nvfp4 import _repeats
 from nvfp4._gpu import cubins, gemv, tuned
 
 # Compute capability, SMs, and shared memory in each: a B200, an RTX 5090 and an A100.
@@ -146,3 +147,4 @@ def pose_as(monkeypatch, gpu, target, folder):
 def forget():
     for cached in cubins.chip_of, gemv.prepare, tuned.winners:
         cached.cache_clear()
+    _repeats.forget()

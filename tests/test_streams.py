@@ -140,7 +140,7 @@ def test_a_quick_call_does_not_overwrite_the_input_of_a_slow_earlier_one(gpu, st
 
 @pytest.mark.parametrize("operand", ["weights", "bias", "ids"])
 def test_an_operand_written_by_the_call_just_before(gpu, stream, kernel, operand):
-    """The writer is slow and lets the next launch start early. Its results, which are its bias, are reread as the operand."""
+    """The writer is slow, and lets the next launch start early. Its results are reread as the operand."""
     writer, written = ones((256, 2**17)).tensor().to("cuda"), poisoned(256)
     # As bytes these are codes of 1 and of 2; as numbers, biases; as int32, a negative id and one past the end.
     bits = np.array([0x22222222, 0x44444444] if operand == "weights" else [0x40000000, 0xC0400000], np.uint32)

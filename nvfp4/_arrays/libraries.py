@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Hashable
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,8 @@ from .device_array import DeviceArray
 from .transfer import allocate, copy_to, parse_device
 from .view import View
 
+UNKNOWN = object()  # as a fingerprint: the array has none
+
 
 class Library:
     """Any producer of DLPack, and the defaults for those below. Results are numpy arrays or DeviceArrays."""
@@ -24,6 +27,10 @@ class Library:
 
     def read(self, array: Any) -> View:
         return dlpack.read_capsule(dlpack.request_capsule(array, dlpack.NO_ORDERING))
+
+    def fingerprint(self, array: Any) -> Hashable:
+        """Equal for two GPU arrays only if `read` would see no difference between them, and quicker than that."""
+        return UNKNOWN
 
     def hold(self, array: Any) -> Any:
         """A handle on the array's present memory, whatever is later assigned to the array itself."""
@@ -55,6 +62,10 @@ class _Own(Library):
     def read(self, array: DeviceArray) -> View:
         return array._view
 
+    def fingerprint(self, array: DeviceArray) -> Hashable:
+        view = array._view
+        return view.pointer, view.layout, view.readonly
+
     def current_stream(self, device: int) -> int:
         return LEGACY_STREAM
 
@@ -85,6 +96,9 @@ class _Torch(Library):
         name = str(torch_dtype).removeprefix("torch.")
         dtype = UINT8 if name == "float4_e2m1fn_x2" else np.dtype(name)
         return dtype, tuple(stride * dtype.itemsize for stride in strides)
+
+    def fingerprint(self, array: Any) -> Hashable:
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.requires_grad, array.is_neg()
 
     def hold(self, array: Any) -> Any:
         return array.detach()
@@ -125,6 +139,9 @@ class _Cupy(Library):
 
     def read(self, array: Any) -> View:
         return View(array.data.ptr, array.shape, array.strides, array.dtype, array.device.id, False, array)
+
+    def fingerprint(self, array: Any) -> Hashable:
+        return array.data.ptr, array.shape, array.strides, array.dtype
 
     def current_stream(self, device: int) -> int:
         return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
@@ -190,6 +207,11 @@ def library_of(name: str, array: Any) -> Library:
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return DLPACK
     raise TypeError(f"{name} must be a numpy array or support DLPack, got {type(array).__name__}")
+
+
+def fingerprint(operand: Any) -> Hashable:
+    """An array's. For a kind that has not been read yet, or is no array at all, it is UNKNOWN."""
+    return _library_of_type.get(type(operand), DLPACK).fingerprint(operand)
 
 
 def to_device(array: Any, /, device: str = "cuda") -> DeviceArray:

@@ -3,12 +3,13 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
 
 from .. import _driver
 from .._arrays.view import View
 from .._packed import Packed
 from .._plan.chips import MAX_GRID_SIDE
-from .._plan.choose import Config, choose
+from .._plan.choose import Config, choose, key_of
 from .._plan.launch import Plan
 from .._plan.problem import Matrix, Problem, Strided
 from . import params, tuned
@@ -21,9 +22,7 @@ def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGem
     device = _driver.get_device(problem.device)
     chip = chip_of(device)
     overlap = settled and chip.has_tma
-    config = tuned.winners(device).get(tuned.key_of(problem, overlap))
-    if config is None or kernel not in (None, config.kernel) or not config.fits(problem, chip):
-        config = choose(problem, chip, kernel, overlap)
+    config = choose(problem, chip, kernel, overlap, tuned.winners(device).get(key_of(problem, overlap)))
     return PreparedGemv(problem, config, overlap)
 
 
@@ -35,20 +34,17 @@ class PreparedGemv:
         self.config, self.overlap = config, overlap
         self._device = device = _driver.get_device(problem.device)
         self._plan = plan = config.plan(problem, chip_of(device))
-        self._params = p = _pack(problem, plan)
+        self._template = _pack(problem, plan)
+        self._params = p = params.Gemv()
         self._maps = [ctypes.create_string_buffer(128) for _ in plan.tensor_maps]
-        self._lock = threading.Lock()  # the driver reads the arguments with the GIL released
-
-        # ctypes makes a new object each time that a nested field is named, so these are kept.
-        self._weight_fields = [(w.codes, w.scales, g.rows, g) for w, g in zip(p.w, p.w_scale, strict=True)]
-        self._x_fields = p.x.codes, p.x.scales, p.x_scale.rows, p.x_scale
-        self._out, self._bias, self._ids = p.out, p.bias, p.ids
+        self._buffers = [memoryview(argument).cast("B") for argument in (p, *self._maps)]
+        self._lock = threading.Lock()  # the driver reads those buffers with the GIL released
 
         kernel = find_kernel(device, plan.kernel, plan.symbol, plan.shared_percent)
         row_groups, passes, outer = plan.grid
         self._launches = [
             (
-                params.Batch(z, y * p.vectors),
+                params.Batch(z, y * self._template.vectors),
                 _driver.Launch(
                     device,
                     kernel,
@@ -63,37 +59,41 @@ class PreparedGemv:
             for y in range(0, passes, MAX_GRID_SIDE)
         ]
 
-    def launch(
-        self, weights: list[Packed], x: Packed | View, bias: View | None, ids: View | None, out: View, stream: int
-    ) -> None:
+    def bind(
+        self, weights: list[Packed], x: Packed | View, bias: View | None, ids: View | None, out: View
+    ) -> Callable[[int], None]:
+        """Returns what enqueues the product of these arrays on a stream."""
+        p = params.Gemv.from_buffer_copy(self._template)
+        for w, matrix, scale in zip(weights, p.w, p.w_scale, strict=False):
+            _point_at(w, matrix, scale)
+        if isinstance(x, Packed):
+            _point_at(x, p.x, p.x_scale)
+        else:
+            p.x.codes.data = x.pointer
+        p.out.data = out.pointer
+        if bias is not None:
+            p.bias.data = bias.pointer
+        if ids is not None:
+            p.ids.data = ids.pointer
+        maps = [
+            _driver.encode_tensor_map(self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box)
+            for w, tiles in zip(weights, self._plan.tensor_maps, strict=False)
+        ]
+        return functools.partial(self.launch, (bytes(p), *maps))
+
+    def launch(self, arguments: tuple[bytes, ...], stream: int) -> None:
         with self._lock:
-            _point_at(weights[0], *self._weight_fields[0])
-            _point_at(weights[-1], *self._weight_fields[1])
-            if isinstance(x, Packed):
-                _point_at(x, *self._x_fields)
-            else:
-                self._x_fields[0].data = x.pointer
-            self._out.data = out.pointer
-            if bias is not None:
-                self._bias.data = bias.pointer
-            if ids is not None:
-                self._ids.data = ids.pointer
-            if self._maps:
-                for buffer, w, tiles in zip(self._maps, weights, self._plan.tensor_maps, strict=False):
-                    buffer.raw = _driver.encode_tensor_map(
-                        self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box
-                    )
+            for buffer, argument in zip(self._buffers, arguments, strict=False):
+                buffer[:] = argument
             for origin, launch in self._launches:
                 self._params.origin = origin
                 launch(stream)
 
 
-def _point_at(
-    packed: Packed, codes: params.Strided, scales: params.Strided, rows: params.Strided, scale: params.GlobalScale
-) -> None:
-    codes.data, scales.data = packed.codes.pointer, packed.scales.pointer
+def _point_at(packed: Packed, matrix: params.Matrix, scale: params.GlobalScale) -> None:
+    matrix.codes.data, matrix.scales.data = packed.codes.pointer, packed.scales.pointer
     if isinstance(packed.global_scale, View):
-        rows.data = packed.global_scale.pointer
+        scale.rows.data = packed.global_scale.pointer
     else:
         scale.number = packed.global_scale
 
@@ -108,7 +108,7 @@ def _pack(problem: Problem, plan: Plan) -> params.Gemv:
     def type_number(operand: Strided | None) -> int:
         return params.TYPE_NUMBERS[operand.dtype.name] if operand else 0
 
-    x, gate_and_up = problem.x, (problem.weights[0], problem.weights[-1])
+    x = problem.x
     x_scale = x.global_scale if isinstance(x, Matrix) else None
     return params.Gemv(
         rows=problem.rows,
@@ -121,12 +121,12 @@ def _pack(problem: Problem, plan: Plan) -> params.Gemv:
         bias_type=type_number(problem.bias),
         out_type=type_number(problem.out),
         ids=strided(problem.ids),
-        w=tuple(matrix(w) for w in gate_and_up),
+        w=tuple(matrix(w) for w in problem.weights),
         x=matrix(x) if isinstance(x, Matrix) else params.Matrix(strided(x)),
         x_row=problem.x_row,
         out=strided(problem.out),
         bias=strided(problem.bias),
-        w_scale=tuple(params.GlobalScale(strided(w.global_scale)) for w in gate_and_up),
+        w_scale=tuple(params.GlobalScale(strided(w.global_scale)) for w in problem.weights),
         x_scale=params.GlobalScale(strided(x_scale), 1.0),
         **plan.fields,
     )

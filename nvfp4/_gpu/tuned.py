@@ -13,15 +13,8 @@ from pathlib import Path
 from .._driver import Device
 from .._plan.choose import Config
 from .._plan.direct import DirectConfig
-from .._plan.problem import Problem
-from .._plan.ring import RingConfig, vectors_per_pass
+from .._plan.ring import RingConfig
 from . import cubins
-
-
-def key_of(problem: Problem, overlap: bool) -> str:
-    features = {"gated": problem.gated, "experts": problem.experts, "blocked": problem.blocked, "overlap": overlap}
-    sizes = f"{problem.rows}x{problem.columns} vectors={problem.outer * problem.inner}/{vectors_per_pass(problem)}"
-    return " ".join([sizes, problem.x_type, *(name for name, present in features.items() if present)])
 
 
 def cache_path(device: Device) -> Path:

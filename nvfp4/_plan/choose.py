@@ -1,26 +1,39 @@
-"""Chooses a kernel and its configuration from the shape."""
+"""Chooses a kernel and its configuration: from the table where a shape was measured, and otherwise by rule."""
 
 from collections.abc import Iterator
 
 from .._formats import BLOCK_COLUMNS, ceil_div
 from . import direct, ring
-from .chips import Chip
+from .chips import Chip, warps_per_sm
 from .direct import DirectConfig
 from .problem import Problem
 from .ring import RingConfig
+from .table import MEASURED
 
 Config = DirectConfig | RingConfig
 
 
-def choose(problem: Problem, chip: Chip, kernel: str | None, overlap: bool) -> Config:
+def key_of(problem: Problem, overlap: bool) -> str:
+    """What a measurement holds for: the shape, vectors in all and in a pass, x's type, and any features."""
+    features = {"gated": problem.gated, "experts": problem.experts, "blocked": problem.blocked, "overlap": overlap}
+    sizes = f"{problem.rows}x{problem.columns} vectors={problem.outer * problem.inner}/{ring.vectors_per_pass(problem)}"
+    return " ".join([sizes, problem.x_type, *(name for name, present in features.items() if present)])
+
+
+def choose(problem: Problem, chip: Chip, kernel: str | None, overlap: bool, tuned: Config | None = None) -> Config:
+    measured = MEASURED.get((chip.target, chip.sm_count), {}).get(key_of(problem, overlap), [])
+    for config in tuned, *measured:
+        if config is not None and kernel in (None, config.kernel) and config.fits(problem, chip):
+            return config
+
     if kernel is None:
-        usable = [name for name in ("tma", "cp_async") if ring.refusal(name, problem, chip) is None]
-        kernel = usable[0] if usable and ring.vectors_per_pass(problem) > 1 else "direct"
+        rings = [name for name in ("tma", "cp_async") if ring.refusal(name, problem, chip) is None]
+        kernel = rings[0] if rings and ring.vectors_per_pass(problem) > 1 else "direct"
     if kernel == "direct":
-        return min(_direct_candidates(problem, chip), key=lambda config: abs(config.k_threads - problem.columns / 64))
+        return min(_direct_candidates(problem, chip), key=lambda config: _direct_cost(config, problem, chip, overlap))
     if reason := ring.refusal(kernel, problem, chip):
         raise ValueError(f"kernel {kernel!r} cannot serve this call: {reason}")
-    return _choose_ring(kernel, problem, chip)
+    return _choose_ring(kernel, problem, chip, overlap)
 
 
 def candidates(problem: Problem, chip: Chip) -> Iterator[Config]:
@@ -28,24 +41,37 @@ def candidates(problem: Problem, chip: Chip) -> Iterator[Config]:
     yield from _direct_candidates(problem, chip)
     for kernel in "tma", "cp_async":
         for k_warps, m_warps in (8, 1), (4, 1), (4, 2), (2, 2), (2, 4), (8, 2), (4, 4), (1, 4):
-            for bands in sorted({_bands(problem, chip.sm_count * per_sm, m_warps) for per_sm in (1, 2, 4, 8)}):
+            for bands in sorted({_bands(problem, chip.sm_count * per_sm, m_warps) for per_sm in (1, 2, 4)}):
                 configs = (RingConfig(kernel, k_warps, m_warps, bands, stages) for stages in (2, 3, 4, 6))
                 yield from (config for config in configs if config.fits(problem, chip))
 
 
 def _direct_candidates(problem: Problem, chip: Chip) -> Iterator[DirectConfig]:
-    widest = direct.widest_load(problem, chip)
-    for blocks in (4, 2) if widest == 4 else (widest,):
-        loads = ceil_div(problem.columns, blocks * BLOCK_COLUMNS)  # in a row
-        for k_threads in 8, 16, 32, 64, 96, 128, 160, 192, 224, 256:
-            if k_threads > 8 and (
-                ceil_div(loads, k_threads) * k_threads > 1.34 * loads or (k_threads < 32 and loads > 96)
-            ):
-                continue
-            for row_groups in 1, 2, 4, 8, 16, 32:
-                config = DirectConfig(blocks, k_threads, row_groups)
-                if 64 <= k_threads * row_groups <= 256 and config.fits(problem, chip):
-                    yield config
+    blocks = direct.widest_load(problem, chip)
+    loads = ceil_div(problem.columns, blocks * BLOCK_COLUMNS)  # in a row
+    for k_threads in 8, 16, 32, 64, 96, 128, 160, 192, 224, 256:
+        wasteful = k_threads > 8 and ceil_div(loads, k_threads) * k_threads > 1.34 * loads
+        if wasteful or (k_threads < 32 and loads > 96):
+            continue
+        for row_groups in 1, 2, 4, 8, 16, 32:
+            if 64 <= k_threads * row_groups <= 256:
+                configs = (DirectConfig(blocks, k_threads, row_groups, lean) for lean in (0, 1))
+                yield from (config for config in configs if config.fits(problem, chip))
+
+
+def _direct_cost(config: DirectConfig, problem: Problem, chip: Chip, overlap: bool) -> float:
+    """The busiest SM's time, in units of one warp's step along K. The weights were fitted on an H100."""
+    _, rows, registers = config.instance(problem, chip)
+    warps = config.k_threads * config.row_groups // 32
+    steps = ceil_div(problem.columns, config.k_threads * config.blocks * BLOCK_COLUMNS)
+    row_groups = ceil_div(problem.rows * len(problem.weights), config.row_groups * rows)
+    ctas = ceil_div(row_groups * problem.outer * problem.inner, chip.sm_count)  # for each SM, if spread evenly
+    resident = warps_per_sm(registers) // warps
+    waves = ceil_div(ctas, resident)
+    # They are not spread evenly, least of all when they fill in behind the launch before.
+    start_up, crowding, latency, tail = (0.25, 1, 16, 8) if overlap else (1, 0.25, 0.5, 1)
+    ctas_on_busiest = ctas + crowding * (waves * resident - ctas) / waves
+    return ctas_on_busiest * warps * (steps + start_up) + latency * waves * (steps + 1) + tail * steps
 
 
 def _bands(problem: Problem, ctas: int, m_warps: int) -> int:
@@ -54,8 +80,8 @@ def _bands(problem: Problem, ctas: int, m_warps: int) -> int:
     return ceil_div(ceil_div(problem.rows, ring.TILE_ROWS * m_warps), max(1, ctas // passes))
 
 
-def _choose_ring(kernel: str, problem: Problem, chip: Chip) -> RingConfig:
-    """One wave of thread blocks, with as many rows in each as shared memory allows, to spread the cost of x."""
+def _choose_ring(kernel: str, problem: Problem, chip: Chip, overlap: bool) -> RingConfig:
+    """As few waves of thread blocks as shared memory allows, since each of them has to read all of x."""
     tiles_along_k = ceil_div(problem.columns, ring.TILE_COLUMNS)
     many_rows = _bands(problem, chip.sm_count, 1) >= 8
     k_warps = next(
@@ -63,14 +89,16 @@ def _choose_ring(kernel: str, problem: Problem, chip: Chip) -> RingConfig:
         for warps in (8, 4, 2, 1)
         if ceil_div(tiles_along_k, warps) * warps <= 1.2 * tiles_along_k + 0.5 and not (warps == 8 and many_rows)
     )
-    # Two small thread blocks on an SM hide each other's starts and ends, where they have the rows and the room.
-    for ctas_per_sm, warps in [(2, 4)] * many_rows + [(1, 8), (1, 4), (1, 2)]:
+    shapes = [(1, 8), (1, 4), (1, 2)]  # (thread blocks on an SM, consumer warps in each)
+    if many_rows and not overlap and ring.vectors_per_pass(problem) <= 8:
+        shapes.insert(0, (2, 4))  # which hide each other's starts and ends
+    for ctas_per_sm, warps in shapes:
         across = min(k_warps, warps)
-        down = warps // across if many_rows else 1
+        down = max(1, warps // across // (1 if many_rows else 2))
         one_wave = _bands(problem, ctas_per_sm * chip.sm_count, down)
-        for waves in range(1, one_wave + 1):
-            config = RingConfig(kernel, across, down, ceil_div(one_wave, waves), stages=4)
+        for bands in sorted({ceil_div(one_wave, waves) for waves in range(1, one_wave + 1)}, reverse=True):
+            config = RingConfig(kernel, across, down, bands, stages=4)
             roomy = config.shared_bytes(problem) <= chip.shared_bytes_each(ctas_per_sm)
-            if roomy and config.fits(problem, chip) and (waves == 1 or config.bands >= 4 or warps == 2):
+            if roomy and config.fits(problem, chip) and (bands >= min(one_wave, 4) or warps == 2):
                 return config
     raise AssertionError(f"no ring fits {chip}")

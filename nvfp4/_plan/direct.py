@@ -1,5 +1,7 @@
 """Plans for ptx/direct.cu."""
 
+import functools
+import itertools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -11,7 +13,6 @@ from .problem import Matrix, Problem
 # The same for every launch: an SM must drain before it changes this, which would stop launches from overlapping.
 _SHARED_PERCENT = 14
 _MAX_ROW_GROUPS = 32
-OVERRIDE = {}
 
 
 class Instance(NamedTuple):
@@ -22,21 +23,23 @@ class Instance(NamedTuple):
     registers: int
 
 
-def instance(chip: Chip, blocks: int, x_type: str, *, gated: bool, plain: bool) -> Instance:
-    plain = plain and blocks == (4 if chip.is_blackwell else 2) and x_type != "float32"  # no others are built
-    if blocks == 1 or x_type == "float32":
-        rows, registers = 4, 128
-    elif blocks == 4 and x_type == "bfloat16":
-        rows, registers = 8, 168
-    elif blocks == 4:
-        rows, registers = 4, 96 if x_type == "nvfp4" and plain and not gated else 128
-    elif plain:
-        rows, registers = 4, 72 if gated and x_type != "nvfp4" else 64
-    else:
-        rows, registers = 4, 80
-    return Instance(f"direct_{64 * blocks}_{x_type}{'_gated' * gated}{'_plain' * plain}", rows, registers)._replace(
-        **OVERRIDE
-    )
+@functools.cache
+def instances(chip: Chip) -> dict[str, Instance]:
+    table = []
+    for x_type, gated in itertools.product(("nvfp4", "float16", "bfloat16", "float32"), ("", "_gated")):
+        name = x_type + gated
+        table.append(Instance(f"direct_64_{name}", 4, 128))
+        table.append(Instance(f"direct_128_{name}", 4, 128 if x_type == "float32" else 80))
+        if x_type != "float32" and chip.is_blackwell:
+            rows, registers = (8, 168) if x_type == "bfloat16" else (4, 128)
+            table += [Instance(f"direct_256_{name}{form}", rows, registers) for form in ("", "_plain")]
+        elif x_type != "float32":
+            table.append(Instance(f"direct_128_{name}_plain", 4, 64 if x_type == "nvfp4" else 72))
+    if not chip.is_blackwell:
+        table.append(Instance("direct_128_bfloat16_plain_lean", 4, 64))
+    elif chip.target != "sm_120f":
+        table.append(Instance("direct_256_nvfp4_plain_lean", 4, 96))
+    return {instance.symbol: instance for instance in table}
 
 
 def widest_load(problem: Problem, chip: Chip) -> int:
@@ -69,12 +72,14 @@ class DirectConfig:
     blocks: int  # that a thread loads at once
     k_threads: int  # side by side along K
     row_groups: int  # of threads that share rows
-    cap: int = 0
+    lean: int = 0  # 1 asks for the kernel with fewer registers: more warps fit, but each is a little slower
 
     def instance(self, problem: Problem, chip: Chip) -> Instance:
-        general = instance(chip, self.blocks, problem.x_type, gated=problem.gated, plain=False)
-        plain = not problem.blocked and problem.rows >= self.row_groups * general.rows
-        return instance(chip, self.blocks, problem.x_type, gated=problem.gated, plain=plain)
+        built = instances(chip)
+        general = built[f"direct_{64 * self.blocks}_{problem.x_type}{'_gated' * problem.gated}"]
+        if problem.blocked or problem.rows < self.row_groups * general.rows:
+            return general
+        return built.get(f"{general.symbol}_plain{'_lean' * self.lean}", general)
 
     def fits(self, problem: Problem, chip: Chip) -> bool:
         threads = self.k_threads * self.row_groups
@@ -85,6 +90,7 @@ class DirectConfig:
             and self.k_threads > 0
             and 0 < ceil_div(self.k_threads, 32) * self.row_groups <= _MAX_ROW_GROUPS
             and threads % 32 == 0
+            and (self.lean == 0 or (self.lean == 1 and self.instance(problem, chip).symbol.endswith("_lean")))
             and threads <= 32 * warps_per_sm(self.instance(problem, chip).registers)
         )
 
@@ -96,7 +102,7 @@ class DirectConfig:
             symbol=symbol,
             grid=(ceil_div(problem.rows, cta_rows), problem.inner, problem.outer),
             threads=(self.k_threads, self.row_groups),
-            shared_bytes=32768 // self.cap // 128 * 128 - 1024 - 128 * rows if self.cap else 0,
+            shared_bytes=0,
             shared_percent=_SHARED_PERCENT,
             fields={"cta_rows": cta_rows, "vectors": 1},
         )

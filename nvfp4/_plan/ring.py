@@ -109,7 +109,7 @@ class RingConfig:
                 "m_warps_log2": self.m_warps.bit_length() - 1,
                 "x_pitch": _X_PITCH[problem.x_type],
                 "wide_codes": problem.columns % 32 == 0 and all(w.codes.alignment >= 16 for w in problem.weights),
-                "wide_scales": all(w.scale_alignment >= 16 for w in problem.weights),
+                "wide_scales": problem.columns % 256 == 0 and all(w.scale_alignment >= 16 for w in problem.weights),
                 "stages": self.stages,
             },
             tensor_maps=tuple(self._tensor_map(problem, w) for w in gate_and_up) if self.kernel == "tma" else (),

@@ -23,9 +23,8 @@ def run(cases_each: int) -> bool:
     gpu = _driver.get_device(0)
     chip = chip_of(gpu)
     print(f"nvfp4 {_version('nvfp4')}, cuda-bindings {_version('cuda-bindings')}, Python {platform.python_version()}")
-    print(
-        f"{gpu.name}: compute capability {gpu.capability[0]}.{gpu.capability[1]}, {gpu.sm_count} SMs, cubins for {chip.target}"
-    )
+    major, minor = gpu.capability
+    print(f"{gpu.name}: compute capability {major}.{minor}, {gpu.sm_count} SMs, cubins for {chip.target}")
     print(f"driver for CUDA {gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}, {platform.platform()}")
 
     rng = np.random.default_rng(0)

@@ -83,10 +83,7 @@ def _positive(text: str) -> int:
 def _workloads(arguments: argparse.Namespace) -> list[Workload]:
     workloads = []
     for text in arguments.shapes or THREE_SHAPES:
-        if re.fullmatch(r"[\d,x×]+", text):
-            found = [_parse_shape(text)]
-        else:
-            found = _checkpoint_shapes(text)
+        found = [_parse_shape(text)] if re.fullmatch(r"[\d,x×]+", text) else _checkpoint_shapes(text)
         for workload in found:
             if arguments.experts and workload.batches > arguments.experts:
                 raise ValueError(f"cannot choose L = {workload.batches} of {arguments.experts} experts")

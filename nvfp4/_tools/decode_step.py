@@ -144,11 +144,9 @@ def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: boo
         facts = {"device": timer.device.name, "model": name, "tokens": tokens, "x_type": x_type, "bytes": step.nbytes}
         print(json.dumps(facts | {way: timing.as_json() for way, timing in timings.items()}, indent=1))
         return
+    print(f"{timer.device.name}: one step of {name}, {tokens} token(s) of {x_type}, checked against float64")
     print(
-        f"{timer.device.name}: one step of {name}, {tokens} token(s) of {x_type}; every layer was checked against float64"
-    )
-    print(
-        f"{len(step.layers)} launches touch {step.nbytes / 1e9:.2f} GB, and one plain read of as much takes {read:.0f} µs"
+        f"{len(step.layers)} launches touch {step.nbytes / 1e9:.2f} GB; one plain read of as much takes {read:.0f} µs"
     )
     for way, timing in timings.items():
         print(f"{way:>10}: {timing.us:7.0f} µs {timing.gb_per_s:6.0f} GB/s {timing.ratio:6.2f}× the read")

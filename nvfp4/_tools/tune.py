@@ -4,11 +4,11 @@ import sys
 
 from tqdm import tqdm
 
-from .. import _driver
+from .. import _driver, _repeats
 from .._gpu import tuned
 from .._gpu.cubins import chip_of
 from .._gpu.gemv import prepare
-from .._plan.choose import Config, candidates, choose
+from .._plan.choose import Config, candidates, choose, key_of
 from .timing import Timer
 from .workload import Resident, Workload, WrongResult
 
@@ -20,11 +20,10 @@ def run(workloads: list[Workload]) -> None:
     for workload in workloads:
         resident = Resident(workload, timer)
         for overlap in (False, True) if chip_of(timer.device).has_tma else (False,):
-            label = f"{workload}{', overlapped' if overlap else ''}"
-            path = tuned.save(
-                timer.device, {tuned.key_of(resident.problem, overlap): _fastest(resident, timer, overlap, label)}
-            )
+            key = key_of(resident.problem, overlap)
+            path = tuned.save(timer.device, {key: _fastest(resident, timer, overlap, key)})
     prepare.cache_clear()
+    _repeats.forget()
     print(f"saved in {path}")
 
 

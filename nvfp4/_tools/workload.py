@@ -144,10 +144,8 @@ class Resident:
 
     def calls_with(self, config: Config, *, overlap: bool) -> list[Enqueue]:
         """The same with a configuration forced."""
-        launch = PreparedGemv(self.problem, config, overlap).launch
-        return self._checked(
-            [functools.partial(launch, weights, self._x, None, self._ids, self._out) for weights in self.copies.weights]
-        )
+        bind = PreparedGemv(self.problem, config, overlap).bind
+        return self._checked([bind(weights, self._x, None, self._ids, self._out) for weights in self.copies.weights])
 
     def reads(self, *, overlap: bool) -> list[list[Enqueue]]:
         return self._timer.reads(self.copies.pointers, self._workload.weight_bytes, overlap=overlap)

@@ -1,0 +1,50 @@
+"""What a call costs the host: beside torch's own linear, and from import to the first result.
+
+python tests/peers/host_cost.py
+"""
+
+import statistics
+import time
+
+import torch
+
+CALLS, ROUNDS = 500, 21  # few enough calls that the GPU's queue never fills
+
+
+def microseconds_each(call):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return 1e6 * (time.perf_counter() - start) / CALLS
+
+
+def main():
+    dense = torch.randn(1024, 1024, dtype=torch.bfloat16, device="cuda")
+    x = torch.randn(1, 1024, dtype=torch.bfloat16, device="cuda")
+    y = torch.full_like(x, torch.nan)
+    torch.cuda.synchronize()
+
+    start = time.perf_counter()
+    import nvfp4
+
+    w = nvfp4.quantize(dense).to("cuda")
+    nvfp4.gemv(w, x, out=y)
+    torch.cuda.synchronize()
+    print(f"import, quantize and first result, once torch has its context: {time.perf_counter() - start:.2f} s")
+    wanted = x.double() @ torch.from_dlpack(w.dequantize()).double().T
+    torch.testing.assert_close(y.double(), wanted, rtol=2**-7, atol=1e-2)
+
+    calls = {
+        "torch.nn.functional.linear(x, w)": lambda: torch.nn.functional.linear(x, dense),
+        "nvfp4.gemv(w, x, out=y)": lambda: nvfp4.gemv(w, x, out=y),
+        "nvfp4.gemv(w, x)": lambda: nvfp4.gemv(w, x),
+    }
+    rounds = [[microseconds_each(call) for call in calls.values()] for _ in range(ROUNDS)]
+    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    for name, each in zip(calls, times, strict=True):
+        print(f"{name:<34}{each:6.1f} µs {each / times[0]:5.2f}×")
+
+
+if __name__ == "__main__":
+    main()

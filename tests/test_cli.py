@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4 import _cpu
+from nvfp4._gpu.gemv import PreparedGemv
+from nvfp4._tools import decode_step
+from nvfp4._tools.cli import main
+from nvfp4._tools.reference import Expected
+from nvfp4._tools.workload import Workload
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    def refuse(_):
+        raise nvfp4.CudaError("no NVIDIA driver was found")
+
+    monkeypatch.setattr(nvfp4._driver, "get_device", refuse)
+
+
+def test_bench_without_a_gpu_says_so_and_times_the_cpu(no_gpu, capsys):
+    assert main(["bench", "64,256,2", "32x64", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert "No usable GPU, so this times the CPU path: no NVIDIA driver" in err
+    results = json.loads(out)["results"]
+    assert [(row["rows"], row["columns"], row["batches"], row["x_type"]) for row in results] == [
+        (64, 256, 2, "nvfp4"),
+        (32, 64, 1, "nvfp4"),
+    ]
+    assert results[0]["cpu"]["ratio"] == pytest.approx(results[0]["cpu"]["us"] / results[0]["cpu"]["read_us"])
+
+
+def test_bench_times_a_checkpoints_distinct_shapes(no_gpu, fixtures, capsys):
+    assert main(["bench", str(fixtures / "modelopt"), "--tokens", "3", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert sorted((row["rows"], row["columns"]) for row in results) == [(64, 128), (128, 128), (128, 384), (384, 128)]
+    assert {(row["tokens"], row["x_type"]) for row in results} == {(3, "bfloat16")}
+
+
+def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(_cpu, "gemv", lambda *_: None)
+    assert main(["bench", "8,32"]) == 1
+    out, err = capsys.readouterr()
+    assert (out, "8 of 8 results are wrong" in err) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "64,24"], "multiple of 16"),
+        (["bench", "64"], "a shape is M,K or M,K,L"),
+        (["bench", "nowhere"], "nowhere"),
+        (["bench", "8,16,4", "--experts", "2"], "cannot choose L = 4 of 2"),
+        (["bench", "8,16", "--kernel", "tma"], "no NVIDIA driver"),
+        (["bench", "8,16", "--model", "llama-3.1-8b"], "sets its own shapes"),
+        (["check"], "no NVIDIA driver"),
+        (["tune"], "no NVIDIA driver"),
+    ],
+)
+def test_errors_are_one_line(no_gpu, capsys, arguments, message):
+    assert main(arguments) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_inspect(fixtures):
+    command = [sys.executable, "-m", "nvfp4", "inspect", fixtures / "modelopt"]
+    lines = [" ".join(line.split()) for line in subprocess.check_output(command, text=True).splitlines()]
+    assert lines[0] == "7 NVFP4 layers"
+    assert "model.layers.0.mlp.down_proj 128×384 ModelOpt, input scale" in lines
+    assert "lm_head its weights are 16-bit (BF16), not NVFP4" in lines
+
+
+@pytest.mark.parametrize(
+    ("wanted", "got"),
+    [(1, np.nan), (np.nan, 1), (1, np.inf), (1e6, -np.inf), (1, 1 + 2**-9), (0, 2**-23)],
+)
+def test_the_judge_of_results_can_fail(wanted, got):
+    assert "1 of 2 results are wrong" in Expected(np.array([1, wanted]), np.zeros(2)).mismatch(np.float16([1, got]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [["--kernel", "cp_async"], ["--gated", "--experts", "3", "--dtype", "float16"]])
+def test_bench(capsys, options):
+    assert main(["bench", "2048,4096,2", "--json", *options]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["results"][0]["kernel"] == ("cp_async" if "--kernel" in options else "direct")
+    assert report["geomean_ratio"].keys() == {"chain", "overlapped", "lone"}
+
+
+@pytest.mark.gpu
+def test_bench_of_a_decode_step(monkeypatch, capsys):
+    layers = Workload(320, 128), Workload(64, 256, 2, gated=True, experts=4), Workload(128, 64, 2, experts=4)
+    monkeypatch.setitem(decode_step.MODELS, "tiny", (3, layers))
+    assert main(["bench", "--model", "tiny", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["bytes"] == 3 * (320 * 128 + 4 * 64 * 256 + 2 * 128 * 64) * 9 // 16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("broken", [False, True])
+def test_check_gives_a_verdict(gpu, monkeypatch, capsys, broken):
+    if broken:
+        monkeypatch.setattr(PreparedGemv, "launch", lambda *_: None)
+    assert main(["check", "--cases", "2"]) == broken
+    out = capsys.readouterr().out
+    assert gpu.name in out
+    assert out.endswith(f"verdict: {'FAILED' if broken else 'PASSED'}\n")
