@@ -1,15 +1,16 @@
-# make build   compile the kernels
-# make run     ... and run the benchmark
-# make test    ... and run the tests
-# make lint    ruff and mypy
-# make rehearse   on a Hopper GPU: the GPU tests with other chips' code and plans
+# make build      compile the kernels
+# make run        ... and run the benchmark
+# make test       ... and run the tests
+# make lint       ruff and mypy
+# make rehearse   on a Hopper GPU: the GPU tests, with other chips' code and plans
 # make sanitize   on a GPU: `nvfp4 check` under compute-sanitizer
 #
-# These set up .venv as needed. With PYTHON=some/python they use that environment as it is, offline.
+# ARGS go to the command. These set up .venv as needed.
+# With PYTHON=some/python, they use that environment as it is, offline.
 
 MAKEFLAGS += --jobs=$(shell nproc)
 .DELETE_ON_ERROR:
-.PHONY: build run test lint rehearse sanitize clean
+.PHONY: build setup run test lint rehearse sanitize clean
 
 ifdef PYTHON
 BASE_PYTHON := $(PYTHON)
@@ -27,10 +28,12 @@ endif
 
 build: $(CUBINS)
 
-run: build $(PACKAGES)
+setup: build $(PACKAGES)
+
+run: setup
 	$(PYTHON) -m nvfp4 bench $(ARGS)
 
-test: build $(PACKAGES)
+test: setup
 	$(PYTHON) -m pytest $(ARGS)
 
 lint: $(PACKAGES)
@@ -38,10 +41,10 @@ lint: $(PACKAGES)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-rehearse: build $(PACKAGES)
+rehearse: setup
 	for chip in sm_100a sm_120f sm_80; do $(PYTHON) -m pytest -m gpu --rehearse $$chip $(ARGS) || exit; done
 
-sanitize: build $(PACKAGES)
+sanitize: setup
 	for tool in memcheck racecheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(PYTHON) -m nvfp4 check $(ARGS) || exit; done
 

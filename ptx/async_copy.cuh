@@ -72,9 +72,9 @@ DEVICE void copy_partial_word(u32 target, const u8* source, int bytes) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(word) : "memory");
 }
 
-// Keeps the barrier's phase open until this thread's earlier cp_async copies have landed.
+// Arrives once this thread's earlier cp_async copies have landed.
 DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -53,7 +53,7 @@ DEVICE void direct(const Gemv& p) {
   using Vector = VectorCursor<BLOCKS, Element>;
   __shared__ float totals[MAX_ROW_GROUPS * ROWS];  // [warp along K][threadIdx.y][row]
 
-  Task task(p, 1);
+  const Task task(p, 1);
   if (task.done) return;
 
   // A plain call's last thread block moves up to be full. It skips the results that it repeats.
@@ -146,9 +146,10 @@ PLAIN_KERNELS(128, float16, half, 4, 72)
 PLAIN_KERNELS(128, bfloat16, nv_bfloat16, 4, 72)
 #endif
 
-// The same with fewer registers, where that needs no spills.
+// Variants that fall into waves differently: lean ones have fewer registers, and tall ones more rows.
 #if __CUDA_ARCH__ < 1000
 KERNEL(direct_128_bfloat16_plain_lean, 128, nv_bfloat16, 4, 64, false, true)
+KERNEL(direct_128_bfloat16_plain_tall, 128, nv_bfloat16, 8, 96, false, true)
 #elif __CUDA_ARCH__ < 1200
 KERNEL(direct_256_nvfp4_plain_lean, 256, Nvfp4, 4, 96, false, true)
 #endif

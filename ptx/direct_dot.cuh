@@ -89,8 +89,9 @@ struct IntegerDot {
       x[i] = (above + TOP_BITS - below) ^ TOP_BITS;
     }
 #pragma unroll
-    for (int block = 0; block < BLOCKS; block++)
+    for (int block = 0; block < BLOCKS; block++) {
       x_scales[block] = scale(raw.scales, block) * (UNPACKED_UNIT * UNPACKED_UNIT / 4);
+    }
   }
 
   template <int ROWS>
@@ -101,12 +102,14 @@ struct IntegerDot {
       for (int block = 0; block < BLOCKS; block++) {
         int below = 0;
 #pragma unroll
-        for (int i = 4 * block; i < 4 * block + 4; i++)
+        for (int i = 4 * block; i < 4 * block + 4; i++) {
           below = __dp4a(int(negatives(w[row].codes[i / 2], i % 2)), x[i], below);
+        }
         int total = bit_cast<int>(BIAS) - below;
 #pragma unroll
-        for (int i = 4 * block; i < 4 * block + 4; i++)
+        for (int i = 4 * block; i < 4 * block + 4; i++) {
           total = __dp4a(int(positives(w[row].codes[i / 2], i % 2)), x[i], total);
+        }
         const float product = fmaf(bit_cast<float>(total), x_scales[block], -BIAS * x_scales[block]);
         sums[row] = fmaf(product, scale(w[row].scales, block), sums[row]);
       }

@@ -55,17 +55,18 @@ DEVICE uint4 ld_global_no_allocate(const uint4* address) {
   return words;
 }
 
-// Scales do go through L1: in the blocked layout, neighbouring rows share a sector.
+// Scales do go through L1: in the blocked layout, neighbouring rows share a sector. A warp wants
+// only 64 bytes of them, which DRAM serves poorly, so L2 is asked to bring their neighbours too.
 template <int BYTES>
 DEVICE u32 ld_global(const u8* address, u64 policy) {
   static_assert(BYTES == 1 || BYTES == 2 || BYTES == 4);
   u32 value;
   if constexpr (BYTES == 1) {
-    asm volatile("ld.global.L2::cache_hint.u8 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+    asm volatile("ld.global.L2::cache_hint.L2::256B.u8 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
   } else if constexpr (BYTES == 2) {
-    asm volatile("ld.global.L2::cache_hint.u16 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+    asm volatile("ld.global.L2::cache_hint.L2::256B.u16 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
   } else {
-    asm volatile("ld.global.L2::cache_hint.b32 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+    asm volatile("ld.global.L2::cache_hint.L2::256B.b32 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
   }
   return value;
 }

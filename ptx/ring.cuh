@@ -1,6 +1,6 @@
 // Up to 16 vectors a pass, with weights arriving through a ring of stages in shared memory.
-// This file has the ring's layout. ring_producer.cuh fills it, ring_consumer.cuh empties it, and
-// tma.cu and cp_async.cu differ only in how the codes are fetched.
+// This file has the ring's layout. ring_producer.cuh fills it, ring_consumer.cuh empties it, and ring_kernel.cuh
+// joins them. tma.cu and cp_async.cu differ only in how the codes are fetched.
 //
 // A stage has one tile of 16 rows by 256 columns for each consumer warp:
 //

@@ -66,8 +66,9 @@ struct Consumer {
 #pragma unroll 4
       for (u32 i = 0; i < vectors; i++, target += p.x_pitch, source += p.x.codes.inner) {
 #pragma unroll
-        for (int piece = 0; piece < 8 * sizeof(Element); piece += 16)
+        for (int piece = 0; piece < 8 * sizeof(Element); piece += 16) {
           cp_async<16>(target + piece, source + piece, wanted);
+        }
       }
     }
   }

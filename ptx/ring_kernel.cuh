@@ -12,7 +12,7 @@ DEVICE void run_ring(const Gemv& p, ProduceCodes produce_codes) {
   if (task.done) return;
   const Ring ring(p, task, memory);
   if (threadIdx.x < ring.stages) {
-    mbarrier_init(ring.full(threadIdx.x), 32 * PRODUCER_WARPS);
+    mbarrier_init(ring.full(threadIdx.x), 2 * 32 * PRODUCER_WARPS);  // for its copies, and for its stores
     mbarrier_init(ring.empty(threadIdx.x), 32 * ring.warps);
     fence_mbarrier_init();
   }
@@ -22,8 +22,9 @@ DEVICE void run_ring(const Gemv& p, ProduceCodes produce_codes) {
   if (warp >= PRODUCER_WARPS) {
     const Consumer<GROUPS, Element> consumer(p, task, ring, warp - PRODUCER_WARPS);
 #pragma unroll 1
-    for (u32 row = threadIdx.x - 32 * PRODUCER_WARPS; row < task.rows; row += 32 * ring.warps)
+    for (u32 row = threadIdx.x - 32 * PRODUCER_WARPS; row < task.rows; row += 32 * ring.warps) {
       task.prefetch_epilogue(p, row);
+    }
     griddepcontrol_wait();
     consumer.accumulate();
     bar_sync(1, 32 * ring.warps);

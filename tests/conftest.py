@@ -21,6 +21,7 @@ GPU = pytest.mark.gpu
 
 def pytest_addoption(parser):
     parser.addoption("--require-fixtures", action="store_true", help="fail, not skip, without the producers' files")
+    parser.addoption("--installs", action="store_true", help="also install the wheel, the sdist and the git URL")
     parser.addoption("--rehearse", choices=rehearsal.CHIPS, help="run this chip's code and plans on a Hopper GPU")
 
 

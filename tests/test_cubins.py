@@ -105,7 +105,7 @@ def test_the_instructions_that_were_meant(target, name):
         }
         assert {pattern: count(instructions, pattern) > 0 for pattern in meant} == meant, symbol
         if "_128_" in symbol:
-            assert count(instructions, r"LDG\.E\.NA\.128") == 4, symbol
+            assert count(instructions, r"LDG\.E\.NA\.128") == (8 if "_tall" in symbol else 4), symbol
 
 
 @pytest.mark.parametrize("target", [target for target in toolchain.TARGETS if Chip(target, 1, 0).has_tma])

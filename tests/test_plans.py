@@ -185,7 +185,7 @@ def test_so_does_everything_that_tuning_tries(chip, problem):
 )
 def test_the_default_kernel(chip, options, symbol):
     call = problem(4096, 4096, **options)
-    assert choose(call, CHIPS[chip], None, False).plan(call, CHIPS[chip]).symbol.removesuffix("_lean") == symbol
+    assert choose(call, CHIPS[chip], None, False).plan(call, CHIPS[chip]).symbol.startswith(symbol)
 
 
 def test_tma_is_refused_by_name_on_ampere():

@@ -82,6 +82,19 @@ def test_each_fused_step_is_one_launch_and_ids_are_read_at_replay(gpu, stream, r
     assert_meets(expect_gemv(w, x, bias.numpy(), np.full((2, 2), 3)), out)
 
 
+def test_freeing_an_array_does_not_spoil_a_capture(gpu, stream):
+    """The garbage collector may do so at any time."""
+    w, x, y, garbage = (
+        ones((4, 64)).tensor().to("cuda"),
+        nvfp4.to_device(np.ones(64, np.float32)),
+        poisoned(4),
+        [poisoned(2**20)],
+    )
+    nvfp4.gemv(w, x)
+    _driver.Graph(gpu, stream.handle, lambda: (nvfp4.gemv(w, x, out=y, stream=stream), garbage.clear())).replay()
+    assert y.numpy().tolist() == [64] * 4
+
+
 def test_only_weights_that_nothing_can_be_writing_are_overlapped(gpu, monkeypatch):
     asked = []
     launch = PreparedGemv.launch

@@ -25,7 +25,7 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> C
     """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
     assert dense.device is not None
     device, scale = _driver.get_device(dense.device), packed.global_scale
-    find, encode = _prepare("find_global_scale", dense, packed), _prepare("quantize", dense, packed)
+    encode = _prepare("quantize", dense, packed)
 
     def enqueue(stream: int) -> None:
         if isinstance(scale, View) and isinstance(given_scale, View):
@@ -33,7 +33,7 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> C
         elif isinstance(scale, View):
             smallest = int(SMALLEST_GLOBAL_SCALE.view("u4"))
             _driver.fill_words(device, scale.pointer, smallest, math.prod(scale.shape), stream)
-            find(stream)
+            _prepare("find_global_scale", dense, packed)(stream)
         encode(stream)
 
     return enqueue

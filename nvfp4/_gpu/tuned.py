@@ -9,6 +9,7 @@ import re
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 from .._driver import Device
 from .._plan.choose import Config
@@ -47,10 +48,11 @@ def winners(device: Device) -> dict[str, Config]:
     return {}
 
 
-def _parse(kernel: str, **numbers: int) -> Config:
-    if not all(type(number) is int for number in numbers.values()):
-        raise TypeError(f"a configuration holds integers, got {numbers}")
-    return DirectConfig(**numbers) if kernel == "direct" else RingConfig(kernel, **numbers)
+def _parse(kernel: str, **fields: Any) -> Config:
+    config = DirectConfig(**fields) if kernel == "direct" else RingConfig(kernel, **fields)
+    if any(type(getattr(config, field.name)) is not field.type for field in dataclasses.fields(config)):
+        raise TypeError(f"a field of {config} has the wrong type")
+    return config
 
 
 def save(device: Device, found: dict[str, Config]) -> Path:

@@ -1,6 +1,8 @@
 """Chooses a kernel and its configuration: from the table where a shape was measured, and otherwise by rule."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from .._formats import BLOCK_COLUMNS, ceil_div
 from . import direct, ring
@@ -30,7 +32,7 @@ def choose(problem: Problem, chip: Chip, kernel: str | None, overlap: bool, tune
         rings = [name for name in ("tma", "cp_async") if ring.refusal(name, problem, chip) is None]
         kernel = rings[0] if rings and ring.vectors_per_pass(problem) > 1 else "direct"
     if kernel == "direct":
-        return min(_direct_candidates(problem, chip), key=lambda config: _direct_cost(config, problem, chip, overlap))
+        return _choose_direct(problem, chip, overlap)
     if reason := ring.refusal(kernel, problem, chip):
         raise ValueError(f"kernel {kernel!r} cannot serve this call: {reason}")
     return _choose_ring(kernel, problem, chip, overlap)
@@ -55,23 +57,43 @@ def _direct_candidates(problem: Problem, chip: Chip) -> Iterator[DirectConfig]:
             continue
         for row_groups in 1, 2, 4, 8, 16, 32:
             if 64 <= k_threads * row_groups <= 256:
-                configs = (DirectConfig(blocks, k_threads, row_groups, lean) for lean in (0, 1))
+                configs = (DirectConfig(blocks, k_threads, row_groups, variant) for variant in direct.VARIANTS)
                 yield from (config for config in configs if config.fits(problem, chip))
 
 
-def _direct_cost(config: DirectConfig, problem: Problem, chip: Chip, overlap: bool) -> float:
-    """The busiest SM's time, in units of one warp's step along K. The weights were fitted on an H100."""
-    _, rows, registers = config.instance(problem, chip)
-    warps = config.k_threads * config.row_groups // 32
-    steps = ceil_div(problem.columns, config.k_threads * config.blocks * BLOCK_COLUMNS)
-    row_groups = ceil_div(problem.rows * len(problem.weights), config.row_groups * rows)
-    ctas = ceil_div(row_groups * problem.outer * problem.inner, chip.sm_count)  # for each SM, if spread evenly
-    resident = warps_per_sm(registers) // warps
-    waves = ceil_div(ctas, resident)
-    # They are not spread evenly, least of all when they fill in behind the launch before.
-    start_up, crowding, latency, tail = (0.25, 1, 16, 8) if overlap else (1, 0.25, 0.5, 1)
-    ctas_on_busiest = ctas + crowding * (waves * resident - ctas) / waves
-    return ctas_on_busiest * warps * (steps + start_up) + latency * waves * (steps + 1) + tail * steps
+class _Load(NamedTuple):
+    """What a configuration of `direct` gives each SM to do, if it is spread evenly."""
+
+    ctas: int
+    resident: int  # how many of them fit at once
+    warps: int  # in each
+    steps: int  # along K
+
+    @staticmethod
+    def of(config: DirectConfig, problem: Problem, chip: Chip) -> "_Load":
+        _, rows, registers = config.instance(problem, chip)
+        warps = config.k_threads * config.row_groups // 32
+        each_matrix = ceil_div(problem.rows * len(problem.weights), config.row_groups * rows)
+        ctas = ceil_div(each_matrix * problem.outer * problem.inner, chip.sm_count)
+        steps = ceil_div(problem.columns, config.k_threads * config.blocks * BLOCK_COLUMNS)
+        return _Load(ctas, warps_per_sm(registers) // warps, warps, steps)
+
+    def cost(self, overlap: bool) -> float:
+        """The busiest SM's time, in units of one warp's step. The weights were fitted on an H100."""
+        start_up, crowding, latency, tail = (0.25, 1, 16, 8) if overlap else (1, 0.25, 0.5, 1)
+        waves = ceil_div(self.ctas, self.resident)
+        # The spread is not even, least of all when thread blocks fill in behind the launch before.
+        ctas = self.ctas + crowding * (waves * self.resident - self.ctas) / waves
+        return ctas * self.warps * (self.steps + start_up) + latency * waves * (self.steps + 1) + tail * self.steps
+
+
+def _choose_direct(problem: Problem, chip: Chip, overlap: bool) -> DirectConfig:
+    loads = {config: _Load.of(config, problem, chip) for config in _direct_candidates(problem, chip)}
+    # Best of all is a layer that just fits in the registers, and so is there when the launch before ends.
+    for config, (ctas, resident, warps, steps) in loads.items():
+        if overlap and config.variant == "tall" and steps == 1 and 4 <= warps <= 6 and 2 <= ctas <= resident:
+            return config
+    return min((config for config in loads if config.variant != "tall"), key=lambda config: loads[config].cost(overlap))
 
 
 def _bands(problem: Problem, ctas: int, m_warps: int) -> int:
@@ -100,5 +122,14 @@ def _choose_ring(kernel: str, problem: Problem, chip: Chip, overlap: bool) -> Ri
             config = RingConfig(kernel, across, down, bands, stages=4)
             roomy = config.shared_bytes(problem) <= chip.shared_bytes_each(ctas_per_sm)
             if roomy and config.fits(problem, chip) and (bands >= min(one_wave, 4) or warps == 2):
-                return config
+                return _alone_on_its_sm(config, problem, chip) if overlap else config
     raise AssertionError(f"no ring fits {chip}")
+
+
+def _alone_on_its_sm(config: RingConfig, problem: Problem, chip: Chip) -> RingConfig:
+    """Deepens a long-running ring until two cannot share an SM, as overlapped launches would make some do."""
+    slabs = ceil_div(problem.columns, config.k_warps * ring.TILE_COLUMNS)
+    if slabs * config.bands * len(problem.weights) <= 2 * config.stages:
+        return config
+    deeper = (replace(config, stages=stages) for stages in range(config.stages, 9))
+    return next((each for each in deeper if each.shared_bytes(problem) > chip.shared_bytes_each(2)), config)

@@ -13,6 +13,7 @@ from .problem import Matrix, Problem
 # The same for every launch: an SM must drain before it changes this, which would stop launches from overlapping.
 _SHARED_PERCENT = 14
 _MAX_ROW_GROUPS = 32
+VARIANTS = ("", "lean", "tall")
 
 
 class Instance(NamedTuple):
@@ -37,6 +38,7 @@ def instances(chip: Chip) -> dict[str, Instance]:
             table.append(Instance(f"direct_128_{name}_plain", 4, 64 if x_type == "nvfp4" else 72))
     if not chip.is_blackwell:
         table.append(Instance("direct_128_bfloat16_plain_lean", 4, 64))
+        table.append(Instance("direct_128_bfloat16_plain_tall", 8, 96))
     elif chip.target != "sm_120f":
         table.append(Instance("direct_256_nvfp4_plain_lean", 4, 96))
     return {instance.symbol: instance for instance in table}
@@ -72,14 +74,13 @@ class DirectConfig:
     blocks: int  # that a thread loads at once
     k_threads: int  # side by side along K
     row_groups: int  # of threads that share rows
-    lean: int = 0  # 1 asks for the kernel with fewer registers: more warps fit, but each is a little slower
+    variant: str = ""  # one of VARIANTS
 
     def instance(self, problem: Problem, chip: Chip) -> Instance:
         built = instances(chip)
         general = built[f"direct_{64 * self.blocks}_{problem.x_type}{'_gated' * problem.gated}"]
-        if problem.blocked or problem.rows < self.row_groups * general.rows:
-            return general
-        return built.get(f"{general.symbol}_plain{'_lean' * self.lean}", general)
+        plain = built.get("_".join(filter(None, (general.symbol, "plain", self.variant))), general)
+        return general if problem.blocked or problem.rows < self.row_groups * plain.rows else plain
 
     def fits(self, problem: Problem, chip: Chip) -> bool:
         threads = self.k_threads * self.row_groups
@@ -90,7 +91,8 @@ class DirectConfig:
             and self.k_threads > 0
             and 0 < ceil_div(self.k_threads, 32) * self.row_groups <= _MAX_ROW_GROUPS
             and threads % 32 == 0
-            and (self.lean == 0 or (self.lean == 1 and self.instance(problem, chip).symbol.endswith("_lean")))
+            and self.variant in VARIANTS
+            and self.instance(problem, chip).symbol.endswith(self.variant)
             and threads <= 32 * warps_per_sm(self.instance(problem, chip).registers)
         )
 
