@@ -25,6 +25,7 @@ DEVICE u64 createpolicy_evict_first() {
   return policy;
 }
 
+// L1 does not merge these, so thousands for one line queue up for microseconds.
 DEVICE void prefetch_l2(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The streaming loads below keep weights out of L1, and leave that space to x.
@@ -62,11 +63,11 @@ DEVICE u32 ld_global(const u8* address, u64 policy) {
   static_assert(BYTES == 1 || BYTES == 2 || BYTES == 4);
   u32 value;
   if constexpr (BYTES == 1) {
-    asm volatile("ld.global.L2::cache_hint.L2::256B.u8 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+    asm volatile("ld.global.L2::cache_hint.L2::128B.u8 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
   } else if constexpr (BYTES == 2) {
-    asm volatile("ld.global.L2::cache_hint.L2::256B.u16 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+    asm volatile("ld.global.L2::cache_hint.L2::128B.u16 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
   } else {
-    asm volatile("ld.global.L2::cache_hint.L2::256B.b32 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+    asm volatile("ld.global.L2::cache_hint.L2::128B.b32 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
   }
   return value;
 }

@@ -34,6 +34,8 @@ struct Task {
 
   DEVICE void choose_expert(const Gemv& p) {
     const u8* address = p.ids.at(vector);
+    // Only a hint: L2 will see whatever the kernel before writes there.
+    if (first_row + thread_index() == 0) prefetch_l2(address);
     griddepcontrol_wait();
     const i64 id = p.ids_type == Type::int64 ? load<i64>(address) : load<int>(address);
     weights = {u32(id), 0};
@@ -49,9 +51,12 @@ struct Task {
   // This is only a hint, so it may come before griddepcontrol_wait.
   DEVICE void prefetch_epilogue(const Gemv& p, u32 row) const {
     if (!p.has_epilogue_arrays || row >= rows) return;
-    if (p.bias.data) prefetch_l2(p.bias.at(weights, first_row + row));
-    if (p.w_scale[0].rows.data) prefetch_l2(p.w_scale[0].rows.at(weights, first_row + row));
-    if (p.gated && p.w_scale[1].rows.data) prefetch_l2(p.w_scale[1].rows.at(weights, first_row + row));
+    const auto prefetch = [&](const Strided& operand) {
+      if (operand.data && (operand.step || first_row + row == 0)) prefetch_l2(operand.at(weights, first_row + row));
+    };
+    prefetch(p.bias);
+    prefetch(p.w_scale[0].rows);
+    if (p.gated) prefetch(p.w_scale[1].rows);
   }
 
   // Takes several results, so that they share the branches and their loads are in flight together.
