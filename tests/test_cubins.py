@@ -101,7 +101,7 @@ def test_the_instructions_that_were_meant(target, name):
             r"LDSM": name != "direct",
             r"ACQBULK": chip.has_tma,
             r"PREEXIT": chip.has_tma,
-            r"(^| )(ATOM|RED)": False,
+            r"(^| )(ATOM|RED)(?!S.*ARRIVE)": False,  # but for barriers
         }
         assert {pattern: count(instructions, pattern) > 0 for pattern in meant} == meant, symbol
         if "_128_" in symbol:
