@@ -5,6 +5,7 @@ more than launching it, so a call whose operands have the same fingerprints goes
 Only addresses and layouts are kept, so no array is kept alive.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -22,14 +23,14 @@ class Repeat(NamedTuple):
     device: int
 
 
-_seen: dict[Hashable, Repeat] = {}
+_seen: OrderedDict[Hashable, Repeat] = OrderedDict()
 
 
 def remember(key: tuple[Hashable, ...], repeat: Repeat | None) -> None:
     if repeat is None or UNKNOWN in key:
         return
     if len(_seen) >= _CAPACITY:
-        _seen.clear()
+        _seen.popitem(last=False)
     _seen[key] = repeat
 
 

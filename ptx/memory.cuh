@@ -47,7 +47,7 @@ DEVICE void ld_global_streaming(u32 (&words)[8], const u8* address, u64) {
 }
 #endif
 
-// The same with no hint to L2, as an ordinary kernel would read.
+// For the plain read: no hint to L2, as in an ordinary kernel.
 DEVICE uint4 ld_global_no_allocate(const uint4* address) {
   uint4 words;
   asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -56,7 +56,7 @@ DEVICE uint4 ld_global_no_allocate(const uint4* address) {
   return words;
 }
 
-// Scales do go through L1: in the blocked layout, neighbouring rows share a sector. A warp wants
+// For scales, which do go through L1: in the blocked layout, neighbouring rows share a sector. A warp wants
 // only 64 bytes of them, which DRAM serves poorly, so L2 is asked to bring their neighbours too.
 template <int BYTES>
 DEVICE u32 ld_global(const u8* address, u64 policy) {

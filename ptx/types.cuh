@@ -58,5 +58,3 @@ DEVICE void store_float(u8* address, Type type, float value) {
 }
 
 DEVICE float not_a_number() { return bit_cast<float>(0x7FFFFFFF); }
-
-DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -129,18 +129,21 @@ def test_calls_with_changing_shapes_and_buffers_leak_nothing(device, rng):
         rows, columns, count = 1 + number % 512, 16 * (1 + number // 512), 1 + number % 3
         return weight[:rows, :columns], vectors[:count, :columns], out[:count, :rows]
 
-    new_shapes = map(operands, rng.permutation(512 * 16).tolist())
+    new_shapes = map(operands, itertools.cycle(rng.permutation(512 * 16).tolist()))
     usual = list(itertools.islice(new_shapes, 25))
     for part, xs, target in itertools.chain(usual, itertools.islice(new_shapes, 4200), [(weight, vectors, out)]):
         nvfp4.gemv(part, xs, out=target)
+
+    def mixed_calls():
+        for number in range(calls):
+            part, xs, target = next(new_shapes) if number % 50 == 0 else usual[number % len(usual)]
+            if number % 500 == 0:
+                part, xs = w.tensor().to(device), put(x, device)
+            nvfp4.gemv(part, xs, out=None if number % 4 == 0 else target)
+
+    mixed_calls()  # the caches are full already, but of other things than this mix leaves in them
     before = memory_in_use(device)
-
-    for number in range(calls):
-        part, xs, target = next(new_shapes) if number % 50 == 0 else usual[number % len(usual)]
-        if number % 500 == 0:
-            part, xs = w.tensor().to(device), put(x, device)
-        nvfp4.gemv(part, xs, out=None if number % 4 == 0 else target)
-
+    mixed_calls()
     objects, host_bytes, gpu_bytes = memory_in_use(device) - before
     assert objects < calls / 2
     assert host_bytes < 16 * MIB
