@@ -49,6 +49,7 @@ def test_a_torch_tensor_that_changes_in_place_is_checked_again():
 
 
 def test_the_memory_of_calls_is_bounded(monkeypatch):
+    _repeats.forget()
     monkeypatch.setattr(_repeats, "_CAPACITY", 8)
     w, x = ones((1, 64)).tensor().to("cuda"), nvfp4.to_device(np.ones(64, np.float32))
     out = nvfp4.to_device(np.zeros((50, 1), np.float32))
