@@ -9,8 +9,8 @@ import nvfp4
 from nvfp4 import _driver
 from nvfp4._gpu.cubins import chip_of
 
-import rehearsal
-from support import Backend
+from tests.helpers import rehearsal
+from tests.helpers.products import Backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

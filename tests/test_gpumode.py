@@ -4,7 +4,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.reference import Sample, expect_gemv
 
-from support import THREE_SHAPES, assert_meets
+from tests.helpers.products import THREE_SHAPES, assert_meets
 
 TASK_SHAPES = (
     *((128, 256, 1), (128, 1536, 1), (128, 3072, 1), (256, 7168, 1), (2432, 4608, 2)),

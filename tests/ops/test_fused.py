@@ -1,0 +1,81 @@
+"""Gated products and experts."""
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._tools.reference import RANDOM_RMS, Sample, expect_gated, expect_gemv
+
+from tests.helpers.products import FLOATS, X_TYPES, assert_meets, ones, put, random_x, to_host
+
+
+def unit_weights(rng, shape):
+    """Sums come out near 1, where silu bends."""
+    return Sample.random(rng, shape, 1 / (RANDOM_RMS * np.sqrt(shape[-1])))
+
+
+@pytest.mark.parametrize("shape", [(1, 16), (45, 320), (200, 2304)])
+@pytest.mark.parametrize("vectors", [1, 6, 16])
+@pytest.mark.parametrize("x_type", X_TYPES)
+def test_gated(backend, rng, shape, vectors, x_type):
+    backend.check(unit_weights(rng, shape), random_x(rng, (vectors, shape[1]), x_type), up=unit_weights(rng, shape))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_gated_rounds_once(backend, dtype):
+    """Both sums are far beyond float16, but their product is not."""
+    gate, up = ones((2, 64), global_scale=2.0**12), ones((2, 64), global_scale=2.0**-30)
+    np.testing.assert_array_equal(backend.check(gate, np.ones(64, np.float16), up=up, dtype=dtype), [2.0**-6] * 2)
+
+
+def test_a_very_negative_gate_gives_zero(backend):
+    result = backend.check(ones((2, 64)), np.full(64, -100, np.float32), up=ones((2, 64)))
+    np.testing.assert_array_equal(result, [0, 0])
+
+
+@pytest.mark.parametrize("vectors", [1, 5])
+def test_gate_and_up_may_differ_in_layout(backend, rng, vectors):
+    gate, up, x = unit_weights(rng, (150, 256)), unit_weights(rng, (150, 512)), random_x(rng, (vectors, 256), "float16")
+    out = backend.array(np.full((vectors, 150), np.nan, np.float32))
+    tensors = backend.tensor(gate, "blocked"), backend.tensor(up)[:, 256:]
+    nvfp4.gated_gemv(*tensors, backend.array(x), out=out, kernel=backend.kernel)
+    assert_meets(expect_gated(gate, Sample(up.codes[:, 128:], up.scales[:, 16:], up.global_scale), x), out)
+
+
+@pytest.mark.parametrize("slots_in_x", [1, 3])
+@pytest.mark.parametrize("ids_type", [np.int32, np.int64])
+@pytest.mark.parametrize("layout", ["rows", "blocked"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_experts(backend, rng, slots_in_x, ids_type, layout, gated):
+    w = Sample.random(rng, (5, 41, 320), rng.uniform(1e-4, 2e-4, (5, 1)).astype(np.float32))
+    ids = np.array([[4, 0, 2], [2, -1, 2], [-7, 1, 3]], ids_type)
+    extra = {"up": unit_weights(rng, w.shape)} if gated else {"bias": rng.random((5, 41)).astype(np.float32)}
+    result = backend.check(w, random_x(rng, (3, slots_in_x, 320), "bfloat16"), ids=ids, layout=layout, **extra)
+    assert not result[ids < 0].any()
+
+
+def test_experts_that_are_not_chosen_are_not_read(backend, rng):
+    w = Sample.random(rng, (3, 8, 64))
+    w.scales[[0, 2]] = 0x7F
+    assert np.isfinite(backend.check(w, random_x(rng, (1, 64), "nvfp4"), ids=np.array([1, 1, -1]))).all()
+
+
+@pytest.mark.parametrize("too_large", [2, 2**32])
+def test_an_id_past_the_last_expert(backend, too_large):
+    w, x = backend.tensor(ones((2, 3, 64))), backend.array(np.ones((1, 64), np.float32))
+    ids, out = backend.array(np.array([1, too_large])), backend.array(np.zeros((2, 3), np.float32))
+    if backend.device == "cpu":
+        with pytest.raises(IndexError, match=f"less than 2, got {too_large}"):
+            nvfp4.gemv(w, x, experts=ids, out=out)
+        assert not out.any()
+    else:
+        nvfp4.gemv(w, x, experts=ids, out=out, kernel=backend.kernel)
+        np.testing.assert_array_equal(to_host(out), [[64] * 3, [np.nan] * 3])
+
+
+def test_a_layer_passes_on_its_bias_and_the_keywords(device, rng):
+    w, x, ids = Sample.random(rng, (3, 8, 64)), random_x(rng, (2, 1, 64), "float16"), np.array([[2], [0]])
+    bias = rng.random((3, 8)).astype(np.float32)
+    layer = nvfp4.Linear(w.tensor(), bias=bias, input_scale=0.5).to(device)
+    assert layer.input_scale == 0.5
+    assert_meets(expect_gemv(w, x, bias, ids), layer(put(x, device), experts=put(ids, device), dtype=np.float32))

@@ -1,0 +1,59 @@
+"""A repeated call skips its checks, so it must be told from every call that only looks like it."""
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4 import _driver, _repeats
+from nvfp4._call import Call
+from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
+
+from tests.helpers.products import assert_meets, ones
+
+pytestmark = pytest.mark.gpu
+
+
+def test_a_repeat_only_launches(gpu, monkeypatch):
+    w, x = ones((4, 64)).tensor().to("cuda"), nvfp4.to_device(np.ones(64, np.float32))
+    out = nvfp4.to_device(np.zeros(4, np.float32))
+    for _ in range(2):
+        nvfp4.gemv(w, x, out=out)
+    monkeypatch.delattr(Call, "run")
+    _driver.fill_words(gpu, x._view.pointer, int(np.float32(3).view("u4")), 64, _driver.LEGACY_STREAM)
+    assert nvfp4.gemv(w, x, out=out).numpy().tolist() == [192] * 4
+
+
+def test_calls_that_differ_in_one_operand(rng):
+    samples = [Sample.random(rng, (2, 8, 64), 1e-3) for _ in range(2)]
+    w, other = (sample.tensor().to("cuda") for sample in samples)
+    x, bias, ids = np.float32(rng.random((2, 128))), np.float32(rng.random(8)), np.array([1, 0])
+    gx, gbias, gids, out = map(nvfp4.to_device, (x, bias, ids, np.full((2, 8), np.nan, np.float32)))
+    for _ in range(3):
+        for part in np.s_[:, :64], np.s_[:, ::2], np.s_[:, 64:]:
+            assert_meets(expect_gemv(samples[0], x[part]), nvfp4.gemv(w, gx[part], out=out))
+        assert_meets(expect_gemv(samples[1], x[part]), nvfp4.gemv(other, gx[part], out=out))
+        assert_meets(expect_gemv(samples[0], x[part], bias), nvfp4.gemv(w, gx[part], bias=gbias, out=out))
+        assert_meets(expect_gemv(samples[0], x[part], ids=ids), nvfp4.gemv(w, gx[part], experts=gids, out=out))
+        assert_meets(expect_gated(*samples, x[part]), nvfp4.gated_gemv(w, other, gx[part], out=out))
+
+
+def test_a_torch_tensor_that_changes_in_place_is_checked_again():
+    torch = pytest.importorskip("torch")
+    w, x, out = ones((4, 64)).tensor().to("cuda"), torch.ones(64, device="cuda"), torch.zeros(4, device="cuda")
+    for _ in range(3):
+        nvfp4.gemv(w, x, out=out)
+    with pytest.raises(ValueError, match="out must have shape"):
+        nvfp4.gemv(w, x, out=out.resize_(3))
+    with pytest.raises(ValueError, match="out must be writable"):
+        nvfp4.gemv(w, x, out=out.resize_(4).requires_grad_())
+
+
+def test_the_memory_of_calls_is_bounded(monkeypatch):
+    _repeats.forget()
+    monkeypatch.setattr(_repeats, "_CAPACITY", 8)
+    w, x = ones((1, 64)).tensor().to("cuda"), nvfp4.to_device(np.ones(64, np.float32))
+    out = nvfp4.to_device(np.zeros((50, 1), np.float32))
+    for row in range(50):
+        nvfp4.gemv(w, x, out=out[row])
+    assert (out.numpy() == 64).all()
+    assert 0 < len(_repeats._seen) <= 8

@@ -1,0 +1,165 @@
+"""Plans for every chip, without a GPU."""
+
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nvfp4._plan import direct, ring
+from nvfp4._plan.choose import candidates, choose, key_of
+from nvfp4._plan.table import MEASURED
+
+from tests.helpers.problems import CHIPS, KB, problem
+from tests.helpers.products import X_TYPES
+
+problems = st.builds(
+    problem,
+    rows=st.integers(1, 300) | st.integers(1, 200_000),
+    columns=st.builds(lambda unit, count: unit * count, st.sampled_from([16, 32, 64, 256, 1024]), st.integers(1, 128)),
+    matrices=st.integers(1, 9),
+    vectors=st.just(1) | st.integers(1, 40),
+    x_type=st.sampled_from(X_TYPES),
+    gated=st.booleans(),
+    experts=st.booleans(),
+    alignment=st.sampled_from([32, 16, 4, 1]),
+    blocked=st.booleans(),
+)
+
+
+def assert_tiles(starts, length, size):
+    """Runs of `length` from each start, cut off at `size`, cover everything below it exactly once."""
+    covered = np.add.outer(np.ravel(starts), np.arange(length)).ravel()
+    assert (np.bincount(covered[covered < size], minlength=size) == 1).all()
+
+
+def check_direct(plan, problem, chip):
+    """Follows ptx/direct.cu, from what is passed to it alone."""
+    instance = direct.instances(chip)[plan.symbol]
+    blocks, (k_threads, groups) = int(plan.symbol.split("_")[1]) // 64, plan.threads
+    rows_each = instance.rows // len(problem.weights)
+    assert ("_gated" in plan.symbol) == problem.gated
+    assert_tiles(
+        np.add.outer(np.arange(plan.grid[0]) * plan.fields["cta_rows"], np.arange(groups) * rows_each),
+        rows_each,
+        problem.rows,
+    )
+    slabs = np.arange(0, problem.columns // 16, k_threads * blocks)
+    assert_tiles(np.add.outer(slabs, np.arange(k_threads) * blocks), blocks, problem.columns // 16)
+
+    assert problem.columns // 16 % blocks == 0, "a load must not cross the end of a row"
+    assert blocks == 1 or all(w.codes.alignment >= 8 * blocks and w.scale_alignment >= blocks for w in problem.weights)
+    assert k_threads in (8, 16) or k_threads % 32 == 0
+    assert -(-k_threads // 32) * groups <= 32, "the partial sums must fit their array"
+    assert plan.fields["cta_rows"] <= k_threads * groups, "each result needs a thread"
+    if "_plain" in plan.symbol:
+        assert not problem.blocked
+        assert problem.rows >= plan.fields["cta_rows"]
+    return instance.registers
+
+
+def check_ring(plan, problem, chip):
+    """Follows ptx/ring.cuh likewise."""
+    fields = plan.fields
+    k_warps, m_warps, width = 1 << fields["k_warps_log2"], 1 << fields["m_warps_log2"], int(plan.symbol.split("_")[-2])
+    bands = -(-fields["cta_rows"] // (16 * m_warps))
+    assert plan.threads == (32 * (k_warps * m_warps + 2), 1)
+    assert_tiles(
+        np.add.outer(np.arange(plan.grid[0]) * fields["cta_rows"], np.arange(bands * m_warps) * 16), 16, problem.rows
+    )
+    assert_tiles(
+        np.add.outer(np.arange(0, problem.columns // 16, 16 * k_warps), np.arange(k_warps) * 16),
+        16,
+        problem.columns // 16,
+    )
+    assert fields["vectors"] <= (width if problem.shared else 1)
+    assert k_warps <= 8
+
+    warps, stages = k_warps * m_warps, fields["stages"]
+    slots = 64 if width == 16 else 8 * ((fields["vectors"] + 1) // 2)
+    stage = warps * 2048 + 16 * m_warps * (k_warps | 1) * 16 + 16
+    end = (
+        stages * stage
+        + warps * fields["vectors"] * fields["x_pitch"]
+        + len(problem.weights) * bands * warps * slots * 16
+    )
+    assert plan.shared_bytes == end
+
+    assert len(plan.tensor_maps) == (2 if plan.kernel == "tma" else 0)
+    for tiles in plan.tensor_maps:  # the rules of cuTensorMapEncodeTiled
+        assert problem.weights[0].codes.misalignment % 16 == 0
+        assert len(tiles.shape) == len(tiles.box) == len(tiles.strides) + 1 <= 5
+        assert all(1 <= size <= 2**32 for size in tiles.shape)
+        assert all(0 < stride < 2**40 and stride % 16 == 0 for stride in tiles.strides)
+        assert tiles.box == (128, 16, 1, 1), "one tile, as wide as the swizzle"
+        assert tiles.shape[:2] == (problem.columns // 2, problem.rows), "zeros must begin where the data ends"
+        assert tiles.strides[0] >= tiles.shape[0]
+    return ring.registers(width, problem.x_type)
+
+
+def check_plan(config, problem, chip):
+    plan = config.plan(problem, chip)
+    registers = (check_direct if plan.kernel == "direct" else check_ring)(plan, problem, chip)
+    assert plan.kernel in chip.kernels
+    assert (plan.grid[0] - 1) * plan.fields["cta_rows"] < problem.rows, "no thread block may be empty"
+    assert_tiles(np.arange(plan.grid[1]) * plan.fields["vectors"], plan.fields["vectors"], problem.inner)
+    assert (plan.grid[1] - 1) * plan.fields["vectors"] < problem.inner
+    assert plan.grid[2] == problem.outer
+    threads = plan.threads[0] * plan.threads[1]
+    assert threads % 32 == 0
+    assert threads <= 1024
+    assert -(-threads // 128) * 128 * -(-registers // 8) * 8 <= 64 * KB
+    assert plan.shared_bytes <= chip.shared_bytes - KB
+
+
+@pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
+@settings(max_examples=150)
+@given(problems, st.booleans())
+def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, overlap):
+    for kernel in None, *chip.kernels:
+        if kernel in (None, "direct") or ring.refusal(kernel, problem, chip) is None:
+            config = choose(problem, chip, kernel, overlap)
+            assert kernel in (None, config.kernel)
+            check_plan(config, problem, chip)
+
+
+@pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
+@settings(max_examples=10)
+@given(problems)
+def test_so_does_everything_that_tuning_tries(chip, problem):
+    for config in candidates(problem, chip):
+        check_plan(config, problem, chip)
+
+
+@pytest.mark.parametrize(
+    ("chip", "options", "symbol"),
+    [
+        ("B200", {"x_type": "nvfp4"}, "direct_256_nvfp4_plain"),
+        ("B200", {"vectors": 16}, "tma_16_bfloat16"),
+        ("H100", {"vectors": 2, "experts": True, "gated": True}, "direct_128_bfloat16_gated_plain"),
+        ("H100", {"vectors": 8, "alignment": 4}, "cp_async_8_bfloat16"),
+        ("H100", {"vectors": 8, "alignment": 1}, "direct_64_bfloat16"),
+        ("A100", {"vectors": 9, "x_type": "float32"}, "cp_async_16_float32"),
+    ],
+)
+def test_the_default_kernel(chip, options, symbol):
+    call = problem(4096, 4096, **options)
+    assert choose(call, CHIPS[chip], None, False).plan(call, CHIPS[chip]).symbol.startswith(symbol)
+
+
+def test_tma_is_refused_by_name_on_ampere():
+    with pytest.raises(ValueError, match=r"'tma' cannot serve this call: it needs sm_90 or later"):
+        choose(problem(64, 256), CHIPS["A100"], "tma", False)
+
+
+def test_every_entry_of_the_table_is_reached():
+    chip = CHIPS["H100"]
+    for key, configs in MEASURED[chip.target, chip.sm_count].items():
+        rows, columns, vectors, per_pass = map(int, re.match(r"(\d+)x(\d+) vectors=(\d+)/(\d+)", key).groups())
+        _, _, x_type, *features = key.split()
+        call = problem(rows, columns, vectors // per_pass, per_pass, x_type, "gated" in features, "experts" in features)
+        assert key_of(call, "overlap" in features) == key
+        assert choose(call, chip, None, "overlap" in features) == configs[0]
+        for config in configs:
+            assert choose(call, chip, config.kernel, "overlap" in features) == config

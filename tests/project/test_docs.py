@@ -1,0 +1,34 @@
+"""Runs each page's examples in order, in one namespace. A comment on the line before a block can hold it back."""
+
+import re
+
+import pytest
+
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CHECKPOINT = "Qwen3-8B-NVFP4"  # as the examples name it
+
+
+def examples(page):
+    return re.findall(r"(?:<!-- ([^\n]*) -->\n)?```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples(page, device, request, tmp_path, monkeypatch):
+    blocks = [code for note, code in examples(page) if not note or (note == "needs a GPU" and device == "cuda")]
+    program = "\n".join(blocks)
+    for framework in "torch", "jax", "cupy", "transformers":
+        if re.search(rf"(import|from) {framework}\b", program):
+            pytest.importorskip(framework)
+    if CHECKPOINT in program:
+        (tmp_path / CHECKPOINT).symlink_to(request.getfixturevalue("fixtures") / "modelopt")
+    monkeypatch.chdir(tmp_path)
+    assert blocks
+    exec(compile(program, page.name, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,177 @@
+"""What can be known of every chip's machine code without the chip."""
+
+import ctypes
+import functools
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cubin_build import toolchain
+from nvfp4._gpu import params
+from nvfp4._gpu.cubins import CUBINS
+from nvfp4._plan import direct, ring
+from nvfp4._plan.chips import Chip, target_for
+
+from tests.helpers.products import X_TYPES
+
+ALL_CUBINS = [(target, source.stem) for target in toolchain.TARGETS for source in toolchain.sources(target)]
+BLACKWELL = [target for target in toolchain.TARGETS if Chip(target, 1, 0).is_blackwell]
+GEMV_CUBINS = [(target, name) for target, name in ALL_CUBINS if name in ("direct", "tma", "cp_async")]
+
+
+@functools.cache
+def cuobjdump(option, target, name):
+    tools = [toolchain.packaged_tool(tool) or shutil.which(tool) for tool in ("cuobjdump", "nvdisasm")]
+    if not all(tools):
+        pytest.skip("needs cuobjdump and nvdisasm")
+    environment = {**os.environ, "PATH": str(Path(tools[1]).parent)}
+    command = [tools[0], option, CUBINS / target / f"{name}.cubin"]
+    return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
+
+
+@functools.cache
+def sass(target, name):
+    """Each kernel's instructions. The one at address a has index a / 16."""
+    _, *parts = re.split(r"Function : (\w+)", cuobjdump("-sass", target, name))
+    return {
+        symbol: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", text)
+        for symbol, text in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def resources(target, name):
+    usage = re.findall(r"Function (\w+):\n(.*)", cuobjdump("-res-usage", target, name))
+    assert {symbol for symbol, _ in usage} == sass(target, name).keys() != set()
+    return {symbol: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", line)} for symbol, line in usage}
+
+
+def count(instructions, pattern):
+    return sum(bool(re.search(pattern, instruction)) for instruction in instructions)
+
+
+def test_every_target_is_chosen_for_some_chip():
+    capabilities = (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)
+    assert {target_for(capability) for capability in capabilities} == set(toolchain.TARGETS)
+
+
+@pytest.mark.parametrize(("target", "name"), ALL_CUBINS)
+def test_no_spills_or_local_memory(target, name):
+    for symbol, used in resources(target, name).items():
+        assert (used["STACK"], used["LOCAL"]) == (0, 0), symbol
+        assert not count(sass(target, name)[symbol], r"\b(LDL|STL)\b"), symbol
+
+
+@pytest.mark.parametrize(("target", "name"), ALL_CUBINS)
+def test_memory_descriptors_are_legal(target, name):
+    """A descriptor is an aligned pair of registers. ptxas has named an odd one, given cp.async with a cache hint."""
+    for symbol, instructions in sass(target, name).items():
+        assert not count(instructions, r"desc\[UR\d*[13579]\]"), symbol
+
+
+@pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
+def test_plans_know_every_kernel_and_its_registers(target, name):
+    if name == "direct":
+        known = {symbol: instance.registers for symbol, instance in direct.instances(Chip(target, 1, 0)).items()}
+    else:
+        known = {f"{name}_{width}_{x_type}": ring.registers(width, x_type) for width in (8, 16) for x_type in X_TYPES}
+    built = resources(target, name)
+    assert built.keys() == known.keys()
+    for symbol, used in built.items():
+        assert used["REG"] <= known[symbol], symbol
+
+
+@pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
+def test_the_instructions_that_were_meant(target, name):
+    chip = Chip(target, 1, 0)
+    for symbol, instructions in sass(target, name).items():
+        integer = name == "direct" and "nvfp4" in symbol and not chip.is_blackwell
+        meant = {
+            r"F2FP\.F16\.E2M1\.UNPACK": chip.is_blackwell,
+            r"F2FP\.F16\.E4M3\.UNPACK": target != "sm_80",
+            r"IDP\.4A": integer,
+            r"HMMA\.16816\.F32": not integer,
+            r"HMMA\.16816\.F16": False,  # which would sum in half precision
+            r"LDG\S*\.256": "_256_" in symbol,
+            r"UTMALDG": name == "tma",
+            r"LDGSTS": name != "direct",
+            r"LDSM": name != "direct",
+            r"ACQBULK": chip.has_tma,
+            r"PREEXIT": chip.has_tma,
+            r"(^| )(ATOM|RED)(?!S.*ARRIVE)": False,  # but for barriers
+        }
+        assert {pattern: count(instructions, pattern) > 0 for pattern in meant} == meant, symbol
+        if "_128_" in symbol:
+            assert count(instructions, r"LDG\.E\.NA\.128") == (8 if "_tall" in symbol else 4), symbol
+
+
+@pytest.mark.parametrize("target", [target for target in toolchain.TARGETS if Chip(target, 1, 0).has_tma])
+def test_direct_asks_for_weights_before_it_waits_for_the_kernel_before(target):
+    for symbol, instructions in sass(target, "direct").items():
+        if "_64_" not in symbol:
+            last_wait = max(at for at, instruction in enumerate(instructions) if "ACQBULK" in instruction)
+            assert not count(instructions[last_wait:], r"LDG\.E\.NA"), symbol
+
+
+@pytest.mark.parametrize("target", BLACKWELL)
+def test_blackwell_quantizes_natively(target):
+    assert count(sass(target, "convert")["quantize"], r"F2FP\.SATFINITE\.E2M1\.F32\.PACK") >= 8
+
+
+@pytest.mark.parametrize(
+    ("name", "symbols"), [("direct", r"_256_"), ("tma", r"_8_(?!float32)"), ("cp_async", r"_8_(?!float32)")]
+)
+def test_the_inner_loops_for_one_vector_fit_a_b200s_budget(name, symbols):
+    """For aligned operands and x of 16 bits or fewer. A lane feeds a tensor core half a block at a time."""
+    kernels = {symbol: code for symbol, code in sass("sm_100a", name).items() if re.search(symbols, symbol)}
+    assert len(kernels) >= 3
+    for symbol, code in kernels.items():
+        branches = [(at, re.search(r"BRA\b.*0x([0-9a-f]+)", instruction)) for at, instruction in enumerate(code)]
+        loops = [code[int(branch[1], 16) // 16 : at + 1] for at, branch in branches if branch]
+        inner = min((loop for loop in loops if count(loop, "HMMA") == count(code, "HMMA")), key=len)
+        assert len(inner) / (count(inner, "HMMA") / 2) <= 28, symbol
+
+
+@pytest.mark.parametrize(("target", "name"), ALL_CUBINS)
+def test_parameters_are_those_that_python_passes(target, name):
+    gemv = ctypes.sizeof(params.Gemv)
+    passed = {
+        "direct": [gemv],
+        "cp_async": [gemv],
+        "tma": [gemv, 128, 128],
+        "convert": [ctypes.sizeof(params.Convert)],
+        "copy": [ctypes.sizeof(params.Copy)],
+        "read": [8, 8, 8],
+    }[name]
+    _, *parts = re.split(r"^\.nv\.info\.(\w+)$", cuobjdump("-elf", target, name), flags=re.MULTILINE)
+    assert set(parts[::2]) == sass(target, name).keys()
+    for symbol, text in zip(parts[::2], parts[1::2], strict=True):
+        found = re.findall(r"Ordinal\s*: (0x\w+)\s+Offset\s*: 0x\w+\s+Size\s*: (0x\w+)", text)
+        assert [int(size, 16) for _, size in sorted(found)] == passed, symbol
+
+
+def test_python_mirrors_every_field_of_the_structs(tmp_path):
+    if toolchain.find_nvcc() is None:
+        pytest.skip("needs nvcc 13")
+    lines = [f'#include "{toolchain.ROOT}/ptx/params.cuh"']
+    for struct in (
+        params.Batch,
+        params.Strided,
+        params.Matrix,
+        params.GlobalScale,
+        params.Gemv,
+        params.Convert,
+        params.Copy,
+    ):
+        name = struct.__name__
+        lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
+        for field, kind in struct._fields_:
+            lines.append(f"static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset});")
+            lines.append(f"static_assert(sizeof({name}::{field}) == {ctypes.sizeof(kind)});")
+    lines += [f"static_assert(int(Type::{name}) == {number});" for name, number in params.TYPE_NUMBERS.items()]
+    (tmp_path / "mirror.cu").write_text("\n".join(lines))
+    toolchain.run_nvcc(tmp_path / "mirror.cu", tmp_path / "mirror.ptx", "sm_100a")  # which raises if any is false
+    assert (tmp_path / "mirror.ptx").exists()

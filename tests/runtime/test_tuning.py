@@ -1,0 +1,128 @@
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._gpu import gemv, tuned
+from nvfp4._gpu.cubins import chip_of
+from nvfp4._plan.choose import candidates
+from nvfp4._plan.direct import DirectConfig
+from nvfp4._plan.ring import RingConfig
+from nvfp4._tools.cli import main
+from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.timing import Timer
+from nvfp4._tools.workload import Resident, Workload
+
+from tests.helpers import rehearsal
+from tests.helpers.products import assert_meets
+
+WINNERS = {"one": DirectConfig(2, 64, 2), "other": RingConfig("tma", 4, 2, 3, 4)}
+
+
+@dataclass(frozen=True)
+class Described:
+    """All that the cache needs of a GPU."""
+
+    name: str = "NVIDIA B200"
+    capability: tuple = (10, 0)
+    sm_count: int = 148
+    shared_bytes: int = 228 * 1024
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVFP4_CACHE_DIR", str(tmp_path / "cache"))
+    rehearsal.forget()
+    yield tmp_path / "cache"
+    rehearsal.forget()
+
+
+def test_winners_are_added_to_one_file_for_each_kind_of_gpu(folder):
+    assert tuned.winners(Described()) == {}
+    for key, config in WINNERS.items():
+        tuned.save(Described(), {key: config})
+    assert tuned.winners(Described()) == WINNERS
+    assert tuned.winners(Described(sm_count=74)) == {}
+    assert [path.name for path in folder.iterdir()] == ["nvidia-b200-148.json"]
+
+
+def test_a_failed_write_leaves_the_old_file(folder, monkeypatch):
+    path = tuned.save(Described(), WINNERS)
+    before = path.read_bytes()
+
+    def fill_the_disk(self, text):
+        self.write_bytes(text[:10].encode())
+        raise OSError("no space left")
+
+    monkeypatch.setattr(type(path), "write_text", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        tuned.save(Described(), {"new": DirectConfig(1, 32, 1)})
+    assert path.read_bytes() == before
+    assert list(folder.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "warning"),
+    [
+        (lambda text: text[:50], "is damaged"),
+        (lambda text: "[]", "is damaged"),
+        (lambda text: text.replace('"k_threads": 64', '"k_threads": "64"'), "is damaged"),
+        (lambda text: text.replace('"stages"', '"steps"'), "is damaged"),
+        (lambda text: text.replace('"build": "', '"build": "0'), "another build"),
+        (lambda text: text.replace("sm_100a", "sm_90a"), "another chip"),
+    ],
+)
+def test_a_damaged_or_stale_file_is_ignored_with_a_warning(spoil, warning):
+    path = tuned.save(Described(), WINNERS)
+    path.write_text(spoil(path.read_text()))
+    with pytest.warns(UserWarning, match=f"ignoring {path}, which .*{warning}"):
+        assert tuned.winners(Described()) == {}
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    configs, launch = [], gemv.PreparedGemv.launch
+    monkeypatch.setattr(
+        gemv.PreparedGemv, "launch", lambda self, *args: (configs.append(self.config), launch(self, *args))
+    )
+    return configs
+
+
+@pytest.mark.gpu
+def test_later_calls_use_what_tune_found_unless_it_cannot_serve_them(gpu, rng, launched, monkeypatch):
+    monkeypatch.setattr(Timer, "copies_for", lambda *_: 2)
+    assert main(["tune", "96,512", "--dtype", "float16"]) == 0
+    path = tuned.cache_path(gpu)
+    assert "96x512 vectors=1/1 float16" in tuned.winners(gpu)
+    stored = json.loads(path.read_text())
+    odd = {"kernel": "cp_async", "k_warps": 1, "m_warps": 2, "bands": 1, "stages": 5}
+    path.write_text(json.dumps({**stored, "winners": dict.fromkeys(stored["winners"], odd)}))
+    tuned.winners.cache_clear()
+
+    w, x = Sample.random(rng, (96, 512)), rng.standard_normal(513).astype(np.float16)
+    for part, kernel in (np.s_[:512], "cp_async"), (np.s_[1:], "direct"):  # the second is not aligned
+        y = nvfp4.gemv(w.tensor().to("cuda"), nvfp4.to_device(x)[part], dtype=np.float32)
+        assert_meets(expect_gemv(w, x[part]), y)
+        assert launched[-1].kernel == kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload(3001, 5120),
+        Workload(7168, 8192, tokens=8, x_type="bfloat16"),
+        Workload(2500, 2880, tokens=11, x_type="float32", gated=True),
+    ],
+    ids=str,
+)
+def test_every_configuration_is_right_on_a_busy_gpu(gpu, workload, monkeypatch):
+    """Rings wrap many times here, and a stage that is freed too soon shows."""
+    monkeypatch.setattr(Timer, "copies_for", lambda *_: 2)
+    resident = Resident(workload, Timer(gpu))
+    configs = list(candidates(resident.problem, chip_of(gpu)))
+    assert len(configs) > 10
+    for config in configs:
+        resident.calls_with(config, overlap=False)  # which raises if any result is wrong

@@ -1,0 +1,234 @@
+"""nvfp4.torch.Linear."""
+
+import copy
+import io
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._tools.reference import Expected, Sample, expect_gemv
+
+from tests.helpers.frameworks import STALL_CYCLES, Torch
+from tests.helpers.products import BFLOAT16, FLOATS, assert_meets
+
+torch = pytest.importorskip("torch")
+
+from nvfp4.torch import Linear, _ops  # noqa: E402
+
+ROWS, COLUMNS = 300, 128  # two whole tiles of rows, and part of a third
+LONG = _ops.MOST_GEMV_TOKENS + 1
+
+
+class Case:
+    """A layer, with its weights on the host for the reference."""
+
+    def __init__(self, rng, device, *, layout="rows", bias=True, global_scale=None):
+        self.framework, self.rng = Torch(device), rng
+        self.w = Sample.random(rng, (ROWS, COLUMNS), rng.uniform(0.01, 0.02) if global_scale is None else global_scale)
+        self.bias = rng.integers(-100, 100, ROWS).astype(np.float32) if bias else None  # exact in every dtype
+        self.layer = Linear(self.w.tensor(layout), bias=self.bias, device=device)
+
+    def x(self, *leading, dtype=np.float32):
+        return self.framework.array(self.rng.standard_normal((*leading, COLUMNS)).astype(dtype))
+
+    def check(self, x, y):
+        assert (y.dtype, y.device) == (x.dtype, x.device)
+        x, y = self.framework.numpy(x.detach()), self.framework.numpy(y.detach())
+        expected = expect_gemv(self.w, x, self.bias)
+        if x.size >= LONG * COLUMNS:  # each weight is rounded to x's dtype, and the matmul may round its partial sums
+            rounding = float(ml_dtypes.finfo(x.dtype).eps) * (np.abs(x.astype(np.float64)) @ np.abs(self.w.values()).T)
+            expected = Expected(expected.values, expected.slack + rounding)
+        assert_meets(expected, y)
+
+    def check_layer(self, layer):
+        """It gives this case's results, from weights whose launches may overlap."""
+        x = self.x(2).to(layer.codes.device)
+        self.check(x, layer(x))
+        assert layer.weight._settled
+
+
+@pytest.fixture(autouse=True)
+def _small_tiles(monkeypatch):
+    monkeypatch.setattr(_ops, "TILE_VALUES", 1)
+
+
+@pytest.fixture
+def case(rng, device):
+    return Case(rng, device)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("leading", [(), (1, 1), (2, 3, 4), (LONG - 1,), (LONG,), (3, 50)], ids=str)
+def test_any_leading_shape(case, leading, dtype):
+    x = case.x(*leading, dtype=dtype)
+    case.check(x, case.layer(x))
+
+
+@pytest.mark.parametrize("tokens", [2, LONG])
+def test_blocked_scales_and_a_global_scale_for_each_row(device, tokens, rng):
+    case = Case(rng, device, layout="blocked", bias=False, global_scale=rng.uniform(0.01, 0.1, ROWS).astype(np.float32))
+    x = case.x(tokens)
+    case.check(x, case.layer(x))
+
+
+@pytest.mark.parametrize("length", [2, 5])
+def test_input_that_is_not_contiguous(case, length):
+    x = case.x(length, length, length, 2)[..., 0, :].permute(2, 1, 0, 3)
+    for view in x, x.transpose(0, 3).contiguous().transpose(0, 3), x[:1].expand_as(x):
+        case.check(view, case.layer(view))
+
+
+def test_empty_input(case):
+    assert case.layer(case.x(2, 3)[:, :0]).shape == (2, 0, ROWS)
+
+
+def test_a_long_prompt_is_dequantized_a_tile_at_a_time(case, monkeypatch):
+    shapes, dequantize = [], nvfp4.Tensor.dequantize
+    monkeypatch.setattr(nvfp4.Tensor, "dequantize", lambda w, out: shapes.append(w.shape) or dequantize(w, out=out))
+    case.layer(case.x(LONG - 1))
+    assert shapes == []
+    case.layer(case.x(LONG))
+    assert shapes == [(128, COLUMNS), (128, COLUMNS), (44, COLUMNS)]
+
+
+@pytest.mark.parametrize("tokens", [1, LONG])
+def test_bad_input(case, tokens):
+    with pytest.raises(ValueError, match=f"must have {COLUMNS} features"):
+        case.layer(case.x(tokens).reshape(-1, COLUMNS // 2))
+    with pytest.raises(TypeError, match="got float64"):
+        case.layer(case.x(tokens).double())
+
+
+def test_bad_arguments(rng):
+    w = Sample.random(rng, (2, 4, 16)).tensor()
+    with pytest.raises(TypeError, match=r"must be an nvfp4\.Tensor"):
+        Linear(torch.zeros(4, 16))
+    with pytest.raises(ValueError, match=r"must have shape \[M, K\]"):
+        Linear(w)
+    with pytest.raises(ValueError, match=r"bias must have shape \(4,\)"):
+        Linear(w[0], bias=torch.zeros(1))
+    with pytest.raises(ValueError, match="got 'meta'"):
+        Linear(w[0]).to("meta")
+
+
+@pytest.mark.parametrize("tokens", [1, LONG])
+def test_autocast_changes_nothing(case, device, tokens):
+    x = case.x(tokens)
+    with torch.autocast(device, torch.bfloat16):
+        y = case.layer(x)
+    case.check(x, y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_change_of_dtype_reaches_only_the_bias(case, dtype):
+    torch.nn.Sequential(case.layer).to(dtype).type(dtype)
+    assert case.layer.bias.dtype == dtype
+    case.check_layer(case.layer)
+
+
+def test_copies_are_independent(case):
+    file = io.BytesIO()
+    torch.save(case.layer, file)
+    copies = copy.deepcopy(case.layer), torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
+    case.layer.codes.zero_()
+    case.layer.bias.zero_()
+    for layer in copies:
+        case.check_layer(layer)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_state_dict_round_trip(case, device, assign, rng, tmp_path):
+    files = pytest.importorskip("safetensors.torch")
+    files.save_file(case.layer.state_dict(), tmp_path / "layer")
+    other = Case(rng, device).layer
+    other.load_state_dict(files.load_file(tmp_path / "layer", device), assign=assign)
+    case.check_layer(other)
+
+
+def test_loading_does_not_write_to_the_tensor_that_a_layer_was_made_from(case, device, rng):
+    weight = case.w.tensor().to(device)
+    Linear(weight, bias=case.bias).load_state_dict(Case(rng, device).layer.state_dict())
+    case.check_layer(Linear(weight, bias=case.bias))
+
+
+def test_buffers_may_be_replaced(case, device, rng):
+    x, tensors = case.x(2), {name: tensor.clone() for name, tensor in case.layer.state_dict().items()}
+    case.check(x, torch.func.functional_call(Case(rng, device).layer, tensors, x))
+
+
+def test_memory_lasts_as_long_as_the_layer_or_its_state(case):
+    memory, state = weakref.ref(case.layer.weight._packed.codes.owner), case.layer.state_dict()
+    del case.layer
+    assert memory() is not None
+    del state
+    assert memory() is None
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_reach_x_and_the_bias(rng, compiled):
+    case = Case(rng, "cpu")
+    x, grad = case.x(2, 3).requires_grad_(), torch.randn(2, 3, ROWS)
+    layer = case.layer.requires_grad_()
+    y = (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x)
+    case.check(x, y)
+    y.backward(grad)
+    torch.testing.assert_close(x.grad, (grad.double() @ torch.from_numpy(case.w.values())).float(), rtol=0, atol=1e-3)
+    torch.testing.assert_close(layer.bias.grad, grad.sum((0, 1)))
+
+
+def test_one_compiled_graph_serves_every_layer_and_length(rng, monkeypatch):
+    cases = [Case(rng, "cpu") for _ in range(3)]
+    monkeypatch.setattr(_ops, "Tensor", None)  # so that wrapping the buffers anew would fail
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for case, tokens in zip(cases, (2, 5, LONG), strict=True):
+            x = case.x(tokens)
+            case.check(x, torch.compile(case.layer, fullgraph=True, dynamic=True, backend="aot_eager")(x))
+
+
+def test_the_op_passes_torchs_checks(rng):
+    case = Case(rng, "cpu")
+    torch.library.opcheck(torch.ops.nvfp4.linear.default, (case.x(2), case.layer.bias, *case.layer.buffers()))
+
+
+@pytest.mark.gpu
+def test_moving_between_devices(rng):
+    Torch("cuda")
+    case = Case(rng, "cpu", layout="blocked")
+    model = torch.nn.Sequential(case.layer)
+    for move, place in (model.cuda, "cuda"), (model.cpu, "cpu"), (lambda: model.to("cuda", torch.float16), "cuda"):
+        move()
+        assert {tensor.device.type for tensor in model.state_dict().values()} == {place}
+        case.check_layer(case.layer)
+    with pytest.raises(ValueError, match="must be on the layer's device"):
+        case.layer(case.x(2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, LONG])
+def test_a_layer_runs_on_torchs_current_stream(tokens, rng):
+    case = Case(rng, "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = case.x(tokens)
+        late = torch.full_like(x, np.nan)
+        case.layer(late)  # loads the kernels, which waits for the GPU
+        torch.cuda._sleep(STALL_CYCLES)
+        case.check(x, case.layer(late.copy_(x)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, LONG])
+def test_a_graph_follows_new_inputs_and_newly_loaded_weights(tokens, rng):
+    first, second = Case(rng, "cuda"), Case(rng, "cuda")
+    x = first.x(tokens, dtype=BFLOAT16)
+    first.layer(x)
+    y, replay = first.framework.capture(lambda: first.layer(x))
+    for case in first, second:
+        first.layer.load_state_dict(case.layer.state_dict())
+        x.copy_(case.x(tokens, dtype=BFLOAT16))
+        y.fill_(np.nan)
+        replay()
+        case.check(x, y)

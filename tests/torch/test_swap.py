@@ -1,0 +1,108 @@
+"""nvfp4.torch.swap_linears."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._tools.reference import Sample, expect_gemv
+
+from tests.helpers.checkpoint_files import modelopt, save, torchao
+from tests.helpers.frameworks import Torch
+from tests.helpers.products import BFLOAT16, assert_meets
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+
+from nvfp4.torch import Linear, swap_linears  # noqa: E402
+
+
+def make_model():
+    block = nn.ModuleDict({"up": nn.Linear(64, 32), "down": nn.Linear(32, 64, bias=False)})
+    return nn.ModuleDict({"block": block, "lm_head": nn.Linear(64, 10, bias=False)})
+
+
+def assert_computes(layer, w, bias, framework, rng):
+    x = rng.standard_normal((2, w.shape[1]), np.float32)
+    assert_meets(expect_gemv(w, x, bias), framework.numpy(layer(framework.array(x))))
+
+
+def assert_refused(model, message, *arguments):
+    before = list(model.modules())
+    with pytest.raises(ValueError, match=message):
+        swap_linears(model, *arguments)
+    assert list(model.modules()) == before
+
+
+def test_layers_are_quantized_where_they_are(device, rng):
+    framework, original = Torch(device), make_model().requires_grad_(False)
+    model = copy.deepcopy(original).to(device).requires_grad_().eval()
+    assert swap_linears(model, skip="lm_head") == ["block.up", "block.down"]
+    assert type(model.lm_head) is nn.Linear
+    assert not any(module.training for module in model.modules())
+    for name, old in original.block.items():
+        w = nvfp4.quantize(old.weight.numpy())
+        bias = None if old.bias is None else old.bias.numpy()
+        assert_computes(model.block[name], Sample(w.codes, w.scales, w.global_scale), bias, framework, rng)
+
+
+@pytest.mark.parametrize("on_meta", [False, True])
+def test_layers_are_taken_from_a_checkpoint(device, on_meta, rng, tmp_path):
+    framework, up, down = Torch(device), Sample.random(rng, (32, 64), 0.01), Sample.random(rng, (64, 32), 0.02)
+    bias = rng.standard_normal(32).astype(BFLOAT16)
+    blocked, metadata = torchao("block.down.weight", down, blocked=True)
+    tensors = modelopt("block.up", up, bias=bias) | blocked | {"lm_head.weight": np.zeros((10, 64), BFLOAT16)}
+    layers = nvfp4.load(save(tmp_path / "model.safetensors", tensors, metadata))
+    model = make_model().to("meta" if on_meta else device)
+
+    assert_refused(model, "lm_head: its weights are 16-bit", layers)
+    assert swap_linears(model, layers, skip=layers.skipped) == ["block.up", "block.down"]
+    if on_meta:
+        model.block.to(device)
+    assert_computes(model.block.up, up, bias, framework, rng)
+    assert_computes(model.block.down, down, None, framework, rng)
+
+
+def test_skip_takes_patterns_and_a_second_swap_takes_the_rest():
+    model = make_model()
+    assert swap_linears(model, skip=["*.up", "lm_*"]) == ["block.down"]
+    assert swap_linears(model) == ["block.up", "lm_head"]
+
+
+def test_a_shared_layer_stays_shared():
+    shared = nn.Linear(16, 16)
+    model = nn.Sequential(shared, nn.ReLU(), shared)
+    assert swap_linears(model) == ["0", "2"]
+    assert isinstance(model[0], Linear)
+    assert model[0] is model[2]
+
+
+def test_layers_that_cannot_be_swapped_are_named_together():
+    model = make_model()
+    model.update({"odd": nn.Linear(20, 4), "attention": nn.MultiheadAttention(16, 2), "hooked": nn.Linear(16, 4)})
+    model.hooked.register_forward_hook(print)
+    assert_refused(model, "3 layer.*\n  odd: .*got 20\n  attention.out_proj: it is a .*\n  hooked: it has hooks")
+    assert_refused(nn.Linear(16, 4), "cannot itself be swapped")
+
+
+def test_a_late_failure_leaves_the_model_unchanged(device):
+    model = make_model().to(Torch(device).device).requires_grad_(False)
+    model.lm_head.weight[3, 5] = np.inf
+    assert_refused(model, "lm_head cannot be swapped: .*must be finite")
+    model.lm_head.to("meta")
+    assert_refused(model, "lm_head cannot be swapped: .*meta")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "bias", "message"),
+    [
+        ("1", (4, 16), np.zeros(4, np.float32), "no layer of that name"),
+        ("0", (4, 32), np.zeros(4, np.float32), r"the checkpoint's \(4, 32\)"),
+        ("0", (4, 16), None, "only the model gives it a bias"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(name, shape, bias, message, rng):
+    layers = {name: nvfp4.Linear(Sample.random(rng, shape).tensor(), bias=bias)}
+    assert_refused(nn.Sequential(nn.Linear(16, 4)), message, layers)
