@@ -1,0 +1,58 @@
+"""What users stored with a release opens in every later one. The files in stored-v1 are never written again."""
+
+import pickle
+import pickletools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nvfp4
+
+STORED = Path(__file__).with_name("stored-v1")
+EXPECTED = np.load(STORED / "expected.npz")
+
+
+def assert_gives(name, got):
+    np.testing.assert_allclose(got, EXPECTED[name], rtol=1e-5, atol=1e-5, equal_nan=False, strict=True)
+
+
+def unpickle(name):
+    return pickle.loads((STORED / f"{name}.pickle").read_bytes())
+
+
+def test_a_pickled_tensor(device):
+    assert_gives("tensor", nvfp4.gemv(unpickle("tensor").to(device), EXPECTED["x"]))
+
+
+def test_a_pickled_layer(device):
+    assert_gives("linear", unpickle("linear").to(device)(EXPECTED["x"]))
+
+
+def test_new_pickles_name_only_what_the_old_ones_do():
+    """Any further name would have to be kept for ever too."""
+
+    def names(data):
+        words = [value for _, value, _ in pickletools.genops(data) if isinstance(value, str)]
+        return {word for word in words if word.startswith(("nvfp4", "_"))}
+
+    assert names(pickle.dumps(unpickle("linear"))) == names((STORED / "linear.pickle").read_bytes())
+
+
+def test_a_pickled_torch_model(device):
+    torch = pytest.importorskip("torch")
+    model = torch.load(STORED / "module.pt", weights_only=False).to(device)
+    assert_gives("module", model(torch.from_numpy(EXPECTED["x"]).to(device)).cpu().numpy())
+
+
+def test_a_state_dict(device):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import load_file
+
+    from nvfp4.torch import swap_linears
+
+    layers = torch.nn.Linear(64, 32), torch.nn.SiLU(), torch.nn.Linear(32, 8, bias=False)
+    model = torch.nn.Sequential(*layers).to(device)
+    swap_linears(model)
+    model.load_state_dict(load_file(STORED / "state_dict.safetensors"))
+    assert_gives("module", model(torch.from_numpy(EXPECTED["x"]).to(device)).cpu().numpy())
