@@ -3,9 +3,9 @@
 from typing import Any
 
 from . import _cpu
-from ._arrays.libraries import JAX, OWN, Library
-from ._arrays.ordering import Sources, choose_stream, run_ordered
-from ._arrays.transfer import allocate, copy_into, copy_to
+from ._arrays.libraries import JAX, OWN, Library, Sources
+from ._arrays.ordering import choose_stream, run_ordered
+from ._arrays.transfer import allocate, copy_into, copy_packed, copy_to
 from ._arrays.view import View
 from ._formats import FLOAT16, DType
 from ._gpu.gemv import prepare
@@ -74,7 +74,7 @@ class Call:
         return views
 
     def _run_with_host_operands(self, device: int, out: View, stream: Any, kernel: str | None) -> None:
-        x = self.x.copy_to(device) if isinstance(self.x, Packed) else copy_to(self.x, device)
+        x = copy_packed(self.x, device) if isinstance(self.x, Packed) else copy_to(self.x, device)
         bias, ids = (
             view if not view or view.device == device else copy_to(view, device) for view in (self.bias, self.ids)
         )

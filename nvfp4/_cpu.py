@@ -7,15 +7,25 @@ from typing import Any
 import numpy as np
 
 from ._arrays.view import View
-from ._formats import BLOCK_BYTES, BLOCK_COLUMNS, E4M3, TILE_BLOCKS, TILE_ROWS, NDArray, Shape, ceil_div
+from ._formats import (
+    BLOCK_BYTES,
+    BLOCK_COLUMNS,
+    E4M3,
+    LARGEST_CODE,
+    LARGEST_SCALE,
+    SMALLEST_GLOBAL_SCALE,
+    SMALLEST_SCALE,
+    TILE_BLOCKS,
+    TILE_ROWS,
+    NDArray,
+    Shape,
+    ceil_div,
+)
 from ._packed import Packed
 
 _PIECE_VALUES = 1 << 17  # small enough for a core's cache
 _PIECE_COLUMNS = 1 << 14  # a multiple of a scale tile's 64
 _PASS_VECTORS = 64
-
-LARGEST_CODE, LARGEST_SCALE, SMALLEST_SCALE = np.float32(6), np.float32(448), np.float32(2**-9)
-SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal  # so that zeros do not divide by zero
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _MIDPOINTS = (_MAGNITUDES[:-1] + _MAGNITUDES[1:]) / 2

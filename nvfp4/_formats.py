@@ -18,6 +18,9 @@ TILE_ROWS = 128
 TILE_BLOCKS = 4
 TILE_BYTES = 512
 
+LARGEST_CODE, LARGEST_SCALE, SMALLEST_SCALE = np.float32(6), np.float32(448), np.float32(2**-9)
+SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal  # so that zeros do not divide by zero
+
 UINT8: DType = np.dtype(np.uint8)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT16: DType = np.dtype(np.float16)

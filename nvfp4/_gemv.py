@@ -3,12 +3,10 @@
 from typing import Any
 
 from . import _repeats
-from ._arrays.libraries import OWN, fingerprint, library_of
-from ._arrays.ordering import Sources
+from ._arrays.libraries import OWN, Sources, fingerprint, library_of, read_out
 from ._arrays.view import View
 from ._call import Call
 from ._formats import float_dtype
-from ._output import read_out
 from ._packed import Packed
 from ._tensor import Tensor
 

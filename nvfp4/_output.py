@@ -1,23 +1,9 @@
 """The rules for an `out` argument."""
 
 from collections.abc import Iterable
-from typing import Any
 
-from ._arrays.libraries import JAX, library_of
-from ._arrays.ordering import Sources
 from ._arrays.view import Layout, View, device_name
 from ._formats import FLOATS, Shape, require_dtype
-
-
-def read_out(out: Any, sources: Sources) -> View:
-    library = library_of("out", out)
-    if library is JAX:
-        raise TypeError("out cannot be a JAX array, which is immutable; use the returned array")
-    view = library.read(out)
-    if view.readonly:
-        raise ValueError("out must be writable, got an array that is read-only or requires grad")
-    sources.append((library, out))
-    return view
 
 
 def check_out(out: Layout, shape: Shape, device: int | None) -> None:

@@ -1,11 +1,10 @@
-"""The arrays behind an NVFP4 tensor: checking them, cutting views of them and copying them."""
+"""The arrays behind an NVFP4 tensor: checking them, and cutting views of them."""
 
 import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from ._arrays.transfer import copy_to
 from ._arrays.view import Layout, View, contiguous_strides, device_name, normalize_index
 from ._formats import (
     BLOCK_BYTES,
@@ -65,14 +64,6 @@ class Packed:
     @property
     def device(self) -> int | None:
         return self.codes.device
-
-    def copy_to(self, device: int | None) -> "Packed":
-        """A read-only copy, finished on return."""
-        codes, scales = copy_to(self.codes, device).frozen(), copy_to(self.scales, device).frozen()
-        scale = self.global_scale
-        if isinstance(scale, View):
-            scale = copy_to(scale.unbroadcast(), device).frozen()
-        return Packed(codes, scales, scale, self.blocked)
 
     def __getitem__(self, key: Any) -> "Packed":
         index = normalize_index(key, self.shape)

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from . import _cpu
-from ._arrays.libraries import JAX, OWN, Library, library_of
-from ._arrays.ordering import Sources, choose_stream, run_ordered
+from ._arrays.libraries import JAX, OWN, Library, Sources, library_of
+from ._arrays.ordering import choose_stream, run_ordered
 from ._arrays.view import View
-from ._formats import BLOCK_COLUMNS, FLOAT32, FLOATS, UINT8, require_dtype
+from ._formats import BLOCK_COLUMNS, FLOAT32, FLOATS, SMALLEST_GLOBAL_SCALE, UINT8, require_dtype
 from ._gpu import convert
 from ._packed import Packed, check_global_scale, check_shape
 from ._tensor import Tensor, read_global_scale
@@ -56,7 +56,7 @@ def _require_usable(scale: View | float) -> None:
     if isinstance(scale, View) and scale.device is not None:
         return
     values = np.asarray(scale.as_numpy() if isinstance(scale, View) else scale)
-    unusable = ~(np.isfinite(values) & (values >= _cpu.SMALLEST_GLOBAL_SCALE))
+    unusable = ~(np.isfinite(values) & (values >= SMALLEST_GLOBAL_SCALE))
     if unusable.any():
         raise ValueError(f"global_scale must be a positive, normal float32 to quantize with, got {values[unusable][0]}")
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from . import _cpu
-from ._arrays.libraries import NUMPY, OWN, Library, library_of
-from ._arrays.ordering import Sources, choose_stream, run_ordered
-from ._arrays.transfer import parse_device
+from ._arrays.libraries import NUMPY, OWN, Library, Sources, library_of, read_out
+from ._arrays.ordering import choose_stream, run_ordered
+from ._arrays.transfer import copy_packed, parse_device
 from ._arrays.view import View, device_name
 from ._formats import FLOAT32, Shape, float_dtype
 from ._gpu import convert
-from ._output import check_out, read_out, refuse_overlap
+from ._output import check_out, refuse_overlap
 from ._packed import Packed, wrap
 
 _serials = itertools.count()
@@ -96,7 +96,7 @@ class Tensor:
         ordinal = parse_device(device)
         if self._settled and ordinal == self._packed.device:
             return self
-        return Tensor._owning(self._packed.copy_to(ordinal))
+        return Tensor._owning(copy_packed(self._packed, ordinal))
 
     def dequantize(self, *, dtype: Any = None, out: Any = None) -> Any:
         """`code * (scale * global_scale)` in float32, then rounded to `dtype` (float32 by default) or to `out`'s."""

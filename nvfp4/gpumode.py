@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _repeats
-from ._arrays.libraries import fingerprint, library_of
-from ._arrays.ordering import Sources
+from ._arrays.libraries import Sources, fingerprint, library_of, read_out
 from ._arrays.view import View
 from ._call import Call
-from ._output import read_out
 from ._packed import wrap
 
 __all__ = ["custom_kernel"]

@@ -8,6 +8,7 @@ from hypothesis import settings
 import nvfp4
 from nvfp4 import _driver
 from nvfp4._gpu.cubins import chip_of
+from nvfp4._plan import kernels_for
 
 from tests.helpers import rehearsal
 from tests.helpers.products import Backend
@@ -77,4 +78,4 @@ def fixtures(request):
 
 @pytest.fixture
 def kernels(gpu):
-    return chip_of(gpu).kernels
+    return kernels_for(chip_of(gpu))

@@ -188,6 +188,9 @@ NUMPY, OWN, TORCH, JAX, DLPACK = _Numpy(), _Own(), _Torch(), _Jax(), Library()
 _FRAMEWORKS = (("torch", "Tensor", TORCH), ("cupy", "ndarray", _Cupy()), ("jax", "Array", JAX))
 _library_of_type: dict[type, Library] = {}
 
+# GPU arrays that their owners may be writing or may drop, x's first.
+Sources = list[tuple[Library, Any]]
+
 
 def library_of(name: str, array: Any) -> Library:
     library = _library_of_type.get(type(array))
@@ -207,6 +210,17 @@ def library_of(name: str, array: Any) -> Library:
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return DLPACK
     raise TypeError(f"{name} must be a numpy array or support DLPack, got {type(array).__name__}")
+
+
+def read_out(out: Any, sources: Sources) -> View:
+    library = library_of("out", out)
+    if library is JAX:
+        raise TypeError("out cannot be a JAX array, which is immutable; use the returned array")
+    view = library.read(out)
+    if view.readonly:
+        raise ValueError("out must be writable, got an array that is read-only or requires grad")
+    sources.append((library, out))
+    return view
 
 
 def fingerprint(operand: Any) -> Hashable:

@@ -13,10 +13,7 @@ from typing import Any
 
 from .. import _driver
 from . import dlpack
-from .libraries import DLPACK, JAX, OWN, Library
-
-# GPU arrays that their owners may be writing or may drop, x's first.
-Sources = list[tuple[Library, Any]]
+from .libraries import DLPACK, JAX, OWN, Sources
 
 _NAMED_LEGACY_STREAM = 1  # cudaStreamLegacy. DLPack takes only this spelling, and torch only 0.
 

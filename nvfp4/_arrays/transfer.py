@@ -8,6 +8,7 @@ import numpy as np
 from .. import _driver
 from .._formats import DType, Shape
 from .._gpu.copy import strided_copy
+from .._packed import Packed
 from .view import View, contiguous_strides
 
 
@@ -61,3 +62,12 @@ def copy_into(target: View, source: View) -> None:
         _driver.download(gpu, target.pointer, source.pointer, source.nbytes)
     else:
         copy_into(target, copy_to(source, None))
+
+
+def copy_packed(source: Packed, device: int | None) -> Packed:
+    """A read-only copy, finished on return."""
+    codes, scales = copy_to(source.codes, device).frozen(), copy_to(source.scales, device).frozen()
+    scale = source.global_scale
+    if isinstance(scale, View):
+        scale = copy_to(scale.unbroadcast(), device).frozen()
+    return Packed(codes, scales, scale, source.blocked)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from .. import _driver
 from .._arrays.view import View
-from .._cpu import SMALLEST_GLOBAL_SCALE
-from .._formats import BLOCK_COLUMNS, TILE_BYTES, ceil_div
+from .._formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, TILE_BYTES, ceil_div
 from .._packed import Packed
 from .._plan.axes import collapse
 from .._plan.chips import MAX_GRID_SIDE

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from . import KERNELS
-
 MAX_GRID_SIDE = 65535  # y and z
 _REGISTERS_PER_SCHEDULER, _SCHEDULERS = 16384, 4
 _RESERVED_SHARED_BYTES = 1024  # the driver's, in each thread block
@@ -33,10 +31,6 @@ class Chip:
     def has_tma(self) -> bool:
         """And with it, launches that overlap."""
         return self._number >= 90
-
-    @property
-    def kernels(self) -> tuple[str, ...]:
-        return tuple(name for name in KERNELS if name != "tma" or self.has_tma)
 
     @property
     def is_blackwell(self) -> bool:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from .. import _driver
 from .._arrays.libraries import to_device
 from .._gpu.cubins import chip_of
+from .._plan import kernels_for
 from .._quantize import quantize
 from .cases import X_TYPES, Case
 
@@ -32,7 +33,7 @@ def run(cases_each: int) -> bool:
         f"{kernel or 'default'}, {x_type} x": [
             functools.partial(_gemv_trial, Case.random(rng, kernel, x_type)) for _ in range(cases_each)
         ]
-        for kernel in (*chip.kernels, None)
+        for kernel in (*kernels_for(chip), None)
         for x_type in X_TYPES
     }
     groups["quantize and dequantize"] = [functools.partial(_conversion_trial, rng, x_type) for x_type in X_TYPES[1:]]

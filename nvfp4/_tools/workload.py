@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.libraries import NUMPY
-from .._arrays.transfer import allocate, copy_into, copy_to
+from .._arrays.transfer import allocate, copy_into, copy_packed, copy_to
 from .._arrays.view import View, contiguous_strides
 from .._call import Call
 from .._formats import UINT8, NDArray, Shape
@@ -126,7 +126,7 @@ class Resident:
         self.operands, self._workload, self._timer = Operands(workload), workload, timer
         device, x, ids = timer.device.ordinal, self.operands.x, self.operands.ids
         self.copies = Copies(self.operands.weights, timer.copies_for(workload.weight_bytes), device)
-        self._x = x.tensor()._packed.copy_to(device) if isinstance(x, Sample) else upload(x, device)
+        self._x = copy_packed(x.tensor()._packed, device) if isinstance(x, Sample) else upload(x, device)
         self._ids = None if ids is None else upload(ids, device)
         self._out = upload(self.operands.poison(), device)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .._arrays.libraries import TORCH, library_of
-from .._arrays.transfer import copy_to, parse_device
+from .._arrays.transfer import copy_packed, copy_to, parse_device
 from .._arrays.view import View
 from .._formats import FLOAT32, FLOATS, require_dtype
 from .._packed import Packed
@@ -58,7 +58,7 @@ class Linear(torch.nn.Module):
             scale = View.of_numpy(np.array(scale, FLOAT32))
         elif scale.unbroadcast().shape == (1,):
             scale = scale[0]
-        self._settled = Tensor._owning(Packed(packed.codes, packed.scales, scale, packed.blocked).copy_to(device))
+        self._settled = Tensor._owning(copy_packed(Packed(packed.codes, packed.scales, scale, packed.blocked), device))
         for name, view in zip(("codes", "scales", "global_scale"), self._settled._packed.views, strict=True):
             self.register_buffer(name, TORCH.export(view))
         _ops.remember(self._settled, self.codes, self.scales, self.global_scale)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4._plan import direct, ring
+from nvfp4._plan import direct, kernels_for, ring
 from nvfp4._plan.choose import candidates, choose, key_of
 from nvfp4._plan.table import MEASURED
 
@@ -101,7 +101,7 @@ def check_ring(plan, problem, chip):
 def check_plan(config, problem, chip):
     plan = config.plan(problem, chip)
     registers = (check_direct if plan.kernel == "direct" else check_ring)(plan, problem, chip)
-    assert plan.kernel in chip.kernels
+    assert plan.kernel in kernels_for(chip)
     assert (plan.grid[0] - 1) * plan.fields["cta_rows"] < problem.rows, "no thread block may be empty"
     assert_tiles(np.arange(plan.grid[1]) * plan.fields["vectors"], plan.fields["vectors"], problem.inner)
     assert (plan.grid[1] - 1) * plan.fields["vectors"] < problem.inner
@@ -117,7 +117,7 @@ def check_plan(config, problem, chip):
 @settings(max_examples=150)
 @given(problems, st.booleans())
 def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, overlap):
-    for kernel in None, *chip.kernels:
+    for kernel in None, *kernels_for(chip):
         if kernel in (None, "direct") or ring.refusal(kernel, problem, chip) is None:
             config = choose(problem, chip, kernel, overlap)
             assert kernel in (None, config.kernel)
