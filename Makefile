@@ -51,8 +51,12 @@ sanitize: setup
 clean:
 	rm -rf nvfp4/_cubins build dist
 
+SOURCES := $(shell find ptx -name '*.cu')
+HEADERS := $(shell find ptx -name '*.cuh')
+source_of = $(filter %/$(1).cu,$(SOURCES))
+
 .SECONDEXPANSION:
-nvfp4/_cubins/%.cubin: ptx/$$(*F).cu $(wildcard ptx/*.cuh) cubin_build/toolchain.py | $(COMPILER)
+nvfp4/_cubins/%.cubin: $$(call source_of,$$(*F)) $(HEADERS) cubin_build/toolchain.py | $(COMPILER)
 	$(PYTHON) -m cubin_build compile $@
 
 .venv/has-compiler:

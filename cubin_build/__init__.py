@@ -1,1 +1,1 @@
-"""Compiles ptx/*.cu to cubins, for the Makefile and for pip."""
+"""Compiles each .cu file under ptx/ to a cubin, for the Makefile and for pip."""

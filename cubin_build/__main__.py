@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .toolchain import ROOT, TARGETS, missing_packages, run_nvcc, sources
+from .toolchain import TARGETS, missing_packages, run_nvcc, sources
 
 match sys.argv[1:]:
     case ["list"]:
@@ -13,8 +13,9 @@ match sys.argv[1:]:
         print(*missing_packages())
     case ["compile", name]:
         cubin = Path(name)
+        [source] = (source for source in sources(cubin.parent.name) if source.stem == cubin.stem)
         try:
-            run_nvcc(ROOT / "ptx" / f"{cubin.stem}.cu", cubin, target=cubin.parent.name)
+            run_nvcc(source, cubin, target=cubin.parent.name)
         except subprocess.CalledProcessError as error:
             sys.exit(error.returncode)  # nvcc has said why
     case _:

@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PTX = ROOT / "ptx"
 
 TARGETS = ("sm_100a", "sm_103a", "sm_120f", "sm_90a", "sm_89", "sm_80")
 _TARGETS_WITHOUT_TMA = ("sm_89", "sm_80")
@@ -20,8 +21,10 @@ NVCC_PACKAGES = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.2"
 
 
 def sources(target: str) -> list[Path]:
-    everything = sorted((ROOT / "ptx").glob("*.cu"))
-    return [source for source in everything if source.stem != "tma" or target not in _TARGETS_WITHOUT_TMA]
+    """One for each cubin, which has its name."""
+    return [
+        source for source in sorted(PTX.rglob("*.cu")) if source.stem != "tma" or target not in _TARGETS_WITHOUT_TMA
+    ]
 
 
 def packaged_tool(name: str) -> Path | None:
@@ -48,7 +51,7 @@ def missing_packages() -> list[str]:
     return [] if find_nvcc() else [NVCC_PACKAGES]
 
 
-def run_nvcc(source: Path, output: Path, target: str) -> None:
+def run_nvcc(source: Path, output: Path, target: str, includes: Path = PTX) -> None:
     """Compiles to a cubin or to PTX, by the suffix of `output`."""
     nvcc = find_nvcc()
     if nvcc is None:
@@ -56,4 +59,4 @@ def run_nvcc(source: Path, output: Path, target: str) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     kind = "--" + output.suffix.removeprefix(".")
     architecture = f"--generate-code=arch={target.replace('sm_', 'compute_')},code={target}"
-    subprocess.run([nvcc, kind, architecture, *FLAGS, source, "-o", output], check=True)
+    subprocess.run([nvcc, kind, architecture, *FLAGS, f"-I{includes}", source, "-o", output], check=True)

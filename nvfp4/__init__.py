@@ -4,12 +4,12 @@ from . import gpumode
 from ._arrays.device_array import DeviceArray
 from ._arrays.libraries import to_device
 from ._checkpoint import load
-from ._combine import concatenate, stack
 from ._driver import CudaError
-from ._gemv import gated_gemv, gemv
-from ._linear import Linear
-from ._quantize import quantize
-from ._tensor import Tensor
+from ._ops.combine import concatenate, stack
+from ._ops.gemv import gated_gemv, gemv
+from ._ops.linear import Linear
+from ._ops.quantize import quantize
+from ._ops.tensor import Tensor
 
 __all__ = [
     "CudaError",

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from . import _repeats
 from ._arrays.libraries import Sources, fingerprint, library_of, read_out
-from ._arrays.view import View
-from ._call import Call
-from ._packed import wrap
+from ._core.packed import wrap
+from ._core.view import View
+from ._ops import repeats
+from ._ops.call import Call
 
 __all__ = ["custom_kernel"]
 
@@ -22,7 +22,7 @@ def custom_kernel(data: Sequence[Any]) -> Any:
         raise ValueError(f"data must be (a, b, sfa, sfb, sfa_permuted, sfb_permuted, c), got {len(data)} items")
     a, b, sfa, sfb, _, _, c = data
     key = tuple(map(fingerprint, (a, b, sfa, sfb, c)))
-    if _repeats.run_again(key, None):
+    if repeats.run_again(key, None):
         return c
 
     sources: Sources = []
@@ -32,7 +32,7 @@ def custom_kernel(data: Sequence[Any]) -> Any:
     batches, rows, _ = w.shape
     if out.shape != (rows, 1, batches):
         raise ValueError(f"c must have shape {(rows, 1, batches)}, got {out.shape}")
-    _repeats.remember(key, Call([w], x, None, None, sources, settled=False).run(out.transpose(2, 0), None, None))
+    repeats.remember(key, Call([w], x, None, None, sources, settled=False).run(out.transpose(2, 0), None, None))
     return c
 
 

@@ -7,8 +7,8 @@ from hypothesis import settings
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._gpu.cubins import chip_of
 from nvfp4._plan import kernels_for
+from nvfp4._runtime.cubins import chip_of
 
 from tests.helpers import rehearsal
 from tests.helpers.products import Backend

@@ -3,10 +3,10 @@
 from typing import Any
 
 from .. import _driver
-from .._formats import DType, NDArray, Shape
+from .._core.formats import DType, NDArray, Shape
+from .._core.view import View, device_name
+from .._runtime.transfer import copy_to
 from . import dlpack
-from .transfer import copy_to
-from .view import View, device_name
 
 
 class DeviceArray:

@@ -8,8 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._formats import BFLOAT16, E4M3, UINT8, DType, Shape
-from .view import View, contiguous_strides
+from .._core.formats import BFLOAT16, E4M3, UINT8, DType, Shape
+from .._core.view import View, contiguous_strides
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 NO_ORDERING = -1  # as `stream`: the consumer sees to ordering

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from .._core.formats import UINT8, DType, Shape, require_dtype
+from .._core.view import View
 from .._driver import LEGACY_STREAM
-from .._formats import UINT8, DType, Shape, require_dtype
+from .._runtime.transfer import allocate, copy_to, parse_device
 from . import dlpack
 from .device_array import DeviceArray
-from .transfer import allocate, copy_to, parse_device
-from .view import View
 
 UNKNOWN = object()  # as a fingerprint: the array has none
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._formats import Shape
-from .._linear import Linear
-from .._tensor import Tensor
+from .._core.formats import Shape
+from .._ops.linear import Linear
+from .._ops.tensor import Tensor
 from .folder import read_headers
 from .names import group_by_layer
 from .producers import StoredLayer, Unusable, describe

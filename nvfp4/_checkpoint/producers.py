@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .._formats import BLOCK_BYTES, BLOCK_COLUMNS, TILE_BLOCKS, TILE_BYTES, TILE_ROWS, Shape, ceil_div
+from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, TILE_BLOCKS, TILE_BYTES, TILE_ROWS, Shape, ceil_div
 from .folder import parse_json
 from .names import Parts
 from .shard import FLOAT_DTYPES, StoredTensor

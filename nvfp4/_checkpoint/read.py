@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from .._formats import BLOCK_COLUMNS, TILE_BLOCKS, TILE_BYTES, TILE_ROWS, NDArray, Shape, ceil_div
-from .._tensor import Tensor
+from .._core.formats import BLOCK_COLUMNS, TILE_BLOCKS, TILE_BYTES, TILE_ROWS, NDArray, Shape, ceil_div
+from .._ops.tensor import Tensor
 from .producers import StoredLayer
 from .shard import StoredTensor
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._formats import BFLOAT16, FLOAT16, FLOAT32, UINT8, NDArray, Shape
+from .._core.formats import BFLOAT16, FLOAT16, FLOAT32, UINT8, NDArray, Shape
 
 FLOAT_DTYPES = {"F16": FLOAT16, "BF16": BFLOAT16, "F32": FLOAT32}
 _DTYPES = {"U8": UINT8, "F8_E4M3": UINT8, **FLOAT_DTYPES}

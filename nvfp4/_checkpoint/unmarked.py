@@ -2,7 +2,7 @@
 
 import re
 
-from .._formats import BLOCK_BYTES, TILE_BLOCKS, TILE_ROWS
+from .._core.formats import BLOCK_BYTES, TILE_BLOCKS, TILE_ROWS
 from .folder import Contents, read_json
 from .names import Parts
 from .producers import COMPRESSED_TENSORS, MODELOPT, StoredLayer

@@ -1,6 +1,6 @@
 """Pure planning: a problem and a chip give a kernel, a grid, shared memory and tensor maps."""
 
-from .chips import Chip
+from .._core.chips import Chip
 
 KERNELS = ("direct", "tma", "cp_async")
 

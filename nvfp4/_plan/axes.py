@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._formats import Shape
+from .._core.formats import Shape
 
 _LONGEST_AXIS = 2**31 - 1
 

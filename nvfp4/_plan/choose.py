@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._formats import BLOCK_COLUMNS, ceil_div
+from .._core.chips import Chip, warps_per_sm
+from .._core.formats import BLOCK_COLUMNS, ceil_div
 from . import direct, ring
-from .chips import Chip, warps_per_sm
 from .direct import DirectConfig
 from .problem import Problem
 from .ring import RingConfig

@@ -1,12 +1,12 @@
-"""Plans for ptx/direct.cu."""
+"""Plans for ptx/products/direct/direct.cu."""
 
 import functools
 import itertools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from .._formats import BLOCK_BYTES, BLOCK_COLUMNS, ceil_div
-from .chips import Chip, warps_per_sm
+from .._core.chips import Chip, warps_per_sm
+from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, ceil_div
 from .launch import Plan
 from .problem import Matrix, Problem
 
@@ -17,7 +17,7 @@ VARIANTS = ("", "lean", "tall")
 
 
 class Instance(NamedTuple):
-    """One of the kernels at the end of ptx/direct.cu."""
+    """One of the kernels at the end of ptx/products/direct/direct.cu."""
 
     symbol: str
     rows: int  # that a thread works on, gate's and up's together

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._formats import Shape
+from .._core.formats import Shape
 
 
 @dataclass(frozen=True)

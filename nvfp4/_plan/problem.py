@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.view import WIDEST_LOAD, Layout, broadcast_strides, device_name
-from .._formats import FLOATS, INT32, INT64, TILE_BYTES, DType, Shape, require_dtype
-from .._output import check_out
-from .._packed import PackedLayout
+from .._core.checks import check_out
+from .._core.formats import FLOATS, INT32, INT64, TILE_BYTES, DType, Shape, require_dtype
+from .._core.packed import PackedLayout
+from .._core.view import WIDEST_LOAD, Layout, broadcast_strides, device_name
 from .axes import collapse
 
 

@@ -1,9 +1,9 @@
-"""Plans for ptx/ring.cuh, which is both `tma` and `cp_async`."""
+"""Plans for ptx/products/ring/ring.cuh, which is both `tma` and `cp_async`."""
 
 from dataclasses import dataclass
 
-from .._formats import ceil_div
-from .chips import Chip, warps_per_sm
+from .._core.chips import Chip, warps_per_sm
+from .._core.formats import ceil_div
 from .launch import Plan, TensorMap
 from .problem import Matrix, Problem
 
@@ -24,7 +24,7 @@ def _width(problem: Problem) -> int:
 
 
 def registers(width: int, x_type: str) -> int:
-    """As in ptx/ring_kernel.cuh."""
+    """As in ptx/products/ring/ring_kernel.cuh."""
     return (96, 168, 255)[(width == 16) + (x_type == "float32")]
 
 

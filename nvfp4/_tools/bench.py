@@ -11,8 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import _driver
-from .._gemv import gated_gemv, gemv
-from .._gpu.gemv import prepare
+from .._ops.gemv import gated_gemv, gemv
+from .._runtime.gemv import prepare
 from .reference import Sample
 from .timing import Timer
 from .workload import Operands, Resident, Workload

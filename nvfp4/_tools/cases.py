@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._arrays.libraries import NUMPY, OWN
-from .._arrays.transfer import allocate, copy_into, copy_to, parse_device
-from .._formats import BLOCK_COLUMNS, UINT8, NDArray
-from .._gemv import gated_gemv, gemv
-from .._tensor import Tensor
+from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray
+from .._ops.gemv import gated_gemv, gemv
+from .._ops.tensor import Tensor
+from .._runtime.transfer import allocate, copy_into, copy_to, parse_device
 from .reference import RANDOM_RMS, Sample, expect_gated, expect_gemv
 
 X_TYPES = ("nvfp4", "float16", "bfloat16", "float32")

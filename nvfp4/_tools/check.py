@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from .. import _driver
 from .._arrays.libraries import to_device
-from .._gpu.cubins import chip_of
+from .._ops.quantize import quantize
 from .._plan import kernels_for
-from .._quantize import quantize
+from .._runtime.cubins import chip_of
 from .cases import X_TYPES, Case
 
 _SHOWN_FAILURES = 5

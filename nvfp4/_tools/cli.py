@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .._checkpoint import load
+from .._core.packed import check_shape
 from .._driver import CudaError
-from .._packed import check_shape
 from .._plan import KERNELS
 from . import bench, check, decode_step, inspect, tune
 from .cases import X_TYPES

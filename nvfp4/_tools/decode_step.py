@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from .. import _driver
 from .._arrays.libraries import NUMPY
-from .._arrays.transfer import copy_into, copy_to
-from .._arrays.view import View
-from .._call import Call
-from .._formats import NDArray, ceil_div
-from .._packed import Packed
+from .._core.formats import NDArray, ceil_div
+from .._core.packed import Packed
+from .._core.view import View
+from .._ops.call import Call
+from .._runtime.transfer import copy_into, copy_to
 from .bench import Timing
 from .reference import Expected
 from .timing import Timer

@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from .. import _driver
-from .._arrays.transfer import allocate
-from .._formats import UINT8, ceil_div
-from .._gpu.cubins import chip_of, find_kernel
+from .._core.formats import UINT8, ceil_div
+from .._runtime.cubins import chip_of, find_kernel
+from .._runtime.transfer import allocate
 
 Enqueue = Callable[[int], object]  # puts one call on a stream
 
-_READ_THREADS, _READ_PIECES_EACH = 256, 4  # as in ptx/read.cu
+_READ_THREADS, _READ_PIECES_EACH = 256, 4  # as in ptx/utilities/read.cu
 
 
 class Timer:

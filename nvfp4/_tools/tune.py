@@ -4,11 +4,12 @@ import sys
 
 from tqdm import tqdm
 
-from .. import _driver, _repeats
-from .._gpu import tuned
-from .._gpu.cubins import chip_of
-from .._gpu.gemv import prepare
+from .. import _driver
+from .._ops import repeats
 from .._plan.choose import Config, candidates, choose, key_of
+from .._runtime import tuned
+from .._runtime.cubins import chip_of
+from .._runtime.gemv import prepare
 from .timing import Timer
 from .workload import Resident, Workload, WrongResult
 
@@ -23,7 +24,7 @@ def run(workloads: list[Workload]) -> None:
             key = key_of(resident.problem, overlap)
             path = tuned.save(timer.device, {key: _fastest(resident, timer, overlap, key)})
     prepare.cache_clear()
-    _repeats.forget()
+    repeats.forget()
     print(f"saved in {path}")
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from .._arrays.libraries import NUMPY
-from .._arrays.transfer import allocate, copy_into, copy_packed, copy_to
-from .._arrays.view import View, contiguous_strides
-from .._call import Call
-from .._formats import UINT8, NDArray, Shape
-from .._gpu.gemv import PreparedGemv
-from .._packed import Packed
+from .._core.formats import UINT8, NDArray, Shape
+from .._core.packed import Packed
+from .._core.view import View, contiguous_strides
+from .._ops.call import Call
 from .._plan.choose import Config
 from .._plan.problem import Problem, describe
+from .._runtime.gemv import PreparedGemv
+from .._runtime.transfer import allocate, copy_into, copy_packed, copy_to
 from .reference import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
 from .timing import Enqueue, Timer
 

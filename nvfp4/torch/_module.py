@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from .._arrays.libraries import TORCH, library_of
-from .._arrays.transfer import copy_packed, copy_to, parse_device
-from .._arrays.view import View
-from .._formats import FLOAT32, FLOATS, require_dtype
-from .._packed import Packed
-from .._tensor import Tensor
+from .._core.formats import FLOAT32, FLOATS, require_dtype
+from .._core.packed import Packed
+from .._core.view import View
+from .._ops.tensor import Tensor
+from .._runtime.transfer import copy_packed, copy_to, parse_device
 from . import _ops
 
 

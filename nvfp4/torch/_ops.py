@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .._formats import TILE_ROWS
-from .._gemv import gemv
-from .._tensor import Tensor
+from .._core.formats import TILE_ROWS
+from .._ops.gemv import gemv
+from .._ops.tensor import Tensor
 
 # gemv reads the weights again for every 16 tokens. Dequantising and multiplying moves eight times as many bytes, once.
 MOST_GEMV_TOKENS = 64

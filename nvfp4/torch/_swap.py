@@ -5,12 +5,12 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from .. import _linear
-from .._formats import BLOCK_COLUMNS
-from .._quantize import quantize
+from .._core.formats import BLOCK_COLUMNS
+from .._ops.linear import Linear as Layer
+from .._ops.quantize import quantize
 from ._module import Linear
 
-Layers = Mapping[str, _linear.Linear]
+Layers = Mapping[str, Layer]
 
 _MOST_REFUSALS_SHOWN = 10
 
@@ -76,7 +76,7 @@ def _quantized(old: torch.nn.Linear) -> Linear:
     return Linear(quantize(weight), bias=old.bias)
 
 
-def _loaded(old: torch.nn.Linear, layer: _linear.Linear) -> Linear:
+def _loaded(old: torch.nn.Linear, layer: Layer) -> Linear:
     if layer.weight.shape != (old.out_features, old.in_features):
         raise ValueError(f"its shape is {(old.out_features, old.in_features)}, the checkpoint's {layer.weight.shape}")
     if (layer.bias is None) != (old.bias is None):

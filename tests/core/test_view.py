@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
-from nvfp4._arrays.view import View
+from nvfp4._core.view import View
 
 
 @given(st.data())

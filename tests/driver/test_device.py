@@ -8,7 +8,7 @@ import pytest
 
 import nvfp4
 from nvfp4._driver import device as driver_device
-from nvfp4._gpu.cubins import chip_of
+from nvfp4._runtime.cubins import chip_of
 
 
 def test_no_driver(monkeypatch):

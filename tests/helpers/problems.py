@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from nvfp4._arrays.view import Layout, contiguous_strides
-from nvfp4._packed import PackedLayout
-from nvfp4._plan.chips import Chip
+from nvfp4._core.chips import Chip
+from nvfp4._core.packed import PackedLayout
+from nvfp4._core.view import Layout, contiguous_strides
 from nvfp4._plan.problem import Operands, describe
 
 KB = 1024

@@ -8,7 +8,7 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._gpu.cubins import chip_of
+from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

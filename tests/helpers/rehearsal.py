@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cubin_build import toolchain
-from nvfp4 import _repeats
-from nvfp4._gpu import cubins, gemv, tuned
+from nvfp4._ops import repeats
+from nvfp4._runtime import cubins, gemv, tuned
 
 # Compute capability, SMs, and shared memory in each: a B200, an RTX 5090 and an A100.
 CHIPS = {
@@ -109,7 +109,7 @@ def for_hopper(ptx):
 
 def build(target, edit=("", ""), names=None):
     """Returns a folder like nvfp4/_cubins. `edit` replaces some text in a copy of the sources."""
-    texts = {path.name: path.read_text() for path in sorted((toolchain.ROOT / "ptx").iterdir())}
+    texts = {path.relative_to(toolchain.PTX): path.read_text() for path in sorted(toolchain.PTX.rglob("*.cu*"))}
     assert any(edit[0] in text for text in texts.values())
     texts = {name: text.replace(*edit) for name, text in texts.items()}
     digest = hashlib.sha256(repr((texts, toolchain.FLAGS, Path(__file__).read_text())).encode()).hexdigest()
@@ -120,11 +120,11 @@ def build(target, edit=("", ""), names=None):
         if cubin.exists():
             return
         scratch = root / f"{target}-{name}-{os.getpid()}"
-        scratch.mkdir(parents=True)
         for source, text in texts.items():
+            (scratch / source).parent.mkdir(parents=True, exist_ok=True)
             (scratch / source).write_text(text)
         ptx = scratch / "kernel.ptx"
-        toolchain.run_nvcc(scratch / f"{name}.cu", ptx, target)
+        toolchain.run_nvcc(next(scratch.rglob(f"{name}.cu")), ptx, target, scratch)
         ptx.write_text(for_hopper(ptx.read_text()))
         subprocess.run([toolchain.find_nvcc(), "--cubin", "-arch=sm_90a", ptx, "-o", scratch / cubin.name], check=True)
         cubin.parent.mkdir(exist_ok=True)
@@ -147,4 +147,4 @@ def pose_as(monkeypatch, gpu, target, folder):
 def forget():
     for cached in cubins.chip_of, gemv.prepare, tuned.winners:
         cached.cache_clear()
-    _repeats.forget()
+    repeats.forget()

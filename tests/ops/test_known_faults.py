@@ -5,8 +5,8 @@ import pytest
 
 import nvfp4
 from nvfp4._arrays.libraries import OWN
-from nvfp4._arrays.transfer import allocate, copy_into, parse_device
-from nvfp4._arrays.view import View
+from nvfp4._core.view import View
+from nvfp4._runtime.transfer import allocate, copy_into, parse_device
 from nvfp4._tools.reference import Sample
 
 from tests.helpers.products import ones, to_host

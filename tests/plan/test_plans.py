@@ -35,7 +35,7 @@ def assert_tiles(starts, length, size):
 
 
 def check_direct(plan, problem, chip):
-    """Follows ptx/direct.cu, from what is passed to it alone."""
+    """Follows ptx/products/direct/direct.cu, from what is passed to it alone."""
     instance = direct.instances(chip)[plan.symbol]
     blocks, (k_threads, groups) = int(plan.symbol.split("_")[1]) // 64, plan.threads
     rows_each = instance.rows // len(problem.weights)
@@ -60,7 +60,7 @@ def check_direct(plan, problem, chip):
 
 
 def check_ring(plan, problem, chip):
-    """Follows ptx/ring.cuh likewise."""
+    """Follows ptx/products/ring/ring.cuh likewise."""
     fields = plan.fields
     k_warps, m_warps, width = 1 << fields["k_warps_log2"], 1 << fields["m_warps_log2"], int(plan.symbol.split("_")[-2])
     bands = -(-fields["cta_rows"] // (16 * m_warps))

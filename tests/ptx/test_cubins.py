@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from cubin_build import toolchain
-from nvfp4._gpu import params
-from nvfp4._gpu.cubins import CUBINS
+from nvfp4._core.chips import Chip, target_for
 from nvfp4._plan import direct, ring
-from nvfp4._plan.chips import Chip, target_for
+from nvfp4._runtime import params
+from nvfp4._runtime.cubins import CUBINS
 
 from tests.helpers.products import X_TYPES
 
@@ -156,7 +156,7 @@ def test_parameters_are_those_that_python_passes(target, name):
 def test_python_mirrors_every_field_of_the_structs(tmp_path):
     if toolchain.find_nvcc() is None:
         pytest.skip("needs nvcc 13")
-    lines = [f'#include "{toolchain.ROOT}/ptx/params.cuh"']
+    lines = ['#include "core/params.cuh"']
     for struct in (
         params.Batch,
         params.Strided,

@@ -5,9 +5,9 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._gpu.copy import strided_copy
-from nvfp4._gpu.cubins import chip_of
-from nvfp4._gpu.gemv import PreparedGemv
+from nvfp4._runtime.copy import strided_copy
+from nvfp4._runtime.cubins import chip_of
+from nvfp4._runtime.gemv import PreparedGemv
 from nvfp4._tools.reference import RANDOM_RMS, Sample, expect_gemv
 
 from tests.helpers.products import assert_meets, ones, poison

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._gpu import gemv, tuned
-from nvfp4._gpu.cubins import chip_of
 from nvfp4._plan.choose import candidates
 from nvfp4._plan.direct import DirectConfig
 from nvfp4._plan.ring import RingConfig
+from nvfp4._runtime import gemv, tuned
+from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.cli import main
 from nvfp4._tools.reference import Sample, expect_gemv
 from nvfp4._tools.timing import Timer

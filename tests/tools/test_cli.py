@@ -7,7 +7,7 @@ import pytest
 
 import nvfp4
 from nvfp4 import _cpu
-from nvfp4._gpu.gemv import PreparedGemv
+from nvfp4._runtime.gemv import PreparedGemv
 from nvfp4._tools import decode_step
 from nvfp4._tools.cli import main
 from nvfp4._tools.reference import Expected

@@ -1,0 +1,1 @@
+"""The format, views of memory, packed tensors and chips. Nothing here touches CUDA."""

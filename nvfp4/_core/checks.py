@@ -1,0 +1,34 @@
+"""The rules for an `out` argument."""
+
+from collections.abc import Iterable
+
+from .formats import FLOATS, Shape, require_dtype
+from .view import Layout, View, device_name
+
+
+def check_out(out: Layout, shape: Shape, device: int | None) -> None:
+    require_dtype("out", out.dtype, FLOATS)
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {shape}, got {out.shape}")
+    if out.device != device:
+        raise ValueError(
+            f"out must be on the same device as the input, {device_name(device)}, got {device_name(out.device)}"
+        )
+    # Each axis must step over everything that the finer ones reach.
+    reach = out.dtype.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(out.strides, shape, strict=True)):
+        if size > 1 and stride < reach and 0 not in shape:
+            raise ValueError(f"out must not overlap itself, got shape {shape} with strides {out.strides} in bytes")
+        reach += stride * (size - 1)
+
+
+def refuse_overlap(out: View, inputs: Iterable[View]) -> None:
+    start, (low, high) = out.pointer, out.layout.span
+    for view in inputs:
+        view_low, view_high = view.layout.span
+        if (
+            view.pointer + view_low < start + high
+            and start + low < view.pointer + view_high
+            and out.shares_memory(view)
+        ):
+            raise ValueError(f"out must not overlap an input, but shares memory with one of shape {view.shape}")

@@ -1,0 +1,174 @@
+"""The arrays behind an NVFP4 tensor: checking them, and cutting views of them."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from .formats import (
+    BLOCK_BYTES,
+    BLOCK_COLUMNS,
+    E4M3,
+    FLOAT32,
+    TILE_BLOCKS,
+    TILE_BYTES,
+    TILE_ROWS,
+    UINT8,
+    Shape,
+    ceil_div,
+    require_dtype,
+)
+from .view import Layout, View, contiguous_strides, device_name, normalize_index
+
+_LONGEST_AXIS = 2**30  # kernels count rows and columns in 32 bits, with room to step past the end
+
+
+@dataclass(frozen=True, eq=False)
+class PackedLayout:
+    """All of a `Packed` but its addresses. Interned, like `Layout`."""
+
+    codes: Layout
+    scales: Layout
+    global_scale: Layout | None
+    blocked: bool
+
+    @property
+    def shape(self) -> Shape:
+        return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
+
+    @property
+    def device(self) -> int | None:
+        return self.codes.device
+
+
+_intern_layout = functools.lru_cache(maxsize=4096)(PackedLayout)
+
+
+class Packed:
+    """Views that are known to fit each other.
+
+    codes         uint8 [..., M, K/2]
+    scales        uint8 [..., M, K/16], or if blocked [..., row tiles, column tiles, 512]
+    global_scale  a number, or float32 that broadcasts to [..., M]
+    """
+
+    __slots__ = ("blocked", "codes", "global_scale", "layout", "scales", "shape", "views")
+
+    def __init__(self, codes: View, scales: View, global_scale: View | float, blocked: bool) -> None:
+        self.codes, self.scales, self.global_scale, self.blocked = codes, scales, global_scale, blocked
+        self.views = (codes, scales, global_scale) if isinstance(global_scale, View) else (codes, scales)
+        array_layout = global_scale.layout if isinstance(global_scale, View) else None
+        self.layout = _intern_layout(codes.layout, scales.layout, array_layout, blocked)
+        self.shape = self.layout.shape
+
+    @property
+    def device(self) -> int | None:
+        return self.codes.device
+
+    def __getitem__(self, key: Any) -> "Packed":
+        index = normalize_index(key, self.shape)
+        *leading, columns = index
+        if not isinstance(columns, range):
+            raise ValueError(f"a view keeps its columns as the last axis and cuts them with a slice, got {key!r}")
+        if any(isinstance(item, range) and (item.step != 1 or not item) for item in index):
+            raise ValueError(f"a view's slices must have step 1 and not be empty, got {key!r} for shape {self.shape}")
+
+        blocks = _cut("columns", columns, self.shape[-1], BLOCK_COLUMNS)
+        codes = self.codes.select([*leading, range(blocks.start * BLOCK_BYTES, blocks.stop * BLOCK_BYTES)])
+        scales = self._select_tiles(leading, columns) if self.blocked else self.scales.select([*leading, blocks])
+        scale = self.global_scale
+        if isinstance(scale, View):
+            scale = scale.broadcast_to("global_scale", self.shape[:-1]).select(leading).unbroadcast()
+        return Packed(codes, scales, scale, self.blocked)
+
+    def _select_tiles(self, leading: list[int | range | None], columns: range) -> View:
+        column_tiles = _cut("columns with blocked scales", columns, self.shape[-1], TILE_BLOCKS * BLOCK_COLUMNS)
+        if len(self.shape) == 1:  # one row, to which only new axes can be added
+            return self.scales.select([*leading[:-1], range(1), column_tiles])
+        *matrices, rows = leading
+        if not isinstance(rows, range):
+            raise ValueError(
+                "with blocked scales, a view keeps its rows next to its columns and cuts them with a slice"
+            )
+        row_tiles = _cut("rows with blocked scales", rows, self.shape[-2], TILE_ROWS)
+        return self.scales.select([*matrices, row_tiles, column_tiles])
+
+
+def _cut(name: str, cut: range, size: int, unit: int) -> range:
+    """The units that `cut` covers."""
+    if cut.start % unit or (cut.stop % unit and cut.stop != size):
+        raise ValueError(f"{name} must be cut at multiples of {unit}, got {cut.start}:{cut.stop}")
+    return range(cut.start // unit, ceil_div(cut.stop, unit))
+
+
+def check_shape(shape: Shape) -> None:
+    if not shape or shape[-1] % BLOCK_COLUMNS:
+        raise ValueError(f"K, the last axis, must be a multiple of 16, got shape {shape} (in values)")
+    if not all(0 < size <= _LONGEST_AXIS for size in shape):
+        raise ValueError(f"an NVFP4 tensor's axes must have lengths from 1 to 2^30, got shape {shape} (in values)")
+
+
+def check_global_scale(scale: View | float, shape: Shape, device: int | None) -> None:
+    if isinstance(scale, View):
+        require_dtype("global_scale", scale.dtype, (FLOAT32,))
+        scale.broadcast_to("global_scale", shape[:-1])
+        _require_device("global_scale", scale, device)
+
+
+def _require_device(name: str, view: View, device: int | None) -> None:
+    if view.device != device:
+        raise ValueError(
+            f"a tensor's arrays must be on one device, got {name} on {device_name(view.device)} "
+            f"and its values on {device_name(device)}"
+        )
+
+
+def _require_adjacent_bytes(name: str, view: View) -> None:
+    if not view.layout.is_contiguous(from_axis=len(view.shape) - 1):
+        raise ValueError(f"{name} must be contiguous along a row, got strides {view.strides}")
+
+
+def wrap(codes: View, scales: View, global_scale: View | float, scale_layout: str) -> Packed:
+    """Checks a caller's arrays."""
+    if scale_layout not in ("rows", "blocked"):
+        raise ValueError(f'scale_layout must be "rows" or "blocked", got {scale_layout!r}')
+    if codes.dtype != UINT8:
+        raise TypeError(f"codes must be uint8 or a framework's FP4 packed two to a byte, got {codes.dtype}")
+    require_dtype("scales", scales.dtype, (UINT8, E4M3))
+    shape = (*codes.shape[:-1], 2 * codes.shape[-1]) if codes.shape else ()
+    check_shape(shape)
+    _require_adjacent_bytes("codes", codes)
+    _require_device("scales", scales, codes.device)
+    check_global_scale(global_scale, shape, codes.device)
+
+    if scale_layout == "blocked":
+        return Packed(codes, _as_tiles(scales, shape), global_scale, True)
+    wanted = (*shape[:-1], shape[-1] // BLOCK_COLUMNS)
+    if scales.shape != wanted:
+        raise ValueError(
+            f"scales must have shape {wanted}, one for each 16 values of {shape}, got {scales.shape}; "
+            'for the 128×4 layout, pass scale_layout="blocked"'
+        )
+    _require_adjacent_bytes("scales", scales)
+    return Packed(codes, scales.restride(wanted, scales.strides, dtype=UINT8), global_scale, False)
+
+
+def _as_tiles(scales: View, shape: Shape) -> View:
+    matrices, rows = shape[:-2], shape[-2] if len(shape) > 1 else 1
+    tiles = ceil_div(rows, TILE_ROWS), ceil_div(shape[-1], TILE_BLOCKS * BLOCK_COLUMNS), TILE_BYTES
+    wanted = (*matrices, *tiles)
+    if scales.nbytes != math.prod(wanted):
+        raise ValueError(
+            f"blocked scales for shape {shape} must have {math.prod(wanted)} bytes, with each matrix padded to "
+            f"whole 128×4 tiles, got {scales.nbytes} (shape {scales.shape})"
+        )
+    if scales.layout.is_contiguous():
+        return scales.restride(wanted, contiguous_strides(wanted, 1), dtype=UINT8)
+    if scales.shape[: len(matrices)] == matrices and scales.layout.is_contiguous(from_axis=len(matrices)):
+        return scales.restride(wanted, (*scales.strides[: len(matrices)], *contiguous_strides(tiles, 1)), dtype=UINT8)
+    # This is how a view of some columns exports them.
+    if scales.shape == wanted and scales.strides[-2:] == (TILE_BYTES, 1) and scales.strides[-3] > 0:
+        return scales.restride(wanted, scales.strides, dtype=UINT8)
+    raise ValueError(
+        f"each matrix's blocked scales must be contiguous, got shape {scales.shape}, strides {scales.strides}"
+    )

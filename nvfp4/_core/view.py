@@ -1,0 +1,184 @@
+"""Strided memory, wherever it is."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .formats import DType, NDArray, Shape
+
+WIDEST_LOAD = 32  # bytes; no kernel cares about more alignment than this
+
+
+def device_name(device: int | None) -> str:
+    return "cpu" if device is None else f"cuda:{device}"
+
+
+def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All of an array but its address. Made by `intern_layout`, so that caches can key on identity."""
+
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: DType
+    device: int | None  # a GPU's ordinal, or None for the host
+    misalignment: int  # the address, modulo WIDEST_LOAD
+
+    @functools.cached_property
+    def span(self) -> tuple[int, int]:
+        """The lowest byte and one past the highest, counted from the first element."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.itemsize
+
+    def is_contiguous(self, from_axis: int = 0) -> bool:
+        packed = contiguous_strides(self.shape, self.dtype.itemsize)
+        return all(self.shape[i] == 1 or self.strides[i] == packed[i] for i in range(from_axis, len(self.shape)))
+
+
+intern_layout = functools.lru_cache(maxsize=4096)(Layout)
+
+
+def broadcast_strides(name: str, shape: Shape, strides: Shape, target: Shape) -> Shape:
+    added = len(target) - len(shape)
+    if added < 0 or any(size not in (1, wanted) for size, wanted in zip(shape, target[added:], strict=True)):
+        raise ValueError(f"{name} must broadcast to shape {target}, got shape {shape}")
+    return (0,) * added + tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+
+
+def normalize_index(key: Any, shape: Shape) -> list[int | range | None]:
+    """numpy's basic indexing, spelled out: an int or a range for each axis, and None for a new one."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
+    unnamed = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
+    if unnamed < 0 or len(ellipses) > 1:
+        raise IndexError(f"the index {key!r} does not fit shape {shape}")
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * unnamed
+
+    sizes = iter(shape)
+    index: list[int | range | None] = []
+    for item in items:
+        if item is None:
+            index.append(None)
+        elif isinstance(item, slice):
+            index.append(range(next(sizes))[item])
+        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+            size = next(sizes)
+            if not -size <= item < size:
+                raise IndexError(f"index {item} is out of range for an axis of length {size}")
+            index.append(operator.index(item) % size)
+        else:
+            raise TypeError(f"views take integers, slices, None and ..., got {type(item).__name__}")
+    return index
+
+
+class View:
+    """An address and a layout, and whatever keeps that memory alive."""
+
+    __slots__ = ("layout", "owner", "pointer", "readonly")
+
+    def __init__(
+        self,
+        pointer: int,
+        shape: Shape,
+        strides: Shape,
+        dtype: DType,
+        device: int | None,
+        readonly: bool,
+        owner: object,
+    ) -> None:
+        self.pointer = pointer
+        self.layout = intern_layout(shape, strides, dtype, device, pointer % WIDEST_LOAD)
+        self.readonly = readonly
+        self.owner = owner
+
+    @staticmethod
+    def of_numpy(array: NDArray) -> "View":
+        return View(array.ctypes.data, array.shape, array.strides, array.dtype, None, not array.flags.writeable, array)
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    @property
+    def device(self) -> int | None:
+        return self.layout.device
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def restride(self, shape: Shape, strides: Shape, offset: int = 0, dtype: DType | None = None) -> "View":
+        dtype = self.dtype if dtype is None else dtype
+        return View(self.pointer + offset, shape, strides, dtype, self.device, self.readonly, self.owner)
+
+    def frozen(self) -> "View":
+        return View(self.pointer, self.shape, self.strides, self.dtype, self.device, True, self.owner)
+
+    def broadcast_to(self, name: str, shape: Shape) -> "View":
+        return self.restride(shape, broadcast_strides(name, self.shape, self.strides, shape))
+
+    def unbroadcast(self) -> "View":
+        """The same values, with each axis that only repeats them cut to length 1."""
+        shape = tuple(size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.restride(shape, self.strides)
+
+    def transpose(self, *axes: int) -> "View":
+        """An axis that is left out is taken at index 0."""
+        return self.restride(tuple(self.shape[axis] for axis in axes), tuple(self.strides[axis] for axis in axes))
+
+    def select(self, index: list[int | range | None]) -> "View":
+        """Applies a normalized index. Axes past its end are kept whole."""
+        shape, strides, offset, axis = [], [], 0, 0
+        for item in index:
+            if item is None:
+                shape.append(1)
+                strides.append(0)
+                continue
+            if isinstance(item, range):
+                shape.append(len(item))
+                strides.append(item.step * self.strides[axis])
+            offset += (item.start if isinstance(item, range) else item) * self.strides[axis]
+            axis += 1
+        return self.restride((*shape, *self.shape[axis:]), (*strides, *self.strides[axis:]), offset)
+
+    def __getitem__(self, key: Any) -> "View":
+        return self.select(normalize_index(key, self.shape))
+
+    def as_numpy(self) -> NDArray:
+        """Host memory, without a copy."""
+        assert self.device is None
+        return self._addresses().view(self.dtype)
+
+    def shares_memory(self, other: "View") -> bool:
+        """Exact, so views that only interleave do not. Compare spans first where time matters."""
+        return self.device == other.device and bool(np.shares_memory(self._addresses(), other._addresses()))
+
+    def _addresses(self) -> NDArray:
+        """The same addresses as an ndarray of opaque items. For GPU memory it must never be read."""
+        interface = {
+            "version": 3,
+            "data": (self.pointer or WIDEST_LOAD, self.readonly),  # an empty array may have no address
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))

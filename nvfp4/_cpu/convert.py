@@ -1,0 +1,65 @@
+"""Between dense values and NVFP4."""
+
+import numpy as np
+
+from .._core.formats import (
+    BLOCK_BYTES,
+    BLOCK_COLUMNS,
+    E4M3,
+    LARGEST_CODE,
+    LARGEST_SCALE,
+    SMALLEST_GLOBAL_SCALE,
+    SMALLEST_SCALE,
+    NDArray,
+)
+from .._core.packed import Packed
+from .rows import MAGNITUDES, SCALE_VALUES, Reader, pieces
+
+_MIDPOINTS = (MAGNITUDES[:-1] + MAGNITUDES[1:]) / 2
+
+
+@np.errstate(all="ignore")
+def dequantize(packed: Packed, out: NDArray) -> None:
+    reader = Reader(packed)
+    for rows, columns in pieces(reader.shape):
+        steps = reader.scales(rows, columns) * reader.global_scale[rows][:, None, None]
+        out[None][(*rows, columns)] = (reader.codes(rows, columns) * steps).reshape(len(steps), -1)
+
+
+def find_global_scale(dense: NDArray) -> NDArray:
+    """One for each matrix, shaped to broadcast over its rows."""
+    dense = dense[None] if dense.ndim > 1 else dense[None, None]
+    largest = np.zeros(dense.shape[:-2], np.float32)
+    for rows, columns in pieces(dense.shape):
+        np.fmax.at(largest, rows[:-1], np.abs(dense[(*rows, columns)].astype(np.float32)).max(axis=1))
+    return np.maximum(largest / (LARGEST_CODE * LARGEST_SCALE), SMALLEST_GLOBAL_SCALE)[0, ..., None]
+
+
+@np.errstate(all="ignore")
+def quantize(dense: NDArray, global_scale: NDArray | float, codes: NDArray, scales: NDArray) -> None:
+    """ModelOpt's recipe. Every step is in float32 and in its order, so the bytes are the same."""
+    global_scales = np.broadcast_to(np.float32(global_scale), dense.shape[:-1])[None]
+    for rows, columns in pieces((1, *dense.shape)):
+        blocks = dense[None][(*rows, columns)].astype(np.float32).reshape(len(rows[0]), -1, BLOCK_COLUMNS)
+        largest = np.abs(blocks).max(axis=2)
+        if not np.isfinite(largest).all():
+            row, block, column = np.argwhere(~np.isfinite(blocks))[0]
+            where = *(int(axis[row]) for axis in rows[1:]), int(columns.start + block * BLOCK_COLUMNS + column)
+            raise ValueError(f"values to quantize must be finite, got {blocks[row, block, column]} at index {where}")
+
+        outer = global_scales[rows][:, None]
+        ideal = largest / (LARGEST_CODE * outer)
+        scale_bytes = np.where(ideal == 0, 1, ideal.clip(SMALLEST_SCALE, LARGEST_SCALE)).astype(E4M3).view(np.uint8)
+        nibbles = _encode(blocks / (SCALE_VALUES.take(scale_bytes) * outer)[..., None]).reshape(len(blocks), -1)
+
+        first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
+        scales[None][(*rows, slice(first, end))] = scale_bytes
+        codes[None][(*rows, slice(first * BLOCK_BYTES, end * BLOCK_BYTES))] = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+
+
+def _encode(values: NDArray) -> NDArray:
+    magnitudes = np.abs(values)
+    codes: NDArray = (values < 0).view(np.uint8) << 3
+    for below, midpoint in enumerate(_MIDPOINTS):  # which belongs to its neighbour with the even code
+        codes += magnitudes >= midpoint if below % 2 else magnitudes > midpoint
+    return codes

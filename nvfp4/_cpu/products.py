@@ -1,0 +1,79 @@
+"""Products."""
+
+import math
+
+import numpy as np
+
+from .._core.formats import (
+    NDArray,
+    Shape,
+)
+from .._core.packed import Packed
+from .._core.view import View
+from .rows import PIECE_COLUMNS, PIECE_VALUES, Reader, Rows, piece_rows, runs
+
+_PASS_VECTORS = 64
+
+
+@np.errstate(all="ignore")
+def gemv(weights: list[Packed], x: Packed | View, bias: View | None, ids: View | None, out: View) -> None:
+    """Sums in float64. Vectors that meet the same matrix share its decoding."""
+    readers, results = [Reader(w) for w in weights], out.as_numpy()[None]
+    *matrices, row_count, column_count = readers[0].shape
+    places = results.shape[:-1]
+    if ids is None:
+        chosen = np.arange(math.prod(matrices)).reshape(matrices)
+    else:
+        chosen = ids.as_numpy()
+        if chosen.max() >= matrices[-1]:
+            raise IndexError(f"expert ids must be less than {matrices[-1]}, got {chosen.max()}")
+    chosen = np.broadcast_to(chosen, places).ravel()
+    vectors = _Vectors(x, places)
+    biases = (
+        None
+        if bias is None
+        else np.broadcast_to(bias.as_numpy(), results.shape if ids is None else readers[0].shape[:-1])
+    )
+
+    order = np.argsort(chosen, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(chosen[order])) + 1):
+        if chosen[group[0]] < 0:
+            results[np.unravel_index(group, places)] = 0
+            continue
+        matrix: Rows = np.unravel_index(chosen[group[0]], matrices)
+        for members in runs(len(group), _PASS_VECTORS):
+            place: Rows = np.unravel_index(group[members], places)
+            for rows in runs(row_count, PIECE_VALUES // _PASS_VECTORS):
+                y, *up = (_multiply(w, matrix, rows, vectors, place, column_count) for w in readers)
+                if up:
+                    y = y / (1 + np.exp(-y)) * up[0]
+                if biases is not None:
+                    y += biases[(*(place if ids is None else matrix), rows)].astype(np.float64)
+                results[(*place, rows)] = y
+
+
+class _Vectors:
+    """x, dense or packed, indexed by the places of the result."""
+
+    def __init__(self, x: Packed | View, places: Shape) -> None:
+        self._x = Reader(x) if isinstance(x, Packed) else x.as_numpy()[None]
+        own = self._x.shape[:-1]
+        self._numbers = np.broadcast_to(np.arange(math.prod(own)).reshape(own), places)
+
+    def read(self, place: Rows, columns: slice) -> NDArray:
+        rows: Rows = np.unravel_index(self._numbers[place], self._x.shape[:-1])
+        if isinstance(self._x, Reader):
+            return self._x.unscaled(rows, columns) * self._x.global_scale[rows][:, None]
+        return self._x[(*rows, columns)].astype(np.float64)
+
+
+def _multiply(w: Reader, matrix: Rows, rows: slice, x: _Vectors, place: Rows, column_count: int) -> NDArray:
+    """[vectors, rows] of one matrix's products."""
+    numbers = np.arange(rows.start, rows.stop)
+    sums = np.zeros((len(place[0]), len(numbers)))
+    for columns in runs(column_count, PIECE_COLUMNS):
+        vectors = x.read(place, columns)
+        for piece in runs(len(numbers), piece_rows(column_count)):
+            sums[:, piece] += vectors @ w.unscaled((*matrix, numbers[piece]), columns).T
+    sums *= w.global_scale[(*matrix, rows)]
+    return sums

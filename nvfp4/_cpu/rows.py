@@ -1,0 +1,83 @@
+"""Reads packed tensors a piece at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._core.formats import (
+    BLOCK_COLUMNS,
+    E4M3,
+    TILE_BLOCKS,
+    TILE_ROWS,
+    NDArray,
+    Shape,
+    ceil_div,
+)
+from .._core.packed import Packed
+from .._core.view import View
+
+PIECE_VALUES = 1 << 17  # small enough for a core's cache
+PIECE_COLUMNS = 1 << 14  # a multiple of a scale tile's 64
+
+
+MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_CODE_VALUES = np.concatenate([MAGNITUDES, -MAGNITUDES])
+_BYTE_VALUES = np.stack([np.tile(_CODE_VALUES, 16), np.repeat(_CODE_VALUES, 16)], axis=1)
+SCALE_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+
+Rows = tuple[Any, ...]  # an index array for each axis but the last
+
+
+def runs(size: int, length: int) -> Iterator[slice]:
+    return (slice(start, min(start + length, size)) for start in range(0, size, length))
+
+
+def piece_rows(columns: int) -> int:
+    return PIECE_VALUES // min(columns, PIECE_COLUMNS)
+
+
+def pieces(shape: Shape) -> Iterator[tuple[Rows, slice]]:
+    """Covers an array that has been given a leading axis of length 1, so that even a vector has rows."""
+    for run in runs(math.prod(shape[:-1]), piece_rows(shape[-1])):
+        rows = np.unravel_index(np.arange(run.start, run.stop), shape[:-1])
+        for columns in runs(shape[-1], PIECE_COLUMNS):
+            yield rows, columns
+
+
+class Reader:
+    """Reads rows of a packed tensor, which it gives a leading axis of length 1."""
+
+    def __init__(self, packed: Packed) -> None:
+        packed = packed[None]
+        self.shape, self._blocked = packed.shape, packed.blocked
+        self._codes, self._scales = packed.codes.as_numpy(), packed.scales.as_numpy()
+        scale = packed.global_scale
+        self.global_scale = np.broadcast_to(
+            scale.as_numpy() if isinstance(scale, View) else np.float32(scale), self.shape[:-1]
+        )
+
+    def codes(self, rows: Rows, columns: slice) -> NDArray:
+        """Their values, as [rows, blocks, 16]."""
+        codes = self._codes[(*rows, slice(columns.start // 2, columns.stop // 2))]
+        return _BYTE_VALUES.take(codes, axis=0).reshape(len(codes), -1, BLOCK_COLUMNS)
+
+    def scales(self, rows: Rows, columns: slice) -> NDArray:
+        """Their values, as [rows, blocks, 1]."""
+        first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
+        if self._blocked:
+            *matrix, row = rows
+            tiles = self._scales.reshape(*self._scales.shape[:-1], 32, 4, TILE_BLOCKS)
+            across = slice(first // TILE_BLOCKS, ceil_div(end, TILE_BLOCKS))
+            padded = tiles[(*matrix, row // TILE_ROWS, across, row % 32, row % TILE_ROWS // 32)]
+            scales = padded.reshape(len(row), -1)[:, : end - first]
+        else:
+            scales = self._scales[(*rows, slice(first, end))]
+        return SCALE_VALUES.take(scales)[..., None]
+
+    def unscaled(self, rows: Rows, columns: slice) -> NDArray:
+        """Codes times scales, which is exact, in float64."""
+        values = self.codes(rows, columns)
+        values *= self.scales(rows, columns)
+        return values.reshape(len(values), -1).astype(np.float64)

@@ -1,1 +1,0 @@
-"""Turns views and plans into launches."""

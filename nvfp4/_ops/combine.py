@@ -1,0 +1,85 @@
+"""Joins tensors into one. Each part keeps its own global scale."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .._core.formats import BLOCK_COLUMNS, TILE_BLOCKS, TILE_ROWS, UINT8, NDArray, Shape
+from .._core.packed import Packed, check_shape
+from .._core.view import View
+from .._runtime.transfer import allocate, copy_into, copy_to
+from .tensor import Tensor
+
+
+def concatenate(parts: Iterable[Tensor], /) -> Tensor:
+    """Copies matrices `[..., M_i, K]` into one of `[..., sum(M_i), K]`, as when fusing q, k and v."""
+    packed = _read_parts(parts)
+    if any(len(part.shape) < 2 for part in packed) or len({(p.shape[:-2], p.shape[-1]) for p in packed}) > 1:
+        raise ValueError(
+            f"parts must be matrices that differ only in their rows, got shapes {[p.shape for p in packed]}"
+        )
+    ends = np.cumsum([part.shape[-2] for part in packed]).tolist()
+    places = [np.s_[..., end - part.shape[-2] : end, :] for part, end in zip(packed, ends, strict=True)]
+    *matrices, _, columns = packed[0].shape
+    return _assemble((*matrices, ends[-1], columns), packed, places)
+
+
+def stack(parts: Iterable[Tensor], /) -> Tensor:
+    """Copies tensors of one shape into one with a new first axis, as when gathering experts."""
+    packed = _read_parts(parts)
+    if len({part.shape for part in packed}) > 1:
+        raise ValueError(f"parts must have one shape, got {sorted({part.shape for part in packed})}")
+    return _assemble((len(packed), *packed[0].shape), packed, [np.s_[at, ..., :] for at in range(len(packed))])
+
+
+def _read_parts(parts: Iterable[Tensor]) -> list[Packed]:
+    tensors = list(parts)
+    if not tensors:
+        raise ValueError("there must be at least one part, got none")
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"parts must be nvfp4.Tensors, got {type(tensor).__name__}")
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
+        raise ValueError(f"parts must be on one device, got {sorted(devices)}")
+    return [tensor._packed for tensor in tensors]
+
+
+def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Tensor:
+    check_shape(shape)
+    device = parts[0].device
+    codes = allocate((*shape[:-1], shape[-1] // 2), UINT8, device)
+    scales = allocate((*shape[:-1], shape[-1] // BLOCK_COLUMNS), UINT8, device)
+    global_scales = np.empty(shape[:-1], np.float32)
+    for part, place in zip(parts, places, strict=True):
+        copy_into(codes[place], part.codes)
+        copy_into(scales[place], _row_major_scales(part))
+        scale = part.global_scale
+        global_scales[place[:-1]] = copy_to(scale, None).as_numpy() if isinstance(scale, View) else scale
+
+    distinct = _without_repeats(global_scales)
+    kept = distinct.item() if distinct.size == 1 else copy_to(View.of_numpy(distinct), device).frozen()
+    return Tensor._owning(Packed(codes.frozen(), scales.frozen(), kept, blocked=False))
+
+
+def _without_repeats(values: NDArray) -> NDArray:
+    for axis in range(values.ndim):
+        first = values.take([0], axis)
+        if (values == first).all():
+            values = first
+    return values
+
+
+def _row_major_scales(part: Packed) -> View:
+    if not part.blocked:
+        return part.scales
+    *matrices, row_tiles, column_tiles, _ = part.scales.shape
+    *matrix_strides, row_tile_stride, column_tile_stride, _ = part.scales.strides
+    in_row_order = part.scales.restride(
+        (*matrices, row_tiles, 4, 32, column_tiles, TILE_BLOCKS),
+        (*matrix_strides, row_tile_stride, 4, 16, column_tile_stride, 1),
+    )
+    padded = copy_to(in_row_order, part.device)
+    blocks = column_tiles * TILE_BLOCKS
+    rows = padded.restride((*matrices, row_tiles * TILE_ROWS, blocks), (*padded.strides[: len(matrices)], blocks, 1))
+    return rows[..., slice(part.shape[-2]) if len(part.shape) > 1 else 0, : part.shape[-1] // BLOCK_COLUMNS]

@@ -1,0 +1,76 @@
+"""Dense values to NVFP4."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _cpu
+from .._arrays.libraries import JAX, OWN, Library, Sources, library_of
+from .._arrays.ordering import choose_stream, run_ordered
+from .._core.formats import BLOCK_COLUMNS, FLOAT32, FLOATS, SMALLEST_GLOBAL_SCALE, UINT8, require_dtype
+from .._core.packed import Packed, check_global_scale, check_shape
+from .._core.view import View
+from .._runtime import convert
+from .tensor import Tensor, read_global_scale
+
+
+def quantize(dense: Any, /, *, global_scale: Any = None) -> Tensor:
+    """Quantises float16, bfloat16 or float32 values by ModelOpt's recipe, on the device that they are on.
+
+    Without `global_scale`, each matrix (the last two axes) gets the one that fits its largest value.
+    NaN or infinity is an error on the CPU. A GPU cannot wait to find out, and gives that block a NaN scale.
+    """
+    library = library_of("dense", dense)
+    values = library.read(dense)
+    require_dtype("dense", values.dtype, FLOATS)
+    check_shape(values.shape)
+    sources: Sources = [(library, dense)]
+    scale = None if global_scale is None else read_global_scale(global_scale, values.device, sources)
+    if scale is not None:
+        check_global_scale(scale, values.shape, values.device)
+        _require_usable(scale)
+
+    device = values.device
+    stream = 0 if device is None else choose_stream(None, sources, device)
+    *leading, columns = values.shape
+    codes = library.empty((*leading, columns // 2), UINT8, device, stream)
+    scales = library.empty((*leading, columns // BLOCK_COLUMNS), UINT8, device, stream)
+    if device is None:
+        return _quantize_on_cpu(values, codes, scales, scale, library)
+
+    # An array is copied, because what a tensor owns must not change with the caller's memory.
+    kept: View | float
+    if scale is None:
+        kept = library.empty((*leading[:-1], 1) if len(leading) > 1 else (), FLOAT32, device, stream)
+    else:
+        kept = library.empty(scale.shape, FLOAT32, device, stream) if isinstance(scale, View) else scale
+    packed = Packed(codes, scales, kept, blocked=False)
+    run_ordered(convert.quantize(values, packed, scale), stream, sources, device, given=False)
+    # Later calls are ordered with the library that the memory came from.
+    keeper = library if library is JAX or library.current_stream(device) is not None else OWN
+    return Tensor._of(packed, library, [(keeper, keeper.result(codes))])
+
+
+def _require_usable(scale: View | float) -> None:
+    """A GPU's array cannot be checked without waiting. There, an unusable value gives NaN scales."""
+    if isinstance(scale, View) and scale.device is not None:
+        return
+    values = np.asarray(scale.as_numpy() if isinstance(scale, View) else scale)
+    unusable = ~(np.isfinite(values) & (values >= SMALLEST_GLOBAL_SCALE))
+    if unusable.any():
+        raise ValueError(f"global_scale must be a positive, normal float32 to quantize with, got {values[unusable][0]}")
+
+
+def _quantize_on_cpu(values: View, codes: View, scales: View, scale: View | float | None, library: Library) -> Tensor:
+    dense = values.as_numpy()
+    if scale is None:
+        found = _cpu.find_global_scale(dense)
+        scale = View.of_numpy(found) if dense.ndim > 2 else found.item()
+    elif isinstance(scale, View):
+        scale = View.of_numpy(scale.as_numpy().copy())
+    assert scale is not None
+    _cpu.quantize(dense, scale.as_numpy() if isinstance(scale, View) else scale, codes.as_numpy(), scales.as_numpy())
+    packed = Packed(
+        codes.frozen(), scales.frozen(), scale.frozen() if isinstance(scale, View) else scale, blocked=False
+    )
+    return Tensor._of(packed, library, [], settled=True)

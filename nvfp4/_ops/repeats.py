@@ -1,0 +1,47 @@
+"""Calls that have been made before.
+
+A decode loop makes the same calls on the same buffers again and again. Checking and packing one costs
+more than launching it, so a call whose operands have the same fingerprints goes straight to its launch.
+Only addresses and layouts are kept, so no array is kept alive.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from .._arrays.libraries import UNKNOWN, Library
+from .._arrays.ordering import stream_handle
+
+_CAPACITY = 4096
+
+
+class Repeat(NamedTuple):
+    """A launch that needs no ordering between libraries."""
+
+    launch: Callable[[int], None]
+    library: Library | None  # whose current stream it runs on; None if the caller gave a stream
+    device: int
+
+
+_seen: OrderedDict[Hashable, Repeat] = OrderedDict()
+
+
+def remember(key: tuple[Hashable, ...], repeat: Repeat | None) -> None:
+    if repeat is None or UNKNOWN in key:
+        return
+    if len(_seen) >= _CAPACITY:
+        _seen.popitem(last=False)
+    _seen[key] = repeat
+
+
+def run_again(key: Hashable, stream: Any) -> bool:
+    """Returns whether the call was known, and so has been launched."""
+    repeat = _seen.get(key)
+    if repeat is None:
+        return False
+    launch, library, device = repeat
+    launch(stream_handle(stream) if library is None else library.current_stream(device) or 0)
+    return True
+
+
+forget = _seen.clear

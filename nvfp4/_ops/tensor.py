@@ -1,0 +1,157 @@
+"""The public NVFP4 tensor."""
+
+import itertools
+import numbers
+from typing import Any
+
+import numpy as np
+
+from .. import _cpu
+from .._arrays.libraries import NUMPY, OWN, Library, Sources, library_of, read_out
+from .._arrays.ordering import choose_stream, run_ordered
+from .._core.checks import check_out, refuse_overlap
+from .._core.formats import FLOAT32, Shape, float_dtype
+from .._core.packed import Packed, wrap
+from .._core.view import View, device_name
+from .._runtime import convert
+from .._runtime.transfer import copy_packed, parse_device
+
+_serials = itertools.count()
+
+
+class Tensor:
+    """NVFP4 values: `e2m1(code) * e4m3(scale) * global_scale`. Wraps the given arrays without a copy.
+
+    codes: `[..., K/2]` bytes, with the even column in the low nibble.
+    scales: `[..., K/16]` as uint8 or e4m3; or with `scale_layout="blocked"`, each matrix's padded 128×4 buffer.
+    global_scale: a number, or a float32 array that broadcasts to `shape[:-1]`.
+    """
+
+    __module__ = "nvfp4"
+    __slots__ = ("__weakref__", "_given", "_library", "_packed", "_serial", "_settled", "_sources")
+
+    _packed: Packed
+    _serial: int  # unlike an id, never used again
+    _library: Library  # of the codes
+    _given: dict[str, Any]  # the caller's own arrays, where this is the whole of them
+    _sources: Sources  # the arrays whose owners a GPU call must be ordered with
+    _settled: bool  # the memory is ours, and nothing can still be writing it
+
+    def __init__(self, codes: Any, scales: Any, global_scale: Any = 1.0, *, scale_layout: str = "rows") -> None:
+        sources: Sources = []
+        views = read_held("codes", codes, sources), read_held("scales", scales, sources)
+        scale = read_global_scale(global_scale, views[0].device, sources)
+        self._packed = wrap(*views, scale, scale_layout)
+        self._library, self._sources, self._settled = sources[0][0], sources, False
+        self._serial = next(_serials)
+        self._given = {"codes": codes, "scales": scales, "global_scale": global_scale}
+
+    @staticmethod
+    def _of(packed: Packed, library: Library, sources: Sources, *, settled: bool = False) -> "Tensor":
+        tensor = object.__new__(Tensor)
+        tensor._packed, tensor._library, tensor._sources, tensor._settled = packed, library, sources, settled
+        tensor._given, tensor._serial = {}, next(_serials)
+        return tensor
+
+    @staticmethod
+    def _owning(packed: Packed) -> "Tensor":
+        return Tensor._of(packed, NUMPY if packed.device is None else OWN, [], settled=True)
+
+    @property
+    def shape(self) -> Shape:
+        """In values, not bytes."""
+        return self._packed.shape
+
+    @property
+    def device(self) -> str:
+        return device_name(self._packed.device)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the codes, the scales and any array of global scales."""
+        return sum(view.nbytes for view in self._packed.views)
+
+    @property
+    def scale_layout(self) -> str:
+        return "blocked" if self._packed.blocked else "rows"
+
+    @property
+    def codes(self) -> Any:
+        return self._export("codes", self._packed.codes)
+
+    @property
+    def scales(self) -> Any:
+        return self._export("scales", self._packed.scales)
+
+    @property
+    def global_scale(self) -> Any:
+        scale = self._packed.global_scale
+        return self._export("global_scale", scale) if isinstance(scale, View) else scale
+
+    def _export(self, name: str, view: View) -> Any:
+        return self._given[name] if self._given else self._library.export(view)
+
+    def to(self, device: str) -> "Tensor":
+        """An immutable tensor on "cpu", "cuda" or "cuda:N", complete on return. Wrapped memory is always copied."""
+        ordinal = parse_device(device)
+        if self._settled and ordinal == self._packed.device:
+            return self
+        return Tensor._owning(copy_packed(self._packed, ordinal))
+
+    def dequantize(self, *, dtype: Any = None, out: Any = None) -> Any:
+        """`code * (scale * global_scale)` in float32, then rounded to `dtype` (float32 by default) or to `out`'s."""
+        packed, device = self._packed, self._packed.device
+        sources = list(self._sources)
+        wanted = None if dtype is None else float_dtype(dtype)
+        if out is not None:
+            target = read_out(out, sources)
+            check_out(target.layout, self.shape, device)
+            refuse_overlap(target, packed.views)
+        stream = 0 if device is None else choose_stream(None, sources, device)
+        if out is None:
+            target = self._library.empty(self.shape, wanted or FLOAT32, device, stream)
+
+        if device is None:
+            _cpu.dequantize(packed, target.as_numpy())
+        else:
+            run_ordered(convert.dequantize(packed, target), stream, sources, device, given=False)
+        return self._library.result(target) if out is None else out
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        """A view, by numpy's basic indexing with step 1. Columns are cut at multiples of 16."""
+        return Tensor._of(self._packed[key], self._library, self._sources, settled=self._settled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would copy raw addresses.
+        host = self.to("cpu")
+        return rebuild, (host.codes, host.scales, host.global_scale, self.scale_layout, self.device)
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, device={self.device!r}, scale_layout={self.scale_layout!r})"
+
+
+def rebuild(codes: Any, scales: Any, global_scale: Any, scale_layout: str, device: str) -> Tensor:
+    return Tensor(codes, scales, global_scale, scale_layout=scale_layout).to(device)
+
+
+# Pickles know it by this name, which nvfp4/_tensor.py provides.
+rebuild.__module__, rebuild.__qualname__ = "nvfp4._tensor", "_rebuild"
+
+
+def read_held(name: str, array: Any, sources: Sources) -> View:
+    """Reads an array that is kept for longer than one call."""
+    library = library_of(name, array)
+    held = library.hold(array)
+    sources.append((library, held))
+    return library.read(held)
+
+
+def read_global_scale(scale: Any, device: int | None, sources: Sources) -> View | float:
+    # A 0-d numpy array is how checkpoint readers spell a number.
+    if isinstance(scale, np.ndarray) and scale.ndim == 0 and scale.dtype == FLOAT32 and device is not None:
+        scale = scale[()]
+    if not isinstance(scale, numbers.Real):
+        return read_held("global_scale", scale, sources)
+    if not abs(float(scale)) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"global_scale must be finite in float32, got {scale}")
+    return float(np.float32(float(scale)))

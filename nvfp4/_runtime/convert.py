@@ -1,0 +1,70 @@
+"""Launches of ptx/utilities/convert.cu. Each function returns what enqueues the work on a stream."""
+
+import math
+from collections.abc import Callable
+
+from .. import _driver
+from .._core.chips import MAX_GRID_SIDE
+from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, TILE_BYTES, ceil_div
+from .._core.packed import Packed
+from .._core.view import View
+from .._plan.axes import collapse
+from . import params
+from .copy import strided_copy
+from .cubins import find_kernel
+
+_THREADS = 256
+
+
+def dequantize(packed: Packed, dense: View) -> Callable[[int], None]:
+    return _prepare("dequantize", dense, packed)
+
+
+def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> Callable[[int], None]:
+    """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
+    assert dense.device is not None
+    device, scale = _driver.get_device(dense.device), packed.global_scale
+    encode = _prepare("quantize", dense, packed)
+
+    def enqueue(stream: int) -> None:
+        if isinstance(scale, View) and isinstance(given_scale, View):
+            strided_copy(device, scale, given_scale, stream)
+        elif isinstance(scale, View):
+            smallest = int(SMALLEST_GLOBAL_SCALE.view("u4"))
+            _driver.fill_words(device, scale.pointer, smallest, math.prod(scale.shape), stream)
+            _prepare("find_global_scale", dense, packed)(stream)
+        encode(stream)
+
+    return enqueue
+
+
+def _prepare(symbol: str, dense: View, packed: Packed) -> _driver.Launch:
+    assert dense.device is not None
+    if math.gcd(dense.pointer, *dense.strides) % dense.dtype.itemsize:
+        raise ValueError(f"a GPU array must be aligned to its dtype, got one of {dense.dtype} that is not")
+    if len(dense.shape) == 1:
+        dense, packed = dense[None], packed[None]
+    *matrices, rows, columns = dense.shape
+    scale, blocks, row_axis = packed.global_scale, columns // BLOCK_COLUMNS, len(matrices)
+    scale_rows = [scale.broadcast_to("global_scale", dense.shape[:-1])] if isinstance(scale, View) else []
+    views = [dense, packed.codes, packed.scales, *scale_rows]
+    axes = collapse(tuple(matrices), weights=[], others=[view.strides[:row_axis] for view in views])
+    dense_field, codes, scales, *scale_field = (
+        params.Strided(view.pointer, *axes.strides(view.strides), view.strides[row_axis]) for view in views
+    )
+    arguments = params.Convert(
+        rows=rows,
+        blocks=blocks,
+        batches=(axes.outer, axes.inner),
+        dense_type=params.TYPE_NUMBERS[dense.dtype.name],
+        dense_column_step=dense.strides[-1],
+        dense=dense_field,
+        packed=(codes, scales, (scales.step or TILE_BYTES) if packed.blocked else 0),
+        scale=params.GlobalScale(*scale_field) if isinstance(scale, View) else params.GlobalScale(number=scale),
+    )
+
+    width = min(1 << (blocks - 1).bit_length(), 32)
+    height = _THREADS // width
+    grid = ceil_div(blocks, width), min(ceil_div(rows, height), MAX_GRID_SIDE), min(math.prod(matrices), MAX_GRID_SIDE)
+    device = _driver.get_device(dense.device)
+    return _driver.Launch(device, find_kernel(device, "convert", symbol), grid, (width, height), [arguments])

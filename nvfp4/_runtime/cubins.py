@@ -1,0 +1,29 @@
+"""Finds the cubins for a GPU. Each is loaded when one of its kernels is first needed."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from .._core.chips import Chip, target_for
+from .._driver import CudaError, Device, load_kernel
+
+CUBINS = Path(__file__).resolve().parent.parent / "_cubins"
+
+
+@functools.cache
+def chip_of(device: Device) -> Chip:
+    target = target_for(device.capability)
+    if target is None:
+        major, minor = device.capability
+        raise CudaError(
+            f"there is no cubin for {device.name}, whose compute capability is {major}.{minor}; "
+            "nvfp4 is built for 8.x, 9.0, 10.0, 10.3 and 12.x"
+        )
+    return Chip(target, device.sm_count, device.shared_bytes)
+
+
+def find_kernel(device: Device, source: str, symbol: str, shared_percent: int = -1) -> Any:
+    """A kernel that asks for all of shared memory may use all of it. The others have no dynamic share."""
+    chip = chip_of(device)
+    cubin = CUBINS / chip.target / f"{source}.cubin"
+    return load_kernel(device, cubin, symbol, chip.shared_bytes_each(1) if shared_percent == 100 else 0, shared_percent)

@@ -1,0 +1,79 @@
+"""The structs of ptx/core/params.cuh, field for field."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_uint32, c_uint64
+
+TYPE_NUMBERS = {name: at for at, name in enumerate(("float16", "bfloat16", "float32", "int32", "int64"))}
+COPY_AXES = 8
+
+
+class Batch(Structure):
+    _fields_ = (("outer", c_uint32), ("inner", c_uint32))
+
+
+class Strided(Structure):
+    _fields_ = (("data", c_uint64), ("outer", c_int64), ("inner", c_int64), ("step", c_int64))
+
+
+class Matrix(Structure):
+    _fields_ = (("codes", Strided), ("scales", Strided), ("tile_step", c_int64))
+
+
+class GlobalScale(Structure):
+    _fields_ = (("rows", Strided), ("number", c_float))
+
+
+class Gemv(Structure):
+    _fields_ = (
+        ("rows", c_int32),
+        ("columns", c_int32),
+        ("cta_rows", c_int32),
+        ("gated", c_int32),
+        ("origin", Batch),
+        ("expert_count", c_int32),
+        ("has_epilogue_arrays", c_int32),
+        ("w", Matrix * 2),
+        ("x", Matrix),
+        ("x_row", Batch),
+        ("k_warps_log2", c_int32),
+        ("m_warps_log2", c_int32),
+        ("stages", c_int32),
+        ("vectors", c_int32),
+        ("inner_size", c_int32),
+        ("x_pitch", c_int32),
+        ("wide_codes", c_int32),
+        ("wide_scales", c_int32),
+        ("out_type", c_int32),
+        ("bias_type", c_int32),
+        ("ids_type", c_int32),
+        ("out", Strided),
+        ("w_scale", GlobalScale * 2),
+        ("x_scale", GlobalScale),
+        ("bias", Strided),
+        ("ids", Strided),
+    )
+
+
+class Convert(Structure):
+    _fields_ = (
+        ("rows", c_int32),
+        ("blocks", c_int32),
+        ("batches", Batch),
+        ("dense_type", c_int32),
+        ("dense_column_step", c_int64),
+        ("dense", Strided),
+        ("packed", Matrix),
+        ("scale", GlobalScale),
+    )
+
+
+class Copy(Structure):
+    _fields_ = (
+        ("target", c_uint64),
+        ("source", c_uint64),
+        ("count", c_int64),
+        ("piece_bytes", c_int32),
+        ("axes", c_int32),
+        ("shape", c_int64 * COPY_AXES),
+        ("target_strides", c_int64 * COPY_AXES),
+        ("source_strides", c_int64 * COPY_AXES),
+    )

@@ -1,0 +1,73 @@
+"""Allocates views, and copies between them wherever they are."""
+
+import math
+import re
+
+import numpy as np
+
+from .. import _driver
+from .._core.formats import DType, Shape
+from .._core.packed import Packed
+from .._core.view import View, contiguous_strides
+from .copy import strided_copy
+
+
+def parse_device(name: str) -> int | None:
+    """A GPU's ordinal, or None for "cpu". A `torch.device` prints the same way, so it is taken too."""
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))
+    if not match:
+        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {name!r}')
+    if match[0] == "cpu":
+        return None
+    return _driver.get_device(_driver.current_ordinal() if match[1] is None else int(match[1])).ordinal
+
+
+def allocate(shape: Shape, dtype: DType, device: int | None) -> View:
+    if device is None:
+        return View.of_numpy(np.empty(shape, dtype))
+    memory = _driver.Allocation(_driver.get_device(device), math.prod(shape) * dtype.itemsize)
+    return View(memory.pointer, shape, contiguous_strides(shape, dtype.itemsize), dtype, device, False, memory)
+
+
+def copy_to(source: View, device: int | None) -> View:
+    """A contiguous copy, finished on return."""
+    target = allocate(source.shape, source.dtype, device)
+    copy_into(target, source)
+    return target
+
+
+def copy_into(target: View, source: View) -> None:
+    """Waits for all work on the source's GPU, since any stream may be writing it, and then for the copy."""
+    assert (target.shape, target.dtype) == (source.shape, source.dtype)
+    if target.nbytes == 0:
+        return
+    if source.device is None and target.device is None:
+        target.as_numpy()[...] = source.as_numpy()
+    elif source.device == target.device:
+        assert source.device is not None
+        gpu = _driver.get_device(source.device)
+        gpu.synchronize()
+        strided_copy(gpu, target, source)
+        _driver.synchronize(gpu, _driver.LEGACY_STREAM)
+    elif not source.layout.is_contiguous():
+        copy_into(target, copy_to(source, source.device))
+    elif not target.layout.is_contiguous():
+        copy_into(target, copy_to(source, target.device))
+    elif source.device is None:
+        assert target.device is not None
+        _driver.upload(_driver.get_device(target.device), target.pointer, source.pointer, source.nbytes)
+    elif target.device is None:
+        gpu = _driver.get_device(source.device)
+        gpu.synchronize()
+        _driver.download(gpu, target.pointer, source.pointer, source.nbytes)
+    else:
+        copy_into(target, copy_to(source, None))
+
+
+def copy_packed(source: Packed, device: int | None) -> Packed:
+    """A read-only copy, finished on return."""
+    codes, scales = copy_to(source.codes, device).frozen(), copy_to(source.scales, device).frozen()
+    scale = source.global_scale
+    if isinstance(scale, View):
+        scale = copy_to(scale.unbroadcast(), device).frozen()
+    return Packed(codes, scales, scale, source.blocked)

@@ -1,0 +1,126 @@
+// Codes times their scale, as 16-bit floats. The product has six significant bits, so nothing is
+// rounded, in float16 or in bfloat16.
+//
+// A sum does not care in which order it takes its columns. So each chip decodes in the order that
+// is cheapest for it, and x is put in the same order:
+//
+//   pair                  0       1       2       3
+//   native conversion   (0, 1)  (2, 3)  (4, 5)  (6, 7)
+//   bit shuffling       (0, 4)  (1, 5)  (2, 6)  (3, 7)
+#pragma once
+
+#include "wrappers/arithmetic.cuh"
+
+// Eight consecutive columns: one 32-bit word of codes. A Pair is half2 or nv_bfloat162.
+template <class Pair>
+struct Octet {
+  Pair pairs[4];
+};
+
+// Two e4m3 scales, in units of UNPACKED_UNIT. NaN stays NaN.
+#if __CUDA_ARCH__ >= 890
+constexpr float UNPACKED_UNIT = 1;
+
+DEVICE half2 unpack_scales(u16 bytes) { return cvt_f16x2_e4m3x2(bytes); }
+#else
+constexpr float UNPACKED_UNIT = 256;
+
+DEVICE half2 unpack_scales(u16 bytes) {
+  const u32 spread = prmt(bytes, 0, 0x1404);
+  const u32 magnitudes = spread >> 1 & 0x3F803F80;
+  const u32 nan = (magnitudes + 0x00800080) & 0x40004000;  // only 0x7F carries this far
+  return bit_cast<half2>((spread & 0x80008000) | magnitudes | nan);
+}
+#endif
+
+// Decoder<Pair>::codes times Decoder<Pair>::scales gives weights in units of DECODED_UNIT.
+template <class Pair>
+struct Decoder;
+
+#if __CUDA_ARCH__ >= 1000
+constexpr bool NATIVE_FP4 = true;
+constexpr float DECODED_UNIT = 1;
+
+DEVICE int low_column(int pair) { return 2 * pair; }
+DEVICE int high_column(int pair) { return 2 * pair + 1; }
+
+template <>
+struct Decoder<half2> {
+  static constexpr float CODE_UNIT = 1;
+
+  DEVICE static half2 scales(u16 bytes) { return unpack_scales(bytes); }
+
+  DEVICE static Octet<half2> codes(u32 word) {
+    Octet<half2> octet;
+    cvt_f16x2_e2m1x2(octet.pairs, word);
+    return octet;
+  }
+};
+#else
+// A code's bits are seem. With s as a float's sign and eem across the end of its exponent, it is
+// the code's value times a tiny power of two. The scale gives back as much of that as fits.
+constexpr bool NATIVE_FP4 = false;
+constexpr float DECODED_UNIT = 128;
+
+DEVICE int low_column(int pair) { return pair; }
+DEVICE int high_column(int pair) { return pair + 4; }
+
+template <>
+struct Decoder<half2> {
+  static constexpr float CODE_UNIT = 0x1p14f;
+
+  DEVICE static half2 scales(u16 bytes) {
+    return unpack_scales(bytes) * __float2half2_rn(UNPACKED_UNIT * CODE_UNIT / DECODED_UNIT);
+  }
+
+  DEVICE static Octet<half2> codes(u32 word) {
+    const auto pair = [](u32 bits) { return bit_cast<half2>(bits & 0x8E008E00); };  // s000eem0 00000000
+    // Adding 0x70 to 000seem0 carries s to the top bit, and a multiply-add also does the shift.
+    const u32 even = word & 0x0F0F0F0F;
+    const u32 odd = lop3_select(0x80808080, word, word >> 3);
+    return {{pair(mad_lo(even, opaque(512), 0x70007000)), pair(odd << 8), pair(mad_lo(even, opaque(2), 0x70007000)),
+             pair(odd)}};
+  }
+};
+
+// This spares a bfloat16 x its conversion to float16.
+template <>
+struct Decoder<nv_bfloat162> {
+  static constexpr float CODE_UNIT = 0x1p126f;
+
+  DEVICE static nv_bfloat162 scales(u16 bytes) {
+    return __float22bfloat162_rn(__half22float2(unpack_scales(bytes))) *
+           __float2bfloat162_rn(CODE_UNIT / DECODED_UNIT * UNPACKED_UNIT);
+  }
+
+  DEVICE static Octet<nv_bfloat162> codes(u32 word) {
+    const auto pair = [](u32 bits) { return bit_cast<nv_bfloat162>(bits & 0x81C081C0); };  // s000000e em000000
+    // Two neighbouring codes fit in 16 bits with their signs moved up: s...s..e em.eem..
+    const u32 first = lop3_select(0x88008800, word << 8, word << 2);
+    const u32 second = lop3_select(0x88008800, word, word >> 6);
+    return {{pair(first << 4), pair(first), pair(second << 4), pair(second)}};
+  }
+};
+#endif
+
+// `which` picks one of the two `scales`.
+template <class Pair>
+DEVICE Octet<Pair> decode(u32 codes, Pair scales, int which) {
+  const Pair scale = which ? Pair{scales.y, scales.y} : Pair{scales.x, scales.x};
+  Octet<Pair> octet = Decoder<Pair>::codes(codes);
+#pragma unroll
+  for (Pair& pair : octet.pairs) pair *= scale;
+  return octet;
+}
+
+// Adds the products of two rows' octets with an octet of x. See mma_m16n8k16 for who holds what.
+// Tensor cores truncate as they add, so `sums` may take at most 256 columns before it is moved
+// into an ordinary float32 sum.
+template <class Pair>
+DEVICE void multiply_add(float (&sums)[4], const Octet<Pair>& upper, const Octet<Pair>& lower, const Octet<Pair>& x) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    mma_m16n8k16(sums, {upper.pairs[i], lower.pairs[i], upper.pairs[i + 1], lower.pairs[i + 1]},
+                 {x.pairs[i], x.pairs[i + 1]});
+  }
+}

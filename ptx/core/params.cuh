@@ -1,0 +1,93 @@
+// Kernel parameters. nvfp4/_runtime/params.py mirrors these structs, field for field.
+#pragma once
+
+#include "wrappers/types.cuh"
+
+// A place on the two leading axes that every call is collapsed to.
+struct Batch {
+  u32 outer, inner;
+
+  DEVICE Batch after(u32 places) const { return {outer, inner + places}; }
+};
+
+// Strides are in bytes, and zero along an axis that is broadcast.
+struct Strided {
+  u8* data;  // null for an operand that was not given
+  i64 outer, inner, step;
+
+  DEVICE u8* at(Batch batch, u32 index = 0) const {
+    return data + batch.outer * outer + batch.inner * inner + index * step;
+  }
+};
+
+// Codes and scales; each `step` goes from a row to the next.
+struct Matrix {
+  Strided codes, scales;
+  i64 tile_step;  // blocked scales: from one band of 128 rows to the next. Zero for row-major scales.
+
+  DEVICE bool blocked() const { return tile_step != 0; }
+
+  // In either layout, `scales.step` holds within an aligned group of 32 rows.
+  DEVICE i64 scale_row(u32 row) const {
+    return blocked() ? (row >> 7) * tile_step + (row & 31) * 16 + (row >> 5 & 3) * 4 : row * scales.step;
+  }
+  DEVICE i64 scale_column(u32 block) const { return blocked() ? u64{block >> 2} * 512 + (block & 3) : block; }
+};
+
+// One number for every row, or an array with one for each.
+struct GlobalScale {
+  Strided rows;
+  float number;
+
+  DEVICE float at(Batch batch, u32 row) const { return rows.data ? load<float>(rows.at(batch, row)) : number; }
+};
+
+// Fields are in the order that they are needed, to touch few lines of the constant cache at a time.
+struct Gemv {
+  int rows, columns;
+  int cta_rows;             // rows for each thread block
+  int gated;                // whether w[0] and w[1] are gate and up; otherwise w[1] is not used
+  Batch origin;             // of this launch: a grid's y and z sides are limited
+  int expert_count;         // zero without ids
+  int has_epilogue_arrays;  // a bias, or global scales that are not numbers
+  Matrix w[2];
+  Matrix x;     // a dense x is in `codes`, whose `step` then goes from a column to the next
+  Batch x_row;  // blocked scales of x: how far each axis moves along their rows
+
+  // Only for the ring.
+  int k_warps_log2, m_warps_log2, stages;
+  int vectors;  // places on the inner axis that share a pass over the weights
+  int inner_size;
+  int x_pitch;                  // in shared memory, between vectors
+  int wide_codes, wide_scales;  // whether they can be copied 16 bytes at a time
+
+  Type out_type, bias_type, ids_type;
+  Strided out;
+  GlobalScale w_scale[2], x_scale;
+  Strided bias, ids;
+
+  DEVICE const u8* x_scales(Batch batch) const {
+    return x.scales.at(batch) + x.scale_row(batch.outer * x_row.outer + batch.inner * x_row.inner);
+  }
+};
+
+// quantize and dequantize
+struct Convert {
+  int rows, blocks;
+  Batch batches;
+  Type dense_type;
+  i64 dense_column_step;
+  Strided dense;
+  Matrix packed;
+  GlobalScale scale;
+};
+
+constexpr int COPY_AXES = 8;
+
+struct Copy {
+  u8* target;
+  const u8* source;
+  i64 count;  // of pieces
+  int piece_bytes, axes;
+  i64 shape[COPY_AXES], target_strides[COPY_AXES], source_strides[COPY_AXES];  // innermost first
+};

@@ -1,0 +1,132 @@
+// Between dense values and NVFP4, one block of 16 for each thread. The arithmetic follows
+// nvfp4/_cpu/convert.py operation by operation, so that both give the same bytes.
+
+#include <cuda_fp8.h>
+
+#include "core/decode.cuh"
+#include "core/params.cuh"
+#include "wrappers/memory.cuh"
+
+namespace {
+
+constexpr float LARGEST_CODE = 6, LARGEST_SCALE = 448, SMALLEST_SCALE = 0x1p-9f;
+constexpr u8 NAN_SCALE = 0x7F;
+
+struct Block {
+  const Convert& p;
+  Batch batch;
+  int row, index;
+
+  DEVICE u8* codes() const { return p.packed.codes.at(batch, row) + i64{index} * BLOCK_BYTES; }
+  DEVICE u8* scale() const {
+    return p.packed.scales.at(batch) + p.packed.scale_row(row) + p.packed.scale_column(index);
+  }
+  DEVICE u8* dense(int column) const {
+    return p.dense.at(batch, row) + (index * BLOCK_COLUMNS + column) * p.dense_column_step;
+  }
+  DEVICE float global_scale() const { return p.scale.at(batch, row); }
+
+  // Returns the largest magnitude, which is NaN or infinite if any value is.
+  DEVICE float read_dense(float (&values)[BLOCK_COLUMNS]) const {
+    int largest = 0;
+#pragma unroll
+    for (int i = 0; i < BLOCK_COLUMNS; i++) {
+      values[i] = load_float(dense(i), p.dense_type);
+      largest = max(largest, bit_cast<int>(values[i]) & 0x7FFFFFFF);
+    }
+    return bit_cast<float>(largest);
+  }
+};
+
+// Grid x covers blocks and y covers rows, with thread blocks as wide as suits K; z covers matrices.
+template <class Visit>
+DEVICE void for_each_block(const Convert& p, Visit visit) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= p.blocks) return;
+  for (u32 matrix = blockIdx.z; matrix < p.batches.outer * p.batches.inner; matrix += gridDim.z) {
+    const Batch batch = {matrix / p.batches.inner, matrix % p.batches.inner};
+    for (int row = blockIdx.y * blockDim.y + threadIdx.y; row < p.rows; row += gridDim.y * blockDim.y) {
+      visit(Block{p, batch, row, index});
+    }
+  }
+}
+
+#if __CUDA_ARCH__ >= 1000
+DEVICE u32 encode_pair(float low, float high) { return cvt_e2m1x2_f32(low, high); }
+#else
+// Each midpoint belongs to its neighbour with the even code.
+DEVICE u32 encode(float value) {
+  const float size = fabsf(value);
+  const u32 magnitude =
+      (size > 0.25f) + (size >= 0.75f) + (size > 1.25f) + (size >= 1.75f) + (size > 2.5f) + (size >= 3.5f) + (size > 5);
+  return magnitude | (value < 0) << 3;
+}
+DEVICE u32 encode_pair(float low, float high) { return encode(low) | encode(high) << 4; }
+#endif
+
+DEVICE float scale_value(u8 byte) { return __low2float(unpack_scales(byte)) * UNPACKED_UNIT; }
+
+}  // namespace
+
+// Raises each matrix's global scale, which starts at the smallest allowed, to fit its finite values.
+// Positive floats order like their bits, so an integer maximum will do, and its order cannot matter.
+extern "C" __global__ void find_global_scale(const __grid_constant__ Convert p) {
+  for_each_block(p, [&](const Block& block) {
+    float values[BLOCK_COLUMNS];
+    const float needed = block.read_dense(values) / (LARGEST_CODE * LARGEST_SCALE);
+    int* found = reinterpret_cast<int*>(p.scale.rows.at(block.batch));
+    if (isfinite(needed) && bit_cast<int>(needed) > __ldcg(found)) atomicMax(found, bit_cast<int>(needed));
+  });
+}
+
+// The codes are aligned to 8 bytes.
+extern "C" __global__ void quantize(const __grid_constant__ Convert p) {
+  for_each_block(p, [&](const Block& block) {
+    float values[BLOCK_COLUMNS];
+    const float largest = block.read_dense(values), global = block.global_scale();
+    const float ideal = largest / (LARGEST_CODE * global);
+    const float clamped = ideal == 0 ? 1 : fminf(fmaxf(ideal, SMALLEST_SCALE), LARGEST_SCALE);
+    const bool valid = isfinite(largest) && isfinite(global) && global > 0;
+    const u8 scale = valid ? __nv_cvt_float_to_fp8(clamped, __NV_SATFINITE, __NV_E4M3) : NAN_SCALE;
+    const float step = scale_value(scale) * global;
+    u64 codes = 0;
+#pragma unroll
+    for (int i = 0; i < BLOCK_BYTES; i++) {
+      // Adding zero turns minus zero into the plus zero that the recipe gives it.
+      codes |= u64{encode_pair(values[2 * i] / step + 0.f, values[2 * i + 1] / step + 0.f)} << 8 * i;
+    }
+    store(block.codes(), codes);
+    *block.scale() = scale;
+  });
+}
+
+extern "C" __global__ void dequantize(const __grid_constant__ Convert p) {
+  for_each_block(p, [&](const Block& block) {
+    u32 codes[2];
+    load_unaligned_block(codes, block.codes());
+    const float step = scale_value(*block.scale()) * block.global_scale();
+    float values[BLOCK_COLUMNS];
+#pragma unroll
+    for (int i = 0; i < BLOCK_COLUMNS / 2; i++) {
+      const int first = i / 4 * 8, pair = i % 4;
+      const float2 two = __half22float2(Decoder<half2>::codes(codes[i / 4]).pairs[pair]);
+      values[first + low_column(pair)] = two.x * Decoder<half2>::CODE_UNIT * step;
+      values[first + high_column(pair)] = two.y * Decoder<half2>::CODE_UNIT * step;
+    }
+    // Packed 16-bit rows are what a matmul is fed with, so they get whole stores.
+    u8* start = block.dense(0);
+    if (p.dense_type != Type::float32 && p.dense_column_step == 2 && reinterpret_cast<u64>(start) % 16 == 0) {
+      u16 bits[BLOCK_COLUMNS];
+#pragma unroll
+      for (int i = 0; i < BLOCK_COLUMNS; i++) bits[i] = round_to_16_bits(values[i], p.dense_type);
+      struct alignas(16) Packed {
+        uint4 halves[2];
+      } packed;
+      memcpy(&packed, bits, sizeof bits);
+      store(start, packed);
+    } else {
+#pragma unroll
+      for (int i = 0; i < BLOCK_COLUMNS; i++) store_float(block.dense(i), p.dense_type, values[i]);
+    }
+  });
+}

@@ -1,0 +1,86 @@
+// PTX wrappers for conversions and tensor cores.
+#pragma once
+
+#include "wrappers/types.cuh"
+
+DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// (ones & mask) | (zeros & ~mask), which the compiler would otherwise spend two instructions on.
+DEVICE u32 lop3_select(u32 mask, u32 ones, u32 zeros) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(ones), "r"(zeros), "r"(mask));
+  return bits;
+}
+
+// `value`, in a way that the compiler cannot see through: threadIdx.z is zero. That keeps it in a
+// register, where ptxas would rebuild a constant for every use, or trade a multiply-add with it for
+// an instruction of the busier logic unit.
+DEVICE u32 opaque(u32 value) { return value + threadIdx.z; }
+
+DEVICE u32 mad_lo(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// sums[16, 8] += a[16, 16] * b[16, 8]. Lane 4g+t holds:
+//   a0, a2: row g     b0, b1: column g     sums[0], sums[1]: row g,     columns 2t and 2t+1
+//   a1, a3: row g+8                        sums[2], sums[3]: row g+8,   columns 2t and 2t+1
+// and a0 and a1 meet b0, a2 and a3 meet b1, of the lanes with the same t.
+#define MMA_M16N8K16(Pair, type)                                                                                  \
+  DEVICE void mma_m16n8k16(float (&sums)[4], const Pair(&a)[4], const Pair(&b)[2]) {                              \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                                    \
+        ".f32"                                                                                                    \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                        \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                              \
+        : "r"(bit_cast<u32>(a[0])), "r"(bit_cast<u32>(a[1])), "r"(bit_cast<u32>(a[2])), "r"(bit_cast<u32>(a[3])), \
+          "r"(bit_cast<u32>(b[0])), "r"(bit_cast<u32>(b[1])));                                                    \
+  }
+MMA_M16N8K16(half2, "f16")
+MMA_M16N8K16(nv_bfloat162, "bf16")
+
+#if __CUDA_ARCH__ >= 890
+DEVICE half2 cvt_f16x2_e4m3x2(u16 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return bit_cast<half2>(pair);
+}
+#endif
+
+#if __CUDA_ARCH__ >= 1000
+// In each half, whichever has the larger magnitude, with any sign. NaN counts as missing.
+DEVICE nv_bfloat162 max_xorsign_abs(nv_bfloat162 a, nv_bfloat162 b) {
+  u32 larger;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(bit_cast<u32>(a)), "r"(bit_cast<u32>(b)));
+  return bit_cast<nv_bfloat162>(larger);
+}
+
+// Byte i of `codes` becomes pairs[i], with its low nibble in the low half.
+DEVICE void cvt_f16x2_e2m1x2(half2 (&pairs)[4], u32 codes) {
+  uint4 bits;
+  asm("{ .reg .b8 byte0, byte1, byte2, byte3;\n"
+      "mov.b32 {byte0, byte1, byte2, byte3}, %4;\n"
+      "cvt.rn.f16x2.e2m1x2 %0, byte0;\n"
+      "cvt.rn.f16x2.e2m1x2 %1, byte1;\n"
+      "cvt.rn.f16x2.e2m1x2 %2, byte2;\n"
+      "cvt.rn.f16x2.e2m1x2 %3, byte3; }"
+      : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+      : "r"(codes));
+  memcpy(pairs, &bits, sizeof bits);
+}
+
+// The instruction's first source goes to the high nibble.
+DEVICE u32 cvt_e2m1x2_f32(float low, float high) {
+  u32 codes;
+  asm("{ .reg .b8 byte;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 byte, %2, %1;\n"
+      "cvt.u32.u8 %0, byte; }"
+      : "=r"(codes)
+      : "f"(low), "f"(high));
+  return codes;
+}
+#endif

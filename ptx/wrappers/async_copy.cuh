@@ -1,0 +1,114 @@
+// PTX wrappers for copies into shared memory, and the barriers that count them.
+// Shared memory is named by its 32-bit address.
+#pragma once
+
+#include <cuda.h>
+
+#include "wrappers/memory.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A barrier for only some of the block's warps.
+DEVICE void bar_sync(int barrier, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+DEVICE void mbarrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void mbarrier_arrive(u32 barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
+}
+
+// Waits for the end of the phase with this parity. On a new barrier, parity 1 counts as ended.
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
+  u32 done;
+  do {
+    asm volatile(
+        "{ .reg .pred p;"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
+#else
+        "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+#endif
+        "selp.b32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (!done);
+}
+
+// Copies WIDTH bytes, or writes zeros if not `wanted`. Both addresses are aligned to WIDTH.
+template <int WIDTH>
+DEVICE void cp_async(u32 target, const u8* source, bool wanted) {
+  static_assert(WIDTH == 4 || WIDTH == 16);
+  const u32 bytes = wanted ? WIDTH : 0;
+  if constexpr (WIDTH == 16) {  // only this width can bypass L1
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+  }
+}
+
+// The same for weights. Narrow copies get no hint: ptxas 13.0 can turn one into an illegal instruction.
+template <int WIDTH>
+DEVICE void cp_async_streaming(u32 target, const u8* source, bool wanted) {
+  if constexpr (WIDTH == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
+                 "r"(wanted ? 16 : 0), "l"(createpolicy_evict_first())
+                 : "memory");
+  } else {
+    cp_async<WIDTH>(target, source, wanted);
+  }
+}
+
+// Copies `bytes` of a word, from 0 to 4, and fills it with zeros. A buffer may end inside the word.
+DEVICE void copy_partial_word(u32 target, const u8* source, int bytes) {
+  if (bytes % 4 == 0) return cp_async<4>(target, source, bytes);
+  u32 word = 0;
+#pragma unroll
+  for (int i = 0; i < 3; i++) word |= i < bytes ? source[i] << 8 * i : 0;
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(word) : "memory");
+}
+
+// Arrives once this thread's earlier cp_async copies have landed.
+DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Lanes 8i to 8i+7 each name a 16-byte row of matrix i. Lane 4r+t gets bytes 4t to 4t+3 of each row r.
+DEVICE uint4 ldmatrix_x4(u32 row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(row)
+               : "memory");
+  return words;
+}
+
+// Makes new barriers visible to the copy engine.
+DEVICE void fence_mbarrier_init() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+DEVICE void prefetch_tensormap(const CUtensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+DEVICE void mbarrier_expect_tx(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// With a .shared::cluster target instead, sm_120 would call into the driver.
+DEVICE void cp_async_bulk_tensor_4d(u32 target, const CUtensorMap* map, int4 corner, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+      "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier), "l"(policy)
+      : "memory");
+}
+#endif

@@ -1,0 +1,94 @@
+// PTX wrappers for global memory and for overlapping one launch with the next.
+#pragma once
+
+#include "wrappers/types.cuh"
+
+// Lets the next kernel start early. It still waits for all of our writes in griddepcontrol_wait.
+DEVICE void griddepcontrol_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until this returns the previous kernel may still run, so only weights may be touched.
+// Returns at once in a launch that did not ask to overlap.
+DEVICE void griddepcontrol_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Weights are read once. Marking them first to go keeps the rest of L2, and saves writing it back.
+DEVICE u64 createpolicy_evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// L1 does not merge these, so thousands for one line queue up for microseconds.
+DEVICE void prefetch_l2(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The streaming loads below keep weights out of L1, and leave that space to x.
+// They are not .nc, because ptxas would move such loads below griddepcontrol_wait.
+// `address` is aligned to the size of `words`.
+DEVICE void ld_global_streaming(u32 (&words)[4], const u8* address, u64 policy) {
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address), "l"(policy));
+}
+
+#if __CUDA_ARCH__ >= 1000
+// This width takes the eviction priority as a qualifier, so it needs no policy.
+DEVICE void ld_global_streaming(u32 (&words)[8], const u8* address, u64) {
+  asm volatile("ld.global.L1::no_allocate.L2::evict_first.v8.b32 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]), "=r"(words[4]), "=r"(words[5]),
+                 "=r"(words[6]), "=r"(words[7])
+               : "l"(address));
+}
+#endif
+
+// For the plain read: no hint to L2, as in an ordinary kernel.
+DEVICE uint4 ld_global_no_allocate(const uint4* address) {
+  uint4 words;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address));
+  return words;
+}
+
+// For scales, which do go through L1: in the blocked layout, neighbouring rows share a sector. A warp wants
+// only 64 bytes of them, which DRAM serves poorly, so L2 is asked to bring their neighbours too.
+template <int BYTES>
+DEVICE u32 ld_global(const u8* address, u64 policy) {
+  static_assert(BYTES == 1 || BYTES == 2 || BYTES == 4);
+  u32 value;
+  if constexpr (BYTES == 1) {
+    asm volatile("ld.global.L2::cache_hint.L2::128B.u8 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+  } else if constexpr (BYTES == 2) {
+    asm volatile("ld.global.L2::cache_hint.L2::128B.u16 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+  } else {
+    asm volatile("ld.global.L2::cache_hint.L2::128B.b32 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
+  }
+  return value;
+}
+
+// Fills `target`, whose size is a multiple of 16 bytes, from an address that is aligned to 16.
+template <class T>
+DEVICE void load_aligned(T& target, const u8* address) {
+  uint4 pieces[sizeof(T) / 16];
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / 16; i++) pieces[i] = load<uint4>(address + 16 * i);
+  memcpy(&target, pieces, sizeof(T));
+}
+
+// The codes of one block, from any address.
+DEVICE void load_unaligned_block(u32 (&words)[2], const u8* address) {
+  u64 codes = 0;
+  if (reinterpret_cast<u64>(address) % BLOCK_BYTES == 0) {
+    codes = load<u64>(address);
+  } else {
+#pragma unroll
+    for (int i = 0; i < BLOCK_BYTES; i++) codes |= u64{address[i]} << 8 * i;
+  }
+  words[0] = codes, words[1] = codes >> 32;
+}
