@@ -5,7 +5,11 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, TILE_BLOCKS, TILE_BYTES, TILE_ROWS, Shape, ceil_div
+from .._core.blocked import (
+    SCALE_ROW_STEP,
+    tiles_shape,
+)
+from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, Shape
 from .folder import parse_json
 from .names import Parts
 from .shard import FLOAT_DTYPES, StoredTensor
@@ -146,8 +150,8 @@ def _find_arrangement(
 
     if blocked:
         # A stack is blocked as one tall matrix, and a tile is stored as 32 rows of 16 bytes.
-        down, across = ceil_div(math.prod(shape[:-1]), TILE_ROWS), math.ceil(blocks / TILE_BLOCKS)
-        if blocks.is_integer() and scales.size == down * across * TILE_BYTES and scales.shape[-1] == 16 * across:
+        tiles = tiles_shape(math.prod(shape[:-1]), shape[-1])
+        if blocks.is_integer() and scales.size == math.prod(tiles) and scales.shape[-1] == SCALE_ROW_STEP * tiles[1]:
             return shape, "blocked"
     elif scales.shape == (*experts, rows, blocks):
         return shape, "rows"

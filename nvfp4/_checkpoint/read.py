@@ -4,7 +4,12 @@ import math
 
 import numpy as np
 
-from .._core.formats import BLOCK_COLUMNS, TILE_BLOCKS, TILE_BYTES, TILE_ROWS, NDArray, Shape, ceil_div
+from .._core.blocked import (
+    SCALE_TILE_ROWS,
+    tiles_shape,
+    unblock,
+)
+from .._core.formats import BLOCK_COLUMNS, NDArray, Shape
 from .._ops.tensor import Tensor
 from .producers import StoredLayer
 from .shard import StoredTensor
@@ -17,7 +22,7 @@ def read_weight(layer: StoredLayer) -> Tensor:
     codes, scales, blocked = layer.codes.map(), layer.scales.map(), layer.arrangement == "blocked"
     if layer.arrangement == "transposed":
         codes, scales = _transpose(codes), _transpose(scales)
-    elif blocked and len(layer.shape) == 3 and layer.shape[1] % TILE_ROWS:  # its experts share tiles
+    elif blocked and len(layer.shape) == 3 and layer.shape[1] % SCALE_TILE_ROWS:  # its experts share tiles
         scales, blocked = _unblock(scales, layer.shape), False
     _refuse_nan(layer, scales, blocked)
 
@@ -58,30 +63,28 @@ def _transpose(stack: NDArray) -> NDArray:
     return _frozen(result)
 
 
+def _as_tiles(scales: NDArray, shape: Shape) -> NDArray:
+    """A stack is blocked as one tall matrix."""
+    return scales.reshape(tiles_shape(math.prod(shape[:-1]), shape[-1]))
+
+
 def _unblock(scales: NDArray, shape: Shape) -> NDArray:
-    blocks = shape[-1] // BLOCK_COLUMNS
-    across = ceil_div(blocks, TILE_BLOCKS)
-    padded = scales.reshape(-1, across, 32, 4, TILE_BLOCKS).swapaxes(1, 3).reshape(-1, across * TILE_BLOCKS)
-    return _frozen(padded[: math.prod(shape[:-1]), :blocks].reshape(*shape[:-1], blocks))
+    rows, blocks = math.prod(shape[:-1]), shape[-1] // BLOCK_COLUMNS
+    return _frozen(unblock(_as_tiles(scales, shape))[:rows, :blocks].reshape(*shape[:-1], blocks))
 
 
 def _refuse_nan(layer: StoredLayer, scales: NDArray, blocked: bool) -> None:
     row_count, block_count = math.prod(layer.shape[:-1]), layer.shape[-1] // BLOCK_COLUMNS
-    flat = scales.reshape(-1)
-    for start in range(0, flat.size, _SCAN_BYTES):
-        offsets = start + np.flatnonzero(flat[start : start + _SCAN_BYTES] & 0x7F == 0x7F)
-        rows, blocks = _place_in_tiles(offsets, block_count) if blocked else np.divmod(offsets, block_count)
-        real = np.flatnonzero((rows < row_count) & (blocks < block_count))  # padding may hold anything
-        if real.size:
-            expert, row = divmod(rows[real[0]], layer.shape[-2])
+    bands = _as_tiles(scales, layer.shape) if blocked else scales.reshape(row_count, block_count)
+    band_rows, step = SCALE_TILE_ROWS if blocked else 1, max(1, _SCAN_BYTES // bands[0].size)
+    for start in range(0, len(bands), step):
+        is_nan, first_row = bands[start : start + step] & 0x7F == 0x7F, start * band_rows
+        if blocked and is_nan.any():
+            is_nan = unblock(is_nan)[: row_count - first_row, :block_count]  # padding may hold anything
+        if is_nan.any():
+            row, block = np.argwhere(is_nan)[0]
+            expert, row = divmod(first_row + row, layer.shape[-2])
             where = f"expert {expert}, row {row}" if len(layer.shape) == 3 else f"row {row}"
             raise ValueError(
-                f"layer {layer.name} has a NaN scale at {where}, block {blocks[real[0]]} (in {layer.scales.shard.path})"
+                f"layer {layer.name} has a NaN scale at {where}, block {block} (in {layer.scales.shard.path})"
             )
-
-
-def _place_in_tiles(offsets: NDArray, block_count: int) -> tuple[NDArray, NDArray]:
-    """The row and block that each byte of a blocked buffer is the scale of."""
-    tiles, within = np.divmod(offsets, TILE_BYTES)
-    down, across = np.divmod(tiles, ceil_div(block_count, TILE_BLOCKS))
-    return down * TILE_ROWS + within // 16 + within % 16 // 4 * 32, across * TILE_BLOCKS + within % 4

@@ -2,7 +2,11 @@
 
 import re
 
-from .._core.formats import BLOCK_BYTES, TILE_BLOCKS, TILE_ROWS
+from .._core.blocked import (
+    SCALE_TILE_BLOCKS,
+    SCALE_TILE_ROWS,
+)
+from .._core.formats import BLOCK_BYTES
 from .folder import Contents, read_json
 from .names import Parts
 from .producers import COMPRESSED_TENSORS, MODELOPT, StoredLayer
@@ -32,7 +36,7 @@ def _has_padded_tiles(parts: Parts) -> bool:
     if not (codes and scales and (codes.dtype, scales.dtype) == ("U8", "F8_E4M3") and len(scales.shape) == 2):
         return False
     rows, blocks = scales.shape
-    return rows % TILE_ROWS == 0 and blocks % TILE_BLOCKS == 0 and scales.size * BLOCK_BYTES > codes.size
+    return rows % SCALE_TILE_ROWS == 0 and blocks % SCALE_TILE_BLOCKS == 0 and scales.size * BLOCK_BYTES > codes.size
 
 
 def _find_transformed(contents: Contents, names: list[str]) -> dict[str, str]:

@@ -12,12 +12,6 @@ Shape = tuple[int, ...]
 BLOCK_COLUMNS = 16  # columns that share a scale
 BLOCK_BYTES = 8  # their codes
 
-# The blocked layout keeps scales in tiles of 128 rows by 4 blocks. Within a tile, the scale of
-# row r and block c is byte 16 (r mod 32) + 4 (r div 32) + c.
-TILE_ROWS = 128
-TILE_BLOCKS = 4
-TILE_BYTES = 512
-
 LARGEST_CODE, LARGEST_SCALE, SMALLEST_SCALE = np.float32(6), np.float32(448), np.float32(2**-9)
 SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal  # so that zeros do not divide by zero
 

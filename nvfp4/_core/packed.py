@@ -5,14 +5,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from .blocked import (
+    SCALE_TILE_BYTES,
+    SCALE_TILE_COLUMNS,
+    SCALE_TILE_ROWS,
+    tiles_shape,
+)
 from .formats import (
     BLOCK_BYTES,
     BLOCK_COLUMNS,
     E4M3,
     FLOAT32,
-    TILE_BLOCKS,
-    TILE_BYTES,
-    TILE_ROWS,
     UINT8,
     Shape,
     ceil_div,
@@ -82,7 +85,7 @@ class Packed:
         return Packed(codes, scales, scale, self.blocked)
 
     def _select_tiles(self, leading: list[int | range | None], columns: range) -> View:
-        column_tiles = _cut("columns with blocked scales", columns, self.shape[-1], TILE_BLOCKS * BLOCK_COLUMNS)
+        column_tiles = _cut("columns with blocked scales", columns, self.shape[-1], SCALE_TILE_COLUMNS)
         if len(self.shape) == 1:  # one row, to which only new axes can be added
             return self.scales.select([*leading[:-1], range(1), column_tiles])
         *matrices, rows = leading
@@ -90,7 +93,7 @@ class Packed:
             raise ValueError(
                 "with blocked scales, a view keeps its rows next to its columns and cuts them with a slice"
             )
-        row_tiles = _cut("rows with blocked scales", rows, self.shape[-2], TILE_ROWS)
+        row_tiles = _cut("rows with blocked scales", rows, self.shape[-2], SCALE_TILE_ROWS)
         return self.scales.select([*matrices, row_tiles, column_tiles])
 
 
@@ -155,7 +158,7 @@ def wrap(codes: View, scales: View, global_scale: View | float, scale_layout: st
 
 def _as_tiles(scales: View, shape: Shape) -> View:
     matrices, rows = shape[:-2], shape[-2] if len(shape) > 1 else 1
-    tiles = ceil_div(rows, TILE_ROWS), ceil_div(shape[-1], TILE_BLOCKS * BLOCK_COLUMNS), TILE_BYTES
+    tiles = tiles_shape(rows, shape[-1])
     wanted = (*matrices, *tiles)
     if scales.nbytes != math.prod(wanted):
         raise ValueError(
@@ -167,7 +170,7 @@ def _as_tiles(scales: View, shape: Shape) -> View:
     if scales.shape[: len(matrices)] == matrices and scales.layout.is_contiguous(from_axis=len(matrices)):
         return scales.restride(wanted, (*scales.strides[: len(matrices)], *contiguous_strides(tiles, 1)), dtype=UINT8)
     # This is how a view of some columns exports them.
-    if scales.shape == wanted and scales.strides[-2:] == (TILE_BYTES, 1) and scales.strides[-3] > 0:
+    if scales.shape == wanted and scales.strides[-2:] == (SCALE_TILE_BYTES, 1) and scales.strides[-3] > 0:
         return scales.restride(wanted, scales.strides, dtype=UINT8)
     raise ValueError(
         f"each matrix's blocked scales must be contiguous, got shape {scales.shape}, strides {scales.strides}"

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from .._core.blocked import (
+    SCALE_TILE_BLOCKS,
+    in_row_order,
+)
 from .._core.formats import (
     BLOCK_COLUMNS,
     E4M3,
-    TILE_BLOCKS,
-    TILE_ROWS,
     NDArray,
     Shape,
     ceil_div,
@@ -52,7 +54,8 @@ class Reader:
     def __init__(self, packed: Packed) -> None:
         packed = packed[None]
         self.shape, self._blocked = packed.shape, packed.blocked
-        self._codes, self._scales = packed.codes.as_numpy(), packed.scales.as_numpy()
+        self._codes = packed.codes.as_numpy()
+        self._scales = (in_row_order(packed.scales) if packed.blocked else packed.scales).as_numpy()
         scale = packed.global_scale
         self.global_scale = np.broadcast_to(
             scale.as_numpy() if isinstance(scale, View) else np.float32(scale), self.shape[:-1]
@@ -68,9 +71,8 @@ class Reader:
         first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
         if self._blocked:
             *matrix, row = rows
-            tiles = self._scales.reshape(*self._scales.shape[:-1], 32, 4, TILE_BLOCKS)
-            across = slice(first // TILE_BLOCKS, ceil_div(end, TILE_BLOCKS))
-            padded = tiles[(*matrix, row // TILE_ROWS, across, row % 32, row % TILE_ROWS // 32)]
+            across = slice(first // SCALE_TILE_BLOCKS, ceil_div(end, SCALE_TILE_BLOCKS))
+            padded = self._scales[(*matrix, *np.unravel_index(row, self._scales.shape[-5:-2]), across)]
             scales = padded.reshape(len(row), -1)[:, : end - first]
         else:
             scales = self._scales[(*rows, slice(first, end))]

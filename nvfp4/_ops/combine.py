@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .._core.formats import BLOCK_COLUMNS, TILE_BLOCKS, TILE_ROWS, UINT8, NDArray, Shape
+from .._core.blocked import (
+    in_row_order,
+    padded_shape,
+)
+from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray, Shape
 from .._core.packed import Packed, check_shape
-from .._core.view import View
+from .._core.view import View, contiguous_strides
 from .._runtime.transfer import allocate, copy_into, copy_to
 from .tensor import Tensor
 
@@ -73,13 +77,6 @@ def _without_repeats(values: NDArray) -> NDArray:
 def _row_major_scales(part: Packed) -> View:
     if not part.blocked:
         return part.scales
-    *matrices, row_tiles, column_tiles, _ = part.scales.shape
-    *matrix_strides, row_tile_stride, column_tile_stride, _ = part.scales.strides
-    in_row_order = part.scales.restride(
-        (*matrices, row_tiles, 4, 32, column_tiles, TILE_BLOCKS),
-        (*matrix_strides, row_tile_stride, 4, 16, column_tile_stride, 1),
-    )
-    padded = copy_to(in_row_order, part.device)
-    blocks = column_tiles * TILE_BLOCKS
-    rows = padded.restride((*matrices, row_tiles * TILE_ROWS, blocks), (*padded.strides[: len(matrices)], blocks, 1))
+    shape = padded_shape(part.scales.shape)
+    rows = copy_to(in_row_order(part.scales), part.device).restride(shape, contiguous_strides(shape, 1))
     return rows[..., slice(part.shape[-2]) if len(part.shape) > 1 else 0, : part.shape[-1] // BLOCK_COLUMNS]

@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._core.blocked import (
+    SCALE_ROW_STEP,
+    SCALE_TILE_BYTES,
+)
 from .._core.checks import check_out
-from .._core.formats import FLOATS, INT32, INT64, TILE_BYTES, DType, Shape, require_dtype
+from .._core.formats import FLOATS, INT32, INT64, DType, Shape, require_dtype
 from .._core.packed import PackedLayout
 from .._core.view import WIDEST_LOAD, Layout, broadcast_strides, device_name
 from .axes import collapse
@@ -158,7 +162,7 @@ def _split(layout: Layout, trailing: int) -> _Part:
 
 
 def _split_weights(w: PackedLayout) -> list[_Part]:
-    scales = _split(w.scales, 3)._replace(step=16) if w.blocked else _split(w.scales, 2)
+    scales = _split(w.scales, 3)._replace(step=SCALE_ROW_STEP) if w.blocked else _split(w.scales, 2)
     return [_split(w.codes, 2), scales, *([_split(w.global_scale, 1)] if w.global_scale else [])]
 
 
@@ -210,7 +214,7 @@ def describe(operands: Operands, out: Layout) -> Problem:
 
     def matrix(layout: PackedLayout, parts: list[_Part], by_expert: bool = False) -> Matrix:
         codes, scales, *global_scale = (strided(part, by_expert) for part in parts)
-        tile_step = (layout.scales.strides[-3] or TILE_BYTES) if layout.blocked else 0
+        tile_step = (layout.scales.strides[-3] or SCALE_TILE_BYTES) if layout.blocked else 0
         return Matrix(codes, scales, tile_step, global_scale[0] if global_scale else None)
 
     return Problem(

@@ -4,8 +4,11 @@ import math
 from collections.abc import Callable
 
 from .. import _driver
+from .._core.blocked import (
+    SCALE_TILE_BYTES,
+)
 from .._core.chips import MAX_GRID_SIDE
-from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, TILE_BYTES, ceil_div
+from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, ceil_div
 from .._core.packed import Packed
 from .._core.view import View
 from .._plan.axes import collapse
@@ -59,7 +62,7 @@ def _prepare(symbol: str, dense: View, packed: Packed) -> _driver.Launch:
         dense_type=params.TYPE_NUMBERS[dense.dtype.name],
         dense_column_step=dense.strides[-1],
         dense=dense_field,
-        packed=(codes, scales, (scales.step or TILE_BYTES) if packed.blocked else 0),
+        packed=(codes, scales, (scales.step or SCALE_TILE_BYTES) if packed.blocked else 0),
         scale=params.GlobalScale(*scale_field) if isinstance(scale, View) else params.GlobalScale(number=scale),
     )
 

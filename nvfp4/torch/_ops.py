@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from .._core.formats import TILE_ROWS
+from .._core.blocked import (
+    SCALE_TILE_ROWS,
+)
 from .._ops.gemv import gemv
 from .._ops.tensor import Tensor
 
@@ -61,7 +63,9 @@ def _empty_result(x: torch.Tensor, bias: torch.Tensor | None, codes: torch.Tenso
 
 def _multiply_by_tiles(weight: Tensor, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     rows, columns = weight.shape
-    step = TILE_ROWS * max(1, TILE_VALUES // (TILE_ROWS * columns))  # blocked scales are cut at TILE_ROWS
+    step = SCALE_TILE_ROWS * max(
+        1, TILE_VALUES // (SCALE_TILE_ROWS * columns)
+    )  # blocked scales are cut at SCALE_TILE_ROWS
     scratch = x.new_empty((min(step, rows), columns))
     for start in range(0, rows, step):
         part = slice(start, start + step)
