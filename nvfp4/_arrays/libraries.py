@@ -1,6 +1,5 @@
 """What differs between array libraries. None is imported here: a caller's is found in sys.modules."""
 
-import functools
 import sys
 from collections.abc import Hashable
 from contextlib import nullcontext
@@ -12,6 +11,7 @@ import numpy as np
 from .._core.formats import UINT8, DType, Shape, require_dtype
 from .._core.view import View
 from .._driver import LEGACY_STREAM
+from .._runtime.caches import memoize
 from .._runtime.transfer import allocate, copy_to, parse_device
 from . import dlpack
 from .device_array import DeviceArray
@@ -91,7 +91,7 @@ class _Torch(Library):
         return View(array.data_ptr(), tuple(array.shape), strides, dtype, device, array.requires_grad, array)
 
     @staticmethod
-    @functools.lru_cache(maxsize=1024)
+    @memoize(1024)
     def _describe(torch_dtype: Any, strides: Shape) -> tuple[DType, Shape]:
         name = str(torch_dtype).removeprefix("torch.")
         dtype = UINT8 if name == "float4_e2m1fn_x2" else np.dtype(name)
@@ -123,7 +123,7 @@ class _Torch(Library):
         return cuda.default_stream(device) if handle == LEGACY_STREAM else cuda.ExternalStream(handle, device)
 
     @staticmethod
-    @functools.cache
+    @memoize(64)
     def _dtype(dtype: DType) -> Any:
         return getattr(sys.modules["torch"], dtype.name)
 

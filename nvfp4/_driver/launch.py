@@ -16,12 +16,12 @@ _TENSOR_MAP_BYTES = 128
 
 @functools.cache
 def _load_library(cubin: Path) -> Any:
+    """It stays loaded, since a captured graph may hold its kernels."""
     if not cubin.is_file():
         raise CudaError(f"the cubin {cubin} is missing; in a checkout, run `make build`")
     return call(driver.cuLibraryLoadFromFile, bytes(cubin), [], [], 0, [], [], 0)
 
 
-@functools.cache
 def load_kernel(device: Device, cubin: Path, symbol: str, shared_bytes: int = 0, shared_percent: int = -1) -> Any:
     """A kernel that may use `shared_bytes`, and asks for `shared_percent` of an SM's most; the rest is L1."""
     attribute = driver.CUfunction_attribute
@@ -40,11 +40,10 @@ def load_kernel(device: Device, cubin: Path, symbol: str, shared_bytes: int = 0,
     return function
 
 
-@functools.lru_cache(maxsize=16384)
 def encode_tensor_map(
     device: Device, pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
 ) -> bytes:
-    """A map of bytes with the 128-byte swizzle and zero fill. It depends on addresses alone, so never goes stale."""
+    """A map of bytes with the 128-byte swizzle and zero fill."""
     with device.current():
         encoded = call(
             driver.cuTensorMapEncodeTiled,

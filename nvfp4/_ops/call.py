@@ -11,9 +11,12 @@ from .._core.packed import Packed
 from .._core.view import View
 from .._plan import KERNELS
 from .._plan.problem import Operands, describe, result_shape
+from .._runtime.caches import memoize
 from .._runtime.gemv import prepare
 from .._runtime.transfer import allocate, copy_into, copy_packed, copy_to
 from .repeats import Repeat
+
+_describe, _result_shape = memoize(1024)(describe), memoize(1024)(result_shape)
 
 
 class Call:
@@ -36,14 +39,14 @@ class Call:
         )
 
     def empty_result(self, library: Library, dtype: DType | None, stream: Any) -> View:
-        shape, device = result_shape(self.layouts), self.x.device
+        shape, device = _result_shape(self.layouts), self.x.device
         if dtype is None:
             dtype = FLOAT16 if isinstance(self.x, Packed) else self.x.dtype
         return library.empty(shape, dtype, device, 0 if device is None else choose_stream(stream, self.sources, device))
 
     def run(self, out: View, stream: Any, kernel: str | None) -> Repeat | None:
         """Returns how to run it again on the same addresses, if a launch is all that it takes."""
-        problem = describe(self.layouts, out.layout)
+        problem = _describe(self.layouts, out.layout)
         device = problem.device
         if kernel is not None and kernel not in KERNELS:
             raise ValueError(f"kernel must be one of {KERNELS}, got {kernel!r}")

@@ -5,14 +5,12 @@ more than launching it, so a call whose operands have the same fingerprints goes
 Only addresses and layouts are kept, so no array is kept alive.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from .._arrays.libraries import UNKNOWN, Library
 from .._arrays.ordering import stream_handle
-
-_CAPACITY = 4096
+from .._runtime.caches import Bounded
 
 
 class Repeat(NamedTuple):
@@ -23,15 +21,12 @@ class Repeat(NamedTuple):
     device: int
 
 
-_seen: OrderedDict[Hashable, Repeat] = OrderedDict()
+_seen: Bounded[Repeat] = Bounded(4096)
 
 
 def remember(key: tuple[Hashable, ...], repeat: Repeat | None) -> None:
-    if repeat is None or UNKNOWN in key:
-        return
-    if len(_seen) >= _CAPACITY:
-        _seen.popitem(last=False)
-    _seen[key] = repeat
+    if repeat is not None and UNKNOWN not in key:
+        _seen.put(key, repeat)
 
 
 def run_again(key: Hashable, stream: Any) -> bool:
@@ -42,6 +37,3 @@ def run_again(key: Hashable, stream: Any) -> bool:
     launch, library, device = repeat
     launch(stream_handle(stream) if library is None else library.current_stream(device) or 0)
     return True
-
-
-forget = _seen.clear

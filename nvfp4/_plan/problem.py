@@ -1,6 +1,5 @@
 """From the layouts of a call's operands to the problem that a kernel sees. Every shape rule is here."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -91,7 +90,6 @@ class Problem:
         return "nvfp4" if isinstance(self.x, Matrix) else self.x.dtype.name
 
 
-@functools.lru_cache(maxsize=1024)
 def result_shape(operands: Operands) -> Shape:
     """Checks everything but `out`."""
     (w, *up), x, bias, ids = operands
@@ -186,7 +184,6 @@ def _blocked_rows(x: PackedLayout | Layout) -> _Part:
     return _Part(x.scales if isinstance(x, PackedLayout) else x, (), (), 0)
 
 
-@functools.lru_cache(maxsize=1024)
 def describe(operands: Operands, out: Layout) -> Problem:
     weights, x, bias, ids = operands
     shape = result_shape(operands)

@@ -1,16 +1,16 @@
 """Finds the cubins for a GPU. Each is loaded when one of its kernels is first needed."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
 from .._core.chips import Chip, target_for
 from .._driver import CudaError, Device, load_kernel
+from .caches import memoize
 
 CUBINS = Path(__file__).resolve().parent.parent / "_cubins"
 
 
-@functools.cache
+@memoize(64)
 def chip_of(device: Device) -> Chip:
     target = target_for(device.capability)
     if target is None:
@@ -22,6 +22,7 @@ def chip_of(device: Device) -> Chip:
     return Chip(target, device.sm_count, device.shared_bytes)
 
 
+@memoize(1024)
 def find_kernel(device: Device, source: str, symbol: str, shared_percent: int = -1) -> Any:
     """A kernel that asks for all of shared memory may use all of it. The others have no dynamic share."""
     chip = chip_of(device)

@@ -13,10 +13,13 @@ from .._plan.choose import Config, choose, key_of
 from .._plan.launch import Plan
 from .._plan.problem import Matrix, Problem, Strided
 from . import params, tuned
+from .caches import memoize
 from .cubins import chip_of, find_kernel
 
+_encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)  # from addresses alone, so it never goes stale
 
-@functools.lru_cache(maxsize=1024)
+
+@memoize(1024)
 def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGemv":
     assert problem.device is not None
     device = _driver.get_device(problem.device)
@@ -76,7 +79,7 @@ class PreparedGemv:
         if ids is not None:
             p.ids.data = ids.pointer
         maps = [
-            _driver.encode_tensor_map(self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box)
+            _encode_tensor_map(self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box)
             for w, tiles in zip(weights, self._plan.tensor_maps, strict=False)
         ]
         return functools.partial(self.launch, (bytes(p), *maps))

@@ -1,7 +1,6 @@
 """The configurations that `nvfp4 tune` found, in a file for each kind of GPU."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -15,7 +14,7 @@ from .._driver import Device
 from .._plan.choose import Config
 from .._plan.direct import DirectConfig
 from .._plan.ring import RingConfig
-from . import cubins
+from . import caches, cubins
 
 
 def cache_path(device: Device) -> Path:
@@ -32,7 +31,7 @@ def _made_for(device: Device) -> dict[str, object]:
     return {**dataclasses.asdict(chip), "build": digest.hexdigest()}
 
 
-@functools.cache
+@caches.memoize(64)
 def winners(device: Device) -> dict[str, Config]:
     path = cache_path(device)
     try:
@@ -57,7 +56,7 @@ def _parse(kernel: str, **fields: Any) -> Config:
 
 def save(device: Device, found: dict[str, Config]) -> Path:
     """Adds to the file. It is replaced in one step, so that a reader never sees half of it."""
-    winners.cache_clear()
+    caches.reset()
     merged = {
         key: {"kernel": config.kernel, **dataclasses.asdict(config)}
         for key, config in (winners(device) | found).items()
@@ -68,5 +67,5 @@ def save(device: Device, found: dict[str, Config]) -> Path:
         draft = Path(folder, path.name)
         draft.write_text(json.dumps({"made_for": _made_for(device), "winners": merged}, indent=1))
         draft.replace(path)
-    winners.cache_clear()
+    caches.reset()
     return path

@@ -5,11 +5,9 @@ import sys
 from tqdm import tqdm
 
 from .. import _driver
-from .._ops import repeats
 from .._plan.choose import Config, candidates, choose, key_of
 from .._runtime import tuned
 from .._runtime.cubins import chip_of
-from .._runtime.gemv import prepare
 from .timing import Timer
 from .workload import Resident, Workload, WrongResult
 
@@ -23,8 +21,6 @@ def run(workloads: list[Workload]) -> None:
         for overlap in (False, True) if chip_of(timer.device).has_tma else (False,):
             key = key_of(resident.problem, overlap)
             path = tuned.save(timer.device, {key: _fastest(resident, timer, overlap, key)})
-    prepare.cache_clear()
-    repeats.forget()
     print(f"saved in {path}")
 
 

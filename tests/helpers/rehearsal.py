@@ -16,8 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cubin_build import toolchain
-from nvfp4._ops import repeats
-from nvfp4._runtime import cubins, gemv, tuned
+from nvfp4._runtime import caches, cubins
 
 # Compute capability, SMs, and shared memory in each: a B200, an RTX 5090 and an A100.
 CHIPS = {
@@ -137,14 +136,8 @@ def build(target, edit=("", ""), names=None):
 
 
 def pose_as(monkeypatch, gpu, target, folder):
-    """Makes the package take `gpu` for another chip, until `monkeypatch` is undone and `forget` is called."""
+    """Makes the package take `gpu` for another chip, until `monkeypatch` is undone and the caches are reset."""
     for name, value in zip(("capability", "sm_count", "shared_bytes"), CHIPS[target], strict=True):
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setattr(cubins, "CUBINS", folder)
-    forget()
-
-
-def forget():
-    for cached in cubins.chip_of, gemv.prepare, tuned.winners:
-        cached.cache_clear()
-    repeats.forget()
+    caches.reset()

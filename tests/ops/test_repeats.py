@@ -7,6 +7,7 @@ import nvfp4
 from nvfp4 import _driver
 from nvfp4._ops import repeats
 from nvfp4._ops.call import Call
+from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
 
 from tests.helpers.products import assert_meets, ones
@@ -50,8 +51,8 @@ def test_a_torch_tensor_that_changes_in_place_is_checked_again():
 
 
 def test_the_memory_of_calls_is_bounded(monkeypatch):
-    repeats.forget()
-    monkeypatch.setattr(repeats, "_CAPACITY", 8)
+    caches.reset()
+    monkeypatch.setattr(repeats._seen, "capacity", 8)
     w, x = ones((1, 64)).tensor().to("cuda"), nvfp4.to_device(np.ones(64, np.float32))
     out = nvfp4.to_device(np.zeros((50, 1), np.float32))
     for row in range(50):

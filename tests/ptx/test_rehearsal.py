@@ -5,6 +5,7 @@ import pytest
 
 import nvfp4
 from cubin_build import toolchain
+from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample
 
 from tests.helpers import rehearsal
@@ -49,4 +50,4 @@ def test_a_swapped_operand_in_a_blackwell_wrapper_is_caught(gpu, rng, swap):
                 with pytest.raises(AssertionError):
                     multiply_and_quantize(rng)
     finally:
-        rehearsal.forget()
+        caches.reset()

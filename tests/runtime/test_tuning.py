@@ -8,14 +8,13 @@ import nvfp4
 from nvfp4._plan.choose import candidates
 from nvfp4._plan.direct import DirectConfig
 from nvfp4._plan.ring import RingConfig
-from nvfp4._runtime import gemv, tuned
+from nvfp4._runtime import caches, gemv, tuned
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.cli import main
 from nvfp4._tools.reference import Sample, expect_gemv
 from nvfp4._tools.timing import Timer
 from nvfp4._tools.workload import Resident, Workload
 
-from tests.helpers import rehearsal
 from tests.helpers.products import assert_meets
 
 WINNERS = {"one": DirectConfig(2, 64, 2), "other": RingConfig("tma", 4, 2, 3, 4)}
@@ -34,9 +33,9 @@ class Described:
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("NVFP4_CACHE_DIR", str(tmp_path / "cache"))
-    rehearsal.forget()
+    caches.reset()
     yield tmp_path / "cache"
-    rehearsal.forget()
+    caches.reset()
 
 
 def test_winners_are_added_to_one_file_for_each_kind_of_gpu(folder):
@@ -99,7 +98,7 @@ def test_later_calls_use_what_tune_found_unless_it_cannot_serve_them(gpu, rng, l
     stored = json.loads(path.read_text())
     odd = {"kernel": "cp_async", "k_warps": 1, "m_warps": 2, "bands": 1, "stages": 5}
     path.write_text(json.dumps({**stored, "winners": dict.fromkeys(stored["winners"], odd)}))
-    tuned.winners.cache_clear()
+    caches.reset()
 
     w, x = Sample.random(rng, (96, 512)), rng.standard_normal(513).astype(np.float16)
     for part, kernel in (np.s_[:512], "cp_async"), (np.s_[1:], "direct"):  # the second is not aligned

@@ -1,0 +1,42 @@
+"""Every cache of plans, launches and calls is made here, so that one call empties them all."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Value = TypeVar("Value")
+
+_clearers: list[Callable[[], None]] = []
+
+
+def memoize(capacity: int) -> Callable[[Function], Function]:
+    """Keeps a function's most recently used results."""
+
+    def decorate(function: Function) -> Function:
+        cached = functools.lru_cache(capacity)(function)
+        _clearers.append(cached.cache_clear)
+        return cast(Function, cached)
+
+    return decorate
+
+
+class Bounded(OrderedDict[Hashable, Value]):
+    """A dict that forgets its oldest entry when `put` finds it full."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = capacity
+        _clearers.append(self.clear)
+
+    def put(self, key: Hashable, value: Value) -> None:
+        if len(self) >= self.capacity:
+            self.popitem(last=False)
+        self[key] = value
+
+
+def reset() -> None:
+    """For when the tuning, the cubins or what is known of a GPU has changed."""
+    for clear in _clearers:
+        clear()
