@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from .._core.chips import Chip, warps_per_sm
 from .._core.formats import BLOCK_COLUMNS, ceil_div
-from . import direct, ring
-from .direct import DirectConfig
+from .kernels import direct, ring
+from .kernels.direct import DirectConfig
+from .kernels.ring import RingConfig
 from .problem import Problem
-from .ring import RingConfig
 from .table import MEASURED
 
 Config = DirectConfig | RingConfig

@@ -3,8 +3,8 @@
 The first for a key is the default, and any others are for when their kernel is forced.
 """
 
-from .direct import DirectConfig as Direct
-from .ring import RingConfig as Ring
+from .kernels.direct import DirectConfig as Direct
+from .kernels.ring import RingConfig as Ring
 
 _H100: dict[str, list[Direct | Ring]] = {
     # GPU MODE's shapes

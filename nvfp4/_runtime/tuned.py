@@ -12,8 +12,8 @@ from typing import Any
 
 from .._driver import Device
 from .._plan.choose import Config
-from .._plan.direct import DirectConfig
-from .._plan.ring import RingConfig
+from .._plan.kernels.direct import DirectConfig
+from .._plan.kernels.ring import RingConfig
 from . import caches, cubins
 
 

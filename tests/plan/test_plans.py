@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4._plan import direct, kernels_for, ring
+from nvfp4._plan import kernels_for
 from nvfp4._plan.choose import candidates, choose, key_of
+from nvfp4._plan.kernels import direct, ring
 from nvfp4._plan.table import MEASURED
 
 from tests.helpers.problems import CHIPS, KB, problem

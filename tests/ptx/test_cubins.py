@@ -12,7 +12,7 @@ import pytest
 
 from cubin_build import toolchain
 from nvfp4._core.chips import Chip, target_for
-from nvfp4._plan import direct, ring
+from nvfp4._plan.kernels import direct, ring
 from nvfp4._runtime import params
 from nvfp4._runtime.cubins import CUBINS
 

@@ -6,8 +6,8 @@ import pytest
 
 import nvfp4
 from nvfp4._plan.choose import candidates
-from nvfp4._plan.direct import DirectConfig
-from nvfp4._plan.ring import RingConfig
+from nvfp4._plan.kernels.direct import DirectConfig
+from nvfp4._plan.kernels.ring import RingConfig
 from nvfp4._runtime import caches, gemv, tuned
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.cli import main

@@ -111,7 +111,7 @@ DEVICE void direct(const Gemv& p) {
 
 }  // namespace
 
-// Named by the bits in one load of codes and the type of x. nvfp4/_plan/direct.py has the same table.
+// Named by the bits in one load of codes and the type of x. nvfp4/_plan/kernels/direct.py has the same table.
 #define KERNEL(name, bits, Element, rows, registers, gated, plain)                         \
   extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) { \
     direct<bits / 64, rows, Element, gated, plain>(specialize<gated, plain>(p));           \

@@ -23,7 +23,7 @@ constexpr int TILE_ROW_BYTES = TILE_COLUMNS / 2, TILE_ROW_SCALES = TILE_COLUMNS 
 constexpr int TILE_BYTES = TILE_ROWS * TILE_ROW_BYTES;
 constexpr int PRODUCER_WARPS = 2, MAX_K_WARPS = 8;
 
-// Shared memory, in order; nvfp4/_plan/ring.py adds up the same sizes.
+// Shared memory, in order; nvfp4/_plan/kernels/ring.py adds up the same sizes.
 //   codes     [stage][warp][row][128 bytes], each row's 16-byte pieces XORed with row % 8
 //   scales    [stage][row][k_warp][16 bytes], rows padded to an odd number of pieces
 //   barriers  [stage][full, empty]

@@ -43,7 +43,7 @@ DEVICE void run_ring(const Gemv& p, ProduceCodes produce_codes) {
   cp_async_wait_all();
 }
 
-// Named by the vectors in a pass and the type of x. nvfp4/_plan/ring.py has the same registers.
+// Named by the vectors in a pass and the type of x. nvfp4/_plan/kernels/ring.py has the same registers.
 #define RING_KERNELS(KERNEL, name)                \
   KERNEL(name##_8_nvfp4, 1, Nvfp4, 96)            \
   KERNEL(name##_8_float16, 1, half, 96)           \

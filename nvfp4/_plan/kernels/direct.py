@@ -5,10 +5,10 @@ import itertools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from .._core.chips import Chip, warps_per_sm
-from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, ceil_div
-from .launch import Plan
-from .problem import Matrix, Problem
+from ..._core.chips import Chip, warps_per_sm
+from ..._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, ceil_div
+from ..launch import Plan
+from ..problem import Matrix, Problem
 
 # The same for every launch: an SM must drain before it changes this, which would stop launches from overlapping.
 _SHARED_PERCENT = 14

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from .._core.chips import Chip, warps_per_sm
-from .._core.formats import ceil_div
-from .launch import Plan, TensorMap
-from .problem import Matrix, Problem
+from ..._core.chips import Chip, warps_per_sm
+from ..._core.formats import ceil_div
+from ..launch import Plan, TensorMap
+from ..problem import Matrix, Problem
 
 TILE_ROWS, TILE_COLUMNS = 16, 256
 PRODUCER_WARPS = 2
