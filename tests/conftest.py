@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._plan import kernels_for
+from nvfp4._plan.kernels import KERNELS, kernels_for
 from nvfp4._runtime.cubins import chip_of
 
 from tests.helpers import rehearsal
@@ -56,7 +56,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=GPU) for name in ("default", "direct", "tma", "cp_async"))])
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=GPU) for name in ("default", *KERNELS))])
 def backend(request):
     """The CPU path, the GPU's own choice, and each kernel by force."""
     return Backend.named(request.param)

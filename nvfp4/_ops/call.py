@@ -9,7 +9,7 @@ from .._core.checks import refuse_overlap
 from .._core.formats import FLOAT16, DType
 from .._core.packed import Packed
 from .._core.view import View
-from .._plan import KERNELS
+from .._plan.kernels import KERNELS
 from .._plan.problem import Operands, describe, result_shape
 from .._runtime.caches import memoize
 from .._runtime.gemv import prepare
@@ -49,7 +49,7 @@ class Call:
         problem = _describe(self.layouts, out.layout)
         device = problem.device
         if kernel is not None and kernel not in KERNELS:
-            raise ValueError(f"kernel must be one of {KERNELS}, got {kernel!r}")
+            raise ValueError(f"kernel must be one of {tuple(KERNELS)}, got {kernel!r}")
         if device is None and (stream is not None or kernel is not None):
             raise ValueError(f"stream and kernel are for weights on a GPU, got {stream=} and {kernel=} on the cpu")
         refuse_overlap(out, self._inputs())

@@ -1,6 +1,6 @@
 """The result of planning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._core.formats import Shape
 
@@ -16,11 +16,19 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Plan:
-    kernel: str
+    """Of a launch of any kernel."""
+
+    cubin: str
     symbol: str
-    grid: tuple[int, int, int]  # in all; more than one launch may be needed to cover it
+    grid: tuple[int, int, int]
     threads: tuple[int, int]
-    shared_bytes: int
-    shared_percent: int  # of an SM's most; the rest is L1
-    fields: dict[str, int]  # of the kernel's parameters
+    shared_bytes: int = 0
+    shared_percent: int = -1  # of an SM's most, the rest being L1; by default the driver chooses
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemvPlan(Plan):
+    """Its grid may take more than one launch to cover."""
+
+    fields: dict[str, int] = field(hash=False)  # of the kernel's parameters
     tensor_maps: tuple[TensorMap, ...] = ()

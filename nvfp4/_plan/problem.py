@@ -81,6 +81,11 @@ class Problem:
         return len(self.weights) == 2
 
     @property
+    def sharing_vectors(self) -> int:
+        """How many could share a pass over the weights."""
+        return self.inner if self.shared else 1
+
+    @property
     def blocked(self) -> bool:
         """Whether any scales are."""
         return any(isinstance(operand, Matrix) and operand.tile_step for operand in (*self.weights, self.x))

@@ -1,14 +1,14 @@
-"""Configurations measured to beat the rules of choose.py, for common shapes. `nvfp4 tune` prints such entries.
+"""Configurations measured to beat the rules, for common shapes. `nvfp4 tune` prints such entries.
 
 The first for a key is the default, and any others are for when their kernel is forced.
 """
 
-from .kernels.direct import DirectConfig as Direct
-from .kernels.ring import RingConfig as Ring
+from .kernels import Config, Direct
+from .kernels.ring import CpAsync, Tma
 
-_H100: dict[str, list[Direct | Ring]] = {
+_H100: dict[str, list[Config]] = {
     # GPU MODE's shapes
-    "7168x16384 vectors=1/1 nvfp4": [Direct(2, 128, 1), Ring("cp_async", 8, 1, 2, 3)],
+    "7168x16384 vectors=1/1 nvfp4": [Direct(2, 128, 1), CpAsync(8, 1, 2, 3)],
     "4096x7168 vectors=8/1 nvfp4": [Direct(2, 128, 1)],
     "4096x7168 vectors=8/1 nvfp4 overlap": [Direct(2, 128, 1)],
     "7168x2048 vectors=4/1 nvfp4": [Direct(2, 64, 2)],
@@ -16,16 +16,16 @@ _H100: dict[str, list[Direct | Ring]] = {
     # The same bytes as single matrices
     "32768x7168 vectors=1/1 bfloat16": [Direct(2, 128, 1, "lean")],
     "32768x7168 vectors=1/1 bfloat16 overlap": [Direct(2, 128, 1, "lean")],
-    "32768x7168 vectors=16/16 bfloat16": [Ring("tma", 4, 1, 8, 4)],
-    "32768x7168 vectors=16/16 bfloat16 overlap": [Ring("tma", 4, 1, 8, 4)],
+    "32768x7168 vectors=16/16 bfloat16": [Tma(4, 1, 8, 4)],
+    "32768x7168 vectors=16/16 bfloat16 overlap": [Tma(4, 1, 8, 4)],
     "28672x2048 vectors=1/1 bfloat16": [Direct(2, 64, 2, "lean")],
     "28672x2048 vectors=1/1 bfloat16 overlap": [Direct(2, 32, 4)],
-    "28672x2048 vectors=8/8 bfloat16 overlap": [Ring("tma", 4, 1, 7, 6)],
-    "28672x2048 vectors=16/16 bfloat16 overlap": [Ring("tma", 4, 1, 7, 4)],
+    "28672x2048 vectors=8/8 bfloat16 overlap": [Tma(4, 1, 7, 6)],
+    "28672x2048 vectors=16/16 bfloat16 overlap": [Tma(4, 1, 7, 4)],
     # Llama-3.1-8B
     "6144x4096 vectors=1/1 bfloat16 overlap": [Direct(2, 64, 1)],
-    "4096x4096 vectors=8/8 bfloat16 overlap": [Ring("tma", 4, 1, 2, 6)],
-    "4096x4096 vectors=16/16 bfloat16 overlap": [Ring("tma", 4, 1, 2, 4)],
+    "4096x4096 vectors=8/8 bfloat16 overlap": [Tma(4, 1, 2, 6)],
+    "4096x4096 vectors=16/16 bfloat16 overlap": [Tma(4, 1, 2, 4)],
     "14336x4096 vectors=1/1 bfloat16 gated": [Direct(2, 128, 1)],
     "14336x4096 vectors=1/1 bfloat16 gated overlap": [Direct(2, 64, 2)],
     "4096x14336 vectors=1/1 bfloat16 overlap": [Direct(2, 128, 2, "lean")],

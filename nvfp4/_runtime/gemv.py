@@ -9,8 +9,9 @@ from .. import _driver
 from .._core.chips import MAX_GRID_SIDE
 from .._core.packed import Packed
 from .._core.view import View
-from .._plan.choose import Config, choose, key_of
-from .._plan.launch import Plan
+from .._plan.choose import choose, key_of
+from .._plan.kernels import Config
+from .._plan.launch import GemvPlan
 from .._plan.problem import Matrix, Problem, Strided
 from . import params, tuned
 from .caches import memoize
@@ -25,7 +26,7 @@ def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGem
     device = _driver.get_device(problem.device)
     chip = chip_of(device)
     overlap = settled and chip.has_tma
-    config = choose(problem, chip, kernel, overlap, tuned.winners(device).get(key_of(problem, overlap)))
+    config = choose(problem, chip, kernel, overlap, tuned.winners(device).get(key_of(problem, overlap))).config
     return PreparedGemv(problem, config, overlap)
 
 
@@ -43,7 +44,7 @@ class PreparedGemv:
         self._buffers = [memoryview(argument).cast("B") for argument in (p, *self._maps)]
         self._lock = threading.Lock()  # the driver reads those buffers with the GIL released
 
-        kernel = find_kernel(device, plan.kernel, plan.symbol, plan.shared_percent)
+        kernel = find_kernel(device, plan.cubin, plan.symbol, plan.shared_percent)
         row_groups, passes, outer = plan.grid
         self._launches = [
             (
@@ -101,7 +102,7 @@ def _point_at(packed: Packed, matrix: params.Matrix, scale: params.GlobalScale) 
         scale.number = packed.global_scale
 
 
-def _pack(problem: Problem, plan: Plan) -> params.Gemv:
+def _pack(problem: Problem, plan: GemvPlan) -> params.Gemv:
     def strided(operand: Strided | None) -> params.Strided:
         return params.Strided(0, operand.outer, operand.inner, operand.step) if operand else params.Strided()
 

@@ -8,12 +8,9 @@ import re
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
 
 from .._driver import Device
-from .._plan.choose import Config
-from .._plan.kernels.direct import DirectConfig
-from .._plan.kernels.ring import RingConfig
+from .._plan.kernels import KERNELS, Config
 from . import caches, cubins
 
 
@@ -37,7 +34,7 @@ def winners(device: Device) -> dict[str, Config]:
     try:
         stored = json.loads(path.read_bytes())
         if stored["made_for"] == _made_for(device):
-            return {key: _parse(**fields) for key, fields in stored["winners"].items()}
+            return {key: KERNELS[entry["kernel"]].restore(entry) for key, entry in stored["winners"].items()}
         fault = "was made for another chip or another build"
     except (FileNotFoundError, NotADirectoryError):
         return {}
@@ -47,20 +44,10 @@ def winners(device: Device) -> dict[str, Config]:
     return {}
 
 
-def _parse(kernel: str, **fields: Any) -> Config:
-    config = DirectConfig(**fields) if kernel == "direct" else RingConfig(kernel, **fields)
-    if any(type(getattr(config, field.name)) is not field.type for field in dataclasses.fields(config)):
-        raise TypeError(f"a field of {config} has the wrong type")
-    return config
-
-
 def save(device: Device, found: dict[str, Config]) -> Path:
     """Adds to the file. It is replaced in one step, so that a reader never sees half of it."""
     caches.reset()
-    merged = {
-        key: {"kernel": config.kernel, **dataclasses.asdict(config)}
-        for key, config in (winners(device) | found).items()
-    }
+    merged = {key: config.stored() for key, config in (winners(device) | found).items()}
     path = cache_path(device)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -9,13 +9,13 @@ from .._arrays.libraries import NUMPY, OWN
 from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray
 from .._ops.gemv import gated_gemv, gemv
 from .._ops.tensor import Tensor
+from .._plan.kernels import KERNELS
+from .._plan.kernels.interface import Alignments
 from .._runtime.transfer import allocate, copy_into, copy_to, parse_device
 from .reference import RANDOM_RMS, Sample, expect_gated, expect_gemv
 
 X_TYPES = ("nvfp4", "float16", "bfloat16", "float32")
 
-# The least alignment of rows that each kernel takes: of codes, of scales, and of a dense x.
-_ALIGNMENTS = {"tma": (16, 4, 16), "cp_async": (4, 4, 16), "direct": (1, 1, 1), None: (1, 1, 1)}
 _FILLER = 0xFF  # NaN as a scale and as every float
 
 
@@ -55,6 +55,10 @@ class Case:
             seed=int(rng.integers(2**31)),
         )
 
+    @property
+    def least_alignments(self) -> Alignments:
+        return KERNELS[self.kernel or "direct"].least_alignments
+
     def mismatch(self, device: str) -> str | None:
         """Runs the case, and describes what was wrong, if anything."""
         rng = np.random.default_rng(self.seed)
@@ -78,7 +82,7 @@ class Case:
         )
         out = places.array(np.full(expected.values.shape, np.nan, self.out_type))
         tensors = [places.tensor(w) for w in weights]
-        vectors = places.tensor(x) if isinstance(x, Sample) else places.array(x, _ALIGNMENTS[self.kernel][2])
+        vectors = places.tensor(x) if isinstance(x, Sample) else places.array(x, self.least_alignments.x)
         options = {"experts": None if ids is None else places.array(ids), "out": out, "kernel": self.kernel}
         if weights[1:]:
             gated_gemv(tensors[0], tensors[1], vectors, **options)
@@ -101,7 +105,7 @@ class _Placer:
         self._buffers: list[Any] = []
 
     def tensor(self, sample: Sample) -> Tensor:
-        code_alignment, scale_alignment, _ = _ALIGNMENTS[self._case.kernel]
+        code_alignment, scale_alignment, _ = self._case.least_alignments
         layout, scale = self._case.scale_layout, sample.global_scale
         return Tensor(
             self.array(sample.codes, code_alignment),

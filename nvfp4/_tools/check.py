@@ -11,7 +11,7 @@ from tqdm import tqdm
 from .. import _driver
 from .._arrays.libraries import to_device
 from .._ops.quantize import quantize
-from .._plan import kernels_for
+from .._plan.kernels import kernels_for
 from .._runtime.cubins import chip_of
 from .cases import X_TYPES, Case
 

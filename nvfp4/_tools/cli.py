@@ -9,7 +9,7 @@ from dataclasses import replace
 from .._checkpoint import load
 from .._core.packed import check_shape
 from .._driver import CudaError
-from .._plan import KERNELS
+from .._plan.kernels import KERNELS
 from . import bench, check, decode_step, inspect, tune
 from .cases import X_TYPES
 from .workload import Workload, WrongResult
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     timed.add_argument(
         "--model", type=decode_step.model_name, help=f"one decode step of {' or '.join(decode_step.MODELS)}"
     )
-    timed.add_argument("--kernel", choices=KERNELS, help="force a kernel")
+    timed.add_argument("--kernel", choices=list(KERNELS), help="force a kernel")
     timed.add_argument("--json", action="store_true", help="print JSON, not a table")
     commands.add_parser("tune", parents=[shapes], help="find and remember the fastest configurations on this GPU")
     checked = commands.add_parser("check", help="compare every kernel on this GPU with float64")

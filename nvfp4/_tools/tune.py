@@ -5,7 +5,8 @@ import sys
 from tqdm import tqdm
 
 from .. import _driver
-from .._plan.choose import Config, candidates, choose, key_of
+from .._plan.choose import candidates, choose, key_of
+from .._plan.kernels import Config
 from .._runtime import tuned
 from .._runtime.cubins import chip_of
 from .timing import Timer
@@ -26,7 +27,7 @@ def run(workloads: list[Workload]) -> None:
 
 def _fastest(resident: Resident, timer: Timer, overlap: bool, label: str) -> Config:
     problem, chip = resident.problem, chip_of(timer.device)
-    default = choose(problem, chip, None, overlap)
+    default = choose(problem, chip, None, overlap).config
     rough = {}
     for config in tqdm(dict.fromkeys([default, *candidates(problem, chip)]), desc=label, leave=False, disable=None):
         try:

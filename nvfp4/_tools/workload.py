@@ -12,7 +12,7 @@ from .._core.formats import UINT8, NDArray, Shape
 from .._core.packed import Packed
 from .._core.view import View, contiguous_strides
 from .._ops.call import Call
-from .._plan.choose import Config
+from .._plan.kernels import Config
 from .._plan.problem import Problem, describe
 from .._runtime.gemv import PreparedGemv
 from .._runtime.transfer import allocate, copy_into, copy_packed, copy_to

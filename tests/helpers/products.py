@@ -8,6 +8,7 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
+from nvfp4._plan.kernels import KERNELS
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
 
@@ -52,25 +53,30 @@ class Backend:
 
     @staticmethod
     def named(name):
-        if name == "tma" and not chip_of(_driver.get_device(0)).has_tma:
-            pytest.skip("this chip has no TMA")
+        if name in KERNELS and not KERNELS[name].runs_on(chip_of(_driver.get_device(0))):
+            pytest.skip(f"this chip cannot run {name}")
         return Backend("cpu" if name == "cpu" else "cuda", None if name in ("cpu", "default") else name)
 
     def array(self, array):
         return None if array is None else put(array, self.device)
 
     def tensor(self, sample, scale_layout="rows"):
-        scales = self.array(sample.blocked_scales()) if scale_layout == "blocked" else self._rows(sample.scales)
+        least = KERNELS[self.kernel or "direct"].least_alignments
+        scales = (
+            self.array(sample.blocked_scales())
+            if scale_layout == "blocked"
+            else self._rows(sample.scales, least.scales)
+        )
         scale = sample.global_scale
         scale = self.array(scale) if isinstance(scale, np.ndarray) else scale
-        return nvfp4.Tensor(self._rows(sample.codes), scales, scale, scale_layout=scale_layout)
+        return nvfp4.Tensor(self._rows(sample.codes, least.codes), scales, scale, scale_layout=scale_layout)
 
-    def _rows(self, array):
-        """The ring kernels need aligned rows, so theirs are padded, with bytes that are NaN as scales."""
-        if self.kernel not in ("tma", "cp_async"):
+    def _rows(self, array, alignment):
+        """Where a kernel needs aligned rows, they are padded with bytes that are NaN as scales."""
+        if alignment == 1:
             return self.array(array)
         length = array.shape[-1]
-        padding = [(0, 0)] * (array.ndim - 1) + [(0, -length % (16 if self.kernel == "tma" else 4))]
+        padding = [(0, 0)] * (array.ndim - 1) + [(0, -length % alignment)]
         return self.array(np.pad(array, padding, constant_values=0x7F))[..., :length]
 
     def check(self, w, x, *, up=None, bias=None, ids=None, dtype=np.float32, layout="rows", x_layout="rows"):

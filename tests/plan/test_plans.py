@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4._plan import kernels_for
 from nvfp4._plan.choose import candidates, choose, key_of
-from nvfp4._plan.kernels import direct, ring
+from nvfp4._plan.kernels import KERNELS, direct, kernels_for, ring
 from nvfp4._plan.table import MEASURED
 
 from tests.helpers.problems import CHIPS, KB, problem
@@ -87,7 +86,7 @@ def check_ring(plan, problem, chip):
     )
     assert plan.shared_bytes == end
 
-    assert len(plan.tensor_maps) == (2 if plan.kernel == "tma" else 0)
+    assert len(plan.tensor_maps) == (2 if plan.cubin == "tma" else 0)
     for tiles in plan.tensor_maps:  # the rules of cuTensorMapEncodeTiled
         assert problem.weights[0].codes.misalignment % 16 == 0
         assert len(tiles.shape) == len(tiles.box) == len(tiles.strides) + 1 <= 5
@@ -101,8 +100,8 @@ def check_ring(plan, problem, chip):
 
 def check_plan(config, problem, chip):
     plan = config.plan(problem, chip)
-    registers = (check_direct if plan.kernel == "direct" else check_ring)(plan, problem, chip)
-    assert plan.kernel in kernels_for(chip)
+    registers = (check_direct if plan.cubin == "direct" else check_ring)(plan, problem, chip)
+    assert plan.cubin in kernels_for(chip)
     assert (plan.grid[0] - 1) * plan.fields["cta_rows"] < problem.rows, "no thread block may be empty"
     assert_tiles(np.arange(plan.grid[1]) * plan.fields["vectors"], plan.fields["vectors"], problem.inner)
     assert (plan.grid[1] - 1) * plan.fields["vectors"] < problem.inner
@@ -119,8 +118,8 @@ def check_plan(config, problem, chip):
 @given(problems, st.booleans())
 def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, overlap):
     for kernel in None, *kernels_for(chip):
-        if kernel in (None, "direct") or ring.refusal(kernel, problem, chip) is None:
-            config = choose(problem, chip, kernel, overlap)
+        if kernel is None or KERNELS[kernel].refusal(problem, chip) is None:
+            config = choose(problem, chip, kernel, overlap).config
             assert kernel in (None, config.kernel)
             check_plan(config, problem, chip)
 
@@ -146,7 +145,7 @@ def test_so_does_everything_that_tuning_tries(chip, problem):
 )
 def test_the_default_kernel(chip, options, symbol):
     call = problem(4096, 4096, **options)
-    assert choose(call, CHIPS[chip], None, False).plan(call, CHIPS[chip]).symbol.startswith(symbol)
+    assert choose(call, CHIPS[chip], None, False).config.plan(call, CHIPS[chip]).symbol.startswith(symbol)
 
 
 def test_tma_is_refused_by_name_on_ampere():
@@ -161,6 +160,6 @@ def test_every_entry_of_the_table_is_reached():
         _, _, x_type, *features = key.split()
         call = problem(rows, columns, vectors // per_pass, per_pass, x_type, "gated" in features, "experts" in features)
         assert key_of(call, "overlap" in features) == key
-        assert choose(call, chip, None, "overlap" in features) == configs[0]
+        assert choose(call, chip, None, "overlap" in features) == (configs[0], "table")
         for config in configs:
-            assert choose(call, chip, config.kernel, "overlap" in features) == config
+            assert choose(call, chip, config.kernel, "overlap" in features) == (config, "table")

@@ -5,6 +5,7 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
+from nvfp4._plan.kernels import KERNELS
 from nvfp4._runtime.copy import strided_copy
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._runtime.gemv import PreparedGemv
@@ -15,10 +16,10 @@ from tests.helpers.products import assert_meets, ones, poison
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=["direct", "tma", "cp_async"])
+@pytest.fixture(params=KERNELS)
 def kernel(request, kernels):
     if request.param not in kernels:
-        pytest.skip("this chip has no TMA")
+        pytest.skip(f"this chip cannot run {request.param}")
     return request.param
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import nvfp4
 from nvfp4._plan.choose import candidates
-from nvfp4._plan.kernels.direct import DirectConfig
-from nvfp4._plan.kernels.ring import RingConfig
+from nvfp4._plan.kernels.direct import Direct
+from nvfp4._plan.kernels.ring import Tma
 from nvfp4._runtime import caches, gemv, tuned
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.cli import main
@@ -17,7 +17,7 @@ from nvfp4._tools.workload import Resident, Workload
 
 from tests.helpers.products import assert_meets
 
-WINNERS = {"one": DirectConfig(2, 64, 2), "other": RingConfig("tma", 4, 2, 3, 4)}
+WINNERS = {"one": Direct(2, 64, 2), "other": Tma(4, 2, 3, 4)}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def test_a_failed_write_leaves_the_old_file(folder, monkeypatch):
 
     monkeypatch.setattr(type(path), "write_text", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
-        tuned.save(Described(), {"new": DirectConfig(1, 32, 1)})
+        tuned.save(Described(), {"new": Direct(1, 32, 1)})
     assert path.read_bytes() == before
     assert list(folder.iterdir()) == [path]
 

@@ -2,18 +2,25 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple, Self
 
 from ..._core.chips import Chip, warps_per_sm
 from ..._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, ceil_div
-from ..launch import Plan
+from ..launch import GemvPlan
 from ..problem import Matrix, Problem
+from .direct_cost import ALONE, OVERLAPPED, Load
+from .interface import Alignments, Config
 
 # The same for every launch: an SM must drain before it changes this, which would stop launches from overlapping.
 _SHARED_PERCENT = 14
 _MAX_ROW_GROUPS = 32
 VARIANTS = ("", "lean", "tall")
+
+_FEWEST_THREADS, _MOST_THREADS = 64, 256  # in a thread block that is worth trying
+_MOST_PADDING = 1.34  # places for loads in a row's steps, over its real loads: at most about a quarter are idle
+_LONGEST_NARROW_ROW = 96  # loads; longer rows get at least a whole warp along K
 
 
 class Instance(NamedTuple):
@@ -68,13 +75,52 @@ def _can_load(problem: Problem, blocks: int) -> bool:
 
 
 @dataclass(frozen=True)
-class DirectConfig:
-    kernel: ClassVar[str] = "direct"
+class Direct(Config):
+    kernel = "direct"
+    least_alignments = Alignments(codes=1, scales=1, x=1)
 
     blocks: int  # that a thread loads at once
     k_threads: int  # side by side along K
     row_groups: int  # of threads that share rows
     variant: str = ""  # one of VARIANTS
+
+    @classmethod
+    def refusal(cls, problem: Problem, chip: Chip) -> None:
+        return None
+
+    @classmethod
+    def is_meant_for(cls, problem: Problem) -> bool:
+        return problem.sharing_vectors == 1
+
+    @classmethod
+    def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
+        loads = {config: config.load(problem, chip) for config in cls.candidates(problem, chip)}
+        for config, load in loads.items():
+            if overlap and config.variant == "tall" and load.is_resident_from_the_start():
+                return config
+        others = (config for config in loads if config.variant != "tall")
+        return min(others, key=lambda config: loads[config].cost(OVERLAPPED if overlap else ALONE))
+
+    @classmethod
+    def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
+        blocks = widest_load(problem, chip)
+        loads = ceil_div(problem.columns, blocks * BLOCK_COLUMNS)  # in a row
+        for k_threads in 8, 16, 32, 64, 96, 128, 160, 192, 224, 256:
+            wasteful = k_threads > 8 and ceil_div(loads, k_threads) * k_threads > _MOST_PADDING * loads
+            if wasteful or (k_threads < 32 and loads > _LONGEST_NARROW_ROW):
+                continue
+            for row_groups in 1, 2, 4, 8, 16, 32:
+                if _FEWEST_THREADS <= k_threads * row_groups <= _MOST_THREADS:
+                    configs = (cls(blocks, k_threads, row_groups, variant) for variant in VARIANTS)
+                    yield from (config for config in configs if config.fits(problem, chip))
+
+    def load(self, problem: Problem, chip: Chip) -> Load:
+        _, rows, registers = self.instance(problem, chip)
+        warps = self.k_threads * self.row_groups // 32
+        each_matrix = ceil_div(problem.rows * len(problem.weights), self.row_groups * rows)
+        ctas = ceil_div(each_matrix * problem.outer * problem.inner, chip.sm_count)
+        steps = ceil_div(problem.columns, self.k_threads * self.blocks * BLOCK_COLUMNS)
+        return Load(ctas, warps_per_sm(registers) // warps, warps, steps)
 
     def instance(self, problem: Problem, chip: Chip) -> Instance:
         built = instances(chip)
@@ -96,15 +142,14 @@ class DirectConfig:
             and threads <= 32 * warps_per_sm(self.instance(problem, chip).registers)
         )
 
-    def plan(self, problem: Problem, chip: Chip) -> Plan:
+    def plan(self, problem: Problem, chip: Chip) -> GemvPlan:
         symbol, rows, _ = self.instance(problem, chip)
         cta_rows = self.row_groups * rows // len(problem.weights)
-        return Plan(
-            kernel=self.kernel,
+        return GemvPlan(
+            cubin=self.kernel,
             symbol=symbol,
             grid=(ceil_div(problem.rows, cta_rows), problem.inner, problem.outer),
             threads=(self.k_threads, self.row_groups),
-            shared_bytes=0,
             shared_percent=_SHARED_PERCENT,
             fields={"cta_rows": cta_rows, "vectors": 1},
         )
