@@ -8,7 +8,9 @@ from hypothesis import settings
 import nvfp4
 from nvfp4 import _driver
 from nvfp4._plan.kernels import KERNELS, kernels_for
+from nvfp4._runtime import caches
 from nvfp4._runtime.cubins import chip_of
+from nvfp4._runtime.launches import Prepared
 
 from tests.helpers import rehearsal
 from tests.helpers.products import Backend
@@ -79,3 +81,19 @@ def fixtures(request):
 @pytest.fixture
 def kernels(gpu):
     return kernels_for(chip_of(gpu))
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The prepared launch of each product that runs, in order."""
+    products, launch = [], Prepared.launch
+
+    def record(self, *arguments):
+        if self.plan.cubin in KERNELS:
+            products.append(self)
+        launch(self, *arguments)
+
+    caches.reset()  # of calls that are bound to the unwatched method
+    monkeypatch.setattr(Prepared, "launch", record)
+    yield products
+    caches.reset()

@@ -7,11 +7,11 @@ reuse of freed memory, already follow that stream.
 import functools
 import queue
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from .. import _driver
+from .._runtime.launches import Enqueue
 from . import dlpack
 from .libraries import DLPACK, JAX, OWN, Sources
 
@@ -38,7 +38,7 @@ def stream_handle(stream: Any) -> int:
     return _driver.LEGACY_STREAM if stream == _NAMED_LEGACY_STREAM else stream
 
 
-def run_ordered(launch: Callable[[int], None], stream: int, sources: Sources, device: int, *, given: bool) -> None:
+def run_ordered(launch: Enqueue, stream: int, sources: Sources, device: int, *, given: bool) -> None:
     """Calls `launch(stream)`. A caller who has `given` the stream does the ordering, except for JAX."""
     libraries = {library for library, _ in sources}
     if len(libraries) == 1 and not given and sources[0][0].current_stream(device) == stream:
@@ -58,7 +58,7 @@ def run_ordered(launch: Callable[[int], None], stream: int, sources: Sources, de
 
 
 def _launch_between(
-    launch: Callable[[int], None], stream: int, gpu: _driver.Device, other_streams: list[int], unknown: list[Any]
+    launch: Enqueue, stream: int, gpu: _driver.Device, other_streams: list[int], unknown: list[Any]
 ) -> None:
     for other in other_streams:
         _driver.Event(gpu, other).hold_back(stream)

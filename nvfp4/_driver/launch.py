@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from .device import Device
 from .status import CudaError, call
 
-_TENSOR_MAP_BYTES = 128
+TENSOR_MAP_BYTES = 128
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def encode_tensor_map(
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
 
 class Launch:

@@ -5,18 +5,19 @@ more than launching it, so a call whose operands have the same fingerprints goes
 Only addresses and layouts are kept, so no array is kept alive.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from .._arrays.libraries import UNKNOWN, Library
 from .._arrays.ordering import stream_handle
 from .._runtime.caches import Bounded
+from .._runtime.launches import Enqueue
 
 
 class Repeat(NamedTuple):
     """A launch that needs no ordering between libraries."""
 
-    launch: Callable[[int], None]
+    launch: Enqueue
     library: Library | None  # whose current stream it runs on; None if the caller gave a stream
     device: int
 

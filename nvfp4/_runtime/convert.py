@@ -1,7 +1,6 @@
 """Launches of ptx/utilities/convert.cu. Each function returns what enqueues the work on a stream."""
 
 import math
-from collections.abc import Callable
 
 from .. import _driver
 from .._core.blocked import (
@@ -12,18 +11,19 @@ from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, ceil_div
 from .._core.packed import Packed
 from .._core.view import View
 from .._plan.axes import collapse
+from .._plan.launch import Plan
 from . import params
 from .copy import strided_copy
-from .cubins import find_kernel
+from .launches import Enqueue, bind
 
 _THREADS = 256
 
 
-def dequantize(packed: Packed, dense: View) -> Callable[[int], None]:
+def dequantize(packed: Packed, dense: View) -> Enqueue:
     return _prepare("dequantize", dense, packed)
 
 
-def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> Callable[[int], None]:
+def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> Enqueue:
     """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
     assert dense.device is not None
     device, scale = _driver.get_device(dense.device), packed.global_scale
@@ -41,7 +41,7 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> C
     return enqueue
 
 
-def _prepare(symbol: str, dense: View, packed: Packed) -> _driver.Launch:
+def _prepare(symbol: str, dense: View, packed: Packed) -> Enqueue:
     assert dense.device is not None
     if math.gcd(dense.pointer, *dense.strides) % dense.dtype.itemsize:
         raise ValueError(f"a GPU array must be aligned to its dtype, got one of {dense.dtype} that is not")
@@ -69,5 +69,4 @@ def _prepare(symbol: str, dense: View, packed: Packed) -> _driver.Launch:
     width = min(1 << (blocks - 1).bit_length(), 32)
     height = _THREADS // width
     grid = ceil_div(blocks, width), min(ceil_div(rows, height), MAX_GRID_SIDE), min(math.prod(matrices), MAX_GRID_SIDE)
-    device = _driver.get_device(dense.device)
-    return _driver.Launch(device, find_kernel(device, "convert", symbol), grid, (width, height), [arguments])
+    return bind(_driver.get_device(dense.device), Plan("convert", symbol, grid, (width, height)), arguments)

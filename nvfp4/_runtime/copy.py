@@ -5,8 +5,8 @@ import math
 from .. import _driver
 from .._core.formats import ceil_div
 from .._core.view import View
-from . import params
-from .cubins import find_kernel
+from .._plan.launch import Plan
+from . import launches, params
 
 _THREADS = 256
 
@@ -29,4 +29,4 @@ def strided_copy(device: _driver.Device, target: View, source: View, stream: int
     count = source.nbytes // piece
     arguments = params.Copy(target.pointer, source.pointer, count, piece, len(axes), *zip(*axes, strict=True))
     grid = min(ceil_div(count, _THREADS), 64 * device.sm_count), 1, 1
-    _driver.Launch(device, find_kernel(device, "copy", "strided_copy"), grid, (_THREADS, 1), [arguments])(stream)
+    launches.bind(device, Plan("copy", "strided_copy", grid, (_THREADS, 1)), arguments)(stream)

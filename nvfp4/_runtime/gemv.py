@@ -1,9 +1,8 @@
 """Launches of the GEMV kernels. All but the addresses is packed once for each problem."""
 
 import ctypes
-import functools
-import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 
 from .. import _driver
 from .._core.chips import MAX_GRID_SIDE
@@ -15,7 +14,8 @@ from .._plan.launch import GemvPlan
 from .._plan.problem import Matrix, Problem, Strided
 from . import params, tuned
 from .caches import memoize
-from .cubins import chip_of, find_kernel
+from .cubins import chip_of
+from .launches import Enqueue, Prepared, in_turn
 
 _encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)  # from addresses alone, so it never goes stale
 
@@ -35,37 +35,14 @@ class PreparedGemv:
 
     def __init__(self, problem: Problem, config: Config, overlap: bool) -> None:
         assert problem.device is not None
-        self.config, self.overlap = config, overlap
+        self.config = config
         self._device = device = _driver.get_device(problem.device)
         self._plan = plan = config.plan(problem, chip_of(device))
         self._template = _pack(problem, plan)
-        self._params = p = params.Gemv()
-        self._maps = [ctypes.create_string_buffer(128) for _ in plan.tensor_maps]
-        self._buffers = [memoryview(argument).cast("B") for argument in (p, *self._maps)]
-        self._lock = threading.Lock()  # the driver reads those buffers with the GIL released
+        sizes = ctypes.sizeof(params.Gemv), *[_driver.TENSOR_MAP_BYTES] * len(plan.tensor_maps)
+        self._pieces = [(origin, Prepared(device, piece, sizes, overlap)) for origin, piece in _split_grid(plan)]
 
-        kernel = find_kernel(device, plan.cubin, plan.symbol, plan.shared_percent)
-        row_groups, passes, outer = plan.grid
-        self._launches = [
-            (
-                params.Batch(z, y * self._template.vectors),
-                _driver.Launch(
-                    device,
-                    kernel,
-                    (row_groups, min(passes - y, MAX_GRID_SIDE), min(outer - z, MAX_GRID_SIDE)),
-                    plan.threads,
-                    [p, *self._maps],
-                    shared_bytes=plan.shared_bytes,
-                    overlap=overlap,
-                ),
-            )
-            for z in range(0, outer, MAX_GRID_SIDE)
-            for y in range(0, passes, MAX_GRID_SIDE)
-        ]
-
-    def bind(
-        self, weights: list[Packed], x: Packed | View, bias: View | None, ids: View | None, out: View
-    ) -> Callable[[int], None]:
+    def bind(self, weights: list[Packed], x: Packed | View, bias: View | None, ids: View | None, out: View) -> Enqueue:
         """Returns what enqueues the product of these arrays on a stream."""
         p = params.Gemv.from_buffer_copy(self._template)
         for w, matrix, scale in zip(weights, p.w, p.w_scale, strict=False):
@@ -83,15 +60,19 @@ class PreparedGemv:
             _encode_tensor_map(self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box)
             for w, tiles in zip(weights, self._plan.tensor_maps, strict=False)
         ]
-        return functools.partial(self.launch, (bytes(p), *maps))
+        steps = []
+        for p.origin, prepared in self._pieces:
+            steps.append(prepared.bind(bytes(p), *maps))
+        return in_turn(steps)
 
-    def launch(self, arguments: tuple[bytes, ...], stream: int) -> None:
-        with self._lock:
-            for buffer, argument in zip(self._buffers, arguments, strict=False):
-                buffer[:] = argument
-            for origin, launch in self._launches:
-                self._params.origin = origin
-                launch(stream)
+
+def _split_grid(plan: GemvPlan) -> Iterator[tuple[params.Batch, GemvPlan]]:
+    """Grids that the driver takes, each with the place on the two leading axes where it begins."""
+    row_groups, passes, outer = plan.grid
+    for z in range(0, outer, MAX_GRID_SIDE):
+        for y in range(0, passes, MAX_GRID_SIDE):
+            grid = row_groups, min(passes - y, MAX_GRID_SIDE), min(outer - z, MAX_GRID_SIDE)
+            yield params.Batch(z, y * plan.fields["vectors"]), replace(plan, grid=grid)
 
 
 def _point_at(packed: Packed, matrix: params.Matrix, scale: params.GlobalScale) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 
 from .. import _driver
 from .._core.formats import UINT8, ceil_div
-from .._runtime.cubins import chip_of, find_kernel
+from .._plan.launch import Plan
+from .._runtime import launches
+from .._runtime.cubins import chip_of
 from .._runtime.transfer import allocate
 
 Enqueue = Callable[[int], object]  # puts one call on a stream
@@ -53,20 +55,13 @@ class Timer:
 
     def reads(self, pointers: Sequence[int], nbytes: int, *, overlap: bool) -> list[list[Enqueue]]:
         """Plain reads of `nbytes` at each pointer, in two styles: a flat grid, and one that fills the GPU once."""
-        kernel = find_kernel(self.device, "read", "plain_read")
         pieces = nbytes // 16
         flat = ceil_div(pieces, _READ_THREADS * _READ_PIECES_EACH)
-        return [
-            [
-                _driver.Launch(
-                    self.device,
-                    kernel,
-                    (ctas, 1, 1),
-                    (_READ_THREADS, 1),
-                    [ctypes.c_uint64(pointer), ctypes.c_int64(pieces), ctypes.c_uint64(self._scratch.pointer)],
-                    overlap=overlap and chip_of(self.device).has_tma,
-                )
-                for pointer in pointers
-            ]
-            for ctas in (flat, min(flat, 8 * self.device.sm_count))
-        ]
+        overlap = overlap and chip_of(self.device).has_tma
+
+        def read(pointer: int, ctas: int) -> Enqueue:
+            plan = Plan("read", "plain_read", (ctas, 1, 1), (_READ_THREADS, 1))
+            arguments = ctypes.c_uint64(pointer), ctypes.c_int64(pieces), ctypes.c_uint64(self._scratch.pointer)
+            return launches.bind(self.device, plan, *arguments, overlap=overlap)
+
+        return [[read(pointer, ctas) for pointer in pointers] for ctas in (flat, min(flat, 8 * self.device.sm_count))]

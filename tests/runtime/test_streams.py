@@ -8,7 +8,6 @@ from nvfp4 import _driver
 from nvfp4._plan.kernels import KERNELS
 from nvfp4._runtime.copy import strided_copy
 from nvfp4._runtime.cubins import chip_of
-from nvfp4._runtime.gemv import PreparedGemv
 from nvfp4._tools.reference import RANDOM_RMS, Sample, expect_gemv
 
 from tests.helpers.products import assert_meets, ones, poison
@@ -97,10 +96,7 @@ def test_freeing_an_array_does_not_spoil_a_capture(gpu, stream):
     assert y.numpy().tolist() == [64] * 4
 
 
-def test_only_weights_that_nothing_can_be_writing_are_overlapped(gpu, monkeypatch):
-    asked = []
-    launch = PreparedGemv.launch
-    monkeypatch.setattr(PreparedGemv, "launch", lambda self, *args: (asked.append(self.overlap), launch(self, *args)))
+def test_only_weights_that_nothing_can_be_writing_are_overlapped(gpu, launched):
     x = nvfp4.to_device(np.ones(64, np.float32))
     owned, fresh = ones((4, 64)).tensor().to("cuda"), nvfp4.quantize(nvfp4.to_device(np.ones((4, 64), np.float32)))
     for w in (
@@ -113,7 +109,7 @@ def test_only_weights_that_nothing_can_be_writing_are_overlapped(gpu, monkeypatc
     ):
         nvfp4.gemv(w, x)
     nvfp4.gated_gemv(owned, fresh, x)
-    assert asked == [chip_of(gpu).has_tma] * 4 + [False] * 3
+    assert [launch.overlap for launch in launched] == [chip_of(gpu).has_tma] * 4 + [False] * 3
 
 
 @pytest.mark.parametrize("vectors", [1, 8])

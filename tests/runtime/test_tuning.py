@@ -8,7 +8,7 @@ import nvfp4
 from nvfp4._plan.choose import candidates
 from nvfp4._plan.kernels.direct import Direct
 from nvfp4._plan.kernels.ring import Tma
-from nvfp4._runtime import caches, gemv, tuned
+from nvfp4._runtime import caches, tuned
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.cli import main
 from nvfp4._tools.reference import Sample, expect_gemv
@@ -80,15 +80,6 @@ def test_a_damaged_or_stale_file_is_ignored_with_a_warning(spoil, warning):
         assert tuned.winners(Described()) == {}
 
 
-@pytest.fixture
-def launched(monkeypatch):
-    configs, launch = [], gemv.PreparedGemv.launch
-    monkeypatch.setattr(
-        gemv.PreparedGemv, "launch", lambda self, *args: (configs.append(self.config), launch(self, *args))
-    )
-    return configs
-
-
 @pytest.mark.gpu
 def test_later_calls_use_what_tune_found_unless_it_cannot_serve_them(gpu, rng, launched, monkeypatch):
     monkeypatch.setattr(Timer, "copies_for", lambda *_: 2)
@@ -104,7 +95,7 @@ def test_later_calls_use_what_tune_found_unless_it_cannot_serve_them(gpu, rng, l
     for part, kernel in (np.s_[:512], "cp_async"), (np.s_[1:], "direct"):  # the second is not aligned
         y = nvfp4.gemv(w.tensor().to("cuda"), nvfp4.to_device(x)[part], dtype=np.float32)
         assert_meets(expect_gemv(w, x[part]), y)
-        assert launched[-1].kernel == kernel
+        assert launched[-1].plan.cubin == kernel
 
 
 @pytest.mark.gpu

@@ -104,7 +104,7 @@ def test_bench_of_a_decode_step(monkeypatch, capsys):
 @pytest.mark.parametrize("broken", [False, True])
 def test_check_gives_a_verdict(gpu, monkeypatch, capsys, broken):
     if broken:
-        monkeypatch.setattr(PreparedGemv, "launch", lambda *_: None)
+        monkeypatch.setattr(PreparedGemv, "bind", lambda *_: lambda stream: None)
     assert main(["check", "--cases", "2"]) == broken
     out = capsys.readouterr().out
     assert gpu.name in out

@@ -1,0 +1,56 @@
+"""Launches of any kernel, prepared once and then bound to arguments."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .. import _driver
+from .._plan.launch import Plan
+from .caches import memoize
+from .cubins import find_kernel
+
+Enqueue = Callable[[int], None]  # puts some work on a stream
+
+
+class Prepared:
+    """Holds no reference to any array, so caching it keeps no memory alive. Any thread may use it.
+
+    `sizes` are those of the kernel's parameters. With `overlap`, it may start before the previous kernel ends.
+    """
+
+    def __init__(self, device: _driver.Device, plan: Plan, sizes: tuple[int, ...], overlap: bool) -> None:
+        self.plan, self.overlap = plan, overlap
+        kernel = find_kernel(device, plan.cubin, plan.symbol, plan.shared_percent)
+        arguments = [ctypes.create_string_buffer(size) for size in sizes]
+        self._buffers = [memoryview(argument).cast("B") for argument in arguments]
+        self._lock = threading.Lock()  # the driver reads those buffers with the GIL released
+        self._launch = _driver.Launch(
+            device, kernel, plan.grid, plan.threads, arguments, shared_bytes=plan.shared_bytes, overlap=overlap
+        )
+
+    def bind(self, *arguments: bytes) -> Enqueue:
+        return functools.partial(self.launch, arguments)
+
+    def launch(self, arguments: tuple[bytes, ...], stream: int) -> None:
+        with self._lock:
+            for at, buffer in enumerate(self._buffers):
+                buffer[:] = arguments[at]
+            self._launch(stream)
+
+
+_prepare = memoize(1024)(Prepared)
+
+
+def bind(device: _driver.Device, plan: Plan, *arguments: Any, overlap: bool = False) -> Enqueue:
+    """`arguments` are ctypes values, one for each of the kernel's parameters."""
+    return _prepare(device, plan, tuple(map(ctypes.sizeof, arguments)), overlap).bind(*map(bytes, arguments))
+
+
+def in_turn(steps: list[Enqueue]) -> Enqueue:
+    def enqueue(stream: int) -> None:
+        for step in steps:
+            step(stream)
+
+    return steps[0] if len(steps) == 1 else enqueue
