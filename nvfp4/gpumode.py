@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._arrays.libraries import Sources, fingerprint, library_of, read_out
+from ._core.operands import Operands
 from ._core.packed import wrap
 from ._core.view import View
 from ._ops import repeats
@@ -32,7 +33,7 @@ def custom_kernel(data: Sequence[Any]) -> Any:
     batches, rows, _ = w.shape
     if out.shape != (rows, 1, batches):
         raise ValueError(f"c must have shape {(rows, 1, batches)}, got {out.shape}")
-    repeats.remember(key, Call([w], x, None, None, sources, settled=False).run(out.transpose(2, 0), None, None))
+    repeats.remember(key, Call(Operands(w, x, out=out.transpose(2, 0)), sources, settled=False).fill_out())
     return c
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from .. import _driver
 from .._runtime.launches import Enqueue
 from . import dlpack
-from .libraries import DLPACK, JAX, OWN, Sources
+from .libraries import DLPACK, JAX, OWN, Library, Sources
 
 _NAMED_LEGACY_STREAM = 1  # cudaStreamLegacy. DLPack takes only this spelling, and torch only 0.
 
@@ -38,13 +38,22 @@ def stream_handle(stream: Any) -> int:
     return _driver.LEGACY_STREAM if stream == _NAMED_LEGACY_STREAM else stream
 
 
+def only_library(sources: Sources) -> Library | None:
+    """The one that they all come from, if there is one."""
+    first = sources[0][0] if sources else None
+    for library, _ in sources:
+        if library is not first:
+            return None
+    return first
+
+
 def run_ordered(launch: Enqueue, stream: int, sources: Sources, device: int, *, given: bool) -> None:
     """Calls `launch(stream)`. A caller who has `given` the stream does the ordering, except for JAX."""
-    libraries = {library for library, _ in sources}
-    if len(libraries) == 1 and not given and sources[0][0].current_stream(device) == stream:
+    if not given and (only := only_library(sources)) and only.current_stream(device) == stream:
         launch(stream)
         return
 
+    libraries = {library for library, _ in sources}
     gpu = _driver.get_device(device)
     others = set() if given else {library.current_stream(device) for library in libraries - {JAX}} - {stream}
     # A graph cannot wait for work outside it, and whoever replays one keeps its arrays alive.

@@ -1,9 +1,16 @@
-"""The rules for an `out` argument."""
+"""Rules for arrays that several operations share."""
 
+import math
 from collections.abc import Iterable
 
 from .formats import FLOATS, Shape, require_dtype
 from .view import Layout, View, device_name
+
+
+def check_aligned(layout: Layout) -> None:
+    steps = (stride for size, stride in zip(layout.shape, layout.strides, strict=True) if size > 1)
+    if layout.device is not None and math.gcd(layout.misalignment, *steps) % layout.dtype.itemsize:
+        raise ValueError(f"a GPU array must be aligned to its dtype, got one of {layout.dtype} that is not")
 
 
 def check_out(out: Layout, shape: Shape, device: int | None) -> None:

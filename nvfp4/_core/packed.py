@@ -55,18 +55,14 @@ class Packed:
     global_scale  a number, or float32 that broadcasts to [..., M]
     """
 
-    __slots__ = ("blocked", "codes", "global_scale", "layout", "scales", "shape", "views")
+    __slots__ = ("blocked", "codes", "device", "global_scale", "layout", "scales", "shape", "views")
 
     def __init__(self, codes: View, scales: View, global_scale: View | float, blocked: bool) -> None:
         self.codes, self.scales, self.global_scale, self.blocked = codes, scales, global_scale, blocked
         self.views = (codes, scales, global_scale) if isinstance(global_scale, View) else (codes, scales)
         array_layout = global_scale.layout if isinstance(global_scale, View) else None
         self.layout = _intern_layout(codes.layout, scales.layout, array_layout, blocked)
-        self.shape = self.layout.shape
-
-    @property
-    def device(self) -> int | None:
-        return self.codes.device
+        self.shape, self.device = self.layout.shape, codes.device
 
     def __getitem__(self, key: Any) -> "Packed":
         index = normalize_index(key, self.shape)

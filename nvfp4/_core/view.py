@@ -85,7 +85,7 @@ def normalize_index(key: Any, shape: Shape) -> list[int | range | None]:
 class View:
     """An address and a layout, and whatever keeps that memory alive."""
 
-    __slots__ = ("layout", "owner", "pointer", "readonly")
+    __slots__ = ("device", "layout", "owner", "pointer", "readonly")
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class View:
         readonly: bool,
         owner: object,
     ) -> None:
-        self.pointer = pointer
+        self.pointer, self.device = pointer, device
         self.layout = intern_layout(shape, strides, dtype, device, pointer % WIDEST_LOAD)
         self.readonly = readonly
         self.owner = owner
@@ -119,12 +119,13 @@ class View:
         return self.layout.dtype
 
     @property
-    def device(self) -> int | None:
-        return self.layout.device
-
-    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def views(self) -> tuple["View"]:
+        """As a packed tensor has, so that one loop serves both."""
+        return (self,)
 
     def restride(self, shape: Shape, strides: Shape, offset: int = 0, dtype: DType | None = None) -> "View":
         dtype = self.dtype if dtype is None else dtype

@@ -13,20 +13,34 @@ from .._core.formats import (
     NDArray,
 )
 from .._core.packed import Packed
+from .._core.view import View
 from .rows import MAGNITUDES, SCALE_VALUES, Reader, pieces
 
 _MIDPOINTS = (MAGNITUDES[:-1] + MAGNITUDES[1:]) / 2
 
 
 @np.errstate(all="ignore")
-def dequantize(packed: Packed, out: NDArray) -> None:
-    reader = Reader(packed)
+def dequantize(packed: Packed, dense: View) -> None:
+    reader, out = Reader(packed), dense.as_numpy()
     for rows, columns in pieces(reader.shape):
         steps = reader.scales(rows, columns) * reader.global_scale[rows][:, None, None]
         out[None][(*rows, columns)] = (reader.codes(rows, columns) * steps).reshape(len(steps), -1)
 
 
-def find_global_scale(dense: NDArray) -> NDArray:
+def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> None:
+    """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
+    values, scale = dense.as_numpy(), packed.global_scale
+    if isinstance(scale, View):
+        kept = scale.as_numpy()
+        kept[...] = (
+            given_scale.as_numpy() if isinstance(given_scale, View) else _find_global_scale(values).reshape(kept.shape)
+        )
+    _encode_blocks(
+        values, kept if isinstance(scale, View) else scale, packed.codes.as_numpy(), packed.scales.as_numpy()
+    )
+
+
+def _find_global_scale(dense: NDArray) -> NDArray:
     """One for each matrix, shaped to broadcast over its rows."""
     dense = dense[None] if dense.ndim > 1 else dense[None, None]
     largest = np.zeros(dense.shape[:-2], np.float32)
@@ -36,7 +50,7 @@ def find_global_scale(dense: NDArray) -> NDArray:
 
 
 @np.errstate(all="ignore")
-def quantize(dense: NDArray, global_scale: NDArray | float, codes: NDArray, scales: NDArray) -> None:
+def _encode_blocks(dense: NDArray, global_scale: NDArray | float, codes: NDArray, scales: NDArray) -> None:
     """ModelOpt's recipe. Every step is in float32 and in its order, so the bytes are the same."""
     global_scales = np.broadcast_to(np.float32(global_scale), dense.shape[:-1])[None]
     for rows, columns in pieces((1, *dense.shape)):

@@ -8,6 +8,7 @@ from .._core.formats import (
     NDArray,
     Shape,
 )
+from .._core.operands import Views
 from .._core.packed import Packed
 from .._core.view import View
 from .rows import PIECE_COLUMNS, PIECE_VALUES, Reader, Rows, piece_rows, runs
@@ -16,9 +17,11 @@ _PASS_VECTORS = 64
 
 
 @np.errstate(all="ignore")
-def gemv(weights: list[Packed], x: Packed | View, bias: View | None, ids: View | None, out: View) -> None:
+def gemv(operands: Views) -> None:
     """Sums in float64. Vectors that meet the same matrix share its decoding."""
-    readers, results = [Reader(w) for w in weights], out.as_numpy()[None]
+    x, bias, ids, out = operands.x, operands.bias, operands.experts, operands.out
+    assert out is not None
+    readers, results = [Reader(w) for w in operands.weights], out.as_numpy()[None]
     *matrices, row_count, column_count = readers[0].shape
     places = results.shape[:-1]
     if ids is None:

@@ -49,7 +49,8 @@ class Device:
         self._context_address = int(self._context)
 
     def is_current(self) -> bool:
-        return int(call(driver.cuCtxGetCurrent)) == self._context_address
+        status, context = driver.cuCtxGetCurrent()
+        return not status and int(context) == self._context_address
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from .device import Device
-from .status import CudaError, call
+from .status import CudaError, call, failure
 
 TENSOR_MAP_BYTES = 128
 
@@ -96,8 +96,9 @@ class Launch:
     def __call__(self, stream: int) -> None:
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        if self._device.is_current():
-            call(driver.cuLaunchKernelEx, self._config, self._kernel, self._pointers_address, 0)
-        else:
+        if not self._device.is_current():
             with self._device.current():
-                call(driver.cuLaunchKernelEx, self._config, self._kernel, self._pointers_address, 0)
+                return self(stream)
+        # Without `call`, whose cost would show here.
+        if status := driver.cuLaunchKernelEx(self._config, self._kernel, self._pointers_address, 0)[0]:
+            raise failure(driver.cuLaunchKernelEx, status)

@@ -16,6 +16,10 @@ def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
     """Calls the driver, and returns what follows the status, if anything does."""
     result = function(*args)
     if result[0]:
-        _, meaning = driver.cuGetErrorString(result[0])
-        raise CudaError(f"{function.__name__} failed with {result[0].name}: {(meaning or b'unknown').decode()}")
+        raise failure(function, result[0])
     return result[-1]
+
+
+def failure(function: Callable[..., Any], status: Any) -> CudaError:
+    _, meaning = driver.cuGetErrorString(status)
+    return CudaError(f"{function.__name__} failed with {status.name}: {(meaning or b'unknown').decode()}")

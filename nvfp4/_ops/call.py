@@ -1,19 +1,23 @@
-"""One product: checks its operands, and sends it to where the weights are."""
+"""One product, on operands that have been read as views."""
 
 from typing import Any
 
 from .. import _cpu
 from .._arrays.libraries import JAX, OWN, Library, Sources
-from .._arrays.ordering import choose_stream, run_ordered
+from .._arrays.ordering import only_library
 from .._core.checks import refuse_overlap
 from .._core.formats import FLOAT16, DType
+from .._core.operands import Operands, Views, layouts_of
 from .._core.packed import Packed
 from .._core.view import View
 from .._plan.kernels import KERNELS
-from .._plan.problem import Operands, describe, result_shape
+from .._plan.problem import Problem, describe
+from .._plan.shapes import result_shape
 from .._runtime.caches import memoize
 from .._runtime.gemv import prepare
+from .._runtime.launches import Enqueue
 from .._runtime.transfer import allocate, copy_into, copy_packed, copy_to
+from .dispatch import Dispatch
 from .repeats import Repeat
 
 _describe, _result_shape = memoize(1024)(describe), memoize(1024)(result_shape)
@@ -22,66 +26,65 @@ _describe, _result_shape = memoize(1024)(describe), memoize(1024)(result_shape)
 class Call:
     """`settled` says that no kernel can be writing the weights, so they may be read before the previous one ends."""
 
-    __slots__ = ("bias", "ids", "layouts", "settled", "sources", "weights", "x")
+    __slots__ = ("_kernel", "_operands", "_settled", "_sources", "_stream")
 
     def __init__(
-        self,
-        weights: list[Packed],
-        x: Packed | View,
-        bias: View | None,
-        ids: View | None,
-        sources: Sources,
-        settled: bool,
+        self, operands: Views, sources: Sources, settled: bool, stream: Any = None, kernel: str | None = None
     ) -> None:
-        self.weights, self.x, self.bias, self.ids, self.sources, self.settled = weights, x, bias, ids, sources, settled
-        self.layouts = Operands(
-            tuple([w.layout for w in weights]), x.layout, bias.layout if bias else None, ids.layout if ids else None
-        )
-
-    def empty_result(self, library: Library, dtype: DType | None, stream: Any) -> View:
-        shape, device = _result_shape(self.layouts), self.x.device
-        if dtype is None:
-            dtype = FLOAT16 if isinstance(self.x, Packed) else self.x.dtype
-        return library.empty(shape, dtype, device, 0 if device is None else choose_stream(stream, self.sources, device))
-
-    def run(self, out: View, stream: Any, kernel: str | None) -> Repeat | None:
-        """Returns how to run it again on the same addresses, if a launch is all that it takes."""
-        problem = _describe(self.layouts, out.layout)
-        device = problem.device
-        if kernel is not None and kernel not in KERNELS:
+        if kernel is not None and kernel not in tuple(KERNELS):
             raise ValueError(f"kernel must be one of {tuple(KERNELS)}, got {kernel!r}")
-        if device is None and (stream is not None or kernel is not None):
+        if (stream is not None or kernel is not None) and operands.w.device is None:
             raise ValueError(f"stream and kernel are for weights on a GPU, got {stream=} and {kernel=} on the cpu")
-        refuse_overlap(out, self._inputs())
+        self._operands, self._sources, self._settled = operands, sources, settled
+        self._stream, self._kernel = stream, kernel
 
+    def fill_out(self) -> Repeat | None:
+        """Returns how to run it again on the same addresses, if a launch is all that it takes."""
+        operands = self._operands
+        assert operands.out is not None
+        problem = _describe(layouts_of(operands))
+        refuse_overlap(operands.out, [view for operand in operands[:-1] if operand for view in operand.views])
+        launch = self._run(problem, operands, Dispatch(operands.x.device, self._sources, self._stream))
+        if launch is None or problem.device is None:
+            return None
+        if any(library is JAX for library, _ in self._sources):
+            return None
+        if self._stream is not None:
+            return Repeat(launch, None, problem.device)
+        library = only_library(self._sources)
+        return Repeat(launch, library, problem.device) if library else None
+
+    def make_result(self, library: Library, dtype: DType | None) -> View:
+        """For a call without `out`."""
+        x, layouts = self._operands.x, layouts_of(self._operands)
+        shape = _result_shape(layouts)
+        if dtype is None:
+            dtype = FLOAT16 if isinstance(x, Packed) else x.dtype
+        dispatch = Dispatch(x.device, self._sources, self._stream)
+        out = dispatch.empty(library, shape, dtype)
+        problem = _describe(Operands._make((*layouts[:-1], out.layout)))
+        self._run(problem, Operands._make((*self._operands[:-1], out)), dispatch)
+        return out
+
+    def _run(self, problem: Problem, operands: Views, dispatch: Dispatch) -> Enqueue | None:
         if problem.outer * problem.inner == 0:
             return None
-        if device is None:
-            _cpu.gemv(self.weights, self.x, self.bias, self.ids, out)
-        elif out.layout.device is None:
-            self._run_with_host_operands(device, out, stream, kernel)
-        else:
-            launch = prepare(problem, kernel, self.settled).bind(self.weights, self.x, self.bias, self.ids, out)
-            handle = choose_stream(stream, self.sources, device)
-            run_ordered(launch, handle, self.sources, device, given=stream is not None)
-            libraries = {library for library, _ in self.sources}
-            if JAX not in libraries and (stream is not None or len(libraries) == 1):
-                return Repeat(launch, libraries.pop() if stream is None else None, device)
-        return None
-
-    def _inputs(self) -> list[View]:
-        views: list[View] = []
-        for operand in *self.weights, self.x, self.bias, self.ids:
-            if operand is not None:
-                views += operand.views if isinstance(operand, Packed) else (operand,)
-        return views
-
-    def _run_with_host_operands(self, device: int, out: View, stream: Any, kernel: str | None) -> None:
-        x = copy_packed(self.x, device) if isinstance(self.x, Packed) else copy_to(self.x, device)
-        bias, ids = (
-            view if not view or view.device == device else copy_to(view, device) for view in (self.bias, self.ids)
+        if problem.device is not None and operands.x.device is None:
+            self._run_with_host_operands(operands, problem.device)
+            return None
+        return dispatch.run(
+            _cpu.gemv, lambda views: prepare(problem, self._kernel, self._settled).bind(views), operands
         )
-        result = allocate(out.shape, out.dtype, device)
-        on_gpu = [source for source in self.sources if source[0].read(source[1]).device == device]
-        Call(self.weights, x, bias, ids, [*on_gpu, (OWN, OWN.export(result))], self.settled).run(result, stream, kernel)
-        copy_into(out, result)  # which waits for the kernel, so the copies above outlive it
+
+    def _run_with_host_operands(self, operands: Views, device: int) -> None:
+        def upload(operand: Packed | View | None) -> Packed | View | None:
+            if operand is None or operand.device == device:
+                return operand
+            return copy_packed(operand, device) if isinstance(operand, Packed) else copy_to(operand, device)
+
+        assert operands.out is not None
+        result = allocate(operands.out.shape, operands.out.dtype, device)
+        uploaded: Views = Operands._make((*map(upload, operands[:-1]), result))
+        sources = [source for source in self._sources if source[0].read(source[1]).device == device]
+        Call(uploaded, [*sources, (OWN, OWN.export(result))], self._settled, self._stream, self._kernel).fill_out()
+        copy_into(operands.out, result)  # which waits for the kernel, so the copies above outlive it

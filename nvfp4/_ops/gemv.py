@@ -4,6 +4,7 @@ from typing import Any
 
 from .._arrays.libraries import OWN, Sources, fingerprint, library_of, read_out
 from .._core.formats import float_dtype
+from .._core.operands import ROLES, Operands, Views
 from .._core.packed import Packed
 from .._core.view import View
 from . import repeats
@@ -31,7 +32,7 @@ def gemv(
     stream: an integer handle or anything with `__cuda_stream__`; by default, the current stream of `x`'s library.
     kernel: forces "direct", "tma" or "cp_async". A diagnostic, whose names may change.
     """
-    return _run(w, None, x, bias, experts, out, dtype, stream, kernel)
+    return _run(Operands(w, x, None, bias, experts, out), dtype, stream, kernel)
 
 
 def gated_gemv(
@@ -47,63 +48,51 @@ def gated_gemv(
     kernel: str | None = None,
 ) -> Any:
     """`silu(gate @ x) * (up @ x)` in one launch, rounded once. The keywords are those of `gemv`."""
-    return _run(gate, _require_tensor(up), x, None, experts, out, dtype, stream, kernel)
+    if up is None:  # which would mean a plain product
+        raise _not_weights(up)
+    return _run(Operands(gate, x, up, None, experts, out), dtype, stream, kernel)
 
 
-def _run(
-    w: Tensor, up: Tensor | None, x: Any, bias: Any, experts: Any, out: Any, dtype: Any, stream: Any, kernel: str | None
-) -> Any:
-    key: tuple[Any, ...] = ()
-    if out is not None and isinstance(w, Tensor):
-        key = (
-            w._serial,
-            None if up is None else up._serial,
-            x._serial if isinstance(x, Tensor) else fingerprint(x),
-            None if bias is None else fingerprint(bias),
-            None if experts is None else fingerprint(experts),
-            fingerprint(out),
-            None if dtype is None else float_dtype(dtype),
-            kernel,
-            stream is None,
-        )
-        if repeats.run_again(key, stream):
-            return out
-
-    vectors: Packed | View
-    if isinstance(x, Tensor):
-        library, vectors, sources = x._library, x._packed, list(x._sources)
-    else:
-        library = library_of("x", x)
-        vectors, sources = library.read(x), [(library, x)]
-    biases = None if bias is None else _read("bias", bias, sources)
-    ids = None if experts is None else _read("experts", experts, sources)
-    target = None if out is None else read_out(out, sources)
+def _run(given: Operands[Any, Any], dtype: Any, stream: Any, kernel: str | None) -> Any:
     wanted = None if dtype is None else float_dtype(dtype)
+    if given.out is None:
+        call = Call(*_read(given), stream, kernel)
+        library = given.x._library if isinstance(given.x, Tensor) else library_of("x", given.x)
+        return library.result(call.make_result(library, wanted))
 
-    weights, settled = [], True
-    for tensor in (_require_tensor(w),) if up is None else (_require_tensor(w), up):
-        weights.append(tensor._packed)
-        sources += tensor._sources
-        settled &= tensor._settled
-
-    call = Call(weights, vectors, biases, ids, sources, settled)
-    if target is not None:
-        repeats.remember(key, call.run(target, stream, kernel))
-        return out
-    target = call.empty_result(library, wanted, stream)
-    call.run(target, stream, kernel)
-    return library.result(target)
+    marks = [
+        each if each is None else each._serial if isinstance(each, Tensor) else fingerprint(each) for each in given
+    ]
+    key = *marks, kernel, stream is None
+    if not repeats.run_again(key, stream):
+        repeats.remember(key, Call(*_read(given), stream, kernel).fill_out())
+    return given.out
 
 
-def _require_tensor(weights: Any) -> Tensor:
-    if not isinstance(weights, Tensor):
-        raise TypeError(f"weights must be an nvfp4.Tensor, got {type(weights).__name__}")
-    return weights
+def _read(given: Operands[Any, Any]) -> tuple[Views, Sources, bool]:
+    """The operands as views, the arrays that the call must be ordered with, and whether the weights are settled."""
+    views: list[Packed | View | None] = []
+    sources: Sources = []
+    of_weights: Sources = []  # which have the last say in the choice of a stream
+    settled = True
+    for role, operand in zip(ROLES, given):  # noqa: B905 (a keyword would double the cost of the zip)
+        if operand is None and not role.required:
+            views.append(None)
+        elif role.takes_tensor and isinstance(operand, Tensor):
+            views.append(operand._packed)
+            (of_weights if role.weights else sources).extend(operand._sources)
+            settled &= operand._settled or not role.weights
+        elif role.weights:
+            raise _not_weights(operand)
+        elif role.written:
+            views.append(read_out(operand, sources))
+        else:
+            library = library_of(role.name, operand)
+            views.append(view := library.read(operand))
+            if role.required or not (library is OWN and view.readonly):  # a layer's own bias, which nothing writes
+                sources.append((library, operand))
+    return Operands._make(views), sources + of_weights, settled
 
 
-def _read(name: str, array: Any, sources: Sources) -> View:
-    library = library_of(name, array)
-    view = library.read(array)
-    if not (library is OWN and view.readonly):  # a layer's own bias, which nothing writes
-        sources.append((library, array))
-    return view
+def _not_weights(operand: Any) -> TypeError:
+    return TypeError(f"weights must be an nvfp4.Tensor, got {type(operand).__name__}")

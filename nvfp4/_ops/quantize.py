@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from .. import _cpu
-from .._arrays.libraries import JAX, OWN, Library, Sources, library_of
-from .._arrays.ordering import choose_stream, run_ordered
+from .._arrays.libraries import JAX, OWN, Sources, library_of
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, FLOATS, SMALLEST_GLOBAL_SCALE, UINT8, require_dtype
 from .._core.packed import Packed, check_global_scale, check_shape
 from .._core.view import View
 from .._runtime import convert
+from .dispatch import Dispatch
 from .tensor import Tensor, read_global_scale
 
 
@@ -31,21 +31,23 @@ def quantize(dense: Any, /, *, global_scale: Any = None) -> Tensor:
         _require_usable(scale)
 
     device = values.device
-    stream = 0 if device is None else choose_stream(None, sources, device)
+    dispatch = Dispatch(device, sources)
     *leading, columns = values.shape
-    codes = library.empty((*leading, columns // 2), UINT8, device, stream)
-    scales = library.empty((*leading, columns // BLOCK_COLUMNS), UINT8, device, stream)
-    if device is None:
-        return _quantize_on_cpu(values, codes, scales, scale, library)
-
+    codes = dispatch.empty(library, (*leading, columns // 2), UINT8)
+    scales = dispatch.empty(library, (*leading, columns // BLOCK_COLUMNS), UINT8)
     # An array is copied, because what a tensor owns must not change with the caller's memory.
     kept: View | float
     if scale is None:
-        kept = library.empty((*leading[:-1], 1) if len(leading) > 1 else (), FLOAT32, device, stream)
+        kept = dispatch.empty(library, (*leading[:-1], 1) if len(leading) > 1 else (), FLOAT32)
     else:
-        kept = library.empty(scale.shape, FLOAT32, device, stream) if isinstance(scale, View) else scale
+        kept = dispatch.empty(library, scale.shape, FLOAT32) if isinstance(scale, View) else scale
     packed = Packed(codes, scales, kept, blocked=False)
-    run_ordered(convert.quantize(values, packed, scale), stream, sources, device, given=False)
+    dispatch.run(_cpu.quantize, convert.quantize, values, packed, scale)
+
+    if device is None:
+        if isinstance(kept, View):  # a scale that was found for one matrix is given as a number
+            kept = kept.as_numpy().item() if scale is None and not kept.shape else kept.frozen()
+        return Tensor._of(Packed(codes.frozen(), scales.frozen(), kept, blocked=False), library, [], settled=True)
     # Later calls are ordered with the library that the memory came from.
     keeper = library if library is JAX or library.current_stream(device) is not None else OWN
     return Tensor._of(packed, library, [(keeper, keeper.result(codes))])
@@ -59,18 +61,3 @@ def _require_usable(scale: View | float) -> None:
     unusable = ~(np.isfinite(values) & (values >= SMALLEST_GLOBAL_SCALE))
     if unusable.any():
         raise ValueError(f"global_scale must be a positive, normal float32 to quantize with, got {values[unusable][0]}")
-
-
-def _quantize_on_cpu(values: View, codes: View, scales: View, scale: View | float | None, library: Library) -> Tensor:
-    dense = values.as_numpy()
-    if scale is None:
-        found = _cpu.find_global_scale(dense)
-        scale = View.of_numpy(found) if dense.ndim > 2 else found.item()
-    elif isinstance(scale, View):
-        scale = View.of_numpy(scale.as_numpy().copy())
-    assert scale is not None
-    _cpu.quantize(dense, scale.as_numpy() if isinstance(scale, View) else scale, codes.as_numpy(), scales.as_numpy())
-    packed = Packed(
-        codes.frozen(), scales.frozen(), scale.frozen() if isinstance(scale, View) else scale, blocked=False
-    )
-    return Tensor._of(packed, library, [], settled=True)

@@ -8,13 +8,13 @@ import numpy as np
 
 from .. import _cpu
 from .._arrays.libraries import NUMPY, OWN, Library, Sources, library_of, read_out
-from .._arrays.ordering import choose_stream, run_ordered
 from .._core.checks import check_out, refuse_overlap
 from .._core.formats import FLOAT32, Shape, float_dtype
 from .._core.packed import Packed, wrap
 from .._core.view import View, device_name
 from .._runtime import convert
 from .._runtime.transfer import copy_packed, parse_device
+from .dispatch import Dispatch
 
 _serials = itertools.count()
 
@@ -107,14 +107,10 @@ class Tensor:
             target = read_out(out, sources)
             check_out(target.layout, self.shape, device)
             refuse_overlap(target, packed.views)
-        stream = 0 if device is None else choose_stream(None, sources, device)
+        dispatch = Dispatch(device, sources)
         if out is None:
-            target = self._library.empty(self.shape, wanted or FLOAT32, device, stream)
-
-        if device is None:
-            _cpu.dequantize(packed, target.as_numpy())
-        else:
-            run_ordered(convert.dequantize(packed, target), stream, sources, device, given=False)
+            target = dispatch.empty(self._library, self.shape, wanted or FLOAT32)
+        dispatch.run(_cpu.dequantize, convert.dequantize, packed, target)
         return self._library.result(target) if out is None else out
 
     def __getitem__(self, key: Any) -> "Tensor":

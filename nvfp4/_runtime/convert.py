@@ -6,6 +6,7 @@ from .. import _driver
 from .._core.blocked import (
     SCALE_TILE_BYTES,
 )
+from .._core.checks import check_aligned
 from .._core.chips import MAX_GRID_SIDE
 from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, ceil_div
 from .._core.packed import Packed
@@ -43,8 +44,7 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> E
 
 def _prepare(symbol: str, dense: View, packed: Packed) -> Enqueue:
     assert dense.device is not None
-    if math.gcd(dense.pointer, *dense.strides) % dense.dtype.itemsize:
-        raise ValueError(f"a GPU array must be aligned to its dtype, got one of {dense.dtype} that is not")
+    check_aligned(dense.layout)
     if len(dense.shape) == 1:
         dense, packed = dense[None], packed[None]
     *matrices, rows, columns = dense.shape

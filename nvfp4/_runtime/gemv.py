@@ -1,13 +1,14 @@
 """Launches of the GEMV kernels. All but the addresses is packed once for each problem."""
 
 import ctypes
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from .. import _driver
 from .._core.chips import MAX_GRID_SIDE
-from .._core.packed import Packed
-from .._core.view import View
+from .._core.operands import ROLES, Role, Views
 from .._plan.choose import choose, key_of
 from .._plan.kernels import Config
 from .._plan.launch import GemvPlan
@@ -17,6 +18,8 @@ from .caches import memoize
 from .cubins import chip_of
 from .launches import Enqueue, Prepared, in_turn
 
+_put_address, _put_float, _put_batch = (struct.Struct(form).pack_into for form in ("Q", "f", "II"))
+_ORIGIN = params.Gemv.origin.offset
 _encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)  # from addresses alone, so it never goes stale
 
 
@@ -31,87 +34,86 @@ def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGem
 
 
 class PreparedGemv:
-    """Holds no reference to any array, so caching it keeps no memory alive."""
-
     def __init__(self, problem: Problem, config: Config, overlap: bool) -> None:
         assert problem.device is not None
         self.config = config
         self._device = device = _driver.get_device(problem.device)
-        self._plan = plan = config.plan(problem, chip_of(device))
-        self._template = _pack(problem, plan)
-        sizes = ctypes.sizeof(params.Gemv), *[_driver.TENSOR_MAP_BYTES] * len(plan.tensor_maps)
+        plan = config.plan(problem, chip_of(device))
+        self._tensor_maps = plan.tensor_maps
+        p = params.Gemv(
+            rows=problem.rows,
+            columns=problem.columns,
+            gated=problem.gated,
+            inner_size=problem.inner,
+            expert_count=problem.experts,
+            x_row=problem.x_row,
+            x_scale=params.GlobalScale(number=1),
+            **plan.fields,
+        )
+        # What changes from call to call: an operand's place in `Operands`, one of its views, and an offset in `p`.
+        self._addresses: list[tuple[int, int, int]] = []
+        self._numbers: list[tuple[int, int]] = []  # likewise, for global scales that are not arrays
+        for at, (role, operand) in enumerate(zip(ROLES, problem.operands, strict=True)):
+            if operand is not None:
+                addresses, number = _pack(p, role, operand)
+                self._addresses += [(at, view, offset) for view, offset in enumerate(addresses)]
+                self._numbers += [] if number is None else [(at, number)]
+        self._template = bytes(p)
+        sizes = len(self._template), *[_driver.TENSOR_MAP_BYTES] * len(plan.tensor_maps)
         self._pieces = [(origin, Prepared(device, piece, sizes, overlap)) for origin, piece in _split_grid(plan)]
 
-    def bind(self, weights: list[Packed], x: Packed | View, bias: View | None, ids: View | None, out: View) -> Enqueue:
-        """Returns what enqueues the product of these arrays on a stream."""
-        p = params.Gemv.from_buffer_copy(self._template)
-        for w, matrix, scale in zip(weights, p.w, p.w_scale, strict=False):
-            _point_at(w, matrix, scale)
-        if isinstance(x, Packed):
-            _point_at(x, p.x, p.x_scale)
-        else:
-            p.x.codes.data = x.pointer
-        p.out.data = out.pointer
-        if bias is not None:
-            p.bias.data = bias.pointer
-        if ids is not None:
-            p.ids.data = ids.pointer
-        maps = [
-            _encode_tensor_map(self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box)
-            for w, tiles in zip(weights, self._plan.tensor_maps, strict=False)
-        ]
+    def bind(self, operands: Views) -> Enqueue:
+        p = bytearray(self._template)
+        present: Sequence[Any] = operands
+        for at, view, offset in self._addresses:
+            _put_address(p, offset, present[at].views[view].pointer)
+        for at, offset in self._numbers:
+            _put_float(p, offset, present[at].global_scale)
+        maps = []
+        if self._tensor_maps:
+            for w, tiles in zip((operands.w, operands.weights[-1]), self._tensor_maps, strict=True):
+                maps.append(_encode_tensor_map(self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box))
+        if len(self._pieces) == 1:
+            return self._pieces[0][1].bind(bytes(p), *maps)
         steps = []
-        for p.origin, prepared in self._pieces:
+        for origin, prepared in self._pieces:
+            _put_batch(p, _ORIGIN, *origin)
             steps.append(prepared.bind(bytes(p), *maps))
         return in_turn(steps)
 
 
-def _split_grid(plan: GemvPlan) -> Iterator[tuple[params.Batch, GemvPlan]]:
+def _pack(p: params.Gemv, role: Role, operand: Matrix | Strided) -> tuple[list[int], int | None]:
+    """Writes an operand's strides and type into `p`, and returns where its addresses and its number will go."""
+
+    def offset(field: ctypes.Structure) -> int:
+        return ctypes.addressof(field) - ctypes.addressof(p)
+
+    def put(field: params.Strided, strides: Strided) -> int:
+        field.outer, field.inner, field.step = strides.outer, strides.inner, strides.step
+        return offset(field) + params.Strided.data.offset
+
+    packed_fields = p.matrix(role.name)
+    if packed_fields is None:
+        assert isinstance(operand, Strided)
+        address = put(getattr(p, role.name), operand)
+        setattr(p, f"{role.name}_type", params.TYPE_NUMBERS[operand.dtype.name])
+        p.has_epilogue_arrays |= role.in_epilogue
+        return [address], None
+    matrix, scale = packed_fields
+    if isinstance(operand, Strided):  # a dense x, whose type is in the kernel's name
+        return [put(matrix.codes, operand)], None
+    matrix.tile_step = operand.tile_step
+    addresses = [put(matrix.codes, operand.codes), put(matrix.scales, operand.scales)]
+    if operand.global_scale is None:
+        return addresses, offset(scale) + params.GlobalScale.number.offset
+    p.has_epilogue_arrays = True
+    return [*addresses, put(scale.rows, operand.global_scale)], None
+
+
+def _split_grid(plan: GemvPlan) -> Iterator[tuple[tuple[int, int], GemvPlan]]:
     """Grids that the driver takes, each with the place on the two leading axes where it begins."""
     row_groups, passes, outer = plan.grid
     for z in range(0, outer, MAX_GRID_SIDE):
         for y in range(0, passes, MAX_GRID_SIDE):
             grid = row_groups, min(passes - y, MAX_GRID_SIDE), min(outer - z, MAX_GRID_SIDE)
-            yield params.Batch(z, y * plan.fields["vectors"]), replace(plan, grid=grid)
-
-
-def _point_at(packed: Packed, matrix: params.Matrix, scale: params.GlobalScale) -> None:
-    matrix.codes.data, matrix.scales.data = packed.codes.pointer, packed.scales.pointer
-    if isinstance(packed.global_scale, View):
-        scale.rows.data = packed.global_scale.pointer
-    else:
-        scale.number = packed.global_scale
-
-
-def _pack(problem: Problem, plan: GemvPlan) -> params.Gemv:
-    def strided(operand: Strided | None) -> params.Strided:
-        return params.Strided(0, operand.outer, operand.inner, operand.step) if operand else params.Strided()
-
-    def matrix(operand: Matrix) -> params.Matrix:
-        return params.Matrix(strided(operand.codes), strided(operand.scales), operand.tile_step)
-
-    def type_number(operand: Strided | None) -> int:
-        return params.TYPE_NUMBERS[operand.dtype.name] if operand else 0
-
-    x = problem.x
-    x_scale = x.global_scale if isinstance(x, Matrix) else None
-    return params.Gemv(
-        rows=problem.rows,
-        columns=problem.columns,
-        gated=problem.gated,
-        inner_size=problem.inner,
-        expert_count=problem.experts,
-        has_epilogue_arrays=any((problem.bias, x_scale, *(w.global_scale for w in problem.weights))),
-        ids_type=type_number(problem.ids),
-        bias_type=type_number(problem.bias),
-        out_type=type_number(problem.out),
-        ids=strided(problem.ids),
-        w=tuple(matrix(w) for w in problem.weights),
-        x=matrix(x) if isinstance(x, Matrix) else params.Matrix(strided(x)),
-        x_row=problem.x_row,
-        out=strided(problem.out),
-        bias=strided(problem.bias),
-        w_scale=tuple(params.GlobalScale(strided(w.global_scale)) for w in problem.weights),
-        x_scale=params.GlobalScale(strided(x_scale), 1.0),
-        **plan.fields,
-    )
+            yield (z, y * plan.fields["vectors"]), replace(plan, grid=grid)

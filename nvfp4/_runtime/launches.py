@@ -53,4 +53,4 @@ def in_turn(steps: list[Enqueue]) -> Enqueue:
         for step in steps:
             step(stream)
 
-    return steps[0] if len(steps) == 1 else enqueue
+    return enqueue

@@ -23,6 +23,7 @@ class GlobalScale(Structure):
 
 
 class Gemv(Structure):
+    __slots__ = ()  # so that setting a field that does not exist is an error
     _fields_ = (
         ("rows", c_int32),
         ("columns", c_int32),
@@ -44,13 +45,19 @@ class Gemv(Structure):
         ("wide_scales", c_int32),
         ("out_type", c_int32),
         ("bias_type", c_int32),
-        ("ids_type", c_int32),
+        ("experts_type", c_int32),
         ("out", Strided),
         ("w_scale", GlobalScale * 2),
         ("x_scale", GlobalScale),
         ("bias", Strided),
-        ("ids", Strided),
+        ("experts", Strided),
     )
+
+    def matrix(self, operand: str) -> tuple[Matrix, GlobalScale] | None:
+        """The fields of an operand that may be NVFP4. Any other has a `Strided` of its own name."""
+        if operand in ("w", "up"):
+            return self.w[operand == "up"], self.w_scale[operand == "up"]
+        return (self.x, self.x_scale) if operand == "x" else None
 
 
 class Convert(Structure):

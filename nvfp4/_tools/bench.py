@@ -15,7 +15,7 @@ from .._ops.gemv import gated_gemv, gemv
 from .._runtime.gemv import prepare
 from .reference import Sample
 from .timing import Timer
-from .workload import Operands, Resident, Workload
+from .workload import HostOperands, Resident, Workload
 
 _LEGEND = {
     "chain": "each call in a CUDA graph of calls on cold weights",
@@ -89,7 +89,7 @@ def time_on_gpu(workload: Workload, timer: Timer, kernel: str | None = None) -> 
 
 
 def _time_on_cpu(workload: Workload) -> Row:
-    operands = Operands(workload)
+    operands = HostOperands(workload)
     out = operands.poison()
     x = operands.x.tensor() if isinstance(operands.x, Sample) else operands.x
     w, *up = (sample.tensor() for sample in operands.weights)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from .. import _driver
 from .._arrays.libraries import NUMPY
 from .._core.formats import NDArray, ceil_div
+from .._core.operands import Operands
 from .._core.packed import Packed
 from .._core.view import View
 from .._ops.call import Call
@@ -57,7 +58,9 @@ class _Layer:
     gain: float = 1.0  # in the global scale of the last matrix
 
     def run(self, stream: int, *, overlap: bool, kernel: str | None) -> None:
-        Call(self.weights, self.x, None, self.ids, [], settled=overlap).run(self.out, stream, kernel)
+        w, *up = self.weights
+        operands = Operands(w, self.x, up[0] if up else None, experts=self.ids, out=self.out)
+        Call(operands, [], overlap, stream, kernel).fill_out()
 
     def bring_rms_to_one(self, stream: int) -> None:
         """Gating squares any drift, so one scale for every block would soon give zeros or infinities."""

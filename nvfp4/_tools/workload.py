@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays.libraries import NUMPY
 from .._core.formats import UINT8, NDArray, Shape
+from .._core.operands import Operands, Views, layouts_of
 from .._core.packed import Packed
 from .._core.view import View, contiguous_strides
 from .._ops.call import Call
@@ -51,9 +52,7 @@ class Workload:
         return matrices * self.rows * self.columns * 9 // 16
 
 
-class Operands:
-    """On the host."""
-
+class HostOperands:
     def __init__(self, workload: Workload) -> None:
         rng = np.random.default_rng(0)
         self.weights = random_weights(rng, workload)
@@ -123,29 +122,32 @@ class Resident:
     """A workload on a GPU."""
 
     def __init__(self, workload: Workload, timer: Timer) -> None:
-        self.operands, self._workload, self._timer = Operands(workload), workload, timer
+        self.operands, self._workload, self._timer = HostOperands(workload), workload, timer
         device, x, ids = timer.device.ordinal, self.operands.x, self.operands.ids
         self.copies = Copies(self.operands.weights, timer.copies_for(workload.weight_bytes), device)
-        self._x = copy_packed(x.tensor()._packed, device) if isinstance(x, Sample) else upload(x, device)
-        self._ids = None if ids is None else upload(ids, device)
+        vectors = copy_packed(x.tensor()._packed, device) if isinstance(x, Sample) else upload(x, device)
+        chosen = None if ids is None else upload(ids, device)
         self._out = upload(self.operands.poison(), device)
+        self._on_gpu: list[Views] = [
+            Operands(w, vectors, up[0] if up else None, experts=chosen, out=self._out) for w, *up in self.copies.weights
+        ]
 
     @property
     def problem(self) -> Problem:
-        return describe(self._call(self.copies.weights[0], False).layouts, self._out.layout)
-
-    def _call(self, weights: list[Packed], overlap: bool) -> Call:
-        return Call(weights, self._x, None, self._ids, [], settled=overlap)
+        return describe(layouts_of(self._on_gpu[0]))
 
     def calls(self, *, overlap: bool, kernel: str | None = None) -> list[Enqueue]:
         """One for each copy, as `gemv` would run it. They have been checked."""
-        calls = [self._call(weights, overlap) for weights in self.copies.weights]
-        return self._checked([functools.partial(call.run, self._out, kernel=kernel) for call in calls])
+
+        def call(views: Views, stream: int) -> None:
+            Call(views, [], overlap, stream, kernel).fill_out()
+
+        return self._checked([functools.partial(call, views) for views in self._on_gpu])
 
     def calls_with(self, config: Config, *, overlap: bool) -> list[Enqueue]:
         """The same with a configuration forced."""
         bind = PreparedGemv(self.problem, config, overlap).bind
-        return self._checked([bind(weights, self._x, None, self._ids, self._out) for weights in self.copies.weights])
+        return self._checked([bind(views) for views in self._on_gpu])
 
     def reads(self, *, overlap: bool) -> list[list[Enqueue]]:
         return self._timer.reads(self.copies.pointers, self._workload.weight_bytes, overlap=overlap)

@@ -61,10 +61,10 @@ struct Gemv {
   int x_pitch;                  // in shared memory, between vectors
   int wide_codes, wide_scales;  // whether they can be copied 16 bytes at a time
 
-  Type out_type, bias_type, ids_type;
+  Type out_type, bias_type, experts_type;
   Strided out;
   GlobalScale w_scale[2], x_scale;
-  Strided bias, ids;
+  Strided bias, experts;
 
   DEVICE const u8* x_scales(Batch batch) const {
     return x.scales.at(batch) + x.scale_row(batch.outer * x_row.outer + batch.inner * x_row.inner);

@@ -33,11 +33,11 @@ struct Task {
   }
 
   DEVICE void choose_expert(const Gemv& p) {
-    const u8* address = p.ids.at(vector);
+    const u8* address = p.experts.at(vector);
     // Only a hint: L2 will see whatever the kernel before writes there.
     if (first_row + thread_index() == 0) prefetch_l2(address);
     griddepcontrol_wait();
-    const i64 id = p.ids_type == Type::int64 ? load<i64>(address) : load<int>(address);
+    const i64 id = p.experts_type == Type::int64 ? load<i64>(address) : load<int>(address);
     weights = {u32(id), 0};
     done = id < 0 || id >= p.expert_count;
     if (!done) return;

@@ -3,9 +3,10 @@
 import numpy as np
 
 from nvfp4._core.chips import Chip
+from nvfp4._core.operands import Operands
 from nvfp4._core.packed import PackedLayout
 from nvfp4._core.view import Layout, contiguous_strides
-from nvfp4._plan.problem import Operands, describe
+from nvfp4._plan.problem import describe
 
 KB = 1024
 CHIPS = {
@@ -41,4 +42,4 @@ def problem(rows, columns, matrices=1, vectors=1, x_type="bfloat16", gated=False
     x_shape = matrices, vectors, columns
     x = packed(x_shape) if x_type == "nvfp4" else layout(x_shape, x_type)
     ids = layout(x_shape[:2], "int32") if experts else None
-    return describe(Operands((w,) * (1 + gated), x, None, ids), layout((matrices, vectors, rows), "float32"))
+    return describe(Operands(w, x, w if gated else None, experts=ids, out=layout((matrices, vectors, rows), "float32")))

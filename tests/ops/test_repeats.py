@@ -5,8 +5,10 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
+from nvfp4._core.operands import ROLES, Operands
 from nvfp4._ops import repeats
 from nvfp4._ops.call import Call
+from nvfp4._ops.gemv import _run
 from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
 
@@ -20,7 +22,7 @@ def test_a_repeat_only_launches(gpu, monkeypatch):
     out = nvfp4.to_device(np.zeros(4, np.float32))
     for _ in range(2):
         nvfp4.gemv(w, x, out=out)
-    monkeypatch.delattr(Call, "run")
+    monkeypatch.delattr(Call, "fill_out")
     _driver.fill_words(gpu, x._view.pointer, int(np.float32(3).view("u4")), 64, _driver.LEGACY_STREAM)
     assert nvfp4.gemv(w, x, out=out).numpy().tolist() == [192] * 4
 
@@ -37,6 +39,23 @@ def test_calls_that_differ_in_one_operand(rng):
         assert_meets(expect_gemv(samples[0], x[part], bias), nvfp4.gemv(w, gx[part], bias=gbias, out=out))
         assert_meets(expect_gemv(samples[0], x[part], ids=ids), nvfp4.gemv(w, gx[part], experts=gids, out=out))
         assert_meets(expect_gated(*samples, x[part]), nvfp4.gated_gemv(w, other, gx[part], out=out))
+
+
+@pytest.mark.parametrize("role", ROLES, ids=lambda role: role.name)
+def test_every_operand_is_in_the_key(role, monkeypatch):
+    """Alike in all but their addresses. It goes by the table of operands, so it covers a new one unasked."""
+    keys = []
+    monkeypatch.setattr(repeats, "run_again", lambda key, _: not keys.append(key))
+
+    def operand(role):
+        """Copied twice, since a kind of array has fingerprints only once it has been read."""
+        return ones((4, 64)).tensor() if role.weights else nvfp4.to_device(nvfp4.to_device(np.ones(64, np.float32)))
+
+    first = Operands._make(map(operand, ROLES))
+    second = first._replace(**{role.name: operand(role)})
+    for given in first, first, second:
+        _run(given, None, None, None)
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_a_torch_tensor_that_changes_in_place_is_checked_again():

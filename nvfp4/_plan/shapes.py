@@ -1,0 +1,52 @@
+"""Which operands go together, and the shape of their result."""
+
+import numpy as np
+
+from .._core.formats import Shape, require_dtype
+from .._core.operands import ROLES, Layouts
+from .._core.view import Layout, broadcast_strides, device_name
+
+
+def result_shape(operands: Layouts) -> Shape:
+    """Checks everything but `out`."""
+    _check_devices_and_dtypes(operands)
+    w, x, up, bias, ids = operands.w, operands.x, operands.up, operands.bias, operands.experts
+    if len(w.shape) < 2:
+        raise ValueError(f"weights must have shape [..., M, K], got {w.shape}")
+    if up and up.shape != w.shape:
+        raise ValueError(f"gate and up must have the same shape, got {w.shape} and {up.shape}")
+    if x.shape[-1:] != w.shape[-1:]:
+        raise ValueError(
+            f"x must have K = {w.shape[-1]} values in its last axis, like the weights, got shape {x.shape}"
+        )
+    if ids is not None:
+        if len(w.shape) != 3:
+            raise ValueError(f"with experts, weights must have shape [E, M, K], got {w.shape}")
+        if len(x.shape) != len(ids.shape) + 1:
+            raise ValueError(
+                "x must have exactly one more axis than experts, such as [T, 1, K] or [T, k, K] for ids of [T, k], "
+                f"got x of shape {x.shape} and ids of shape {ids.shape}"
+            )
+
+    name, leading = ("the weights", w.shape[:-2]) if ids is None else ("experts", ids.shape)
+    try:
+        shape = *np.broadcast_shapes(leading, x.shape[:-1]), w.shape[-2]
+    except ValueError:
+        raise ValueError(f"the leading axes of {name} and x must broadcast, got {leading} and {x.shape[:-1]}") from None
+    if bias is not None:
+        broadcast_strides("bias", bias.shape, bias.strides, shape if ids is None else w.shape[:-1])
+    return shape
+
+
+def _check_devices_and_dtypes(operands: Layouts) -> None:
+    device = operands.w.device
+    # With GPU weights, a host x is copied in, and other host operands with it.
+    allowed = {device, None} if operands.x.device is None else {device}
+    for role, operand in zip(ROLES, operands[:-1], strict=False):
+        if operand is not None and operand.device not in ({device} if role.weights else allowed):
+            raise ValueError(
+                f"operands must be on the same device, got {role.name} on {device_name(operand.device)} "
+                f"and weights on {device_name(device)}"
+            )
+        if isinstance(operand, Layout):
+            require_dtype(role.name, operand.dtype, role.dtypes)
