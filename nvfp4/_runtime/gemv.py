@@ -9,7 +9,7 @@ from typing import Any
 from .. import _driver
 from .._core.chips import MAX_GRID_SIDE
 from .._core.operands import ROLES, Role, Views
-from .._plan.choose import choose, key_of
+from .._plan.choose import choose, choose_by_rule, key_of
 from .._plan.kernels import Config
 from .._plan.launch import GemvPlan
 from .._plan.problem import Matrix, Problem, Strided
@@ -17,6 +17,7 @@ from . import params, tuned
 from .caches import memoize
 from .cubins import chip_of
 from .launches import Enqueue, Prepared, in_turn
+from .switches import log, rules_only
 
 _put_address, _put_float, _put_batch = (struct.Struct(form).pack_into for form in ("Q", "f", "II"))
 _ORIGIN = params.Gemv.origin.offset
@@ -29,14 +30,19 @@ def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGem
     device = _driver.get_device(problem.device)
     chip = chip_of(device)
     overlap = settled and chip.has_tma
-    config = choose(problem, chip, kernel, overlap, tuned.winners(device).get(key_of(problem, overlap))).config
-    return PreparedGemv(problem, config, overlap)
+    key = key_of(problem, overlap)
+    if rules_only():
+        config, source = choose_by_rule(problem, chip, kernel, overlap)
+    else:
+        config, source = choose(problem, chip, kernel, overlap, tuned.winners(device).get(key))
+    log(f"{key} on cuda:{device.ordinal}: {config}, from the {source}{' for a forced kernel' if kernel else ''}")
+    return PreparedGemv(problem, config, overlap, source)
 
 
 class PreparedGemv:
-    def __init__(self, problem: Problem, config: Config, overlap: bool) -> None:
+    def __init__(self, problem: Problem, config: Config, overlap: bool, source: str = "caller") -> None:
         assert problem.device is not None
-        self.config = config
+        self.config, self.source = config, source
         self._device = device = _driver.get_device(problem.device)
         plan = config.plan(problem, chip_of(device))
         self._tensor_maps = plan.tensor_maps

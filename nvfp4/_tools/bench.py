@@ -49,6 +49,7 @@ class Timing:
 class Row:
     workload: Workload
     kernel: str
+    source: str  # of its configurations: "rules", or else whichever of "table" and "tuning" had a say
     timings: dict[str, Timing]
 
 
@@ -67,7 +68,12 @@ def run(workloads: list[Workload], kernel: str | None, *, as_json: bool) -> None
     geomeans = {way: statistics.geometric_mean(row.timings[way].ratio for row in rows) for way in rows[0].timings}
     if as_json:
         results = [
-            {**asdict(row.workload), "kernel": row.kernel, **{way: t.as_json() for way, t in row.timings.items()}}
+            {
+                **asdict(row.workload),
+                "kernel": row.kernel,
+                "source": row.source,
+                **{way: t.as_json() for way, t in row.timings.items()},
+            }
             for row in rows
         ]
         print(json.dumps({"device": name, "results": results, "geomean_ratio": geomeans}, indent=1))
@@ -85,7 +91,9 @@ def time_on_gpu(workload: Workload, timer: Timer, kernel: str | None = None) -> 
     ):
         product = measure(resident.calls(overlap=overlap, kernel=kernel))
         timings[way] = Timing(product, min(map(measure, resident.reads(overlap=overlap))), workload.weight_bytes)
-    return Row(workload, prepare(resident.problem, kernel, False).config.kernel, timings)
+    alone, overlapped = (prepare(resident.problem, kernel, settled) for settled in (False, True))
+    measured = sorted({alone.source, overlapped.source} - {"rules"})
+    return Row(workload, alone.config.kernel, " and ".join(measured) or "rules", timings)
 
 
 def _time_on_cpu(workload: Workload) -> Row:
@@ -103,7 +111,10 @@ def _time_on_cpu(workload: Workload) -> Row:
     operands.check(out)
     same_bytes = np.resize(operands.weights[0].codes, workload.weight_bytes)
     return Row(
-        workload, "numpy", {"cpu": Timing(_microseconds(product), _microseconds(same_bytes.max), workload.weight_bytes)}
+        workload,
+        "numpy",
+        "rules",
+        {"cpu": Timing(_microseconds(product), _microseconds(same_bytes.max), workload.weight_bytes)},
     )
 
 
@@ -128,3 +139,6 @@ def _print_table(device_name: str, rows: list[Row], geomeans: dict[str, float]) 
     print(f"{'geomean':<{width + 10}}", *(f"{ratio:>33.3f}" for ratio in geomeans.values()), end="\n\n")
     for way in geomeans:
         print(f"{way}: {_LEGEND[way]}")
+    for row in rows:
+        if row.source != "rules":
+            print(f"{row.workload} is configured from the {row.source}; NVFP4_RULES_ONLY=1 shows the rules alone")

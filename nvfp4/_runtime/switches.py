@@ -1,0 +1,18 @@
+"""The environment variables that turn something on."""
+
+import os
+import sys
+
+
+def is_on(name: str) -> bool:
+    return os.environ.get(name, "") not in ("", "0")
+
+
+def rules_only() -> bool:
+    """Whether to leave out the user's tuning and the table of measured shapes."""
+    return is_on("NVFP4_RULES_ONLY")
+
+
+def log(message: str) -> None:
+    if is_on("NVFP4_LOG"):
+        print(f"nvfp4: {message}", file=sys.stderr)

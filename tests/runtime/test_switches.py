@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._plan import table
+from nvfp4._plan.choose import key_of
+from nvfp4._plan.kernels import Direct
+from nvfp4._runtime import caches, tuned
+from nvfp4._runtime.cubins import chip_of
+
+from tests.helpers.problems import problem
+from tests.helpers.products import ones, poison
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def multiply_twice(tmp_path, monkeypatch, capsys):
+    """Gives what that prints."""
+
+    def run(**environment):
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        caches.reset()
+        w, x = ones((40, 512)).tensor(), np.ones(512, "bfloat16")
+        wrapped = nvfp4.Tensor(nvfp4.to_device(w.codes), nvfp4.to_device(w.scales))
+        for _ in range(2):
+            assert (nvfp4.gemv(wrapped, nvfp4.to_device(x), out=poison(40, device="cuda")).numpy() == 512).all()
+        return capsys.readouterr().err
+
+    monkeypatch.setenv("NVFP4_CACHE_DIR", str(tmp_path))
+    yield run
+    caches.reset()
+
+
+def test_the_log_gives_each_choice_once_with_its_source(gpu, multiply_twice, monkeypatch):
+    key, chip = key_of(problem(40, 512), False), chip_of(gpu)
+    assert multiply_twice(NVFP4_LOG="0") == ""
+    [by_rule] = multiply_twice(NVFP4_LOG="1").splitlines()
+    assert by_rule.startswith(f"nvfp4: {key} on cuda:0: Direct(")
+    assert by_rule.endswith("from the rules")
+
+    monkeypatch.setitem(table.MEASURED, (chip.target, chip.sm_count), {key: [Direct(1, 32, 1)]})
+    assert multiply_twice().endswith(f"{Direct(1, 32, 1)}, from the table\n")
+    tuned.save(gpu, {key: Direct(1, 64, 1)})
+    assert multiply_twice().endswith(f"{Direct(1, 64, 1)}, from the tuning\n")
+    assert multiply_twice(NVFP4_RULES_ONLY="1").splitlines() == [by_rule]
