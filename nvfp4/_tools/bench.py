@@ -90,7 +90,9 @@ def time_on_gpu(workload: Workload, timer: Timer, kernel: str | None = None) -> 
         ("lone", timer.lone, False),
     ):
         product = measure(resident.calls(overlap=overlap, kernel=kernel))
-        timings[way] = Timing(product, min(map(measure, resident.reads(overlap=overlap))), workload.weight_bytes)
+        timings[way] = Timing(
+            product, min(map(measure, resident.reads(overlap=overlap))), resident.operands.weight_bytes
+        )
     alone, overlapped = (prepare(resident.problem, kernel, settled) for settled in (False, True))
     measured = sorted({alone.source, overlapped.source} - {"rules"})
     return Row(workload, alone.config.kernel, " and ".join(measured) or "rules", timings)
@@ -109,12 +111,12 @@ def _time_on_cpu(workload: Workload) -> Row:
 
     product()
     operands.check(out)
-    same_bytes = np.resize(operands.weights[0].codes, workload.weight_bytes)
+    same_bytes = np.resize(operands.weights[0].codes, operands.weight_bytes)
     return Row(
         workload,
         "numpy",
         "rules",
-        {"cpu": Timing(_microseconds(product), _microseconds(same_bytes.max), workload.weight_bytes)},
+        {"cpu": Timing(_microseconds(product), _microseconds(same_bytes.max), operands.weight_bytes)},
     )
 
 

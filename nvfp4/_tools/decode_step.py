@@ -6,7 +6,7 @@ output before it.
 
 import argparse
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from tqdm import tqdm
@@ -97,9 +97,7 @@ class _Step:
                 layer = _Layer(weights.weights[block], x, upload(ids, device) if workload.experts else None, out)
                 layer.bring_rms_to_one(timer.stream)
                 self.layers.append(layer)
-                self.nbytes += replace(
-                    workload, batches=len(np.unique(ids)) if workload.experts else 1, experts=0
-                ).weight_bytes
+                self.nbytes += workload.touched_bytes(ids if workload.experts else None)
                 before = out
 
     def poison(self) -> None:
@@ -124,10 +122,10 @@ def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: boo
     timer = Timer(_driver.get_device(0))
     step = _Step(name, tokens, x_type, timer)
     filler = step.samples[0][:1]
-    same_size = Copies(
-        filler, ceil_div(step.nbytes, filler[0].codes.nbytes + filler[0].scales.nbytes), timer.device.ordinal
-    )
-    read = min(timer.chain(calls) for calls in timer.reads(same_size.pointers[:1], step.nbytes, overlap=False))
+    count = ceil_div(step.nbytes, filler[0].codes.nbytes + filler[0].scales.nbytes)
+    memory = Copies(filler, count, timer.device.ordinal).memory
+    as_one = memory.restride((1, memory.nbytes), (memory.nbytes, 1))
+    read = min(timer.chain(calls) for calls in timer.reads(as_one, step.nbytes, overlap=False))
 
     timings = {}
     for way, overlap in ("chain", False), ("overlapped", True):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from .. import _driver
 from .._core.formats import UINT8, ceil_div
+from .._core.view import View
 from .._plan.launch import Plan
 from .._runtime import launches
 from .._runtime.cubins import chip_of
@@ -53,8 +54,10 @@ class Timer:
             times.append(_driver.Event(self.device, self.stream, timed=True).microseconds_since(start))
         return statistics.median(times)
 
-    def reads(self, pointers: Sequence[int], nbytes: int, *, overlap: bool) -> list[list[Enqueue]]:
-        """Plain reads of `nbytes` at each pointer, in two styles: a flat grid, and one that fills the GPU once."""
+    def reads(self, copies: View, nbytes: int, *, overlap: bool) -> list[list[Enqueue]]:
+        """Plain reads of `nbytes` from each row, in two styles: a flat grid, and one that fills the GPU once."""
+        assert nbytes <= copies.shape[1], "the read would run past its copy"
+        pointers = [copies[row].pointer for row in range(copies.shape[0])]
         pieces = nbytes // 16
         flat = ceil_div(pieces, _READ_THREADS * _READ_PIECES_EACH)
         overlap = overlap and chip_of(self.device).has_tma

@@ -45,11 +45,10 @@ class Workload:
     def weight_shape(self) -> Shape:
         return (self.experts, self.rows, self.columns) if self.experts else (self.batches, 1, self.rows, self.columns)
 
-    @property
-    def weight_bytes(self) -> int:
-        """Of the codes and scales that one call touches."""
-        matrices = self.batches * (self.tokens if self.experts else 1) * (1 + self.gated)
-        return matrices * self.rows * self.columns * 9 // 16
+    def touched_bytes(self, ids: NDArray | None) -> int:
+        """Of the codes and scales that one call needs. An expert counts once, however many tokens choose it."""
+        matrices = self.batches if ids is None else len(np.unique(ids))
+        return matrices * (1 + self.gated) * self.rows * self.columns * 9 // 16
 
 
 class HostOperands:
@@ -66,6 +65,7 @@ class HostOperands:
             self.x, self.out_type = Sample.random(rng, x_shape, 1 / RANDOM_RMS), np.dtype("float16")
         else:
             self.x, self.out_type = rng.standard_normal(x_shape).astype(workload.x_type), np.dtype(workload.x_type)
+        self.weight_bytes = workload.touched_bytes(self.ids)
         self.expected = expect(self.weights, self.x, self.ids)
 
     def poison(self) -> NDArray:
@@ -111,7 +111,7 @@ class Copies:
         for view, array in zip(views(0), arrays, strict=True):
             copy_into(view, NUMPY.read(array))
         copy_into(memory[1:], memory[0].broadcast_to("weights", memory[1:].shape))
-        self.pointers = [memory[copy].pointer for copy in range(count)]
+        self.memory = memory
         self.weights = [
             [Packed(parts[2 * at], parts[2 * at + 1], float(w.global_scale), False) for at, w in enumerate(samples)]
             for parts in map(views, range(count))
@@ -122,9 +122,9 @@ class Resident:
     """A workload on a GPU."""
 
     def __init__(self, workload: Workload, timer: Timer) -> None:
-        self.operands, self._workload, self._timer = HostOperands(workload), workload, timer
+        self.operands, self._timer = HostOperands(workload), timer
         device, x, ids = timer.device.ordinal, self.operands.x, self.operands.ids
-        self.copies = Copies(self.operands.weights, timer.copies_for(workload.weight_bytes), device)
+        self.copies = Copies(self.operands.weights, timer.copies_for(self.operands.weight_bytes), device)
         vectors = copy_packed(x.tensor()._packed, device) if isinstance(x, Sample) else upload(x, device)
         chosen = None if ids is None else upload(ids, device)
         self._out = upload(self.operands.poison(), device)
@@ -150,7 +150,7 @@ class Resident:
         return self._checked([bind(views) for views in self._on_gpu])
 
     def reads(self, *, overlap: bool) -> list[list[Enqueue]]:
-        return self._timer.reads(self.copies.pointers, self._workload.weight_bytes, overlap=overlap)
+        return self._timer.reads(self.copies.memory, self.operands.weight_bytes, overlap=overlap)
 
     def _checked(self, calls: list[Any]) -> list[Enqueue]:
         copy_into(self._out, NUMPY.read(self.operands.poison()))

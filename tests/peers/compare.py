@@ -65,7 +65,7 @@ def measure(timer, rows, columns, token_counts):
         ours = Resident(workload, timer)
         if layers is None:  # the weights do not depend on the tokens
             sample = with_positive_scales(ours.operands.weights[0])
-            layers = [humming_layer(sample) for _ in range(timer.copies_for(workload.weight_bytes))]
+            layers = [humming_layer(sample) for _ in range(timer.copies_for(ours.operands.weight_bytes))]
             values = torch.from_dlpack(sample.tensor()[0, 0].to("cuda").dequantize(dtype="bfloat16"))
             dense = [values.clone() for _ in range(timer.copies_for(values.nbytes))]
         yield (

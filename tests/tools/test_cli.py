@@ -41,6 +41,13 @@ def test_bench_times_a_checkpoints_distinct_shapes(no_gpu, fixtures, capsys):
     assert {(row["tokens"], row["x_type"]) for row in results} == {(3, "bfloat16")}
 
 
+def test_bench_counts_each_chosen_expert_once(no_gpu, capsys):
+    """Sixteen tokens make 32 choices among three experts."""
+    assert main(["bench", "8,64,2", "--experts", "3", "--tokens", "16", "--json"]) == 0
+    timing = json.loads(capsys.readouterr().out)["results"][0]["cpu"]
+    assert timing["gb_per_s"] * timing["us"] * 1000 == pytest.approx(3 * 8 * 64 * 9 / 16)
+
+
 def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
     monkeypatch.setattr(_cpu, "gemv", lambda *_: None)
     assert main(["bench", "8,32"]) == 1
