@@ -128,14 +128,17 @@ def _microseconds(work: Callable[[], object]) -> float:
 
 def _print_table(device_name: str, rows: list[Row], geomeans: dict[str, float]) -> None:
     width = max(len(str(row.workload)) for row in rows) + 7
-    digits = 1 if device_name == "cpu" else 0
+    unit, rate, scale = ("ms", "MB/s", 1000) if device_name == "cpu" else ("µs", "GB/s", 1)
     x_types = " and ".join(sorted({row.workload.x_type for row in rows}))
     print(f"{device_name}: {rows[0].workload.tokens} token(s) of {x_types}; every result was checked against float64\n")
     print(f"{'':{width + 10}}", *(f"{way:>33}" for way in geomeans))
-    print(f"{'M,K,L':<{width}}{'kernel':<10}", *(f"{'µs':>11}{'GB/s':>6}{'read µs':>9}{'÷ read':>7}" for _ in geomeans))
+    print(
+        f"{'M,K,L':<{width}}{'kernel':<10}", *(f"{unit:>11}{rate:>6}{'read ' + unit:>9}{'÷ read':>7}" for _ in geomeans)
+    )
     for row in rows:
         cells = (
-            f"{t.us:>11.1f}{t.gb_per_s:>6.{digits}f}{t.read_us:>9.1f}{t.ratio:>7.2f}" for t in row.timings.values()
+            f"{t.us / scale:>11.1f}{t.gb_per_s * scale:>6.0f}{t.read_us / scale:>9.1f}{t.ratio:>7.2f}"
+            for t in row.timings.values()
         )
         print(f"{row.workload!s:<{width}}{row.kernel:<10}", *cells)
     print(f"{'geomean':<{width + 10}}", *(f"{ratio:>33.3f}" for ratio in geomeans.values()), end="\n\n")

@@ -8,7 +8,7 @@ import pytest
 import nvfp4
 from nvfp4 import _cpu
 from nvfp4._runtime.gemv import PreparedGemv
-from nvfp4._tools import decode_step
+from nvfp4._tools import bench, decode_step
 from nvfp4._tools.cli import main
 from nvfp4._tools.reference import Expected
 from nvfp4._tools.workload import Workload
@@ -32,6 +32,13 @@ def test_bench_without_a_gpu_says_so_and_times_the_cpu(no_gpu, capsys):
         (32, 64, 1, "nvfp4"),
     ]
     assert results[0]["cpu"]["ratio"] == pytest.approx(results[0]["cpu"]["us"] / results[0]["cpu"]["read_us"])
+
+
+def test_the_cpus_table_is_in_units_that_suit_it(no_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(bench, "_microseconds", lambda _: 1500.0)
+    assert main(["bench", "128,1024"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[3:5] == ["M,K,L kernel ms MB/s read ms ÷ read", "128,1024,1 numpy 1.5 49 1.5 1.00"]
 
 
 def test_bench_times_a_checkpoints_distinct_shapes(no_gpu, fixtures, capsys):
