@@ -44,7 +44,7 @@ class PackedLayout:
         return self.codes.device
 
 
-_intern_layout = functools.lru_cache(maxsize=4096)(PackedLayout)
+intern_packed_layout = functools.lru_cache(maxsize=4096)(PackedLayout)
 
 
 class Packed:
@@ -61,7 +61,7 @@ class Packed:
         self.codes, self.scales, self.global_scale, self.blocked = codes, scales, global_scale, blocked
         self.views = (codes, scales, global_scale) if isinstance(global_scale, View) else (codes, scales)
         array_layout = global_scale.layout if isinstance(global_scale, View) else None
-        self.layout = _intern_layout(codes.layout, scales.layout, array_layout, blocked)
+        self.layout = intern_packed_layout(codes.layout, scales.layout, array_layout, blocked)
         self.shape, self.device = self.layout.shape, codes.device
 
     def __getitem__(self, key: Any) -> "Packed":

@@ -5,10 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
+from .._core.packed import intern_packed_layout
+from .._core.view import intern_layout
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
 
-_clearers: list[Callable[[], None]] = []
+_clearers: list[Callable[[], None]] = [intern_layout.cache_clear, intern_packed_layout.cache_clear]
 
 
 def memoize(capacity: int) -> Callable[[Function], Function]:

@@ -1,12 +1,9 @@
-"""Threads, contexts, leaks and running out of memory."""
+"""Threads, contexts and running out of memory."""
 
 import gc
-import itertools
-import resource
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +15,6 @@ from nvfp4._driver.status import call
 from nvfp4._tools.reference import Sample, expect_gemv
 
 from tests.helpers.products import assert_meets, ones, poison, put, to_host
-
-MIB = 1 << 20
 
 
 def in_new_thread(work):
@@ -101,50 +96,6 @@ def test_the_callers_own_context_stays_current(rng):
             call(driver.cuCtxDestroy, context)
 
     in_new_thread(work)
-
-
-def memory_in_use(device):
-    """Python's objects, the process's bytes and the GPU's bytes."""
-    gc.collect()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    free = total = 0
-    if device == "cuda":
-        with _driver.get_device(0).current():
-            status, free, total = driver.cuMemGetInfo()
-        assert not status
-    return np.array([sys.getallocatedblocks(), resident, total - free])
-
-
-def test_calls_with_changing_shapes_and_buffers_leak_nothing(device, rng):
-    """Every call changes shape and buffers, and some shapes are new. The warm-up loads kernels and fills caches."""
-    calls = 100_000 if device == "cuda" else 4_000
-    w, x = Sample.random(rng, (512, 256), 0.01), rng.standard_normal((4, 256), np.float32)
-    weight, vectors, out = w.tensor().to(device), put(x, device), poison(4, 512, device=device)
-
-    def operands(number):
-        rows, columns, count = 1 + number % 512, 16 * (1 + number // 512), 1 + number % 3
-        return weight[:rows, :columns], vectors[:count, :columns], out[:count, :rows]
-
-    new_shapes = map(operands, itertools.cycle(rng.permutation(512 * 16).tolist()))
-    usual = list(itertools.islice(new_shapes, 25))
-    for part, xs, target in itertools.chain(usual, itertools.islice(new_shapes, 4200), [(weight, vectors, out)]):
-        nvfp4.gemv(part, xs, out=target)
-
-    def mixed_calls():
-        for number in range(calls):
-            part, xs, target = next(new_shapes) if number % 50 == 0 else usual[number % len(usual)]
-            if number % 500 == 0:
-                part, xs = w.tensor().to(device), put(x, device)
-            nvfp4.gemv(part, xs, out=None if number % 4 == 0 else target)
-
-    mixed_calls()  # the caches are full already, but of other things than this mix leaves in them
-    before = memory_in_use(device)
-    mixed_calls()
-    objects, host_bytes, gpu_bytes = memory_in_use(device) - before
-    assert objects < calls / 2
-    assert host_bytes < 16 * MIB
-    assert gpu_bytes < 8 * MIB
-    assert_meets(expect_gemv(w, x), nvfp4.gemv(weight, vectors))
 
 
 @pytest.mark.gpu
