@@ -18,6 +18,8 @@ from pathlib import Path
 from cubin_build import toolchain
 from nvfp4._runtime import caches, cubins
 
+from tests.helpers.sources import read_sources, write_sources
+
 # Compute capability, SMs, and shared memory in each: a B200, an RTX 5090 and an A100.
 CHIPS = {
     "sm_100a": ((10, 0), 148, 228 * 1024),
@@ -108,9 +110,7 @@ def for_hopper(ptx):
 
 def build(target, edit=("", ""), names=None):
     """Returns a folder like nvfp4/_cubins. `edit` replaces some text in a copy of the sources."""
-    texts = {path.relative_to(toolchain.PTX): path.read_text() for path in sorted(toolchain.PTX.rglob("*.cu*"))}
-    assert any(edit[0] in text for text in texts.values())
-    texts = {name: text.replace(*edit) for name, text in texts.items()}
+    texts = read_sources(edit)
     digest = hashlib.sha256(repr((texts, toolchain.FLAGS, Path(__file__).read_text())).encode()).hexdigest()
     root = toolchain.ROOT / "build" / "rehearsal" / digest[:16]
 
@@ -119,9 +119,7 @@ def build(target, edit=("", ""), names=None):
         if cubin.exists():
             return
         scratch = root / f"{target}-{name}-{os.getpid()}"
-        for source, text in texts.items():
-            (scratch / source).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / source).write_text(text)
+        write_sources(texts, scratch)
         ptx = scratch / "kernel.ptx"
         toolchain.run_nvcc(next(scratch.rglob(f"{name}.cu")), ptx, target, scratch)
         ptx.write_text(for_hopper(ptx.read_text()))

@@ -60,7 +60,7 @@ def check_direct(plan, problem, chip):
 
 
 def check_ring(plan, problem, chip):
-    """Follows ptx/products/ring/ring.cuh likewise."""
+    """Follows ptx/products/ring/ring.cuh likewise. tests/ptx/test_ring_layout.py checks its shared memory."""
     fields = plan.fields
     k_warps, m_warps, width = 1 << fields["k_warps_log2"], 1 << fields["m_warps_log2"], int(plan.symbol.split("_")[-2])
     bands = -(-fields["cta_rows"] // (16 * m_warps))
@@ -75,16 +75,6 @@ def check_ring(plan, problem, chip):
     )
     assert fields["vectors"] <= (width if problem.shared else 1)
     assert k_warps <= 8
-
-    warps, stages = k_warps * m_warps, fields["stages"]
-    slots = 64 if width == 16 else 8 * ((fields["vectors"] + 1) // 2)
-    stage = warps * 2048 + 16 * m_warps * (k_warps | 1) * 16 + 16
-    end = (
-        stages * stage
-        + warps * fields["vectors"] * fields["x_pitch"]
-        + len(problem.weights) * bands * warps * slots * 16
-    )
-    assert plan.shared_bytes == end
 
     assert len(plan.tensor_maps) == (2 if plan.cubin == "tma" else 0)
     for tiles in plan.tensor_maps:  # the rules of cuTensorMapEncodeTiled

@@ -15,6 +15,7 @@ struct Consumer {
   using Pair = Piece::Pair;
   static constexpr int TERMS = Piece::TERMS;
   static constexpr bool PACKED_X = std::is_same_v<Element, Nvfp4>;
+  static constexpr int X_BYTES = PACKED_X ? TILE_ROW_BYTES + TILE_ROW_SCALES : TILE_COLUMNS * sizeof(Element);
 
   const Gemv& p;
   const Task& task;
@@ -40,9 +41,11 @@ struct Consumer {
     every_second = once(t < 2 ? 0x6420 : 0x7531);
   }
 
+  DEVICE u32 partial_tiles() const { return (ring.bands << p.gated) * ring.warps; }
   DEVICE bool holds_results(int group) const { return 8 * group + 2 * t < vectors; }
 
-  // Starts copying this warp's columns of x as they are, with zeros past K. NVFP4 has its scales after its codes.
+  // Starts copying this warp's columns of x as they are, X_BYTES of each vector, with zeros past K.
+  // NVFP4 has its scales after its codes.
   DEVICE void request_x(u32 slab) const {
     const u32 first_column = slab + k_warp * TILE_COLUMNS;
     const int columns = p.columns - first_column;
@@ -122,7 +125,7 @@ struct Consumer {
 
   DEVICE void clear_partial_sums() const {
 #pragma unroll 1
-    for (u32 tile = warp; tile < (ring.bands << p.gated) * ring.warps; tile += ring.warps) {
+    for (u32 tile = warp; tile < partial_tiles(); tile += ring.warps) {
 #pragma unroll
       for (int n = 0; n < GROUPS; n++) {
         if (holds_results(n)) ring.partial()[tile * tile_slots + 32 * n + slot] = {};
