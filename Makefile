@@ -1,6 +1,6 @@
-# make build      compile the kernels
-# make run        ... and run the benchmark
-# make test       ... and run the tests
+# make build      compile the kernels for every chip, or for TARGETS="sm_90a ..."
+# make run        compile them for the GPU that is present, if any, and run the benchmark
+# make test       compile them for every chip, and run the tests
 # make lint       ruff and mypy
 # make rehearse   on a Hopper GPU: the GPU tests, with other chips' code and plans
 # make sanitize   on a GPU: `nvfp4 check` under compute-sanitizer
@@ -8,9 +8,11 @@
 # ARGS go to the command. These set up .venv as needed.
 # With PYTHON=some/python, they use that environment as it is, offline.
 
-MAKEFLAGS += --jobs=$(shell nproc)
+ifeq ($(MAKELEVEL),0)
+MAKEFLAGS += --jobs=$(shell nproc) --no-print-directory
+endif
 .DELETE_ON_ERROR:
-.PHONY: build setup run test lint rehearse sanitize clean
+.PHONY: build build-present setup run test lint rehearse sanitize clean
 
 ifdef PYTHON
 BASE_PYTHON := $(PYTHON)
@@ -18,25 +20,30 @@ else
 BASE_PYTHON := python3
 PYTHON := .venv/bin/python
 COMPILER := .venv/has-compiler
-PACKAGES := .venv/has-packages
+PACKAGE := .venv/has-package
+TOOLS := .venv/has-tools
 endif
 
-CUBINS := $(shell $(BASE_PYTHON) -m cubin_build list)
+TARGETS :=
+CUBINS := $(shell $(BASE_PYTHON) -m cubin_build list $(TARGETS))
 ifeq ($(CUBINS),)
-$(error $(BASE_PYTHON) could not list the cubins; Python 3.11 or later is needed)
+$(error $(BASE_PYTHON) could not list the cubins; Python 3.11 or later is needed, and known TARGETS)
 endif
 
 build: $(CUBINS)
 
-setup: build $(PACKAGES)
+build-present: $(PACKAGE)
+	@target=$$($(PYTHON) -m cubin_build present-target) && { [ -z "$$target" ] || $(MAKE) build TARGETS=$$target; }
 
-run: setup
+setup: build $(TOOLS)
+
+run: build-present
 	$(PYTHON) -m nvfp4 bench $(ARGS)
 
 test: setup
 	$(PYTHON) -m pytest $(ARGS)
 
-lint: $(PACKAGES)
+lint: $(TOOLS)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
@@ -44,7 +51,7 @@ lint: $(PACKAGES)
 rehearse: setup
 	for chip in sm_100a sm_120f sm_80; do $(PYTHON) -m pytest -m gpu --rehearse $$chip $(ARGS) || exit; done
 
-sanitize: setup
+sanitize: build-present
 	for tool in memcheck racecheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 $(PYTHON) -m nvfp4 check $(ARGS) || exit; done
 
@@ -59,12 +66,23 @@ source_of = $(filter %/$(1).cu,$(SOURCES))
 nvfp4/_cubins/%.cubin: $$(call source_of,$$(*F)) $(HEADERS) cubin_build/toolchain.py | $(COMPILER)
 	$(PYTHON) -m cubin_build compile $@
 
-.venv/has-compiler:
+# The lock keeps parallel jobs from installing at once.
+INSTALL := flock .venv $(PYTHON) -m pip install --quiet
+INSTALL_PACKAGE := $(INSTALL) --no-build-isolation --config-settings cubins=none --editable
+
+.venv/exists:
 	$(BASE_PYTHON) -m venv .venv
-	$(PYTHON) -m pip install --quiet 'setuptools>=77' $$($(PYTHON) -m cubin_build missing-packages)
+	$(INSTALL) 'setuptools>=77'
 	touch $@
 
-# An editable install builds the cubins too, so it waits for them instead of racing for them.
-.venv/has-packages: pyproject.toml | $(COMPILER) $(CUBINS)
-	$(PYTHON) -m pip install --quiet --no-build-isolation --editable '.[dev]'
+.venv/has-compiler: cubin_build/toolchain.py | .venv/exists
+	$(INSTALL) setuptools $$($(PYTHON) -m cubin_build missing-packages)
 	touch $@
+
+.venv/has-package: pyproject.toml | .venv/exists
+	$(INSTALL_PACKAGE) .
+	touch $@
+
+.venv/has-tools: pyproject.toml | .venv/exists
+	$(INSTALL_PACKAGE) '.[dev]'
+	touch $@ .venv/has-package

@@ -6,9 +6,27 @@ from pathlib import Path
 
 from .toolchain import TARGETS, missing_packages, run_nvcc, sources
 
+USAGE = "list [TARGET ...] | present-target | missing-packages | compile nvfp4/_cubins/TARGET/NAME.cubin"
+
+
+def present_target() -> str:
+    """That of the GPU which the commands use, or nothing. They say what is wrong where there is none."""
+    from nvfp4._driver import CudaError, get_device
+    from nvfp4._runtime.cubins import chip_of
+
+    try:
+        return chip_of(get_device(0)).target
+    except CudaError:
+        return ""
+
+
 match sys.argv[1:]:
-    case ["list"]:
-        print(*(f"nvfp4/_cubins/{target}/{source.stem}.cubin" for target in TARGETS for source in sources(target)))
+    case ["list", *targets]:
+        if unknown := set(targets) - set(TARGETS):
+            sys.exit(f"targets must be among {' '.join(TARGETS)}, got {' '.join(unknown)}")
+        print(*(f"nvfp4/_cubins/{each}/{source.stem}.cubin" for each in targets or TARGETS for source in sources(each)))
+    case ["present-target"]:
+        print(present_target())
     case ["missing-packages"]:
         print(*missing_packages())
     case ["compile", name]:
@@ -19,4 +37,4 @@ match sys.argv[1:]:
         except subprocess.CalledProcessError as error:
             sys.exit(error.returncode)  # nvcc has said why
     case _:
-        sys.exit("usage: python -m cubin_build list | missing-packages | compile nvfp4/_cubins/TARGET/NAME.cubin")
+        sys.exit(f"usage: python -m cubin_build {USAGE}")

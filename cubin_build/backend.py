@@ -26,12 +26,16 @@ def build_wheel(*args: Any, **kwargs: Any) -> str:
     return str(build_meta.build_wheel(*args, **kwargs))
 
 
-def build_editable(*args: Any, **kwargs: Any) -> str:
-    _make_cubins()
-    return str(build_meta.build_editable(*args, **kwargs))
+def build_editable(
+    wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None
+) -> str:
+    """The Makefile passes `cubins=none`, and builds those that it needs itself."""
+    if (config_settings or {}).get("cubins") != "none":
+        _make_cubins()
+    return str(build_meta.build_editable(wheel_directory, config_settings, metadata_directory))
 
 
 def _make_cubins() -> None:
     # pip may itself have been started by make, whose job server does not reach this far.
-    environment = {name: value for name, value in os.environ.items() if name != "MAKEFLAGS"}
+    environment = {name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "MAKELEVEL")}
     subprocess.run(["make", "build", f'PYTHON="{sys.executable}"'], cwd=ROOT, env=environment, check=True)
