@@ -1,5 +1,7 @@
 """Chips and problems to plan for, with no memory behind them."""
 
+import re
+
 import numpy as np
 
 from nvfp4._core.chips import Chip
@@ -43,3 +45,11 @@ def problem(rows, columns, matrices=1, vectors=1, x_type="bfloat16", gated=False
     x = packed(x_shape) if x_type == "nvfp4" else layout(x_shape, x_type)
     ids = layout(x_shape[:2], "int32") if experts else None
     return describe(Operands(w, x, w if gated else None, experts=ids, out=layout((matrices, vectors, rows), "float32")))
+
+
+def parse_key(key):
+    """From a key of the table of measured shapes to `problem`'s arguments, and whether the launches overlap."""
+    rows, columns, vectors, per_pass = map(int, re.match(r"(\d+)x(\d+) vectors=(\d+)/(\d+)", key).groups())
+    _, _, x_type, *features = key.split()
+    sizes = rows, columns, vectors // per_pass, per_pass
+    return (*sizes, x_type, "gated" in features, "experts" in features), "overlap" in features

@@ -1,7 +1,5 @@
 """Plans for every chip, without a GPU."""
 
-import re
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,7 +9,7 @@ from nvfp4._plan.choose import candidates, choose, key_of
 from nvfp4._plan.kernels import KERNELS, direct, kernels_for, ring
 from nvfp4._plan.table import MEASURED
 
-from tests.helpers.problems import CHIPS, KB, problem
+from tests.helpers.problems import CHIPS, KB, parse_key, problem
 from tests.helpers.products import X_TYPES
 
 problems = st.builds(
@@ -146,10 +144,9 @@ def test_tma_is_refused_by_name_on_ampere():
 def test_every_entry_of_the_table_is_reached():
     chip = CHIPS["H100"]
     for key, configs in MEASURED[chip.target, chip.sm_count].items():
-        rows, columns, vectors, per_pass = map(int, re.match(r"(\d+)x(\d+) vectors=(\d+)/(\d+)", key).groups())
-        _, _, x_type, *features = key.split()
-        call = problem(rows, columns, vectors // per_pass, per_pass, x_type, "gated" in features, "experts" in features)
-        assert key_of(call, "overlap" in features) == key
-        assert choose(call, chip, None, "overlap" in features) == (configs[0], "table")
+        arguments, overlap = parse_key(key)
+        call = problem(*arguments)
+        assert key_of(call, overlap) == key
+        assert choose(call, chip, None, overlap) == (configs[0], "table")
         for config in configs:
-            assert choose(call, chip, config.kernel, "overlap" in features) == (config, "table")
+            assert choose(call, chip, config.kernel, overlap) == (config, "table")

@@ -1,8 +1,8 @@
 """How long a configuration of `direct` takes, well enough to rank it against the others for one problem.
 
 The unit is the time that an SM gives to one warp's step along K. To fit the weights again, on another chip or
-after a change to the kernel, run tests/speed/fit_cost.py. It times every candidate on a spread of shapes, and
-prints the weights whose choices lose least to the fastest. Today's weights come from an H100.
+after a change to the kernel, run `python -m tests.speed.fit_cost`. It times every candidate on random shapes,
+and prints the weights whose choices lose least to the fastest. Today's weights come from an H100.
 """
 
 from typing import NamedTuple
