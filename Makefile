@@ -3,16 +3,18 @@
 # make test       compile them for every chip, and run the tests
 # make lint       ruff and mypy
 # make rehearse   on a Hopper GPU: the GPU tests, with other chips' code and plans
+# make rehearsal-cubins   only compile those, into build/rehearsal, to copy to a machine with an older nvcc
 # make sanitize   on a GPU: `nvfp4 check` under compute-sanitizer
 #
 # ARGS go to the command. These set up .venv as needed.
-# With PYTHON=some/python, they use that environment as it is, offline.
+# With PYTHON=some/python, they use that environment as it is, offline. If its nvcc is older than
+# toolkit 13.2.2's, the cubins for Blackwell are left out.
 
 ifeq ($(MAKELEVEL),0)
 MAKEFLAGS += --jobs=$(shell nproc) --no-print-directory
 endif
 .DELETE_ON_ERROR:
-.PHONY: build build-present setup run test lint rehearse sanitize clean
+.PHONY: build build-present setup run test lint rehearse rehearsal-cubins sanitize clean
 
 ifdef PYTHON
 BASE_PYTHON := $(PYTHON)
@@ -50,6 +52,9 @@ lint: $(TOOLS)
 
 rehearse: setup
 	for chip in sm_100a sm_120f sm_80; do $(PYTHON) -m pytest -m gpu --rehearse $$chip $(ARGS) || exit; done
+
+rehearsal-cubins: $(COMPILER) $(TOOLS)
+	$(PYTHON) -m tests.helpers.rehearsal
 
 sanitize: build-present
 	for tool in memcheck racecheck synccheck; do \

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .toolchain import TARGETS, missing_packages, run_nvcc, sources
+from .toolchain import TARGETS, UnsoundCompiler, cubins, missing_packages, run_nvcc, sources
 
 USAGE = "list [TARGET ...] | present-target | missing-packages | compile nvfp4/_cubins/TARGET/NAME.cubin"
 
@@ -24,7 +24,7 @@ match sys.argv[1:]:
     case ["list", *targets]:
         if unknown := set(targets) - set(TARGETS):
             sys.exit(f"targets must be among {' '.join(TARGETS)}, got {' '.join(unknown)}")
-        print(*(f"nvfp4/_cubins/{each}/{source.stem}.cubin" for each in targets or TARGETS for source in sources(each)))
+        print(*cubins(tuple(targets) or TARGETS))
     case ["present-target"]:
         print(present_target())
     case ["missing-packages"]:
@@ -34,6 +34,9 @@ match sys.argv[1:]:
         [source] = (source for source in sources(cubin.parent.name) if source.stem == cubin.stem)
         try:
             run_nvcc(source, cubin, target=cubin.parent.name)
+        except UnsoundCompiler as reason:
+            cubin.unlink(missing_ok=True)  # it is older than its sources
+            print(f"left out {cubin}: {reason}", file=sys.stderr)
         except subprocess.CalledProcessError as error:
             sys.exit(error.returncode)  # nvcc has said why
     case _:

@@ -7,7 +7,7 @@ from typing import Any
 
 from setuptools import build_meta
 
-from .toolchain import ROOT, missing_packages
+from .toolchain import OLDEST_SOUND, ROOT, cubins, dotted, missing_packages, version_in
 
 build_sdist = build_meta.build_sdist
 prepare_metadata_for_build_wheel = build_meta.prepare_metadata_for_build_wheel
@@ -22,6 +22,12 @@ get_requires_for_build_editable = get_requires_for_build_wheel
 
 
 def build_wheel(*args: Any, **kwargs: Any) -> str:
+    """A wheel may go anywhere, so it has every chip's cubins, and all from a sound compiler."""
+    if packages := missing_packages():
+        raise SystemExit(f"a wheel needs nvcc {dotted(OLDEST_SOUND)} or later: pip install '{packages[0]}'")
+    for cubin in map(ROOT.joinpath, cubins()):
+        if cubin.exists() and version_in(cubin.read_bytes()) < OLDEST_SOUND:
+            cubin.unlink()
     _make_cubins()
     return str(build_meta.build_wheel(*args, **kwargs))
 

@@ -6,25 +6,56 @@ import shutil
 import subprocess
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 PTX = ROOT / "ptx"
 
-TARGETS = ("sm_100a", "sm_103a", "sm_120f", "sm_90a", "sm_89", "sm_80")
+BLACKWELL_TARGETS = ("sm_100a", "sm_103a", "sm_120f")
 _TARGETS_WITHOUT_TMA = ("sm_89", "sm_80")
+TARGETS = (*BLACKWELL_TARGETS, "sm_90a", *_TARGETS_WITHOUT_TMA)
 
 # No fast math: quantize must divide exactly as numpy does.
 FLAGS = ("-std=c++20", "-O3", "--Werror=all-warnings")
 
 # All five are pinned together, because nvcc alone would bring in an nvvm too new for its assembler.
-NVCC_PACKAGES = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.2"
+NVCC_PACKAGES = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.2.2"
+
+Version = tuple[int, ...]
+
+# That of toolkit 13.2.2. Before it, code for Blackwell can have wrong values in registers after nested divergence
+# (6111901 in NVIDIA's release notes). Earlier chips have no such instruction, so any nvcc 13 can serve them.
+OLDEST_SOUND: Version = (13, 2, 86)
+
+
+class Nvcc(NamedTuple):
+    path: Path
+    version: Version
+
+    @property
+    def is_sound(self) -> bool:
+        return self.version >= OLDEST_SOUND
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def version_in(data: bytes) -> Version:
+    """From what `nvcc --version` prints, or from a cubin, which records the same words. Empty if they are missing."""
+    match = re.search(rb"release [\d.]+, V(\d+)\.(\d+)\.(\d+)", data)
+    return tuple(map(int, match.groups())) if match else ()
 
 
 def sources(target: str) -> list[Path]:
     """One for each cubin, which has its name."""
-    return [
-        source for source in sorted(PTX.rglob("*.cu")) if source.stem != "tma" or target not in _TARGETS_WITHOUT_TMA
-    ]
+    everything = sorted(PTX.rglob("*.cu"))
+    return [source for source in everything if source.stem != "tma" or target not in _TARGETS_WITHOUT_TMA]
+
+
+def cubins(targets: tuple[str, ...] = TARGETS) -> list[Path]:
+    """Relative to ROOT."""
+    return [Path("nvfp4/_cubins", target, f"{source.stem}.cubin") for target in targets for source in sources(target)]
 
 
 def packaged_tool(name: str) -> Path | None:
@@ -36,27 +67,37 @@ def packaged_tool(name: str) -> Path | None:
     return next((Path(file.locate()) for file in files if file.match(f"bin/{name}")), None)
 
 
-def find_nvcc() -> Path | None:
-    """The first nvcc 13 in the Python environment, CUDA_HOME or PATH. Version 12.9 can miscompile FP4."""
+def find_nvcc() -> Nvcc | None:
+    """The first sound nvcc 13 in the Python environment, CUDA_HOME or PATH, or failing that the first older one."""
     home = os.environ.get("CUDA_HOME")
-    for candidate in packaged_tool("nvcc"), home and shutil.which("nvcc", path=f"{home}/bin"), shutil.which("nvcc"):
-        if candidate:
-            version = subprocess.run([candidate, "--version"], capture_output=True, text=True).stdout
-            if re.search(r"release 13\.", version):
-                return Path(candidate)
-    return None
+    folders = [f"{home}/bin"] * bool(home) + os.get_exec_path()
+    older = None
+    for path in filter(None, [packaged_tool("nvcc"), *(shutil.which("nvcc", path=folder) for folder in folders)]):
+        nvcc = Nvcc(Path(path), version_in(subprocess.run([path, "--version"], capture_output=True).stdout))
+        if nvcc.version[:1] == (13,):
+            if nvcc.is_sound:
+                return nvcc
+            older = older or nvcc
+    return older
 
 
 def missing_packages() -> list[str]:
-    return [] if find_nvcc() else [NVCC_PACKAGES]
+    nvcc = find_nvcc()
+    return [] if nvcc and nvcc.is_sound else [NVCC_PACKAGES]
+
+
+class UnsoundCompiler(Exception):
+    """The only nvcc at hand may miscompile for this chip."""
 
 
 def run_nvcc(source: Path, output: Path, target: str, includes: Path = PTX) -> None:
     """Compiles to a cubin or to PTX, by the suffix of `output`."""
-    nvcc = find_nvcc()
+    nvcc, remedy = find_nvcc(), f"pip install '{NVCC_PACKAGES}'"
     if nvcc is None:
-        raise SystemExit(f"found no nvcc 13; install it with: pip install '{NVCC_PACKAGES}'")
+        raise SystemExit(f"found no nvcc 13; install it with: {remedy}")
+    if target in BLACKWELL_TARGETS and output.suffix == ".cubin" and not nvcc.is_sound:
+        raise UnsoundCompiler(f"nvcc {dotted(nvcc.version)} may miscompile for Blackwell; for a sound one: {remedy}")
     output.parent.mkdir(parents=True, exist_ok=True)
     kind = "--" + output.suffix.removeprefix(".")
     architecture = f"--generate-code=arch={target.replace('sm_', 'compute_')},code={target}"
-    subprocess.run([nvcc, kind, architecture, *FLAGS, f"-I{includes}", source, "-o", output], check=True)
+    subprocess.run([nvcc.path, kind, architecture, *FLAGS, f"-I{includes}", source, "-o", output], check=True)

@@ -28,6 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse", choices=rehearsal.CHIPS, help="run this chip's code and plans on a Hopper GPU")
 
 
+def pytest_report_header(config):
+    if target := config.getoption("--rehearse"):
+        return f"rehearsing {target} as compiled by nvcc {rehearsal.build(target).name}"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _surroundings(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -18,7 +18,7 @@ TENSOR_MAP_BYTES = 128
 def _load_library(cubin: Path) -> Any:
     """It stays loaded, since a captured graph may hold its kernels."""
     if not cubin.is_file():
-        raise CudaError(f"the cubin {cubin} is missing; in a checkout, run `make build`")
+        raise CudaError(f"the cubin {cubin} is missing; in a checkout, run `make build` and see what it leaves out")
     return call(driver.cuLibraryLoadFromFile, bytes(cubin), [], [], 0, [], [], 0)
 
 

@@ -27,6 +27,14 @@ CHIPS = {
     "sm_80": ((8, 0), 108, 164 * 1024),
 }
 
+# Edits of the Blackwell wrappers, each of which must make a rehearsal fail, and the cubins that they reach.
+SWAPS = {
+    "decode": ("{byte0, byte1, byte2, byte3}, %4", "{byte1, byte0, byte2, byte3}, %4"),
+    "load": ("{%0, %1, %2, %3, %4, %5, %6, %7}, [%8]", "{%4, %5, %6, %7, %0, %1, %2, %3}, [%8]"),
+    "encode": ("byte, %2, %1", "byte, %1, %2"),
+}
+SWAPPED_CUBINS = ["direct", "convert"]
+
 
 def _widen(match):
     """cvt.rn.f16x2.e2m1x2 d, a: the upper four bits of a go to the upper half of d, the lower to the lower."""
@@ -108,11 +116,23 @@ def for_hopper(ptx):
     return ptx
 
 
+def newest_build(folder, version, target, names):
+    """Each compiler has its own folder. A complete one from a newer compiler than ours was copied here to be used."""
+    complete = [
+        tuple(map(int, path.name.split(".")))
+        for path in folder.glob("*.*.*")
+        if all((path / target / f"{name}.cubin").exists() for name in names)
+    ]
+    return folder / toolchain.dotted(max([version, *complete]))
+
+
 def build(target, edit=("", ""), names=None):
     """Returns a folder like nvfp4/_cubins. `edit` replaces some text in a copy of the sources."""
     texts = read_sources(edit)
     digest = hashlib.sha256(repr((texts, toolchain.FLAGS, Path(__file__).read_text())).encode()).hexdigest()
-    root = toolchain.ROOT / "build" / "rehearsal" / digest[:16]
+    names = names or [source.stem for source in toolchain.sources(target)]
+    nvcc = toolchain.find_nvcc()
+    root = newest_build(toolchain.ROOT / "build" / "rehearsal" / digest[:16], nvcc.version, target, names)
 
     def assemble(name):
         cubin = root / target / f"{name}.cubin"
@@ -123,13 +143,13 @@ def build(target, edit=("", ""), names=None):
         ptx = scratch / "kernel.ptx"
         toolchain.run_nvcc(next(scratch.rglob(f"{name}.cu")), ptx, target, scratch)
         ptx.write_text(for_hopper(ptx.read_text()))
-        subprocess.run([toolchain.find_nvcc(), "--cubin", "-arch=sm_90a", ptx, "-o", scratch / cubin.name], check=True)
+        subprocess.run([nvcc.path, "--cubin", "-arch=sm_90a", ptx, "-o", scratch / cubin.name], check=True)
         cubin.parent.mkdir(exist_ok=True)
         (scratch / cubin.name).replace(cubin)
         shutil.rmtree(scratch)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(assemble, names or [source.stem for source in toolchain.sources(target)]))
+        list(pool.map(assemble, names))
     return root
 
 
@@ -139,3 +159,10 @@ def pose_as(monkeypatch, gpu, target, folder):
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setattr(cubins, "CUBINS", folder)
     caches.reset()
+
+
+if __name__ == "__main__":
+    for chip in CHIPS:
+        print(build(chip) / chip)
+    for swap in SWAPS.values():
+        print(build("sm_100a", swap, SWAPPED_CUBINS))

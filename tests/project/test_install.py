@@ -63,4 +63,6 @@ def test_install(distributions, source, tmp_path):
     run(scripts / "pip", "install", "--no-cache-dir", distributions[source])
     assert run(scripts / "python", "-c", PROGRAM) == f"[96.0, 96.0, 96.0, 96.0] {CUBIN_COUNT} site-packages\n"
     assert "geomean" in run(scripts / "nvfp4", "bench", "64,256")
+    for cubin in scripts.parent.rglob("nvfp4/_cubins/*/*.cubin"):
+        assert toolchain.version_in(cubin.read_bytes()) >= (13, 2, 86), cubin
     assert "nvcc" not in run(scripts / "pip", "list")

@@ -23,13 +23,20 @@ BLACKWELL = [target for target in toolchain.TARGETS if Chip(target, 1, 0).is_bla
 GEMV_CUBINS = [(target, name) for target, name in ALL_CUBINS if name in ("direct", "tma", "cp_async")]
 
 
+def cubin_path(target, name):
+    path = CUBINS / target / f"{name}.cubin"
+    if target in BLACKWELL and not path.exists() and toolchain.missing_packages():
+        pytest.skip("left out of the build, for want of a sound nvcc")
+    return path
+
+
 @functools.cache
 def cuobjdump(option, target, name):
     tools = [toolchain.packaged_tool(tool) or shutil.which(tool) for tool in ("cuobjdump", "nvdisasm")]
     if not all(tools):
         pytest.skip("needs cuobjdump and nvdisasm")
     environment = {**os.environ, "PATH": str(Path(tools[1]).parent)}
-    command = [tools[0], option, CUBINS / target / f"{name}.cubin"]
+    command = [tools[0], option, cubin_path(target, name)]
     return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
 
 
@@ -56,6 +63,13 @@ def count(instructions, pattern):
 def test_every_target_is_chosen_for_some_chip():
     capabilities = (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)
     assert {target_for(capability) for capability in capabilities} == set(toolchain.TARGETS)
+
+
+@pytest.mark.parametrize(("target", "name"), ALL_CUBINS)
+def test_the_compiler_that_each_cubin_records(target, name):
+    older_will_do = target not in BLACKWELL and toolchain.missing_packages()
+    version = toolchain.version_in(cubin_path(target, name).read_bytes())
+    assert version >= ((13,) if older_will_do else (13, 2, 86)), "run make clean"
 
 
 @pytest.mark.parametrize(("target", "name"), ALL_CUBINS)

@@ -11,12 +11,6 @@ from nvfp4._tools.reference import Sample
 from tests.helpers import rehearsal
 from tests.helpers.products import Backend
 
-SWAPS = {
-    "decode": ("{byte0, byte1, byte2, byte3}, %4", "{byte1, byte0, byte2, byte3}, %4"),
-    "load": ("{%0, %1, %2, %3, %4, %5, %6, %7}, [%8]", "{%4, %5, %6, %7, %0, %1, %2, %3}, [%8]"),
-    "encode": ("byte, %2, %1", "byte, %1, %2"),
-}
-
 
 @pytest.fixture(autouse=True)
 def _needs_nvcc():
@@ -31,16 +25,25 @@ def multiply_and_quantize(rng):
 
 
 def test_the_stand_ins_assemble():
-    folder = rehearsal.build("sm_100a", names=["direct", "convert"]) / "sm_100a"
+    folder = rehearsal.build("sm_100a", names=rehearsal.SWAPPED_CUBINS) / "sm_100a"
     assert all((folder / name).read_bytes().startswith(b"\x7fELF") for name in ("direct.cubin", "convert.cubin"))
 
 
+def test_builds_are_kept_apart_by_compiler_and_a_newer_one_is_preferred(tmp_path):
+    for version, names in ("13.0.88", "ab"), ("13.2.86", "ab"), ("13.10.1", "a"):
+        (tmp_path / version / "sm_80").mkdir(parents=True)
+        for name in names:
+            (tmp_path / version / "sm_80" / f"{name}.cubin").touch()
+    for ours, used in ((13, 0, 88), "13.2.86"), ((13, 3, 33), "13.3.33"):
+        assert rehearsal.newest_build(tmp_path, ours, "sm_80", "ab") == tmp_path / used
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("swap", [None, *SWAPS])
+@pytest.mark.parametrize("swap", [None, *rehearsal.SWAPS])
 def test_a_swapped_operand_in_a_blackwell_wrapper_is_caught(gpu, rng, swap):
     if gpu.capability != (9, 0):
         pytest.skip("needs a Hopper GPU that is not already posing as another")
-    folder = rehearsal.build("sm_100a", SWAPS.get(swap, ("", "")), names=["direct", "convert"])
+    folder = rehearsal.build("sm_100a", rehearsal.SWAPS.get(swap, ("", "")), names=rehearsal.SWAPPED_CUBINS)
     try:
         with pytest.MonkeyPatch.context() as patch:
             rehearsal.pose_as(patch, gpu, "sm_100a", folder)
