@@ -48,6 +48,8 @@ def instances(chip: Chip) -> dict[str, Instance]:
         table.append(Instance("direct_128_bfloat16_plain_tall", 8, 96))
     elif chip.target != "sm_120f":
         table.append(Instance("direct_256_nvfp4_plain_lean", 4, 96))
+    if chip.is_blackwell:
+        table.append(Instance("direct_256_bfloat16_gated", 8, 200))  # in place of the one above, which would spill
     return {instance.symbol: instance for instance in table}
 
 

@@ -136,7 +136,8 @@ GENERAL_KERNELS(128, float32, float, 4, 128)
 #if __CUDA_ARCH__ >= 1000
 GENERAL_KERNELS(256, nvfp4, Nvfp4, 4, 128)
 GENERAL_KERNELS(256, float16, half, 4, 128)
-GENERAL_KERNELS(256, bfloat16, nv_bfloat16, 8, 168)  // more rows, to share the conversion of x
+KERNEL(direct_256_bfloat16, 256, nv_bfloat16, 8, 168, false, false)  // more rows, to share the conversion of x
+KERNEL(direct_256_bfloat16_gated, 256, nv_bfloat16, 8, 200, true, false)
 PLAIN_KERNELS(256, nvfp4, Nvfp4, 4, 128)
 PLAIN_KERNELS(256, float16, half, 4, 128)
 PLAIN_KERNELS(256, bfloat16, nv_bfloat16, 8, 168)
