@@ -96,6 +96,13 @@ DEVICE void fence_mbarrier_init() {
 #endif
 }
 
+// Orders this thread's earlier use of shared memory before the copy engine's later use. A barrier alone does not.
+DEVICE void fence_proxy_async() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 #if __CUDA_ARCH__ >= 900
 DEVICE void prefetch_tensormap(const CUtensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 

@@ -60,6 +60,13 @@ def count(instructions, pattern):
     return sum(bool(re.search(pattern, instruction)) for instruction in instructions)
 
 
+def inner_loop(code):
+    """The shortest loop that has all of a kernel's tensor-core instructions."""
+    branches = [(at, re.search(r"BRA\b.*0x([0-9a-f]+)", instruction)) for at, instruction in enumerate(code)]
+    loops = [code[int(branch[1], 16) // 16 : at + 1] for at, branch in branches if branch]
+    return min((loop for loop in loops if count(loop, "HMMA") == count(code, "HMMA")), key=len)
+
+
 def test_every_target_is_chosen_for_some_chip():
     capabilities = (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)
     assert {target_for(capability) for capability in capabilities} == set(toolchain.TARGETS)
@@ -130,6 +137,15 @@ def test_direct_asks_for_weights_before_it_waits_for_the_kernel_before(target):
             assert not count(instructions[last_wait:], r"LDG\.E\.NA"), symbol
 
 
+@pytest.mark.parametrize("target", [target for target, name in ALL_CUBINS if name == "tma"])
+def test_a_proxy_fence_stands_between_reading_a_stage_and_handing_it_to_the_copy_engine(target):
+    steps = {"LDSM": "read", "FENCE.VIEW.ASYNC": "fence", "SYNCS.ARRIVE": "arrive"}
+    for symbol, code in sass(target, "tma").items():
+        order = [step for instruction in inner_loop(code) for mark, step in steps.items() if mark in instruction]
+        assert order[-3:] == ["read", "fence", "arrive"], symbol
+        assert order.count("arrive") == 1, symbol
+
+
 @pytest.mark.parametrize("target", BLACKWELL)
 def test_blackwell_quantizes_natively(target):
     assert count(sass(target, "convert")["quantize"], r"F2FP\.SATFINITE\.E2M1\.F32\.PACK") >= 8
@@ -143,9 +159,7 @@ def test_the_inner_loops_for_one_vector_fit_a_b200s_budget(name, symbols):
     kernels = {symbol: code for symbol, code in sass("sm_100a", name).items() if re.search(symbols, symbol)}
     assert len(kernels) >= 3
     for symbol, code in kernels.items():
-        branches = [(at, re.search(r"BRA\b.*0x([0-9a-f]+)", instruction)) for at, instruction in enumerate(code)]
-        loops = [code[int(branch[1], 16) // 16 : at + 1] for at, branch in branches if branch]
-        inner = min((loop for loop in loops if count(loop, "HMMA") == count(code, "HMMA")), key=len)
+        inner = inner_loop(code)
         assert len(inner) / (count(inner, "HMMA") / 2) <= 28, symbol
 
 

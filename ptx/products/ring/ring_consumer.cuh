@@ -133,6 +133,7 @@ struct Consumer {
     }
   }
 
+  template <bool COPY_ENGINE>
   DEVICE void accumulate() const {
     const u32 slab_columns = ring.k_warps * TILE_COLUMNS;
     RingPosition at;
@@ -172,8 +173,8 @@ struct Consumer {
                                 fmaf(sum(2), units[n].x, before[n].z), fmaf(sum(3), units[n].y, before[n].w)};
           if (holds_results(n)) partial[32 * n] = after;
         }
-        // This must follow the store of the sums, which waits for the whole tile to have been read.
-        // An arrival can overtake an ldmatrix, and the copy engine would then overwrite its source.
+        // The tile must have been read before it is overwritten, and an arrival alone can overtake an ldmatrix.
+        if constexpr (COPY_ENGINE) fence_proxy_async();
         __syncwarp();
         mbarrier_arrive(ring.empty(at.stage));
       }

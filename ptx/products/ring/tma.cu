@@ -38,7 +38,7 @@ struct TileFetcher {
 template <int GROUPS, class Element>
 DEVICE void tma(const Gemv& p, const CUtensorMap* first, const CUtensorMap* second) {
   if (threadIdx.x == 0) prefetch_tensormap(first);
-  run_ring<GROUPS, Element>(p, [&](const Task& task, const Ring& ring) {
+  run_ring<GROUPS, Element, true>(p, [&](const Task& task, const Ring& ring) {
     produce(p, task, ring, [&](const Slab& slab) { return TileFetcher(slab, slab.side ? second : first); });
   });
 }
