@@ -113,9 +113,16 @@ DEVICE Octet<Pair> decode(u32 codes, Pair scales, int which) {
   return octet;
 }
 
+// A tensor core cuts each product to 25 bits below the largest term, or 24 before Hopper. So a run of this
+// many columns loses at most 2^-17 of its terms' magnitudes, which is half of what the accuracy bound allows.
+#if __CUDA_ARCH__ >= 900
+constexpr int RUN_COLUMNS = 256;
+#else
+constexpr int RUN_COLUMNS = 128;
+#endif
+
 // Adds the products of two rows' octets with an octet of x. See mma_m16n8k16 for who holds what.
-// Tensor cores truncate as they add, so `sums` may take at most 256 columns before it is moved
-// into an ordinary float32 sum.
+// `sums` may take at most RUN_COLUMNS before it is moved into an ordinary float32 sum.
 template <class Pair>
 DEVICE void multiply_add(float (&sums)[4], const Octet<Pair>& upper, const Octet<Pair>& lower, const Octet<Pair>& x) {
 #pragma unroll

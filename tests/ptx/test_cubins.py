@@ -146,6 +146,14 @@ def test_a_proxy_fence_stands_between_reading_a_stage_and_handing_it_to_the_copy
         assert order.count("arrive") == 1, symbol
 
 
+@pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
+def test_sums_leave_the_tensor_core_before_they_lose_too_much(target, name):
+    """Each HMMA adds 16 columns, and one that adds to RZ starts a run. Before Hopper, they keep one bit fewer."""
+    for symbol, code in sass(target, name).items():
+        longest = 256 if Chip(target, 1, 0).has_tma else 128
+        assert 16 * count(code, "HMMA") <= longest * count(code, r"HMMA.*, RZ$"), symbol
+
+
 @pytest.mark.parametrize("target", BLACKWELL)
 def test_blackwell_quantizes_natively(target):
     assert count(sass(target, "convert")["quantize"], r"F2FP\.SATFINITE\.E2M1\.F32\.PACK") >= 8

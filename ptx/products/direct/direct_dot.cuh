@@ -32,6 +32,7 @@ struct TensorCoreDot {
   using Piece = VectorPiece<Element, 2 * BLOCKS>;
   using Pair = Piece::Pair;
   static constexpr int TERMS = Piece::TERMS;
+  static_assert(4 * BLOCKS * BLOCK_COLUMNS <= RUN_COLUMNS);
 
   Piece x;
 

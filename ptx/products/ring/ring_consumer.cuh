@@ -108,18 +108,27 @@ struct Consumer {
     Pair upper_scales[OCTETS / 2], lower_scales[OCTETS / 2];
     own_scales(upper_scales, scales);
     own_scales(lower_scales, scales + 8 * ring.scale_pitch);
+    static_assert(TILE_COLUMNS <= 2 * RUN_COLUMNS);
+    float runs[TILE_COLUMNS / RUN_COLUMNS][GROUPS][TERMS][4] = {};
 #pragma unroll
     for (int i = 0; i < OCTETS; i += 2) {
       const uint4 words = ldmatrix_x4(codes ^ i * 16);
+      auto& run = runs[32 * i / RUN_COLUMNS];
 #pragma unroll
       for (int j = 0; j < 2; j++) {
         const Octet<Pair> upper = decode(j ? words.z : words.x, upper_scales[i / 2], j);
         const Octet<Pair> lower = decode(j ? words.w : words.y, lower_scales[i / 2], j);
 #pragma unroll
         for (int n = 0; n < GROUPS * TERMS; n++) {
-          multiply_add(sums[n / TERMS][n % TERMS], upper, lower, x[n / TERMS].terms[n % TERMS][i + j]);
+          multiply_add(run[n / TERMS][n % TERMS], upper, lower, x[n / TERMS].terms[n % TERMS][i + j]);
         }
       }
+    }
+#pragma unroll
+    for (int n = 0; n < GROUPS * TERMS * 4; n++) {
+      const int group = n / 4 / TERMS, term = n / 4 % TERMS;
+      sums[group][term][n % 4] = runs[0][group][term][n % 4];
+      if constexpr (RUN_COLUMNS < TILE_COLUMNS) sums[group][term][n % 4] += runs[1][group][term][n % 4];
     }
   }
 
@@ -158,7 +167,7 @@ struct Consumer {
       float4* partial = ring.partial() + warp * tile_slots + slot;
 #pragma unroll 1
       for (u32 left = ring.bands << p.gated; left; left--, at.advance(ring), partial += ring.warps * tile_slots) {
-        float sums[GROUPS][TERMS][4] = {};
+        float sums[GROUPS][TERMS][4];
         float4 before[GROUPS];
 #pragma unroll
         for (int n = 0; n < GROUPS; n++) {
