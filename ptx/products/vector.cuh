@@ -1,6 +1,6 @@
 // Turns a thread's share of x into what a tensor core takes, in the order of the decoded weights.
 //
-//   float16    as it is
+//   float16    as it is, or times 2^10 if all of it is below 2
 //   NVFP4      decoded like a weight
 //   bfloat16   as it is, except where FP4 converts natively, which is only to float16. There, times
 //              a power of two that puts its largest magnitude in [2^14, 2^15), as float16
@@ -20,7 +20,7 @@ template <class Element, int OCTETS>
 struct VectorPiece {
   using Pair = std::conditional_t<std::is_same_v<Element, nv_bfloat16> && !NATIVE_FP4, nv_bfloat162, half2>;
   static constexpr int TERMS = std::is_same_v<Element, float> ? 2 : 1;
-  static constexpr bool NORMALIZED = TERMS == 2 || (std::is_same_v<Element, nv_bfloat16> && NATIVE_FP4);
+  static constexpr bool NORMALIZED = std::is_same_v<Pair, half2> && !std::is_same_v<Element, Nvfp4>;
 
   Octet<Pair> terms[TERMS][OCTETS];
   // Turns a sum of products with decoded weights into its true value. It varies only if NORMALIZED.
@@ -42,8 +42,9 @@ struct DenseOctet {
   u32 words[2 * sizeof(Element)];
 };
 
+// 16-bit values, as they are.
 template <class Element, int OCTETS>
-DEVICE VectorPiece<Element, OCTETS> convert(const DenseOctet<Element> (&raw)[OCTETS]) {
+DEVICE VectorPiece<Element, OCTETS> reorder(const DenseOctet<Element> (&raw)[OCTETS]) {
   VectorPiece<Element, OCTETS> x;
 #pragma unroll
   for (int i = 0; i < OCTETS; i++) {
@@ -57,7 +58,32 @@ DEVICE VectorPiece<Element, OCTETS> convert(const DenseOctet<Element> (&raw)[OCT
   return x;
 }
 
-#if __CUDA_ARCH__ >= 1000
+// A tensor core lines up its products as if a subnormal factor were 2^-14, and so may cut ten more bits from the
+// others: up to 2^-35 of that factor's weight. Times 2^10, no float16 is subnormal. Where that could overflow, some
+// |x| is 2 or more, and the accuracy bound's term of 2^-36 max|x| for each weight covers the loss.
+template <int OCTETS>
+DEVICE VectorPiece<half, OCTETS> convert(const DenseOctet<half> (&raw)[OCTETS]) {
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < 4 * OCTETS; i++) bits |= raw[i / 4].words[i % 4];
+  bits |= __shfl_xor_sync(ALL_LANES, bits, 1);
+  bits |= __shfl_xor_sync(ALL_LANES, bits, 2);
+  const bool below_two = !(bits & 0x40004000);  // the exponent's top bit
+  const half2 gain = below_two ? __float2half2_rn(0x1p10f) : __float2half2_rn(1);
+
+  VectorPiece<half, OCTETS> x = reorder(raw);
+  x.unit *= below_two ? 0x1p-10f : 1;
+#pragma unroll
+  for (int i = 0; i < 4 * OCTETS; i++) x.terms[0][i / 4].pairs[i % 4] *= gain;
+  return x;
+}
+
+#if __CUDA_ARCH__ < 1000
+template <int OCTETS>
+DEVICE VectorPiece<nv_bfloat16, OCTETS> convert(const DenseOctet<nv_bfloat16> (&raw)[OCTETS]) {
+  return reorder(raw);
+}
+#else
 template <int OCTETS>
 DEVICE VectorPiece<nv_bfloat16, OCTETS> convert(const DenseOctet<nv_bfloat16> (&raw)[OCTETS]) {
   VectorPiece<nv_bfloat16, OCTETS> x;

@@ -67,6 +67,41 @@ def test_an_outlier_does_not_drown_its_neighbours(backend, rng, dtype, outlier):
     backend.check(w, x.astype(dtype))
 
 
+def one_large_weight():
+    """It comes first, and the rest are small enough to be cut short beside it."""
+    w = ones((1, 256), 0x77, 0x05)
+    w.codes[0, :8], w.scales[0, 0] = [0x07] + [0] * 7, 0x7E
+    return w
+
+
+def test_subnormal_x_does_not_cost_the_other_products_their_bits(backend):
+    [result] = backend.check(one_large_weight(), np.full(256, 2.0**-24, np.float16))
+    assert abs(result - 1.6105548e-4) <= 2.5e-9
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("vectors", [1, 13])
+@pytest.mark.parametrize("largest", [2.0**-24, 2.0**-13, 1.999, 2, 63, 65000])
+def test_tiny_values_beside_a_largest_of_any_size(backend, rng, dtype, vectors, largest):
+    """Each row has few large weights, and none meets the largest value, so that the bound is tight."""
+    w = Sample.random(rng, (48, 512))
+    w.codes[:] &= 0x77
+    w.scales[:] = np.where(rng.random(w.scales.shape) < 0.05, 0x7E, rng.integers(1, 16, w.scales.shape))
+    w.codes[:, 1::128] = 0
+    x = rng.integers(1, 4, (vectors, 512)) * 2.0**-24
+    x[::2, 2::256] = largest
+    backend.check(w, x.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_run_of_products_that_each_just_miss_the_last_bit(backend, dtype):
+    """The tensor core's worst case, for each place that its last bit may have."""
+    large, small = 6 * 448, 6 * 5 / 512
+    x = np.repeat(0.99 * 2.0 ** np.arange(-10, -4)[:, None] / small, 256, axis=1)
+    x[:, 0] = 1.01 * 2**17 / large
+    backend.check(one_large_weight(), x.astype(dtype))
+
+
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float32], ids=str)
 @pytest.mark.parametrize("global_scale", [2.0**-40, 2.0**40])
 def test_the_ends_of_the_promised_range(backend, rng, dtype, global_scale):
