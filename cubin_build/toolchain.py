@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PTX = ROOT / "ptx"
 
 BLACKWELL_TARGETS = ("sm_100a", "sm_103a", "sm_120f")
-_TARGETS_WITHOUT_TMA = ("sm_89", "sm_80")
+_TARGETS_WITHOUT_TMA = ("sm_89", "sm_87", "sm_80")
 TARGETS = (*BLACKWELL_TARGETS, "sm_90a", *_TARGETS_WITHOUT_TMA)
 
 # No fast math: quantize must divide exactly as numpy does.

@@ -5,16 +5,20 @@ from dataclasses import dataclass
 MAX_GRID_SIDE = 65535  # y and z
 _REGISTERS_PER_SCHEDULER, _SCHEDULERS = 16384, 4
 _RESERVED_SHARED_BYTES = 1024  # the driver's, in each thread block
+_TARGETS = {
+    (8, 0): "sm_80",
+    (8, 6): "sm_80",
+    (8, 7): "sm_87",  # Jetson Orin. NVIDIA promises that sm_80 runs on later minors only for desktop GPUs
+    (8, 9): "sm_89",
+    (9, 0): "sm_90a",
+    (10, 0): "sm_100a",
+    (10, 3): "sm_103a",
+}
 
 
 def target_for(capability: tuple[int, int]) -> str | None:
     """The cubins that run on a compute capability."""
-    major, minor = capability
-    if major == 8:
-        return "sm_89" if minor >= 9 else "sm_80"
-    if major == 12:
-        return "sm_120f"
-    return {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a"}.get(capability)
+    return "sm_120f" if capability[0] == 12 else _TARGETS.get(capability)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def chip_of(device: Device) -> Chip:
         major, minor = device.capability
         raise CudaError(
             f"there is no cubin for {device.name}, whose compute capability is {major}.{minor}; "
-            "nvfp4 is built for 8.x, 9.0, 10.0, 10.3 and 12.x"
+            "nvfp4 is built for 8.0, 8.6, 8.7, 8.9, 9.0, 10.0, 10.3 and 12.x"
         )
     return Chip(target, device.sm_count, device.shared_bytes)
 

@@ -18,6 +18,7 @@ CHIPS = {
     "GB10": Chip("sm_120f", 48, 100 * KB),
     "H100": Chip("sm_90a", 132, 228 * KB),
     "RTX 4090": Chip("sm_89", 128, 100 * KB),
+    "Orin": Chip("sm_87", 16, 164 * KB),
     "A100": Chip("sm_80", 108, 164 * KB),
     "RTX 3060": Chip("sm_80", 28, 100 * KB),
 }

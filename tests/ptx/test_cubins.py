@@ -68,8 +68,12 @@ def inner_loop(code):
 
 
 def test_every_target_is_chosen_for_some_chip():
-    capabilities = (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)
+    capabilities = (8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)
     assert {target_for(capability) for capability in capabilities} == set(toolchain.TARGETS)
+
+
+def test_an_integrated_gpu_is_not_given_a_desktop_gpus_cubins():
+    assert [target_for(capability) for capability in ((8, 7), (8, 8), (11, 0))] == ["sm_87", None, None]
 
 
 @pytest.mark.parametrize(("target", "name"), ALL_CUBINS)
@@ -112,7 +116,7 @@ def test_the_instructions_that_were_meant(target, name):
         integer = name == "direct" and "nvfp4" in symbol and not chip.is_blackwell
         meant = {
             r"F2FP\.F16\.E2M1\.UNPACK": chip.is_blackwell,
-            r"F2FP\.F16\.E4M3\.UNPACK": target != "sm_80",
+            r"F2FP\.F16\.E4M3\.UNPACK": target not in ("sm_80", "sm_87"),
             r"IDP\.4A": integer,
             r"HMMA\.16816\.F32": not integer,
             r"HMMA\.16816\.F16": False,  # which would sum in half precision
