@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from nvfp4._plan.kernels import direct, ring
 from nvfp4._runtime import params
 from nvfp4._runtime.cubins import CUBINS
 
+from tests.helpers.problems import CHIPS, KB, problem
 from tests.helpers.products import X_TYPES
 
 ALL_CUBINS = [(target, source.stem) for target in toolchain.TARGETS for source in toolchain.sources(target)]
@@ -107,6 +109,20 @@ def test_plans_know_every_kernel_and_its_registers(target, name):
     assert built.keys() == known.keys()
     for symbol, used in built.items():
         assert used["REG"] <= known[symbol], symbol
+
+
+@pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
+def test_directs_share_of_shared_memory_holds_the_thread_blocks_that_its_rules_count_on(chip):
+    """The driver rounds a share up to the next size that an SM can be split at, and keeps 1 KB of each block."""
+    used = resources(chip.target, "direct")
+    for x_type, columns in itertools.product(X_TYPES, (2048, 4112)):
+        call = problem(4096, columns, x_type=x_type)
+        for config in direct.Direct.candidates(call, chip):
+            plan = config.plan(call, chip)
+            asked = plan.shared_percent * chip.shared_bytes / 100
+            given = next(size * KB for size in (8, 16, 32, 64, 100) if size * KB >= asked)
+            each = used[plan.symbol]["SHARED"] + (0 if chip.has_tma else KB)  # later cubins count the driver's
+            assert config.load(call, chip).resident * each <= given <= 32 * KB, config
 
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)

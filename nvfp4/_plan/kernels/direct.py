@@ -13,8 +13,9 @@ from ..problem import Matrix, Problem
 from .direct_cost import ALONE, OVERLAPPED, Load
 from .interface import Alignments, Config
 
-# The same for every launch: an SM must drain before it changes this, which would stop launches from overlapping.
-_SHARED_PERCENT = 14
+# Enough for as many thread blocks as the registers allow; the rest is L1. It is the same for every launch, because an
+# SM must drain before it changes this, which would stop launches from overlapping.
+_SHARED_BYTES_PER_SM = 32 * 1024
 _MAX_ROW_GROUPS = 32
 VARIANTS = ("", "lean", "tall")
 
@@ -152,6 +153,6 @@ class Direct(Config):
             symbol=symbol,
             grid=(ceil_div(problem.rows, cta_rows), problem.inner, problem.outer),
             threads=(self.k_threads, self.row_groups),
-            shared_percent=_SHARED_PERCENT,
+            shared_percent=100 * _SHARED_BYTES_PER_SM // chip.shared_bytes,  # which the driver rounds up to that
             fields={"cta_rows": cta_rows, "vectors": 1},
         )
