@@ -32,6 +32,10 @@ class Instance(NamedTuple):
     registers: int
 
 
+# The registers of gated kernels that would spill with those of their ungated twins.
+_ROOMIER = {"direct_128_float16_gated": 96, "direct_128_float16_gated_plain": 80, "direct_256_bfloat16_gated": 200}
+
+
 @functools.cache
 def instances(chip: Chip) -> dict[str, Instance]:
     table = []
@@ -49,9 +53,7 @@ def instances(chip: Chip) -> dict[str, Instance]:
         table.append(Instance("direct_128_bfloat16_plain_tall", 8, 96))
     elif chip.target != "sm_120f":
         table.append(Instance("direct_256_nvfp4_plain_lean", 4, 96))
-    if chip.is_blackwell:
-        table.append(Instance("direct_256_bfloat16_gated", 8, 200))  # in place of the one above, which would spill
-    return {instance.symbol: instance for instance in table}
+    return {symbol: Instance(symbol, rows, _ROOMIER.get(symbol, registers)) for symbol, rows, registers in table}
 
 
 def widest_load(problem: Problem, chip: Chip) -> int:

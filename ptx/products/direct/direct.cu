@@ -116,35 +116,34 @@ DEVICE void direct(const Gemv& p) {
   extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) { \
     direct<bits / 64, rows, Element, gated, plain>(specialize<gated, plain>(p));           \
   }
-#define GENERAL_KERNELS(bits, type, Element, rows, registers)                  \
+#define GENERAL_KERNELS(bits, type, Element, rows, registers, gated_registers) \
   KERNEL(direct_##bits##_##type, bits, Element, rows, registers, false, false) \
-  KERNEL(direct_##bits##_##type##_gated, bits, Element, rows, registers, true, false)
-#define PLAIN_KERNELS(bits, type, Element, rows, registers)                           \
+  KERNEL(direct_##bits##_##type##_gated, bits, Element, rows, gated_registers, true, false)
+#define PLAIN_KERNELS(bits, type, Element, rows, registers, gated_registers)          \
   KERNEL(direct_##bits##_##type##_plain, bits, Element, rows, registers, false, true) \
-  KERNEL(direct_##bits##_##type##_gated_plain, bits, Element, rows, registers, true, true)
+  KERNEL(direct_##bits##_##type##_gated_plain, bits, Element, rows, gated_registers, true, true)
 
-GENERAL_KERNELS(64, nvfp4, Nvfp4, 4, 128)
-GENERAL_KERNELS(64, float16, half, 4, 128)
-GENERAL_KERNELS(64, bfloat16, nv_bfloat16, 4, 128)
-GENERAL_KERNELS(64, float32, float, 4, 128)
+GENERAL_KERNELS(64, nvfp4, Nvfp4, 4, 128, 128)
+GENERAL_KERNELS(64, float16, half, 4, 128, 128)
+GENERAL_KERNELS(64, bfloat16, nv_bfloat16, 4, 128, 128)
+GENERAL_KERNELS(64, float32, float, 4, 128, 128)
 
-GENERAL_KERNELS(128, nvfp4, Nvfp4, 4, 80)
-GENERAL_KERNELS(128, float16, half, 4, 80)
-GENERAL_KERNELS(128, bfloat16, nv_bfloat16, 4, 80)
-GENERAL_KERNELS(128, float32, float, 4, 128)
+GENERAL_KERNELS(128, nvfp4, Nvfp4, 4, 80, 80)
+GENERAL_KERNELS(128, float16, half, 4, 80, 96)
+GENERAL_KERNELS(128, bfloat16, nv_bfloat16, 4, 80, 80)
+GENERAL_KERNELS(128, float32, float, 4, 128, 128)
 
 #if __CUDA_ARCH__ >= 1000
-GENERAL_KERNELS(256, nvfp4, Nvfp4, 4, 128)
-GENERAL_KERNELS(256, float16, half, 4, 128)
-KERNEL(direct_256_bfloat16, 256, nv_bfloat16, 8, 168, false, false)  // more rows, to share the conversion of x
-KERNEL(direct_256_bfloat16_gated, 256, nv_bfloat16, 8, 200, true, false)
-PLAIN_KERNELS(256, nvfp4, Nvfp4, 4, 128)
-PLAIN_KERNELS(256, float16, half, 4, 128)
-PLAIN_KERNELS(256, bfloat16, nv_bfloat16, 8, 168)
+GENERAL_KERNELS(256, nvfp4, Nvfp4, 4, 128, 128)
+GENERAL_KERNELS(256, float16, half, 4, 128, 128)
+GENERAL_KERNELS(256, bfloat16, nv_bfloat16, 8, 168, 200)  // more rows, to share the conversion of x
+PLAIN_KERNELS(256, nvfp4, Nvfp4, 4, 128, 128)
+PLAIN_KERNELS(256, float16, half, 4, 128, 128)
+PLAIN_KERNELS(256, bfloat16, nv_bfloat16, 8, 168, 168)
 #else
-PLAIN_KERNELS(128, nvfp4, Nvfp4, 4, 64)
-PLAIN_KERNELS(128, float16, half, 4, 72)
-PLAIN_KERNELS(128, bfloat16, nv_bfloat16, 4, 72)
+PLAIN_KERNELS(128, nvfp4, Nvfp4, 4, 64, 64)
+PLAIN_KERNELS(128, float16, half, 4, 72, 80)
+PLAIN_KERNELS(128, bfloat16, nv_bfloat16, 4, 72, 72)
 #endif
 
 // Variants that fall into waves differently: lean ones have fewer registers, and tall ones more rows.
