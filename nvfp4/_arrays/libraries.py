@@ -8,49 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .._core.formats import UINT8, DType, Shape, require_dtype
+from .._core.formats import DType, Shape, require_dtype
 from .._core.view import View
 from .._driver import LEGACY_STREAM
-from .._runtime.caches import memoize
-from .._runtime.transfer import allocate, copy_to, parse_device
+from .._runtime.transfer import copy_to, parse_device
 from . import dlpack
 from .device_array import DeviceArray
-
-UNKNOWN = object()  # as a fingerprint: the array has none
-
-
-class Library:
-    """Any producer of DLPack, and the defaults for those below. Results are numpy arrays or DeviceArrays."""
-
-    def check_type(self, name: str, kind: type) -> None:
-        """Refuses a class of the library's arrays that has no memory to read. Called once for each class."""
-
-    def read(self, array: Any) -> View:
-        return dlpack.read_capsule(dlpack.request_capsule(array, dlpack.NO_ORDERING))
-
-    def fingerprint(self, array: Any) -> Hashable:
-        """Equal for two GPU arrays only if `read` would see no difference between them, and quicker than that."""
-        return UNKNOWN
-
-    def hold(self, array: Any) -> Any:
-        """A handle on the array's present memory, whatever is later assigned to the array itself."""
-        return array
-
-    def current_stream(self, device: int) -> int | None:
-        """The stream that the library's next operation would run on, if it tells."""
-        return None
-
-    def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
-        """Memory for a result that `stream` will write."""
-        return allocate(shape, dtype, device)
-
-    def result(self, view: View) -> Any:
-        """What `empty` gave, as the caller's kind of array."""
-        return self.export(view)
-
-    def export(self, view: View) -> Any:
-        """Any view as the caller's kind of array, without a copy."""
-        return view.as_numpy() if view.device is None else DeviceArray(view)
+from .library import Library
+from .torch_tensors import Torch
 
 
 class _Numpy(Library):
@@ -68,70 +33,6 @@ class _Own(Library):
 
     def current_stream(self, device: int) -> int:
         return LEGACY_STREAM
-
-
-class _Torch(Library):
-    """Reads attributes, which is several times quicker than torch's __dlpack__."""
-
-    def check_type(self, name: str, kind: Any) -> None:
-        # DTensor, FakeTensor and their like give a null address.
-        if kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
-            raise TypeError(f"{name} must be a torch tensor with memory of its own, got a {kind.__name__}")
-
-    def read(self, array: Any) -> View:
-        dtype, strides = self._describe(array.dtype, array.stride())
-        if array.is_neg():
-            raise ValueError("a tensor must hold its own values, got one that is lazily negated; call .resolve_neg()")
-        if array.is_cuda:
-            device = array.get_device()
-        elif array.is_cpu:
-            device = None
-        else:
-            raise ValueError(f"arrays must be on the CPU or a CUDA GPU, got a tensor on {array.device}")
-        return View(array.data_ptr(), tuple(array.shape), strides, dtype, device, array.requires_grad, array)
-
-    @staticmethod
-    @memoize(1024)
-    def _describe(torch_dtype: Any, strides: Shape) -> tuple[DType, Shape]:
-        name = str(torch_dtype).removeprefix("torch.")
-        dtype = UINT8 if name == "float4_e2m1fn_x2" else np.dtype(name)
-        return dtype, tuple(stride * dtype.itemsize for stride in strides)
-
-    def fingerprint(self, array: Any) -> Hashable:
-        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.requires_grad, array.is_neg()
-
-    def hold(self, array: Any) -> Any:
-        return array.detach()
-
-    def current_stream(self, device: int) -> int:
-        torch = sys.modules["torch"]
-        try:
-            return int(torch._C._cuda_getCurrentRawStream(device))  # private, but far quicker
-        except AttributeError:
-            return int(torch.cuda.current_stream(device).cuda_stream)
-
-    def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
-        torch = sys.modules["torch"]
-        if device is None or stream == self.current_stream(device):
-            return self.read(torch.empty(shape, dtype=self._dtype(dtype), device="cpu" if device is None else device))
-        with torch.cuda.stream(self._stream(stream, device)):  # the allocator reuses memory in stream order
-            return self.read(torch.empty(shape, dtype=self._dtype(dtype), device=device))
-
-    @staticmethod
-    def _stream(handle: int, device: int) -> Any:
-        cuda = sys.modules["torch"].cuda
-        return cuda.default_stream(device) if handle == LEGACY_STREAM else cuda.ExternalStream(handle, device)
-
-    @staticmethod
-    @memoize(64)
-    def _dtype(dtype: DType) -> Any:
-        return getattr(sys.modules["torch"], dtype.name)
-
-    def result(self, view: View) -> Any:
-        return view.owner
-
-    def export(self, view: View) -> Any:
-        return sys.modules["torch"].from_dlpack(dlpack.make_capsule(view, versioned=False))
 
 
 class _Cupy(Library):
@@ -184,7 +85,7 @@ class _Jax(Library):
         return sys.modules["jax"].dlpack.from_dlpack(dlpack.Export(view))
 
 
-NUMPY, OWN, TORCH, JAX, DLPACK = _Numpy(), _Own(), _Torch(), _Jax(), Library()
+NUMPY, OWN, TORCH, JAX, DLPACK = _Numpy(), _Own(), Torch(), _Jax(), Library()
 _FRAMEWORKS = (("torch", "Tensor", TORCH), ("cupy", "ndarray", _Cupy()), ("jax", "Array", JAX))
 _library_of_type: dict[type, Library] = {}
 

@@ -13,7 +13,8 @@ from typing import Any
 from .. import _driver
 from .._runtime.launches import Enqueue
 from . import dlpack
-from .libraries import DLPACK, JAX, OWN, Library, Sources
+from .libraries import DLPACK, JAX, OWN, Sources
+from .library import Library
 
 _NAMED_LEGACY_STREAM = 1  # cudaStreamLegacy. DLPack takes only this spelling, and torch only 0.
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from .. import _cpu
-from .._arrays.libraries import JAX, OWN, Library, Sources
+from .._arrays.libraries import JAX, OWN, Sources
+from .._arrays.library import Library
 from .._arrays.ordering import only_library
 from .._core.checks import refuse_overlap
 from .._core.formats import FLOAT16, DType

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVarTuple
 
-from .._arrays.libraries import Library, Sources
+from .._arrays.libraries import Sources
+from .._arrays.library import Library
 from .._arrays.ordering import choose_stream, run_ordered
 from .._core.formats import DType, Shape
 from .._core.view import View

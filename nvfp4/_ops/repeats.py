@@ -8,7 +8,7 @@ Only addresses and layouts are kept, so no array is kept alive.
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from .._arrays.libraries import UNKNOWN, Library
+from .._arrays.library import UNKNOWN, Library
 from .._arrays.ordering import stream_handle
 from .._runtime.caches import Bounded
 from .._runtime.launches import Enqueue

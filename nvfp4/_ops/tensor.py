@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import _cpu
-from .._arrays.libraries import NUMPY, OWN, Library, Sources, library_of, read_out
+from .._arrays.libraries import NUMPY, OWN, Sources, library_of, read_out
+from .._arrays.library import Library
 from .._core.checks import check_out, refuse_overlap
 from .._core.formats import FLOAT32, Shape, float_dtype
 from .._core.packed import Packed, wrap

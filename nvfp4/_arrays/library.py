@@ -1,0 +1,46 @@
+"""What nvfp4 asks of an array library."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from .._core.formats import DType, Shape
+from .._core.view import View
+from .._runtime.transfer import allocate
+from . import dlpack
+from .device_array import DeviceArray
+
+UNKNOWN = object()  # as a fingerprint: the array has none
+
+
+class Library:
+    """Any producer of DLPack, and the defaults for those below. Results are numpy arrays or DeviceArrays."""
+
+    def check_type(self, name: str, kind: type) -> None:
+        """Refuses a class of the library's arrays that has no memory to read. Called once for each class."""
+
+    def read(self, array: Any) -> View:
+        return dlpack.read_capsule(dlpack.request_capsule(array, dlpack.NO_ORDERING))
+
+    def fingerprint(self, array: Any) -> Hashable:
+        """Equal for two GPU arrays only if `read` would see no difference between them, and quicker than that."""
+        return UNKNOWN
+
+    def hold(self, array: Any) -> Any:
+        """A handle on the array's present memory, whatever is later assigned to the array itself."""
+        return array
+
+    def current_stream(self, device: int) -> int | None:
+        """The stream that the library's next operation would run on, if it tells."""
+        return None
+
+    def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
+        """Memory for a result that `stream` will write."""
+        return allocate(shape, dtype, device)
+
+    def result(self, view: View) -> Any:
+        """What `empty` gave, as the caller's kind of array."""
+        return self.export(view)
+
+    def export(self, view: View) -> Any:
+        """Any view as the caller's kind of array, without a copy."""
+        return view.as_numpy() if view.device is None else DeviceArray(view)

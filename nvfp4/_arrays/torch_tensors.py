@@ -1,0 +1,78 @@
+"""torch's tensors. torch is never imported here: a caller's is found in sys.modules."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from .._core.formats import UINT8, DType, Shape
+from .._core.view import View
+from .._driver import LEGACY_STREAM
+from .._runtime.caches import memoize
+from . import dlpack
+from .library import Library
+
+
+class Torch(Library):
+    """Reads attributes, which is several times quicker than torch's __dlpack__."""
+
+    def check_type(self, name: str, kind: Any) -> None:
+        # DTensor, FakeTensor and their like give a null address.
+        if kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} must be a torch tensor with memory of its own, got a {kind.__name__}")
+
+    def read(self, array: Any) -> View:
+        dtype, strides = self._describe(array.dtype, array.stride())
+        if array.is_neg():
+            raise ValueError("a tensor must hold its own values, got one that is lazily negated; call .resolve_neg()")
+        if array.is_cuda:
+            device = array.get_device()
+        elif array.is_cpu:
+            device = None
+        else:
+            raise ValueError(f"arrays must be on the CPU or a CUDA GPU, got a tensor on {array.device}")
+        return View(array.data_ptr(), tuple(array.shape), strides, dtype, device, array.requires_grad, array)
+
+    @staticmethod
+    @memoize(1024)
+    def _describe(torch_dtype: Any, strides: Shape) -> tuple[DType, Shape]:
+        name = str(torch_dtype).removeprefix("torch.")
+        dtype = UINT8 if name == "float4_e2m1fn_x2" else np.dtype(name)
+        return dtype, tuple(stride * dtype.itemsize for stride in strides)
+
+    def fingerprint(self, array: Any) -> Hashable:
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.requires_grad, array.is_neg()
+
+    def hold(self, array: Any) -> Any:
+        return array.detach()
+
+    def current_stream(self, device: int) -> int:
+        torch = sys.modules["torch"]
+        try:
+            return int(torch._C._cuda_getCurrentRawStream(device))  # private, but far quicker
+        except AttributeError:
+            return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
+        torch = sys.modules["torch"]
+        if device is None or stream == self.current_stream(device):
+            return self.read(torch.empty(shape, dtype=self._dtype(dtype), device="cpu" if device is None else device))
+        with torch.cuda.stream(self._stream(stream, device)):  # the allocator reuses memory in stream order
+            return self.read(torch.empty(shape, dtype=self._dtype(dtype), device=device))
+
+    @staticmethod
+    def _stream(handle: int, device: int) -> Any:
+        cuda = sys.modules["torch"].cuda
+        return cuda.default_stream(device) if handle == LEGACY_STREAM else cuda.ExternalStream(handle, device)
+
+    @staticmethod
+    @memoize(64)
+    def _dtype(dtype: DType) -> Any:
+        return getattr(sys.modules["torch"], dtype.name)
+
+    def result(self, view: View) -> Any:
+        return view.owner
+
+    def export(self, view: View) -> Any:
+        return sys.modules["torch"].from_dlpack(dlpack.make_capsule(view, versioned=False))
