@@ -1,10 +1,11 @@
 """The CUDA driver, with every status checked. Nothing outside this package imports cuda.bindings."""
 
 from .device import Device, current_ordinal, get_device
-from .launch import TENSOR_MAP_BYTES, Launch, encode_tensor_map, load_kernel
+from .launch import Launch, load_kernel
 from .memory import Allocation, download, fill_words, upload
 from .status import CudaError
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
+from .tensor_map import TENSOR_MAP_BYTES, encode_tensor_map
 
 __all__ = [
     "LEGACY_STREAM",

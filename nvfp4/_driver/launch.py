@@ -11,8 +11,6 @@ from cuda.bindings import driver
 from .device import Device
 from .status import CudaError, call, failure
 
-TENSOR_MAP_BYTES = 128
-
 
 @functools.cache
 def _load_library(cubin: Path) -> Any:
@@ -38,28 +36,6 @@ def load_kernel(device: Device, cubin: Path, symbol: str, shared_bytes: int = 0,
             shared_percent,
         )
     return function
-
-
-def encode_tensor_map(
-    device: Device, pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
-) -> bytes:
-    """A map of bytes with the 128-byte swizzle and zero fill."""
-    with device.current():
-        encoded = call(
-            driver.cuTensorMapEncodeTiled,
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            len(shape),
-            pointer,
-            [driver.cuuint64_t(size) for size in shape],
-            [driver.cuuint64_t(stride) for stride in strides],
-            [driver.cuuint32_t(size) for size in box],
-            [driver.cuuint32_t(1) for _ in shape],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
 
 class Launch:

@@ -1,17 +1,18 @@
 """The result of planning."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._core.formats import Shape
 
 
-@dataclass(frozen=True)
-class TensorMap:
+class TensorMap(NamedTuple):
     """Of a matrix's codes, in bytes, innermost axis first. The innermost stride is 1 and is left out."""
 
     shape: Shape
     strides: Shape
     box: Shape
+    small: bool  # it needs the workaround for small maps on Blackwell
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class PreparedGemv:
         maps = []
         if self._tensor_maps:
             for w, tiles in zip((operands.w, operands.weights[-1]), self._tensor_maps, strict=True):
-                maps.append(_encode_tensor_map(self._device, w.codes.pointer, tiles.shape, tiles.strides, tiles.box))
+                maps.append(_encode_tensor_map(self._device, w.codes.pointer, *tiles))
         if len(self._pieces) == 1:
             return self._pieces[0][1].bind(bytes(p), *maps)
         steps = []

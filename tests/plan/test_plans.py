@@ -136,6 +136,16 @@ def test_the_default_kernel(chip, options, symbol):
     assert choose(call, CHIPS[chip], None, False).config.plan(call, CHIPS[chip]).symbol.startswith(symbol)
 
 
+@pytest.mark.parametrize("chip", ["B200", "RTX 5090", "H100"])
+@pytest.mark.parametrize(
+    ("rows", "matrices", "small"), [(1, 1, True), (1024, 1, True), (1025, 1, False), (600, 2, False)]
+)
+def test_maps_that_span_under_128_kb_get_blackwells_workaround(chip, rows, matrices, small):
+    call = problem(rows, 224, matrices, vectors=2)  # rows of 112 bytes, 128 apart
+    plan = choose(call, CHIPS[chip], "tma", False).config.plan(call, CHIPS[chip])
+    assert [tiles.small for tiles in plan.tensor_maps] == [small and chip != "H100"] * 2
+
+
 def test_tma_is_refused_by_name_on_ampere():
     with pytest.raises(ValueError, match=r"'tma' cannot serve this call: it needs sm_90 or later"):
         choose(problem(64, 256), CHIPS["A100"], "tma", False)

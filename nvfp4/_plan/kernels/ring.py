@@ -16,6 +16,7 @@ MAX_VECTORS = 16
 _TILE_ROW_BYTES, _TILE_ROW_SCALES = 128, 16
 # A tile's columns of x, padded so that neighbouring vectors are in different banks.
 _X_PITCH = {"nvfp4": 128 + 16, "float16": 512 + 64, "bfloat16": 512 + 64, "float32": 1024 + 16}
+_SMALL_MAP_BYTES = 128 * 1024
 
 # The rules' thresholds, which come from timings on an H100. `nvfp4 tune` shows where they lose on another chip.
 _MANY_BANDS = 8  # for each SM; from here on, warps do better above each other, where they need less of x
@@ -161,10 +162,10 @@ class Ring(Config):
                 "wide_scales": problem.columns % 256 == 0 and all(w.scale_alignment >= 16 for w in problem.weights),
                 "stages": self.stages,
             },
-            tensor_maps=self._tensor_maps(problem),
+            tensor_maps=self._tensor_maps(problem, chip),
         )
 
-    def _tensor_maps(self, problem: Problem) -> tuple[TensorMap, ...]:
+    def _tensor_maps(self, problem: Problem, chip: Chip) -> tuple[TensorMap, ...]:
         return ()
 
 
@@ -190,12 +191,12 @@ class Tma(Ring):
                 return f"codes must run forwards in distinct rows, got strides {codes.outer, codes.inner, codes.step}"
         return super().refusal(problem, chip)
 
-    def _tensor_maps(self, problem: Problem) -> tuple[TensorMap, ...]:
+    def _tensor_maps(self, problem: Problem, chip: Chip) -> tuple[TensorMap, ...]:
         """The kernel always takes two, for gate and up."""
-        return self._tensor_map(problem, problem.weights[0]), self._tensor_map(problem, problem.weights[-1])
+        return tuple(self._tensor_map(problem, chip, problem.weights[at]) for at in (0, -1))
 
     @staticmethod
-    def _tensor_map(problem: Problem, w: Matrix) -> TensorMap:
+    def _tensor_map(problem: Problem, chip: Chip, w: Matrix) -> TensorMap:
         row_bytes = problem.columns // 2
         shape, strides = [row_bytes], []
         reach = row_bytes + -row_bytes % 16
@@ -209,4 +210,7 @@ class Tma(Ring):
             shape.append(size if stride else 1)
             strides.append(stride or reach)
             reach = max(reach, shape[-1] * strides[-1])
-        return TensorMap(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, TILE_ROWS, 1, 1))
+        # The fault needs a tensor that is not dense too, but the workaround does no harm to one that is.
+        span = row_bytes + sum((size - 1) * stride for size, stride in zip(shape[1:], strides, strict=True))
+        small = chip.is_blackwell and span < _SMALL_MAP_BYTES
+        return TensorMap(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, TILE_ROWS, 1, 1), small)

@@ -1,0 +1,52 @@
+"""Encodes tensor maps, which tell the copy engine how to cut an array into tiles."""
+
+import ctypes
+import functools
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from cuda.bindings import driver
+
+from .device import Device
+from .status import CudaError, failure
+
+TENSOR_MAP_BYTES = 128
+_ALIGNMENT = 64
+
+
+@functools.cache
+def _encoder() -> Any:
+    """The driver's own function. The bindings' encodes into an object that is not aligned as the driver asks."""
+    status, address, _ = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
+    if status or not address:
+        raise CudaError("this NVIDIA driver has no cuTensorMapEncodeTiled")
+    prototype = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
+    return prototype(int(address))
+
+
+def encode_tensor_map(
+    device: Device, pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], small: bool
+) -> bytes:
+    """A map of bytes with the 128-byte swizzle and zero fill. `small` asks for NVIDIA's workaround on Blackwell."""
+    rank, room = len(shape), ctypes.create_string_buffer(TENSOR_MAP_BYTES + _ALIGNMENT)
+    address = ctypes.addressof(room) + -ctypes.addressof(room) % _ALIGNMENT
+    with device.current():
+        status = _encoder()(
+            address,
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8.value,
+            rank,
+            pointer,
+            (c_uint64 * rank)(*shape),
+            (c_uint64 * rank)(*strides),
+            (c_uint32 * rank)(*box),
+            (c_uint32 * rank)(*[1] * rank),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B.value,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
+        )
+    if status:
+        raise failure(driver.cuTensorMapEncodeTiled, driver.CUresult(status))
+    if small:  # the driver may leave bit 85 set, which causes sporadic illegal accesses (595.71.05's known issues)
+        c_uint64.from_address(address + 8).value &= ~(1 << (85 - 64))
+    return ctypes.string_at(address, TENSOR_MAP_BYTES)
