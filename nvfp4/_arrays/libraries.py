@@ -45,7 +45,7 @@ class _Cupy(Library):
         return array.data.ptr, array.shape, array.strides, array.dtype
 
     def current_stream(self, device: int) -> int:
-        return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
+        return sys.modules["cupy"].cuda.get_current_stream(device).ptr or LEGACY_STREAM
 
     def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
         assert device is not None

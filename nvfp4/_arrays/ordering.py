@@ -16,8 +16,6 @@ from . import dlpack
 from .libraries import DLPACK, JAX, OWN, Sources
 from .library import Library
 
-_NAMED_LEGACY_STREAM = 1  # cudaStreamLegacy. DLPack takes only this spelling, and torch only 0.
-
 
 def choose_stream(given: Any, sources: Sources, device: int) -> int:
     if given is not None:
@@ -36,7 +34,7 @@ def stream_handle(stream: Any) -> int:
         raise TypeError(f"stream must be an integer handle or have __cuda_stream__, got {type(stream).__name__}")
     if stream < 0:
         raise ValueError(f"a stream's handle cannot be negative, got {stream}")
-    return _driver.LEGACY_STREAM if stream == _NAMED_LEGACY_STREAM else stream
+    return stream or _driver.LEGACY_STREAM
 
 
 def only_library(sources: Sources) -> Library | None:
@@ -72,7 +70,7 @@ def _launch_between(
 ) -> None:
     for other in other_streams:
         _driver.Event(gpu, other).hold_back(stream)
-    capsules = [dlpack.request_capsule(array, stream or _NAMED_LEGACY_STREAM) for array in unknown]
+    capsules = [dlpack.request_capsule(array, stream) for array in unknown]
     launch(stream)
     done = _driver.Event(gpu, stream)
     for other in other_streams:

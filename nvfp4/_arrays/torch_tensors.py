@@ -50,9 +50,9 @@ class Torch(Library):
     def current_stream(self, device: int) -> int:
         torch = sys.modules["torch"]
         try:
-            return int(torch._C._cuda_getCurrentRawStream(device))  # private, but far quicker
+            return torch._C._cuda_getCurrentRawStream(device) or LEGACY_STREAM  # private, but far quicker
         except AttributeError:
-            return int(torch.cuda.current_stream(device).cuda_stream)
+            return torch.cuda.current_stream(device).cuda_stream or LEGACY_STREAM
 
     def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
         torch = sys.modules["torch"]

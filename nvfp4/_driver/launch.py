@@ -58,7 +58,7 @@ class Launch:
         self._device, self._kernel, self._arguments = device, kernel, arguments
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         self._pointers_address = ctypes.addressof(self._pointers)
-        self._stream = 0
+        self._stream: int | None = None
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = *threads, 1
@@ -69,12 +69,12 @@ class Launch:
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
 
-    def __call__(self, stream: int) -> None:
+    def enqueue(self, stream: int) -> None:
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         if not self._device.is_current():
             with self._device.current():
-                return self(stream)
+                return self.enqueue(stream)
         # Without `call`, whose cost would show here.
         if status := driver.cuLaunchKernelEx(self._config, self._kernel, self._pointers_address, 0)[0]:
             raise failure(driver.cuLaunchKernelEx, status)

@@ -21,13 +21,14 @@ class Allocation:
 
 def upload(device: Device, target: int, source: int, nbytes: int) -> None:
     with device.current():
-        call(driver.cuMemcpyHtoD, target, source, nbytes)
-        call(driver.cuStreamSynchronize, LEGACY_STREAM)  # the copy returns once the bytes are staged
+        call(driver.cuMemcpyHtoDAsync, target, source, nbytes, LEGACY_STREAM)
+        call(driver.cuStreamSynchronize, LEGACY_STREAM)
 
 
 def download(device: Device, target: int, source: int, nbytes: int) -> None:
     with device.current():
-        call(driver.cuMemcpyDtoH, target, source, nbytes)
+        call(driver.cuMemcpyDtoHAsync, target, source, nbytes, LEGACY_STREAM)
+        call(driver.cuStreamSynchronize, LEGACY_STREAM)
 
 
 def fill_words(device: Device, target: int, word: int, count: int, stream: int) -> None:

@@ -10,7 +10,8 @@ from cuda.bindings import driver
 from .device import Device
 from .status import call
 
-LEGACY_STREAM = 0
+# Never 0, which means the per-thread stream when CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM is set.
+LEGACY_STREAM = 1
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .._arrays.library import UNKNOWN, Library
 from .._arrays.ordering import stream_handle
+from .._driver import LEGACY_STREAM
 from .._runtime.caches import Bounded
 from .._runtime.launches import Enqueue
 
@@ -36,5 +37,5 @@ def run_again(key: Hashable, stream: Any) -> bool:
     if repeat is None:
         return False
     launch, library, device = repeat
-    launch(stream_handle(stream) if library is None else library.current_stream(device) or 0)
+    launch(stream_handle(stream) if library is None else library.current_stream(device) or LEGACY_STREAM)
     return True

@@ -37,7 +37,7 @@ class Prepared:
         with self._lock:
             for at, buffer in enumerate(self._buffers):
                 buffer[:] = arguments[at]
-            self._launch(stream)
+            self._launch.enqueue(stream)
 
 
 _prepare = memoize(1024)(Prepared)

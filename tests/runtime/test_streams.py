@@ -11,6 +11,7 @@ from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.reference import RANDOM_RMS, Sample, expect_gemv
 
 from tests.helpers.products import assert_meets, ones, poison
+from tests.helpers.programs import run_program
 
 pytestmark = pytest.mark.gpu
 
@@ -185,3 +186,22 @@ def test_an_operand_written_by_the_call_just_before(gpu, stream, kernel, operand
 
     for _ in run_both_ways(gpu, stream, enqueue):
         np.testing.assert_array_equal(outs.numpy(), np.reshape(answers, (2, 1, 1)).repeat(16, axis=2))
+
+
+LAUNCH_ON_THE_LEGACY_STREAM = """
+import numpy as np, nvfp4
+from cuda.bindings import driver
+from tests.helpers.products import ones, poison
+
+w, x = ones((4, 64)).tensor().to("cuda"), nvfp4.to_device(np.ones(64, np.float32))
+streams, launch = [], driver.cuLaunchKernelEx
+driver.cuLaunchKernelEx = lambda config, *rest: streams.append(int(config.hStream)) or launch(config, *rest)
+for stream in None, 0, 1:
+    assert (nvfp4.gemv(w, x, out=poison(4, device="cuda"), stream=stream).numpy() == 64).all()
+print(streams)
+"""
+
+
+def test_the_legacy_stream_is_named_so_that_no_setting_of_the_bindings_changes_it():
+    """With this one, they take 0 to mean the per-thread stream."""
+    assert run_program(LAUNCH_ON_THE_LEGACY_STREAM, CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM="1") == "[1, 1, 1]\n"
