@@ -21,5 +21,10 @@ def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
 
 
 def failure(function: Callable[..., Any], status: Any) -> CudaError:
+    if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # we do initialise it, so only a fork leads here
+        return CudaError(
+            "a GPU cannot be used in a process made by fork after its parent used CUDA; "
+            'start processes with spawn, as in multiprocessing.get_context("spawn")'
+        )
     _, meaning = driver.cuGetErrorString(status)
     return CudaError(f"{function.__name__} failed with {status.name}: {(meaning or b'unknown').decode()}")

@@ -1,5 +1,6 @@
 """Streams, events and graphs. A stream is passed around as its integer handle."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,14 +26,20 @@ def relaxed_capture() -> Iterator[None]:
         call(driver.cuThreadExchangeStreamCaptureMode, before)
 
 
-def release_with(owner: object, device: Device, release: Callable[..., Any], handle: Any) -> None:
-    """Releases `handle` when `owner` is collected, which may be on any thread and at any time."""
+def on_collection(owner: object, device: Device, release: Callable[[], object]) -> None:
+    """Calls `release` when `owner` is collected, which may be on any thread and at any time."""
+    process = os.getpid()
 
     def finalize() -> None:
-        with device.current(), relaxed_capture():
-            call(release, handle)
+        if os.getpid() == process:  # a forked child has only a copy of the handle
+            with device.current(), relaxed_capture():
+                release()
 
     weakref.finalize(owner, finalize).atexit = False  # the driver cleans up after a process
+
+
+def release_with(owner: object, device: Device, release: Callable[..., Any], handle: Any) -> None:
+    on_collection(owner, device, lambda: call(release, handle))
 
 
 def synchronize(device: Device, stream: int) -> None:

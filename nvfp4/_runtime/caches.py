@@ -1,6 +1,7 @@
 """Every cache of plans, launches and calls is made here, so that one call empties them all."""
 
 import functools
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
@@ -43,3 +44,6 @@ def reset() -> None:
     """For when the tuning, the cubins or what is known of a GPU has changed."""
     for clear in _clearers:
         clear()
+
+
+os.register_at_fork(after_in_child=reset)  # another thread may have held the lock of a prepared launch
