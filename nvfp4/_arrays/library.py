@@ -33,6 +33,10 @@ class Library:
         """The stream that the library's next operation would run on, if it tells."""
         return None
 
+    def is_lasting(self, stream: int, device: int) -> bool:
+        """Whether `stream`, which is the current one, is never destroyed."""
+        return False
+
     def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
         """Memory for a result that `stream` will write."""
         return allocate(shape, dtype, device)

@@ -17,13 +17,14 @@ from .libraries import DLPACK, JAX, OWN, Sources
 from .library import Library
 
 
-def choose_stream(given: Any, sources: Sources, device: int) -> int:
+def choose_stream(given: Any, sources: Sources, device: int) -> tuple[int, Library | None]:
+    """With the library whose current stream it is, unless it was given."""
     if given is not None:
-        return stream_handle(given)
+        return stream_handle(given), None
     for library, _ in sources:
         if library is not OWN and (current := library.current_stream(device)) is not None:
-            return current
-    return _driver.LEGACY_STREAM
+            return current, library
+    return _driver.LEGACY_STREAM, OWN
 
 
 def stream_handle(stream: Any) -> int:
@@ -46,12 +47,28 @@ def only_library(sources: Sources) -> Library | None:
     return first
 
 
-def run_ordered(launch: Enqueue, stream: int, sources: Sources, device: int, *, given: bool) -> None:
-    """Calls `launch(stream)`. A caller who has `given` the stream does the ordering, except for JAX."""
-    if not given and (only := only_library(sources)) and only.current_stream(device) == stream:
-        launch(stream)
+def note_launch(library: Library, stream: int, device: int) -> None:
+    """After a launch on the library's current stream, so that the caller may drop our memory at once."""
+    users = _driver.in_use(_driver.get_device(device))
+    if stream in users.lasting_streams:
         return
+    if not users.is_marked(stream) and library.is_lasting(stream, device):
+        users.lasting_streams.add(stream)
+    else:
+        users.mark(stream)
 
+
+def run_ordered(launch: Enqueue, stream: int, chooser: Library | None, sources: Sources, device: int) -> None:
+    """Calls `launch(stream)`. With no `chooser` the caller gave the stream, and does the ordering, except for JAX."""
+    if chooser and only_library(sources) is chooser:
+        launch(stream)
+    else:
+        _run_among_libraries(launch, stream, sources, device, given=chooser is None)
+    if chooser and stream != _driver.LEGACY_STREAM:
+        note_launch(chooser, stream, device)
+
+
+def _run_among_libraries(launch: Enqueue, stream: int, sources: Sources, device: int, *, given: bool) -> None:
     libraries = {library for library, _ in sources}
     gpu = _driver.get_device(device)
     others = set() if given else {library.current_stream(device) for library in libraries - {JAX}} - {stream}

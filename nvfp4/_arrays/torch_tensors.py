@@ -54,6 +54,10 @@ class Torch(Library):
         except AttributeError:
             return torch.cuda.current_stream(device).cuda_stream or LEGACY_STREAM
 
+    def is_lasting(self, stream: int, device: int) -> bool:
+        """Those of torch's pool are. It numbers them, and gives an external stream its handle as its number."""
+        return bool(sys.modules["torch"].cuda.current_stream(device).stream_id != stream)
+
     def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
         torch = sys.modules["torch"]
         if device is None or stream == self.current_stream(device):

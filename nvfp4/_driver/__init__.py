@@ -1,6 +1,7 @@
 """The CUDA driver, with every status checked. Nothing outside this package imports cuda.bindings."""
 
 from .device import Device, current_ordinal, get_device
+from .in_use import in_use
 from .launch import Launch, load_kernel
 from .memory import Allocation, download, fill_words, upload
 from .status import CudaError
@@ -22,6 +23,7 @@ __all__ = [
     "encode_tensor_map",
     "fill_words",
     "get_device",
+    "in_use",
     "is_capturing",
     "load_kernel",
     "relaxed_capture",

@@ -1,22 +1,26 @@
 """GPU memory, and copies of contiguous bytes."""
 
+import functools
+
 from cuda.bindings import driver
 
 from .device import Device
+from .in_use import in_use
 from .status import CudaError, call
-from .streams import LEGACY_STREAM, release_with
+from .streams import LEGACY_STREAM, on_collection
 
 
 class Allocation:
-    """Freed when collected. The driver lets running kernels finish first."""
+    """Freed when collected. Our running kernels finish first."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
         with device.current():
+            in_use(device).free()  # whatever a capture held up
             try:
                 self.pointer = int(call(driver.cuMemAlloc, max(nbytes, 1)))
             except CudaError as error:
                 raise CudaError(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
-        release_with(self, device, driver.cuMemFree, self.pointer)
+        on_collection(self, device, functools.partial(in_use(device).free, self.pointer))
 
 
 def upload(device: Device, target: int, source: int, nbytes: int) -> None:

@@ -74,7 +74,11 @@ class Event:
             untimed = flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC
             self._handle = call(driver.cuEventCreate, flags.CU_EVENT_DEFAULT if timed else untimed)
             release_with(self, device, driver.cuEventDestroy, self._handle)
-            call(driver.cuEventRecord, self._handle, stream)
+            self.record(stream)
+
+    def record(self, stream: int) -> None:
+        """Moves it to the present end of `stream`. The GPU must be current."""
+        call(driver.cuEventRecord, self._handle, stream)
 
     def hold_back(self, stream: int) -> None:
         """Makes later work on `stream` wait for this event."""

@@ -16,11 +16,11 @@ Arguments = TypeVarTuple("Arguments")
 class Dispatch:
     """Where one operation runs: on the CPU if `device` is None, and else on `stream` or that of its `sources`."""
 
-    __slots__ = ("_device", "_given", "_sources", "_stream")
+    __slots__ = ("_chooser", "_device", "_sources", "_stream")
 
     def __init__(self, device: int | None, sources: Sources, stream: Any = None) -> None:
-        self._device, self._sources, self._given = device, sources, stream is not None
-        self._stream = 0 if device is None else choose_stream(stream, sources, device)
+        self._device, self._sources = device, sources
+        self._stream, self._chooser = (0, None) if device is None else choose_stream(stream, sources, device)
 
     def empty(self, library: Library, shape: Shape, dtype: DType) -> View:
         """Memory for the operation to write."""
@@ -34,5 +34,5 @@ class Dispatch:
             on_cpu(*arguments)
             return None
         launch = on_gpu(*arguments)
-        run_ordered(launch, self._stream, self._sources, self._device, given=self._given)
+        run_ordered(launch, self._stream, self._chooser, self._sources, self._device)
         return launch

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from .._arrays.library import UNKNOWN, Library
-from .._arrays.ordering import stream_handle
+from .._arrays.ordering import note_launch, stream_handle
 from .._driver import LEGACY_STREAM
 from .._runtime.caches import Bounded
 from .._runtime.launches import Enqueue
@@ -37,5 +37,11 @@ def run_again(key: Hashable, stream: Any) -> bool:
     if repeat is None:
         return False
     launch, library, device = repeat
-    launch(stream_handle(stream) if library is None else library.current_stream(device) or LEGACY_STREAM)
+    if library is None:
+        launch(stream_handle(stream))
+        return True
+    current = library.current_stream(device) or LEGACY_STREAM
+    launch(current)
+    if current != LEGACY_STREAM:
+        note_launch(library, current, device)
     return True
