@@ -103,6 +103,12 @@ def read_capsule(capsule: Any) -> View:
     return View(tensor.data + tensor.byte_offset, shape, strides, dtype, device, readonly, capsule)
 
 
+def exports_copies(array: Any) -> bool:
+    """Not every producer that does so sets the flag, but two exports that are alive at once give it away."""
+    first, second = (read_capsule(request_capsule(array, NO_ORDERING)) for _ in range(2))
+    return first.nbytes > 0 and first.pointer != second.pointer
+
+
 def _pair_up(shape: Shape, strides: Shape, *, padded: bool) -> tuple[Shape, Shape]:
     """From counting FP4 values to counting bytes."""
     steps = [stride for size, stride in zip(shape[:-1], strides[:-1], strict=True) if size > 1]

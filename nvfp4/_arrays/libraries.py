@@ -120,6 +120,8 @@ def read_out(out: Any, sources: Sources) -> View:
     view = library.read(out)
     if view.readonly:
         raise ValueError("out must be writable, got an array that is read-only or requires grad")
+    if library is DLPACK and dlpack.exports_copies(out):
+        raise ValueError("out must be written in place, got an array whose every DLPack export is a fresh copy")
     sources.append((library, out))
     return view
 

@@ -58,42 +58,45 @@ def note_launch(library: Library, stream: int, device: int) -> None:
         users.mark(stream)
 
 
-def run_ordered(launch: Enqueue, stream: int, chooser: Library | None, sources: Sources, device: int) -> None:
-    """Calls `launch(stream)`. With no `chooser` the caller gave the stream, and does the ordering, except for JAX."""
+def run_ordered(
+    launch: Enqueue, stream: int, chooser: Library | None, sources: Sources, device: int, views: object
+) -> None:
+    """Calls `launch(stream)`, which uses `views`. With no `chooser`, the caller gave the stream."""
     if chooser and only_library(sources) is chooser:
         launch(stream)
     else:
-        _run_among_libraries(launch, stream, sources, device, given=chooser is None)
+        _run_among_libraries(launch, stream, chooser is None, sources, _driver.get_device(device), views)
     if chooser and stream != _driver.LEGACY_STREAM:
         note_launch(chooser, stream, device)
 
 
-def _run_among_libraries(launch: Enqueue, stream: int, sources: Sources, device: int, *, given: bool) -> None:
+def _run_among_libraries(
+    launch: Enqueue, stream: int, given: bool, sources: Sources, gpu: _driver.Device, views: object
+) -> None:
+    """A caller who gives the stream does the ordering, but cannot for JAX, nor for an export that is a copy."""
     libraries = {library for library, _ in sources}
-    gpu = _driver.get_device(device)
-    others = set() if given else {library.current_stream(device) for library in libraries - {JAX}} - {stream}
-    # A graph cannot wait for work outside it, and whoever replays one keeps its arrays alive.
-    if others and not _driver.is_capturing(gpu, stream):
-        unknown = [array for library, array in sources if library is DLPACK]
-        _launch_between(launch, stream, gpu, [other for other in others if other is not None], unknown)
-    else:
+    currents = set() if given else {library.current_stream(gpu.ordinal) for library in libraries}
+    others = [other for other in currents if other is not None and other != stream]
+    exporters = [array for library, array in sources if library is DLPACK]
+    if not (others or exporters):
         launch(stream)
+    elif _driver.is_capturing(gpu, stream):
+        # A graph cannot wait for work outside it, and whoever replays one keeps its arrays alive.
+        if any(map(dlpack.exports_copies, exporters)):
+            raise ValueError("a graph cannot be captured with an array whose every DLPack export is a fresh copy")
+        launch(stream)
+    else:
+        for other in others:
+            _driver.Event(gpu, other).hold_back(stream)
+        capsules = [dlpack.request_capsule(array, stream) for array in exporters]  # which makes `stream` wait
+        launch(stream)
+        done = _driver.Event(gpu, stream)
+        for other in others:
+            done.hold_back(other)
+        if capsules:
+            _in_flight(gpu).put((done, (views, capsules)))  # the views hold the exports that the kernel reads
     if JAX in libraries:
         _driver.synchronize(gpu, stream)
-
-
-def _launch_between(
-    launch: Enqueue, stream: int, gpu: _driver.Device, other_streams: list[int], unknown: list[Any]
-) -> None:
-    for other in other_streams:
-        _driver.Event(gpu, other).hold_back(stream)
-    capsules = [dlpack.request_capsule(array, stream) for array in unknown]
-    launch(stream)
-    done = _driver.Event(gpu, stream)
-    for other in other_streams:
-        done.hold_back(other)
-    if capsules:
-        _in_flight(gpu).put((done, [launch, *capsules]))  # `launch` holds the exports that a product reads
 
 
 @functools.cache

@@ -34,5 +34,5 @@ class Dispatch:
             on_cpu(*arguments)
             return None
         launch = on_gpu(*arguments)
-        run_ordered(launch, self._stream, self._chooser, self._sources, self._device)
+        run_ordered(launch, self._stream, self._chooser, self._sources, self._device, arguments)
         return launch

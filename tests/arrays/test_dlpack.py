@@ -12,7 +12,7 @@ from nvfp4._arrays import dlpack
 from nvfp4._core.view import View
 from nvfp4._tools.reference import Sample, expect_gemv
 
-from tests.helpers.frameworks import Bare
+from tests.helpers.frameworks import Bare, Copying
 from tests.helpers.products import BFLOAT16, assert_meets
 
 
@@ -96,6 +96,11 @@ def test_other_kinds_of_device_are_refused(w, x):
 def test_an_out_whose_writes_would_be_wrong_or_lost_is_refused(flags, w, x):
     with pytest.raises(ValueError, match="must be writable"):
         nvfp4.gemv(w.tensor(), x, out=Bare(np.zeros((3, 9), np.float32), setting(flags=flags)))
+
+
+def test_an_out_that_exports_copies_is_refused_though_it_does_not_say_so(w, x):
+    with pytest.raises(ValueError, match="every DLPack export is a fresh copy"):
+        nvfp4.gemv(w.tensor(), x, out=Copying(np.zeros((3, 9), np.float32), np.copy))
 
 
 def test_an_import_ends_with_the_tensor(w):

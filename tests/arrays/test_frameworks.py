@@ -15,7 +15,7 @@ import nvfp4
 from nvfp4._arrays.libraries import library_of
 from nvfp4._tools.reference import Sample, expect_gemv
 
-from tests.helpers.frameworks import STALL_CYCLES, Bare, Jax, Torch, open_framework
+from tests.helpers.frameworks import STALL_CYCLES, Bare, Copying, Jax, Torch, open_framework
 from tests.helpers.products import BFLOAT16, FLOATS, assert_meets, poison
 
 GPU = pytest.mark.gpu
@@ -320,6 +320,39 @@ def test_a_bare_producers_dropped_array_is_held_until_the_kernel_ends(stall, w, 
         del vectors
         _reuse = [producer.array(poison(*x.shape)) for _ in range(4)]
     assert_meets(expect_gemv(w, x), out)
+
+
+@GPU
+@pytest.mark.parametrize("operation", ["gemv", "gemv on a given stream", "quantize"])
+def test_an_export_that_is_a_fresh_copy_lives_until_the_kernel_ends(operation, stall, w, x):
+    producer, weight = Torch("cuda"), warmed_up(w.tensor().to("cuda"))
+    out, stream = nvfp4.to_device(poison(VECTORS, ROWS)), producer.new_stream() if "given" in operation else None
+    wanted = nvfp4.quantize(nvfp4.to_device(x)).codes.numpy()
+
+    with producer.using(producer.new_stream()):
+        vectors = Copying(source := producer.array(x), lambda array: array.clone())
+        producer.module.full_like(source, 0)  # loads its kernel, which waits for the GPU
+        stall(stream)
+        result = (
+            nvfp4.quantize(vectors) if operation == "quantize" else nvfp4.gemv(weight, vectors, out=out, stream=stream)
+        )
+        _reuse = [producer.module.full_like(source, np.nan) for _ in range(4)]
+    if operation == "quantize":
+        np.testing.assert_array_equal(result.codes.numpy(), wanted)
+    else:
+        assert_meets(expect_gemv(w, x), out)
+
+
+@GPU
+def test_a_graph_is_not_given_a_copy_that_will_be_gone(w, x):
+    producer, weight = Torch("cuda"), warmed_up(w.tensor().to("cuda"))
+    vectors, out = Copying(producer.array(x), lambda array: array.clone()), producer.array(poison(VECTORS, ROWS))
+
+    def enqueue():
+        with pytest.raises(ValueError, match="every DLPack export is a fresh copy"):
+            nvfp4.gemv(weight, vectors, out=out)
+
+    producer.capture(enqueue)
 
 
 @GPU

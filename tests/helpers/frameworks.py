@@ -135,6 +135,19 @@ def open_framework(name):
     return FRAMEWORKS[library](device or "cuda")
 
 
+class Copying:
+    """A producer whose every export is a fresh copy, made by `copy`, and which does not say so."""
+
+    def __init__(self, array, copy):
+        self._array, self._copy = array, copy
+
+    def __dlpack__(self, **options):
+        return self._copy(self._array).__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
+
+
 class Bare:
     """Knows nothing but DLPack. `edit(tensor, header)` may change each capsule on its way out."""
 
