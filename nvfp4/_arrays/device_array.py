@@ -62,7 +62,8 @@ class DeviceArray:
             raise BufferError(f"a DeviceArray on {self.device} cannot be exported to DLPack device {dl_device}")
         if stream != dlpack.NO_ORDERING:
             _driver.get_device(ordinal).synchronize()
-        return dlpack.Export(copy_to(self._view, ordinal) if copy else self._view).__dlpack__(max_version=max_version)
+        view = copy_to(self._view, ordinal) if copy else self._view
+        return dlpack.Export(view, copied=bool(copy)).__dlpack__(max_version=max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.capsule_device(self._view)

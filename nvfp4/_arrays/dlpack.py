@@ -117,7 +117,7 @@ def _pair_up(shape: Shape, strides: Shape, *, padded: bool) -> tuple[Shape, Shap
     return (*shape[:-1], shape[-1] // 2), (*(stride // 2 for stride in strides[:-1]), 1)
 
 
-def make_capsule(view: View, *, versioned: bool) -> Any:
+def make_capsule(view: View, *, versioned: bool, copied: bool = False) -> Any:
     """Has numpy export a stand-in of the same rank, then points the capsule at `view`, which it keeps alive.
 
     That leaves the deleter to numpy. One written in Python could not run while an exception is
@@ -138,7 +138,7 @@ def make_capsule(view: View, *, versioned: bool) -> Any:
     for axis in range(rank):
         tensor.shape[axis], tensor.strides[axis] = view.shape[axis], view.strides[axis] // view.dtype.itemsize
     if header:
-        header.flags = _READ_ONLY if view.readonly else 0
+        header.flags = _READ_ONLY * view.readonly | _COPIED * copied
     return capsule
 
 
@@ -149,11 +149,11 @@ def capsule_device(view: View) -> tuple[int, int]:
 class Export:
     """Offers a view to a `from_dlpack`, with no ordering."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, view: View, *, copied: bool = False) -> None:
+        self._view, self._copied = view, copied
 
     def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: Any) -> Any:
-        return make_capsule(self._view, versioned=max_version is not None and max_version[0] >= 1)
+        return make_capsule(self._view, versioned=max_version is not None and max_version[0] >= 1, copied=self._copied)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return capsule_device(self._view)

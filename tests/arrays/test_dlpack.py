@@ -137,7 +137,9 @@ def test_an_export_keeps_its_memory_until_it_is_dropped(consume):
 def test_a_device_array_is_exported_in_place_unless_a_copy_is_asked_for(x):
     array = nvfp4.to_device(x)[1:, ::2]
     for copy in False, True:
-        view = dlpack.read_capsule(array.__dlpack__(max_version=(1, 0), copy=copy))
+        capsule = array.__dlpack__(max_version=(1, 0), copy=copy)
+        assert dlpack._open(capsule)[1].flags == 2 * copy
+        view = dlpack.read_capsule(capsule)
         assert (view.pointer != array._view.pointer) == copy
         np.testing.assert_array_equal(nvfp4.DeviceArray(view).numpy(), x[1:, ::2])
     with pytest.raises(BufferError, match="cannot be exported"):
