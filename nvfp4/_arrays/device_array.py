@@ -68,5 +68,15 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.capsule_device(self._view)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles hold the values."""
+        from .libraries import to_device  # which imports this module
+
+        return to_device, (self.numpy(), self.device), {"readonly": self._view.readonly}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["readonly"]:  # a layer's own bias, which needs no ordering
+            self._view = self._view.frozen()
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"

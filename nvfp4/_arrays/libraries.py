@@ -139,3 +139,6 @@ def to_device(array: Any, /, device: str = "cuda") -> DeviceArray:
     if ordinal is None:
         raise ValueError(f'device must be "cuda" or "cuda:N", got {device!r}')
     return DeviceArray(copy_to(source, ordinal))
+
+
+to_device.__module__ = "nvfp4"  # as the pickles of a DeviceArray name it

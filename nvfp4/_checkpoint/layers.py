@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .._core.formats import Shape
 from .._ops.linear import Linear
@@ -62,6 +63,10 @@ class Layers(Mapping[str, Linear]):
     def __len__(self) -> int:
         return len(self._stored)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle opens the same path again."""
+        return load, (str(self._path),)
+
     def __repr__(self) -> str:
         return f"<{len(self)} NVFP4 layers and {len(self.skipped)} skipped, from {self._path}>"
 
@@ -94,3 +99,6 @@ def load(path: str | os.PathLike[str]) -> Layers:
                 skipped[name] = str(reason)
     skipped |= find_unmarked(contents, groups, stored)
     return Layers(source, {name: layer for name, layer in stored.items() if name not in skipped}, skipped)
+
+
+load.__module__ = "nvfp4"  # as pickles name it

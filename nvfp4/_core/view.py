@@ -5,7 +5,7 @@ import math
 import operator
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -101,6 +101,9 @@ class View:
         self.layout = intern_layout(shape, strides, dtype, device, pointer % WIDEST_LOAD)
         self.readonly = readonly
         self.owner = owner
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a view is an address, which would mean nothing in a copy or a pickle")
 
     @staticmethod
     def of_numpy(array: NDArray) -> "View":
