@@ -29,7 +29,7 @@ class Tensor:
     """
 
     __module__ = "nvfp4"
-    __slots__ = ("__weakref__", "_given", "_library", "_packed", "_serial", "_settled", "_sources")
+    __slots__ = ("__weakref__", "_given", "_immutable", "_library", "_packed", "_serial", "_settled", "_sources")
 
     _packed: Packed
     _serial: int  # unlike an id, never used again
@@ -37,6 +37,7 @@ class Tensor:
     _given: dict[str, Any]  # the caller's own arrays, where this is the whole of them
     _sources: Sources  # the arrays whose owners a GPU call must be ordered with
     _settled: bool  # the memory is ours, and nothing can still be writing it
+    _immutable: bool  # nor will anything write it later, so it can stand for a copy of itself
 
     def __init__(self, codes: Any, scales: Any, global_scale: Any = 1.0, *, scale_layout: str = "rows") -> None:
         sources: Sources = []
@@ -44,6 +45,7 @@ class Tensor:
         scale = read_global_scale(global_scale, views[0].device, sources)
         self._packed = wrap(*views, scale, scale_layout)
         self._library, self._sources, self._settled = sources[0][0], sources, False
+        self._immutable = False
         self._serial = next(_serials)
         self._given = {"codes": codes, "scales": scales, "global_scale": global_scale}
 
@@ -51,7 +53,7 @@ class Tensor:
     def _of(packed: Packed, library: Library, sources: Sources, *, settled: bool = False) -> "Tensor":
         tensor = object.__new__(Tensor)
         tensor._packed, tensor._library, tensor._sources, tensor._settled = packed, library, sources, settled
-        tensor._given, tensor._serial = {}, next(_serials)
+        tensor._given, tensor._serial, tensor._immutable = {}, next(_serials), settled
         return tensor
 
     @staticmethod
@@ -95,7 +97,7 @@ class Tensor:
     def to(self, device: str) -> "Tensor":
         """An immutable tensor on "cpu", "cuda" or "cuda:N", complete on return. Wrapped memory is always copied."""
         ordinal = parse_device(device)
-        if self._settled and ordinal == self._packed.device:
+        if self._immutable and ordinal == self._packed.device:
             return self
         return Tensor._owning(copy_packed(self._packed, ordinal))
 
@@ -116,7 +118,9 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> "Tensor":
         """A view, by numpy's basic indexing with step 1. Columns are cut at multiples of 16."""
-        return Tensor._of(self._packed[key], self._library, self._sources, settled=self._settled)
+        view = Tensor._of(self._packed[key], self._library, self._sources, settled=self._settled)
+        view._immutable = self._immutable
+        return view
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would copy raw addresses.

@@ -59,6 +59,7 @@ class Linear(torch.nn.Module):
         elif scale.unbroadcast().shape == (1,):
             scale = scale[0]
         self._settled = Tensor._owning(copy_packed(Packed(packed.codes, packed.scales, scale, packed.blocked), device))
+        self._settled._immutable = False  # load_state_dict writes it
         for name, view in zip(("codes", "scales", "global_scale"), self._settled._packed.views, strict=True):
             self.register_buffer(name, TORCH.export(view))
         _ops.remember(self._settled, self.codes, self.scales, self.global_scale)

@@ -154,6 +154,13 @@ def test_loading_does_not_write_to_the_tensor_that_a_layer_was_made_from(case, d
     case.check_layer(Linear(weight, bias=case.bias))
 
 
+def test_a_copy_of_the_weight_is_not_changed_by_loading(case, device, rng):
+    copies = [weight.to(place) for weight in (case.layer.weight, case.layer.weight[:]) for place in ("cpu", device)]
+    case.layer.load_state_dict(Case(rng, device).layer.state_dict())
+    for saved in copies:
+        np.testing.assert_array_equal(saved.to("cpu").codes, case.w.codes)
+
+
 def test_buffers_may_be_replaced(case, device, rng):
     x, tensors = case.x(2), {name: tensor.clone() for name, tensor in case.layer.state_dict().items()}
     case.check(x, torch.func.functional_call(Case(rng, device).layer, tensors, x))
