@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ._arrays.libraries import Sources, fingerprint, library_of, read_out
+from ._arrays.libraries import Sources, fingerprints, library_of, read_out
 from ._core.operands import Operands
 from ._core.packed import wrap
 from ._core.view import View
@@ -22,7 +22,7 @@ def custom_kernel(data: Sequence[Any]) -> Any:
     if len(data) != 7:
         raise ValueError(f"data must be (a, b, sfa, sfb, sfa_permuted, sfb_permuted, c), got {len(data)} items")
     a, b, sfa, sfb, _, _, c = data
-    key = tuple(map(fingerprint, (a, b, sfa, sfb, c)))
+    key = tuple(fingerprints((a, b, sfa, sfb, c)))
     if repeats.run_again(key, None):
         return c
 

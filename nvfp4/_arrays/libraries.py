@@ -1,7 +1,7 @@
 """What differs between array libraries. None is imported here: a caller's is found in sys.modules."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +14,7 @@ from .._driver import LEGACY_STREAM
 from .._runtime.transfer import copy_to, parse_device
 from . import dlpack
 from .device_array import DeviceArray
-from .library import Library
+from .library import UNKNOWN, Library
 from .torch_tensors import Torch
 
 
@@ -88,6 +88,7 @@ class _Jax(Library):
 NUMPY, OWN, TORCH, JAX, DLPACK = _Numpy(), _Own(), Torch(), _Jax(), Library()
 _FRAMEWORKS = (("torch", "Tensor", TORCH), ("cupy", "ndarray", _Cupy()), ("jax", "Array", JAX))
 _library_of_type: dict[type, Library] = {}
+FINGERPRINTERS: dict[type, Callable[[Any], Hashable]] = {}
 
 # GPU arrays that their owners may be writing or may drop, x's first.
 Sources = list[tuple[Library, Any]]
@@ -106,7 +107,7 @@ def library_of(name: str, array: Any) -> Library:
             library = framework
     if library is not None:
         library.check_type(name, type(array))
-        _library_of_type[type(array)] = library
+        _library_of_type[type(array)], FINGERPRINTERS[type(array)] = library, library.fingerprint
         return library
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return DLPACK
@@ -126,9 +127,13 @@ def read_out(out: Any, sources: Sources) -> View:
     return view
 
 
-def fingerprint(operand: Any) -> Hashable:
-    """An array's. For a kind that has not been read yet, or is no array at all, it is UNKNOWN."""
-    return _library_of_type.get(type(operand), DLPACK).fingerprint(operand)
+def _unknown(_: Any) -> Hashable:
+    return UNKNOWN
+
+
+def fingerprints(operands: Iterable[Any]) -> list[Hashable]:
+    """For a kind of array that has not been read yet, or is no array at all, it is UNKNOWN."""
+    return [None if each is None else FINGERPRINTERS.get(type(each), _unknown)(each) for each in operands]
 
 
 def to_device(array: Any, /, device: str = "cuda") -> DeviceArray:

@@ -1,6 +1,6 @@
 """What nvfp4 asks of an array library."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._core.formats import DType, Shape
@@ -29,6 +29,10 @@ class Library:
         """A handle on the array's present memory, whatever is later assigned to the array itself."""
         return array
 
+    def guard(self, name: str, held: Any) -> Callable[[], None] | None:
+        """If the library can move that memory from under its handles: what raises once it has."""
+        return None
+
     def current_stream(self, device: int) -> int | None:
         """The stream that the library's next operation would run on, if it tells."""
         return None
@@ -48,3 +52,7 @@ class Library:
     def export(self, view: View) -> Any:
         """Any view as the caller's kind of array, without a copy."""
         return view.as_numpy() if view.device is None else DeviceArray(view)
+
+    def alias(self, view: View) -> Any:
+        """Likewise for a view of the caller's own array, which should follow that memory if it moves."""
+        return self.export(view)

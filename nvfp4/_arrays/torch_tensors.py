@@ -1,7 +1,7 @@
 """torch's tensors. torch is never imported here: a caller's is found in sys.modules."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,13 @@ class Torch(Library):
             raise TypeError(f"{name} must be a torch tensor with memory of its own, got a {kind.__name__}")
 
     def read(self, array: Any) -> View:
+        view = self._view(array)
+        reach, held = view.layout.span[1], array.untyped_storage().nbytes()
+        if reach and held < reach + array.storage_offset() * view.dtype.itemsize:
+            raise ValueError(f"a tensor's storage must hold it, got one of shape {view.shape} over {held} bytes")
+        return view
+
+    def _view(self, array: Any) -> View:
         dtype, strides = self._describe(array.dtype, array.stride())
         if array.is_neg():
             raise ValueError("a tensor must hold its own values, got one that is lazily negated; call .resolve_neg()")
@@ -42,10 +49,31 @@ class Torch(Library):
         return dtype, tuple(stride * dtype.itemsize for stride in strides)
 
     def fingerprint(self, array: Any) -> Hashable:
-        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.requires_grad, array.is_neg()
+        return (
+            array.data_ptr(),
+            array.untyped_storage().nbytes(),
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.requires_grad,
+            array.is_neg(),
+        )
 
     def hold(self, array: Any) -> Any:
         return array.detach()
+
+    def guard(self, name: str, held: Any) -> Callable[[], None]:
+        storage = held.untyped_storage()
+        address, size = storage.data_ptr(), storage.nbytes()
+
+        def check() -> None:
+            if storage.data_ptr() != address or storage.nbytes() < size:
+                raise ValueError(
+                    f"the memory of {name} has moved or shrunk since this Tensor wrapped it, as share_memory_ and "
+                    "resize_ make it do; wrap it again"
+                )
+
+        return check
 
     def current_stream(self, device: int) -> int:
         torch = sys.modules["torch"]
@@ -61,9 +89,9 @@ class Torch(Library):
     def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:
         torch = sys.modules["torch"]
         if device is None or stream == self.current_stream(device):
-            return self.read(torch.empty(shape, dtype=self._dtype(dtype), device="cpu" if device is None else device))
+            return self._view(torch.empty(shape, dtype=self._dtype(dtype), device="cpu" if device is None else device))
         with torch.cuda.stream(self._stream(stream, device)):  # the allocator reuses memory in stream order
-            return self.read(torch.empty(shape, dtype=self._dtype(dtype), device=device))
+            return self._view(torch.empty(shape, dtype=self._dtype(dtype), device=device))
 
     @staticmethod
     def _stream(handle: int, device: int) -> Any:
@@ -80,3 +108,10 @@ class Torch(Library):
 
     def export(self, view: View) -> Any:
         return sys.modules["torch"].from_dlpack(dlpack.make_capsule(view, versioned=False))
+
+    def alias(self, view: View) -> Any:
+        if not isinstance(view.owner, sys.modules["torch"].Tensor):
+            return self.export(view)
+        storage, size = view.owner.untyped_storage(), view.dtype.itemsize
+        offset, strides = (view.pointer - storage.data_ptr()) // size, [stride // size for stride in view.strides]
+        return view.owner.new_empty(0, dtype=self._dtype(view.dtype)).set_(storage, offset, view.shape, strides)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._arrays.libraries import OWN, Sources, fingerprint, library_of, read_out
+from .._arrays.libraries import OWN, Sources, fingerprints, library_of, read_out
 from .._core.formats import float_dtype
 from .._core.operands import ROLES, Operands, Views
 from .._core.packed import Packed
@@ -60,10 +60,7 @@ def _run(given: Operands[Any, Any], dtype: Any, stream: Any, kernel: str | None)
         library = given.x._library if isinstance(given.x, Tensor) else library_of("x", given.x)
         return library.result(call.make_result(library, wanted))
 
-    marks = [
-        each if each is None else each._serial if isinstance(each, Tensor) else fingerprint(each) for each in given
-    ]
-    key = *marks, kernel, stream is None
+    key = *fingerprints(given), kernel, stream is None
     if not repeats.run_again(key, stream):
         repeats.remember(key, Call(*_read(given), stream, kernel).fill_out())
     return given.out

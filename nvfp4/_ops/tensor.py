@@ -2,12 +2,13 @@
 
 import itertools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .. import _cpu
-from .._arrays.libraries import NUMPY, OWN, Sources, library_of, read_out
+from .._arrays.libraries import FINGERPRINTERS, NUMPY, OWN, Sources, library_of, read_out
 from .._arrays.library import Library
 from .._core.checks import check_out, refuse_overlap
 from .._core.formats import FLOAT32, Shape, float_dtype
@@ -17,6 +18,7 @@ from .._runtime import convert
 from .._runtime.transfer import copy_packed, parse_device
 from .dispatch import Dispatch
 
+_ARRAYS = "codes", "scales", "global_scale"
 _serials = itertools.count()
 
 
@@ -29,9 +31,20 @@ class Tensor:
     """
 
     __module__ = "nvfp4"
-    __slots__ = ("__weakref__", "_given", "_immutable", "_library", "_packed", "_serial", "_settled", "_sources")
+    __slots__ = (
+        "__weakref__",
+        "_given",
+        "_guards",
+        "_immutable",
+        "_library",
+        "_serial",
+        "_settled",
+        "_sources",
+        "_unguarded",
+    )
 
-    _packed: Packed
+    _unguarded: Packed
+    _guards: list[Callable[[], None]]  # each raises if wrapped memory has moved
     _serial: int  # unlike an id, never used again
     _library: Library  # of the codes
     _given: dict[str, Any]  # the caller's own arrays, where this is the whole of them
@@ -43,17 +56,20 @@ class Tensor:
         sources: Sources = []
         views = read_held("codes", codes, sources), read_held("scales", scales, sources)
         scale = read_global_scale(global_scale, views[0].device, sources)
-        self._packed = wrap(*views, scale, scale_layout)
+        self._unguarded = wrap(*views, scale, scale_layout)
+        guards = (library.guard(name, held) for name, (library, held) in zip(_ARRAYS, sources, strict=False))
+        self._guards = [guard for guard in guards if guard]
         self._library, self._sources, self._settled = sources[0][0], sources, False
         self._immutable = False
         self._serial = next(_serials)
-        self._given = {"codes": codes, "scales": scales, "global_scale": global_scale}
+        self._given = dict(zip(_ARRAYS, (codes, scales, global_scale), strict=True))
 
     @staticmethod
     def _of(packed: Packed, library: Library, sources: Sources, *, settled: bool = False) -> "Tensor":
         tensor = object.__new__(Tensor)
-        tensor._packed, tensor._library, tensor._sources, tensor._settled = packed, library, sources, settled
+        tensor._unguarded, tensor._library, tensor._sources, tensor._settled = packed, library, sources, settled
         tensor._given, tensor._serial, tensor._immutable = {}, next(_serials), settled
+        tensor._guards = []
         return tensor
 
     @staticmethod
@@ -61,38 +77,52 @@ class Tensor:
         return Tensor._of(packed, NUMPY if packed.device is None else OWN, [], settled=True)
 
     @property
+    def _packed(self) -> Packed:
+        self._checked_serial()
+        return self._unguarded
+
+    def _checked_serial(self) -> int:
+        """Whatever uses its addresses calls this first."""
+        for guard in self._guards:
+            guard()
+        return self._serial
+
+    @property
     def shape(self) -> Shape:
         """In values, not bytes."""
-        return self._packed.shape
+        return self._unguarded.shape
 
     @property
     def device(self) -> str:
-        return device_name(self._packed.device)
+        return device_name(self._unguarded.device)
 
     @property
     def nbytes(self) -> int:
         """Of the codes, the scales and any array of global scales."""
-        return sum(view.nbytes for view in self._packed.views)
+        return sum(view.nbytes for view in self._unguarded.views)
 
     @property
     def scale_layout(self) -> str:
-        return "blocked" if self._packed.blocked else "rows"
+        return "blocked" if self._unguarded.blocked else "rows"
 
     @property
     def codes(self) -> Any:
-        return self._export("codes", self._packed.codes)
+        return self._export("codes", self._unguarded.codes)
 
     @property
     def scales(self) -> Any:
-        return self._export("scales", self._packed.scales)
+        return self._export("scales", self._unguarded.scales)
 
     @property
     def global_scale(self) -> Any:
-        scale = self._packed.global_scale
+        scale = self._unguarded.global_scale
         return self._export("global_scale", scale) if isinstance(scale, View) else scale
 
     def _export(self, name: str, view: View) -> Any:
-        return self._given[name] if self._given else self._library.export(view)
+        if self._given:
+            return self._given[name]
+        self._checked_serial()
+        return self._library.alias(view) if self._guards else self._library.export(view)
 
     def to(self, device: str) -> "Tensor":
         """An immutable tensor on "cpu", "cuda" or "cuda:N", complete on return. Wrapped memory is always copied."""
@@ -119,7 +149,7 @@ class Tensor:
     def __getitem__(self, key: Any) -> "Tensor":
         """A view, by numpy's basic indexing with step 1. Columns are cut at multiples of 16."""
         view = Tensor._of(self._packed[key], self._library, self._sources, settled=self._settled)
-        view._immutable = self._immutable
+        view._immutable, view._guards = self._immutable, self._guards
         return view
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -129,6 +159,9 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, device={self.device!r}, scale_layout={self.scale_layout!r})"
+
+
+FINGERPRINTERS[Tensor] = Tensor._checked_serial
 
 
 def rebuild(codes: Any, scales: Any, global_scale: Any, scale_layout: str, device: str) -> Tensor:
