@@ -1,5 +1,6 @@
 """torch's tensors. torch is never imported here: a caller's is found in sys.modules."""
 
+import functools
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -23,6 +24,7 @@ class Torch(Library):
             raise TypeError(f"{name} must be a torch tensor with memory of its own, got a {kind.__name__}")
 
     def read(self, array: Any) -> View:
+        self._refuse_tracing()
         view = self._view(array)
         reach, held = view.layout.span[1], array.untyped_storage().nbytes()
         if reach and held < reach + array.storage_offset() * view.dtype.itemsize:
@@ -48,7 +50,19 @@ class Torch(Library):
         dtype = UINT8 if name == "float4_e2m1fn_x2" else np.dtype(name)
         return dtype, tuple(stride * dtype.itemsize for stride in strides)
 
+    @functools.cached_property
+    def _count_modes(self) -> Callable[[], int]:
+        """make_fx always pushes a torch function mode. Counting those is private, but far quicker than asking it."""
+        return getattr(sys.modules["torch"]._C, "_len_torch_function_stack", lambda: 1)
+
+    def _refuse_tracing(self) -> None:
+        proxies = self._count_modes() and sys.modules.get("torch.fx.experimental.proxy_tensor")
+        if sys.modules["torch"]._C._is_tracing() or (proxies and proxies.get_proxy_mode()):
+            raise TypeError("a trace would not record this call, which torch cannot see; use nvfp4.torch.Linear there")
+
     def fingerprint(self, array: Any) -> Hashable:
+        if self._count_modes():  # under torch.jit.trace sizes are fresh tensors, so that never looks like a repeat
+            self._refuse_tracing()
         return (
             array.data_ptr(),
             array.untyped_storage().nbytes(),
