@@ -69,7 +69,8 @@ class Packed:
         *leading, columns = index
         if not isinstance(columns, range):
             raise ValueError(f"a view keeps its columns as the last axis and cuts them with a slice, got {key!r}")
-        if any(isinstance(item, range) and (item.step != 1 or not item) for item in index):
+        cuts = [item for item in index if isinstance(item, range)]
+        if any(cut.step != 1 for cut in cuts) or not columns or not (all(cuts) or 0 in self.shape):
             raise ValueError(f"a view's slices must have step 1 and not be empty, got {key!r} for shape {self.shape}")
 
         blocks = _cut("columns", columns, self.shape[-1], BLOCK_COLUMNS)
@@ -103,8 +104,8 @@ def _cut(name: str, cut: range, size: int, unit: int) -> range:
 def check_shape(shape: Shape) -> None:
     if not shape or shape[-1] % BLOCK_COLUMNS:
         raise ValueError(f"K, the last axis, must be a multiple of 16, got shape {shape} (in values)")
-    if not all(0 < size <= _LONGEST_AXIS for size in shape):
-        raise ValueError(f"an NVFP4 tensor's axes must have lengths from 1 to 2^30, got shape {shape} (in values)")
+    if shape[-1] == 0 or max(shape) > _LONGEST_AXIS:
+        raise ValueError(f"K must be positive, and no axis longer than 2^30, got shape {shape} (in values)")
 
 
 def check_global_scale(scale: View | float, shape: Shape, device: int | None) -> None:

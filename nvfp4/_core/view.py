@@ -42,7 +42,9 @@ class Layout:
 
     def is_contiguous(self, from_axis: int = 0) -> bool:
         packed = contiguous_strides(self.shape, self.dtype.itemsize)
-        return all(self.shape[i] == 1 or self.strides[i] == packed[i] for i in range(from_axis, len(self.shape)))
+        return 0 in self.shape or all(
+            self.shape[i] == 1 or self.strides[i] == packed[i] for i in range(from_axis, len(self.shape))
+        )
 
 
 intern_layout = functools.lru_cache(maxsize=4096)(Layout)

@@ -67,6 +67,8 @@ def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Tensor:
 
 
 def _without_repeats(values: NDArray) -> NDArray:
+    if not values.size:
+        return np.ones((), np.float32)
     for axis in range(values.ndim):
         first = values.take([0], axis)
         if (values == first).all():

@@ -13,6 +13,8 @@ def result_shape(operands: Layouts) -> Shape:
     w, x, up, bias, ids = operands.w, operands.x, operands.up, operands.bias, operands.experts
     if len(w.shape) < 2:
         raise ValueError(f"weights must have shape [..., M, K], got {w.shape}")
+    if 0 in w.shape:
+        raise ValueError(f"weights must not be empty, got shape {w.shape}")
     if up and up.shape != w.shape:
         raise ValueError(f"gate and up must have the same shape, got {w.shape} and {up.shape}")
     if x.shape[-1:] != w.shape[-1:]:

@@ -15,7 +15,7 @@ from .._plan.axes import collapse
 from .._plan.launch import Plan
 from . import params
 from .copy import strided_copy
-from .launches import Enqueue, bind
+from .launches import Enqueue, bind, in_turn
 
 _THREADS = 256
 
@@ -31,6 +31,8 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> E
     encode = _prepare("quantize", dense, packed)
 
     def enqueue(stream: int) -> None:
+        if isinstance(scale, View) and not scale.nbytes:
+            return
         if isinstance(scale, View) and isinstance(given_scale, View):
             strided_copy(device, scale, given_scale, stream)
         elif isinstance(scale, View):
@@ -45,6 +47,8 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> E
 def _prepare(symbol: str, dense: View, packed: Packed) -> Enqueue:
     assert dense.device is not None
     check_aligned(dense.layout)
+    if 0 in dense.shape:
+        return in_turn([])
     if len(dense.shape) == 1:
         dense, packed = dense[None], packed[None]
     *matrices, rows, columns = dense.shape

@@ -97,6 +97,8 @@ def _parse_shape(text: str) -> Workload:
     if len(sizes) not in (2, 3) or not all(sizes):
         raise ValueError(f"a shape is M,K or M,K,L, got {text!r}")
     rows, columns, batches, *_ = *map(int, sizes), 1
+    if not rows * batches:
+        raise ValueError(f"M and L must be positive, got {text!r}")
     check_shape((batches, rows, columns))
     return Workload(rows, columns, batches)
 

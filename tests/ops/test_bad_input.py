@@ -20,7 +20,7 @@ def floats(*shape):
     ("arguments", "options", "error", "message"),
     [
         ((zeros(4, 12), zeros(4, 1)), {}, ValueError, r"multiple of 16, got shape \(4, 24\)"),
-        ((zeros(0, 8), zeros(0, 1)), {}, ValueError, r"lengths from 1"),
+        ((zeros(4, 0), zeros(4, 0)), {}, ValueError, "K must be positive"),
         ((zeros(4, 16), zeros(4, 1)), {}, ValueError, r"scales must have shape \(4, 2\).* got \(4, 1\)"),
         ((zeros(4, 16), floats(4, 2)), {}, TypeError, "scales must have dtype uint8 or float8_e4m3fn, got float32"),
         ((zeros(4, 16, dtype=np.int8), zeros(4, 2)), {}, TypeError, "codes must be uint8.* got int8"),
@@ -46,6 +46,7 @@ def test_tensor(arguments, options, error, message):
         ((4, 32), floats(48), {}, ValueError, r"K = 32 .* got shape \(48,\)"),
         ((4, 32), np.ones(32), {}, TypeError, "x must have dtype float16 or bfloat16 or float32, got float64"),
         ((32,), floats(32), {}, ValueError, r"\[..., M, K\], got \(32,\)"),
+        ((0, 4, 32), floats(1, 32), {"experts": zeros(1, dtype=int)}, ValueError, "weights must not be empty"),
         ((2, 4, 32), floats(3, 32), {}, ValueError, r"must broadcast, got \(2,\) and \(3,\)"),
         ((2, 1, 2, 4, 32), floats(1, 2, 1, 32), {}, ValueError, "at most two strided axes"),
         (

@@ -1,5 +1,7 @@
 """The accuracy contract, on the CPU and in every kernel."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -181,6 +183,16 @@ def test_host_operands_are_copied_to_gpu_weights(rng, x_type):
 def test_no_vectors_give_an_empty_result(device):
     y = nvfp4.gemv(ones((4, 32)).tensor().to(device), put(np.ones((0, 32), np.float32), device))
     assert to_host(y).shape == (0, 4)
+
+
+@pytest.mark.parametrize("leading", [(0,), (3, 0), (0, 3)], ids=str)
+@pytest.mark.parametrize("scale", [None, 0.5, np.ones(1, np.float32)], ids=["found", "number", "array"])
+def test_no_vectors_may_be_quantized_too(device, leading, scale):
+    scale = put(scale, device) if isinstance(scale, np.ndarray) else scale
+    x = nvfp4.quantize(put(np.ones((*leading, 128), np.float32), device), global_scale=scale)
+    for same in x, x[:], x.to("cpu"), pickle.loads(pickle.dumps(x)), nvfp4.concatenate([x, x])[..., : leading[-1], :]:
+        assert to_host(nvfp4.gemv(ones((4, 128)).tensor().to(device), same)).shape == (*leading, 4)
+        assert to_host(same.dequantize()).shape == (*leading, 128)
 
 
 def test_reversed_and_stepped_views(device, rng):

@@ -66,6 +66,7 @@ def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
     ("arguments", "message"),
     [
         (["bench", "64,24"], "multiple of 16"),
+        (["bench", "0,16"], "must be positive"),
         (["bench", "64"], "a shape is M,K or M,K,L"),
         (["bench", "nowhere"], "nowhere"),
         (["bench", "8,16,4", "--experts", "2"], "cannot choose L = 4 of 2"),
