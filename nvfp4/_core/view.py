@@ -185,6 +185,7 @@ class View:
             "data": (self.pointer or WIDEST_LOAD, self.readonly),  # an empty array may have no address
             "shape": self.shape,
             "strides": self.strides,
-            "typestr": f"|V{self.dtype.itemsize}",
+            "typestr": (item := f"|V{self.dtype.itemsize}"),
+            "descr": [("", item)],  # which is optional, but numpy 2.1.0 crashes without it
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))

@@ -246,3 +246,14 @@ def test_importing_the_package_does_not_import_safetensors():
     assert (
         subprocess.check_output([sys.executable, "-c", code], cwd=Path(nvfp4.__file__).parents[1]).strip() == b"False"
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nbytes"),
+    [("F8_E8M0", 4), ("F4", 2), ("F6_E2M3", 3), ("C64", 32), ("F8_E4M3FNUZ", 4), ("F8_E5M2FNUZ", 4)],
+)
+def test_a_tensor_of_any_dtype_in_the_format_leaves_its_file_readable(tmp_path, dtype, nbytes):
+    """These decide the lowest version of safetensors that will do."""
+    header = json.dumps({"p.weight": {"dtype": dtype, "shape": [1, 4], "data_offsets": [0, nbytes]}}).encode()
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(nbytes))
+    assert dtype in nvfp4.load(tmp_path).skipped["p"]

@@ -4,9 +4,11 @@ These need a package index and take minutes, so they run only with `pytest --ins
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -66,3 +68,17 @@ def test_install(distributions, source, tmp_path):
     for cubin in scripts.parent.rglob("nvfp4/_cubins/*/*.cubin"):
         assert toolchain.version_in(cubin.read_bytes()) >= (13, 2, 86), cubin
     assert "nvcc" not in run(scripts / "pip", "list")
+
+
+def test_the_lowest_declared_versions(distributions, tmp_path):
+    """The tests that lean on each dependency, in an environment that has only those versions."""
+    declared = tomllib.loads((toolchain.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lowest = [re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in declared]
+    assert all("==" in requirement for requirement in lowest)
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    python = tmp_path / "bin" / "python"
+    subprocess.run(
+        [python, "-m", "pip", "install", distributions["wheel"], *lowest, "pytest", "hypothesis"], check=True
+    )
+    tests = [f"tests/{name}" for name in ("driver", "arrays", "ops", "checkpoint", "tools")]
+    subprocess.run([python, "-m", "pytest", "-q", *tests], cwd=toolchain.ROOT, check=True)
