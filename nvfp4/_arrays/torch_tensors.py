@@ -89,12 +89,16 @@ class Torch(Library):
 
         return check
 
-    def current_stream(self, device: int) -> int:
+    @functools.cached_property
+    def _current_handle(self) -> Callable[[int], int]:
+        """The private function is far quicker."""
         torch = sys.modules["torch"]
-        try:
-            return torch._C._cuda_getCurrentRawStream(device) or LEGACY_STREAM  # private, but far quicker
-        except AttributeError:
-            return torch.cuda.current_stream(device).cuda_stream or LEGACY_STREAM
+        return getattr(
+            torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+        )
+
+    def current_stream(self, device: int) -> int:
+        return self._current_handle(device) or LEGACY_STREAM
 
     def is_lasting(self, stream: int, device: int) -> bool:
         """Those of torch's pool are. It numbers them, and gives an external stream its handle as its number."""

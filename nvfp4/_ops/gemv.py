@@ -32,7 +32,7 @@ def gemv(
     stream: an integer handle or anything with `__cuda_stream__`; by default, the current stream of `x`'s library.
     kernel: forces "direct", "tma" or "cp_async". A diagnostic, whose names may change.
     """
-    return _run(Operands(w, x, None, bias, experts, out), dtype, stream, kernel)
+    return _run((w, x, None, bias, experts, out), dtype, stream, kernel)
 
 
 def gated_gemv(
@@ -50,23 +50,24 @@ def gated_gemv(
     """`silu(gate @ x) * (up @ x)` in one launch, rounded once. The keywords are those of `gemv`."""
     if up is None:  # which would mean a plain product
         raise _not_weights(up)
-    return _run(Operands(gate, x, up, None, experts, out), dtype, stream, kernel)
+    return _run((gate, x, up, None, experts, out), dtype, stream, kernel)
 
 
-def _run(given: Operands[Any, Any], dtype: Any, stream: Any, kernel: str | None) -> Any:
-    wanted = None if dtype is None else float_dtype(dtype)
-    if given.out is None:
-        call = Call(*_read(given), stream, kernel)
-        library = given.x._library if isinstance(given.x, Tensor) else library_of("x", given.x)
+def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None) -> Any:
+    """`given` is in the order of `Operands`. It is a plain tuple, which a repeated call can better afford."""
+    wanted, out = None if dtype is None else float_dtype(dtype), given[-1]
+    if out is None:
+        call, x = Call(*_read(given), stream, kernel), given[1]
+        library = x._library if isinstance(x, Tensor) else library_of("x", x)
         return library.result(call.make_result(library, wanted))
 
     key = *fingerprints(given), kernel, stream is None
     if not repeats.run_again(key, stream):
         repeats.remember(key, Call(*_read(given), stream, kernel).fill_out())
-    return given.out
+    return out
 
 
-def _read(given: Operands[Any, Any]) -> tuple[Views, Sources, bool]:
+def _read(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
     """The operands as views, the arrays that the call must be ordered with, and whether the weights are settled."""
     views: list[Packed | View | None] = []
     sources: Sources = []

@@ -24,7 +24,7 @@ class Prepared:
         self.plan, self.overlap = plan, overlap
         kernel = find_kernel(device, plan.cubin, plan.symbol, plan.shared_percent)
         arguments = [ctypes.create_string_buffer(size) for size in sizes]
-        self._buffers = [memoryview(argument).cast("B") for argument in arguments]
+        self._buffers = [(at, memoryview(argument).cast("B")) for at, argument in enumerate(arguments)]
         self._lock = threading.Lock()  # the driver reads those buffers with the GIL released
         self._launch = _driver.Launch(
             device, kernel, plan.grid, plan.threads, arguments, shared_bytes=plan.shared_bytes, overlap=overlap
@@ -35,7 +35,7 @@ class Prepared:
 
     def launch(self, arguments: tuple[bytes, ...], stream: int) -> None:
         with self._lock:
-            for at, buffer in enumerate(self._buffers):
+            for at, buffer in self._buffers:
                 buffer[:] = arguments[at]
             self._launch.enqueue(stream)
 
