@@ -96,14 +96,11 @@ DEVICE void fence_mbarrier_init() {
 #endif
 }
 
-// Orders this thread's earlier use of shared memory before the copy engine's later use. A barrier alone does not.
-DEVICE void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-}
+// Ordinary accesses to shared memory that are ordered before this come before the copy engine's later ones.
+// A barrier alone does not order the two.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-#if __CUDA_ARCH__ >= 900
 DEVICE void prefetch_tensormap(const CUtensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 DEVICE void mbarrier_expect_tx(u32 barrier, u32 bytes) {

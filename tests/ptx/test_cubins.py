@@ -158,12 +158,11 @@ def test_direct_asks_for_weights_before_it_waits_for_the_kernel_before(target):
 
 
 @pytest.mark.parametrize("target", [target for target, name in ALL_CUBINS if name == "tma"])
-def test_a_proxy_fence_stands_between_reading_a_stage_and_handing_it_to_the_copy_engine(target):
-    steps = {"LDSM": "read", "FENCE.VIEW.ASYNC": "fence", "SYNCS.ARRIVE": "arrive"}
+def test_a_proxy_fence_stands_between_the_wait_for_a_free_stage_and_each_copy_into_it(target):
+    steps = {r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG": "c"}
     for symbol, code in sass(target, "tma").items():
-        order = [step for instruction in inner_loop(code) for mark, step in steps.items() if mark in instruction]
-        assert order[-3:] == ["read", "fence", "arrive"], symbol
-        assert order.count("arrive") == 1, symbol
+        order = "".join(step for instruction in code for mark, step in steps.items() if re.search(mark, instruction))
+        assert order.count("wfc") == order.count("c") > 0, symbol
 
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)

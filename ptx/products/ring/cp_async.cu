@@ -42,7 +42,7 @@ struct CodeFetcher {
 
 template <int GROUPS, class Element>
 DEVICE void cp_async_ring(const Gemv& p) {
-  run_ring<GROUPS, Element, false>(
+  run_ring<GROUPS, Element>(
       p, [&](const Task& task, const Ring& ring) { produce_by_cp_async<CodeFetcher>(p, task, ring, p.wide_codes); });
 }
 

@@ -142,7 +142,6 @@ struct Consumer {
     }
   }
 
-  template <bool COPY_ENGINE>
   DEVICE void accumulate() const {
     const u32 slab_columns = ring.k_warps * TILE_COLUMNS;
     RingPosition at;
@@ -182,8 +181,7 @@ struct Consumer {
                                 fmaf(sum(2), units[n].x, before[n].z), fmaf(sum(3), units[n].y, before[n].w)};
           if (holds_results(n)) partial[32 * n] = after;
         }
-        // The tile must have been read before it is overwritten, and an arrival alone can overtake an ldmatrix.
-        if constexpr (COPY_ENGINE) fence_proxy_async();
+        // The stage is free once the whole warp has read its tile. For the copy engine, see also the fence in tma.cu.
         __syncwarp();
         mbarrier_arrive(ring.empty(at.stage));
       }

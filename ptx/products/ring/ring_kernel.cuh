@@ -4,8 +4,8 @@
 #include "products/ring/ring_consumer.cuh"
 #include "products/ring/ring_producer.cuh"
 
-// One warp calls produce_codes(task, ring), which fetches them by the COPY_ENGINE or by cp.async.
-template <int GROUPS, class Element, bool COPY_ENGINE, class ProduceCodes>
+// One warp calls produce_codes(task, ring).
+template <int GROUPS, class Element, class ProduceCodes>
 DEVICE void run_ring(const Gemv& p, ProduceCodes produce_codes) {
   extern __shared__ __align__(1024) u8 memory[];  // as the 128-byte swizzle demands
   const Task task(p, p.vectors);
@@ -26,7 +26,7 @@ DEVICE void run_ring(const Gemv& p, ProduceCodes produce_codes) {
       task.prefetch_epilogue(p, row);
     }
     griddepcontrol_wait();
-    consumer.template accumulate<COPY_ENGINE>();
+    consumer.accumulate();
     bar_sync(1, 32 * ring.warps);
     consumer.finish();
     return;

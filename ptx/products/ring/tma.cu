@@ -28,6 +28,9 @@ struct TileFetcher {
 
   DEVICE void fetch(u32 stage, u32 band_row, u32 rows) const {
     if (!has_tile || corner.y >= rows) return;
+    // This lane has seen the consumers free the stage, and the fence carries that order over to the copy engine.
+    // In the consumers it would be as right, but cost up to 2%.
+    fence_proxy_async();
     mbarrier_expect_tx(ring.full(stage), TILE_BYTES);
     cp_async_bulk_tensor_4d(ring.codes(stage) + offset, map,
                             make_int4(corner.x, band_row + corner.y, corner.z, corner.w), ring.full(stage),
@@ -38,7 +41,7 @@ struct TileFetcher {
 template <int GROUPS, class Element>
 DEVICE void tma(const Gemv& p, const CUtensorMap* first, const CUtensorMap* second) {
   if (threadIdx.x == 0) prefetch_tensormap(first);
-  run_ring<GROUPS, Element, true>(p, [&](const Task& task, const Ring& ring) {
+  run_ring<GROUPS, Element>(p, [&](const Task& task, const Ring& ring) {
     produce(p, task, ring, [&](const Slab& slab) { return TileFetcher(slab, slab.side ? second : first); });
   });
 }
