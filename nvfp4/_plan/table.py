@@ -15,12 +15,10 @@ _H100: dict[str, list[Config]] = {
     "4096x7168 vectors=8/1 nvfp4 overlap": [Direct(2, 128, 1)],
     "7168x2048 vectors=4/1 nvfp4": [Direct(2, 64, 2)],
     # The same bytes as single matrices
-    "32768x7168 vectors=1/1 bfloat16 overlap": [Direct(2, 128, 1, "lean")],
     "32768x7168 vectors=16/16 bfloat16 overlap": [Tma(4, 1, 8, 4)],
     "28672x2048 vectors=1/1 bfloat16": [Direct(2, 64, 2, "lean")],
     # Llama-3.1-8B
-    "6144x4096 vectors=1/1 bfloat16 overlap": [Direct(2, 64, 1)],  # 1% in a chain of its own, but 2% of a whole step
-    "4096x4096 vectors=8/8 bfloat16 overlap": [Tma(4, 1, 2, 6)],
+    "6144x4096 vectors=1/1 bfloat16 overlap": [Direct(2, 64, 1)],
     "4096x4096 vectors=16/16 bfloat16 overlap": [Tma(4, 1, 2, 4)],
     "14336x4096 vectors=1/1 bfloat16 gated overlap": [Direct(2, 64, 2)],
     # Qwen3-30B-A3B
