@@ -62,15 +62,18 @@ class _Layer:
         operands = Operands(w, self.x, up[0] if up else None, experts=self.ids, out=self.out)
         Call(operands, [], overlap, stream, kernel).fill_out()
 
-    def bring_rms_to_one(self, stream: int) -> None:
-        """Gating squares any drift, so one scale for every block would soon give zeros or infinities."""
-        self.run(stream, overlap=False, kernel=None)
+    def bring_rms_to_one(self, stream: int, *, overlap: bool, kernel: str | None) -> None:
+        """Gating squares any drift, so one scale for every block would soon give zeros or infinities.
+
+        So would another configuration's rounding, which is why this is done again for each way of running.
+        """
+        self.run(stream, overlap=overlap, kernel=kernel)
         last = self.weights[-1]
         assert isinstance(last.global_scale, float)
         scale = float(np.float32(last.global_scale / np.sqrt(np.mean(_download(self.out).astype(np.float64) ** 2))))
-        self.gain = scale / last.global_scale
+        self.gain *= scale / last.global_scale
         self.weights = [*self.weights[:-1], Packed(last.codes, last.scales, scale, blocked=False)]
-        self.run(stream, overlap=False, kernel=None)
+        self.run(stream, overlap=overlap, kernel=kernel)
 
 
 def _download(view: View) -> NDArray:
@@ -95,7 +98,6 @@ class _Step:
                 out = upload(np.full((tokens, workload.batches, workload.rows), np.nan, x_type), device)
                 x = before[:, : workload.batches, : workload.columns]
                 layer = _Layer(weights.weights[block], x, upload(ids, device) if workload.experts else None, out)
-                layer.bring_rms_to_one(timer.stream)
                 self.layers.append(layer)
                 self.nbytes += workload.touched_bytes(ids if workload.experts else None)
                 before = out
@@ -134,8 +136,8 @@ def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: boo
             for layer in step.layers:
                 layer.run(stream, overlap=overlap, kernel=kernel)
 
-        step.poison()
-        enqueue(timer.stream)  # which loads the kernels
+        for layer in step.layers:  # which also loads the kernels
+            layer.bring_rms_to_one(timer.stream, overlap=overlap, kernel=kernel)
         step.poison()
         _driver.Graph(timer.device, timer.stream, lambda: enqueue(timer.stream)).replay()
         step.check()
