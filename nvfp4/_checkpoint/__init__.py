@@ -1,12 +1,10 @@
-"""Reads NVFP4 layers from safetensors checkpoints.
+"""Reads and writes checkpoints.
 
-folder     finds a checkpoint's files
-shard      reads one file's header, and maps its tensors
-names      sorts tensors into layers
-producers  decides from the headers how each layer is stored, or why it is skipped
-unmarked   finds what changes a layer's meaning without showing in its own tensors
-read       turns a stored layer into a Linear
-layers     the mapping that `load` returns
+headers, shard, json_files, folder   the files, and which of them holds each tensor
+names                                sorts tensors into layers
+records, steps                       what the configs say, and the steps there that make a layer unusable
+producers, identify, describe        how each producer stores a layer, whose this one is, and whether it fits
+read, layers                         a stored layer as a Linear, and the mapping that `load` returns
 """
 
 from .layers import load

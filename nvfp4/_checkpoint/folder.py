@@ -1,15 +1,20 @@
 """Finds the files of a checkpoint, and the file that holds each tensor."""
 
-import json
+import os
 import re
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from .shard import PICKLE_SUFFIXES, Shard, StoredTensor, refuse_by_suffix, refuse_lfs_pointer
+from .headers import PICKLE_SUFFIXES, refuse_pickle
+from .json_files import read_json
+from .names import Owners
+from .shard import Shard, StoredTensor
 
+INDEX = "model.safetensors.index.json"
 _INDEX_SUFFIX = ".safetensors.index.json"
-_NUMBERED_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
+_NUMBERED_SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\.(?:safetensors|gguf))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -18,60 +23,74 @@ class Contents:
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]  # of every header, since a layer's can be in any of them
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Links are not resolved, since a link's neighbours are the rest of the checkpoint."""
+    return Path(path if os.path.lexists(path) else os.path.expanduser(path)).absolute()
+
+
+def find_file(folder: Path, name: str) -> Path | None:
+    """In any case of letters, as a copy from another system may have."""
+    candidates = [folder / name] if (folder / name).is_file() else _files(folder, name)
+    return next((path for path in candidates if path.name.lower() == name and path.is_file()), None)
+
 
 def read_headers(path: Path) -> Contents:
     """For one shard of several, reads them all: any other may hold a layer's bias, or a reason to skip it."""
     if path.is_dir():
-        index = _choose_index(path)
-        return _open_indexed(index) if index else _open_files(_weight_files(path))
+        chosen = _choose_file(path)
+        if chosen is None:
+            return open_files(_weight_files(path))
+        path = chosen
     if not path.is_file():
         raise FileNotFoundError(f"there is no checkpoint file or folder at {path}")
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return _open_indexed(path)
-    refuse_by_suffix(path)
+    refuse_pickle(path)
     for index in _files(path.parent, _INDEX_SUFFIX):
-        if path in _read_index(index).values():
+        try:
+            names_it = path in _read_index(index).values()
+        except ValueError:
+            if path.name.lower() != "model.safetensors":  # which is whole, whatever lies beside it
+                raise
+            names_it = False
+        if names_it:
             return _open_indexed(index)
-    return _open_files([path])
-
-
-def parse_json(text: str | bytes, source: str) -> dict[str, Any]:
-    """Given bytes, `json` finds their encoding, with or without a byte-order mark."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{source} is not valid JSON ({error})") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{source} must be a JSON object, got {type(value).__name__}")
-    return value
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    text = path.read_bytes()
-    refuse_lfs_pointer(path, text)
-    return parse_json(text, str(path))
+    return open_files([path])
 
 
 def _files(folder: Path, *suffixes: str) -> list[Path]:
     """Leaves out hidden files, such as the `._` companions that macOS writes."""
-    return sorted(path for path in folder.iterdir() if path.name.endswith(suffixes) and not path.name.startswith("."))
+    names = (name for name in os.listdir(folder) if name.lower().endswith(suffixes) and not name.startswith("."))
+    return [folder / name for name in sorted(names)]
 
 
-def _choose_index(folder: Path) -> Path | None:
-    indexes, usual = _files(folder, _INDEX_SUFFIX), folder / f"model{_INDEX_SUFFIX}"
-    if usual in indexes:
+def _choose_file(folder: Path) -> Path | None:
+    """In the order that transformers does, so that both read the same weights."""
+    named = None
+    if config := find_file(folder, "config.json"):
+        with suppress(ValueError):  # which is reported when its records of quantisation are wanted
+            named = read_json(config).get("transformers_weights")
+    if config and isinstance(named, str):
+        return _inside_folder(config, named)
+    if usual := find_file(folder, "model.safetensors") or find_file(folder, INDEX):
         return usual
+    indexes = _files(folder, _INDEX_SUFFIX)
     if len(indexes) > 1:
         raise ValueError(f"{folder} has several indexes; pass one of {', '.join(index.name for index in indexes)}")
     return indexes[0] if indexes else None
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if files := _files(folder, ".safetensors"):
+    if files := _files(folder, ".safetensors") or _files(folder, ".gguf"):
         return files
-    for other in _files(folder, ".gguf") + _files(folder, *PICKLE_SUFFIXES):
-        refuse_by_suffix(other)
-    raise FileNotFoundError(f"{folder} holds no .safetensors file")
+    for other in _files(folder, *PICKLE_SUFFIXES):
+        refuse_pickle(other)
+    raise FileNotFoundError(f"{folder} holds no .safetensors file, and no .gguf file")
 
 
 def _read_index(index: Path) -> dict[str, Path]:
@@ -92,24 +111,43 @@ def _inside_folder(index: Path, file: str) -> Path:
 
 
 def _open_indexed(index: Path) -> Contents:
+    """A tensor that the index leaves out still counts, unless it is a leftover: its layer is wholly elsewhere."""
     places = _read_index(index)
     shards = {path: _open_shard(path) for path in sorted(set(places.values()))}
+    owners, files_of_layer = Owners(places), defaultdict(set)
     for name, path in places.items():
         if name not in shards[path].tensors:
             raise ValueError(f"{path} lacks the tensor {name}, which {index.name} places there")
-    return _merge(index.parent, list(shards.values()), places)
+        for layer, _ in owners.of(name):
+            files_of_layer[layer].add(path)
+
+    def counts(tensor: StoredTensor) -> bool:
+        if tensor.name in places:
+            return places[tensor.name] == tensor.shard.path
+        layers = owners.of(tensor.name)
+        return not layers or any(tensor.shard.path in files_of_layer[layer] for layer, _ in layers)
+
+    tensors = [tensor for shard in shards.values() for tensor in shard.tensors.values() if counts(tensor)]
+    return _merge(index.parent, list(shards.values()), tensors)
 
 
-def _open_files(paths: list[Path]) -> Contents:
+def open_files(paths: list[Path]) -> Contents:
+    """With the rest of any numbered series that they belong to."""
     shards = {path: _open_shard(path) for path in paths}
-    for path in paths:
-        if match := _NUMBERED_SHARD.fullmatch(path.name):
-            stem, own, count = match.groups()
-            first = 0 if path.with_name(f"{stem}-{0:0{len(own)}}-of-{count}.safetensors").exists() else 1
-            for number in range(first, first + int(count)):
-                sibling = path.with_name(f"{stem}-{number:0{len(own)}}-of-{count}.safetensors")
-                shards[sibling] = shards.get(sibling) or _open_shard(sibling)
-    return _merge(paths[0].parent, list(shards.values()), {})
+    numbered = filter(None, (_NUMBERED_SHARD.fullmatch(path.name) for path in paths))
+    for stem, digits, ending, count in sorted(
+        {(match[1], len(match[2]), match[3], int(match[4])) for match in numbered}
+    ):
+        first = 0 if paths[0].with_name(f"{stem}{0:0{digits}}{ending}").exists() else 1
+        for number in range(first, first + count):
+            sibling = paths[0].with_name(f"{stem}{number:0{digits}}{ending}")
+            shards[sibling] = shards.get(sibling) or _open_shard(sibling)
+    for shard in shards.values():
+        splits = shard.metadata.get("split.count", "1")
+        if shard.is_gguf and splits.isdecimal() and int(splits) > len(shards):
+            raise FileNotFoundError(f"{shard.path} is one of {splits} files, whose names must end -N-of-M.gguf")
+    tensors = [tensor for shard in shards.values() for tensor in shard.tensors.values()]
+    return _merge(paths[0].parent, list(shards.values()), tensors)
 
 
 def _open_shard(path: Path) -> Shard:
@@ -118,18 +156,12 @@ def _open_shard(path: Path) -> Shard:
     return Shard(path)
 
 
-def _merge(folder: Path, shards: list[Shard], places: dict[str, Path]) -> Contents:
-    """An index settles which file a repeated name is read from. Tensors that it leaves out still count."""
-    contents = Contents(folder, {}, {})
-    for shard in shards:
-        contents.metadata.update(shard.metadata)
-        for name, tensor in shard.tensors.items():
-            if places.get(name, shard.path) != shard.path:
-                continue
-            if name in contents.tensors:
-                raise ValueError(
-                    f"the tensor {name} is in both {contents.tensors[name].shard.path} and {shard.path}, "
-                    "and no index chooses between them; pass one file"
-                )
-            contents.tensors[name] = tensor
+def _merge(folder: Path, shards: list[Shard], tensors: list[StoredTensor]) -> Contents:
+    contents = Contents(folder, {}, {key: value for shard in shards for key, value in shard.metadata.items()})
+    for tensor in tensors:
+        if (first := contents.tensors.setdefault(tensor.name, tensor)) is not tensor:
+            raise ValueError(
+                f"the tensor {tensor.name} is in both {first.shard.path} and {tensor.shard.path}, "
+                "and no index chooses between them; pass one file"
+            )
     return contents

@@ -2,21 +2,31 @@
 
 import bisect
 import difflib
+import functools
 import os
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from .._core.formats import Shape
+from .._core.formats import NDArray, Shape
 from .._ops.linear import Linear
 from .._ops.tensor import Tensor
-from .folder import read_headers
+from .describe import StoredLayer, describe, own_parts
+from .folder import Contents, absolute, find_file, read_headers
+from .identify import Identifier
+from .json_files import read_json
 from .names import group_by_layer
-from .producers import StoredLayer, Unusable, describe
-from .read import read_input_scale, read_weight
-from .unmarked import find_unmarked
+from .producers import PRODUCERS, Producer, Unusable
+from .read import read_array, read_input_scale, read_weight
+from .records import Record, read_records
+from .shard import StoredTensor
+from .steps import find_steps
+
+Stored = TypeVar("Stored")
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -27,14 +37,74 @@ class Summary:
     has_input_scale: bool
 
 
-class Layers(Mapping[str, Linear]):
-    """The NVFP4 layers of a checkpoint. `skipped` maps the name of each other layer to the reason."""
+class _Lazy(Mapping[str, Value], Generic[Stored, Value]):
+    """Reads a value only when it is taken, which Mapping's own `in` and `get` would not hold to."""
 
-    def __init__(self, path: Path, stored: dict[str, StoredLayer], skipped: dict[str, str]) -> None:
-        self.skipped = skipped
-        self._path, self._stored = path, stored
+    def __init__(self, stored: dict[str, Stored]) -> None:
+        self._stored = stored
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self._stored else default
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
+class Tensors(_Lazy[StoredTensor, NDArray]):
+    """Whatever is no part of a loaded layer, as read-only arrays."""
+
+    def __getitem__(self, name: str) -> NDArray:
+        return read_array(self._stored[name])
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors that are not part of an NVFP4 layer>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)
+
+
+class Layers(_Lazy[StoredLayer, Linear]):
+    """The NVFP4 layers of a checkpoint.
+
+    `skipped` maps the name of each other layer to the reason, `tensors` has the rest of the model, and `config` is
+    its config.json.
+    """
+
+    def __init__(self, path: Path, contents: Contents, records: list[Record], given: Producer | None = None) -> None:
+        super().__init__({})
+        self._path, self._folder, self._given = path, contents.folder, given
         # A weight that is still in use is not scanned or rearranged again; one that is not holds no memory.
         self._weights: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        self.skipped: dict[str, str] = {}
+
+        whole = path.is_dir() or path.suffix.lower() == ".json"
+        rest = {name: tensor for name, tensor in contents.tensors.items() if whole or tensor.shard.path == path}
+        groups = group_by_layer(contents.tensors)
+        identifier, steps = Identifier(contents, groups, records, given), find_steps(contents, groups, records)
+        for name in [name for name, parts in groups.items() if any(part.name in rest for part in parts.values())]:
+            try:
+                layer = describe(name, identifier.producer_of(name, groups[name]), groups[name])
+                if name in steps:
+                    raise Unusable(steps[name])
+            except Unusable as reason:
+                self.skipped[name] = str(reason)
+                continue
+            self._stored[name] = layer
+            for tensor in own_parts(layer.producer, groups[name]):
+                rest.pop(tensor.name, None)
+        self.tensors = Tensors(rest)
+        self._assumed = len(identifier.assumed & self._stored.keys())
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        path = find_file(self._folder, "config.json")
+        return read_json(path) if path else {}
 
     def __getitem__(self, name: str) -> Linear:
         if name not in self._stored:
@@ -44,28 +114,21 @@ class Layers(Mapping[str, Linear]):
             weight = self._weights[name] = read_weight(layer)
         return Linear(weight, bias=layer.bias.map() if layer.bias else None, input_scale=read_input_scale(layer))
 
+    @functools.cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted([*self._stored, *self.skipped])
+
     def _explain_absence(self, name: str) -> str:
         if name in self.skipped:
             return f"layer {name} was skipped: {self.skipped[name]}"
         # A model can have 100,000 names, too many to compare, so only those that sort beside this one are.
-        names = sorted([*self._stored, *self.skipped])
-        at = bisect.bisect(names, str(name))
-        near = difflib.get_close_matches(str(name), names[max(at - 50, 0) : at + 50], n=1)
+        at = bisect.bisect(self._sorted_names, str(name))
+        near = difflib.get_close_matches(str(name), self._sorted_names[max(at - 50, 0) : at + 50], n=1)
         return f"{self._path} has no layer {name}" + (f"; a similar name is {near[0]}" if near else "")
-
-    def __contains__(self, name: object) -> bool:
-        """Mapping's own would read the layer."""
-        return name in self._stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle opens the same path again."""
-        return load, (str(self._path),)
+        return functools.partial(load, producer=self._given.name.lower() if self._given else None), (str(self._path),)
 
     def __repr__(self) -> str:
         return f"<{len(self)} NVFP4 layers and {len(self.skipped)} skipped, from {self._path}>"
@@ -78,27 +141,28 @@ class Layers(Mapping[str, Linear]):
         }
 
 
-def load(path: str | os.PathLike[str]) -> Layers:
-    """Opens a ModelOpt, compressed-tensors or torchao checkpoint: a folder, a safetensors file or an index.
+def load(path: str | os.PathLike[str], *, producer: str | None = None) -> Layers:
+    """Opens a checkpoint: a folder, an index, or a safetensors or GGUF file.
 
-    Gives a mapping from names to `Linear` layers on the host. Only headers are read until a layer is taken, and its
-    weights are then a read-only map of the file. Layers that are not NVFP4, or that need a step which `Linear` does
-    not apply, are left out, and `.skipped` maps their names to the reasons.
+    Gives a mapping from names to `Linear` layers on the host, each read when it is taken. Layers that are not NVFP4,
+    that need a step which `Linear` does not apply, or whose layout is in doubt are left out, and `.skipped` maps their
+    names to the reasons. `.tensors` and `.config` have the rest of the model.
+
+    producer: who wrote it, such as "modelopt" or "comfyui", for a file that does not say.
     """
-    source = Path(path).expanduser().absolute()  # not resolved: a link's neighbours are the rest of the checkpoint
+    if producer is not None and str(producer).lower() not in PRODUCERS:
+        raise ValueError(f"producer must be one of {', '.join(PRODUCERS)}, got {producer!r}")
+    given = None if producer is None else PRODUCERS[producer.lower()]
+    source = absolute(path)
     contents = read_headers(source)
-    groups = group_by_layer(contents.tensors)
-    whole = source.is_dir() or source.suffix == ".json"
-
-    stored, skipped = {}, {}
-    for name, parts in groups.items():
-        if whole or any(tensor.shard.path == source for tensor in parts.values()):
-            try:
-                stored[name] = describe(name, parts, contents.metadata)
-            except Unusable as reason:
-                skipped[name] = str(reason)
-    skipped |= find_unmarked(contents, groups, stored)
-    return Layers(source, {name: layer for name, layer in stored.items() if name not in skipped}, skipped)
+    layers = Layers(source, contents, read_records(contents, forgiving=given is not None), given)
+    if layers._assumed:
+        warnings.warn(
+            f"the layout of {layers._assumed} layer(s) of {source} is assumed to be ModelOpt's, from their names "
+            'alone, though ComfyUI gives the same names to another; pass producer="modelopt" or "comfyui" to say which',
+            stacklevel=2,
+        )
+    return layers
 
 
 load.__module__ = "nvfp4"  # as pickles name it

@@ -6,6 +6,7 @@ of its module, and has `P.up`, `P.up_weight_scale`, `P._up_qdata`, `P.up_bias`. 
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 from .shard import StoredTensor
 
@@ -15,33 +16,44 @@ _OF_MODULE = re.compile(r"q?weight|_?weight_.+")
 _OF_PARAMETER = re.compile(r"_(.+?)_(?:qdata|(?:act_)?per_tensor_scale)|(.+)_(?:weight_scale|weight_scale_2|blocks)")
 
 
+class Owners:
+    """Which layers each of a checkpoint's tensors belongs to."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        # How the names of a layer's tensors begin -> the layer, and how its parts then begin.
+        self._prefixes: dict[str, tuple[str, str]] = {}
+        for name in names:
+            module, dot, leaf = name.rpartition(".")
+            if _OF_MODULE.fullmatch(leaf):
+                self._prefixes[module + dot] = module, ""
+            elif match := _OF_PARAMETER.fullmatch(leaf):
+                parameter = match[1] or match[2]
+                layer = module + dot + parameter
+                self._prefixes[f"{layer}_"] = layer, ""
+                self._prefixes[f"{module}{dot}_{parameter}_"] = layer, "_weight_"
+
+    def of(self, name: str) -> list[tuple[str, str]]:
+        """Each layer whose name it is under, and its part there."""
+        cuts = [0, *(separator.end() for separator in re.finditer(r"[._]", name))]
+        found = [(*self._prefixes[name[:cut]], name[cut:]) for cut in cuts if name[:cut] in self._prefixes]
+        stack = [(name, "weight")] if f"{name}_" in self._prefixes else []
+        return [(layer, spelling + rest) for layer, spelling, rest in found] + stack
+
+
 def group_by_layer(tensors: dict[str, StoredTensor]) -> dict[str, Parts]:
     """A layer gets every tensor under its name, so that none that would change its result goes unseen."""
-    prefixes = _find_prefixes(tensors)
+    owners = Owners(tensors)
     layers: dict[str, Parts] = defaultdict(dict)
     for name, tensor in tensors.items():
-        cuts = [0, *(separator.end() for separator in re.finditer(r"[._]", name))]
-        owners = [(*prefixes[name[:cut]], name[cut:]) for cut in cuts if name[:cut] in prefixes]
-        for layer, spelling, rest in owners:
-            layers[layer][spelling + rest] = tensor
-        if f"{name}_" in prefixes or (not owners and len(tensor.shape) == 3 and "expert" in name):
-            layers[name]["weight"] = tensor
-    return {name: layers[name] for name in sorted(layers, key=_counting_order) if not _is_vector(layers[name])}
+        for layer, part in owners.of(name) or [(name, "weight")] * _looks_like_weights(tensor):
+            layers[layer][part] = tensor
+    return {name: layers[name] for name in sorted(layers, key=counting_order) if not _is_vector(layers[name])}
 
 
-def _find_prefixes(tensors: dict[str, StoredTensor]) -> dict[str, tuple[str, str]]:
-    """How the names of a layer's tensors begin -> the layer, and how its parts then begin."""
-    prefixes = {}
-    for name in tensors:
-        module, dot, leaf = name.rpartition(".")
-        if _OF_MODULE.fullmatch(leaf):
-            prefixes[module + dot] = module, ""
-        elif match := _OF_PARAMETER.fullmatch(leaf):
-            parameter = match[1] or match[2]
-            layer = module + dot + parameter
-            prefixes[f"{layer}_"] = layer, ""
-            prefixes[f"{module}{dot}_{parameter}_"] = layer, "_weight_"
-    return prefixes
+def _looks_like_weights(tensor: StoredTensor) -> bool:
+    """Under a name that we do not know. It is listed, so that its absence is explained."""
+    packed = tensor.dtype in ("U8", "F4", "NVFP4") and len(tensor.shape) > 1
+    return packed or (len(tensor.shape) == 3 and "expert" in tensor.name)
 
 
 def _is_vector(parts: Parts) -> bool:
@@ -49,6 +61,6 @@ def _is_vector(parts: Parts) -> bool:
     return "weight" in parts and len(parts["weight"].shape) < 2 and "weight_scale" not in parts
 
 
-def _counting_order(name: str) -> str:
+def counting_order(name: str) -> str:
     """Puts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)

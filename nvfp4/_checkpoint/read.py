@@ -9,9 +9,11 @@ from .._core.blocked import (
     tiles_shape,
     unblock,
 )
-from .._core.formats import BLOCK_COLUMNS, NDArray, Shape
+from .._core.extras import import_extra
+from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, UINT8, NDArray, Shape
 from .._ops.tensor import Tensor
-from .producers import StoredLayer
+from .describe import StoredLayer
+from .headers import DTYPES
 from .shard import StoredTensor
 
 _SCAN_BYTES = 1 << 18  # of scales at a time, so that extra memory does not grow with the layer
@@ -19,34 +21,51 @@ _TRANSPOSE_ROWS = 128  # few enough for their cache lines to stay in a core's ca
 
 
 def read_weight(layer: StoredLayer) -> Tensor:
-    codes, scales, blocked = layer.codes.map(), layer.scales.map(), layer.arrangement == "blocked"
+    codes, scales = layer.codes.map().view(UINT8), layer.scales.map().view(UINT8)
+    if layer.producer.unpack:
+        codes, own_scales = layer.producer.unpack(codes)
+        codes, scales = _frozen(codes), scales if own_scales is None else _frozen(own_scales)
+    blocked = layer.arrangement == "blocked"
     if layer.arrangement == "transposed":
         codes, scales = _transpose(codes), _transpose(scales)
     elif blocked and len(layer.shape) == 3 and layer.shape[1] % SCALE_TILE_ROWS:  # its experts share tiles
         scales, blocked = _unblock(scales, layer.shape), False
-    _refuse_nan(layer, scales, blocked)
+    refuse_nan(f"layer {layer.name}", layer.shape, scales, blocked, f" (in {layer.scales.shard.path})")
 
     global_scale: NDArray | float = 1.0
     if layer.global_scale:
         factors = _read_factors(layer, layer.global_scale)
+        if not np.isfinite(factors).all():
+            rule = "finite, with a finite reciprocal" if layer.producer.divides else "finite"
+            got = layer.global_scale.map().ravel()[~np.isfinite(factors)][0]
+            raise ValueError(f"layer {layer.name} needs {layer.global_scale.name} to be {rule}, got {got}")
         global_scale = factors.item() if factors.size == 1 else factors.reshape(-1, 1)
     return Tensor(codes, scales, global_scale, scale_layout="blocked" if blocked else "rows")
 
 
 def read_input_scale(layer: StoredLayer) -> float | None:
-    return _read_factors(layer, layer.input_scale).item() if layer.input_scale else None
+    """None for one that nothing could be quantised with, as an expert that calibration never reached has."""
+    scale: float = _read_factors(layer, layer.input_scale).item() if layer.input_scale else math.nan
+    return scale if scale >= SMALLEST_GLOBAL_SCALE else None
 
 
+def read_array(tensor: StoredTensor) -> NDArray:
+    """GGUF's own quantised types are decoded to float32."""
+    if tensor.dtype in DTYPES or not tensor.shard.is_gguf:
+        return tensor.map()
+    gguf = import_extra("gguf", "a GGUF file")
+    try:
+        return _frozen(gguf.dequantize(tensor.map(), gguf.GGMLQuantizationType[tensor.dtype]))
+    except NotImplementedError:
+        raise ValueError(f"{tensor.name} is {tensor.dtype}, which the gguf package cannot decode") from None
+
+
+@np.errstate(all="ignore")
 def _read_factors(layer: StoredLayer, tensor: StoredTensor) -> NDArray:
-    """Global scales, as float32 that multiplies."""
+    """Global scales, as float32 that multiplies, and NaN for each that is of no use."""
     stored = tensor.map().astype(np.float32).ravel()
-    with np.errstate(all="ignore"):
-        factors = 1 / stored if layer.producer.divides else stored
-    usable = np.isfinite(stored) & np.isfinite(factors)
-    if not usable.all():
-        rule = "finite, with a finite reciprocal" if layer.producer.divides else "finite"
-        raise ValueError(f"layer {layer.name} needs {tensor.name} to be {rule}, got {stored[~usable][0]}")
-    return _frozen(factors)
+    factors = 1 / stored if layer.producer.divides else stored
+    return _frozen(np.where(np.isfinite(stored) & np.isfinite(factors), factors, np.float32(np.nan)))
 
 
 def _frozen(array: NDArray) -> NDArray:
@@ -73,9 +92,9 @@ def _unblock(scales: NDArray, shape: Shape) -> NDArray:
     return _frozen(unblock(_as_tiles(scales, shape))[:rows, :blocks].reshape(*shape[:-1], blocks))
 
 
-def _refuse_nan(layer: StoredLayer, scales: NDArray, blocked: bool) -> None:
-    row_count, block_count = math.prod(layer.shape[:-1]), layer.shape[-1] // BLOCK_COLUMNS
-    bands = _as_tiles(scales, layer.shape) if blocked else scales.reshape(row_count, block_count)
+def refuse_nan(what: str, shape: Shape, scales: NDArray, blocked: bool, source: str = "") -> None:
+    row_count, block_count = math.prod(shape[:-1]), shape[-1] // BLOCK_COLUMNS
+    bands = _as_tiles(scales, shape) if blocked else scales.reshape(row_count, block_count)
     band_rows, step = SCALE_TILE_ROWS if blocked else 1, max(1, _SCAN_BYTES // bands[0].size)
     for start in range(0, len(bands), step):
         is_nan, first_row = bands[start : start + step] & 0x7F == 0x7F, start * band_rows
@@ -83,8 +102,6 @@ def _refuse_nan(layer: StoredLayer, scales: NDArray, blocked: bool) -> None:
             is_nan = unblock(is_nan)[: row_count - first_row, :block_count]  # padding may hold anything
         if is_nan.any():
             row, block = np.argwhere(is_nan)[0]
-            expert, row = divmod(first_row + row, layer.shape[-2])
-            where = f"expert {expert}, row {row}" if len(layer.shape) == 3 else f"row {row}"
-            raise ValueError(
-                f"layer {layer.name} has a NaN scale at {where}, block {block} (in {layer.scales.shard.path})"
-            )
+            expert, row = divmod(first_row + row, shape[-2])
+            where = f"expert {expert}, row {row}" if len(shape) == 3 else f"row {row}"
+            raise ValueError(f"{what} has a NaN scale at {where}, block {block}{source}")

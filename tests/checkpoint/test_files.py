@@ -142,12 +142,71 @@ def test_a_git_lfs_pointer_is_named(tmp_path, name):
         nvfp4.load(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["model.gguf", "model.safetensors"])
-def test_gguf_is_refused_by_name(tmp_path, name):
-    (tmp_path / name).write_bytes(b"GGUF\3\0\0\0" + bytes(64))
-    for path in (tmp_path, tmp_path / name):
-        with pytest.raises(ValueError, match=naming(tmp_path / name, "is a GGUF file")):
-            nvfp4.load(path)
+OLD = ones(W.shape, global_scale=8)
+
+
+@pytest.mark.parametrize("index", ["whole", "damaged", "gone"])
+@pytest.mark.parametrize("name", ["model.safetensors", "MODEL.SAFETENSORS"])
+def test_the_single_file_comes_before_older_shards(tmp_path, name, index):
+    save_shards(tmp_path, modelopt("proj", OLD) | modelopt("other", OLD))
+    save(tmp_path / name, LAYER)
+    if index == "damaged":
+        (tmp_path / INDEX).write_text("{")
+    elif index == "gone":
+        (tmp_path / INDEX).unlink()
+    layers = nvfp4.load(tmp_path)
+    assert list(layers) == ["proj"]
+    assert_holds(layers["proj"], W)
+
+
+def test_an_index_that_names_the_single_file_is_not_older(tmp_path):
+    files = {"model.safetensors": LAYER, "draft.safetensors": modelopt("other", W)}
+    save_index(tmp_path, {name: save(tmp_path / file, files[file]).name for file in files for name in files[file]})
+    assert list(nvfp4.load(tmp_path)) == ["other", "proj"]
+
+
+def test_the_file_that_the_config_names_comes_first(tmp_path):
+    save(tmp_path / "model.safetensors", modelopt("proj", OLD))
+    save(tmp_path / "newer.safetensors", LAYER)
+    (tmp_path / "config.json").write_text('{"transformers_weights": "newer.safetensors"}')
+    assert_holds(nvfp4.load(tmp_path)["proj"], W)
+
+
+def test_leftovers_of_a_layer_that_the_index_puts_elsewhere_do_not_count(tmp_path):
+    other, stale = modelopt("other", W), {"proj.bias": np.ones(4, np.float32), "proj.pre_quant_scale": np.float32(1)}
+    save(tmp_path / "a.safetensors", LAYER)
+    save(tmp_path / "b.safetensors", other | stale)
+    save_index(tmp_path, dict.fromkeys(LAYER, "a.safetensors") | dict.fromkeys(other, "b.safetensors"))
+    layers = nvfp4.load(tmp_path)
+    assert (layers["proj"].bias, dict(layers.tensors)) == (None, {})
+
+
+def test_work_grows_only_in_step_with_the_shards(tmp_path, monkeypatch):
+    save_shards(tmp_path, {f"t{number}": np.float32(1) for number in range(100)}, count=100)
+    (tmp_path / INDEX).unlink()
+    names, with_name = [], Path.with_name
+    monkeypatch.setattr(Path, "with_name", lambda path, name: names.append(name) or with_name(path, name))
+    assert len(nvfp4.load(tmp_path).tensors) == 100
+    assert len(names) < 200
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX])
+def test_a_vast_json_file_is_refused_unread(tmp_path, name):
+    save_shards(tmp_path, LAYER)
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(6 << 30)
+    with pytest.raises(ValueError, match=naming(tmp_path / name, "limit for a JSON file is 100,000,000")):
+        nvfp4.load(tmp_path)
+
+
+@pytest.mark.parametrize("folder", ["~nobody", "~no-such-user", "line\nbreak", os.fsdecode(b"caf\xe9")], ids=ascii)
+def test_a_folder_with_an_odd_name(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        nvfp4.load(f"{folder}/x")
+    Path(folder).mkdir()
+    save(Path(folder, "x"), LAYER)
+    assert_holds(nvfp4.load(f"{folder}/x")["proj"], W)
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt", "model.safetensors"])

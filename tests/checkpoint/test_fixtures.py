@@ -8,19 +8,21 @@ from nvfp4._tools.reference import Expected
 
 from tests.helpers.products import FLOATS, assert_meets, put, to_host
 
-PRODUCERS = ("modelopt", "compressed-tensors", "torchao")
+PRODUCERS = ("modelopt", "compressed-tensors", "torchao", "quark", "mlx", "comfyui/marked.safetensors", "gguf")
 
 
-def layers_of(folder):
-    """Each layer, with what is expected of it."""
-    layers = nvfp4.load(folder)
-    with np.load(folder / "expected.npz") as file:
+def layers_of(path, **options):
+    """Each layer that has expected values, with them."""
+    if path.name == "gguf":
+        pytest.importorskip("gguf")
+    layers = nvfp4.load(path, **options)
+    with np.load((path if path.is_dir() else path.parent) / "expected.npz") as file:
         expected = {}
         for key in file:
             name, _, part = key.rpartition(".")
             expected.setdefault(name, {})[part] = file[key]
-    assert set(layers) == set(expected)
-    return [(layers[name], expected[name]) for name in layers]
+    assert set(layers) >= set(expected) or options
+    return [(layers[name], expected[name]) for name in layers if name in expected]
 
 
 def check_product(layer, x, device, weights, vectors, y):
@@ -35,7 +37,7 @@ def test_layers_dequantize_to_the_producers_values(fixtures, producer, device):
     for layer, expected in layers_of(fixtures / producer):
         out = put(np.full(expected["dequant"].shape, np.nan, np.float32), device)
         layer.to(device).weight.dequantize(out=out)
-        ulps = 2 if producer == "compressed-tensors" else 0  # it divides where we multiply
+        ulps = 2 if producer in ("compressed-tensors", "gguf") else 0  # they round in another order
         assert not np.isnan(to_host(out)).any()
         np.testing.assert_array_max_ulp(to_host(out), expected["dequant"], ulps)
 
@@ -79,7 +81,26 @@ def test_only_the_16_bit_layers_are_skipped(fixtures, producer, skipped):
     assert set(nvfp4.load(fixtures / producer / "model.safetensors").skipped) == skipped
 
 
-@pytest.mark.parametrize("path", ["gguf", "gguf/model.gguf"])
-def test_gguf_is_refused_by_name(fixtures, path):
-    with pytest.raises(ValueError, match=r"model\.gguf is a GGUF file"):
-        nvfp4.load(fixtures / path)
+def test_comfyuis_unmarked_file_needs_the_users_word(fixtures):
+    path = fixtures / "comfyui" / "unmarked.safetensors"
+    [reason] = nvfp4.load(path).skipped.values()
+    assert "producer=" in reason
+    [(layer, expected)] = layers_of(path, producer="comfyui")
+    np.testing.assert_array_equal(layer.weight.dequantize(), expected["dequant"])
+
+
+def test_autorounds_rotated_layers_are_all_skipped(fixtures):
+    layers = nvfp4.load(fixtures / "auto-round-rotated")
+    assert not layers
+    assert sum("rotation" in reason for reason in layers.skipped.values()) == 14
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "count"), [("models/llama", 14), ("models/qwen3-moe", 32), ("quark", 14), ("modelopt", 7)]
+)
+def test_whole_models(fixtures, name, count):
+    layers = nvfp4.load(fixtures / name)
+    assert len(list(layers.values())) == count
+    assert layers.tensors["model.norm.weight"].shape == (layers.config["hidden_size"],)
+    assert all(name.endswith(".weight") for name in layers.tensors)

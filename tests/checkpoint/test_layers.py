@@ -18,7 +18,6 @@ from tests.helpers.checkpoint_files import (
     modelopt,
     modelopt_stack,
     named,
-    save,
     torchao,
     written_by,
 )
@@ -27,11 +26,6 @@ from tests.helpers.products import BFLOAT16, FLOATS, assert_meets, ones, put, to
 W = ones((4, 64))
 DENSE = np.ones((4, 64), BFLOAT16)
 ONE = np.float32(1)
-
-
-@pytest.fixture
-def load(tmp_path):
-    return lambda tensors, metadata=None: nvfp4.load(save(tmp_path / "model.safetensors", tensors, metadata))
 
 
 def run(layer, x, backend):
@@ -75,11 +69,6 @@ def test_bias_is_added(load, rng, producer, dtype, backend):
     tensors, metadata = written_by(producer, "proj", w)
     layer = load(tensors | {"proj.bias": bias}, metadata)["proj"]
     assert_meets(expect_gemv(w, x, bias), run(layer, x, backend))
-
-
-def test_a_bias_of_another_shape_is_an_error(load):
-    with pytest.raises(ValueError, match=r"bias of layer proj must have shape \(4,\), got \(1,\)"):
-        load(modelopt("proj", W, bias=np.ones(1, np.float32)))
 
 
 def test_torchaos_global_scale_is_optional(load):
@@ -168,11 +157,9 @@ def test_nan_in_blocked_padding_is_not_read(load, backend):
     [
         (modelopt, "weight_scale_2", np.nan),
         (modelopt, "weight_scale_2", np.inf),
-        (modelopt, "input_scale", np.nan),
         (compressed_tensors, "weight_global_scale", 0),
         (compressed_tensors, "weight_global_scale", 1e-45),
         (compressed_tensors, "weight_global_scale", np.inf),
-        (compressed_tensors, "input_global_scale", 0),
     ],
 )
 def test_an_unusable_global_scale_is_an_error(load, write, part, value):
@@ -181,20 +168,28 @@ def test_an_unusable_global_scale_is_an_error(load, write, part, value):
         layers["proj"]
 
 
+@pytest.mark.parametrize("value", [np.float32(np.inf), np.float32(np.nan), np.float32(0), -ONE, np.int32(1)], ids=repr)
+@pytest.mark.parametrize(("write", "part"), [(modelopt, "input_scale"), (compressed_tensors, "input_global_scale")])
+def test_an_unusable_input_scale_does_not_block_its_layer(load, write, part, value):
+    layer = load(write("proj", W, **{part: value}))["proj"]
+    assert layer.input_scale is None
+    assert_holds(layer, W)
+
+
 @pytest.mark.parametrize("lost", range(3))
 @pytest.mark.parametrize("producer", [*PRODUCERS, "stack"])
-def test_a_missing_tensor_names_the_layer(load, producer, lost):
+def test_a_missing_tensor_costs_only_its_layer(load, producer, lost):
     stack = modelopt_stack("mlp.proj", ones((2, 4, 16))), None
     tensors, metadata = stack if producer == "stack" else written_by(producer, "mlp.proj", W)
     del tensors[list(tensors)[lost]]
-    with pytest.raises(ValueError, match=r"layer mlp\.proj lacks _?weight"):
-        load(tensors, metadata)
+    layers = load(tensors | compressed_tensors("good", W), metadata)
+    assert re.search("lacks _?weight", layers.skipped["mlp.proj"])
+    assert_holds(layers["good"], W)
 
 
 def test_a_bias_that_torchaos_header_lists_must_be_there(load):
     tensors, metadata = torchao("proj.weight", W)
-    with pytest.raises(ValueError, match="layer proj lacks bias"):
-        load(tensors, metadata | {"proj.bias": '{"_type": "Tensor"}'})
+    assert "lacks bias" in load(tensors, metadata | {"proj.bias": '{"_type": "Tensor"}'}).skipped["proj"]
 
 
 def changed(tensors, **parts):
@@ -217,7 +212,7 @@ SKIPPED = {
     "GPTQ": (named("p.", qweight=np.ones((8, 4), np.int32), scales=DENSE), "qweight"),
     "bitsandbytes": ({"p.weight": W.codes.reshape(-1, 1), "p.weight.absmax": DENSE[0]}, "weight.absmax"),
     "groups of 32": (changed(modelopt("p", W), weight_scale=HALF_SCALES.view(E4M3)), "group size is 32"),
-    "padded scales": (changed(modelopt("p", W), weight_scale=np.ones((128, 4), E4M3)), "shape (128, 4)"),
+    "padded scales": (changed(modelopt("p", W), weight_scale=np.ones((128, 4), E4M3)), "padded to whole tiles"),
     "K of 24": (changed(modelopt("p", W), weight=W.codes[:, :12], weight_scale=np.ones((4, 2), E4M3)), "(4, 24)"),
     "no rows": (modelopt("p", ones((0, 16))), "shape (0, 8)"),
     "AWQ": (modelopt("p", W, pre_quant_scale=DENSE[0]), "pre_quant_scale"),
@@ -228,6 +223,12 @@ SKIPPED = {
     "zero points": (compressed_tensors("p", W, weight_zero_point=W.scales.view(E4M3)), "weight_zero_point"),
     "rotation": (compressed_tensors("p", W) | {"p.R4_input.weight": DENSE}, "R4_input.weight"),
     "fused scales": (changed(modelopt("p", W), weight_scale_2=np.float32([1, 2])), "global scale has shape (2,)"),
+    "short bias": (modelopt("p", W, bias=np.ones(1, np.float32)), "bias must have shape (4,), got (1,)"),
+    "stack of other names": ({"p": W.codes[None], "p_block_scales": W.scales[None].view(E4M3)}, "lacks weight_scale"),
+    "stack with another global": (
+        named("p_", weight=W.codes[None], weight_scale=W.scales[None].view(E4M3), alpha=ONE),
+        "lacks",
+    ),
     "integer bias": (modelopt("p", W, bias=np.ones(4, np.int32)), "p.bias is I32"),
     "no torchao header": (torchao("p.weight", W)[0], "is_swizzled_scales"),
 }
@@ -267,45 +268,12 @@ def test_norms_and_cache_scales_are_neither_layers_nor_in_the_way(load):
     assert (list(layers), layers.skipped) == (["attn.k_proj", "attn.v_proj"], {})
 
 
-@pytest.mark.parametrize("sign", ["quantization_config", "_quantization_metadata", "a padded layer"])
-def test_scales_that_modelopt_may_have_blocked_are_not_read_as_plain(load, sign):
-    tensors = modelopt("aligned", ones((128, 64)))
-    layers = load(tensors | SKIPPED["padded scales"][0]) if sign == "a padded layer" else load(tensors, {sign: "{}"})
-    assert not layers
-    assert "diffusion export" in layers.skipped["aligned"]
-
-
 def test_the_configs_lists_are_not_believed(load, tmp_path):
     lists = {"quant_algo": "FP8", "exclude_modules": ["*"], "ignore": ["a", "b"], "targets": ["c"]}
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": lists}))
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": lists}))
     layers = load(modelopt("a", W) | compressed_tensors("b", W) | {"c.weight": DENSE})
     assert (list(layers), list(layers.skipped)) == (["a", "b"], ["c"])
-
-
-@pytest.mark.parametrize(
-    ("use", "kept"),
-    [
-        ({"location": "input", "targets": ["re:.*down$"]}, ["lm_head", "mlp.up"]),
-        ({"location": "output", "targets": ["Linear"], "ignore": ["lm_head"]}, ["lm_head"]),
-        ({"location": "weight_input", "targets": ["Linear"]}, ["lm_head", "mlp.down", "mlp.up"]),
-    ],
-)
-def test_layers_with_a_rotation_at_run_time_are_skipped(load, tmp_path, use, kept):
-    config = {"quantization_config": {"transform_config": {"config_groups": {"R4": {"apply": [use]}}}}}
-    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    layers = load(
-        compressed_tensors("lm_head", W) | compressed_tensors("mlp.down", W) | compressed_tensors("mlp.up", W)
-    )
-    assert list(layers) == kept
-    assert all("transform R4" in reason for reason in layers.skipped.values())
-
-
-@pytest.mark.parametrize("text", ["{", '{"quantization_config": {"transform_config": [1]}}'])
-def test_a_config_that_may_hide_a_rotation_is_an_error(load, tmp_path, text):
-    (tmp_path / "config.json").write_text(text)
-    with pytest.raises(ValueError, match=r"config\.json"):
-        load(compressed_tensors("proj", W))
 
 
 def test_an_unknown_name_suggests_a_near_one(load):
@@ -324,3 +292,29 @@ def test_listing_reads_no_tensor(load, monkeypatch):
         "a": Summary((4, 64), "compressed-tensors", has_bias=True, has_input_scale=False),
         "b": Summary((2, 4, 16), "ModelOpt", has_bias=False, has_input_scale=True),
     }
+
+
+def test_a_miss_in_get_looks_for_no_similar_name(load, monkeypatch):
+    layers = load(modelopt("a", W))
+    monkeypatch.delattr(type(layers), "_explain_absence")
+    assert (layers.get("b", 7), layers.tensors.get("b")) == (7, None)
+
+
+def test_the_rest_of_the_model(load):
+    rest = {
+        "norm.weight": DENSE[0],
+        "head.weight": DENSE,
+        "fp8.weight": DENSE.astype(E4M3),
+        "fp8.weight_scale": ONE,
+        "positions": np.arange(3, dtype=np.int32),
+        "p.k_scale": ONE,
+    }
+    layers = load(modelopt("p", W, input_scale=ONE, bias=DENSE[:, 0]) | rest, config={"hidden_size": 64})
+    assert (list(layers), layers.config, layers.tensors.keys()) == (["p"], {"hidden_size": 64}, rest.keys())
+    for name, array in layers.tensors.items():
+        assert (array.dtype, array.shape, array.tobytes()) == (rest[name].dtype, rest[name].shape, rest[name].tobytes())
+        assert not array.flags.writeable
+
+
+def test_without_a_config(load):
+    assert load(modelopt("p", W)).config == {}

@@ -13,6 +13,7 @@ E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 INDEX = "model.safetensors.index.json"
 _DTYPES = {
     "uint8": "U8",
+    "uint32": "U32",
     "int32": "I32",
     "float16": "F16",
     "float32": "F32",
@@ -82,6 +83,17 @@ def torchao(parameter, w, *, blocked=False, with_global_scale=True, **extras):
     entry = {"_type": "NVFP4Tensor", "_data": settings, "_tensor_data_names": list(parts)}
     module, _, leaf = parameter.rpartition(".")
     return named(f"{module}._{leaf}_", **parts), {parameter: json.dumps(entry)}
+
+
+def comfyui(name, w, mark=None):
+    """With no `mark`, nothing but the layout tells it from ModelOpt's."""
+    scales = w.blocked_scales().reshape(128 * -(-w.shape[0] // 128), -1)
+    marks = {} if mark is None else {"comfy_quant": np.frombuffer(json.dumps(mark).encode(), np.uint8)}
+    return modelopt(name, Sample(w.codes % 16 * 16 + w.codes // 16, scales, w.global_scale), **marks)
+
+
+def mlx(name, w, **extras):
+    return named(f"{name}.", weight=w.codes.view(np.uint32), scales=w.scales, **extras)
 
 
 def written_by(producer, name, w):

@@ -1,0 +1,111 @@
+"""Works out from the headers how a layer's tensors fit together, or why they cannot be used."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from .._core.blocked import tiles_shape
+from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, Shape
+from .headers import FLOAT_DTYPES
+from .identify import COMFY_MARKER, require_parts
+from .names import Parts
+from .producers import MODELOPT, Producer, Unusable
+from .shard import StoredTensor
+
+# These describe the KV cache, activations or calibration, and leave the product as it is.
+_HARMLESS = re.compile(
+    r"[qkv]_(scale|bias|zero_point)|(input|output)_(global_)?(scale(_2)?|zero_point)|weight_shape|.*_quantizer\._\w*amax"
+)
+_KINDS = {"F16": "16-bit (F16)", "BF16": "16-bit (BF16)", "F8_E4M3": "FP8 (F8_E4M3)", "F8_E5M2": "FP8 (F8_E5M2)"}
+_MXFP4 = "it is MXFP4 (blocks of 32 with power-of-two scales), not NVFP4"
+_SCALE_DTYPES = (*FLOAT_DTYPES, "F64")
+
+Arrangement = Literal["rows", "blocked", "transposed"]
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    name: str
+    producer: Producer
+    shape: Shape  # [M, K] or [E, M, K], in values
+    arrangement: Arrangement
+    codes: StoredTensor
+    scales: StoredTensor  # the codes again, where they hold both
+    global_scale: StoredTensor | None
+    input_scale: StoredTensor | None
+    bias: StoredTensor | None
+
+
+def own_parts(producer: Producer, parts: Parts) -> list[StoredTensor]:
+    """Those that mean nothing apart from the layer."""
+    return [tensor for part, tensor in parts.items() if part in (*producer.parts, COMFY_MARKER, "weight_shape")]
+
+
+def describe(name: str, producer: Producer, parts: Parts) -> StoredLayer:
+    _require_nvfp4_dtypes(producer, parts)
+    known = (*producer.parts, COMFY_MARKER)
+    extras = [part for part in sorted(parts) if part not in known and not _HARMLESS.fullmatch(part)]
+    if extras and producer.scales and producer.scales not in parts and producer.global_scale not in parts:
+        raise Unusable(f"it is not NVFP4: it has {', '.join(sorted(parts))}")
+
+    require_parts(producer, parts, [producer.codes, producer.scales])
+    codes, scales = parts[producer.codes], parts[producer.scales or producer.codes]
+    shape, arrangement = _find_arrangement(producer, codes, scales)
+    if producer.needs_global_scale:
+        require_parts(producer, parts, [producer.global_scale])
+    if extras:
+        need = "a low-rank branch" if any("lora" in part.lower() for part in extras) else "a further step"
+        raise Unusable(f"it needs {need} that is not applied ({', '.join(extras)})")
+
+    global_scale, input_scale, bias = (parts.get(part) for part in producer.parts[2:])
+    _check_floats(shape, global_scale, bias)
+    # No product needs it. Experts share x, so a scale for each has no use.
+    if input_scale and (input_scale.size != 1 or input_scale.dtype not in _SCALE_DTYPES):
+        input_scale = None
+    return StoredLayer(name, producer, shape, arrangement, codes, scales, global_scale, input_scale, bias)
+
+
+def _require_nvfp4_dtypes(producer: Producer, parts: Parts) -> None:
+    if "blocks" in parts:
+        raise Unusable(_MXFP4)
+    codes, scales = parts.get(producer.codes) or parts.get("weight"), parts.get(producer.scales)
+    if codes and codes.dtype != producer.code_dtype:
+        raise Unusable(f"its weights are {_KINDS.get(codes.dtype, codes.dtype)}, not NVFP4")
+    if codes and scales and scales.dtype in ("U8", "F8_E8M0") and codes.size * producer.codes_each == 32 * scales.size:
+        raise Unusable(_MXFP4)
+    if scales and scales.dtype not in producer.scale_dtypes:
+        raise Unusable(f"its scales are {scales.dtype}, not {producer.name}'s {producer.scale_dtypes[0]}")
+
+
+def _find_arrangement(producer: Producer, codes: StoredTensor, scales: StoredTensor) -> tuple[Shape, Arrangement]:
+    if len(codes.shape) not in (2, 3) or not codes.size:
+        raise Unusable(f"its codes have shape {codes.shape}, which is neither a matrix nor a stack of them")
+    *experts, rows, elements = codes.shape
+    shape = *experts, rows, elements * producer.codes_each
+    blocks = shape[-1] / BLOCK_COLUMNS
+
+    if producer.blocked_width:
+        tiles = tiles_shape(math.prod(shape[:-1]), shape[-1])  # a stack is blocked as one tall matrix
+        fits = scales.size == math.prod(tiles) and scales.shape[-1] == producer.blocked_width * tiles[1]
+        if blocks.is_integer() and fits:
+            return shape, "blocked"
+    elif scales is codes or scales.shape == (*experts, rows, blocks):
+        return shape, "rows"
+    elif producer is MODELOPT and experts and scales.shape == (*experts, rows / BLOCK_BYTES, elements):
+        return (*experts, elements, 2 * rows), "transposed"
+    elif scales.shape[:-1] == shape[:-1] and 0 < scales.shape[-1] < blocks:
+        raise Unusable(f"its group size is {shape[-1] / scales.shape[-1]:g}, not NVFP4's 16")
+    wanted = "the blocked layout" if producer.blocked_width else "one unpadded scale for each 16 values"
+    raise Unusable(f"its scales have shape {scales.shape}, which is not {wanted} of weights of shape {shape}")
+
+
+def _check_floats(shape: Shape, global_scale: StoredTensor | None, bias: StoredTensor | None) -> None:
+    for tensor, dtypes in (global_scale, _SCALE_DTYPES), (bias, tuple(FLOAT_DTYPES)):
+        if tensor and tensor.dtype not in dtypes:
+            raise Unusable(f"{tensor.name} is {tensor.dtype}, not {' or '.join(dtypes)}")
+    for_each_expert = [(shape[0], *[1] * axes) for axes in range(3)] if len(shape) == 3 else []
+    if global_scale and global_scale.size != 1 and global_scale.shape not in for_each_expert:
+        raise Unusable(f"its global scale has shape {global_scale.shape}, which does not say what rows each is for")
+    if bias and bias.shape != shape[:-1]:
+        raise Unusable(f"its bias must have shape {shape[:-1]}, got {bias.shape}")

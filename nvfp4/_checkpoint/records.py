@@ -1,0 +1,62 @@
+"""What a checkpoint records of its quantisation, in any of the places where producers put it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .folder import Contents, find_file
+from .json_files import parse_json, read_json
+
+RECORD_KEYS = ("quantization_config", "compression_config", "quantization")  # of a config, at any depth
+_RECORD_FILES = ("quantization_config.json", "quantize_config.json")
+
+
+class Record(NamedTuple):
+    source: str
+    settings: dict[str, Any]
+
+
+def records_in(config: dict[str, Any], source: str) -> Iterator[Record]:
+    for holder in nested_configs(config):
+        yield from (Record(source, holder[key]) for key in RECORD_KEYS if isinstance(holder.get(key), dict))
+
+
+def nested_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Itself, and such as its `text_config`."""
+    waiting = [config]
+    while waiting:
+        yield (holder := waiting.pop())
+        waiting += [value for key, value in holder.items() if isinstance(value, dict) and key not in RECORD_KEYS]
+
+
+def read_records(contents: Contents, *, forgiving: bool) -> list[Record]:
+    """A file that cannot be read may hide a rotation, so it is an error unless the user has vouched for the layers."""
+    records: list[Record] = []
+    for name in "config.json", *_RECORD_FILES, "hf_quant_config.json":
+        if (path := find_file(contents.folder, name)) is None:
+            continue
+        try:
+            settings = read_json(path)
+        except ValueError as error:
+            if forgiving or name == "hf_quant_config.json":  # ModelOpt's further steps all show in the tensors
+                continue
+            raise ValueError(f"{error}; to load without what it may record, pass producer=") from None
+        records += [Record(path.name, settings)] if name in _RECORD_FILES else records_in(settings, path.name)
+    with suppress(KeyError, ValueError):  # that the header has this key at all is already a reason for doubt
+        records.append(Record("the header", parse_json(contents.metadata["quantization_config"], "the header")))
+    return records
+
+
+def settings_of(record: Record) -> Iterator[tuple[str, Any]]:
+    """Every key that is set to something, at any depth. One with a dot is a layer's name, and is left out.
+
+    So is the inside of the two settings that steps.py reads for itself.
+    """
+    waiting: list[Any] = [record.settings]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, list):
+            waiting += value
+        elif isinstance(value, dict):
+            yield from ((key, item) for key, item in value.items() if item and "." not in key)
+            waiting += [item for key, item in value.items() if key not in ("transform_config", "algo_config")]

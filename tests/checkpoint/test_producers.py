@@ -1,0 +1,145 @@
+"""Producers that share their names, and how each is told from the others."""
+
+import copy
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+from nvfp4._tools.reference import Sample
+
+from tests.helpers.checkpoint_files import assert_holds, comfyui, compressed_tensors, mlx, modelopt
+from tests.helpers.products import ones
+
+NVFP4 = {"format": "nvfp4"}
+LISTED = {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": {"p": NVFP4}})}
+BY_MODELOPT = {"quantization_config": {"quant_method": "modelopt"}}
+
+
+@pytest.fixture
+def w(rng):
+    """Aligned, so that blocked scales have the shape of plain ones."""
+    return Sample.random(rng, (128, 64), 0.5)
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (48, 80), (130, 16)], ids=str)
+@pytest.mark.parametrize("sign", ["tensor", "header", "user"])
+def test_comfyui(load, rng, shape, sign):
+    w, name = Sample.random(rng, shape, 0.5), "model.diffusion_model.p"
+    tensors = comfyui(name, w, NVFP4 | {"orig_shape": shape, "convrot": False} if sign == "tensor" else None)
+    layers = load(tensors, LISTED if sign == "header" else None, producer="comfyui" if sign == "user" else None)
+    assert_holds(layers[name], w)
+    assert_holds(copy.deepcopy(layers)[name], w)
+    assert not layers.tensors
+
+
+@pytest.mark.parametrize(
+    ("mark", "reason"),
+    [
+        (NVFP4 | {"convrot": True}, "convrot"),
+        (NVFP4 | {"orig_shape": [120, 64]}, "orig_shape"),
+        ({"format": "x"}, "as x"),
+        ([], "as None"),
+    ],
+)
+def test_whatever_else_comfyuis_mark_says_is_a_reason_to_skip(load, w, mark, reason):
+    assert reason in load(comfyui("p", w, mark)).skipped["p"]
+
+
+def test_a_mark_that_contradicts_the_user(load, w):
+    assert "says otherwise" in load(comfyui("p", w, NVFP4), producer="modelopt").skipped["p"]
+
+
+DOUBTS = {
+    "ModelOpt's or SGLang's header": {"metadata": LISTED | {"quantization_config": "{}"}},
+    "a header that does not list it": {"metadata": {"_quantization_metadata": "{}"}},
+    "ComfyUI's header and ModelOpt's config": {"metadata": LISTED, "config": BY_MODELOPT},
+    "a setting": {"config": {"quantization_config": {"quant_method": "modelopt", "swap_weight_nibbles": True}}},
+    "a neighbour": {"other": comfyui("q", ones((128, 64)), NVFP4)},
+    "a name": {"other": modelopt("model.diffusion_model.q", ones((128, 64)))},
+}
+
+
+@pytest.mark.parametrize("doubt", DOUBTS)
+def test_a_layout_in_doubt_is_skipped_until_the_user_settles_it(load, w, doubt):
+    options = dict(DOUBTS[doubt])
+    other = options.pop("other", {}) | compressed_tensors("sure", w)
+    layers = load(modelopt("p", w) | other, **options)
+    assert "producer=" in layers.skipped["p"]
+    assert_holds(layers["sure"], w)
+    blocked = modelopt("p", Sample(w.codes, w.blocked_scales().reshape(128, 4), w.global_scale))
+    for producer, tensors in (
+        ("modelopt", modelopt("p", w)),
+        ("ComfyUI", comfyui("p", w)),
+        ("modelopt-blocked", blocked),
+    ):
+        assert_holds(load(tensors | other, producer=producer, **options)["p"], w)
+
+
+@pytest.mark.parametrize("producer", [None, "modelopt"])
+def test_one_padded_layer_shows_that_the_aligned_ones_are_blocked(load, w, producer):
+    layers = load(comfyui("p", w) | comfyui("padded", ones((4, 64))), config=BY_MODELOPT, producer=producer)
+    assert not layers
+    assert "scales of padded are padded" in layers.skipped["p"]
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [
+        ({}, True),
+        ({"config": {"model_type": "llama"}}, True),
+        ({"producer": "modelopt"}, False),
+        ({"config": {"text_config": BY_MODELOPT}}, False),
+        ({"config": {"quantization": {"quant_algo": "NVFP4"}}, "config_name": "hf_quant_config.json"}, False),
+        ({"config": {"quantization_config": {"quant_method": "quark"}}}, False),
+    ],
+)
+def test_a_layout_that_is_only_assumed_gives_a_warning(load, w, options, warns):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_holds(load(modelopt("p", w), **options)["p"], w)
+    assert ["is assumed" in str(warning.message) for warning in caught] == [True] * warns
+
+
+def test_quarks_input_scale(load, w):
+    layer = load(modelopt("p", w, input_scale_2=np.float32(3)))["p"]
+    assert layer.input_scale == 3
+    assert_holds(layer, w)
+
+
+@pytest.mark.parametrize("shape", [(5, 48), (3, 5, 32)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"config": {"quantization": {"mode": "nvfp4"}}},
+        {"config": {"quantization": {"mode": "affine", "p": {"mode": "nvfp4"}}}},
+        {"metadata": {"format": "mlx"}},
+        {"producer": "mlx"},
+    ],
+    ids=str,
+)
+def test_mlx(load, rng, shape, options):
+    w = Sample.random(rng, shape)
+    assert_holds(load(mlx("p", w), **options)["p"], w)
+
+
+@pytest.mark.parametrize(
+    ("parts", "mode", "reason"),
+    [
+        ({}, None, 'producer="mlx"'),
+        ({}, "mxfp4", "mxfp4 mode"),
+        ({"biases": np.ones((128, 4), np.float16)}, "nvfp4", "affine mode"),
+        ({"scales": np.ones((128, 2), np.uint8)}, "nvfp4", "MXFP4"),
+        ({"scales": np.ones((128, 1), np.uint8)}, "nvfp4", "group size"),
+        ({"global_scale": np.float32(2)}, "nvfp4", "global_scale"),
+    ],
+)
+def test_mlxs_other_modes(load, w, parts, mode, reason):
+    tensors = mlx("p", w) | {f"p.{part}": value for part, value in parts.items()}
+    assert reason in load(tensors, config=mode and {"quantization": {"mode": mode}}).skipped["p"]
+
+
+def test_an_unknown_producer(load, w):
+    with pytest.raises(ValueError, match=r"producer must be one of modelopt, .* got 'nvidia'"):
+        load(modelopt("p", w), producer="nvidia")
