@@ -3,36 +3,48 @@
 import argparse
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 from .._checkpoint import load
+from .._checkpoint.producers import PRODUCERS
 from .._core.packed import check_shape
 from .._driver import CudaError
 from .._plan.kernels import KERNELS
 from . import bench, check, decode_step, inspect, tune
 from .cases import X_TYPES
+from .host import memory_limit, printable, tolerate_any_locale
 from .workload import Workload, WrongResult
 
 THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # of GPU MODE's nvfp4_gemv task
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    tolerate_any_locale()
     arguments = _parser().parse_args(argv)
+
+    def report(message: object, *_: object, **__: object) -> None:
+        print(f"nvfp4 {arguments.command}: {printable(str(message))}", file=sys.stderr)
+
     try:
-        return _run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = report
+            return _run(arguments)
     except (ValueError, OSError, CudaError, WrongResult) as error:
-        print(f"nvfp4 {arguments.command}: {error}", file=sys.stderr)
-        return 1
+        report(error)
+    except MemoryError as error:
+        report(f"out of memory, of which this process may use {memory_limit() / 1e9:.1f} GB: {error}")
     except KeyboardInterrupt:
         return 130
+    return 1
 
 
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "check":
         return 0 if check.run(arguments.cases) else 1
     if arguments.command == "inspect":
-        inspect.run(arguments.path)
+        inspect.run(arguments.path, arguments.producer)
     elif arguments.command == "tune":
         tune.run(_workloads(arguments))
     elif arguments.model is None:
@@ -49,7 +61,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nvfp4", description="Exact NVFP4 GEMV at the speed of GPU memory.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    shapes = argparse.ArgumentParser(add_help=False)
+    reading = argparse.ArgumentParser(add_help=False)
+    reading.add_argument("--producer", type=str.lower, choices=PRODUCERS, help="for a checkpoint that does not say")
+
+    shapes = argparse.ArgumentParser(add_help=False, parents=[reading])
     shapes.add_argument(
         "shapes",
         nargs="*",
@@ -70,7 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("tune", parents=[shapes], help="find and remember the fastest configurations on this GPU")
     checked = commands.add_parser("check", help="compare every kernel on this GPU with float64")
     checked.add_argument("--cases", type=_positive, default=40, help="for each kernel and dtype (default: 40)")
-    commands.add_parser("inspect", help="list a checkpoint's layers").add_argument("path", metavar="PATH")
+    inspected = commands.add_parser("inspect", parents=[reading], help="list a checkpoint's layers")
+    inspected.add_argument("path", metavar="PATH")
     return parser
 
 
@@ -83,12 +99,20 @@ def _positive(text: str) -> int:
 def _workloads(arguments: argparse.Namespace) -> list[Workload]:
     workloads = []
     for text in arguments.shapes or THREE_SHAPES:
-        found = [_parse_shape(text)] if re.fullmatch(r"[\d,x×]+", text) else _checkpoint_shapes(text)
+        found = (
+            [_parse_shape(text)] if re.fullmatch(r"[\d,x×]+", text) else _checkpoint_shapes(text, arguments.producer)
+        )
         for workload in found:
             if arguments.experts and workload.batches > arguments.experts:
                 raise ValueError(f"cannot choose L = {workload.batches} of {arguments.experts} experts")
             options = {"tokens": arguments.tokens, "gated": arguments.gated, "experts": arguments.experts or 0}
             workloads.append(replace(workload, x_type=arguments.dtype or workload.x_type, **options))
+    for workload in workloads:
+        if workload.host_bytes > (limit := memory_limit()):
+            raise ValueError(
+                f"{workload} needs about {workload.host_bytes / 1e9:,.1f} GB of the host's memory, "
+                f"and the limit here is {limit / 1e9:,.1f} GB"
+            )
     return list(dict.fromkeys(workloads))
 
 
@@ -103,9 +127,9 @@ def _parse_shape(text: str) -> Workload:
     return Workload(rows, columns, batches)
 
 
-def _checkpoint_shapes(path: str) -> list[Workload]:
+def _checkpoint_shapes(path: str, producer: str | None) -> list[Workload]:
     """An expert stack counts as one of its matrices."""
-    shapes = [summary.shape for summary in load(path)._summaries().values()]
+    shapes = [summary.shape for summary in load(path, producer=producer)._summaries().values()]
     if not shapes:
         raise ValueError(f"{path} has no NVFP4 layers; `nvfp4 inspect` says why")
     return [Workload(shape[-2], shape[-1], x_type="bfloat16") for shape in shapes]

@@ -45,6 +45,12 @@ class Workload:
     def weight_shape(self) -> Shape:
         return (self.experts, self.rows, self.columns) if self.experts else (self.batches, 1, self.rows, self.columns)
 
+    @property
+    def host_bytes(self) -> int:
+        """Roughly, to make its weights and work out its answer in float64."""
+        weights = math.prod(self.weight_shape) * (1 + self.gated)
+        return weights + 40 * self.batches * self.tokens * (self.rows + self.columns)
+
     def touched_bytes(self, ids: NDArray | None) -> int:
         """Of the codes and scales that one call needs. An expert counts once, however many tokens choose it."""
         matrices = self.batches if ids is None else len(np.unique(ids))

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,9 @@ from nvfp4._tools import bench, decode_step
 from nvfp4._tools.cli import main
 from nvfp4._tools.reference import Expected
 from nvfp4._tools.workload import Workload
+
+from tests.helpers.checkpoint_files import comfyui, save
+from tests.helpers.products import ones
 
 
 @pytest.fixture
@@ -67,6 +71,9 @@ def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
     [
         (["bench", "64,24"], "multiple of 16"),
         (["bench", "0,16"], "must be positive"),
+        (["bench", "1000000,1000000"], "and the limit here is"),
+        (["bench", "16,16", "--tokens", "9999999999"], "and the limit here is"),
+        (["inspect", "no\nwhere"], "no\\nwhere"),
         (["bench", "64"], "a shape is M,K or M,K,L"),
         (["bench", "nowhere"], "nowhere"),
         (["bench", "8,16,4", "--experts", "2"], "cannot choose L = 4 of 2"),
@@ -88,6 +95,18 @@ def test_inspect(fixtures):
     assert lines[0] == "7 NVFP4 layers"
     assert "model.layers.0.mlp.down_proj 128×384 ModelOpt, input scale" in lines
     assert "lm_head its weights are 16-bit (BF16), not NVFP4" in lines
+
+
+def test_inspect_escapes_names_and_takes_a_producer_in_an_ascii_locale(tmp_path):
+    folder = tmp_path / "größe"
+    folder.mkdir()
+    save(folder / "model.safetensors", comfyui("diffusion_model.\x1b[2J\né", ones((128, 64))))
+    environment = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    for options, heading in ([], "0 NVFP4 layers"), (["--producer", "comfyui"], "1 NVFP4 layers"):
+        command = [sys.executable, "-m", "nvfp4", "inspect", folder, *options]
+        printed = subprocess.check_output(command, env=environment).decode("ascii")
+        assert printed.startswith(heading)
+        assert r"diffusion_model.\x1b[2J\n\xe9" in printed
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,28 @@
+"""The terminal and the machine that a command runs on."""
+
+import io
+import os
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def tolerate_any_locale() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def printable(text: str) -> str:
+    """A name from a file may hold newlines, or escapes that would command the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def memory_limit() -> int:
+    """In bytes: the least of the machine's, the container's and the process's own."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit != resource.RLIM_INFINITY)
