@@ -3,7 +3,7 @@
 from . import gpumode
 from ._arrays.device_array import DeviceArray
 from ._arrays.libraries import to_device
-from ._checkpoint import load
+from ._checkpoint import load, save
 from ._driver import CudaError
 from ._ops.combine import concatenate, stack
 from ._ops.gemv import gated_gemv, gemv
@@ -22,6 +22,7 @@ __all__ = [
     "gpumode",
     "load",
     "quantize",
+    "save",
     "stack",
     "to_device",
 ]

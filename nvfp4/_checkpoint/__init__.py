@@ -5,8 +5,10 @@ names                                sorts tensors into layers
 records, steps                       what the configs say, and the steps there that make a layer unusable
 producers, identify, describe        how each producer stores a layer, whose this one is, and whether it fits
 read, layers                         a stored layer as a Linear, and the mapping that `load` returns
+staging, configs, writer, save       a folder that is filled whole or not at all, and what goes into it
 """
 
 from .layers import load
+from .save import save
 
-__all__ = ["load"]
+__all__ = ["load", "save"]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from .headers import PICKLE_SUFFIXES, refuse_pickle
 from .json_files import read_json
@@ -37,6 +38,11 @@ def find_file(folder: Path, name: str) -> Path | None:
     """In any case of letters, as a copy from another system may have."""
     candidates = [folder / name] if (folder / name).is_file() else _files(folder, name)
     return next((path for path in candidates if path.name.lower() == name and path.is_file()), None)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = find_file(folder, "config.json")
+    return read_json(path) if path else {}
 
 
 def read_headers(path: Path) -> Contents:
@@ -72,11 +78,10 @@ def _files(folder: Path, *suffixes: str) -> list[Path]:
 def _choose_file(folder: Path) -> Path | None:
     """In the order that transformers does, so that both read the same weights."""
     named = None
-    if config := find_file(folder, "config.json"):
-        with suppress(ValueError):  # which is reported when its records of quantisation are wanted
-            named = read_json(config).get("transformers_weights")
-    if config and isinstance(named, str):
-        return _inside_folder(config, named)
+    with suppress(ValueError):  # which is reported when the config's records of quantisation are wanted
+        named = read_config(folder).get("transformers_weights")
+    if isinstance(named, str):
+        return _inside_folder(folder / "config.json", named)
     if usual := find_file(folder, "model.safetensors") or find_file(folder, INDEX):
         return usual
     indexes = _files(folder, _INDEX_SUFFIX)

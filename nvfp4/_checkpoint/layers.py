@@ -15,9 +15,8 @@ from .._core.formats import NDArray, Shape
 from .._ops.linear import Linear
 from .._ops.tensor import Tensor
 from .describe import StoredLayer, describe, own_parts
-from .folder import Contents, absolute, find_file, read_headers
+from .folder import Contents, absolute, read_config, read_headers
 from .identify import Identifier
-from .json_files import read_json
 from .names import group_by_layer
 from .producers import PRODUCERS, Producer, Unusable
 from .read import read_array, read_input_scale, read_weight
@@ -103,8 +102,7 @@ class Layers(_Lazy[StoredLayer, Linear]):
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        path = find_file(self._folder, "config.json")
-        return read_json(path) if path else {}
+        return read_config(self._folder)
 
     def __getitem__(self, name: str) -> Linear:
         if name not in self._stored:

@@ -58,5 +58,5 @@ def settings_of(record: Record) -> Iterator[tuple[str, Any]]:
         if isinstance(value, list):
             waiting += value
         elif isinstance(value, dict):
-            yield from ((key, item) for key, item in value.items() if item and "." not in key)
-            waiting += [item for key, item in value.items() if key not in ("transform_config", "algo_config")]
+            yield from ((key, item) for key, item in sorted(value.items()) if item and "." not in key)
+            waiting += [item for key, item in sorted(value.items()) if key not in ("transform_config", "algo_config")]

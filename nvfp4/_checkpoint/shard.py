@@ -33,6 +33,16 @@ class StoredTensor:
         rows = math.prod(self.shape[:-1])
         return data.reshape(*self.shape[:-1], -1) if rows and self.nbytes % rows == 0 else data
 
+    def read(self, rows: range | None = None) -> NDArray:
+        """A copy, of some rows counted through all the leading axes. Unlike a map, it holds no more of the file."""
+        if self.dtype not in DTYPES:
+            raise ValueError(f"{self.name} is {self.dtype}, which cannot be copied")
+        self.shard.check_unchanged()
+        dtype, shape = DTYPES[self.dtype], self.shape if rows is None else (len(rows), self.shape[-1])
+        offset = self.offset + (rows.start * shape[-1] * dtype.itemsize if rows else 0)
+        data = np.fromfile(self.shard.path, UINT8, math.prod(shape) * dtype.itemsize, offset=offset)
+        return data.view(dtype).reshape(shape)
+
 
 class Shard:
     def __init__(self, path: Path) -> None:
@@ -42,10 +52,13 @@ class Shard:
         self.is_gguf, self.metadata, entries = read_header(path)
         self.tensors = {name: StoredTensor(self, name, *entry) for name, entry in entries.items()}
 
-    def map(self) -> mmap.mmap:
-        """A map holds a file descriptor, so the file's arrays share one, and it goes with the last of them."""
+    def check_unchanged(self) -> None:
         if _version(self.path) != self._version:
             raise ValueError(f"{self.path} has changed since it was opened; load the checkpoint again")
+
+    def map(self) -> mmap.mmap:
+        """A map holds a file descriptor, so the file's arrays share one, and it goes with the last of them."""
+        self.check_unchanged()
         mapped = None if self._mapped is None else self._mapped()
         if mapped is None:
             with self.path.open("rb") as file:

@@ -57,7 +57,7 @@ def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Tensor:
     global_scales = np.empty(shape[:-1], np.float32)
     for part, place in zip(parts, places, strict=True):
         copy_into(codes[place], part.codes)
-        copy_into(scales[place], _row_major_scales(part))
+        copy_into(scales[place], row_major_scales(part))
         scale = part.global_scale
         global_scales[place[:-1]] = copy_to(scale, None).as_numpy() if isinstance(scale, View) else scale
 
@@ -76,7 +76,7 @@ def _without_repeats(values: NDArray) -> NDArray:
     return values
 
 
-def _row_major_scales(part: Packed) -> View:
+def row_major_scales(part: Packed) -> View:
     if not part.blocked:
         return part.scales
     shape = padded_shape(part.scales.shape)

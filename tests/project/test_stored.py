@@ -13,8 +13,8 @@ STORED = Path(__file__).with_name("stored-v1")
 EXPECTED = np.load(STORED / "expected.npz")
 
 
-def assert_gives(name, got):
-    np.testing.assert_allclose(got, EXPECTED[name], rtol=1e-5, atol=1e-5, equal_nan=False, strict=True)
+def assert_gives(name, got, rows=None):
+    np.testing.assert_allclose(got, EXPECTED[name][:, :rows], rtol=1e-5, atol=1e-5, equal_nan=False, strict=True)
 
 
 def unpickle(name):
@@ -56,3 +56,13 @@ def test_a_state_dict(device):
     swap_linears(model)
     model.load_state_dict(load_file(STORED / "state_dict.safetensors"))
     assert_gives("module", model(torch.from_numpy(EXPECTED["x"]).to(device)).cpu().numpy())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("format", ["modelopt", "compressed-tensors"])
+def test_a_saved_checkpoint(format):
+    """Of those rows of the pickled layer that share a global scale."""
+    layers = nvfp4.load(STORED / format)
+    assert_gives("linear", layers["layer"](EXPECTED["x"]), rows=8)
+    assert layers["layer"].input_scale == pytest.approx(unpickle("linear").input_scale)
+    assert (layers.tensors["norm.weight"].tolist(), layers.config["hidden_size"]) == ([0, 1, 2, 3], 64)

@@ -1,0 +1,154 @@
+"""Writes layers and arrays as a sharded checkpoint, holding no more than one shard."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.formats import E4M3, FLOAT32, NDArray
+from .configs import Json, config_files, without_records
+from .folder import INDEX, absolute, open_files
+from .headers import DTYPES, FLOAT_DTYPES
+from .layers import Layers
+from .names import group_by_layer
+from .producers import COMPRESSED_TENSORS, MODELOPT, Producer
+from .read import refuse_nan
+from .staging import Staging, staged
+
+FORMATS = {"modelopt": MODELOPT, "compressed-tensors": COMPRESSED_TENSORS}
+SHARD_BYTES = 2_000_000_000  # a larger tensor gets a shard to itself
+
+
+class HostLayer(NamedTuple):
+    codes: NDArray  # uint8 [M, K/2] or [E, M, K/2]
+    scales: NDArray  # uint8, in rows
+    global_scale: NDArray | float  # broadcasts to [M] or [E, M]
+    bias: NDArray | None = None
+    input_scale: float | None = None
+
+
+@contextmanager
+def writing(folder: str | os.PathLike[str], format: str, config: Json | None) -> Iterator["Writer"]:
+    """The checkpoint appears when the block ends without an error."""
+    if format not in FORMATS:
+        raise ValueError(f"format must be {' or '.join(map(repr, FORMATS))}, got {format!r}")
+    plain = without_records(config)
+    with staged(absolute(folder)) as staging:
+        writer = Writer(staging, FORMATS[format])
+        yield writer
+        writer.finish(plain)
+
+
+class Writer:
+    def __init__(self, staging: Staging, producer: Producer) -> None:
+        self.producer, self.nbytes, self._staging = producer, 0, staging
+        self._pending: dict[str, NDArray] = {}
+        self._pending_bytes = 0
+        self._shards: list[Path] = []
+        self._shard_of: dict[str, int] = {}
+        self._layers: dict[str, bool] = {}  # whether each has an input scale
+        self._files: dict[str, Path] = {}
+
+    def make_room(self, nbytes: int) -> None:
+        """Ends the shard if that much more would not fit. Call it before making something large."""
+        if self._pending_bytes + nbytes > SHARD_BYTES:
+            self._flush()
+
+    def add_arrays(self, arrays: dict[str, NDArray]) -> None:
+        self.make_room(sum(array.nbytes for array in arrays.values()))
+        for name, array in arrays.items():
+            if name in self._shard_of or name == "__metadata__":
+                raise ValueError(f"the name {name} is taken")
+            if array.dtype not in DTYPES.values():
+                raise TypeError(f"{name} has dtype {array.dtype}, which safetensors cannot hold")
+            self._shard_of[name] = len(self._shards)
+            self._pending[name] = np.asarray(array, order="C")  # the library would take its bytes as they lie
+            self._pending_bytes += array.nbytes
+            self.nbytes += array.nbytes
+
+    def add_layer(self, name: str, layer: HostLayer) -> None:
+        producer, shape = self.producer, (*layer.codes.shape[:-1], 2 * layer.codes.shape[-1])
+        if len(shape) == 3 and producer is not MODELOPT:
+            raise ValueError(f"{name} is a stack, which {producer.name} cannot hold; save each expert as a layer")
+        if len(shape) not in (2, 3) or 0 in shape:
+            raise ValueError(f"{name} must be a matrix or a stack of them, and not empty, got shape {shape}")
+        refuse_nan(f"layer {name}", shape, layer.scales, blocked=False)
+        parts = {
+            producer.codes: layer.codes,
+            producer.scales: layer.scales.view(E4M3),
+            producer.global_scale: self._stored_scale(name, _one_for_each_matrix(name, layer.global_scale, shape[:-1])),
+        }
+        if layer.input_scale is not None:
+            if not layer.input_scale > 0:
+                raise ValueError(f"the input scale of {name} must be positive, got {layer.input_scale}")
+            parts[producer.input_scale] = self._stored_scale(name, np.array(layer.input_scale, FLOAT32))
+        if layer.bias is not None:
+            parts["bias"] = np.broadcast_to(layer.bias, shape[:-1])
+
+        if len(shape) == 2:
+            self.add_arrays({f"{name}.{part}": array for part, array in parts.items()})
+        else:  # a stack is a parameter of its module, and is transposed
+            codes, parts[producer.scales] = (parts.pop(part).swapaxes(1, 2) for part in producer.parts[:2])
+            self.add_arrays({name: codes} | {f"{name}_{part}": array for part, array in parts.items()})
+        self._layers[name] = layer.input_scale is not None
+
+    def _stored_scale(self, name: str, factor: NDArray) -> NDArray:
+        with np.errstate(all="ignore"):
+            stored = (1 / factor).reshape(1) if self.producer.divides else factor
+        if not (np.isfinite(factor) & np.isfinite(stored)).all():
+            raise ValueError(f"{name} has a global scale of {factor}, which {self.producer.name} cannot hold")
+        return stored
+
+    def add_file(self, name: str, source: Path) -> None:
+        self._files[name] = shutil.copyfile(source, self._staging.new_draft())
+
+    def _flush(self) -> None:
+        import safetensors.numpy
+
+        if self._pending:
+            self._shards.append(self._staging.new_draft())
+            try:
+                safetensors.numpy.save_file(self._pending, self._shards[-1], {"format": "pt"})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"could not write to {self._staging.folder}: {error}") from None
+            self._pending, self._pending_bytes = {}, 0
+
+    def finish(self, config: Json) -> None:
+        if not self._layers:
+            raise ValueError("a checkpoint must have at least one NVFP4 layer, got none")
+        self._flush()
+        names = [f"model-{at + 1:05}-of-{len(self._shards):05}.safetensors" for at in range(len(self._shards))]
+        places = {name: names[at] for name, at in self._shard_of.items()}
+        files = config_files(self.producer, config, self._layers, self._read_back())
+        for name, value in (files | {INDEX: {"metadata": {"total_size": self.nbytes}, "weight_map": places}}).items():
+            self._files[name] = self._staging.new_draft()
+            self._files[name].write_text(json.dumps(value, indent=2) + "\n")
+        # The shards come last. Until the very last, a reader finds one missing.
+        self._staging.publish(self._files | dict(zip(names, self._shards, strict=True)))
+
+    def _read_back(self) -> list[str]:
+        """Checks that an array's name has not changed what a layer means, and returns the layers that are dense."""
+        contents = open_files(self._shards)
+        layers, groups = Layers(self._staging.folder, contents, [], self.producer), group_by_layer(contents.tensors)
+        for name in self._layers.keys() - layers.keys():
+            raise ValueError(f"layer {name} would not load again: {layers.skipped.get(name, 'its name is ambiguous')}")
+        for name in layers.keys() - self._layers.keys():
+            raise ValueError(f"the arrays of {name} are a quantised layer's; pass it as a Linear or a Tensor")
+        weights = {name: groups[name].get("weight") for name in layers.skipped}
+        for name, weight in weights.items():
+            if weight is None or weight.dtype not in (*FLOAT_DTYPES, "F64"):
+                raise ValueError(f"the arrays of {name} are quantised in a way that the config could not record")
+        return list(weights)
+
+
+def _one_for_each_matrix(name: str, scale: Any, rows: tuple[int, ...]) -> NDArray:
+    each_row = np.broadcast_to(np.asarray(scale, FLOAT32), rows)
+    each_matrix: NDArray = each_row[..., 0]
+    if not np.array_equal(each_row, np.broadcast_to(each_matrix[..., None], rows), equal_nan=True):
+        raise ValueError(f"{name} has a global scale for each row, which no format can hold; save its parts apart")
+    return np.array(each_matrix.flat[0] if (each_matrix == each_matrix.flat[0]).all() else each_matrix)
