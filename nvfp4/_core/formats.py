@@ -26,6 +26,11 @@ INT64: DType = np.dtype(np.int64)
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
 
 
+def global_scale_for(largest: Any) -> Any:
+    """That which fits a largest magnitude, in float32."""
+    return np.maximum(largest / (LARGEST_CODE * LARGEST_SCALE), SMALLEST_GLOBAL_SCALE)
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -8,9 +8,9 @@ from .._core.formats import (
     E4M3,
     LARGEST_CODE,
     LARGEST_SCALE,
-    SMALLEST_GLOBAL_SCALE,
     SMALLEST_SCALE,
     NDArray,
+    global_scale_for,
 )
 from .._core.packed import Packed
 from .._core.view import View
@@ -46,7 +46,7 @@ def _find_global_scale(dense: NDArray) -> NDArray:
     largest = np.zeros(dense.shape[:-2], np.float32)
     for rows, columns in pieces(dense.shape):
         np.fmax.at(largest, rows[:-1], np.abs(dense[(*rows, columns)].astype(np.float32)).max(axis=1))
-    return np.maximum(largest / (LARGEST_CODE * LARGEST_SCALE), SMALLEST_GLOBAL_SCALE)[0, ..., None]
+    return global_scale_for(largest)[0, ..., None]
 
 
 @np.errstate(all="ignore")

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from .._checkpoint import load
 from .._checkpoint.producers import PRODUCERS
+from .._checkpoint.writer import FORMATS
 from .._core.packed import check_shape
 from .._driver import CudaError
 from .._plan.kernels import KERNELS
-from . import bench, check, decode_step, inspect, tune
+from . import bench, check, decode_step, inspect, quantize_model, tune
 from .cases import X_TYPES
 from .host import memory_limit, printable, tolerate_any_locale
 from .workload import Workload, WrongResult
@@ -45,6 +46,8 @@ def _run(arguments: argparse.Namespace) -> int:
         return 0 if check.run(arguments.cases) else 1
     if arguments.command == "inspect":
         inspect.run(arguments.path, arguments.producer)
+    elif arguments.command == "quantize":
+        quantize_model.run(arguments.source, arguments.target, arguments.format, arguments.skip)
     elif arguments.command == "tune":
         tune.run(_workloads(arguments))
     elif arguments.model is None:
@@ -87,6 +90,19 @@ def _parser() -> argparse.ArgumentParser:
     checked.add_argument("--cases", type=_positive, default=40, help="for each kernel and dtype (default: 40)")
     inspected = commands.add_parser("inspect", parents=[reading], help="list a checkpoint's layers")
     inspected.add_argument("path", metavar="PATH")
+
+    quantized = commands.add_parser("quantize", help="write a 16-bit model as an NVFP4 checkpoint")
+    quantized.add_argument("source", metavar="SOURCE", help="a folder, or a name on the Hugging Face hub")
+    quantized.add_argument("target", metavar="TARGET", help="a folder that is new or empty")
+    quantized.add_argument("--format", choices=FORMATS, default="modelopt", help="(default: modelopt)")
+    quantized.add_argument(
+        "--skip",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="layers to leave, such as '*.down_proj'",
+    )
     return parser
 
 

@@ -11,7 +11,7 @@ def run(path: str, producer: str | None) -> None:
     print(f"{len(summaries)} NVFP4 layers")
     for name, layer in summaries.items():
         notes = [layer.producer, *["bias"] * layer.has_bias, *["input scale"] * layer.has_input_scale]
-        print(f"  {printable(name):<{width}}  {'×'.join(map(str, layer.shape)):>16}  {', '.join(notes)}")
+        print(f"  {printable(name):<{width}}  {'x'.join(map(str, layer.shape)):>16}  {', '.join(notes)}")
     print(f"{len(layers.skipped)} skipped")
     for name, reason in layers.skipped.items():
         print(f"  {printable(name):<{width}}  {printable(reason)}")

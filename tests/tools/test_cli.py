@@ -93,7 +93,7 @@ def test_inspect(fixtures):
     command = [sys.executable, "-m", "nvfp4", "inspect", fixtures / "modelopt"]
     lines = [" ".join(line.split()) for line in subprocess.check_output(command, text=True).splitlines()]
     assert lines[0] == "7 NVFP4 layers"
-    assert "model.layers.0.mlp.down_proj 128×384 ModelOpt, input scale" in lines
+    assert "model.layers.0.mlp.down_proj 128x384 ModelOpt, input scale" in lines
     assert "lm_head its weights are 16-bit (BF16), not NVFP4" in lines
 
 

@@ -1,0 +1,71 @@
+"""The steps of the command, and what it prints."""
+
+import math
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from ... import _driver
+from ..._checkpoint.folder import absolute, read_config, read_headers
+from ..._checkpoint.producers import MODELOPT
+from ..._checkpoint.staging import refuse_occupied
+from ..._checkpoint.writer import FORMATS, Writer, writing
+from ..._runtime.cubins import find_kernel
+from ..host import printable
+from .encode import encode, shared_scale
+from .selection import Selection, select
+from .source import companions, find_model
+
+_NAMES_SHOWN = 3
+
+
+def run(source: str, target: str, format: str, skip: list[str]) -> None:
+    refuse_occupied(absolute(target))  # before any download
+    folder = find_model(source)
+    contents, config = read_headers(folder), read_config(folder)
+    selection = select(contents.tensors, config, skip, takes_stacks=FORMATS[format] is MODELOPT)
+    for pattern in selection.unmatched:
+        print(f"--skip {printable(pattern)} matches nothing in this model", file=sys.stderr)
+    on_gpu = _has_gpu()
+    with writing(target, format, config) as writer:
+        for name, path in companions(folder).items():
+            writer.add_file(name, path)
+        with tqdm(total=contents.nbytes, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:
+            errors = _write(selection, writer, on_gpu, progress)
+
+    print(f"quantised {len(errors)} layers on the {'GPU' if on_gpu else 'CPU'}, into {printable(target)} as {format}")
+    for reason, names in selection.left.items():
+        shown = ", ".join(map(printable, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
+        print(f"left {len(names)} as they are, since {reason}: {shown}")
+    print(f"size: {contents.nbytes / 1e6:,.1f} MB before, {writer.nbytes / 1e6:,.1f} MB after")
+    worst = max(errors, key=errors.__getitem__)
+    print(f"worst relative error: {errors[worst]:.4f}, in {printable(worst)}")
+
+
+def _has_gpu() -> bool:
+    try:
+        find_kernel(_driver.get_device(0), "convert", "quantize")
+    except _driver.CudaError as error:
+        print(f"No usable GPU, so this runs on the CPU, which gives the same bytes: {error}", file=sys.stderr)
+        return False
+    return True
+
+
+def _write(selection: Selection, writer: Writer, on_gpu: bool, progress: "tqdm[Any]") -> dict[str, float]:
+    """Returns each quantised layer's relative error."""
+    errors = {}
+    for group in selection.groups:
+        global_scale = shared_scale(group)
+        for job in group:
+            values = math.prod(job.shape)
+            writer.make_room(values * 9 // 16)
+            layer, errors[job.name] = encode(job, global_scale, on_gpu)
+            writer.add_layer(job.name, layer)
+            del layer  # or it would outlive its shard
+            progress.update(values * job.tensor.nbytes // job.tensor.size)
+    for tensor in selection.kept:
+        writer.make_room(tensor.nbytes)
+        writer.add_arrays({tensor.name: tensor.read()})
+        progress.update(tensor.nbytes)
+    return errors

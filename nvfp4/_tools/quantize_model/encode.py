@@ -1,0 +1,72 @@
+"""Quantises a layer a piece at a time, so that memory depends on neither the model's size nor the layer's."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._arrays.libraries import to_device
+from ..._checkpoint.writer import HostLayer
+from ..._core.formats import BLOCK_COLUMNS, FLOAT32, UINT8, NDArray, global_scale_for
+from ..._ops.quantize import quantize
+from .selection import Job
+
+_PIECE_VALUES = 1 << 23
+
+
+def _pieces(job: Job) -> Iterator[tuple[Any, NDArray]]:
+    """Whole rows of the layer, each with its index there."""
+    if job.transposed:
+        experts, rows, columns = job.shape
+        step = max(1, _PIECE_VALUES // columns)
+        for expert in range(experts):
+            matrix = job.tensor.read(range(expert * columns, (expert + 1) * columns)).T
+            for start in range(0, rows, step):
+                yield np.s_[expert, start : start + step], np.ascontiguousarray(matrix[start : start + step])
+    else:
+        step = max(1, _PIECE_VALUES // job.shape[-1])
+        for start in range(0, len(job.rows), step):
+            yield np.s_[start : start + step], job.tensor.read(job.rows[start : start + step])
+
+
+def _largest(job: Job) -> np.float32:
+    """Magnitudes order like their bits, which numpy compares far faster than 16-bit floats."""
+    largest = np.float32(0)
+    for _, piece in _pieces(job):
+        bits = piece.view(f"u{piece.itemsize}")
+        magnitude = (bits & np.iinfo(bits.dtype).max // 2).max().view(piece.dtype).astype(FLOAT32)
+        if not np.isfinite(magnitude):
+            raise ValueError(f"values to quantise must be finite, and {job.tensor.name} has {magnitude}")
+        largest = max(largest, magnitude)
+    return largest
+
+
+def shared_scale(group: list[Job]) -> float:
+    return float(global_scale_for(max(map(_largest, group))))
+
+
+def encode(job: Job, global_scale: float, on_gpu: bool) -> tuple[HostLayer, float]:
+    """With its relative error: the norm of the change over that of the weights."""
+    *leading, columns = job.shape
+
+    def empty(width: int) -> NDArray:
+        if job.transposed:  # laid out as it will be stored, so that it need not be copied
+            return np.empty((leading[0], width, leading[1]), UINT8).swapaxes(1, 2)
+        return np.empty((*leading, width), UINT8)
+
+    codes, scales, change, size = empty(columns // 2), empty(columns // BLOCK_COLUMNS), 0.0, 0.0
+    for index, piece in _pieces(job):
+        w = quantize(to_device(piece, "cuda:0") if on_gpu else piece, global_scale=global_scale)
+        on_host, values = w.to("cpu"), w.dequantize()
+        codes[index], scales[index] = on_host.codes, on_host.scales
+        wanted, difference = piece.astype(FLOAT32), values.numpy() if on_gpu else values
+        difference -= wanted
+        change, size = change + _squares(difference, global_scale), size + _squares(wanted, global_scale)
+    return HostLayer(codes, scales, global_scale), math.sqrt(change / size) if size else 0.0
+
+
+def _squares(values: NDArray, unit: float) -> float:
+    """Their sum, in a unit in which float32 can hold it. It spoils `values`."""
+    values /= np.float32(unit)
+    return float(np.einsum("ij,ij->i", values, values).sum(dtype=np.float64))

@@ -1,0 +1,134 @@
+"""Which of a model's tensors are quantised, and which of them share a global scale. From the headers alone."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..._checkpoint.headers import FLOAT_DTYPES
+from ..._checkpoint.names import counting_order
+from ..._checkpoint.records import records_in
+from ..._checkpoint.shard import StoredTensor
+from ..._core.formats import BLOCK_COLUMNS, Shape
+
+_IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
+_NEVER = re.compile(r"emb|norm|router|lm_head|shared_head|attention_bias|(^|\.)(gate|wg|shared_expert_gate)$")
+_TOWER = re.compile(r"vision|visual|audio|multi_?modal|mm_projector")
+# These keep their layers as Conv1D, whose weights are transposed and which no reader of NVFP4 takes.
+_TRANSPOSED_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+# Serving engines fuse each of these sets into one matrix, with one global scale.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("wq", "wk", "wv"),
+    ("query", "key", "value"),
+    ("q", "k", "v"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+)
+_FIRST_OF_ITS_SET = {leaf: fused[0] for fused in _FUSED for leaf in fused}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A layer to write: some of a tensor's rows, counted through all of its leading axes."""
+
+    name: str
+    tensor: StoredTensor
+    rows: range
+    transposed: bool = False  # a whole stack, stored as [E, K, M]
+
+    @property
+    def shape(self) -> Shape:
+        if self.transposed:
+            experts, columns, rows = self.tensor.shape
+            return experts, rows, columns
+        return len(self.rows), self.tensor.shape[-1]
+
+
+@dataclass
+class Selection:
+    groups: list[list[Job]] = field(default_factory=list)  # each shares a global scale
+    kept: list[StoredTensor] = field(default_factory=list)
+    left: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # a reason -> layers of blocks
+    unmatched: list[str] = field(default_factory=list)  # patterns
+
+
+def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str], takes_stacks: bool) -> Selection:
+    if any(records_in(config, "")) or any(map(_is_quantised, tensors.values())):
+        raise ValueError("the model is quantised already; start from its 16-bit or float32 weights")
+    if config.get("model_type") in _TRANSPOSED_MODELS:
+        raise ValueError(f"a {config['model_type']} model stores its layers transposed, which neither format can hold")
+
+    selection, groups, seen = Selection(), defaultdict(list), []
+    for key in sorted(tensors, key=counting_order):
+        tensor, name = tensors[key], key.removesuffix(".weight")
+        seen.append(name)
+        jobs = _jobs_of(tensor, tensors) if _is_a_blocks_layer(name, tensor) else None
+        if jobs is not None:
+            seen += [job.name for job in jobs]
+            if reason := _reason_to_leave(name, jobs, config, skip):
+                selection.left[reason].append(name)
+                jobs = None
+        if jobs is None:
+            selection.kept.append(tensor)
+        for job in jobs or ():
+            if job.transposed and not takes_stacks:
+                raise ValueError(f"{name} is a transposed stack, which only --format modelopt can hold")
+            module, _, leaf = job.name.rpartition(".")
+            groups[module, _FIRST_OF_ITS_SET.get(leaf, leaf)].append(job)
+    if not groups:
+        reasons = "".join(f"; {len(names)} left since {reason}" for reason, names in selection.left.items())
+        raise ValueError(f"the model has no layer to quantise{reasons}")
+    selection.groups = list(groups.values())
+    selection.unmatched = [pattern for pattern in skip if not any(fnmatchcase(name, pattern) for name in seen)]
+    return selection
+
+
+def _is_quantised(tensor: StoredTensor) -> bool:
+    is_weights = len(tensor.shape) > 1 and tensor.name.endswith(("weight", "packed", "qdata", "blocks"))
+    return is_weights and tensor.dtype not in (*FLOAT_DTYPES, "F64")
+
+
+def _is_a_blocks_layer(name: str, tensor: StoredTensor) -> bool:
+    is_matrix = len(tensor.shape) == 2 and tensor.name.endswith(".weight")
+    is_stack = len(tensor.shape) == 3 and bool(re.search("expert|moe", name))
+    block = _IN_A_BLOCK.search(name)
+    in_a_block = block is not None and not _NEVER.search(name[block.end() :])
+    return (is_matrix or is_stack) and in_a_block and tensor.dtype in FLOAT_DTYPES and tensor.size > 0
+
+
+def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job]:
+    """None of them for a stack whose axes cannot be told apart."""
+    if len(tensor.shape) == 2:
+        return [Job(tensor.name.removesuffix(".weight"), tensor, range(tensor.shape[0]))]
+    module, _, leaf = tensor.name.rpartition(".")
+    gate_up, down = (tensors.get(f"{module}.{name}") for name in ("gate_up_proj", "down_proj"))
+    if not (gate_up and down and tensor in (gate_up, down) and len(gate_up.shape) == len(down.shape)):
+        return []
+    experts, rows, _ = tensor.shape
+    # Only the pair shows which way round they are: gate and up together are twice as wide as down.
+    if gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
+        return [Job(tensor.name, tensor, range(experts * rows), transposed=True)]
+    if gate_up.shape[1:] != (2 * down.shape[2], down.shape[1]) or f"{gate_up.name}_bias" in tensors:
+        return []
+    leaves = ("gate_proj", "up_proj") if tensor is gate_up else (leaf,)
+    each = rows // len(leaves)
+    names = [f"{module}.{expert}.{part}" for expert in range(experts) for part in leaves]
+    return [Job(name, tensor, range(at * each, (at + 1) * each)) for at, name in enumerate(names)]
+
+
+def _reason_to_leave(name: str, jobs: list[Job], config: dict[str, Any], skip: list[str]) -> str | None:
+    if any(fnmatchcase(each, pattern) for each in (name, *(job.name for job in jobs)) for pattern in skip):
+        return "--skip names them"
+    if not jobs:
+        return "they are stacks in a layout that is not known"
+    if _TOWER.search(name) and any(map(_TOWER.search, config)):
+        return "they are for images or sound"
+    if jobs[0].shape[-1] % BLOCK_COLUMNS:
+        return f"K is not a multiple of {BLOCK_COLUMNS}"
+    return None
