@@ -42,11 +42,10 @@ class Identifier:
         self._named = next(filter(None, map(_named_by, records)), None)
         self._padded = next((name for name, parts in groups.items() if _has_padded_tiles(parts)), None)
         self._doubt = self._find_doubt(groups)
-        self._comfy_layers: dict[str, Any] = {}
-        # ModelOpt and SGLang write this key too, but then always beside the other.
-        if _COMFY_HEADER in self._metadata and "quantization_config" not in self._metadata and not self._named:
-            listed = _parse_or_empty(self._metadata[_COMFY_HEADER]).get("layers")
-            self._comfy_layers = listed if isinstance(listed, dict) else {}
+        listed = _parse_or_empty(self._metadata.get(_COMFY_HEADER, "")).get("layers")
+        self._listed: dict[str, Any] = listed if isinstance(listed, dict) else {}
+        # ModelOpt and SGLang write such a list too, but then always beside the other key.
+        self._list_is_comfyuis = "quantization_config" not in self._metadata and not self._named
 
     def _find_doubt(self, groups: dict[str, Parts]) -> str | None:
         """A sign that ModelOpt's names may not mean its plain layout here."""
@@ -78,17 +77,15 @@ class Identifier:
 
     def _among_modelopts_names(self, name: str, parts: Parts) -> Producer:
         given = self._given if self._given and self._given.global_scale == MODELOPT.global_scale else None
-        listed = self._comfy_layers.get(name) or self._comfy_layers.get(name.partition("diffusion_model.")[2])
-        if COMFY_MARKER in parts:
+        listed = self._listed.get(name) or self._listed.get(name.partition("diffusion_model.")[2])
+        if listed:  # a step that it records is needed whoever wrote it
+            _check_mark(listed if isinstance(listed, dict) else {"format": listed}, parts)
+        if marker := parts.get(COMFY_MARKER):
             if given not in (None, COMFYUI):
                 raise Unusable(f"its {COMFY_MARKER} marks it as ComfyUI's, but producer= says otherwise")
-            marker = parts[COMFY_MARKER]
-            _check_comfy_marker(
-                _parse_or_empty(marker.map().tobytes() if marker.nbytes < _MOST_MARKER_BYTES else ""), parts
-            )
+            _check_mark(_parse_or_empty(marker.map().tobytes() if marker.nbytes < _MOST_MARKER_BYTES else ""), parts)
             return COMFYUI
-        if listed and given in (None, COMFYUI):
-            _check_comfy_marker(listed if isinstance(listed, dict) else {"format": listed}, parts)
+        if listed and self._list_is_comfyuis and not given:
             return COMFYUI
 
         producer = given or (QUARK if QUARK.input_scale in parts else self._named)
@@ -174,11 +171,11 @@ def _has_padded_tiles(parts: Parts) -> bool:
     return rows % SCALE_TILE_ROWS == 0 and blocks % SCALE_TILE_BLOCKS == 0 and scales.size * BLOCK_BYTES > codes.size
 
 
-def _check_comfy_marker(marker: dict[str, Any], parts: Parts) -> None:
+def _check_mark(marker: dict[str, Any], parts: Parts) -> None:
     if marker.get("format") != "nvfp4":
-        raise Unusable(f"ComfyUI's mark gives its format as {marker.get('format')}, not nvfp4")
+        raise Unusable(f"its mark gives its format as {marker.get('format')}, not nvfp4")
     *rows, row_bytes = parts[COMFYUI.codes].shape or (0,)
     expected = {"group_size": BLOCK_COLUMNS, "block_size": BLOCK_COLUMNS, "orig_shape": [*rows, 2 * row_bytes]}
     for key, value in marker.items():
         if value and key not in _COMFY_HARMLESS and value != expected.get(key):
-            raise Unusable(f"ComfyUI's mark sets {key} to {value}, which is not applied")
+            raise Unusable(f"its mark sets {key} to {value}, which is not applied")

@@ -47,6 +47,14 @@ def test_whatever_else_comfyuis_mark_says_is_a_reason_to_skip(load, w, mark, rea
     assert reason in load(comfyui("p", w, mark)).skipped["p"]
 
 
+def test_a_step_in_the_headers_list_counts_whoever_the_user_names(load, w):
+    header = {
+        "quantization_config": "{}",
+        "_quantization_metadata": json.dumps({"layers": {"p": NVFP4 | {"convrot": 1}}}),
+    }
+    assert "convrot" in load(comfyui("p", w), header, producer="comfyui").skipped["p"]
+
+
 def test_a_mark_that_contradicts_the_user(load, w):
     assert "says otherwise" in load(comfyui("p", w, NVFP4), producer="modelopt").skipped["p"]
 
