@@ -170,6 +170,7 @@ import nvfp4
 from nvfp4._checkpoint import writer
 from tests.helpers.products import ones
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job starts without
 folder, how, after = sys.argv[1:]
 writer.SHARD_BYTES, renamed, rename = 1, [], Path.rename
 
