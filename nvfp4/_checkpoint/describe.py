@@ -7,7 +7,7 @@ from typing import Literal
 
 from .._core.blocked import tiles_shape
 from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, Shape
-from .headers import FLOAT_DTYPES
+from .headers import FLOAT_DTYPES, WIDE_FLOATS
 from .identify import COMFY_MARKER, require_parts
 from .names import Parts
 from .producers import MODELOPT, Producer, Unusable
@@ -19,7 +19,6 @@ _HARMLESS = re.compile(
 )
 _KINDS = {"F16": "16-bit (F16)", "BF16": "16-bit (BF16)", "F8_E4M3": "FP8 (F8_E4M3)", "F8_E5M2": "FP8 (F8_E5M2)"}
 _MXFP4 = "it is MXFP4 (blocks of 32 with power-of-two scales), not NVFP4"
-_SCALE_DTYPES = (*FLOAT_DTYPES, "F64")
 
 Arrangement = Literal["rows", "blocked", "transposed"]
 
@@ -61,7 +60,7 @@ def describe(name: str, producer: Producer, parts: Parts) -> StoredLayer:
     global_scale, input_scale, bias = (parts.get(part) for part in producer.parts[2:])
     _check_floats(shape, global_scale, bias)
     # No product needs it. Experts share x, so a scale for each has no use.
-    if input_scale and (input_scale.size != 1 or input_scale.dtype not in _SCALE_DTYPES):
+    if input_scale and (input_scale.size != 1 or input_scale.dtype not in WIDE_FLOATS):
         input_scale = None
     return StoredLayer(name, producer, shape, arrangement, codes, scales, global_scale, input_scale, bias)
 
@@ -101,7 +100,7 @@ def _find_arrangement(producer: Producer, codes: StoredTensor, scales: StoredTen
 
 
 def _check_floats(shape: Shape, global_scale: StoredTensor | None, bias: StoredTensor | None) -> None:
-    for tensor, dtypes in (global_scale, _SCALE_DTYPES), (bias, tuple(FLOAT_DTYPES)):
+    for tensor, dtypes in (global_scale, WIDE_FLOATS), (bias, tuple(FLOAT_DTYPES)):
         if tensor and tensor.dtype not in dtypes:
             raise Unusable(f"{tensor.name} is {tensor.dtype}, not {' or '.join(dtypes)}")
     for_each_expert = [(shape[0], *[1] * axes) for axes in range(3)] if len(shape) == 3 else []

@@ -11,6 +11,7 @@ from .._core.extras import import_extra
 from .._core.formats import BFLOAT16, E4M3, FLOAT16, FLOAT32, DType, Shape
 
 FLOAT_DTYPES = {"F16": FLOAT16, "BF16": BFLOAT16, "F32": FLOAT32}
+WIDE_FLOATS = (*FLOAT_DTYPES, "F64")  # of 16 bits or more, and so not quantised
 DTYPES: dict[str, DType] = {
     **FLOAT_DTYPES,
     **{f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},

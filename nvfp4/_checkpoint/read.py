@@ -4,11 +4,7 @@ import math
 
 import numpy as np
 
-from .._core.blocked import (
-    SCALE_TILE_ROWS,
-    tiles_shape,
-    unblock,
-)
+from .._core.blocked import SCALE_TILE_ROWS, tiles_shape, unblock
 from .._core.extras import import_extra
 from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, UINT8, NDArray, Shape
 from .._ops.tensor import Tensor

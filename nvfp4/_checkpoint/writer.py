@@ -13,7 +13,7 @@ import numpy as np
 from .._core.formats import E4M3, FLOAT32, NDArray
 from .configs import Json, config_files, without_records
 from .folder import INDEX, absolute, open_files
-from .headers import DTYPES, FLOAT_DTYPES
+from .headers import DTYPES, WIDE_FLOATS
 from .layers import Layers
 from .names import group_by_layer
 from .producers import COMPRESSED_TENSORS, MODELOPT, Producer
@@ -141,7 +141,7 @@ class Writer:
             raise ValueError(f"the arrays of {name} are a quantised layer's; pass it as a Linear or a Tensor")
         weights = {name: groups[name].get("weight") for name in layers.skipped}
         for name, weight in weights.items():
-            if weight is None or weight.dtype not in (*FLOAT_DTYPES, "F64"):
+            if weight is None or weight.dtype not in WIDE_FLOATS:
                 raise ValueError(f"the arrays of {name} are quantised in a way that the config could not record")
         return list(weights)
 

@@ -5,12 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .blocked import (
-    SCALE_TILE_BYTES,
-    SCALE_TILE_COLUMNS,
-    SCALE_TILE_ROWS,
-    tiles_shape,
-)
+from .blocked import SCALE_TILE_BYTES, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, tiles_shape
 from .formats import (
     BLOCK_BYTES,
     BLOCK_COLUMNS,

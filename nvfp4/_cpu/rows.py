@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.blocked import (
-    SCALE_TILE_BLOCKS,
-    in_row_order,
-)
+from .._core.blocked import SCALE_TILE_BLOCKS, in_row_order
 from .._core.formats import (
     BLOCK_COLUMNS,
     E4M3,

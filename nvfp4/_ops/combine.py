@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.blocked import (
-    in_row_order,
-    padded_shape,
-)
+from .._core.blocked import in_row_order, padded_shape
 from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray, Shape
 from .._core.packed import Packed, check_shape
 from .._core.view import View, contiguous_strides

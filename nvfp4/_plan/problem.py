@@ -4,10 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._core.blocked import (
-    SCALE_ROW_STEP,
-    SCALE_TILE_BYTES,
-)
+from .._core.blocked import SCALE_ROW_STEP, SCALE_TILE_BYTES
 from .._core.checks import check_aligned, check_out
 from .._core.formats import DType, Shape
 from .._core.operands import ROLES, Layouts, Operands, Role

@@ -3,9 +3,7 @@
 import math
 
 from .. import _driver
-from .._core.blocked import (
-    SCALE_TILE_BYTES,
-)
+from .._core.blocked import SCALE_TILE_BYTES
 from .._core.checks import check_aligned
 from .._core.chips import MAX_GRID_SIDE
 from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, ceil_div

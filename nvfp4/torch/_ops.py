@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from .._core.blocked import (
-    SCALE_TILE_ROWS,
-)
+from .._core.blocked import SCALE_TILE_ROWS
 from .._ops.gemv import gemv
 from .._ops.tensor import Tensor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..._checkpoint.headers import FLOAT_DTYPES
+from ..._checkpoint.headers import FLOAT_DTYPES, WIDE_FLOATS
 from ..._checkpoint.names import counting_order
 from ..._checkpoint.records import records_in
 from ..._checkpoint.shard import StoredTensor
@@ -91,7 +91,7 @@ def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[
 
 def _is_quantised(tensor: StoredTensor) -> bool:
     is_weights = len(tensor.shape) > 1 and tensor.name.endswith(("weight", "packed", "qdata", "blocks"))
-    return is_weights and tensor.dtype not in (*FLOAT_DTYPES, "F64")
+    return is_weights and tensor.dtype not in WIDE_FLOATS
 
 
 def _is_a_blocks_layer(name: str, tensor: StoredTensor) -> bool:
