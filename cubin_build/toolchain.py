@@ -24,7 +24,7 @@ NVCC_PACKAGES = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.2.2"
 Version = tuple[int, ...]
 
 # That of toolkit 13.2.2. Before it, code for Blackwell can have wrong values in registers after nested divergence
-# (6111901 in NVIDIA's release notes). Earlier chips have no such instruction, so any nvcc 13 can serve them.
+# (6111901 in NVIDIA's release notes). Earlier chips reconverge another way, so any nvcc 13 serves them.
 OLDEST_SOUND: Version = (13, 2, 86)
 
 

@@ -181,7 +181,8 @@ struct Consumer {
                                 fmaf(sum(2), units[n].x, before[n].z), fmaf(sum(3), units[n].y, before[n].w)};
           if (holds_results(n)) partial[32 * n] = after;
         }
-        // The stage is free once the whole warp has read its tile. For the copy engine, see also the fence in tma.cu.
+        // Keep this after the store of the sums, which waits for the whole tile to have been read: an arrival
+        // alone has been seen to overtake an ldmatrix. The fence in tma.cu then orders the copy engine.
         __syncwarp();
         mbarrier_arrive(ring.empty(at.stage));
       }
