@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._core.blocked import in_row_order, padded_shape
-from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray, Shape
+from .._core.formats import BLOCK_COLUMNS, NDArray, Shape
 from .._core.packed import Packed, check_shape
 from .._core.view import View, contiguous_strides
-from .._runtime.transfer import allocate, copy_into, copy_to
+from .._runtime.transfer import allocate_packed, copy_into, copy_to
 from .tensor import Tensor
 
 
@@ -49,8 +49,7 @@ def _read_parts(parts: Iterable[Tensor]) -> list[Packed]:
 def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Tensor:
     check_shape(shape)
     device = parts[0].device
-    codes = allocate((*shape[:-1], shape[-1] // 2), UINT8, device)
-    scales = allocate((*shape[:-1], shape[-1] // BLOCK_COLUMNS), UINT8, device)
+    codes, scales = allocate_packed(shape, device)
     global_scales = np.empty(shape[:-1], np.float32)
     for part, place in zip(parts, places, strict=True):
         copy_into(codes[place], part.codes)

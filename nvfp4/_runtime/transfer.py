@@ -6,10 +6,12 @@ import re
 import numpy as np
 
 from .. import _driver
-from .._core.formats import DType, Shape
+from .._core.formats import BLOCK_COLUMNS, UINT8, DType, Shape
 from .._core.packed import Packed
-from .._core.view import View, contiguous_strides
+from .._core.view import WIDEST_LOAD, View, contiguous_strides
 from .copy import strided_copy
+
+_SHORTEST_PADDED_ROW = 128  # columns; padding would be most of a shorter one
 
 
 def parse_device(name: str) -> int | None:
@@ -27,6 +29,17 @@ def allocate(shape: Shape, dtype: DType, device: int | None) -> View:
         return View.of_numpy(np.empty(shape, dtype))
     memory = _driver.Allocation(_driver.get_device(device), math.prod(shape) * dtype.itemsize)
     return View(memory.pointer, shape, contiguous_strides(shape, dtype.itemsize), dtype, device, False, memory)
+
+
+def allocate_packed(shape: Shape, device: int | None) -> tuple[View, View]:
+    """The codes and row-major scales of a tensor. On a GPU, rows that would be too ragged for wide loads are padded."""
+    *leading, columns = shape
+
+    def rows(length: int, alignment: int) -> View:
+        ragged = device is not None and columns % 64 and columns >= _SHORTEST_PADDED_ROW and math.prod(leading) > 1
+        return allocate((*leading, length + (-length % alignment if ragged else 0)), UINT8, device)[..., :length]
+
+    return rows(columns // 2, WIDEST_LOAD), rows(columns // BLOCK_COLUMNS, 16)
 
 
 def copy_to(source: View, device: int | None) -> View:
@@ -66,8 +79,12 @@ def copy_into(target: View, source: View) -> None:
 
 def copy_packed(source: Packed, device: int | None) -> Packed:
     """A read-only copy, finished on return."""
-    codes, scales = copy_to(source.codes, device).frozen(), copy_to(source.scales, device).frozen()
+    codes, scales = allocate_packed(source.shape, device)
+    if source.blocked:
+        scales = allocate(source.scales.shape, UINT8, device)
+    copy_into(codes, source.codes)
+    copy_into(scales, source.scales)
     scale = source.global_scale
     if isinstance(scale, View):
         scale = copy_to(scale.unbroadcast(), device).frozen()
-    return Packed(codes, scales, scale, source.blocked)
+    return Packed(codes.frozen(), scales.frozen(), scale, source.blocked)

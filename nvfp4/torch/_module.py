@@ -75,6 +75,12 @@ class Linear(torch.nn.Module):
         kept = {id(self.codes), id(self.scales), id(self.global_scale)}
         return super()._apply(lambda tensor: tensor if id(tensor) in kept else fn(tensor), recurse)  # type: ignore[no-untyped-call]
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Without the padding that rows may have on a GPU."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for name in "codes", "scales":
+            destination[prefix + name] = destination[prefix + name].contiguous()
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         if self.weight is not self._settled:  # assign=True replaced the buffers

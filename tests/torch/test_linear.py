@@ -148,6 +148,16 @@ def test_state_dict_round_trip(case, device, assign, rng, tmp_path):
     case.check_layer(other)
 
 
+def test_a_state_dict_is_contiguous_where_rows_are_padded(device, rng):
+    w = Sample.random(rng, (9, 272), 1e-3)
+    state = Linear(w.tensor(), device=device).state_dict()
+    assert all(tensor.is_contiguous() for tensor in state.values())
+    other = Linear(Sample.random(rng, (9, 272)).tensor(), device=device)
+    other.load_state_dict(state)
+    x = rng.standard_normal((5, 272), np.float32)
+    assert_meets(expect_gemv(w, x), other(torch.from_numpy(x).to(device)).cpu())
+
+
 def test_loading_does_not_write_to_the_tensor_that_a_layer_was_made_from(case, device, rng):
     weight = case.w.tensor().to(device)
     Linear(weight, bias=case.bias).load_state_dict(Case(rng, device).layer.state_dict())
