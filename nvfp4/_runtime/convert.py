@@ -16,6 +16,7 @@ from .copy import strided_copy
 from .launches import Enqueue, bind, in_turn
 
 _THREADS = 256
+_DEQUANTIZED_ROWS = 4  # by each thread, which takes half a block of each
 
 
 def dequantize(packed: Packed, dense: View) -> Enqueue:
@@ -68,7 +69,8 @@ def _prepare(symbol: str, dense: View, packed: Packed) -> Enqueue:
         scale=params.GlobalScale(*scale_field) if isinstance(scale, View) else params.GlobalScale(number=scale),
     )
 
-    width = min(1 << (blocks - 1).bit_length(), 32)
+    across, down = (2 * blocks, ceil_div(rows, _DEQUANTIZED_ROWS)) if symbol == "dequantize" else (blocks, rows)
+    width = min(1 << (across - 1).bit_length(), _THREADS if symbol == "dequantize" else 32)
     height = _THREADS // width
-    grid = ceil_div(blocks, width), min(ceil_div(rows, height), MAX_GRID_SIDE), min(math.prod(matrices), MAX_GRID_SIDE)
+    grid = ceil_div(across, width), min(ceil_div(down, height), MAX_GRID_SIDE), min(math.prod(matrices), MAX_GRID_SIDE)
     return bind(_driver.get_device(dense.device), Plan("convert", symbol, grid, (width, height)), arguments)

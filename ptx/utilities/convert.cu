@@ -1,4 +1,4 @@
-// Between dense values and NVFP4, one block of 16 for each thread. The arithmetic follows
+// Between dense values and NVFP4. The arithmetic follows
 // nvfp4/_cpu/convert.py operation by operation, so that both give the same bytes.
 
 #include <cuda_fp8.h>
@@ -38,7 +38,8 @@ struct Block {
   }
 };
 
-// Grid x covers blocks and y covers rows, with thread blocks as wide as suits K; z covers matrices.
+// One block of 16 for each thread. Grid x covers blocks and y covers rows, with thread blocks as wide as suits K; z
+// covers matrices.
 template <class Visit>
 DEVICE void for_each_block(const Convert& p, Visit visit) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -65,6 +66,27 @@ DEVICE u32 encode_pair(float low, float high) { return encode(low) | encode(high
 #endif
 
 DEVICE float scale_value(u8 byte) { return __low2float(unpack_scales(byte)) * UNPACKED_UNIT; }
+
+DEVICE void write_octet(const Convert& p, u8* start, u32 codes, float step) {
+  float values[2][4];
+  const Octet<half2> octet = Decoder<half2>::codes(codes);
+#pragma unroll
+  for (int pair = 0; pair < 4; pair++) {
+    const int low = low_column(pair), high = high_column(pair);
+    values[low / 4][low % 4] = __low2float(octet.pairs[pair]) * Decoder<half2>::CODE_UNIT * step;
+    values[high / 4][high % 4] = __high2float(octet.pairs[pair]) * Decoder<half2>::CODE_UNIT * step;
+  }
+  const int size = p.dense_type == Type::float32 ? 4 : 2;
+  if (p.dense_column_step != size || reinterpret_cast<u64>(start) % 16) {
+#pragma unroll
+    for (int i = 0; i < 8; i++) store_float(start + i * p.dense_column_step, p.dense_type, values[i / 4][i % 4]);
+  } else if (size == 4) {
+    store_floats(start, Type::float32, values[0]), store_floats(start + 16, Type::float32, values[1]);
+  } else {
+    const uint2 low = round_to_16_bits(values[0], p.dense_type), high = round_to_16_bits(values[1], p.dense_type);
+    store(start, uint4{low.x, low.y, high.x, high.y});
+  }
+}
 
 }  // namespace
 
@@ -100,33 +122,32 @@ extern "C" __global__ void quantize(const __grid_constant__ Convert p) {
   });
 }
 
+// A thread has an octet, so that a warp's stores are adjacent, and several rows, so that their loads are in flight
+// together. Grid x covers octets and y covers rows; z covers matrices.
 extern "C" __global__ void dequantize(const __grid_constant__ Convert p) {
-  for_each_block(p, [&](const Block& block) {
-    u32 codes[2];
-    load_unaligned_block(codes, block.codes());
-    const float step = scale_value(*block.scale()) * block.global_scale();
-    float values[BLOCK_COLUMNS];
+  constexpr int ROWS = 4;  // as in nvfp4/_runtime/convert.py
+  const u32 octet = blockIdx.x * blockDim.x + threadIdx.x;
+  if (octet >= 2 * p.blocks) return;
+  for (u32 matrix = blockIdx.z; matrix < p.batches.outer * p.batches.inner; matrix += gridDim.z) {
+    const Batch batch = {matrix / p.batches.inner, matrix % p.batches.inner};
+    const u8* scales = p.packed.scales.at(batch) + p.packed.scale_column(octet / 2);
+    for (u32 first = (blockIdx.y * blockDim.y + threadIdx.y) * ROWS; first < p.rows;
+         first += gridDim.y * blockDim.y * ROWS) {
+      u32 codes[ROWS];
+      u8 scale[ROWS];
+      float global_scale[ROWS];
 #pragma unroll
-    for (int i = 0; i < BLOCK_COLUMNS / 2; i++) {
-      const int first = i / 4 * 8, pair = i % 4;
-      const float2 two = __half22float2(Decoder<half2>::codes(codes[i / 4]).pairs[pair]);
-      values[first + low_column(pair)] = two.x * Decoder<half2>::CODE_UNIT * step;
-      values[first + high_column(pair)] = two.y * Decoder<half2>::CODE_UNIT * step;
+      for (int i = 0; i < ROWS; i++) {
+        const u32 row = min(first + i, p.rows - 1);
+        codes[i] = load_unaligned<u32>(p.packed.codes.at(batch, row) + u64{octet} * 4);
+        scale[i] = scales[p.packed.scale_row(row)];
+        global_scale[i] = p.scale.at(batch, row);
+      }
+#pragma unroll
+      for (int i = 0; i < ROWS; i++) {
+        u8* start = p.dense.at(batch, first + i) + 8 * octet * p.dense_column_step;
+        if (first + i < p.rows) write_octet(p, start, codes[i], scale_value(scale[i]) * global_scale[i]);
+      }
     }
-    // Packed 16-bit rows are what a matmul is fed with, so they get whole stores.
-    u8* start = block.dense(0);
-    if (p.dense_type != Type::float32 && p.dense_column_step == 2 && reinterpret_cast<u64>(start) % 16 == 0) {
-      u16 bits[BLOCK_COLUMNS];
-#pragma unroll
-      for (int i = 0; i < BLOCK_COLUMNS; i++) bits[i] = round_to_16_bits(values[i], p.dense_type);
-      struct alignas(16) Packed {
-        uint4 halves[2];
-      } packed;
-      memcpy(&packed, bits, sizeof bits);
-      store(start, packed);
-    } else {
-#pragma unroll
-      for (int i = 0; i < BLOCK_COLUMNS; i++) store_float(block.dense(i), p.dense_type, values[i]);
-    }
-  });
+  }
 }

@@ -92,3 +92,15 @@ DEVICE void load_unaligned_block(u32 (&words)[2], const u8* address) {
   }
   words[0] = codes, words[1] = codes >> 32;
 }
+
+// Four or eight bytes, from any address.
+template <class T>
+DEVICE T load_unaligned(const u8* address) {
+  if (reinterpret_cast<u64>(address) % sizeof(T) == 0) return load<T>(address);
+  u64 bits = 0;
+#pragma unroll 1
+  for (int i = sizeof(T) - 1; i >= 0; i--) bits = bits << 8 | address[i];
+  T value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}

@@ -49,11 +49,36 @@ DEVICE u16 round_to_16_bits(float value, Type type) {
   return type == Type::float16 ? bit_cast<u16>(__float2half_rn(value)) : bit_cast<u16>(__float2bfloat16_rn(value));
 }
 
+DEVICE uint2 round_to_16_bits(const float (&values)[4], Type type) {
+  const auto [a, b, c, d] = values;
+  if (type == Type::float16) return {bit_cast<u32>(__floats2half2_rn(a, b)), bit_cast<u32>(__floats2half2_rn(c, d))};
+  return {bit_cast<u32>(__floats2bfloat162_rn(a, b)), bit_cast<u32>(__floats2bfloat162_rn(c, d))};
+}
+
 DEVICE void store_float(u8* address, Type type, float value) {
   if (type == Type::float32) {
     store(address, value);
   } else {
     store(address, round_to_16_bits(value, type));
+  }
+}
+
+// These two need an `address` that is aligned to all four values.
+DEVICE float4 load_floats(const u8* address, Type type) {
+  if (type == Type::float32) return load<float4>(address);
+  const uint2 bits = load<uint2>(address);
+  const auto widen = [&](u32 two) {
+    return type == Type::float16 ? __half22float2(bit_cast<half2>(two))
+                                 : __bfloat1622float2(bit_cast<nv_bfloat162>(two));
+  };
+  return {widen(bits.x).x, widen(bits.x).y, widen(bits.y).x, widen(bits.y).y};
+}
+
+DEVICE void store_floats(u8* address, Type type, const float (&values)[4]) {
+  if (type == Type::float32) {
+    store(address, float4{values[0], values[1], values[2], values[3]});
+  } else {
+    store(address, round_to_16_bits(values, type));
   }
 }
 
