@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 MAX_GRID_SIDE = 65535  # y and z
 _REGISTERS_PER_SCHEDULER, _SCHEDULERS = 16384, 4
-_RESERVED_SHARED_BYTES = 1024  # the driver's, in each thread block
+RESERVED_SHARED_BYTES = 1024  # the driver's, in each thread block
 _TARGETS = {
     (8, 0): "sm_80",
     (8, 6): "sm_80",
@@ -37,11 +37,15 @@ class Chip:
         return self._number >= 90
 
     @property
+    def has_warpgroup_mma(self) -> bool:
+        return self._number == 90
+
+    @property
     def is_blackwell(self) -> bool:
         return self._number >= 100
 
     def shared_bytes_each(self, ctas_per_sm: int) -> int:
-        return self.shared_bytes // ctas_per_sm - _RESERVED_SHARED_BYTES
+        return self.shared_bytes // ctas_per_sm - RESERVED_SHARED_BYTES
 
 
 def warps_per_sm(registers: int) -> int:

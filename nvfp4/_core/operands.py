@@ -24,6 +24,7 @@ class Role:
     own_axes: int = 1  # as an array, how many follow the call's leading axes
     by_expert: bool = False  # with ids, its leading axis is the experts' and not the call's
     in_epilogue: bool = False  # kernels read it when the sums are done
+    like_result: bool = False  # it has the result's shape, and if it is only read, it may be `out` itself
     written: bool = False
     name: str = ""
     required: bool = False
@@ -40,7 +41,10 @@ class Operands(NamedTuple, Generic[P, A]):
     up: Annotated[P | None, _WEIGHTS] = None  # with it, `w` is the gate
     bias: Annotated[A | None, Role(FLOATS, by_expert=True, in_epilogue=True)] = None
     experts: Annotated[A | None, Role((INT32, INT64), own_axes=0)] = None
-    out: Annotated[A | None, Role(FLOATS, written=True)] = None  # the last, so that `[:-1]` is the inputs
+    expert_weights: Annotated[A | None, Role(FLOATS, own_axes=0)] = None
+    residual: Annotated[A | None, Role(FLOATS, like_result=True)] = None
+    # The last, so that `[:-1]` is the inputs.
+    out: Annotated[A | None, Role(FLOATS, like_result=True, written=True)] = None
 
     @property
     def weights(self) -> tuple[P, ...]:

@@ -3,7 +3,7 @@
 from .device import Device, current_ordinal, get_device
 from .in_use import in_use
 from .launch import Launch, load_kernel
-from .memory import Allocation, download, fill_words, upload
+from .memory import Allocation, download, fill_words, scratch, upload
 from .status import CudaError
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
 from .tensor_map import TENSOR_MAP_BYTES, encode_tensor_map
@@ -27,6 +27,7 @@ __all__ = [
     "is_capturing",
     "load_kernel",
     "relaxed_capture",
+    "scratch",
     "synchronize",
     "upload",
 ]

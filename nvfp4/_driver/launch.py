@@ -52,6 +52,7 @@ class Launch:
         threads: tuple[int, int],
         arguments: Sequence[Any],
         *,
+        cluster: int = 1,
         shared_bytes: int = 0,
         overlap: bool = False,
     ) -> None:
@@ -63,11 +64,18 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = *threads, 1
         config.sharedMemBytes = shared_bytes
+        attributes = []
         if overlap:
-            attribute = driver.CUlaunchAttribute()
+            attributes.append(attribute := driver.CUlaunchAttribute())
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+        if cluster > 1:
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            sides = attribute.value.clusterDim
+            sides.x, sides.y, sides.z = cluster, 1, 1
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
 
     def enqueue(self, stream: int) -> None:
         if stream != self._stream:

@@ -1,13 +1,18 @@
 """GPU memory, and copies of contiguous bytes."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from cuda.bindings import driver
 
 from .device import Device
 from .in_use import in_use
 from .status import CudaError, call
-from .streams import LEGACY_STREAM, on_collection
+from .streams import LEGACY_STREAM, on_collection, relaxed_capture
+
+_KEPT_SCRATCH_BYTES = 256 << 20  # giving memory back to the system, and taking it again, is slow
 
 
 class Allocation:
@@ -21,6 +26,34 @@ class Allocation:
             except CudaError as error:
                 raise CudaError(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
         on_collection(self, device, functools.partial(in_use(device).free, self.pointer))
+
+
+@functools.cache
+def _scratch_pool(device: Device) -> Any:
+    """Our own, so that the settings of the default pool stay the program's."""
+    properties = driver.CUmemPoolProps()
+    properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = device.ordinal
+    with relaxed_capture():
+        pool = call(driver.cuMemPoolCreate, properties)
+        threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(_KEPT_SCRATCH_BYTES))
+    return pool
+
+
+@contextmanager
+def scratch(device: Device, nbytes: int, stream: int) -> Iterator[int]:
+    """The address of memory for work that is put on `stream` meanwhile. Nothing waits, and it can be captured."""
+    with device.current():
+        try:
+            pointer = int(call(driver.cuMemAllocFromPoolAsync, nbytes, _scratch_pool(device), stream))
+        except CudaError as error:
+            raise CudaError(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
+        try:
+            yield pointer
+        finally:
+            call(driver.cuMemFreeAsync, pointer, stream)
 
 
 def upload(device: Device, target: int, source: int, nbytes: int) -> None:

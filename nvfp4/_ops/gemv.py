@@ -32,7 +32,7 @@ def gemv(
     stream: an integer handle or anything with `__cuda_stream__`; by default, the current stream of `x`'s library.
     kernel: forces "direct", "tma" or "cp_async". A diagnostic, whose names may change.
     """
-    return _run((w, x, None, bias, experts, out), dtype, stream, kernel)
+    return _run((w, x, None, bias, experts, None, None, out), dtype, stream, kernel)
 
 
 def gated_gemv(
@@ -50,7 +50,7 @@ def gated_gemv(
     """`silu(gate @ x) * (up @ x)` in one launch, rounded once. The keywords are those of `gemv`."""
     if up is None:  # which would mean a plain product
         raise _not_weights(up)
-    return _run((gate, x, up, None, experts, out), dtype, stream, kernel)
+    return _run((gate, x, up, None, experts, None, None, out), dtype, stream, kernel)
 
 
 def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None) -> Any:

@@ -59,3 +59,14 @@ def collapse(shape: Shape, *, weights: list[Shape], others: list[Shape]) -> Axes
     # Vectors can share a pass only along the inner axis.
     outer, inner = sorted([unused, unused, *axes][-2:], key=lambda axis: (axis.shared, axis.size))
     return Axes(outer, inner)
+
+
+def collapse_tokens(shape: Shape, operands: list[Shape]) -> Axes:
+    """For a sum over the last axis of `shape`. That is the inner one, and all others merge into the outer."""
+    tokens = collapse(shape[:-1], weights=[], others=[strides[:-1] for strides in operands])
+    if tokens.outer > 1 or shape[-1] > _LONGEST_AXIS:
+        raise ValueError(
+            f"with expert_weights, the axes before the slots must collapse to one strided axis, but {shape} does not; "
+            "make the operands contiguous, or loop over an axis"
+        )
+    return Axes(tokens._inner, _Axis(shape[-1], len(shape) - 1, shared=False))

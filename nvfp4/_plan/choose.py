@@ -16,7 +16,13 @@ class Choice(NamedTuple):
 
 def key_of(problem: Problem, overlap: bool) -> str:
     """What a measurement holds for: the shape, vectors in all and in a pass, x's type, and any features."""
-    features = {"gated": problem.gated, "experts": problem.experts, "blocked": problem.blocked, "overlap": overlap}
+    features = {
+        "gated": problem.gated,
+        "experts": problem.experts,
+        "weighted": problem.weighted,
+        "blocked": problem.blocked,
+        "overlap": overlap,
+    }
     sizes = f"{problem.rows}x{problem.columns} vectors={problem.outer * problem.inner}/{ring.vectors_per_pass(problem)}"
     return " ".join([sizes, problem.x_type, *(name for name, present in features.items() if present)])
 

@@ -23,6 +23,7 @@ class Plan:
     symbol: str
     grid: tuple[int, int, int]
     threads: tuple[int, int]
+    cluster: int = 1  # thread blocks, along x
     shared_bytes: int = 0
     shared_percent: int = -1  # of an SM's most, the rest being L1; by default the driver chooses
 

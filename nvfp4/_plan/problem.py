@@ -10,8 +10,8 @@ from .._core.formats import DType, Shape
 from .._core.operands import ROLES, Layouts, Operands, Role
 from .._core.packed import PackedLayout
 from .._core.view import WIDEST_LOAD, Layout, broadcast_strides
-from .axes import collapse
-from .shapes import result_shape
+from .axes import collapse, collapse_tokens
+from .shapes import product_shape, result_shape
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Problem:
     inner: int
     shared: bool  # whether the whole inner axis meets the same weights
     experts: int  # how many there are to choose from, along the weights' outer axis; 0 without ids
+    slots: int  # ids for each token
     operands: Operands[Matrix, Strided]  # the `step` of a dense x goes from column to column
     x_row: tuple[int, int]  # how far each axis moves along the rows of x's blocked scales
     device: int | None
@@ -71,13 +72,35 @@ class Problem:
         return self.operands.x
 
     @property
+    def places(self) -> int:
+        return self.outer * self.inner
+
+    @property
     def gated(self) -> bool:
         return len(self.weights) == 2
 
     @property
+    def weight_bytes(self) -> int:
+        """Of the codes and scales that the call may read."""
+        matrices = min(self.experts, self.places) if self.experts else self.places // self.sharing_vectors
+        return matrices * len(self.weights) * self.rows * self.columns * 9 // 16
+
+    @property
+    def weighted(self) -> bool:
+        """Whether the inner axis is summed over, with expert weights."""
+        return self.operands.expert_weights is not None
+
+    @property
     def sharing_vectors(self) -> int:
-        """How many could share a pass over the weights."""
+        """How many could share a pass over the weights. A token is not expected to choose an expert twice."""
+        if self.experts:
+            return self.places // self.slots
         return self.inner if self.shared else 1
+
+    @property
+    def is_worth_sharing(self) -> bool:
+        """Grouping ids has a cost. On an H100 it pays once there are about as many of them as experts."""
+        return self.sharing_vectors > 1 and self.places >= self.experts and (not self.experts or self.places >= 32)
 
     @property
     def blocked(self) -> bool:
@@ -132,9 +155,12 @@ def _blocked_rows(x: PackedLayout | Layout) -> _Part:
     return _Part(x.scales if isinstance(x, PackedLayout) else x, (), (), 0)
 
 
-def _parts(role: Role, layout: PackedLayout | Layout) -> list[_Part]:
+def _parts(role: Role, layout: PackedLayout | Layout, weighted: bool) -> list[_Part]:
     if isinstance(layout, Layout):
-        return [_split(layout, role.own_axes)]
+        part = _split(layout, role.own_axes)
+        if weighted and role.like_result:  # all of a token's slots have the same place in it
+            part = part._replace(shape=(*part.shape, 1), strides=(*part.strides, 0))
+        return [part]
     return _split_weights(layout) if role.weights else _split_vectors(layout)
 
 
@@ -143,19 +169,19 @@ def describe(operands: Layouts) -> Problem:
     shape = result_shape(operands)
     assert operands.out is not None
     check_out(operands.out, shape, x.device)
-    places = shape[:-1]
+    places, weighted = product_shape(operands)[:-1], operands.expert_weights is not None
 
-    parts = {role: _parts(role, layout) for role, layout in zip(ROLES, operands, strict=True) if layout}
+    parts = {role: _parts(role, layout, weighted) for role, layout in zip(ROLES, operands, strict=True) if layout}
     if operands.experts:
         choosers = [_split(operands.experts, 0)]
     else:
         choosers = [part for role, own in parts.items() if role.weights for part in own[:2]]
     by_place = [part for role, own in parts.items() if not (routed and role.by_expert) for part in own]
-    axes = collapse(
-        places,
-        weights=[part.along(places) for part in choosers],
-        others=[part.along(places) for part in (*by_place, _blocked_rows(x))],
-    )
+    others = [part.along(places) for part in (*by_place, _blocked_rows(x))]
+    if weighted:
+        axes = collapse_tokens(places, others)
+    else:
+        axes = collapse(places, weights=[part.along(places) for part in choosers], others=others)
 
     def strided(role: Role, part: _Part) -> Strided:
         check_aligned(part.layout)
@@ -176,6 +202,7 @@ def describe(operands: Layouts) -> Problem:
         inner=axes.inner,
         shared=axes.shared and not routed,
         experts=w.shape[0] if routed else 0,
+        slots=places[-1] if weighted or (routed and len(places) > 1) else 1,
         operands=Operands._make(layout and place(role, layout) for role, layout in zip(ROLES, operands, strict=True)),
         x_row=axes.strides(_blocked_rows(x).along(places)),
         device=w.device,

@@ -9,6 +9,28 @@ from .._core.view import Layout, broadcast_strides, device_name
 
 def result_shape(operands: Layouts) -> Shape:
     """Checks everything but `out`."""
+    shape, ids, weights, residual = (
+        product_shape(operands),
+        operands.experts,
+        operands.expert_weights,
+        operands.residual,
+    )
+    if weights is not None:
+        if ids is None:
+            raise ValueError("expert_weights need experts, got none")
+        if weights.shape != ids.shape or ids.shape[-1:] in ((), (0,)) or shape[-2] == 0:
+            raise ValueError(
+                "expert_weights and experts must have the same shape, [..., k] with k at least 1, "
+                f"got {weights.shape} and {ids.shape}"
+            )
+        shape = *shape[:-2], shape[-1]
+    if residual is not None and residual.shape != shape:
+        raise ValueError(f"residual must have the result's shape, {shape}, got {residual.shape}")
+    return shape
+
+
+def product_shape(operands: Layouts) -> Shape:
+    """Before any sum over experts."""
     _check_devices_and_dtypes(operands)
     w, x, up, bias, ids = operands.w, operands.x, operands.up, operands.bias, operands.experts
     if len(w.shape) < 2:

@@ -24,7 +24,7 @@ def chip_of(device: Device) -> Chip:
 
 @memoize(1024)
 def find_kernel(device: Device, source: str, symbol: str, shared_percent: int = -1) -> Any:
-    """A kernel that asks for all of shared memory may use all of it. The others have no dynamic share."""
+    """A kernel that asks for a share of shared memory may use all of it."""
     chip = chip_of(device)
     cubin = CUBINS / chip.target / f"{source}.cubin"
-    return load_kernel(device, cubin, symbol, chip.shared_bytes_each(1) if shared_percent == 100 else 0, shared_percent)
+    return load_kernel(device, cubin, symbol, chip.shared_bytes_each(1) * max(shared_percent, 0) // 100, shared_percent)

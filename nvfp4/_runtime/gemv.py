@@ -1,33 +1,43 @@
-"""Launches of the GEMV kernels. All but the addresses is packed once for each problem."""
+"""Launches of the GEMV kernels."""
 
 import ctypes
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from .. import _driver
 from .._core.chips import MAX_GRID_SIDE
-from .._core.operands import ROLES, Role, Views
+from .._core.formats import FLOAT32
+from .._core.operands import Views
+from .._core.view import View
 from .._plan.choose import choose, choose_by_rule, key_of
 from .._plan.kernels import Config
 from .._plan.launch import GemvPlan
-from .._plan.problem import Matrix, Problem, Strided
+from .._plan.problem import Problem
+from .._plan.slots import in_two_launches, needs_two_launches
 from . import params, tuned
+from .arguments import Arguments, put_address
 from .caches import memoize
 from .cubins import chip_of
 from .launches import Enqueue, Prepared, in_turn
 from .switches import log, rules_only
 
-_put_address, _put_float, _put_batch = (struct.Struct(form).pack_into for form in ("Q", "f", "II"))
-_ORIGIN = params.Gemv.origin.offset
+_put_batch = struct.Struct("II").pack_into
+_ORIGIN, _X, _OUT = params.Gemv.origin.offset, params.Gemv.x.offset, params.Gemv.out.offset
+_GEMV_BYTES = ctypes.sizeof(params.Gemv)
 _encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)  # from addresses alone, so it never goes stale
 
 
 @memoize(1024)
-def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGemv":
+def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGemv | PreparedWithScratch":
     assert problem.device is not None
     device = _driver.get_device(problem.device)
+    if needs_two_launches(problem, chip_of(device), kernel):
+        return PreparedWithScratch(problem, device, kernel)
+    return _choose(problem, device, kernel, settled)
+
+
+def _choose(problem: Problem, device: _driver.Device, kernel: str | None, settled: bool) -> "PreparedGemv":
     chip = chip_of(device)
     overlap = settled and chip.has_tma
     key = key_of(problem, overlap)
@@ -46,39 +56,20 @@ class PreparedGemv:
         self._device = device = _driver.get_device(problem.device)
         plan = config.plan(problem, chip_of(device))
         self._tensor_maps = plan.tensor_maps
-        p = params.Gemv(
-            rows=problem.rows,
-            columns=problem.columns,
-            gated=problem.gated,
-            inner_size=problem.inner,
-            expert_count=problem.experts,
-            x_row=problem.x_row,
-            x_scale=params.GlobalScale(number=1),
-            **plan.fields,
-        )
-        # What changes from call to call: an operand's place in `Operands`, one of its views, and an offset in `p`.
-        self._addresses: list[tuple[int, int, int]] = []
-        self._numbers: list[tuple[int, int]] = []  # likewise, for global scales that are not arrays
-        for at, (role, operand) in enumerate(zip(ROLES, problem.operands, strict=True)):
-            if operand is not None:
-                addresses, number = _pack(p, role, operand)
-                self._addresses += [(at, view, offset) for view, offset in enumerate(addresses)]
-                self._numbers += [] if number is None else [(at, number)]
-        self._template = bytes(p)
-        sizes = len(self._template), *[_driver.TENSOR_MAP_BYTES] * len(plan.tensor_maps)
+        self.arguments = Arguments(problem, plan.fields)
+        sizes = _GEMV_BYTES, *[_driver.TENSOR_MAP_BYTES] * len(plan.tensor_maps)
         self._pieces = [(origin, Prepared(device, piece, sizes, overlap)) for origin, piece in _split_grid(plan)]
 
     def bind(self, operands: Views) -> Enqueue:
-        p = bytearray(self._template)
-        present: Sequence[Any] = operands
-        for at, view, offset in self._addresses:
-            _put_address(p, offset, present[at].views[view].pointer)
-        for at, offset in self._numbers:
-            _put_float(p, offset, present[at].global_scale)
-        maps = []
-        if self._tensor_maps:
-            for w, tiles in zip((operands.w, operands.weights[-1]), self._tensor_maps, strict=True):
-                maps.append(_encode_tensor_map(self._device, w.codes.pointer, *tiles))
+        return self.bind_packed(self.arguments.fill(operands), self.tensor_maps(operands))
+
+    def tensor_maps(self, operands: Views) -> list[bytes]:
+        if not self._tensor_maps:
+            return []
+        pairs = zip((operands.w, operands.weights[-1]), self._tensor_maps, strict=True)
+        return [_encode_tensor_map(self._device, w.codes.pointer, *tiles) for w, tiles in pairs]
+
+    def bind_packed(self, p: bytearray, maps: list[bytes]) -> Enqueue:
         if len(self._pieces) == 1:
             return self._pieces[0][1].bind(bytes(p), *maps)
         steps = []
@@ -88,32 +79,33 @@ class PreparedGemv:
         return in_turn(steps)
 
 
-def _pack(p: params.Gemv, role: Role, operand: Matrix | Strided) -> tuple[list[int], int | None]:
-    """Writes an operand's strides and type into `p`, and returns where its addresses and its number will go."""
+class PreparedWithScratch:
+    """A sum over experts in two launches. The memory between them is taken and given back in the stream's order."""
 
-    def offset(field: ctypes.Structure) -> int:
-        return ctypes.addressof(field) - ctypes.addressof(p)
+    def __init__(self, problem: Problem, device: _driver.Device, kernel: str | None) -> None:
+        products, sums, plan, self._scratch_bytes = in_two_launches(problem)
+        self._device = device
+        # It follows an allocation, which it cannot overlap.
+        self._products = _choose(products, device, kernel, settled=False)
+        self.config, self.source = self._products.config, self._products.source
+        self._sum_arguments = Arguments(sums, {})
+        self._sums = Prepared(device, plan, (_GEMV_BYTES,), chip_of(device).has_tma)
 
-    def put(field: params.Strided, strides: Strided) -> int:
-        field.outer, field.inner, field.step = strides.outer, strides.inner, strides.step
-        return offset(field) + params.Strided.data.offset
+    def bind(self, operands: Views) -> Enqueue:
+        unknown = View(0, (), (), FLOAT32, self._device.ordinal, False, None)
+        products = self._products.arguments.fill(operands._replace(out=unknown))
+        sums = self._sum_arguments.fill(operands._replace(x=unknown))
+        maps = self._products.tensor_maps(operands)
 
-    packed_fields = p.matrix(role.name)
-    if packed_fields is None:
-        assert isinstance(operand, Strided)
-        address = put(getattr(p, role.name), operand)
-        setattr(p, f"{role.name}_type", params.TYPE_NUMBERS[operand.dtype.name])
-        p.has_epilogue_arrays |= role.in_epilogue
-        return [address], None
-    matrix, scale = packed_fields
-    if isinstance(operand, Strided):  # a dense x, whose type is in the kernel's name
-        return [put(matrix.codes, operand)], None
-    matrix.tile_step = operand.tile_step
-    addresses = [put(matrix.codes, operand.codes), put(matrix.scales, operand.scales)]
-    if operand.global_scale is None:
-        return addresses, offset(scale) + params.GlobalScale.number.offset
-    p.has_epilogue_arrays = True
-    return [*addresses, put(scale.rows, operand.global_scale)], None
+        def enqueue(stream: int) -> None:
+            first, second = products.copy(), sums.copy()
+            with _driver.scratch(self._device, self._scratch_bytes, stream) as address:
+                put_address(first, _OUT, address)
+                put_address(second, _X, address)
+                self._products.bind_packed(first, maps)(stream)
+                self._sums.launch((bytes(second),), stream)
+
+        return enqueue
 
 
 def _split_grid(plan: GemvPlan) -> Iterator[tuple[tuple[int, int], GemvPlan]]:

@@ -27,7 +27,14 @@ class Prepared:
         self._buffers = [(at, memoryview(argument).cast("B")) for at, argument in enumerate(arguments)]
         self._lock = threading.Lock()  # the driver reads those buffers with the GIL released
         self._launch = _driver.Launch(
-            device, kernel, plan.grid, plan.threads, arguments, shared_bytes=plan.shared_bytes, overlap=overlap
+            device,
+            kernel,
+            plan.grid,
+            plan.threads,
+            arguments,
+            cluster=plan.cluster,
+            shared_bytes=plan.shared_bytes,
+            overlap=overlap,
         )
 
     def bind(self, *arguments: bytes) -> Enqueue:

@@ -10,7 +10,7 @@ from .._core.blocked import SCALE_TILE_ROWS
 from .._ops.gemv import gemv
 from .._ops.tensor import Tensor
 
-# gemv reads the weights again for every 16 tokens. Dequantising and multiplying moves eight times as many bytes, once.
+# One pass of gemv. Beyond it, weights are dequantised for torch's matmul.
 MOST_GEMV_TOKENS = 64
 TILE_VALUES = 1 << 24  # dequantised at a time
 

@@ -27,7 +27,6 @@ struct Matrix {
 
   DEVICE bool blocked() const { return tile_step != 0; }
 
-  // In either layout, `scales.step` holds within an aligned group of 32 rows.
   DEVICE i64 scale_row(u32 row) const {
     return blocked() ? (row >> 7) * tile_step + (row & 31) * 16 + (row >> 5 & 3) * 4 : row * scales.step;
   }
@@ -50,21 +49,30 @@ struct Gemv {
   Batch origin;             // of this launch: a grid's y and z sides are limited
   int expert_count;         // zero without ids
   int has_epilogue_arrays;  // a bias, or global scales that are not numbers
+
+  int wide_codes;  // whether the kernel's widest loads suit the weights
+
+  // Only for direct.
+  int group_rows, group_rows_log2;  // for each threadIdx.y. If there are several of those, it is a power of two
+  int wide_x;                       // whether a dense x is contiguous and aligned to 16 bytes
+  int prefetch;                     // whether the second step's codes are asked into L2 at the start
+
+  // Only for the ring, whose files explain them.
+  int bands, teams, x_warps, stages, in_flight, x_lead, splits, written_at_once;
+  int vectors;  // the most that share a pass over the weights
+  Batch sizes;
+  int window;                     // with ids: how many of them are grouped at a time
+  int tables_offset;              // in shared memory
+  int wide_scales, wide_results;  // whether 16 bytes, or four results, can be moved at a time
+
   Matrix w[2];
   Matrix x;     // a dense x is in `codes`, whose `step` then goes from a column to the next
   Batch x_row;  // blocked scales of x: how far each axis moves along their rows
 
-  // Only for the ring.
-  int k_warps_log2, m_warps_log2, stages;
-  int vectors;  // places on the inner axis that share a pass over the weights
-  int inner_size;
-  int x_pitch;                  // in shared memory, between vectors
-  int wide_codes, wide_scales;  // whether they can be copied 16 bytes at a time
-
-  Type out_type, bias_type, experts_type;
-  Strided out;
+  Type out_type, bias_type, experts_type, expert_weights_type, residual_type;
+  Strided out, residual;
   GlobalScale w_scale[2], x_scale;
-  Strided bias, experts;
+  Strided bias, experts, expert_weights;
 
   DEVICE const u8* x_scales(Batch batch) const {
     return x.scales.at(batch) + x.scale_row(batch.outer * x_row.outer + batch.inner * x_row.inner);

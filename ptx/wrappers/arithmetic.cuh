@@ -21,6 +21,20 @@ DEVICE u32 lop3_select(u32 mask, u32 ones, u32 zeros) {
 // an instruction of the busier logic unit.
 DEVICE u32 opaque(u32 value) { return value + threadIdx.z; }
 
+// threadIdx.x and threadIdx.y, which the compiler may not assume to be the same as before. So it cannot keep what
+// follows from them in registers.
+DEVICE u32 fresh_thread_x() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+DEVICE u32 fresh_thread_y() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.y;" : "=r"(index));
+  return index;
+}
+
 DEVICE u32 mad_lo(u32 a, u32 b, u32 c) {
   u32 result;
   asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -51,14 +65,18 @@ DEVICE half2 cvt_f16x2_e4m3x2(u16 bytes) {
 }
 #endif
 
-#if __CUDA_ARCH__ >= 1000
-// In each half, whichever has the larger magnitude, with any sign. NaN counts as missing.
-DEVICE nv_bfloat162 max_xorsign_abs(nv_bfloat162 a, nv_bfloat162 b) {
+// In each half, whichever bfloat16 has the larger magnitude, with any sign. NaN counts as missing.
+DEVICE u32 max_abs_bf16x2(u32 a, u32 b) {
   u32 larger;
-  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(bit_cast<u32>(a)), "r"(bit_cast<u32>(b)));
-  return bit_cast<nv_bfloat162>(larger);
+#if __CUDA_ARCH__ >= 860
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+#else
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a & 0x7FFF7FFF), "r"(b & 0x7FFF7FFF));
+#endif
+  return larger;
 }
 
+#if __CUDA_ARCH__ >= 1000
 // Byte i of `codes` becomes pairs[i], with its low nibble in the low half.
 DEVICE void cvt_f16x2_e2m1x2(half2 (&pairs)[4], u32 codes) {
   uint4 bits;

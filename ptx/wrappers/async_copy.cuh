@@ -4,6 +4,8 @@
 
 #include <cuda.h>
 
+#include <type_traits>
+
 #include "wrappers/memory.cuh"
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -13,9 +15,17 @@ DEVICE void bar_sync(int barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts towards such a barrier without waiting for it.
+DEVICE void bar_arrive(int barrier, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 DEVICE void mbarrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
+
+// Must come before a barrier is set up again.
+DEVICE void mbarrier_inval(u32 barrier) { asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
 
 DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
@@ -39,11 +49,10 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   } while (!done);
 }
 
-// Copies WIDTH bytes, or writes zeros if not `wanted`. Both addresses are aligned to WIDTH.
+// Copies `bytes`, and fills up to WIDTH with zeros. Both addresses are aligned to WIDTH.
 template <int WIDTH>
-DEVICE void cp_async(u32 target, const u8* source, bool wanted) {
+DEVICE void cp_async(u32 target, const u8* source, u32 bytes = WIDTH) {
   static_assert(WIDTH == 4 || WIDTH == 16);
-  const u32 bytes = wanted ? WIDTH : 0;
   if constexpr (WIDTH == 16) {  // only this width can bypass L1
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
   } else {
@@ -53,17 +62,17 @@ DEVICE void cp_async(u32 target, const u8* source, bool wanted) {
 
 // The same for weights. Narrow copies get no hint: ptxas 13.0 can turn one into an illegal instruction.
 template <int WIDTH>
-DEVICE void cp_async_streaming(u32 target, const u8* source, bool wanted) {
+DEVICE void cp_async_streaming(u32 target, const u8* source) {
   if constexpr (WIDTH == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
-                 "r"(wanted ? 16 : 0), "l"(createpolicy_evict_first())
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "l"(createpolicy_evict_first())
                  : "memory");
   } else {
-    cp_async<WIDTH>(target, source, wanted);
+    cp_async<WIDTH>(target, source);
   }
 }
 
-// Copies `bytes` of a word, from 0 to 4, and fills it with zeros. A buffer may end inside the word.
+// Like cp_async<4>, which reads the whole word if it reads any of it. Here a buffer may end inside the word.
 DEVICE void copy_partial_word(u32 target, const u8* source, int bytes) {
   if (bytes % 4 == 0) return cp_async<4>(target, source, bytes);
   u32 word = 0;
@@ -78,6 +87,23 @@ DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
 }
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// From an address, so that constant offsets become part of the instruction.
+template <class T>
+DEVICE T ld_shared(u32 address) {
+  T value;
+  if constexpr (std::is_same_v<T, u16>) {
+    asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");
+  } else if constexpr (std::is_same_v<T, float2>) {
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "r"(address)
+                 : "memory");
+  }
+  return value;
+}
 
 // Lanes 8i to 8i+7 each name a 16-byte row of matrix i. Lane 4r+t gets bytes 4t to 4t+3 of each row r.
 DEVICE uint4 ldmatrix_x4(u32 row) {
@@ -96,11 +122,15 @@ DEVICE void fence_mbarrier_init() {
 #endif
 }
 
+// Ordinary accesses to shared memory that are ordered before this come before the later ones of the copy engine and
+// of wgmma. A barrier alone does not order the two.
+DEVICE void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
-// Ordinary accesses to shared memory that are ordered before this come before the copy engine's later ones.
-// A barrier alone does not order the two.
-DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
 
+#if __CUDA_ARCH__ >= 900
 DEVICE void prefetch_tensormap(const CUtensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 DEVICE void mbarrier_expect_tx(u32 barrier, u32 bytes) {

@@ -31,19 +31,29 @@ DEVICE void prefetch_l2(const u8* address) { asm volatile("prefetch.global.L2 [%
 // The streaming loads below keep weights out of L1, and leave that space to x.
 // They are not .nc, because ptxas would move such loads below griddepcontrol_wait.
 // `address` is aligned to the size of `words`.
-DEVICE void ld_global_streaming(u32 (&words)[4], const u8* address, u64 policy) {
+DEVICE void ld_global_streaming(u32 (&words)[4], const u8* address) {
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(address), "l"(policy));
+               : "l"(address), "l"(createpolicy_evict_first()));
 }
 
 #if __CUDA_ARCH__ >= 1000
 // This width takes the eviction priority as a qualifier, so it needs no policy.
-DEVICE void ld_global_streaming(u32 (&words)[8], const u8* address, u64) {
+DEVICE void ld_global_streaming(u32 (&words)[8], const u8* address) {
   asm volatile("ld.global.L1::no_allocate.L2::evict_first.v8.b32 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]), "=r"(words[4]), "=r"(words[5]),
                  "=r"(words[6]), "=r"(words[7])
                : "l"(address));
+}
+#else
+// `address` need be aligned to only 16 bytes. Both loads touch every sector, which L1 keeps from one to the other.
+DEVICE void ld_global_streaming(u32 (&words)[8], const u8* address) {
+#pragma unroll
+  for (int i = 0; i < 8; i += 4) {
+    asm volatile("ld.global.L1::evict_first.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                 : "l"(address + 4 * i), "l"(createpolicy_evict_first()));
+  }
 }
 #endif
 
@@ -56,19 +66,20 @@ DEVICE uint4 ld_global_no_allocate(const uint4* address) {
   return words;
 }
 
-// For scales, which do go through L1: in the blocked layout, neighbouring rows share a sector. A warp wants
-// only 64 bytes of them, which DRAM serves poorly, so L2 is asked to bring their neighbours too.
-template <int BYTES>
-DEVICE u32 ld_global(const u8* address, u64 policy) {
-  static_assert(BYTES == 1 || BYTES == 2 || BYTES == 4);
+// Scales do go through L1, since neighbouring warps share their sectors. A warp wants few of them, which DRAM serves
+// poorly, so L2 is asked to bring their neighbours too.
+DEVICE u32 ld_global_two_scales(const u8* address) {
   u32 value;
-  if constexpr (BYTES == 1) {
-    asm volatile("ld.global.L2::cache_hint.L2::128B.u8 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
-  } else if constexpr (BYTES == 2) {
-    asm volatile("ld.global.L2::cache_hint.L2::128B.u16 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
-  } else {
-    asm volatile("ld.global.L2::cache_hint.L2::128B.b32 %0, [%1], %2;" : "=r"(value) : "l"(address), "l"(policy));
-  }
+  asm volatile("ld.global.L2::cache_hint.L2::128B.u16 %0, [%1], %2;"
+               : "=r"(value)
+               : "l"(address), "l"(createpolicy_evict_first()));
+  return value;
+}
+
+// A tile takes so few of a row's that they must stay in L2 for the steps to come.
+DEVICE u32 ld_global_four_scales(const u8* address) {
+  u32 value;
+  asm volatile("ld.global.L2::128B.b32 %0, [%1];" : "=r"(value) : "l"(address));
   return value;
 }
 
@@ -79,18 +90,6 @@ DEVICE void load_aligned(T& target, const u8* address) {
 #pragma unroll
   for (int i = 0; i < sizeof(T) / 16; i++) pieces[i] = load<uint4>(address + 16 * i);
   memcpy(&target, pieces, sizeof(T));
-}
-
-// The codes of one block, from any address.
-DEVICE void load_unaligned_block(u32 (&words)[2], const u8* address) {
-  u64 codes = 0;
-  if (reinterpret_cast<u64>(address) % BLOCK_BYTES == 0) {
-    codes = load<u64>(address);
-  } else {
-#pragma unroll
-    for (int i = 0; i < BLOCK_BYTES; i++) codes |= u64{address[i]} << 8 * i;
-  }
-  words[0] = codes, words[1] = codes >> 32;
 }
 
 // Four or eight bytes, from any address.

@@ -41,16 +41,19 @@ def packed(shape, alignment=32, blocked=False):
 
 
 def problem(rows, columns, matrices=1, vectors=1, x_type="bfloat16", gated=False, experts=False, **placement):
+    """`experts` may be "weighted". With them there are `matrices` tokens, of `vectors` slots each."""
     w = packed((matrices, rows, columns) if experts else (matrices, 1, rows, columns), **placement)
     x_shape = matrices, vectors, columns
     x = packed(x_shape) if x_type == "nvfp4" else layout(x_shape, x_type)
     ids = layout(x_shape[:2], "int32") if experts else None
-    return describe(Operands(w, x, w if gated else None, experts=ids, out=layout((matrices, vectors, rows), "float32")))
+    factors = layout(x_shape[:2], "float32") if experts == "weighted" else None
+    out = layout((matrices, rows) if factors else (matrices, vectors, rows), "float32")
+    return describe(Operands(w, x, w if gated and not factors else None, experts=ids, expert_weights=factors, out=out))
 
 
 def parse_key(key):
     """From a key of the table of measured shapes to `problem`'s arguments, and whether the launches overlap."""
     rows, columns, vectors, per_pass = map(int, re.match(r"(\d+)x(\d+) vectors=(\d+)/(\d+)", key).groups())
     _, _, x_type, *features = key.split()
-    sizes = rows, columns, vectors // per_pass, per_pass
+    sizes = (rows, columns, 1, vectors) if "experts" in features else (rows, columns, vectors // per_pass, per_pass)
     return (*sizes, x_type, "gated" in features, "experts" in features), "overlap" in features

@@ -54,6 +54,32 @@ def test_experts(backend, rng, slots_in_x, ids_type, layout, gated):
     assert not result[ids < 0].any()
 
 
+ROUTINGS = {
+    "even": lambda rng, shape: rng.integers(-1, 40, shape),
+    "all the same": lambda rng, shape: np.full(shape, 39),
+    "skewed": lambda rng, shape: np.minimum(rng.geometric(0.3, shape) - 1, 39),
+    "none": lambda rng, shape: np.full(shape, -1),
+}
+
+
+# The last has more ids than the ring groups at a time.
+@pytest.mark.parametrize("tokens", [16, 300, 2200])
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_tokens_that_share_experts(backend, rng, tokens, routing, gated):
+    w, x = unit_weights(rng, (40, 36, 320)), random_x(rng, (tokens, 1, 320), "bfloat16")
+    extra = {"up": unit_weights(rng, w.shape)} if gated else {"bias": rng.random((40, 36), np.float32)}
+    backend.check(w, x, ids=ROUTINGS[routing](rng, (tokens, 4)), **extra)
+
+
+@pytest.mark.parametrize("x_type", ["bfloat16", "float32"])
+def test_a_tokens_bits_do_not_depend_on_what_the_others_chose(backend, rng, x_type):
+    w, x = Sample.random(rng, (8, 70, 1024)), random_x(rng, (150, 1, 1024), x_type)
+    crowded, lonely = np.zeros((150, 1), int), np.minimum(np.arange(150), 7)[:, None]
+    first, second = (backend.check(w, x, ids=ids)[0] for ids in (crowded, lonely))
+    np.testing.assert_array_equal(first, second)
+
+
 def test_experts_that_are_not_chosen_are_not_read(backend, rng):
     w = Sample.random(rng, (3, 8, 64))
     w.scales[[0, 2]] = 0x7F

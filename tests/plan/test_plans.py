@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4._plan.choose import candidates, choose, key_of
-from nvfp4._plan.kernels import KERNELS, direct, kernels_for, ring
+from nvfp4._plan.kernels import KERNELS, direct, kernels_for, ring, ring_cost
+from nvfp4._plan.slots import in_two_launches, needs_two_launches
 from nvfp4._plan.table import MEASURED
 
 from tests.helpers.problems import CHIPS, KB, parse_key, problem
@@ -17,10 +18,10 @@ problems = st.builds(
     rows=st.integers(1, 300) | st.integers(1, 200_000),
     columns=st.builds(lambda unit, count: unit * count, st.sampled_from([16, 32, 64, 256, 1024]), st.integers(1, 128)),
     matrices=st.integers(1, 9),
-    vectors=st.just(1) | st.integers(1, 40),
+    vectors=st.just(1) | st.integers(1, 40) | st.integers(1, 300),
     x_type=st.sampled_from(X_TYPES),
     gated=st.booleans(),
-    experts=st.booleans(),
+    experts=st.sampled_from([False, False, True, "weighted"]),
     alignment=st.sampled_from([32, 16, 4, 1]),
     blocked=st.booleans(),
 )
@@ -33,46 +34,55 @@ def assert_tiles(starts, length, size):
 
 
 def check_direct(plan, problem, chip):
-    """Follows ptx/products/direct/direct.cu, from what is passed to it alone."""
-    instance = direct.instances(chip)[plan.symbol]
-    blocks, (k_threads, groups) = int(plan.symbol.split("_")[1]) // 64, plan.threads
-    rows_each = instance.rows // len(problem.weights)
-    assert ("_gated" in plan.symbol) == problem.gated
-    assert_tiles(
-        np.add.outer(np.arange(plan.grid[0]) * plan.fields["cta_rows"], np.arange(groups) * rows_each),
-        rows_each,
-        problem.rows,
+    """Follows ptx/products/direct/, from what is passed to it alone."""
+    fields, (k_threads, groups), form = plan.fields, plan.threads, plan.symbol.split("_")[-1]
+    rows, step_columns = fields["group_rows"], 1024 if form == "integers" else 256
+    starts = np.add.outer(
+        np.arange(plan.grid[0]) * fields["cta_rows"], np.arange(1 if problem.weighted else groups) * rows
     )
-    slabs = np.arange(0, problem.columns // 16, k_threads * blocks)
-    assert_tiles(np.add.outer(slabs, np.arange(k_threads) * blocks), blocks, problem.columns // 16)
+    assert_tiles(starts, rows, problem.rows)
+    assert k_threads % 32 == 0
+    assert (k_threads // 32 - 1) * step_columns < problem.columns, "every warp needs some of K"
+    assert rows <= 1 << fields["group_rows_log2"] <= (8 if problem.gated else 16)
+    assert groups == 1 or problem.weighted or rows == 1 << fields["group_rows_log2"]
+    assert fields["cta_rows"] <= k_threads * groups, "each result needs a thread"
+    assert plan.grid[1:] == (1 if problem.weighted else problem.inner, problem.outer)
+    assert (form == "weighted") == problem.weighted
+    assert form != "weighted" or groups == problem.inner
 
-    assert problem.columns // 16 % blocks == 0, "a load must not cross the end of a row"
-    assert blocks == 1 or all(w.codes.alignment >= 8 * blocks and w.scale_alignment >= blocks for w in problem.weights)
-    assert k_threads in (8, 16) or k_threads % 32 == 0
-    assert -(-k_threads // 32) * groups <= 32, "the partial sums must fit their array"
-    assert plan.fields["cta_rows"] <= k_threads * groups, "each result needs a thread"
-    if "_plain" in plan.symbol:
-        assert not problem.blocked
-        assert problem.rows >= plan.fields["cta_rows"]
-    return instance.registers
+    aligned = all(
+        w.codes.alignment >= (32 if chip.is_blackwell else 16) and w.scale_alignment >= 4 for w in problem.weights
+    )
+    assert aligned or not fields["wide_codes"]
+    if form != "general":
+        assert (aligned, problem.blocked, problem.columns % 64, problem.gated) == (True, False, 0, form == "gated")
+    if form == "integers":
+        assert (problem.x_type, rows, problem.rows % 4, chip.is_blackwell) == ("nvfp4", 4, 0, False)
+    return direct.registers(problem.x_type, form)
 
 
 def check_ring(plan, problem, chip):
-    """Follows ptx/products/ring/ring.cuh likewise. tests/ptx/test_ring_layout.py checks its shared memory."""
-    fields = plan.fields
-    k_warps, m_warps, width = 1 << fields["k_warps_log2"], 1 << fields["m_warps_log2"], int(plan.symbol.split("_")[-2])
-    bands = -(-fields["cta_rows"] // (16 * m_warps))
-    assert plan.threads == (32 * (k_warps * m_warps + 2), 1)
-    assert_tiles(
-        np.add.outer(np.arange(plan.grid[0]) * fields["cta_rows"], np.arange(bands * m_warps) * 16), 16, problem.rows
-    )
-    assert_tiles(
-        np.add.outer(np.arange(0, problem.columns // 16, 16 * k_warps), np.arange(k_warps) * 16),
-        16,
-        problem.columns // 16,
-    )
-    assert fields["vectors"] <= (width if problem.shared else 1)
-    assert k_warps <= 8
+    """Follows ptx/products/ring/ likewise. tests/ptx/test_ring_layout.py checks its shared memory."""
+    fields, width = plan.fields, int(plan.symbol.split("_")[-2])
+    team = fields["bands"] * (2 if width == 16 else 1)
+    assert plan.threads == (32 * (team * fields["teams"] + 1 + fields["x_warps"]), 1)
+    assert team % 4 == 0 or not chip.has_warpgroup_mma, "a team is whole warpgroups"
+    assert fields["cta_rows"] == 32 * fields["bands"] // len(problem.weights)
+    assert 0 < fields["written_at_once"] * fields["cta_rows"] <= 4 * plan.threads[0]
+    assert fields["vectors"] <= (width if problem.shared or problem.experts else 1)
+    assert 0 < fields["in_flight"] <= fields["stages"] <= 16
+    assert 0 <= fields["x_lead"] < fields["stages"], "or x would wait for a stage that waits for x"
+    assert plan.cluster == fields["splits"] in ((1, 2, 4, 8) if chip.has_tma and not problem.experts else (1,))
+    assert not problem.weighted
+    if problem.experts:
+        assert plan.grid[0] > 0
+        assert plan.grid[1:] == (1, 1)
+    else:
+        assert plan.grid[0] % plan.cluster == 0
+        assert_tiles(np.arange(plan.grid[0] // plan.cluster) * fields["cta_rows"], fields["cta_rows"], problem.rows)
+        assert_tiles(np.arange(plan.grid[1]) * fields["vectors"], fields["vectors"], problem.inner)
+        assert (plan.grid[1] - 1) * fields["vectors"] < problem.inner
+        assert plan.grid[2] == problem.outer
 
     assert len(plan.tensor_maps) == (2 if plan.cubin == "tma" else 0)
     for tiles in plan.tensor_maps:  # the rules of cuTensorMapEncodeTiled
@@ -80,20 +90,22 @@ def check_ring(plan, problem, chip):
         assert len(tiles.shape) == len(tiles.box) == len(tiles.strides) + 1 <= 5
         assert all(1 <= size <= 2**32 for size in tiles.shape)
         assert all(0 < stride < 2**40 and stride % 16 == 0 for stride in tiles.strides)
-        assert tiles.box == (128, 16, 1, 1), "one tile, as wide as the swizzle"
+        assert tiles.box == (128, 16 * fields["bands"], 1, 1) <= (128, 256, 1, 1), (
+            "half a stage, as wide as the swizzle"
+        )
         assert tiles.shape[:2] == (problem.columns // 2, problem.rows), "zeros must begin where the data ends"
         assert tiles.strides[0] >= tiles.shape[0]
-    return ring.registers(width, problem.x_type)
+    return ring.registers(width, problem.x_type, chip)
 
 
 def check_plan(config, problem, chip):
     plan = config.plan(problem, chip)
     registers = (check_direct if plan.cubin == "direct" else check_ring)(plan, problem, chip)
     assert plan.cubin in kernels_for(chip)
-    assert (plan.grid[0] - 1) * plan.fields["cta_rows"] < problem.rows, "no thread block may be empty"
-    assert_tiles(np.arange(plan.grid[1]) * plan.fields["vectors"], plan.fields["vectors"], problem.inner)
-    assert (plan.grid[1] - 1) * plan.fields["vectors"] < problem.inner
-    assert plan.grid[2] == problem.outer
+    if not (problem.experts and plan.cubin != "direct"):
+        assert (plan.grid[0] // plan.cluster - 1) * plan.fields["cta_rows"] < problem.rows, (
+            "no thread block may be empty"
+        )
     threads = plan.threads[0] * plan.threads[1]
     assert threads % 32 == 0
     assert threads <= 1024
@@ -106,10 +118,11 @@ def check_plan(config, problem, chip):
 @given(problems, st.booleans())
 def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, overlap):
     for kernel in None, *kernels_for(chip):
-        if kernel is None or KERNELS[kernel].refusal(problem, chip) is None:
-            config = choose(problem, chip, kernel, overlap).config
+        call = in_two_launches(problem).products if needs_two_launches(problem, chip, kernel) else problem
+        if kernel is None or KERNELS[kernel].refusal(call, chip) is None:
+            config = choose(call, chip, kernel, overlap).config
             assert kernel in (None, config.kernel)
-            check_plan(config, problem, chip)
+            check_plan(config, call, chip)
 
 
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
@@ -123,17 +136,39 @@ def test_so_does_everything_that_tuning_tries(chip, problem):
 @pytest.mark.parametrize(
     ("chip", "options", "symbol"),
     [
-        ("B200", {"x_type": "nvfp4"}, "direct_256_nvfp4_plain"),
+        ("B200", {"x_type": "nvfp4"}, "direct_nvfp4_plain"),
+        ("H100", {"x_type": "nvfp4"}, "direct_integers"),
         ("B200", {"vectors": 16}, "tma_16_bfloat16"),
-        ("H100", {"vectors": 2, "experts": True, "gated": True}, "direct_128_bfloat16_gated_plain"),
-        ("H100", {"vectors": 8, "alignment": 4}, "cp_async_8_bfloat16"),
-        ("H100", {"vectors": 8, "alignment": 1}, "direct_64_bfloat16"),
+        ("H100", {"vectors": 2, "experts": True, "gated": True}, "direct_bfloat16_gated"),
+        ("H100", {"vectors": 8, "experts": "weighted"}, "direct_bfloat16_weighted"),
+        ("H100", {"matrices": 16, "vectors": 8, "experts": True}, "tma_16_bfloat16"),
+        ("H100", {"vectors": 8, "alignment": 4}, "cp_async_16_bfloat16"),
+        ("H100", {"vectors": 8, "alignment": 1}, "direct_bfloat16_general"),
         ("A100", {"vectors": 9, "x_type": "float32"}, "cp_async_16_float32"),
     ],
 )
 def test_the_default_kernel(chip, options, symbol):
     call = problem(4096, 4096, **options)
     assert choose(call, CHIPS[chip], None, False).config.plan(call, CHIPS[chip]).symbol.startswith(symbol)
+
+
+@pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
+@pytest.mark.parametrize("x_type", X_TYPES)
+def test_64_vectors_share_one_pass_over_a_large_layer(chip, x_type):
+    """The exception is float32 with 100 KB of shared memory, which has no room for two stages of them."""
+    call = problem(7168, 16384, vectors=64, x_type=x_type)
+    plan = choose(call, chip, None, False).config.plan(call, chip)
+    assert plan.grid[1] == (2 if x_type == "float32" and chip.shared_bytes == 100 * KB else 1)
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (7168, 16384), (1024, 2048)])
+def test_no_number_of_vectors_is_planned_worse_than_the_next_multiple_of_16(shape):
+    def cost(vectors):
+        call = problem(*shape, vectors=vectors)
+        return choose(call, CHIPS["H100"], None, True).config.load(call, CHIPS["H100"]).cost(ring_cost.OVERLAPPED)
+
+    costs = {vectors: cost(vectors) for vectors in range(2, 257)}
+    assert [vectors for vectors in costs if costs[vectors] > costs[vectors + -vectors % 16]] == []
 
 
 @pytest.mark.parametrize("chip", ["B200", "RTX 5090", "H100"])

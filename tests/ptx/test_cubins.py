@@ -62,11 +62,20 @@ def count(instructions, pattern):
     return sum(bool(re.search(pattern, instruction)) for instruction in instructions)
 
 
-def inner_loop(code):
-    """The shortest loop that has all of a kernel's tensor-core instructions."""
+def order_of(steps, code):
+    """A letter for each instruction that matches one of `steps`."""
+    return "".join(step for instruction in code for mark, step in steps.items() if re.search(mark, instruction))
+
+
+def loops(code):
     branches = [(at, re.search(r"BRA\b.*0x([0-9a-f]+)", instruction)) for at, instruction in enumerate(code)]
-    loops = [code[int(branch[1], 16) // 16 : at + 1] for at, branch in branches if branch]
-    return min((loop for loop in loops if count(loop, "HMMA") == count(code, "HMMA")), key=len)
+    return [code[int(branch[1], 16) // 16 : at + 1] for at, branch in branches if branch]
+
+
+def instructions_per_block(code):
+    """In the loop for the fewest vectors. A lane feeds a tensor core half a block at a time."""
+    inner = min((loop for loop in loops(code) if count(loop, "H.?MMA")), key=len)
+    return len(inner) / (count(inner, "H.?MMA") / 2)
 
 
 def test_every_target_is_chosen_for_some_chip():
@@ -101,10 +110,12 @@ def test_memory_descriptors_are_legal(target, name):
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
 def test_plans_know_every_kernel_and_its_registers(target, name):
+    chip = Chip(target, 1, 0)
     if name == "direct":
-        known = {symbol: instance.registers for symbol, instance in direct.instances(Chip(target, 1, 0)).items()}
+        known = {f"direct_{x}_{form}": direct.registers(x, form) for x in X_TYPES for form in direct.FORMS}
+        known |= {} if chip.is_blackwell else {"direct_integers": direct.registers("nvfp4", "plain")}
     else:
-        known = {f"{name}_{width}_{x_type}": ring.registers(width, x_type) for width in (8, 16) for x_type in X_TYPES}
+        known = {f"{name}_{width}_{x}": ring.registers(width, x, chip) for width in (16, 64) for x in X_TYPES}
     built = resources(target, name)
     assert built.keys() == known.keys()
     for symbol, used in built.items():
@@ -114,63 +125,77 @@ def test_plans_know_every_kernel_and_its_registers(target, name):
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
 def test_directs_share_of_shared_memory_holds_the_thread_blocks_that_its_rules_count_on(chip):
     """The driver rounds a share up to the next size that an SM can be split at, and keeps 1 KB of each block."""
-    used = resources(chip.target, "direct")
-    for x_type, columns in itertools.product(X_TYPES, (2048, 4112)):
+    assert {used["SHARED"] for used in resources(chip.target, "direct").values()} <= {0, KB}, "all of it is dynamic"
+    for x_type, columns in itertools.product(X_TYPES, (768, 2048, 4112)):
         call = problem(4096, columns, x_type=x_type)
         for config in direct.Direct.candidates(call, chip):
             plan = config.plan(call, chip)
             asked = plan.shared_percent * chip.shared_bytes / 100
             given = next(size * KB for size in (8, 16, 32, 64, 100) if size * KB >= asked)
-            each = used[plan.symbol]["SHARED"] + (0 if chip.has_tma else KB)  # later cubins count the driver's
-            assert config.load(call, chip).resident * each <= given <= 32 * KB, config
+            assert config.load(call, chip).resident * (plan.shared_bytes + KB) <= given <= 32 * KB, config
 
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
 def test_the_instructions_that_were_meant(target, name):
     chip = Chip(target, 1, 0)
     for symbol, instructions in sass(target, name).items():
-        integer = name == "direct" and "nvfp4" in symbol and not chip.is_blackwell
+        integer, by_warpgroups = symbol == "direct_integers", name != "direct" and chip.has_warpgroup_mma
         meant = {
             r"F2FP\.F16\.E2M1\.UNPACK": chip.is_blackwell,
             r"F2FP\.F16\.E4M3\.UNPACK": target not in ("sm_80", "sm_87"),
             r"IDP\.4A": integer,
-            r"HMMA\.16816\.F32": not integer,
-            r"HMMA\.16816\.F16": False,  # which would sum in half precision
-            r"LDG\S*\.256": "_256_" in symbol,
+            r"HMMA\.16816\.F32": not integer and not by_warpgroups,
+            r"HGMMA\.64x\d+x16\.F32": by_warpgroups,
+            r"H.?MMA\.\w+\.F16": False,  # which would sum in half precision
+            r"LDG\S*\.256": name == "direct" and chip.is_blackwell,
             r"UTMALDG": name == "tma",
             r"LDGSTS": name != "direct",
-            r"LDSM": name != "direct",
+            r"LDSM": name != "direct" and not by_warpgroups,
             r"ACQBULK": chip.has_tma,
             r"PREEXIT": chip.has_tma,
-            r"(^| )(ATOM|RED)(?!S.*ARRIVE)": False,  # but for barriers
+            r"UCGABAR_WAIT": name != "direct" and chip.has_tma,
+            r"(^| )(ATOM|RED)(?!S|UX)": False,
+            r"ATOMS.*(CAS|F32|F16)": False,  # barriers and counts of ids are integers
         }
         assert {pattern: count(instructions, pattern) > 0 for pattern in meant} == meant, symbol
-        if "_128_" in symbol:
-            assert count(instructions, r"LDG\.E\.NA\.128") == (8 if "_tall" in symbol else 4), symbol
+
+
+@pytest.mark.parametrize("name", ["tma", "cp_async"])
+def test_ptxas_has_not_made_each_wgmma_wait_for_the_one_before(name):
+    for symbol, code in sass("sm_90a", name).items():
+        assert 8 * count(code, r"WARPGROUP\.DEPBAR") <= count(code, "HGMMA") > 0, symbol
+
+
+@pytest.mark.parametrize("name", ["tma", "cp_async"])
+def test_a_proxy_fence_stands_between_the_stores_of_x_and_the_tensor_cores_that_read_them(name):
+    steps = {r"LDS\.": "l", r"STS\.128": "s", r"FENCE\.VIEW\.ASYNC": "f", r"SYNCS\.ARRIVE": "a"}
+    for symbol, code in sass("sm_90a", name).items():
+        order = order_of(steps, code)
+        assert re.search("ssssfa", order), symbol
+        assert not re.search("ssssa", order), symbol
 
 
 @pytest.mark.parametrize("target", [target for target in toolchain.TARGETS if Chip(target, 1, 0).has_tma])
 def test_direct_asks_for_weights_before_it_waits_for_the_kernel_before(target):
-    for symbol, instructions in sass(target, "direct").items():
-        if "_64_" not in symbol:
-            last_wait = max(at for at, instruction in enumerate(instructions) if "ACQBULK" in instruction)
-            assert not count(instructions[last_wait:], r"LDG\.E\.NA"), symbol
+    for symbol, code in sass(target, "direct").items():
+        order = order_of({r"LDG\.E\.(NA|EF)": "l", "ACQBULK": "w"}, code)
+        assert order.endswith("llw"), symbol
 
 
 @pytest.mark.parametrize("target", [target for target, name in ALL_CUBINS if name == "tma"])
 def test_a_proxy_fence_stands_between_the_wait_for_a_free_stage_and_each_copy_into_it(target):
     steps = {r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG": "c"}
     for symbol, code in sass(target, "tma").items():
-        order = "".join(step for instruction in code for mark, step in steps.items() if re.search(mark, instruction))
+        order = order_of(steps, code)
         assert order.count("wfc") == order.count("c") > 0, symbol
 
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
 def test_sums_leave_the_tensor_core_before_they_lose_too_much(target, name):
-    """Each HMMA adds 16 columns, and one that adds to RZ starts a run. Before Hopper, they keep one bit fewer."""
+    """Each MMA adds 16 columns, and one that adds to RZ starts a run. Before Hopper, they keep one bit fewer."""
     for symbol, code in sass(target, name).items():
         longest = 256 if Chip(target, 1, 0).has_tma else 128
-        assert 16 * count(code, "HMMA") <= longest * count(code, r"HMMA.*, RZ$"), symbol
+        assert 16 * count(code, "H.?MMA") <= longest * count(code, r"H.?MMA.*, RZ(, !UPT)?$"), symbol
 
 
 @pytest.mark.parametrize("target", BLACKWELL)
@@ -179,15 +204,20 @@ def test_blackwell_quantizes_natively(target):
 
 
 @pytest.mark.parametrize(
-    ("name", "symbols"), [("direct", r"_256_"), ("tma", r"_8_(?!float32)"), ("cp_async", r"_8_(?!float32)")]
+    ("target", "name", "symbols", "budget"),
+    [
+        ("sm_100a", "direct", r"(fp4|16)_(plain|gated)", 24),
+        ("sm_100a", "tma", r"_16_(?!float32)", 27),
+        ("sm_100a", "cp_async", r"_16_(?!float32)", 27),
+        ("sm_90a", "direct", r"(fp4|16)_(plain|gated)", 35),
+    ],
 )
-def test_the_inner_loops_for_one_vector_fit_a_b200s_budget(name, symbols):
-    """For aligned operands and x of 16 bits or fewer. A lane feeds a tensor core half a block at a time."""
-    kernels = {symbol: code for symbol, code in sass("sm_100a", name).items() if re.search(symbols, symbol)}
+def test_the_inner_loops_for_one_vector_keep_to_their_budgets(target, name, symbols, budget):
+    """For aligned operands and x of 16 bits or fewer."""
+    kernels = {symbol: code for symbol, code in sass(target, name).items() if re.search(symbols, symbol)}
     assert len(kernels) >= 3
     for symbol, code in kernels.items():
-        inner = inner_loop(code)
-        assert len(inner) / (count(inner, "HMMA") / 2) <= 28, symbol
+        assert instructions_per_block(code) <= budget, symbol
 
 
 @pytest.mark.parametrize(("target", "name"), ALL_CUBINS)
@@ -196,6 +226,7 @@ def test_parameters_are_those_that_python_passes(target, name):
     passed = {
         "direct": [gemv],
         "cp_async": [gemv],
+        "sum_slots": [gemv],
         "tma": [gemv, 128, 128],
         "convert": [ctypes.sizeof(params.Convert)],
         "copy": [ctypes.sizeof(params.Copy)],

@@ -16,19 +16,19 @@ from tests.helpers.problems import CHIPS, problem
 from tests.helpers.sources import read_sources, write_sources
 
 ELEMENTS = {"nvfp4": "Nvfp4", "float16": "half", "bfloat16": "nv_bfloat16", "float32": "float"}
-CONFIGS = Tma(1, 1, 1, 2), Tma(8, 1, 3, 4), Tma(2, 4, 2, 3), Tma(4, 2, 7, 6)
+SHAPES = (1, 1, 2), (8, 1, 3), (2, 4, 8), (4, 8, 1)  # bands, teams and stages. The last has more sums than stages
 PROBE = """
 extern "C" __global__ void probe_{number}(u8* memory) {{
   Gemv p = {{}};
-  p.gated = {gated}, p.k_warps_log2 = {k_warps_log2}, p.m_warps_log2 = {m_warps_log2}, p.stages = {stages};
-  p.vectors = {vectors}, p.x_pitch = {x_pitch};
-  Task task(p, p.vectors);
-  task.rows = {cta_rows};
-  const Ring ring(p, task, memory);
-  const Consumer<{groups}, {element}> consumer(p, task, ring, 0);
-  const float4* end = ring.partial() + consumer.partial_tiles() * consumer.tile_slots;
-  if (reinterpret_cast<const u8*>(end) - memory != {shared_bytes}) asm volatile("// wrong size {number}");
-  if (p.x_pitch < consumer.X_BYTES || p.x_pitch % 16) asm volatile("// wrong pitch {number}");
+  p.bands = {bands}, p.stages = {stages}, p.vectors = {vectors}, p.tables_offset = {tables_offset};
+  p.expert_count = {experts};
+  const Ring ring(p, VectorForm<{element}>::Piece::TERMS, memory);
+  const auto offset = [&](const void* address) {{ return static_cast<const u8*>(address) - memory; }};
+  if (max(offset(ring.units({stages})), offset(ring.sums({teams}, 0))) != p.tables_offset) {{
+    asm volatile("// wrong offset {number}");
+  }}
+  const i64 end = {experts} ? offset(ExpertPasses(p, ring).bin_of + {ids}) : offset(&ring.tables + 1);
+  if (end != {shared_bytes} || p.tables_offset % 16) asm volatile("// wrong size {number}");
 }}
 """
 
@@ -37,13 +37,13 @@ def complaints(folder, edit=("", "")):
     if toolchain.find_nvcc() is None:
         pytest.skip("needs nvcc 13")
     probes = []
-    for vectors, x_type, config in zip([1, 2, 5, 8, 9, 16] * 4, sorted([*ELEMENTS] * 6), itertools.cycle(CONFIGS)):
-        for gated in 0, 1:
-            plan = config.plan(problem(4096, 4096, 1, vectors, x_type, gated), CHIPS["H100"])
-            kind = {"groups": int(plan.symbol.split("_")[1]) // 8, "element": ELEMENTS[x_type], "gated": gated}
-            probes.append(PROBE.format(number=len(probes), shared_bytes=plan.shared_bytes, **kind, **plan.fields))
+    for vectors, x_type, (bands, teams, stages), routed in itertools.product((1, 9, 40, 64), ELEMENTS, SHAPES, (0, 1)):
+        call = problem(4096, 4096, 5, 1000 // vectors, x_type, experts=routed)
+        plan = Tma(vectors, bands, teams, 3, stages, 1, 1).plan(call, CHIPS["H100"])
+        kind = {"element": ELEMENTS[x_type], "experts": call.experts, "ids": min(call.places, plan.fields["window"])}
+        probes.append(PROBE.format(number=len(probes), shared_bytes=plan.shared_bytes, **kind, **plan.fields))
     write_sources(read_sources(edit), folder)
-    (folder / "probe.cu").write_text("".join(['#include "products/ring/ring_consumer.cuh"', *probes]))
+    (folder / "probe.cu").write_text("".join(['#include "products/ring/ring_experts.cuh"', *probes]))
     toolchain.run_nvcc(folder / "probe.cu", folder / "probe.ptx", "sm_90a", folder)
     return re.findall(r"// (wrong \w+) \d+", (folder / "probe.ptx").read_text())
 
@@ -53,9 +53,13 @@ def test_plans_agree_with_the_kernel(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "edit",
-    [("(k_warps | 1) * TILE_ROW_SCALES", "(k_warps + 1) * TILE_ROW_SCALES"), ("+ 16 * stages +", "+ 32 * stages +")],
-    ids=["scales", "barriers"],
+    ("edit", "complaint"),
+    [
+        (("2 * half_rows + 4", "2 * half_rows + 8"), "wrong offset"),
+        (("stage * RUNS * x_rows", "stage * x_rows"), "wrong offset"),
+        (("MAX_STAGES = 16", "MAX_STAGES = 32"), "wrong size"),
+    ],
+    ids=["sums", "units", "barriers"],
 )
-def test_an_edit_of_the_layout_would_be_caught(tmp_path, edit):
-    assert "wrong size" in complaints(tmp_path, edit)
+def test_an_edit_of_the_layout_would_be_caught(tmp_path, edit, complaint):
+    assert complaint in complaints(tmp_path, edit)

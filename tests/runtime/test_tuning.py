@@ -7,7 +7,7 @@ import pytest
 import nvfp4
 from nvfp4._plan.choose import candidates
 from nvfp4._plan.kernels.direct import Direct
-from nvfp4._plan.kernels.ring import Tma
+from nvfp4._plan.kernels.ring import CpAsync, Tma
 from nvfp4._runtime import caches, tuned
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.cli import main
@@ -17,7 +17,7 @@ from nvfp4._tools.workload import Resident, Workload
 
 from tests.helpers.products import assert_meets
 
-WINNERS = {"one": Direct(2, 64, 2), "other": Tma(4, 2, 3, 4)}
+WINNERS = {"one": Direct(2, 1, 14), "other": Tma(8, 4, 1, 3, 4, 2, 2)}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def test_a_failed_write_leaves_the_old_file(folder, monkeypatch):
 
     monkeypatch.setattr(type(path), "write_text", fill_the_disk)
     with pytest.raises(OSError, match="no space"):
-        tuned.save(Described(), {"new": Direct(1, 32, 1)})
+        tuned.save(Described(), {"new": Direct(1, 2, 16)})
     assert path.read_bytes() == before
     assert list(folder.iterdir()) == [path]
 
@@ -67,7 +67,7 @@ def test_a_failed_write_leaves_the_old_file(folder, monkeypatch):
     [
         (lambda text: text[:50], "is damaged"),
         (lambda text: "[]", "is damaged"),
-        (lambda text: text.replace('"k_threads": 64', '"k_threads": "64"'), "is damaged"),
+        (lambda text: text.replace('"rows": 14', '"rows": "14"'), "is damaged"),
         (lambda text: text.replace('"stages"', '"steps"'), "is damaged"),
         (lambda text: text.replace('"build": "', '"build": "0'), "another build"),
         (lambda text: text.replace("sm_100a", "sm_90a"), "another chip"),
@@ -87,7 +87,7 @@ def test_later_calls_use_what_tune_found_unless_it_cannot_serve_them(gpu, rng, l
     path = tuned.cache_path(gpu)
     assert "96x512 vectors=1/1 float16" in tuned.winners(gpu)
     stored = json.loads(path.read_text())
-    odd = {"kernel": "cp_async", "k_warps": 1, "m_warps": 2, "bands": 1, "stages": 5}
+    odd = CpAsync(1, 2, 1, 1, 5, 1, 1).stored()
     path.write_text(json.dumps({**stored, "winners": dict.fromkeys(stored["winners"], odd)}))
     caches.reset()
 
@@ -105,6 +105,10 @@ def test_later_calls_use_what_tune_found_unless_it_cannot_serve_them(gpu, rng, l
         Workload(3001, 5120),
         Workload(7168, 8192, tokens=8, x_type="bfloat16"),
         Workload(2500, 2880, tokens=11, x_type="float32", gated=True),
+        Workload(3001, 5120, x_type="float16"),
+        Workload(1500, 9216, tokens=64, x_type="bfloat16"),
+        Workload(1028, 6144, tokens=45, x_type="float16"),
+        Workload(520, 3072, batches=4, tokens=100, x_type="nvfp4", gated=True, experts=12),
     ],
     ids=str,
 )
@@ -113,6 +117,6 @@ def test_every_configuration_is_right_on_a_busy_gpu(gpu, workload, monkeypatch):
     monkeypatch.setattr(Timer, "copies_for", lambda *_: 2)
     resident = Resident(workload, Timer(gpu))
     configs = list(candidates(resident.problem, chip_of(gpu)))
-    assert len(configs) > 10
+    assert len(configs) > 5
     for config in configs:
         resident.calls_with(config, overlap=False)  # which raises if any result is wrong

@@ -1,44 +1,49 @@
-"""Fits the weights of nvfp4/_plan/kernels/direct_cost.py to this GPU.
+"""Fits the weights of the cost models in nvfp4/_plan/kernels/ to this GPU.
 
     python -m tests.speed.fit_cost
 
-Times every configuration of `direct` on random shapes, none of them a benchmark's. The loss of a set of weights is
-the geometric mean of its choice's time over the fastest. Weights are fitted on half of the shapes and judged on the
-other half: take new ones only if they do better there.
+Times every configuration on random shapes, none of them a benchmark's. The loss of a set of weights is the geometric
+mean of its choice's time over the fastest. Weights are fitted on half of the shapes and judged on the other half: take
+new ones only if they do better there.
 """
 
 import argparse
-import itertools
+import collections
 import statistics
 
 import numpy as np
 from tqdm import tqdm
 
 from nvfp4 import _driver
-from nvfp4._plan.kernels import Direct
-from nvfp4._plan.kernels.direct_cost import ALONE, OVERLAPPED, Weights
+from nvfp4._plan.choose import choose_by_rule
+from nvfp4._plan.kernels import Direct, direct_cost, ring_cost
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.timing import Timer
 from nvfp4._tools.workload import Resident, Workload
 
-STEPS = 0, 0.25, 0.5, 1, 2, 4, 8, 16, 32
-GRID = [Weights(*values) for values in itertools.product(STEPS[:6], STEPS[:4], STEPS, STEPS)]
+TRIALS = 2000
 
 
 def random_workload(rng):
     """From 2 to 70 MB."""
     rows, columns = (256 * round(2 ** rng.uniform(3, 5.45)) for _ in range(2))
+    if rng.random() < 1 / 3:
+        return Workload(rows, columns, tokens=int(rng.choice([8, 16, 32, 64])), x_type="bfloat16")
     return Workload(rows, columns, x_type=str(rng.choice(["bfloat16", "nvfp4"])))
 
 
 def time_candidates(resident, timer, overlap):
-    """Each one's load and time. The cost model does not rank the tall variant."""
-    chip = chip_of(timer.device)
-    return [
-        (config.load(resident.problem, chip), timer.chain(resident.calls_with(config, overlap=overlap), laps=1))
-        for config in Direct.candidates(resident.problem, chip)
-        if config.variant != "tall"
+    """The name of the weights that rank them and those weights, then each one's load and time."""
+    problem, chip = resident.problem, chip_of(timer.device)
+    rule = choose_by_rule(problem, chip, None, overlap).config
+    configs = [config for config in rule.candidates(problem, chip) if not getattr(config, "prefetch", False)]
+    timed = [
+        (each.load(problem, chip), timer.chain(resident.calls_with(each, overlap=overlap), laps=1)) for each in configs
     ]
+    if isinstance(rule, Direct):
+        return (f"direct_cost.WEIGHTS[{rule.integers}, {overlap}]", direct_cost.WEIGHTS[rule.integers, overlap]), timed
+    name = "OVERLAPPED" if overlap else "ALONE"
+    return (f"ring_cost.{name}", getattr(ring_cost, name)), timed
 
 
 def loss(weights, shapes):
@@ -47,20 +52,31 @@ def loss(weights, shapes):
     )
 
 
+def fit(weights, shapes, rng):
+    """Changes a few at a time at random, and keeps what helps."""
+    least = loss(weights, shapes)
+    for _ in range(TRIALS):
+        factors = np.exp(rng.normal(0, 0.4, len(weights)) * (rng.random(len(weights)) < 0.3))
+        trial = weights._make(float(f"{value:.2g}") for value in weights * factors)
+        if (trial_loss := loss(trial, shapes)) < least:
+            weights, least = trial, trial_loss
+    return weights
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", type=int, default=60)
-    timer, rng = Timer(_driver.get_device(0)), np.random.default_rng(0)
-    timed = {False: [], True: []} if chip_of(timer.device).has_tma else {False: []}
+    parser.add_argument("--shapes", type=int, default=120)
+    timer, rng, models = Timer(_driver.get_device(0)), np.random.default_rng(0), collections.defaultdict(list)
     for _ in tqdm(range(parser.parse_args().shapes), leave=False, disable=None):
         resident = Resident(random_workload(rng), timer)
-        for overlap, shapes in timed.items():
-            shapes.append(time_candidates(resident, timer, overlap))
-    for overlap, shapes in timed.items():
-        fitted = min(GRID, key=lambda weights, shapes=shapes: loss(weights, shapes[::2]))
-        print("OVERLAPPED" if overlap else "ALONE")
-        for name, weights in ("now", OVERLAPPED if overlap else ALONE), ("fitted", fitted):
-            print(f"{name:>8}: loss {loss(weights, shapes[1::2]):.3f} with {weights}")
+        for overlap in (False, True) if chip_of(timer.device).has_tma else (False,):
+            model, timed = time_candidates(resident, timer, overlap)
+            models[model].append(timed)
+    for (name, now), shapes in models.items():
+        print(name)
+        half = len(shapes) // 2
+        for label, weights in ("now", now), ("fitted", fit(now, shapes[:half], rng) if half else now):
+            print(f"{label:>8}: loss {loss(weights, shapes[half:]):.3f} with {weights}")
 
 
 if __name__ == "__main__":

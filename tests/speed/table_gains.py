@@ -24,8 +24,9 @@ def main():
     chip = chip_of(timer.device)
     print(f"{timer.device.name}; µs by the rules, µs by the table, and the time saved")
     for key, entries in MEASURED.get((chip.target, chip.sm_count), {}).items():
-        (*shape, gated, routed), overlap = parse_key(key)
-        resident = Resident(Workload(*shape, gated, experts=2 * shape[2] * routed), timer)
+        (rows, columns, matrices, vectors, x_type, gated, routed), overlap = parse_key(key)
+        batches, tokens = (vectors, matrices) if routed else (matrices, vectors)
+        resident = Resident(Workload(rows, columns, batches, tokens, x_type, gated, 2 * batches * routed), timer)
         for entry in entries:
             rule = choose_by_rule(resident.problem, chip, None if entry is entries[0] else entry.kernel, overlap).config
             both = [resident.calls_with(config, overlap=overlap) for config in (rule, entry)]

@@ -1,82 +1,61 @@
 """Plans for ptx/products/direct/direct.cu."""
 
-import functools
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
-from ..._core.chips import Chip, warps_per_sm
-from ..._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, ceil_div
+from ..._core.chips import RESERVED_SHARED_BYTES, Chip, warps_per_sm
+from ..._core.formats import ceil_div
 from ..launch import GemvPlan
 from ..problem import Matrix, Problem
-from .direct_cost import ALONE, OVERLAPPED, Load
+from .direct_cost import WEIGHTS, Load
 from .interface import Alignments, Config
 
 # Enough for as many thread blocks as the registers allow; the rest is L1. It is the same for every launch, because an
 # SM must drain before it changes this, which would stop launches from overlapping.
 _SHARED_BYTES_PER_SM = 32 * 1024
-_MAX_ROW_GROUPS = 32
-VARIANTS = ("", "lean", "tall")
-
-_FEWEST_THREADS, _MOST_THREADS = 64, 256  # in a thread block that is worth trying
-_MOST_PADDING = 1.34  # places for loads in a row's steps, over its real loads: at most about a quarter are idle
-_LONGEST_NARROW_ROW = 96  # loads; longer rows get at least a whole warp along K
-
-
-class Instance(NamedTuple):
-    """One of the kernels at the end of ptx/products/direct/direct.cu."""
-
-    symbol: str
-    rows: int  # that a thread works on, gate's and up's together
-    registers: int
+_TILE_ROWS, _TILE_COLUMNS = 16, 256
+_INTEGER_ROWS, _INTEGER_COLUMNS = 4, 1024  # of a warp's step
+_FEWEST_WARPS, _LONG_ROW = 3, 8  # on a row of this many tiles or more; with fewer, memory is read in too short pieces
+_FEWEST_INTEGER_WARPS = 4
+FORMS = ("general", "plain", "gated", "weighted")
 
 
-# The registers of gated kernels that would spill with those of their ungated twins.
-_ROOMIER = {"direct_128_float16_gated": 96, "direct_128_float16_gated_plain": 80, "direct_256_bfloat16_gated": 200}
+def registers(x_type: str, form: str) -> int:
+    """As in ptx/products/direct/direct.cu."""
+    usual, general = (88, 96) if x_type == "float32" else (64, 80)
+    return {"general": general, "weighted": usual + 8}.get(form, usual)
 
 
-@functools.cache
-def instances(chip: Chip) -> dict[str, Instance]:
-    table = []
-    for x_type, gated in itertools.product(("nvfp4", "float16", "bfloat16", "float32"), ("", "_gated")):
-        name = x_type + gated
-        table.append(Instance(f"direct_64_{name}", 4, 128))
-        table.append(Instance(f"direct_128_{name}", 4, 128 if x_type == "float32" else 80))
-        if x_type != "float32" and chip.is_blackwell:
-            rows, registers = (8, 168) if x_type == "bfloat16" else (4, 128)
-            table += [Instance(f"direct_256_{name}{form}", rows, registers) for form in ("", "_plain")]
-        elif x_type != "float32":
-            table.append(Instance(f"direct_128_{name}_plain", 4, 64 if x_type == "nvfp4" else 72))
-    if not chip.is_blackwell:
-        table.append(Instance("direct_128_bfloat16_plain_lean", 4, 64))
-        table.append(Instance("direct_128_bfloat16_plain_tall", 8, 96))
-    elif chip.target != "sm_120f":
-        table.append(Instance("direct_256_nvfp4_plain_lean", 4, 96))
-    return {symbol: Instance(symbol, rows, _ROOMIER.get(symbol, registers)) for symbol, rows, registers in table}
+def _has_wide_weights(problem: Problem, chip: Chip) -> bool:
+    return all(
+        w.codes.alignment >= (32 if chip.is_blackwell else 16) and w.scale_alignment >= 4 for w in problem.weights
+    )
 
 
-def widest_load(problem: Problem, chip: Chip) -> int:
-    """The most blocks that a thread can load at once."""
-    for blocks in 4, 2:
-        exists = blocks == 2 or (chip.is_blackwell and problem.x_type != "float32")
-        if exists and _can_load(problem, blocks):
-            return blocks
-    return 1
-
-
-def _can_load(problem: Problem, blocks: int) -> bool:
+def _has_wide_x(problem: Problem) -> bool:
     x = problem.x
     if isinstance(x, Matrix):
-        x_fits = x.codes.start_alignment >= 16 and x.scale_alignment >= blocks
-    else:
-        x_fits = x.start_alignment >= 16 and x.step == x.dtype.itemsize
-    return (
-        x_fits
-        and problem.columns % (blocks * BLOCK_COLUMNS) == 0
-        and all(w.codes.alignment >= blocks * BLOCK_BYTES and w.scale_alignment >= blocks for w in problem.weights)
+        return x.codes.start_alignment >= 16 and x.scale_alignment >= 2
+    return x.start_alignment >= 16 and x.step == x.dtype.itemsize
+
+
+def form_of(problem: Problem, chip: Chip) -> str:
+    is_plain = (
+        _has_wide_weights(problem, chip)
+        and _has_wide_x(problem)
+        and problem.columns % 64 == 0
+        and not problem.blocked
         and all(0 <= rows.step < 2**28 for w in problem.weights for rows in (w.codes, w.scales))
     )
+    return "general" if not is_plain else "weighted" if problem.weighted else "gated" if problem.gated else "plain"
+
+
+def _suits_integers(problem: Problem, chip: Chip) -> bool:
+    is_plain = form_of(problem, chip) == "plain" and problem.rows % _INTEGER_ROWS == 0
+    return is_plain and problem.x_type == "nvfp4" and not chip.is_blackwell
 
 
 @dataclass(frozen=True)
@@ -84,77 +63,112 @@ class Direct(Config):
     kernel = "direct"
     least_alignments = Alignments(codes=1, scales=1, x=1)
 
-    blocks: int  # that a thread loads at once
-    k_threads: int  # side by side along K
-    row_groups: int  # of threads that share rows
-    variant: str = ""  # one of VARIANTS
+    k_warps: int  # side by side along K
+    groups: int  # of such warps, each with its own rows. With expert weights, there is one for each slot
+    rows: int  # of each group
+    prefetch: bool = False  # whether the second step's codes are asked into L2 at the start
+    integers: bool = False
 
     @classmethod
-    def refusal(cls, problem: Problem, chip: Chip) -> None:
+    def refusal(cls, problem: Problem, chip: Chip) -> str | None:
+        if problem.weighted and not cls(1, problem.inner, _TILE_ROWS).fits(problem, chip):
+            return "it cannot sum over these slots itself"
         return None
 
     @classmethod
     def is_meant_for(cls, problem: Problem) -> bool:
-        return problem.sharing_vectors == 1
+        return not problem.is_worth_sharing
 
     @classmethod
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
-        loads = {config: config.load(problem, chip) for config in cls.candidates(problem, chip)}
-        for config, load in loads.items():
-            if overlap and config.variant == "tall" and load.is_resident_from_the_start():
-                return config
-        others = (config for config in loads if config.variant != "tall")
-        return min(others, key=lambda config: loads[config].cost(OVERLAPPED if overlap else ALONE))
+        loads = {config: config.load(problem, chip) for config in cls.candidates(problem, chip) if not config.prefetch}
+        best = min(loads, key=lambda config: loads[config].cost(WEIGHTS[config.integers, overlap]))
+        # More than that would take memory's time from the launch before.
+        return replace(
+            best, prefetch=overlap and loads[best].leaves_room and loads[best].steps == 2 and not best.integers
+        )
 
     @classmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
-        blocks = widest_load(problem, chip)
-        loads = ceil_div(problem.columns, blocks * BLOCK_COLUMNS)  # in a row
-        for k_threads in 8, 16, 32, 64, 96, 128, 160, 192, 224, 256:
-            wasteful = k_threads > 8 and ceil_div(loads, k_threads) * k_threads > _MOST_PADDING * loads
-            if wasteful or (k_threads < 32 and loads > _LONGEST_NARROW_ROW):
+        integers = _suits_integers(problem, chip)
+        tiles = ceil_div(problem.columns, _INTEGER_COLUMNS if integers else _TILE_COLUMNS)
+        most_rows = _INTEGER_ROWS if integers else _TILE_ROWS // len(problem.weights)
+        # For each number of steps, the fewest warps that take no more.
+        for k_warps in sorted({ceil_div(tiles, ceil_div(tiles, most)) for most in range(1, 33)}):
+            if not integers and k_warps < _FEWEST_WARPS and tiles >= _LONG_ROW and not problem.weighted:
                 continue
-            for row_groups in 1, 2, 4, 8, 16, 32:
-                if _FEWEST_THREADS <= k_threads * row_groups <= _MOST_THREADS:
-                    configs = (cls(blocks, k_threads, row_groups, variant) for variant in VARIANTS)
-                    yield from (config for config in configs if config.fits(problem, chip))
+            all_groups = [problem.inner] if problem.weighted else [n for n in (1, 2, 4) if n == 1 or n * k_warps <= 8]
+            if integers:  # whose thread blocks are so short that smaller ones cannot be started fast enough
+                all_groups = [groups for groups in all_groups if groups * k_warps >= _FEWEST_INTEGER_WARPS]
+            prefetches = (False, True) if ceil_div(tiles, k_warps) == 2 else (False,)
+            for groups, eighths, prefetch in itertools.product(all_groups, (8, 7, 6, 4), prefetches):
+                config = cls(k_warps, groups, most_rows * eighths // 8, prefetch, integers)
+                if config.fits(problem, chip):
+                    yield config
 
     def load(self, problem: Problem, chip: Chip) -> Load:
-        _, rows, registers = self.instance(problem, chip)
-        warps = self.k_threads * self.row_groups // 32
-        each_matrix = ceil_div(problem.rows * len(problem.weights), self.row_groups * rows)
-        ctas = ceil_div(each_matrix * problem.outer * problem.inner, chip.sm_count)
-        steps = ceil_div(problem.columns, self.k_threads * self.blocks * BLOCK_COLUMNS)
-        return Load(ctas, warps_per_sm(registers) // warps, warps, steps)
-
-    def instance(self, problem: Problem, chip: Chip) -> Instance:
-        built = instances(chip)
-        general = built[f"direct_{64 * self.blocks}_{problem.x_type}{'_gated' * problem.gated}"]
-        plain = built.get("_".join(filter(None, (general.symbol, "plain", self.variant))), general)
-        return general if problem.blocked or problem.rows < self.row_groups * plain.rows else plain
-
-    def fits(self, problem: Problem, chip: Chip) -> bool:
-        threads = self.k_threads * self.row_groups
-        return (
-            self.blocks in (1, 2, 4)
-            and self.blocks <= widest_load(problem, chip)
-            and (self.k_threads in (8, 16) or self.k_threads % 32 == 0)
-            and self.k_threads > 0
-            and 0 < ceil_div(self.k_threads, 32) * self.row_groups <= _MAX_ROW_GROUPS
-            and threads % 32 == 0
-            and self.variant in VARIANTS
-            and self.instance(problem, chip).symbol.endswith(self.variant)
-            and threads <= 32 * warps_per_sm(self.instance(problem, chip).registers)
+        warps = self.k_warps * self.groups
+        shared_bytes = self.shared_bytes(problem) + RESERVED_SHARED_BYTES
+        return Load(
+            ctas=math.prod(self.grid(problem)) / chip.sm_count,
+            resident=min(self.resident_warps(problem, chip) // warps, _SHARED_BYTES_PER_SM // shared_bytes),
+            warps=warps,
+            steps=ceil_div(problem.columns, self.k_warps * self.step_columns),
+            width=self.k_warps * self.step_columns // _TILE_COLUMNS,
+            stream=problem.places * len(problem.weights) * problem.rows * problem.columns / 4096 / chip.sm_count,
         )
 
+    def shared_bytes(self, problem: Problem) -> int:
+        x_bytes = 0 if self.integers else _TILE_COLUMNS * (4 if problem.x_type == "float32" else 2)
+        return self.k_warps * self.groups * (4 * _TILE_ROWS + x_bytes)
+
+    def symbol(self, problem: Problem, chip: Chip) -> str:
+        return "direct_integers" if self.integers else f"direct_{problem.x_type}_{form_of(problem, chip)}"
+
+    def resident_warps(self, problem: Problem, chip: Chip) -> int:
+        return warps_per_sm(registers(problem.x_type, form_of(problem, chip)))
+
+    @property
+    def step_columns(self) -> int:
+        return _INTEGER_COLUMNS if self.integers else _TILE_COLUMNS
+
+    def cta_rows(self, problem: Problem) -> int:
+        return self.rows * (1 if problem.weighted else self.groups)
+
+    def fits(self, problem: Problem, chip: Chip) -> bool:
+        if problem.weighted:
+            groups_fit = self.groups == problem.inner and form_of(problem, chip) == "weighted"
+        else:
+            groups_fit = self.groups == 1 or (self.groups > 1 and self.rows.bit_count() == 1)
+        return (
+            groups_fit
+            and 0 < self.k_warps <= ceil_div(problem.columns, self.step_columns)
+            and self.k_warps * self.groups <= self.resident_warps(problem, chip)
+            and 0 < self.rows * len(problem.weights) <= _TILE_ROWS
+            and (
+                not self.integers
+                or (self.rows == _INTEGER_ROWS and not self.prefetch and _suits_integers(problem, chip))
+            )
+        )
+
+    def grid(self, problem: Problem) -> tuple[int, int, int]:
+        return ceil_div(problem.rows, self.cta_rows(problem)), 1 if problem.weighted else problem.inner, problem.outer
+
     def plan(self, problem: Problem, chip: Chip) -> GemvPlan:
-        symbol, rows, _ = self.instance(problem, chip)
-        cta_rows = self.row_groups * rows // len(problem.weights)
         return GemvPlan(
             cubin=self.kernel,
-            symbol=symbol,
-            grid=(ceil_div(problem.rows, cta_rows), problem.inner, problem.outer),
-            threads=(self.k_threads, self.row_groups),
+            symbol=self.symbol(problem, chip),
+            grid=self.grid(problem),
+            threads=(32 * self.k_warps, self.groups),
+            shared_bytes=self.shared_bytes(problem),
             shared_percent=100 * _SHARED_BYTES_PER_SM // chip.shared_bytes,  # which the driver rounds up to that
-            fields={"cta_rows": cta_rows, "vectors": 1},
+            fields={
+                "cta_rows": self.cta_rows(problem),
+                "group_rows": self.rows,
+                "group_rows_log2": (self.rows - 1).bit_length(),
+                "wide_codes": _has_wide_weights(problem, chip),
+                "wide_x": _has_wide_x(problem),
+                "prefetch": self.prefetch,
+                "vectors": 1,
+            },
         )

@@ -1,45 +1,62 @@
 """How long a configuration of `direct` takes, well enough to rank it against the others for one problem.
 
-The unit is the time that an SM gives to one warp's step along K. To fit the weights again, on another chip or
-after a change to the kernel, run `python -m tests.speed.fit_cost`. It times every candidate on random shapes,
-and prints the weights whose choices lose least to the fastest. Today's weights come from an H100.
+The weights are in nanoseconds, from an H100. `python -m tests.speed.fit_cost` fits them again.
 """
 
+import math
 from typing import NamedTuple
-
-from ..._core.formats import ceil_div
 
 
 class Weights(NamedTuple):
-    start_up: float  # what a warp spends outside its loop, on addresses, the reduction and the epilogue
+    step: float  # what one warp's step takes of its SM
+    start_up: float  # and what it spends outside its loop, on addresses, the reduction and the epilogue
     crowding: float  # the share of a wave's spare places that the busiest SM fills beyond its even share
-    latency: float  # the wait for memory in each step of a wave, which the other warps do not hide
+    latency: float  # of each step, in which a warp waits for memory and then multiplies
+    ends: float  # of each wave, in which its places stand empty
+    memory: float  # for a step's bytes, at one SM's even share
+    narrow: float  # the share that this grows by, if only 128 adjacent bytes of each row are read at a time
     tail: float  # for each step of the last thread blocks, which run while the rest of the GPU is idle
+    head_start: float  # what is saved if two launches fit side by side
+    uneven: float  # for each step that an SM's spare places could take, in a single wave that leaves no room for that
 
 
-ALONE = Weights(start_up=1, crowding=0.25, latency=0.5, tail=1)
-# Thread blocks start during the launch before, which hides their start-up, but they land wherever there is room.
-OVERLAPPED = Weights(start_up=0.25, crowding=1, latency=16, tail=8)
+# By whether the loop is the integer one, and whether the launch overlaps. Thread blocks then start during the launch
+# before, which hides their start-up, but they land wherever there is room.
+WEIGHTS = {
+    (False, False): Weights(62, 78, 0.28, 1000, 710, 97, 0.16, 160, 370, 2.3),
+    (False, True): Weights(37, 80, 0.89, 1200, 1100, 97, 0.1, 66, 970, 8.1),
+    (True, False): Weights(64, 20, 0.61, 950, 820, 97, 0.9, 310, 200, 2.2),
+    (True, True): Weights(22, 59, 2.3, 2200, 210, 97, 0.57, 190, 1, 0.01),
+}
 
 
 class Load(NamedTuple):
     """What a configuration gives each SM to do, if it is spread evenly."""
 
-    ctas: int
+    ctas: float
     resident: int  # how many of them fit at once
     warps: int  # in each
     steps: int  # along K
+    width: int  # of a thread block's step along a row, in units of 128 bytes
+    stream: float  # its weights, in units of a full step of one warp
+
+    @property
+    def leaves_room(self) -> bool:
+        """For as many thread blocks again, so that the next launch's weights arrive during this one."""
+        return 2 * math.ceil(self.ctas) <= self.resident
 
     def cost(self, weights: Weights) -> float:
-        """The busiest SM's time."""
-        start_up, crowding, latency, tail = weights
-        waves = ceil_div(self.ctas, self.resident)
-        ctas = self.ctas + crowding * (waves * self.resident - self.ctas) / waves
-        return ctas * self.warps * (self.steps + start_up) + latency * waves * (self.steps + 1) + tail * self.steps
-
-    def is_resident_from_the_start(self) -> bool:
-        """Whether the whole layer fits in registers, and so has arrived when the launch before it ends.
-
-        That takes one step and one wave. The limits on warps and thread blocks are where this won on an H100.
-        """
-        return self.steps == 1 and 4 <= self.warps <= 6 and 2 <= self.ctas <= self.resident
+        """The busiest SM's time. The nearer its three limits are, the more often each waits for another."""
+        w, waves, most = weights, math.ceil(self.ctas / self.resident), math.ceil(self.ctas)
+        ctas = most + w.crowding * (waves * self.resident - most) / waves
+        limits = (
+            ctas * self.warps * (self.steps * w.step + w.start_up),
+            max(1, self.ctas / self.resident) * (self.steps * w.latency + w.ends),
+            self.stream * w.memory * (1 + w.narrow / self.width),
+        )
+        time = float(sum(limit**4 for limit in limits) ** (1 / 4))
+        if waves > 1:
+            return time + w.tail * self.steps
+        if self.leaves_room:
+            return time - w.head_start
+        return time + w.uneven * (self.resident - self.ctas) * self.warps * self.steps

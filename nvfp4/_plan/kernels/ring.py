@@ -1,7 +1,9 @@
 """Plans for ptx/products/ring/ring.cuh, which is both `tma` and `cp_async`."""
 
+import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Self
 
 from ..._core.chips import Chip, warps_per_sm
@@ -9,51 +11,74 @@ from ..._core.formats import ceil_div
 from ..launch import GemvPlan, TensorMap
 from ..problem import Matrix, Problem
 from .interface import Alignments, Config
+from .ring_cost import ALONE, OVERLAPPED, Load
 
 TILE_ROWS, TILE_COLUMNS = 16, 256
-PRODUCER_WARPS = 2
-MAX_VECTORS = 16
-_TILE_ROW_BYTES, _TILE_ROW_SCALES = 128, 16
-# A tile's columns of x, padded so that neighbouring vectors are in different banks.
-_X_PITCH = {"nvfp4": 128 + 16, "float16": 512 + 64, "bfloat16": 512 + 64, "float32": 1024 + 16}
+MAX_VECTORS, MAX_STAGES = 64, 16
+_TILE_ROW_BYTES, _TILE_ROW_SCALES, _X_ROW_BYTES = 128, 16, 512
+_TABLES_BYTES, _EXPERT_TABLES_BYTES = 32 * MAX_STAGES + 32 + 24 * MAX_VECTORS, 148
+_MOST_EXPERTS, _WINDOW = 4096, 4096  # ids; both cost shared memory
 _SMALL_MAP_BYTES = 128 * 1024
 
-# The rules' thresholds, which come from timings on an H100. `nvfp4 tune` shows where they lose on another chip.
-_MANY_BANDS = 8  # for each SM; from here on, warps do better above each other, where they need less of x
-_FEWEST_BANDS = 4  # to share a thread block's reading of x; rather than have fewer, it gets fewer warps
-_MOST_PADDING = 1.2  # tiles in whole slabs over tiles in K, with half a tile's grace
-_STAGES, _MOST_STAGES = 4, 8
+# From timings on an H100. `nvfp4 tune` shows where they lose on another chip.
+_X_WARPS, _LONGEST_X_LEAD = 3, 4
+_BANDS_IN_FLIGHT = 8  # of 32 rows, for each thread block
+_LONG_PASS = 12  # stages
+_STAYS_IN_L2 = 36 << 20  # bytes of weights, which may then be read in more passes with fewer vectors
 
 
-def vectors_per_pass(problem: Problem) -> int:
-    return min(problem.sharing_vectors, MAX_VECTORS)
-
-
-def _width(problem: Problem) -> int:
-    return 8 if vectors_per_pass(problem) <= 8 else 16
-
-
-def registers(width: int, x_type: str) -> int:
+def registers(width: int, x_type: str, chip: Chip) -> int:
     """As in ptx/products/ring/ring_kernel.cuh."""
-    return (96, 168, 255)[(width == 16) + (x_type == "float32")]
+    return 168 if width > 16 else (80 if chip.has_warpgroup_mma else 96) + (16 if x_type == "float32" else 0)
 
 
-def _bands(problem: Problem, ctas: int, m_warps: int) -> int:
-    """The fewest for each thread block, if there are to be no more than `ctas` of them."""
-    passes = problem.outer * ceil_div(problem.inner, vectors_per_pass(problem))
-    return ceil_div(ceil_div(problem.rows, TILE_ROWS * m_warps), max(1, ctas // passes))
+def _terms(problem: Problem) -> int:
+    return 2 if problem.x_type == "float32" else 1
+
+
+def padded_vectors(vectors: int) -> int:
+    return 8 if vectors <= 8 else vectors + -vectors % 16
+
+
+def vectors_per_pass(problem: Problem, most: int = MAX_VECTORS) -> int:
+    """The same for every pass, in as few as there can be."""
+    sharing = problem.sharing_vectors
+    if problem.experts:  # room for twice an even share
+        sharing = min(sharing, max(16, 2 * ceil_div(problem.places, problem.experts)), most)
+    return min(sharing, padded_vectors(ceil_div(sharing, ceil_div(sharing, most))))
+
+
+def _has_wide_results(problem: Problem) -> bool:
+    """Whether four rows are one aligned load or store, and a pass's vectors share their global scales and bias."""
+    operands, x = problem.operands, problem.x
+    shared = [] if problem.experts else [operands.bias, *(w.global_scale for w in problem.weights)]
+    x_scale = x.global_scale if isinstance(x, Matrix) else None
+    rows = [array for array in (operands.out, operands.residual) if array]
+    return (
+        problem.rows % 4 == 0
+        and all(array.step == array.dtype.itemsize and array.start_alignment >= 4 * array.step for array in rows)
+        and not any(array and array.inner for array in shared)
+        and not (x_scale and (x_scale.inner or x_scale.outer))
+    )
 
 
 @dataclass(frozen=True)
 class Ring(Config):
-    k_warps: int  # consumer warps side by side along K
-    m_warps: int  # and above each other
-    bands: int  # of 16 × m_warps rows, for each thread block
+    vectors: int  # the most in a pass
+    bands: int  # of 32 rows
+    teams: int  # of consumer warps, which take turns along K
+    x_warps: int
     stages: int
+    in_flight: int  # stages whose weights are on their way at once
+    splits: int  # thread blocks in a cluster, which divide K
 
     @classmethod
     def refusal(cls, problem: Problem, chip: Chip) -> str | None:
         x, least = problem.x, cls.least_alignments
+        if problem.weighted:
+            return "it cannot sum over slots itself"
+        if problem.experts > _MOST_EXPERTS or (problem.experts and problem.places >= 2**31):
+            return f"it takes {_MOST_EXPERTS} experts and under 2^31 ids, got {problem.experts} and {problem.places}"
         for w in problem.weights:
             if w.codes.alignment < least.codes:
                 return f"rows of codes must be aligned to {least.codes} bytes, got {w.codes.alignment}"
@@ -71,96 +96,134 @@ class Ring(Config):
 
     @classmethod
     def is_meant_for(cls, problem: Problem) -> bool:
-        return problem.sharing_vectors > 1
+        return problem.is_worth_sharing
 
     @classmethod
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
-        """As few waves of thread blocks as shared memory allows, since each of them has to read all of x."""
-        tiles = ceil_div(problem.columns, TILE_COLUMNS)
-        many_rows = _bands(problem, chip.sm_count, 1) >= _MANY_BANDS
-        k_warps = next(
-            warps
-            for warps in (8, 4, 2, 1)
-            if ceil_div(tiles, warps) * warps <= _MOST_PADDING * tiles + 0.5 and not (warps == 8 and many_rows)
+        return min(
+            cls.candidates(problem, chip),
+            key=lambda config: config.load(problem, chip).cost(OVERLAPPED if overlap else ALONE),
         )
-        shapes = [(1, 8), (1, 4), (1, 2)]  # (thread blocks on an SM, consumer warps in each)
-        if many_rows and not overlap and vectors_per_pass(problem) <= 8:
-            shapes.insert(0, (2, 4))  # which hide each other's starts and ends
-        for ctas_per_sm, warps in shapes:
-            across = min(k_warps, warps)
-            down = max(1, warps // across // (1 if many_rows else 2))
-            one_wave = _bands(problem, ctas_per_sm * chip.sm_count, down)
-            for bands in sorted({ceil_div(one_wave, waves) for waves in range(1, one_wave + 1)}, reverse=True):
-                config = cls(across, down, bands, _STAGES)
-                roomy = config.shared_bytes(problem) <= chip.shared_bytes_each(ctas_per_sm)
-                if roomy and config.fits(problem, chip) and (bands >= min(one_wave, _FEWEST_BANDS) or warps == 2):
-                    return config._alone_on_its_sm(problem, chip) if overlap else config
-        raise AssertionError(f"no ring fits {chip}")
-
-    def _alone_on_its_sm(self, problem: Problem, chip: Chip) -> Self:
-        """Deepens a ring that goes round more than twice until two cannot share an SM, as overlap would make some."""
-        slabs = ceil_div(problem.columns, self.k_warps * TILE_COLUMNS)
-        if slabs * self.bands * len(problem.weights) <= 2 * self.stages:
-            return self
-        deeper = (replace(self, stages=stages) for stages in range(self.stages, _MOST_STAGES + 1))
-        return next((each for each in deeper if each.shared_bytes(problem) > chip.shared_bytes_each(2)), self)
 
     @classmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
-        for k_warps, m_warps in (8, 1), (4, 1), (4, 2), (2, 2), (2, 4), (8, 2), (4, 4), (1, 4):
-            for bands in sorted({_bands(problem, chip.sm_count * per_sm, m_warps) for per_sm in (1, 2, 4)}):
-                configs = (cls(k_warps, m_warps, bands, stages) for stages in (2, 3, 4, 6))
-                yield from (config for config in configs if config.fits(problem, chip))
+        """Those that read the weights least often, unless the weights are few enough to stay in L2."""
+        is_small = problem.weight_bytes <= _STAYS_IN_L2
+        for vectors in dict.fromkeys(vectors_per_pass(problem, most) for most in (64, 32, 16)):
+            found = False
+            for bands, teams, splits in itertools.product(range(1, 9), (1, 2), (1, 2, 4, 8)):
+                if config := cls._deepest(problem, chip, vectors, bands, teams, splits):
+                    found = True
+                    yield config
+            if found and not is_small:
+                return
+
+    @classmethod
+    def _deepest(cls, problem: Problem, chip: Chip, vectors: int, bands: int, teams: int, splits: int) -> Self | None:
+        """Each team needs a stage to work on, and two more are on their way. A long pass gains from another."""
+        tiles = ceil_div(problem.columns, TILE_COLUMNS * splits)
+        if splits * teams > max(1, problem.columns // (2 * TILE_COLUMNS)):
+            return None
+        wanted = min(2 * teams + 2 + (tiles >= _LONG_PASS and teams == 1 and vectors <= 16), tiles + -tiles % teams)
+        for stages in range(wanted, min(wanted, 2 * teams) - 1, -teams):
+            in_flight = min(stages, max(2 * teams, _BANDS_IN_FLIGHT // bands))
+            config = cls(vectors, bands, teams, _X_WARPS, stages, in_flight, splits)
+            if config.fits(problem, chip):
+                return config
+        return None
+
+    def load(self, problem: Problem, chip: Chip) -> Load:
+        """With ids, it assumes as few passes as there could be, so that even those fill the GPU."""
+        row_groups = ceil_div(problem.rows, self.cta_rows(problem))
+        passes = ceil_div(problem.places, self.vectors) if problem.experts else math.prod(self.grid(problem, chip)[1:])
+        return Load(
+            ctas=row_groups * self.splits * passes,
+            # A cluster lies within one group of SMs, and large ones leave some of each group over.
+            sms=chip.sm_count if self.splits <= 2 else chip.sm_count * 10 // 11,
+            resident=self.ctas_per_sm(problem, chip),
+            stream=problem.weight_bytes / (2 * TILE_ROWS * (_TILE_ROW_BYTES + _TILE_ROW_SCALES)) / chip.sm_count,
+            tiles=ceil_div(problem.columns, TILE_COLUMNS * self.splits),
+            bands=self.bands,
+            groups=padded_vectors(self.vectors) // 8 * _terms(problem),
+            teams=self.teams,
+            consumers=self.team_warps * self.teams,
+            splits=self.splits,
+        )
+
+    def x_lead(self, problem: Problem) -> int:
+        """While a stage's x waits to be converted, consumers must not need it."""
+        goes_round = self.stages < ceil_div(problem.columns, TILE_COLUMNS * self.splits)
+        return min(_LONGEST_X_LEAD, max(0, self.stages - 1 - (self.teams if goes_round else 0)))
 
     @property
-    def band_rows(self) -> int:
-        return TILE_ROWS * self.m_warps
+    def width(self) -> int:
+        return 16 if self.vectors <= 16 else 64
+
+    @property
+    def team_warps(self) -> int:
+        return self.bands * (2 if self.width == 16 else 1)
 
     @property
     def warps(self) -> int:
-        return self.k_warps * self.m_warps + PRODUCER_WARPS
+        return self.team_warps * self.teams + 1 + self.x_warps
 
-    @property
-    def stage_bytes(self) -> int:
-        """Codes, padded scales and two barriers."""
-        return self.band_rows * (self.k_warps * _TILE_ROW_BYTES + (self.k_warps | 1) * _TILE_ROW_SCALES) + 16
+    def cta_rows(self, problem: Problem) -> int:
+        return 2 * TILE_ROWS * self.bands // len(problem.weights)
+
+    def tables_offset(self, problem: Problem) -> int:
+        """Past the stages, and past the sums that take their place."""
+        rows, vectors = 2 * TILE_ROWS * self.bands, padded_vectors(self.vectors)
+        stage = rows * (_TILE_ROW_BYTES + _TILE_ROW_SCALES) + vectors * (_terms(problem) * _X_ROW_BYTES + 8)
+        return max(self.stages * stage, self.teams * vectors * (rows + 4) * 4)
 
     def shared_bytes(self, problem: Problem) -> int:
-        vectors = vectors_per_pass(problem)
-        held_vectors = MAX_VECTORS if vectors > 8 else vectors + vectors % 2
-        partial_sums = len(problem.weights) * self.bands * self.band_rows * self.k_warps * held_vectors
-        next_x = self.k_warps * self.m_warps * vectors * _X_PITCH[problem.x_type]
-        return self.stages * self.stage_bytes + next_x + 4 * partial_sums
+        for_ids = _EXPERT_TABLES_BYTES + 4 * (problem.experts + 3) + 2 * min(problem.places, _WINDOW)
+        return self.tables_offset(problem) + _TABLES_BYTES + (for_ids if problem.experts else 0)
+
+    def ctas_per_sm(self, problem: Problem, chip: Chip) -> int:
+        by_registers = warps_per_sm(registers(self.width, problem.x_type, chip)) // self.warps
+        return next(
+            (n for n in range(by_registers, 0, -1) if self.shared_bytes(problem) <= chip.shared_bytes_each(n)), 0
+        )
 
     def fits(self, problem: Problem, chip: Chip) -> bool:
         return (
             self.refusal(problem, chip) is None
-            and self.k_warps in (1, 2, 4, 8)
-            and self.m_warps in (1, 2, 4, 8)
-            and self.warps <= warps_per_sm(registers(_width(problem), problem.x_type))
-            and self.bands > 0
-            and 0 < self.stages <= 32
-            and self.shared_bytes(problem) <= chip.shared_bytes_each(1)
+            and 0 < self.vectors <= (MAX_VECTORS if problem.shared or problem.experts else 1)
+            and min(self.bands, self.teams, self.x_warps) > 0
+            and self.bands <= 16  # a box has at most 256 rows
+            and self.stages % self.teams == 0
+            and 0 < self.in_flight <= self.stages <= MAX_STAGES
+            and (self.team_warps % 4 == 0 or not chip.has_warpgroup_mma)
+            and self.splits in ((1, 2, 4, 8) if chip.has_tma and not problem.experts else (1,))
+            and self.ctas_per_sm(problem, chip) > 0
         )
 
+    def grid(self, problem: Problem, chip: Chip) -> tuple[int, int, int]:
+        row_groups = ceil_div(problem.rows, self.cta_rows(problem))
+        if problem.experts:
+            return min(row_groups * problem.places, chip.sm_count * self.ctas_per_sm(problem, chip)), 1, 1
+        return row_groups * self.splits, ceil_div(problem.inner, self.vectors), problem.outer
+
     def plan(self, problem: Problem, chip: Chip) -> GemvPlan:
-        vectors, cta_rows = vectors_per_pass(problem), self.bands * self.band_rows
         return GemvPlan(
             cubin=self.kernel,
-            symbol=f"{self.kernel}_{_width(problem)}_{problem.x_type}",
-            grid=(ceil_div(problem.rows, cta_rows), ceil_div(problem.inner, vectors), problem.outer),
+            symbol=f"{self.kernel}_{self.width}_{problem.x_type}",
+            grid=self.grid(problem, chip),
             threads=(32 * self.warps, 1),
+            cluster=self.splits,
             shared_bytes=self.shared_bytes(problem),
             shared_percent=100,
             fields={
-                "cta_rows": cta_rows,
-                "vectors": vectors,
-                "k_warps_log2": self.k_warps.bit_length() - 1,
-                "m_warps_log2": self.m_warps.bit_length() - 1,
-                "x_pitch": _X_PITCH[problem.x_type],
-                "wide_codes": problem.columns % 32 == 0 and all(w.codes.alignment >= 16 for w in problem.weights),
-                "wide_scales": problem.columns % 256 == 0 and all(w.scale_alignment >= 16 for w in problem.weights),
-                "stages": self.stages,
+                **asdict(self),
+                "cta_rows": self.cta_rows(problem),
+                "window": _WINDOW,
+                "tables_offset": self.tables_offset(problem),
+                "wide_codes": all(w.codes.alignment >= 16 for w in problem.weights),
+                "wide_scales": all(w.scale_alignment >= 16 for w in problem.weights),
+                "wide_results": _has_wide_results(problem),
+                "written_at_once": 4 * 32 * self.warps // self.cta_rows(problem),
+                "x_lead": self.x_lead(problem),
             },
             tensor_maps=self._tensor_maps(problem, chip),
         )
@@ -195,8 +258,7 @@ class Tma(Ring):
         """The kernel always takes two, for gate and up."""
         return tuple(self._tensor_map(problem, chip, problem.weights[at]) for at in (0, -1))
 
-    @staticmethod
-    def _tensor_map(problem: Problem, chip: Chip, w: Matrix) -> TensorMap:
+    def _tensor_map(self, problem: Problem, chip: Chip, w: Matrix) -> TensorMap:
         row_bytes = problem.columns // 2
         shape, strides = [row_bytes], []
         reach = row_bytes + -row_bytes % 16
@@ -213,4 +275,4 @@ class Tma(Ring):
         # The fault needs a tensor that is not dense too, but the workaround does no harm to one that is.
         span = row_bytes + sum((size - 1) * stride for size, stride in zip(shape[1:], strides, strict=True))
         small = chip.is_blackwell and span < _SMALL_MAP_BYTES
-        return TensorMap(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, TILE_ROWS, 1, 1), small)
+        return TensorMap(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, TILE_ROWS * self.bands, 1, 1), small)

@@ -6,51 +6,39 @@
 namespace {
 
 // Codes past K are left as they were. Any code is finite, and its scale and its x are zero.
-template <int WIDTH>
 struct CodeFetcher {
-  static constexpr int PIECES = TILE_ROW_BYTES / WIDTH;  // of a tile's row, one for each lane
-
+  const Gemv& p;
+  const Pass& pass;
   const Ring& ring;
-  const u8* column;
-  i64 step;
-  u32 first_row, offset;
-  int bytes_left;
 
-  DEVICE explicit CodeFetcher(const Slab& slab) : ring(slab.ring) {
-    const Strided& codes = slab.p.w[slab.side].codes;
-    first_row = slab.lane / PIECES;
-    offset = slab.lane % PIECES * WIDTH;
-    column = codes.at(slab.task.weights) + slab.first_column / 2 + offset;
-    step = codes.step;
-    bytes_left = min(slab.p.columns - slab.first_column, ring.k_warps * TILE_COLUMNS) / 2 - offset;
+  template <int WIDTH>
+  DEVICE void fetch_half(u32 tile, u32 stage, int which) const {
+    constexpr int PIECES = TILE_ROW_BYTES / WIDTH;  // of a row, one for each lane
+    const Half half(p, pass, ring, which);
+    const Strided& codes = p.w[half.side].codes;
+    const u32 first_row = ring.lane() / PIECES, offset = ring.thread % PIECES * WIDTH;
+    if (tile * TILE_ROW_BYTES + offset >= p.columns / 2) return;
+    const u8* source = codes.at(pass.weights, half.first_row + first_row) + tile * TILE_ROW_BYTES + offset;
+    const u32 target = shared_address(ring.codes(stage)) + which * ring.half_rows * TILE_ROW_BYTES;
+    const i64 step = 32 / PIECES * codes.step;
+#pragma unroll 4
+    for (int row = first_row; row < half.rows; row += 32 / PIECES, source += step) {
+      cp_async_streaming<WIDTH>(target + row * TILE_ROW_BYTES + (offset ^ (row & 7) * 16), source);
+    }
   }
 
-  DEVICE void fetch(u32 stage, u32 band_row, u32 rows) const {
-#pragma unroll 2
-    for (u32 row = first_row; row < rows; row += 32 / PIECES) {
-      const u8* source = column + (band_row + row) * step;
-      const u32 target = ring.codes(stage) + row / TILE_ROWS * ring.k_warps * TILE_BYTES +
-                         row % TILE_ROWS * TILE_ROW_BYTES + (offset ^ row % 8 * 16);
-#pragma unroll
-      for (int tile = 0; tile < MAX_K_WARPS; tile++) {
-        if (tile * TILE_ROW_BYTES >= bytes_left) continue;
-        cp_async_streaming<WIDTH>(target + tile * TILE_BYTES, source + tile * TILE_ROW_BYTES, true);
-      }
-    }
+  DEVICE void fetch(u32 tile, u32 stage) const {
+    const bool wide = p.wide_codes && (p.columns % 32 == 0 || (tile + 1) * TILE_COLUMNS <= p.columns);
+#pragma unroll 1
+    for (int half = 0; half < 2; half++) wide ? fetch_half<16>(tile, stage, half) : fetch_half<4>(tile, stage, half);
   }
 };
 
-template <int GROUPS, class Element>
-DEVICE void cp_async_ring(const Gemv& p) {
-  run_ring<GROUPS, Element>(
-      p, [&](const Task& task, const Ring& ring) { produce_by_cp_async<CodeFetcher>(p, task, ring, p.wide_codes); });
-}
-
 }  // namespace
 
-#define CP_ASYNC_KERNEL(name, groups, Element, registers)                                  \
-  extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) { \
-    cp_async_ring<groups, Element>(p);                                                     \
+#define CP_ASYNC_KERNEL(name, width, Element, registers)                                                         \
+  extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) {                       \
+    run_ring<width, Element>(p, [&](const Pass& pass, const Ring& ring) { return CodeFetcher{p, pass, ring}; }); \
   }
 
 RING_KERNELS(CP_ASYNC_KERNEL, cp_async)

@@ -1,65 +1,118 @@
-// Up to 16 vectors a pass, with weights arriving through a ring of stages in shared memory.
-// This file has the ring's layout. ring_producer.cuh fills it, ring_consumer.cuh empties it, and ring_kernel.cuh
-// joins them. tma.cu and cp_async.cu differ only in how the codes are fetched.
+// Up to 64 vectors a pass, with weights and x arriving through a ring of stages in shared memory.
+// This file has the layout, and ring_kernel.cuh joins the parts. tma.cu and cp_async.cu differ only in how the codes
+// are fetched.
 //
-// A stage has one tile of 16 rows by 256 columns for each consumer warp:
+// A stage has 256 columns of all of a thread block's rows, and of all its vectors:
 //
-//                  k_warps tiles: a slab of K
-//                 +--------+--------+--------+--------+
-//      m_warps    | warp 0 | warp 1 | warp 2 | warp 3 |   a band of rows
-//      tiles      | warp 4 | warp 5 | warp 6 | warp 7 |
-//                 +--------+--------+--------+--------+
+//                stage 0   stage 1   stage 2   stage 3
+//              +---------+---------+---------+---------+
+//    `bands`   | team 0  | team 1  | team 0  | team 1  |   `teams` of consumer warps take turns
+//    of 32     |         |         |         |         |
+//              +---------+---------+---------+---------+
+//              |    x    |    x    |    x    |    x    |
+//              +---------+---------+---------+---------+
 //
-// Stages go down all of the thread block's bands (gate's, then up's) before the next slab. So a
-// warp converts its 256 columns of x once, into registers, and K can be any length. Each tile's
-// sums are added to a partial sum in shared memory that only that warp touches.
+// A stage's rows are in two halves: gate's and up's, or else one above the other. A consumer has one tile of 16 rows,
+// or one in each half, and keeps their sums for every vector in registers.
+//
+// Every thread block reads all of x for its columns. So that it can be tall and read little, `splits` of them may form
+// a cluster that divides K.
 #pragma once
 
-#include "products/task.cuh"
+#include "products/epilogue.cuh"
+#include "products/vector.cuh"
 #include "wrappers/async_copy.cuh"
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256;
 constexpr int TILE_ROW_BYTES = TILE_COLUMNS / 2, TILE_ROW_SCALES = TILE_COLUMNS / BLOCK_COLUMNS;
-constexpr int TILE_BYTES = TILE_ROWS * TILE_ROW_BYTES;
-constexpr int PRODUCER_WARPS = 2, MAX_K_WARPS = 8;
+constexpr int RUNS = 2;  // in a stage: every other 32 columns. The sums of each leave the tensor core apart
+constexpr int X_OCTET_BYTES = 512, X_RUN_BYTES = 4 * X_OCTET_BYTES;  // of one term of a group of eight vectors
+constexpr int MAX_VECTORS = 64, MAX_STAGES = 16;
 
-// Shared memory, in order; nvfp4/_plan/kernels/ring.py adds up the same sizes.
-//   codes     [stage][warp][row][128 bytes], each row's 16-byte pieces XORed with row % 8
-//   scales    [stage][row][k_warp][16 bytes], rows padded to an odd number of pieces
-//   barriers  [stage][full, empty]
-//   next x    [warp][vector][x_pitch bytes]
-//   partial   [side][band][warp][the lanes that hold wanted vectors] float4
-// The XOR and the padding keep different rows in different banks.
-struct Ring {
-  u32 k_warps, warps, band_rows, bands, stages;
-  u32 code_bytes, scale_pitch, scale_bytes, x_bytes;
-  u8* memory;
+enum NamedBarrier { SET_UP = 1, CONSUMED };
 
-  DEVICE Ring(const Gemv& p, const Task& task, u8* memory) : memory(memory) {
-    k_warps = 1 << p.k_warps_log2;
-    warps = k_warps << p.m_warps_log2;
-    band_rows = TILE_ROWS << p.m_warps_log2;
-    bands = (task.rows + band_rows - 1) / TILE_ROWS >> p.m_warps_log2;
-    stages = p.stages;
-    code_bytes = warps * TILE_BYTES;
-    scale_pitch = (k_warps | 1) * TILE_ROW_SCALES;
-    scale_bytes = band_rows * scale_pitch;
-    x_bytes = p.vectors * p.x_pitch;
-  }
-
-  DEVICE u32 codes(u32 stage) const { return shared_address(memory) + stage * code_bytes; }
-  DEVICE u8* scales(u32 stage) const { return memory + stages * code_bytes + stage * scale_bytes; }
-  DEVICE u32 full(u32 stage) const { return shared_address(scales(stages)) + 16 * stage; }
-  DEVICE u32 empty(u32 stage) const { return full(stage) + 8; }
-  DEVICE u8* next_x(u32 warp) const { return scales(stages) + 16 * stages + warp * x_bytes; }
-  DEVICE float4* partial() const { return reinterpret_cast<float4*>(next_x(warps)); }
+// What x is converted to. bfloat16 can stay as it is, except where FP4 converts natively, which is only to float16.
+template <class Element>
+struct VectorForm {
+  using Pair = std::conditional_t<std::is_same_v<Element, nv_bfloat16> && !NATIVE_FP4, nv_bfloat162, half2>;
+  using Piece = VectorPiece<Element, 4, Pair>;
+  static constexpr bool HAS_UNITS = std::is_same_v<Pair, half2> && !std::is_same_v<Element, Nvfp4>;  // for each run
 };
 
-struct RingPosition {
-  u32 stage = 0;
-  u32 lap = 0;  // its parity
+// Consumers take vectors eight at a time, and beyond eight, sixteen at a time.
+DEVICE u32 padded_vectors(u32 vectors) { return vectors <= 8 ? 8 : (vectors + 15) & ~15; }
 
-  DEVICE void advance(const Ring& ring) {
-    if (++stage == ring.stages) stage = 0, lap ^= 1;
+// One pass of a thread block over some weights.
+struct alignas(16) Pass {
+  Batch weights;  // where they are, with their global scales and the bias
+  u32 first_row, vectors;
+  u32 first_tile, tiles;  // along K
+  int expert;             // if negative, there are no weights and no tiles
+};
+
+// At p.tables_offset, after everything else.
+struct Tables {
+  u64 barriers[MAX_STAGES][4];
+  Pass pass;                  // kept here for the results, since consumers have no registers for it
+  Batch places[MAX_VECTORS];  // of the pass's vectors, and then of any others
+  u8 *x[MAX_VECTORS], *out[MAX_VECTORS];
+
+  DEVICE void enter(const Gemv& p, u32 vector, Batch place) {
+    places[vector] = place, x[vector] = p.x.codes.at(place), out[vector] = p.out.at(place);
+  }
+};
+
+// Shared memory, in order; nvfp4/_plan/kernels/ring.py adds up the same sizes.
+//   codes   [stage][half][row][128 bytes], each row's 16-byte pieces XORed with row % 8
+//   x       [stage][group][run][term][octet][pair][vector of the group][t] Pair
+//   scales  [stage][half][row][16 bytes]
+//   units   [stage][run][vector] float
+// At the end of a pass, all of that is overwritten with
+//   sums    [team][vector][half][row] float, with four more after each vector
+// The XORs and the padding keep lanes in different banks.
+struct Ring {
+  u32 half_rows, stages, x_rows, x_bytes;
+  u8* memory;
+  Tables& tables;
+  u32 thread;
+
+  // It is made afresh for each pass, and for its results. If the compiler knew `thread`, it would work out every warp's
+  // addresses at the start, and keep them all in registers.
+  DEVICE Ring(const Gemv& p, int terms, u8* memory)
+      : half_rows(p.bands * TILE_ROWS),
+        stages(p.stages),
+        x_rows(padded_vectors(p.vectors)),
+        x_bytes(terms * x_rows / 8 * RUNS * X_RUN_BYTES),
+        memory(memory),
+        tables(*reinterpret_cast<Tables*>(memory + p.tables_offset)),
+        thread(fresh_thread_x()) {}
+
+  DEVICE u32 lane() const { return thread % 32; }
+
+  DEVICE u8* codes(u32 stage) const { return memory + stage * 2 * half_rows * TILE_ROW_BYTES; }
+  DEVICE u8* x(u32 stage) const { return codes(stages) + stage * x_bytes; }
+  DEVICE u8* scales(u32 stage) const { return x(stages) + stage * 2 * half_rows * TILE_ROW_SCALES; }
+  DEVICE float* units(u32 stage) const { return reinterpret_cast<float*>(scales(stages)) + stage * RUNS * x_rows; }
+
+  DEVICE u32 sum_pitch() const { return 2 * half_rows + 4; }
+  DEVICE float* sums(u32 team, u32 vector) const {
+    return reinterpret_cast<float*>(memory) + (team * x_rows + vector) * sum_pitch();
+  }
+
+  DEVICE u32 has_weights(u32 stage) const { return shared_address(&tables.barriers[stage][0]); }
+  DEVICE u32 has_raw_x(u32 stage) const { return shared_address(&tables.barriers[stage][1]); }
+  DEVICE u32 has_x(u32 stage) const { return shared_address(&tables.barriers[stage][2]); }
+  DEVICE u32 empty(u32 stage) const { return shared_address(&tables.barriers[stage][3]); }
+
+  // Calls visit(tile, stage, lap) for one of `teams` that take turns.
+  // A barrier tells only the parity of its lap, so a team has the same stages in every lap.
+  template <class Visit>
+  DEVICE void for_each_turn(const Pass& pass, u32 team, u32 teams, Visit visit) const {
+    if (team >= stages) return;
+#pragma unroll 1
+    for (u32 stage = team, lap = 0, lap_start = 0; lap_start + stage < pass.tiles;) {
+      visit(pass.first_tile + lap_start + stage, stage, lap);
+      if ((stage += teams) >= stages) stage = team, lap ^= 1, lap_start += stages;
+    }
   }
 };

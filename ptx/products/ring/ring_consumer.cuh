@@ -1,219 +1,192 @@
-// A warp that empties the ring. Lane 4g+t holds vector g of each group of eight, and ends with
-// rows g and g+8 of vectors 2t and 2t+1.
-//
-// ldmatrix gives lane t the columns 32i + 8t to 32i + 8t + 7 of a tile, for i from 0 to 7. Those
-// are its octets, and octet i is in block 2i + t/2.
+// A warp that empties the ring. Lane 4g+t has columns 64t to 64t+63 of a stage, in rows g and g+8 of each of its tiles.
+// It ends with the sums of those rows for vectors 2t and 2t+1 of each group of eight.
 #pragma once
 
 #include "products/ring/ring.cuh"
-#include "products/vector.cuh"
+#include "wrappers/warpgroup.cuh"
 
-template <int GROUPS, class Element>
+// Of 16 rows, for each warp. WIDTH is the most vectors that a kernel takes. More warps hide latency better, but the
+// sums of many vectors leave no registers for them.
+template <int WIDTH>
+constexpr int TILES = WIDTH <= 16 ? 1 : 2;
+
+// A pass may have fewer vectors than its kernel takes. Most kernels have a loop for each number of groups. These have
+// one with branches, which also keep ptxas from loading so far ahead that it runs out of registers.
+template <int WIDTH>
+constexpr bool SKIPS_GROUPS = !HAS_WARPGROUP_MMA && WIDTH > 16;
+constexpr int GROUPS_IN_A_BRANCH = NATIVE_FP4 ? 2 : 1;
+
+template <int WIDTH, int GROUPS, class Element>
 struct Consumer {
-  static constexpr int OCTETS = TILE_COLUMNS / 32;
-  using Piece = VectorPiece<Element, OCTETS>;
-  using Pair = Piece::Pair;
-  static constexpr int TERMS = Piece::TERMS;
-  static constexpr bool PACKED_X = std::is_same_v<Element, Nvfp4>;
-  static constexpr int X_BYTES = PACKED_X ? TILE_ROW_BYTES + TILE_ROW_SCALES : TILE_COLUMNS * sizeof(Element);
+  using Piece = typename VectorForm<Element>::Piece;
+  using Pair = typename VectorForm<Element>::Pair;
+  static constexpr bool HAS_UNITS = VectorForm<Element>::HAS_UNITS;
+  static constexpr int TERMS = Piece::TERMS, ROWS = 2 * TILES<WIDTH>;
+  static constexpr int X_GROUP_BYTES = TERMS * RUNS * X_RUN_BYTES;
 
-  const Gemv& p;
-  const Task& task;
   const Ring& ring;
-  u32 warp, k_warp, lane, g, t, vectors;
-  u32 tile_slots, slot;           // in `partial`
-  u32 code_offset, scale_offset;  // of this lane's reads, in any stage
-  u32 every_second;               // picks this lane's scales from eight
+  u32 vectors;
+  u32 codes_at, scales_at, x_at, units_at;  // this lane's first reads, in stage 0
+  float sums[TILES<WIDTH>][GROUPS][4] = {};
 
-  DEVICE Consumer(const Gemv& p, const Task& task, const Ring& ring, u32 warp)
-      : p(p), task(task), ring(ring), warp(warp) {
-    k_warp = warp & (ring.k_warps - 1);
-    lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-    vectors = min(p.vectors, p.inner_size - int(task.vector.inner));
-    const u32 lanes_per_row = GROUPS == 1 ? (p.vectors + 1) >> 1 : 4;
-    tile_slots = GROUPS * 8 * lanes_per_row;
-    slot = g * lanes_per_row + t;
-
-    // ptxas would work these out again for every tile, unless they come from a shuffle.
-    const auto once = [&](u32 value) { return __shfl_sync(ALL_LANES, value, lane); };
-    code_offset = once(warp * TILE_BYTES + lane % 16 * TILE_ROW_BYTES + (lane / 16 ^ lane % 8) * 16);
-    scale_offset = once(((warp >> p.k_warps_log2) * TILE_ROWS + g) * ring.scale_pitch + k_warp * TILE_ROW_SCALES);
-    every_second = once(t < 2 ? 0x6420 : 0x7531);
+  DEVICE Consumer(const Ring& ring, u32 vectors, u32 member) : ring(ring), vectors(vectors) {
+    const u32 g = ring.lane() / 4, t = ring.lane() % 4, row = member * TILE_ROWS + g;
+    // ptxas would work these out again for every stage, unless they come from a shuffle.
+    const auto once = [&](const void* base, u32 offset) {
+      return __shfl_sync(ALL_LANES, shared_address(base) + offset, ring.lane());
+    };
+    codes_at = once(ring.codes(0), row * TILE_ROW_BYTES + 16 * (2 * t ^ g));
+    scales_at = once(ring.scales(0), row * TILE_ROW_SCALES + 4 * t);
+    x_at = HAS_WARPGROUP_MMA ? shared_address(ring.x(0)) : once(ring.x(0), 16 * ring.lane());
+    units_at = HAS_UNITS ? once(ring.units(0), 2 * t * sizeof(float)) : 0;
   }
 
-  DEVICE u32 partial_tiles() const { return (ring.bands << p.gated) * ring.warps; }
-  DEVICE bool holds_results(int group) const { return 8 * group + 2 * t < vectors; }
+  // How far each of a lane's rows is below its first.
+  DEVICE u32 row(int i) const { return i / 2 * ring.half_rows + i % 2 * 8; }
 
-  // Starts copying this warp's columns of x as they are, X_BYTES of each vector, with zeros past K.
-  // NVFP4 has its scales after its codes.
-  DEVICE void request_x(u32 slab) const {
-    const u32 first_column = slab + k_warp * TILE_COLUMNS;
-    const int columns = p.columns - first_column;
-    u32 target = shared_address(ring.next_x(warp));
-    const u8* source = p.x.codes.at(task.vector);
-    const bool wanted = int(8 * lane) < columns;
-    if constexpr (PACKED_X) {
-      const int scale_bytes = max(0, min(4, (columns >> 4) - int(4 * lane)));
-      const i64 scale_column = scale_bytes ? p.x.scale_column(first_column / BLOCK_COLUMNS + 4 * lane) : 0;
-      source += wanted ? first_column / 2 + 4 * lane : 0;
-      target += 4 * lane;
+  // A lane's two blocks of one row in one run.
+  struct Blocks {
+    uint4 codes;
+    Pair scales;
+
+    DEVICE Octet<Pair> octet(int i) const {
+      return decode(i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w, scales, i / 2);
+    }
+    DEVICE void drop_first() { codes.x = codes.z, codes.y = codes.w, scales.x = scales.y; }
+  };
+
+  DEVICE Blocks read(u32 stage, u32 run, int i) const {
+    const u32 down = stage * 2 * ring.half_rows + row(i);
+    return {ld_shared<uint4>((codes_at ^ 16 * run) + down * TILE_ROW_BYTES),
+            Decoder<Pair>::scales(ld_shared<u16>(scales_at + 2 * run + down * TILE_ROW_SCALES))};
+  }
+
+  DEVICE float2 units(u32 stage, u32 run, int group) const {
+    if constexpr (!HAS_UNITS) return {Piece::FIXED_UNIT, Piece::FIXED_UNIT};
+    return ld_shared<float2>(units_at + ((stage * RUNS + run) * ring.x_rows + 8 * group) * sizeof(float));
+  }
+
+  DEVICE static void add(float (&sums)[4], const float (&products)[4], float2 units) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums[i] = fmaf(products[i], i % 2 ? units.y : units.x, sums[i]);
+  }
+
+  DEVICE void multiply_by_warp(u32 stage, u32 run) {
+    // Many vectors have no registers for the products of a whole run, and earlier chips cannot sum its two terms.
+    constexpr int OCTETS = WIDTH > 16 || TERMS * TILE_COLUMNS / RUNS > RUN_COLUMNS ? 2 : 4;
+    const u32 x = x_at + stage * ring.x_bytes + run * TERMS * X_RUN_BYTES;
+    Blocks blocks[ROWS];
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) blocks[i] = read(stage, run, i);
 #pragma unroll 1
-      for (u32 i = 0; i < vectors; i++, target += p.x_pitch, source += p.x.codes.inner) {
-        cp_async<4>(target, source, wanted);
-        if (lane >= TILE_ROW_SCALES / 4) continue;
-        copy_partial_word(target + TILE_ROW_BYTES, p.x_scales(task.vector.after(i)) + scale_column, scale_bytes);
+    for (int first = 0; first < 4; first += OCTETS) {
+      Octet<Pair> w[OCTETS][ROWS];
+#pragma unroll
+      for (int n = 0; n < OCTETS * ROWS; n++) w[n / ROWS][n % ROWS] = blocks[n % ROWS].octet(n / ROWS);
+#pragma unroll
+      for (Blocks& row : blocks) row.drop_first();
+#pragma unroll
+      for (int group = 0; group < GROUPS; group++) {
+        if (SKIPS_GROUPS<WIDTH> && group % GROUPS_IN_A_BRANCH == 0 && 8 * group >= vectors) break;
+        float products[TILES<WIDTH>][4] = {};
+#pragma unroll
+        for (int n = 0; n < OCTETS * TERMS; n++) {
+          const int i = n / TERMS, term = n % TERMS;
+          const auto values = bit_cast<Octet<Pair>>(
+              ldmatrix_x4(x + group * X_GROUP_BYTES + term * X_RUN_BYTES + (first + i) * X_OCTET_BYTES));
+#pragma unroll
+          for (int tile = 0; tile < TILES<WIDTH>; tile++) {
+            multiply_add(products[tile], w[i][2 * tile], w[i][2 * tile + 1], values);
+          }
+        }
+        const float2 unit = units(stage, run, group);
+#pragma unroll
+        for (int tile = 0; tile < TILES<WIDTH>; tile++) add(sums[tile][group], products[tile], unit);
       }
+    }
+  }
+
+  // Hopper's form, which takes half the time for 64 vectors. The tensor cores read x from shared memory themselves.
+  DEVICE void multiply_by_warpgroup(u32 stage) {
+    constexpr bool ONE_RUN = !HAS_UNITS;  // which saves moving sums
+    static_assert(TERMS * TILE_COLUMNS / (ONE_RUN ? 1 : RUNS) <= RUN_COLUMNS);
+    const u64 x = matrix_descriptor(x_at + stage * ring.x_bytes, 128, X_GROUP_BYTES);
+    float products[GROUPS][4];
+#pragma unroll
+    for (int part = 0; part < RUNS * TILES<WIDTH>; part++) {
+      const int tile = part / RUNS, run = part % RUNS;
+      const Blocks upper_blocks = read(stage, run, 2 * tile), lower_blocks = read(stage, run, 2 * tile + 1);
+      Pair w[8][4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const Octet<Pair> upper = upper_blocks.octet(i), lower = lower_blocks.octet(i);
+#pragma unroll
+        for (int j = 0; j < 8; j++) w[2 * i + j / 4][j % 4] = (j % 2 ? lower : upper).pairs[j / 2];
+      }
+      wgmma_fence(w);
+#pragma unroll
+      for (int n = 0; n < 8 * TERMS; n++) {
+        const u32 offset = run * TERMS * X_RUN_BYTES + n * X_OCTET_BYTES / 2;
+        wgmma(products, w[n % 8], x + offset / 16, n > 0 || (ONE_RUN && run > 0));
+      }
+      wgmma_commit_and_wait(products);
+      if (ONE_RUN && run + 1 < RUNS) continue;
+#pragma unroll
+      for (int group = 0; group < GROUPS; group++) add(sums[tile][group], products[group], units(stage, run, group));
+    }
+  }
+
+  DEVICE void multiply(u32 stage) {
+    if constexpr (HAS_WARPGROUP_MMA) {
+      multiply_by_warpgroup(stage);
     } else {
-      source += wanted ? u64{first_column + 8 * lane} * sizeof(Element) : 0;
-      target += 8 * sizeof(Element) * lane;
-#pragma unroll 4
-      for (u32 i = 0; i < vectors; i++, target += p.x_pitch, source += p.x.codes.inner) {
-#pragma unroll
-        for (int piece = 0; piece < 8 * sizeof(Element); piece += 16) {
-          cp_async<16>(target + piece, source + piece, wanted);
-        }
-      }
+#pragma unroll(WIDTH > 16 ? 1 : RUNS)
+      for (u32 run = 0; run < RUNS; run++) multiply_by_warp(stage, run);
     }
   }
 
-  // The scales of this lane's octets, two at a time.
-  DEVICE void own_scales(Pair (&pairs)[OCTETS / 2], const u8* tile_row) const {
-    const uint4 bytes = load<uint4>(tile_row);
-    const u32 own[] = {prmt(bytes.x, bytes.y, every_second), prmt(bytes.z, bytes.w, every_second)};
+  // An arrival has been seen to overtake an ldmatrix, and a copy to overwrite what it was to read. So the arrival
+  // depends on sums that need all of the loads. No arithmetic gives a NaN with these bits.
+  DEVICE void release(u32 stage) const {
+    float total = 0;
 #pragma unroll
-    for (int i = 0; i < OCTETS / 2; i++) pairs[i] = Decoder<Pair>::scales(own[i / 2] >> i % 2 * 16);
+    for (int n = 0; n < TILES<WIDTH> * GROUPS; n++) total += sums[n / GROUPS][n % GROUPS][0];
+    if (HAS_WARPGROUP_MMA || bit_cast<u32>(total) != 0xFFFFFFFF) mbarrier_arrive(ring.empty(stage));
   }
 
-  // A lane with no vector of its own repeats the last. Its sums are not kept.
-  DEVICE Piece convert_x(int group) const {
-    const u8* vector = ring.next_x(warp) + min(8 * group + g, vectors - 1) * p.x_pitch;
-    if constexpr (PACKED_X) {
-      Piece x;
-      Pair scales[OCTETS / 2];
-      own_scales(scales, vector + TILE_ROW_BYTES);
+  DEVICE void store_sums(u32 team_warps) const {
+    const u32 thread = fresh_thread_x(), warp = thread / 32, g = thread % 32 / 4, t = thread % 4;
+    float* first = ring.sums(warp / team_warps, 2 * t) + warp % team_warps * TILE_ROWS + g;
 #pragma unroll
-      for (int i = 0; i < OCTETS; i++) x.terms[0][i] = decode(load<u32>(vector + 16 * i + 4 * t), scales[i / 2], i % 2);
-      return x;
-    } else {
-      DenseOctet<Element> raw[OCTETS];
-#pragma unroll
-      for (int i = 0; i < OCTETS; i++) load_aligned(raw[i], vector + (4 * i + t) * sizeof raw[i]);
-      return convert(raw);
-    }
-  }
-
-  DEVICE void multiply_tile(float (&sums)[GROUPS][TERMS][4], const Piece (&x)[GROUPS], u32 stage) const {
-    const u8* scales = ring.scales(stage) + scale_offset;
-    const u32 codes = ring.codes(stage) + code_offset;
-    Pair upper_scales[OCTETS / 2], lower_scales[OCTETS / 2];
-    own_scales(upper_scales, scales);
-    own_scales(lower_scales, scales + 8 * ring.scale_pitch);
-    static_assert(TILE_COLUMNS <= 2 * RUN_COLUMNS);
-    float runs[TILE_COLUMNS / RUN_COLUMNS][GROUPS][TERMS][4] = {};
-#pragma unroll
-    for (int i = 0; i < OCTETS; i += 2) {
-      const uint4 words = ldmatrix_x4(codes ^ i * 16);
-      auto& run = runs[32 * i / RUN_COLUMNS];
-#pragma unroll
-      for (int j = 0; j < 2; j++) {
-        const Octet<Pair> upper = decode(j ? words.z : words.x, upper_scales[i / 2], j);
-        const Octet<Pair> lower = decode(j ? words.w : words.y, lower_scales[i / 2], j);
-#pragma unroll
-        for (int n = 0; n < GROUPS * TERMS; n++) {
-          multiply_add(run[n / TERMS][n % TERMS], upper, lower, x[n / TERMS].terms[n % TERMS][i + j]);
-        }
-      }
-    }
-#pragma unroll
-    for (int n = 0; n < GROUPS * TERMS * 4; n++) {
-      const int group = n / 4 / TERMS, term = n / 4 % TERMS;
-      sums[group][term][n % 4] = runs[0][group][term][n % 4];
-      if constexpr (RUN_COLUMNS < TILE_COLUMNS) sums[group][term][n % 4] += runs[1][group][term][n % 4];
-    }
-  }
-
-  DEVICE void clear_partial_sums() const {
-#pragma unroll 1
-    for (u32 tile = warp; tile < partial_tiles(); tile += ring.warps) {
-#pragma unroll
-      for (int n = 0; n < GROUPS; n++) {
-        if (holds_results(n)) ring.partial()[tile * tile_slots + 32 * n + slot] = {};
-      }
-    }
-  }
-
-  DEVICE void accumulate() const {
-    const u32 slab_columns = ring.k_warps * TILE_COLUMNS;
-    RingPosition at;
-    request_x(0);
-    clear_partial_sums();
-    for (u32 slab = 0; slab < p.columns; slab += slab_columns) {
-      Piece x[GROUPS];
-      float2 units[GROUPS];
-      cp_async_wait_all();
-      __syncwarp();
-#pragma unroll
-      for (int n = 0; n < GROUPS; n++) {
-        x[n] = convert_x(n);
-        const auto unit_of = [&](u32 quad) {
-          return Piece::NORMALIZED ? __shfl_sync(ALL_LANES, x[n].unit, 4 * quad) : x[n].unit;
-        };
-        units[n] = {unit_of(2 * t), unit_of(2 * t + 1)};
-      }
-      __syncwarp();
-      if (slab + slab_columns < p.columns) request_x(slab + slab_columns);
-
-      float4* partial = ring.partial() + warp * tile_slots + slot;
-#pragma unroll 1
-      for (u32 left = ring.bands << p.gated; left; left--, at.advance(ring), partial += ring.warps * tile_slots) {
-        float sums[GROUPS][TERMS][4];
-        float4 before[GROUPS];
-#pragma unroll
-        for (int n = 0; n < GROUPS; n++) {
-          if (holds_results(n)) before[n] = partial[32 * n];
-        }
-        mbarrier_wait(ring.full(at.stage), at.lap);
-        multiply_tile(sums, x, at.stage);
-#pragma unroll
-        for (int n = 0; n < GROUPS; n++) {
-          const auto sum = [&](int i) { return TERMS == 1 ? sums[n][0][i] : sums[n][0][i] + sums[n][TERMS - 1][i]; };
-          const float4 after = {fmaf(sum(0), units[n].x, before[n].x), fmaf(sum(1), units[n].y, before[n].y),
-                                fmaf(sum(2), units[n].x, before[n].z), fmaf(sum(3), units[n].y, before[n].w)};
-          if (holds_results(n)) partial[32 * n] = after;
-        }
-        // Keep this after the store of the sums, which waits for the whole tile to have been read: an arrival
-        // alone has been seen to overtake an ldmatrix. The fence in tma.cu then orders the copy engine.
-        __syncwarp();
-        mbarrier_arrive(ring.empty(at.stage));
-      }
-    }
-  }
-
-  // Tiles are numbered down the rows.
-  DEVICE float4 total(u32 tile, u32 group) const {
-    const float4* partial = ring.partial() + tile * ring.k_warps * tile_slots + 32 * group + slot;
-    float4 sum = {};
-#pragma unroll
-    for (int i = 0; i < MAX_K_WARPS; i++) {
-      const float4 part = i < ring.k_warps ? partial[i * tile_slots] : float4{};
-      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-    }
-    return sum;
-  }
-
-  DEVICE void finish() const {
-    const u32 tiles = ring.bands << p.m_warps_log2, end_row = task.first_row + task.rows;
-#pragma unroll 1
-    for (u32 job = warp; job < tiles * GROUPS; job += ring.warps) {
-      const u32 tile = job / GROUPS, group = job % GROUPS;
-      if (!holds_results(group)) continue;
-      const float4 sum = total(tile, group), up = p.gated ? total(tiles + tile, group) : float4{};
-      const auto result = [&](u32 down, u32 across, float sum, float up_sum) {
-        const u32 row = task.first_row + tile * TILE_ROWS + g + down, vector = 8 * group + 2 * t + across;
-        return Result{row, vector, sum, up_sum, row < end_row && vector < vectors};
-      };
-      task.finish(p, {result(0, 0, sum.x, up.x), result(0, 1, sum.y, up.y), result(8, 0, sum.z, up.z),
-                      result(8, 1, sum.w, up.w)});
+    for (int n = 0; n < GROUPS * ROWS * 2; n++) {
+      const int group = n / 2 / ROWS, i = n / 2 % ROWS, column = n % 2;
+      if (SKIPS_GROUPS<WIDTH> && 8 * group >= vectors) break;
+      first[(8 * group + column) * ring.sum_pitch() + row(i)] = sums[i / 2][group][i % 2 * 2 + column];
     }
   }
 };
+
+template <int WIDTH>
+DEVICE u32 team_warps(const Gemv& p) {
+  return p.bands * 2 / TILES<WIDTH>;
+}
+
+// Leaves the warp's sums in `ring.sums`.
+template <int WIDTH, class Element, int GROUPS = WIDTH / 8>
+DEVICE void consume(const Gemv& p, const Pass& pass, const Ring& ring, u32 warp) {
+  if constexpr (!SKIPS_GROUPS<WIDTH> && GROUPS > (WIDTH > 16 ? 2 : 1)) {
+    constexpr int FEWER = GROUPS == 2 ? 1 : GROUPS - 2;
+    if (pass.vectors <= 8 * FEWER) return consume<WIDTH, Element, FEWER>(p, pass, ring, warp);
+  }
+  const u32 team = __shfl_sync(ALL_LANES, warp / team_warps<WIDTH>(p), 0), member = warp - team * team_warps<WIDTH>(p);
+  Consumer<WIDTH, GROUPS, Element> consumer(ring, pass.vectors, member);
+  ring.for_each_turn(pass, team, p.teams, [&](u32, u32 stage, u32 lap) {
+    mbarrier_wait(ring.has_x(stage), lap);
+    mbarrier_wait(ring.has_weights(stage), lap);
+    consumer.multiply(stage);
+    consumer.release(stage);
+  });
+  // The sums go where the stages were. The warp that fetches weights waits here too.
+  bar_sync(CONSUMED, 32 * (team_warps<WIDTH>(p) * p.teams + 1));
+  consumer.store_sums(team_warps<WIDTH>(p));
+}

@@ -1,0 +1,53 @@
+"""How long a configuration of the ring takes, well enough to rank it against the others for one problem.
+
+The weights are in nanoseconds, from an H100. `python -m tests.speed.fit_cost` fits them again.
+"""
+
+from typing import NamedTuple
+
+from ..._core.formats import ceil_div
+
+
+class Weights(NamedTuple):
+    # For each stage.
+    decode: float  # each 32 rows
+    multiply: float  # each 32 rows with each 8 vectors
+    convert: float  # each 8 vectors
+    few_warps: float  # the share that all of those grow by, if an SM has a single consumer
+    memory: float  # each 32 rows, at one SM's even share
+    # For each wave of thread blocks.
+    start: float
+    finish: float  # each 32 rows with each 8 vectors, for each team
+    cluster: float  # for each doubling of its size
+    cluster_finish: float  # what `finish` grows by in a cluster
+
+
+ALONE = Weights(120, 7.5, 32, 2, 240, 3700, 28, 240, 21)
+OVERLAPPED = Weights(110, 6.8, 38, 1.9, 200, 3100, 26, 150, 13)
+
+
+class Load(NamedTuple):
+    """What a configuration gives the GPU to do."""
+
+    ctas: int
+    sms: int  # that they can be spread over
+    resident: int  # how many fit on one of those
+    stream: float  # stages of 32 rows that come from memory, for each SM that the GPU has
+    tiles: int  # along K, in each thread block
+    bands: int  # of 32 rows
+    groups: int  # of 8 vectors, counting each term
+    teams: int
+    consumers: int
+    splits: int
+
+    def cost(self, weights: Weights) -> float:
+        """The busiest SM's time."""
+        w, rounds = weights, ceil_div(self.ctas, self.sms)
+        work = self.bands * (w.decode + w.multiply * self.groups) + w.convert * self.groups
+        stage = work * (1 + w.few_warps / (self.consumers * min(rounds, self.resident)))
+        sms_time = rounds * self.tiles * stage
+        memorys_time = self.stream * w.memory
+        finish = self.bands * self.groups * self.teams * (w.finish + w.cluster_finish * (self.splits > 1))
+        ends = w.start + finish + w.cluster * (self.splits.bit_length() - 1)
+        # The nearer the two times are, the more often each waits for the other.
+        return float((sms_time**8 + memorys_time**8) ** (1 / 8)) + ceil_div(rounds, self.resident) * ends

@@ -1,0 +1,72 @@
+"""The parameters of the GEMV kernels. All but the addresses is packed once for each problem."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from .._core.operands import ROLES, Role, Views
+from .._plan.problem import Matrix, Problem, Strided
+from . import params
+
+put_address, _put_float = (struct.Struct(form).pack_into for form in ("Q", "f"))
+
+
+class Arguments:
+    def __init__(self, problem: Problem, fields: dict[str, int]) -> None:
+        p = params.Gemv(
+            rows=problem.rows,
+            columns=problem.columns,
+            gated=problem.gated,
+            sizes=(problem.outer, problem.inner),
+            expert_count=problem.experts,
+            x_row=problem.x_row,
+            x_scale=params.GlobalScale(number=1),
+            **fields,
+        )
+        # What changes from call to call: an operand's place in `Operands`, one of its views, and an offset in `p`.
+        self._addresses: list[tuple[int, int, int]] = []
+        self._numbers: list[tuple[int, int]] = []  # likewise, for global scales that are not arrays
+        for at, (role, operand) in enumerate(zip(ROLES, problem.operands, strict=True)):
+            if operand is not None:
+                addresses, number = _pack(p, role, operand)
+                self._addresses += [(at, view, offset) for view, offset in enumerate(addresses)]
+                self._numbers += [] if number is None else [(at, number)]
+        self._template = bytes(p)
+
+    def fill(self, operands: Views) -> bytearray:
+        p = bytearray(self._template)
+        present: Sequence[Any] = operands
+        for at, view, offset in self._addresses:
+            put_address(p, offset, present[at].views[view].pointer)
+        for at, offset in self._numbers:
+            _put_float(p, offset, present[at].global_scale)
+        return p
+
+
+def _pack(p: params.Gemv, role: Role, operand: Matrix | Strided) -> tuple[list[int], int | None]:
+    """Writes an operand's strides and type into `p`, and returns where its addresses and its number will go."""
+
+    def offset(field: ctypes.Structure) -> int:
+        return ctypes.addressof(field) - ctypes.addressof(p)
+
+    def put(field: params.Strided, strides: Strided) -> int:
+        field.outer, field.inner, field.step = strides.outer, strides.inner, strides.step
+        return offset(field) + params.Strided.data.offset
+
+    packed_fields = p.matrix(role.name)
+    if packed_fields is None:
+        assert isinstance(operand, Strided)
+        address = put(getattr(p, role.name), operand)
+        setattr(p, f"{role.name}_type", params.TYPE_NUMBERS[operand.dtype.name])
+        p.has_epilogue_arrays |= role.in_epilogue
+        return [address], None
+    matrix, scale = packed_fields
+    if isinstance(operand, Strided):  # a dense x, whose type is in the kernel's name
+        return [put(matrix.codes, operand)], None
+    matrix.tile_step = operand.tile_step
+    addresses = [put(matrix.codes, operand.codes), put(matrix.scales, operand.scales)]
+    if operand.global_scale is None:
+        return addresses, offset(scale) + params.GlobalScale.number.offset
+    p.has_epilogue_arrays = True
+    return [*addresses, put(scale.rows, operand.global_scale)], None

@@ -1,0 +1,192 @@
+// The loop of direct.cu on tensor cores. In each step a warp takes a tile of 16 rows by 256 columns: lane 4g+t loads
+// four blocks, from column 64t, of rows g and g+8. In a gated call, the second of those is up's row g.
+//
+// One vector would leave seven of a tensor core's eight columns idle. Here each column has one block of x, and zeros in
+// place of the others. So codes go in without their scales, each result is one block's sum, and it comes back to the
+// lane that has that block's scale:
+//
+//                    column  0   1   2   3   4   5   6   7
+//   x for lanes with t = 0   a   b   .   .   .   .   .   .      a, b: two blocks of that lane
+//                    t = 1   .   .   a   b   .   .   .   .
+//                    t = 2   .   .   .   .   a   b   .   .      The codes of a meet b too, so a and b have sums of
+//                    t = 3   .   .   .   .   .   .   a   b      their own, and half of each are dropped.
+#pragma once
+
+#include "products/direct/direct_task.cuh"
+#include "products/vector.cuh"
+#include "wrappers/async_copy.cuh"
+
+constexpr int TILE_COLUMNS = 256, TILE_BLOCKS = 16, LANE_BLOCKS = 4;
+
+// A lane's share of one row in one step.
+struct Blocks {
+  u32 codes[2 * LANE_BLOCKS];
+  u32 scales;
+};
+
+// A cursor that would pass K stays where it is, and that lane's sums are dropped. A GENERAL one can also read operands
+// that are not aligned, and gives zeros after `columns`, since K may then end within a lane's blocks.
+template <bool GENERAL>
+struct RowCursor {
+  const u8 *codes, *scales;
+  u32 scale_advance;
+
+  DEVICE RowCursor(const Matrix& w, Batch batch, u32 row, u32 block)
+      : codes(w.codes.at(batch, row) + block * BLOCK_BYTES),
+        scales(w.scales.at(batch) + w.scale_row(row) + w.scale_column(block)),
+        scale_advance(w.scale_column(blockDim.x / 32 * TILE_BLOCKS)) {}
+
+  DEVICE void advance() { codes += blockDim.x / 32 * TILE_BLOCKS * BLOCK_BYTES, scales += scale_advance; }
+
+  DEVICE Blocks read(const Gemv& p, int columns) const {
+    Blocks blocks = {};
+    if (!GENERAL || (p.wide_codes && columns >= LANE_BLOCKS * BLOCK_COLUMNS)) {
+      ld_global_streaming(blocks.codes, codes);
+      blocks.scales = ld_global_four_scales(scales);
+    } else {
+#pragma unroll
+      for (int i = 0; i < LANE_BLOCKS; i++) {
+        if (i * BLOCK_COLUMNS >= columns) continue;
+        const uint2 words = load_unaligned<uint2>(codes + i * BLOCK_BYTES);
+        blocks.codes[2 * i] = words.x, blocks.codes[2 * i + 1] = words.y;
+        blocks.scales |= scales[i] << 8 * i;
+      }
+    }
+    return blocks;
+  }
+};
+
+// Each lane reads and converts one octet of x.
+template <bool GENERAL, class Element>
+struct VectorCursor {
+  i64 step;
+  const u8* values;
+
+  DEVICE VectorCursor(const Gemv& p, Batch batch, u32 column)
+      : step(GENERAL ? p.x.codes.step : sizeof(Element)), values(p.x.codes.at(batch) + column * step) {}
+
+  DEVICE void advance() { values += 8 * blockDim.x * step; }
+
+  DEVICE auto read(const Gemv& p, int columns) const {
+    DenseOctet<Element> raw[1] = {};
+    if (!GENERAL || (p.wide_x && columns > 0)) {
+      load_aligned(raw, values);
+    } else if (columns > 0) {
+      using Bits = std::conditional_t<sizeof(Element) == 2, u16, u32>;
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        raw[0].words[i * sizeof(Bits) / 4] |= u32{load<Bits>(values + i * step)} << i * sizeof(Bits) % 4 * 8;
+      }
+    }
+    // A block's sum is short enough to keep every bit of a subnormal float16.
+    if constexpr (std::is_same_v<Element, half>) {
+      return reorder(raw);
+    } else {
+      return normalize<WHOLE_WARP>(raw);
+    }
+  }
+};
+
+template <bool GENERAL>
+struct VectorCursor<GENERAL, Nvfp4> {
+  const u8 *codes, *scale;
+  u32 scale_advance;
+
+  DEVICE VectorCursor(const Gemv& p, Batch batch, u32 column)
+      : codes(p.x.codes.at(batch) + column / 2),
+        scale(p.x_scales(batch) + p.x.scale_column(column / BLOCK_COLUMNS)),
+        scale_advance(p.x.scale_column(blockDim.x / 32 * TILE_BLOCKS)) {}
+
+  DEVICE void advance() { codes += 4 * blockDim.x, scale += scale_advance; }
+
+  DEVICE VectorPiece<Nvfp4, 1> read(const Gemv&, int columns) const {
+    u32 word = 0, scale_byte = 0;
+    if (!GENERAL || columns > 0) word = GENERAL ? load_unaligned<u32>(codes) : load<u32>(codes), scale_byte = *scale;
+    return {{decode(word, Decoder<half2>::scales(scale_byte), 0)}};
+  }
+};
+
+// Adds the products of blocks `first` and `first + 1` of two rows.
+template <int TERMS>
+DEVICE void multiply_two_blocks(float (&sums)[2], const Blocks (&w)[2], int first, const uint4 (&x)[TERMS][2]) {
+  float products[2][4] = {};
+#pragma unroll
+  for (int n = 0; n < 4; n++) {
+    const int block = n % 2, octet = n / 2, word = 2 * (first + block) + octet;
+    const Octet<half2> upper = Decoder<half2>::codes(w[0].codes[word]), lower = Decoder<half2>::codes(w[1].codes[word]);
+#pragma unroll
+    for (int term = 0; term < TERMS; term++) {
+      multiply_add(products[block], upper, lower, bit_cast<Octet<half2>>(x[term][octet]));
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < 2; row++) {
+    const float2 scales = __half22float2(unpack_scales(w[row].scales >> 8 * first));
+    sums[row] = fmaf(products[0][2 * row], scales.x, fmaf(products[1][2 * row + 1], scales.y, sums[row]));
+  }
+}
+
+// Gives the warp's 16 sums. Every warp has some of K.
+template <bool GENERAL, class Element, bool WEIGHTED>
+DEVICE void sum_tiles(const Task<WEIGHTED>& task) {
+  constexpr int TERMS = VectorPiece<Element, 1>::TERMS, TERM_BYTES = 2 * TILE_COLUMNS;
+  const Gemv& p = task.p;
+  const u32 lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const bool gated = !WEIGHTED && p.gated;
+
+  // Rows past the last repeat it, so no load needs a test for its row.
+  const u32 first_row = task.group_first_row(), last_row = min(first_row + p.group_rows, p.rows) - 1;
+  // How many columns are left from the warp's tile on, and where this lane's are in it.
+  const int column = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0) * TILE_COLUMNS, w_column = 64 * t, x_column = 8 * lane;
+  int columns = p.columns - column;
+  const u32 block = w_column < columns ? (column + w_column) / BLOCK_COLUMNS : 0;
+  RowCursor<GENERAL> upper(p.w[0], task.weights, min(first_row + g, last_row), block);
+  RowCursor<GENERAL> lower(p.w[gated], task.weights, min(first_row + g + (gated ? 0 : 8), last_row), block);
+  VectorCursor<GENERAL, Element> vector(p, task.vector, x_column < columns ? column + x_column : 0);
+  task.prefetch();
+  if (p.prefetch && t < 2 && 8 * blockDim.x + TILE_COLUMNS <= columns) {
+    prefetch_l2((t ? lower.codes : upper.codes) + blockDim.x / 32 * TILE_BLOCKS * BLOCK_BYTES);
+  }
+
+  u8* staging = reinterpret_cast<u8*>(shared_sums + blockDim.x / 32 * blockDim.y * WARP_SUMS) +
+                thread_index() / 32 * TERMS * TERM_BYTES;
+  const u32 own_x = shared_address(staging) + (LANE_BLOCKS * t + g % 2) * 2 * BLOCK_COLUMNS;
+  uint4 x[TERMS][2] = {};
+  float sums[2] = {};
+#pragma unroll 1
+  do {
+    const Blocks w[2] = {upper.read(p, columns - w_column), lower.read(p, columns - w_column)};
+    griddepcontrol_wait();
+    // Any sooner, and several small launches would queue up, spread unevenly over the SMs.
+    griddepcontrol_launch_dependents();
+
+    const auto piece = vector.read(p, columns - x_column);
+    __syncwarp();
+#pragma unroll
+    for (int term = 0; term < TERMS; term++) {
+      store(staging + term * TERM_BYTES + 16 * lane, bit_cast<uint4>(piece.terms[term][0]));
+    }
+    __syncwarp();
+
+    float step_sums[2] = {};
+#pragma unroll
+    for (int first = 0; first < LANE_BLOCKS; first += 2) {
+#pragma unroll
+      for (int i = 0; i < 2 * TERMS; i++) {
+        if (t == g / 2) x[i / 2][i % 2] = ld_shared<uint4>(own_x + i / 2 * TERM_BYTES + 16 * (2 * first + i % 2));
+      }
+      multiply_two_blocks(step_sums, w, first, x);
+    }
+    if (w_column < columns)
+      sums[0] = fmaf(step_sums[0], piece.unit, sums[0]), sums[1] = fmaf(step_sums[1], piece.unit, sums[1]);
+
+    columns -= blockDim.x / 32 * TILE_COLUMNS;
+    if (w_column < columns) upper.advance(), lower.advance();
+    if (x_column < columns) vector.advance();
+  } while (columns > 0);
+
+  float total = (t % 2 ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, t % 2 ? sums[0] : sums[1], 1);
+  total += __shfl_xor_sync(ALL_LANES, total, 2);
+  // A piece's unit is that of weights that were decoded with their scales.
+  if (t < 2) warp_sums()[8 * t + g] = total * (Decoder<half2>::CODE_UNIT * UNPACKED_UNIT / DECODED_UNIT);
+}

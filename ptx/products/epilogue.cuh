@@ -1,0 +1,80 @@
+// How sums become results. Every GEMV kernel shares this.
+//
+// The functions take ROWS consecutive rows of one vector, so that those share the branches and their loads are in
+// flight together. Rows past the last are read as if they were the last, and are not written.
+#pragma once
+
+#include "core/params.cuh"
+#include "wrappers/memory.cuh"
+
+// Of an expert id that chose no weights.
+enum : int { NEGATIVE_ID = -1, ID_TOO_LARGE = -2 };
+
+DEVICE int expert_at(const Gemv& p, Batch vector) {
+  const u8* address = p.experts.at(vector);
+  const i64 id = p.experts_type == Type::int64 ? load<i64>(address) : load<int>(address);
+  return id < 0 ? NEGATIVE_ID : id >= p.expert_count ? ID_TOO_LARGE : id;
+}
+
+DEVICE float product_without_weights(int expert) { return expert == NEGATIVE_ID ? 0 : not_a_number(); }
+
+// A slot's term in the sum over experts. It is rounded on its own, so that every kernel sums the same terms.
+DEVICE float weighted(const Gemv& p, Batch slot, int expert, float product) {
+  return expert == NEGATIVE_ID ? 0 : __fmul_rn(load_float(p.expert_weights.at(slot), p.expert_weights_type), product);
+}
+
+// The epilogue runs while memory is idle, so it should not have to wait for DRAM.
+// This is only a hint, so it may come before griddepcontrol_wait.
+DEVICE void prefetch_epilogue(const Gemv& p, Batch weights, u32 row) {
+  const auto prefetch = [&](const Strided& operand) {
+    if (operand.data && (operand.step || row == 0)) prefetch_l2(operand.at(weights, row));
+  };
+  prefetch(p.bias);
+  prefetch(p.w_scale[0].rows);
+  if (p.gated) prefetch(p.w_scale[1].rows);
+}
+
+// The exponent is never positive, so nothing overflows and the quick division is good to 2 ulps.
+DEVICE float silu(float gate) {
+  const float decay = expf(-fabsf(gate));
+  return __fdividef(gate < 0 ? gate * decay : gate, 1 + decay);
+}
+
+template <int ROWS, class Work>
+DEVICE void for_rows(const Gemv& p, u32 first_row, Work work) {
+#pragma unroll
+  for (int i = 0; i < ROWS; i++) work(i, i ? min(first_row + i, p.rows - 1) : first_row);
+}
+
+// What turns sums into products: the global scales, and the bias.
+template <int ROWS>
+struct RowTerms {
+  float scale[ROWS], up_scale[ROWS], bias[ROWS] = {};
+
+  // `vector` is where x is, and `weights` where the weights, their global scales and the bias are.
+  DEVICE RowTerms(const Gemv& p, Batch vector, Batch weights, u32 first_row) {
+    const auto each = [&](auto work) { for_rows<ROWS>(p, first_row, work); };
+    each([&](int i, u32) {
+      scale[i] = p.w_scale[0].number * p.x_scale.number;
+      up_scale[i] = p.w_scale[1].number * p.x_scale.number;
+    });
+    if (!p.has_epilogue_arrays) return;
+    const float x_scale = p.x_scale.at(vector, 0);
+    each([&](int i, u32 row) { scale[i] = p.w_scale[0].at(weights, row) * x_scale; });
+    if (p.gated) each([&](int i, u32 row) { up_scale[i] = p.w_scale[1].at(weights, row) * x_scale; });
+    if (p.bias.data) each([&](int i, u32 row) { bias[i] = load_float(p.bias.at(weights, row), p.bias_type); });
+  }
+
+  DEVICE float plain(int i, float sum) const { return fmaf(sum, scale[i], bias[i]); }
+  DEVICE float gated(int i, float sum, float up_sum) const { return silu(sum * scale[i]) * (up_sum * up_scale[i]); }
+};
+
+// Adds the residual, which may be `out` itself, and rounds.
+template <int ROWS>
+DEVICE void write_results(const Gemv& p, Batch vector, u32 first_row, float (&y)[ROWS]) {
+  const auto each = [&](auto work) { for_rows<ROWS>(p, first_row, work); };
+  if (p.residual.data) each([&](int i, u32 row) { y[i] += load_float(p.residual.at(vector, row), p.residual_type); });
+  each([&](int i, u32 row) {
+    if (row == first_row + i) store_float(p.out.at(vector, row), p.out_type, y[i]);
+  });
+}
