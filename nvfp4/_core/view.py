@@ -174,6 +174,14 @@ class View:
         assert self.device is None
         return self._addresses().view(self.dtype)
 
+    def is_same_as(self, other: object) -> bool:
+        """Whether every element is the same bytes, with the same type."""
+        if not isinstance(other, View):
+            return False
+        steps = zip(self.shape, self.strides, other.strides, strict=False)
+        alike = all(getattr(self, name) == getattr(other, name) for name in ("pointer", "device", "shape", "dtype"))
+        return alike and all(size == 1 or ours == theirs for size, ours, theirs in steps)
+
     def shares_memory(self, other: "View") -> bool:
         """Exact, so views that only interleave do not. Compare spans first where time matters."""
         return self.device == other.device and bool(np.shares_memory(self._addresses(), other._addresses()))

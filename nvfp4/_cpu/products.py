@@ -1,6 +1,7 @@
 """Products."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +20,10 @@ _PASS_VECTORS = 64
 @np.errstate(all="ignore")
 def gemv(operands: Views) -> None:
     """Sums in float64. Vectors that meet the same matrix share its decoding."""
-    x, bias, ids, out = operands.x, operands.bias, operands.experts, operands.out
-    assert out is not None
-    readers, results = [Reader(w) for w in operands.weights], out.as_numpy()[None]
+    x, bias, ids = operands.x, operands.bias, operands.experts
+    readers, results = [Reader(w) for w in operands.weights], _Results(operands)
     *matrices, row_count, column_count = readers[0].shape
-    places = results.shape[:-1]
+    places = results.places
     if ids is None:
         chosen = np.arange(math.prod(matrices)).reshape(matrices)
     else:
@@ -35,13 +35,13 @@ def gemv(operands: Views) -> None:
     biases = (
         None
         if bias is None
-        else np.broadcast_to(bias.as_numpy(), results.shape if ids is None else readers[0].shape[:-1])
+        else np.broadcast_to(bias.as_numpy(), (*places, row_count) if ids is None else readers[0].shape[:-1])
     )
 
     order = np.argsort(chosen, kind="stable")
     for group in np.split(order, np.flatnonzero(np.diff(chosen[order])) + 1):
         if chosen[group[0]] < 0:
-            results[np.unravel_index(group, places)] = 0
+            results.take_nothing(np.unravel_index(group, places))
             continue
         matrix: Rows = np.unravel_index(chosen[group[0]], matrices)
         for members in runs(len(group), _PASS_VECTORS):
@@ -52,7 +52,41 @@ def gemv(operands: Views) -> None:
                     y = y / (1 + np.exp(-y)) * up[0]
                 if biases is not None:
                     y += biases[(*(place if ids is None else matrix), rows)].astype(np.float64)
-                results[(*place, rows)] = y
+                results.take(place, rows, y)
+    results.finish()
+
+
+class _Results:
+    """Takes the products, and writes each result once."""
+
+    def __init__(self, operands: Views) -> None:
+        assert operands.out is not None
+        self._out = operands.out.as_numpy()[None]
+        self._residual = None if operands.residual is None else operands.residual.as_numpy()[None]
+        self.places: Shape = self._out.shape[:-1]
+        self._weights = None
+        if operands.expert_weights is not None:
+            slots = max(operands.expert_weights.shape[-1], operands.x.shape[-2])
+            self.places = *self.places, slots
+            self._weights = np.broadcast_to(operands.expert_weights.as_numpy(), self.places)
+            self._sums = np.zeros(self._out.shape)
+
+    def take(self, place: Rows, rows: slice, products: NDArray) -> None:
+        if self._weights is None:
+            self._write((*place, rows), products)
+        else:  # a token may choose an expert twice
+            np.add.at(self._sums[..., rows], place[:-1], self._weights[place].astype(np.float64)[:, None] * products)
+
+    def take_nothing(self, place: Rows) -> None:
+        if self._weights is None:
+            self._write(place, 0.0)
+
+    def finish(self) -> None:
+        if self._weights is not None:
+            self._write(..., self._sums)
+
+    def _write(self, index: Any, values: NDArray | float) -> None:
+        self._out[index] = values if self._residual is None else values + self._residual[index].astype(np.float64)
 
 
 class _Vectors:

@@ -8,7 +8,7 @@ from .._arrays.library import Library
 from .._arrays.ordering import only_library
 from .._core.checks import refuse_overlap
 from .._core.formats import FLOAT16, DType
-from .._core.operands import Operands, Views, layouts_of
+from .._core.operands import ROLES, Operands, Views, layouts_of
 from .._core.packed import Packed
 from .._core.view import View
 from .._plan.kernels import KERNELS
@@ -44,7 +44,13 @@ class Call:
         operands = self._operands
         assert operands.out is not None
         problem = _describe(layouts_of(operands))
-        refuse_overlap(operands.out, [view for operand in operands[:-1] if operand for view in operand.views])
+        out = operands.out
+        inputs = [
+            operand
+            for role, operand in zip(ROLES, operands[:-1], strict=False)
+            if operand and not (role.like_result and out.is_same_as(operand))
+        ]
+        refuse_overlap(out, [view for operand in inputs for view in operand.views])
         launch = self._run(problem, operands, Dispatch(operands.x.device, self._sources, self._stream))
         if launch is None or problem.device is None:
             return None

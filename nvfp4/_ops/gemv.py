@@ -18,21 +18,25 @@ def gemv(
     /,
     *,
     bias: Any = None,
+    residual: Any = None,
     experts: Any = None,
+    expert_weights: Any = None,
     out: Any = None,
     dtype: Any = None,
     stream: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """`w @ x + bias` for each vector in `x`, with the shapes of `numpy.matvec`. Runs where `w` is.
+    """`w @ x + bias + residual` for each vector in `x`, with the shapes of `numpy.matvec`. Runs where `w` is.
 
     x: `[..., K]` in float16, bfloat16 or float32, or a `Tensor`.
+    residual: has the result's shape, and may be `out` itself.
     experts: ids `[T, k]` into `w` of `[E, M, K]`. Then `x` is `[T, 1, K]` or `[T, k, K]`, and the result `[T, k, M]`.
+    expert_weights: `[T, k]`, by which each token's products are multiplied and summed. The result is then `[T, M]`.
     out, dtype: the result's dtype is `out`'s, else `dtype`, else `x`'s (float16 for a `Tensor`).
     stream: an integer handle or anything with `__cuda_stream__`; by default, the current stream of `x`'s library.
     kernel: forces "direct", "tma" or "cp_async". A diagnostic, whose names may change.
     """
-    return _run((w, x, None, bias, experts, None, None, out), dtype, stream, kernel)
+    return _run((w, x, None, bias, experts, expert_weights, residual, out), dtype, stream, kernel)
 
 
 def gated_gemv(
@@ -47,7 +51,7 @@ def gated_gemv(
     stream: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """`silu(gate @ x) * (up @ x)` in one launch, rounded once. The keywords are those of `gemv`."""
+    """`silu(gate @ x) * (up @ x)` in one launch, rounded once. Its keywords are as in `gemv`."""
     if up is None:  # which would mean a plain product
         raise _not_weights(up)
     return _run((gate, x, up, None, experts, None, None, out), dtype, stream, kernel)
@@ -57,17 +61,17 @@ def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None) ->
     """`given` is in the order of `Operands`. It is a plain tuple, which a repeated call can better afford."""
     wanted, out = None if dtype is None else float_dtype(dtype), given[-1]
     if out is None:
-        call, x = Call(*_read(given), stream, kernel), given[1]
+        call, x = Call(*read_operands(given), stream, kernel), given[1]
         library = x._library if isinstance(x, Tensor) else library_of("x", x)
         return library.result(call.make_result(library, wanted))
 
     key = *fingerprints(given), kernel, stream is None
     if not repeats.run_again(key, stream):
-        repeats.remember(key, Call(*_read(given), stream, kernel).fill_out())
+        repeats.remember(key, Call(*read_operands(given), stream, kernel).fill_out())
     return out
 
 
-def _read(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
+def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
     """The operands as views, the arrays that the call must be ordered with, and whether the weights are settled."""
     views: list[Packed | View | None] = []
     sources: Sources = []

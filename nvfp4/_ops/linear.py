@@ -43,13 +43,26 @@ class Linear:
         x: Any,
         /,
         *,
+        residual: Any = None,
         experts: Any = None,
+        expert_weights: Any = None,
         out: Any = None,
         dtype: Any = None,
         stream: Any = None,
         kernel: str | None = None,
     ) -> Any:
-        return gemv(self.weight, x, bias=self.bias, experts=experts, out=out, dtype=dtype, stream=stream, kernel=kernel)
+        return gemv(
+            self.weight,
+            x,
+            bias=self.bias,
+            residual=residual,
+            experts=experts,
+            expert_weights=expert_weights,
+            out=out,
+            dtype=dtype,
+            stream=stream,
+            kernel=kernel,
+        )
 
     def __repr__(self) -> str:
         return f"Linear({self.weight!r}, bias={self.bias is not None}, input_scale={self.input_scale})"

@@ -88,6 +88,16 @@ class Expected:
                 )
         return None
 
+    @np.errstate(all="ignore")
+    def summed_over(self, ids: NDArray, expert_weights: NDArray) -> "Expected":
+        factors = np.where(ids < 0, 0, expert_weights.astype(np.float64))[..., None]
+        return Expected((factors * self.values).sum(axis=-2), (np.abs(factors) * self.slack).sum(axis=-2))
+
+    @np.errstate(all="ignore")
+    def plus(self, residual: NDArray) -> "Expected":
+        added = residual.astype(np.float64)
+        return Expected(self.values + added, self.slack + 2**-16 * np.abs(added))
+
     def relative_error(self, got: NDArray) -> float:
         return float(np.linalg.norm(got.astype(np.float64) - self.values) / np.linalg.norm(self.values))
 

@@ -79,13 +79,29 @@ class Backend:
         padding = [(0, 0)] * (array.ndim - 1) + [(0, -length % alignment)]
         return self.array(np.pad(array, padding, constant_values=0x7F))[..., :length]
 
-    def check(self, w, x, *, up=None, bias=None, ids=None, dtype=np.float32, layout="rows", x_layout="rows"):
+    def check(
+        self,
+        w,
+        x,
+        *,
+        up=None,
+        bias=None,
+        ids=None,
+        factors=None,
+        residual=None,
+        dtype=np.float32,
+        layout="rows",
+        x_layout="rows",
+    ):
         """Returns the result, once every element of it has been compared with float64."""
         expected = expect_gemv(w, x, bias, ids) if up is None else expect_gated(w, up, x, ids)
+        expected = expected if factors is None else expected.summed_over(ids, factors)
+        expected = expected if residual is None else expected.plus(residual)
         out = self.array(np.where(np.isfinite(expected.values), np.nan, 0).astype(dtype))
         vectors = self.tensor(x, x_layout) if isinstance(x, Sample) else self.array(x)
         options = {"experts": self.array(ids), "out": out, "kernel": self.kernel}
         if up is None:
+            options |= {"expert_weights": self.array(factors), "residual": self.array(residual)}
             returned = nvfp4.gemv(self.tensor(w, layout), vectors, bias=self.array(bias), **options)
         else:
             returned = nvfp4.gated_gemv(self.tensor(w, layout), self.tensor(up, layout), vectors, **options)

@@ -16,6 +16,10 @@ def floats(*shape):
     return np.ones(shape, np.float32)
 
 
+def routed(shape, expert_weights):
+    return {"experts": zeros(*shape, dtype=int), "expert_weights": expert_weights}
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
@@ -65,6 +69,15 @@ def test_tensor(arguments, options, error, message):
         ((4, 32), floats(1, 32), {"experts": zeros(1, dtype=int)}, ValueError, r"\[E, M, K\]"),
         ((2, 4, 32), floats(2, 32), {"experts": zeros(2, 2, dtype=int)}, ValueError, "exactly one more axis"),
         ((2, 4, 32), floats(1, 32), {"experts": floats(1)}, TypeError, "int32 or int64, got float32"),
+        ((4, 32), floats(2, 32), {"residual": floats(4)}, ValueError, r"the result's shape, \(2, 4\), got \(4,\)"),
+        ((4, 32), floats(32), {"residual": zeros(4)}, TypeError, "residual must have dtype"),
+        ((4, 32), floats(32), {"expert_weights": floats(1)}, ValueError, "expert_weights need experts"),
+        ((2, 4, 32), floats(1, 32), routed((3,), floats(2)), ValueError, r"same shape.* got \(2,\) and \(3,\)"),
+        ((2, 4, 32), floats(1, 32), routed((0,), floats(0)), ValueError, "k at least 1"),
+        ((2, 4, 32), floats(32), routed((), floats()), ValueError, "k at least 1"),
+        ((2, 4, 32), floats(1, 32), routed((3,), zeros(3)), TypeError, "expert_weights must have dtype"),
+        ((2, 4, 32), floats(1, 32), {**routed((3,), floats(3)), "out": floats(3, 4)}, ValueError, r"shape \(4,\), got"),
+        ((2, 4, 32), floats(2, 1, 1, 32), routed((2, 3, 1), floats(2, 3, 1)), ValueError, "one strided axis"),
     ],
 )
 def test_gemv(device, w_shape, x, options, error, message):
