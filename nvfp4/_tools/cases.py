@@ -1,16 +1,21 @@
-"""Awkward calls, each run through the public interface and compared with float64."""
+"""Awkward calls, each compared with float64. All but those with a forced configuration use the public interface."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .. import _driver
 from .._arrays.libraries import NUMPY, OWN
 from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray
-from .._ops.gemv import gated_gemv, gemv
+from .._core.operands import Operands, layouts_of
+from .._ops.gemv import gated_gemv, gemv, read_operands
 from .._ops.tensor import Tensor
 from .._plan.kernels import KERNELS
 from .._plan.kernels.interface import Alignments
+from .._plan.problem import describe
+from .._runtime.cubins import chip_of
+from .._runtime.gemv import PreparedGemv
 from .._runtime.transfer import allocate, copy_into, copy_to, parse_device
 from .reference import RANDOM_RMS, Sample, expect_gated, expect_gemv
 
@@ -29,9 +34,11 @@ class Case:
     x_type: str
     out_type: str
     scale_layout: str
-    form: str  # "plain", "bias", "gated", "experts" or "gated experts"
+    form: str  # "plain", "bias", "gated", "experts", "gated experts" or "weighted experts"
+    residual: str | None  # its type, or "out"; a gated call has none
     per_row_scale: bool
     alignment: int  # of rows, where the kernel needs no more
+    any_configuration: bool  # of the kernel, on a GPU. Small calls would get only a few of them from its rules
     seed: int
 
     @staticmethod
@@ -42,16 +49,18 @@ class Case:
         blocks = pick(1, 2, 4, 16) * int(rng.integers(1, pick(4, 24, 80)))
         return Case(
             kernel=kernel,
-            rows=int(rng.integers(1, pick(5, 40, 300))),
+            rows=pick(1, 4) * int(rng.integers(1, pick(5, 40, 150))),
             columns=BLOCK_COLUMNS * blocks,
             matrices=pick(1, 1, 2, 3),
-            vectors=pick(1, 1, 2, 3, 7, 8, 9, 16, 19),
+            vectors=pick(1, 1, 1, 2, 3, 7, 8, 9, 16, 19, 33, 64, 70),
             x_type=x_type,
             out_type=pick("float16", "bfloat16", "float32", "float32"),
             scale_layout=pick("rows", "rows", "blocked"),
-            form=pick("plain", "plain", "bias", "gated", "experts", "gated experts"),
+            form=pick("plain", "plain", "bias", "gated", "experts", "gated experts", "weighted experts"),
+            residual=pick(None, None, None, "out", *X_TYPES[1:]),
             per_row_scale=pick(False, True),
             alignment=pick(1, 4, 8, 16, 32, 32, 32),
+            any_configuration=kernel is not None and pick(False, True),
             seed=int(rng.integers(2**31)),
         )
 
@@ -67,28 +76,61 @@ class Case:
         ids = None
         x_shape = (self.matrices, self.vectors, self.columns)
         if "experts" in self.form:
-            ids = rng.integers(-1, self.matrices, (self.vectors, 2)).astype(rng.choice(["int32", "int64"]))
-            x_shape = (self.vectors, int(rng.integers(1, 3)), self.columns)
+            slots = int(rng.integers(1, 4))
+            ids = rng.integers(-1, self.matrices, (self.vectors, slots)).astype(rng.choice(["int32", "int64"]))
+            x_shape = (self.vectors, int(rng.choice([1, slots])), self.columns)
         x: Sample | NDArray
         if self.x_type == "nvfp4":
             x = Sample.random(rng, x_shape, 1 / RANDOM_RMS)
         else:
             x = rng.standard_normal(x_shape).astype(self.x_type)
-        has_bias = self.form in ("bias", "experts")
+        has_bias = self.form in ("bias", "experts", "weighted experts")
         bias = rng.standard_normal(weights[0].shape[:-1]).astype(self.out_type) if has_bias else None
 
         expected = (
             expect_gated(weights[0], weights[1], x, ids) if weights[1:] else expect_gemv(weights[0], x, bias, ids)
         )
-        out = places.array(np.full(expected.values.shape, np.nan, self.out_type))
+        extras = {"bias": bias}
+        if "weighted" in self.form:
+            assert ids is not None
+            extras["expert_weights"] = factors = rng.standard_normal(ids.shape).astype(rng.choice(X_TYPES[1:]))
+            expected = expected.summed_over(ids, factors)
+        before = np.full(expected.values.shape, np.nan, self.out_type)
+        if self.residual and not weights[1:]:
+            residual = rng.standard_normal(before.shape).astype(
+                self.out_type if self.residual == "out" else self.residual
+            )
+            expected = expected.plus(residual)
+            if self.residual == "out":
+                before = residual
+            else:
+                extras["residual"] = residual
+        out = places.array(before)
         tensors = [places.tensor(w) for w in weights]
         vectors = places.tensor(x) if isinstance(x, Sample) else places.array(x, self.least_alignments.x)
-        options = {"experts": None if ids is None else places.array(ids), "out": out, "kernel": self.kernel}
-        if weights[1:]:
-            gated_gemv(tensors[0], tensors[1], vectors, **options)
+        options = {"experts": ids, **({} if weights[1:] else extras)}
+        placed = {name: places.array(array) for name, array in options.items() if array is not None} | {"out": out}
+        if self.residual == "out" and not weights[1:]:
+            placed["residual"] = out
+        if self.any_configuration and "weighted" not in self.form:
+            self._run_any_configuration(rng, Operands(tensors[0], vectors, *tensors[1:], **placed))
+        elif weights[1:]:
+            gated_gemv(tensors[0], tensors[1], vectors, **placed, kernel=self.kernel)
         else:
-            gemv(tensors[0], vectors, bias=None if bias is None else places.array(bias), **options)
+            gemv(tensors[0], vectors, **placed, kernel=self.kernel)
         return expected.mismatch(out if isinstance(out, np.ndarray) else out.numpy()) or places.trespass()
+
+    def _run_any_configuration(self, rng: np.random.Generator, given: Operands[Any, Any]) -> None:
+        """One of those that take the most vectors in a pass."""
+        views, *_ = read_operands(given)
+        problem = describe(layouts_of(views))
+        assert self.kernel is not None
+        assert problem.device is not None
+        chip = chip_of(_driver.get_device(problem.device))
+        configs = list(KERNELS[self.kernel].candidates(problem, chip))
+        vectors = [config.plan(problem, chip).fields["vectors"] for config in configs]
+        config = configs[rng.choice(np.flatnonzero(np.equal(vectors, max(vectors))))]
+        PreparedGemv(problem, config, overlap=False).bind(views)(_driver.LEGACY_STREAM)
 
     def _weights(self, rng: np.random.Generator) -> Sample:
         matrices = (self.matrices,) if "experts" in self.form else (self.matrices, 1)

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from .. import _driver
 from .._arrays.libraries import to_device
+from .._core.chips import Chip
 from .._ops.quantize import quantize
 from .._plan.kernels import kernels_for
 from .._runtime.cubins import chip_of
@@ -30,11 +31,8 @@ def run(cases_each: int) -> bool:
 
     rng = np.random.default_rng(0)
     groups: dict[str, list[Trial]] = {
-        f"{kernel or 'default'}, {x_type} x": [
-            functools.partial(_gemv_trial, Case.random(rng, kernel, x_type)) for _ in range(cases_each)
-        ]
-        for kernel in (*kernels_for(chip), None)
-        for x_type in X_TYPES
+        name: [functools.partial(_gemv_trial, case) for case in cases]
+        for name, cases in random_cases(rng, chip, cases_each).items()
     }
     groups["quantize and dequantize"] = [functools.partial(_conversion_trial, rng, x_type) for x_type in X_TYPES[1:]]
 
@@ -51,6 +49,14 @@ def run(cases_each: int) -> bool:
         print(failure)
     print(f"verdict: {'FAILED' if failures else 'PASSED'}")
     return not failures
+
+
+def random_cases(rng: np.random.Generator, chip: Chip, count: int) -> dict[str, list[Case]]:
+    return {
+        f"{kernel or 'default'}, {x_type} x": [Case.random(rng, kernel, x_type) for _ in range(count)]
+        for kernel in (*kernels_for(chip), None)
+        for x_type in X_TYPES
+    }
 
 
 def _version(package: str) -> str:

@@ -9,7 +9,7 @@ import nvfp4
 from nvfp4._tools.cases import Case
 from nvfp4._tools.reference import Sample, expect_gemv
 
-from tests.helpers.products import BFLOAT16, FLOATS, X_TYPES, assert_meets, ones, put, random_x, to_host
+from tests.helpers.products import BFLOAT16, FLOATS, X_TYPES, assert_meets, ones, poison, put, random_x, to_host
 
 
 # Rows and columns end just before, on and just after the edges of tiles, slabs and load widths.
@@ -20,15 +20,31 @@ def test_one_vector(backend, rng, shape, layout, x_type):
     backend.check(Sample.random(rng, shape, 0.3), random_x(rng, shape[-1:], x_type), layout=layout, x_layout=layout)
 
 
-@pytest.mark.parametrize("vectors", [2, 5, 8, 9, 16, 17, 35, 130])
+@pytest.mark.parametrize("vectors", [2, 5, 8, 9, 16, 17, 35, 64, 65, 130])
 @pytest.mark.parametrize("x_type", X_TYPES)
 def test_many_vectors(backend, rng, vectors, x_type):
     backend.check(Sample.random(rng, (70, 1312)), random_x(rng, (vectors, 1312), x_type), x_layout="blocked")
 
 
+@pytest.mark.parametrize("vectors", [16, 64])
 @pytest.mark.parametrize("x_type", X_TYPES)
-def test_sixteen_long_vectors(backend, rng, x_type):
-    backend.check(Sample.random(rng, (40, 28672)), random_x(rng, (16, 28672), x_type))
+def test_many_long_vectors(backend, rng, vectors, x_type):
+    backend.check(Sample.random(rng, (40, 28672)), random_x(rng, (vectors, 28672), x_type))
+
+
+@pytest.mark.parametrize("vectors", [1, 8, 64])
+@pytest.mark.parametrize("x_type", X_TYPES)
+@pytest.mark.gpu
+def test_weights_that_we_own_share_a_pass_at_any_k(rng, launched, vectors, x_type):
+    w, x = Sample.random(rng, (70, 4304), 1e-3), random_x(rng, (vectors, 4304), x_type)
+    on_gpu = x.tensor().to("cuda") if x_type == "nvfp4" else put(x, "cuda")
+    for owned in w.tensor().to("cuda"), nvfp4.concatenate([w.tensor().to("cuda")]):
+        assert_meets(expect_gemv(w, x), nvfp4.gemv(owned, on_gpu, out=poison(vectors, 70, device="cuda")))
+        assert (launched[-1].plan.cubin == "direct") == (vectors == 1)
+        assert launched[-1].plan.fields["wide_codes"]
+        assert owned.nbytes == w.codes.nbytes + w.scales.nbytes
+        np.testing.assert_array_equal(owned.codes.numpy(), w.codes)
+        np.testing.assert_array_equal(owned.scales.numpy(), w.scales)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +56,7 @@ def test_leading_axes_broadcast_like_matvec(backend, rng, matrices, vectors, x_t
     backend.check(Sample.random(rng, (*matrices, 21, 128)), random_x(rng, (*vectors, 128), x_type))
 
 
-@pytest.mark.parametrize("vectors", [1, 4, 12])
+@pytest.mark.parametrize("vectors", [1, 4, 12, 64])
 @pytest.mark.parametrize("x_type", X_TYPES)
 def test_sums_are_not_kept_in_half_precision(backend, rng, vectors, x_type):
     w, x = Sample.random(rng, (96, 8192)), random_x(rng, (vectors, 8192), x_type)
@@ -82,7 +98,7 @@ def test_subnormal_x_does_not_cost_the_other_products_their_bits(backend):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("vectors", [1, 13])
+@pytest.mark.parametrize("vectors", [1, 13, 50])
 @pytest.mark.parametrize("largest", [2.0**-24, 2.0**-13, 1.999, 2, 63, 65000])
 def test_tiny_values_beside_a_largest_of_any_size(backend, rng, dtype, vectors, largest):
     """Each row has few large weights, and none meets the largest value, so that the bound is tight."""
@@ -206,7 +222,7 @@ def test_reversed_and_stepped_views(device, rng):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["direct", "cp_async"])
 def test_more_vectors_than_a_grid_has_room_for(rng, kernel):
-    w, x = Sample.random(rng, (2, 64)), random_x(rng, (70_000 if kernel == "direct" else 1_100_000, 64), "float16")
+    w, x = Sample.random(rng, (2, 64)), random_x(rng, (70_000 if kernel == "direct" else 4_300_000, 64), "float16")
     out = nvfp4.to_device(np.full((len(x), 2), np.nan, np.float32))
     assert_meets(expect_gemv(w, x), nvfp4.gemv(w.tensor().to("cuda"), nvfp4.to_device(x), out=out, kernel=kernel))
 
@@ -221,7 +237,7 @@ def test_random_cases(backend, x_type):
         assert mismatch is None, f"{case}: {mismatch}"
 
 
-@pytest.mark.parametrize("vectors", [1, 16])
+@pytest.mark.parametrize("vectors", [1, 16, 64])
 def test_bits_repeat(backend, rng, vectors):
     repeats = 3 if backend.device == "cpu" else 1000
     w, x = Sample.random(rng, (1000, 5120)), random_x(rng, (vectors, 5120), "bfloat16")

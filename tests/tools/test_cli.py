@@ -10,11 +10,13 @@ import nvfp4
 from nvfp4 import _cpu
 from nvfp4._runtime.gemv import PreparedGemv
 from nvfp4._tools import bench, decode_step
+from nvfp4._tools.check import random_cases
 from nvfp4._tools.cli import main
 from nvfp4._tools.reference import Expected
 from nvfp4._tools.workload import Workload
 
 from tests.helpers.checkpoint_files import comfyui, save
+from tests.helpers.problems import CHIPS
 from tests.helpers.products import ones
 
 
@@ -143,3 +145,12 @@ def test_check_gives_a_verdict(gpu, monkeypatch, capsys, broken):
     out = capsys.readouterr().out
     assert gpu.name in out
     assert out.endswith(f"verdict: {'FAILED' if broken else 'PASSED'}\n")
+
+
+@pytest.mark.parametrize("chip", ["H100", "A100"])
+def test_check_reaches_many_vectors_shared_experts_and_their_sums_in_every_kernel(chip):
+    for name, cases in random_cases(np.random.default_rng(0), CHIPS[chip], 40).items():
+        many = [case for case in cases if case.vectors > 16]
+        assert any(case.any_configuration and "experts" not in case.form for case in many) or "default" in name, name
+        assert any("experts" in case.form for case in many), name
+        assert any("weighted" in case.form for case in cases), name
