@@ -79,7 +79,7 @@ def measure(timer, rows, columns, token_counts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 16])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 16, 32, 64])
     token_counts = parser.parse_args().tokens
     timer = Timer(_driver.get_device(0))
     print(f"{timer.device.name}, Humming {metadata.version('humming-kernels')}, torch {torch.__version__}; µs")
