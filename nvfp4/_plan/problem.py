@@ -99,8 +99,8 @@ class Problem:
 
     @property
     def is_worth_sharing(self) -> bool:
-        """Grouping ids has a cost. On an H100 it pays once there are about as many of them as experts."""
-        return self.sharing_vectors > 1 and self.places >= self.experts and (not self.experts or self.places >= 32)
+        """Grouping ids has a cost. On an H100 it pays once there are about as many as experts, or enough to hide it."""
+        return self.sharing_vectors > 1 and self.places >= min(self.experts, 128)
 
     @property
     def blocked(self) -> bool:

@@ -53,8 +53,8 @@ def test_a_negative_id_leaves_the_residual(backend, rng):
     np.testing.assert_array_equal(result[0, 1], residual[0, 1])
 
 
-# One launch, too many slots for one, and enough tokens to share their experts.
-@pytest.mark.parametrize(("tokens", "slots"), [(1, 1), (2, 8), (1, 40), (70, 3)])
+# Few enough for one launch, too many slots for one, and enough tokens to share their experts.
+@pytest.mark.parametrize(("tokens", "slots"), [(1, 1), (1, 8), (2, 2), (1, 40), (70, 3)])
 @pytest.mark.parametrize("x_has_slots", [False, True])
 @pytest.mark.parametrize("x_type", X_TYPES)
 def test_expert_weights(backend, rng, tokens, slots, x_has_slots, x_type):
