@@ -113,15 +113,18 @@ def expect_gemv(w: Sample, x: Sample | NDArray, bias: NDArray | None = None, ids
     step = max(1, 2**18 // columns)
 
     @np.errstate(all="ignore")
-    def multiply(number: int, first_row: int) -> None:
-        here, part = chosen == number, slice(first_row, first_row + step)
-        weights, xs = w.values((*np.unravel_index(number, matrices or ()), part) if matrices else part), vectors[here]
+    def multiply(number: int, here: NDArray, xs: NDArray, slack_each: NDArray, first_row: int) -> None:
+        part = slice(first_row, first_row + step)
+        weights = w.values((*np.unravel_index(number, matrices or ()), part) if matrices else part)
         values[..., part][here] = np.einsum("tk,mk->tm", xs, weights)  # BLAS's threads would fight with ours
-        weights, xs = np.abs(weights, out=weights), np.abs(xs)
-        slack[..., part][here] = np.einsum("tk,mk->tm", 2**-16 * xs + 2**-36 * xs.max(axis=1, keepdims=True), weights)
+        slack[..., part][here] = np.einsum("tk,mk->tm", slack_each, np.abs(weights, out=weights))
 
+    jobs = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = [pool.submit(multiply, n, row) for n in np.unique(chosen[chosen >= 0]) for row in range(0, rows, step)]
+        for number in np.unique(chosen[chosen >= 0]):
+            xs = vectors[here := chosen == number]
+            slack_each = 2**-16 * np.abs(xs) + 2**-36 * np.abs(xs).max(axis=1, keepdims=True)
+            jobs += [pool.submit(multiply, number, here, xs, slack_each, row) for row in range(0, rows, step)]
     for job in jobs:
         job.result()
     if bias is not None:
