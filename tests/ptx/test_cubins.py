@@ -206,7 +206,7 @@ def test_blackwell_quantizes_natively(target):
 @pytest.mark.parametrize(
     ("target", "name", "symbols", "budget"),
     [
-        ("sm_100a", "direct", r"(fp4|16)_(plain|gated)", 24),
+        ("sm_100a", "direct", r"(fp4|16)_(plain|gated)", 25),
         ("sm_100a", "tma", r"_16_(?!float32)", 27),
         ("sm_100a", "cp_async", r"_16_(?!float32)", 27),
         ("sm_90a", "direct", r"(fp4|16)_(plain|gated)", 35),

@@ -177,8 +177,10 @@ DEVICE void sum_tiles(const Task<WEIGHTED>& task) {
       }
       multiply_two_blocks(step_sums, w, first, x);
     }
-    if (w_column < columns)
-      sums[0] = fmaf(step_sums[0], piece.unit, sums[0]), sums[1] = fmaf(step_sums[1], piece.unit, sums[1]);
+    if (w_column < columns) {
+      sums[0] = fmaf(step_sums[0], piece.unit, sums[0]);
+      sums[1] = fmaf(step_sums[1], piece.unit, sums[1]);
+    }
 
     columns -= blockDim.x / 32 * TILE_COLUMNS;
     if (w_column < columns) upper.advance(), lower.advance();

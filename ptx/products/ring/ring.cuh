@@ -29,8 +29,6 @@ constexpr int RUNS = 2;  // in a stage: every other 32 columns. The sums of each
 constexpr int X_OCTET_BYTES = 512, X_RUN_BYTES = 4 * X_OCTET_BYTES;  // of one term of a group of eight vectors
 constexpr int MAX_VECTORS = 64, MAX_STAGES = 16;
 
-enum NamedBarrier { SET_UP = 1, CONSUMED };
-
 // What x is converted to. bfloat16 can stay as it is, except where FP4 converts natively, which is only to float16.
 template <class Element>
 struct VectorForm {
@@ -52,7 +50,7 @@ struct alignas(16) Pass {
 
 // At p.tables_offset, after everything else.
 struct Tables {
-  u64 barriers[MAX_STAGES][4];
+  u64 barriers[MAX_STAGES][4], all_consumed;
   Pass pass;                  // kept here for the results, since consumers have no registers for it
   Batch places[MAX_VECTORS];  // of the pass's vectors, and then of any others
   u8 *x[MAX_VECTORS], *out[MAX_VECTORS];
@@ -103,6 +101,7 @@ struct Ring {
   DEVICE u32 has_raw_x(u32 stage) const { return shared_address(&tables.barriers[stage][1]); }
   DEVICE u32 has_x(u32 stage) const { return shared_address(&tables.barriers[stage][2]); }
   DEVICE u32 empty(u32 stage) const { return shared_address(&tables.barriers[stage][3]); }
+  DEVICE u32 all_consumed() const { return shared_address(&tables.all_consumed); }
 
   // Calls visit(tile, stage, lap) for one of `teams` that take turns.
   // A barrier tells only the parity of its lap, so a team has the same stages in every lap.

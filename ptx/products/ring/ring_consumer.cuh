@@ -107,14 +107,13 @@ struct Consumer {
   }
 
   // Hopper's form, which takes half the time for 64 vectors. The tensor cores read x from shared memory themselves.
-  DEVICE void multiply_by_warpgroup(u32 stage) {
+  DEVICE void multiply_by_warpgroup(u32 stage, int tile) {
     constexpr bool ONE_RUN = !HAS_UNITS;  // which saves moving sums
     static_assert(TERMS * TILE_COLUMNS / (ONE_RUN ? 1 : RUNS) <= RUN_COLUMNS);
     const u64 x = matrix_descriptor(x_at + stage * ring.x_bytes, 128, X_GROUP_BYTES);
     float products[GROUPS][4];
-#pragma unroll
-    for (int part = 0; part < RUNS * TILES<WIDTH>; part++) {
-      const int tile = part / RUNS, run = part % RUNS;
+#pragma unroll(TERMS == 1 ? RUNS : 1)
+    for (int run = 0; run < RUNS; run++) {
       const Blocks upper_blocks = read(stage, run, 2 * tile), lower_blocks = read(stage, run, 2 * tile + 1);
       Pair w[8][4];
 #pragma unroll
@@ -138,7 +137,8 @@ struct Consumer {
 
   DEVICE void multiply(u32 stage) {
     if constexpr (HAS_WARPGROUP_MMA) {
-      multiply_by_warpgroup(stage);
+#pragma unroll
+      for (int tile = 0; tile < TILES<WIDTH>; tile++) multiply_by_warpgroup(stage, tile);
     } else {
 #pragma unroll(WIDTH > 16 ? 1 : RUNS)
       for (u32 run = 0; run < RUNS; run++) multiply_by_warp(stage, run);
@@ -186,7 +186,8 @@ DEVICE void consume(const Gemv& p, const Pass& pass, const Ring& ring, u32 warp)
     consumer.multiply(stage);
     consumer.release(stage);
   });
-  // The sums go where the stages were. The warp that fetches weights waits here too.
-  bar_sync(CONSUMED, 32 * (team_warps<WIDTH>(p) * p.teams + 1));
+  // The sums go where the stages were. After a named barrier here, racecheck would miss the __syncthreads that follows.
+  mbarrier_arrive(ring.all_consumed());
+  mbarrier_wait(ring.all_consumed(), 0);
   consumer.store_sums(team_warps<WIDTH>(p));
 }

@@ -27,28 +27,26 @@ DEVICE Pass pass_without_ids(const Gemv& p, Tables& tables) {
 // make_fetcher(pass, ring) gives what fetches the codes.
 template <int WIDTH, class Element, class MakeFetcher>
 DEVICE void run_pass(const Gemv& p, const Pass& pass, const Ring& ring, MakeFetcher make_fetcher) {
+  if (ring.thread < ring.stages) {
+    mbarrier_init(ring.has_weights(ring.thread), 2 * 32);  // for copies, and for stores
+    mbarrier_init(ring.has_raw_x(ring.thread), 32 * p.x_warps);
+    mbarrier_init(ring.has_x(ring.thread), 32 * p.x_warps);
+    mbarrier_init(ring.empty(ring.thread), 32 * team_warps<WIDTH>(p));
+    if (ring.thread == 0) mbarrier_init(ring.all_consumed(), 32 * team_warps<WIDTH>(p) * p.teams);
+    fence_mbarrier_init();
+  }
+  if (ring.thread == 0) ring.tables.pass = pass;
+  __syncthreads();
+
   const u32 warp = __shfl_sync(ALL_LANES, ring.thread / 32, 0);  // so the compiler knows that lanes agree
   const u32 consumers = team_warps<WIDTH>(p) * p.teams;
-  if (ring.thread == 0) ring.tables.pass = pass;
-  if (warp != consumers) bar_sync(SET_UP, blockDim.x);
   if (warp == consumers) {
-    // This warp needs no tables, so it sets up the barriers, and starts without waiting for the others.
-    if (const u32 stage = ring.lane(); stage < ring.stages) {
-      mbarrier_init(ring.has_weights(stage), 2 * 32);  // for copies, and for stores
-      mbarrier_init(ring.has_raw_x(stage), 32 * p.x_warps);
-      mbarrier_init(ring.has_x(stage), 32 * p.x_warps);
-      mbarrier_init(ring.empty(stage), 32 * team_warps<WIDTH>(p));
-      fence_mbarrier_init();
-    }
-    __syncwarp();
-    bar_arrive(SET_UP, blockDim.x);
     produce_weights(p, pass, ring, make_fetcher(pass, ring));
     // For a pass so short that produce_weights has not done it. Without the wait, several small launches would queue
     // up, spread unevenly over the SMs.
     griddepcontrol_wait();
     griddepcontrol_launch_dependents();
     cp_async_wait_all();
-    bar_sync(CONSUMED, 32 * (consumers + 1));  // after which it sees the tables too
   } else if (warp > consumers) {
     griddepcontrol_wait();
     VectorProducer<Element>{p, pass, ring}.produce(warp - consumers - 1);
@@ -68,6 +66,7 @@ DEVICE void finish_pass(const Gemv& p, const Ring& ring) {
   ResultWriter(p, pass, ring).write<WIDTH>();
   if (ring.thread < ring.stages) {
     for (u64& barrier : ring.tables.barriers[ring.thread]) mbarrier_inval(shared_address(&barrier));
+    if (ring.thread == 0) mbarrier_inval(ring.all_consumed());
   }
 }
 
