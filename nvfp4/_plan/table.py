@@ -9,12 +9,7 @@ The first for a key is the default, and any others are for when their kernel is 
 from .kernels import Config, Direct
 
 _H100: dict[str, list[Config]] = {
-    # GPU MODE's shapes
-    "7168x2048 vectors=4/1 nvfp4": [Direct(2, 2, 4, integers=True)],
-    # Llama-3.1-8B
-    "14336x4096 vectors=1/1 bfloat16 gated": [Direct(2, 1, 8)],
     # Qwen3-30B-A3B
-    "5120x2048 vectors=1/1 bfloat16 overlap": [Direct(8, 1, 16)],
     "2048x768 vectors=8/1 bfloat16 experts overlap": [Direct(2, 2, 16)],
 }
 
