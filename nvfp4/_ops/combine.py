@@ -9,7 +9,7 @@ from .._core.blocked import in_row_order, padded_shape
 from .._core.formats import BLOCK_COLUMNS, NDArray, Shape
 from .._core.packed import Packed, check_shape
 from .._core.view import View, contiguous_strides
-from .._runtime.transfer import allocate_packed, copy_into, copy_to
+from .._runtime.transfer import allocate_codes, allocate_scales, copy_into, copy_to
 from .tensor import Tensor
 
 
@@ -49,7 +49,7 @@ def _read_parts(parts: Iterable[Tensor]) -> list[Packed]:
 def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Tensor:
     check_shape(shape)
     device = parts[0].device
-    codes, scales = allocate_packed(shape, device)
+    codes, scales = allocate_codes(shape, device), allocate_scales(shape, device)
     global_scales = np.empty(shape[:-1], np.float32)
     for part, place in zip(parts, places, strict=True):
         copy_into(codes[place], part.codes)

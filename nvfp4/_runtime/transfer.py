@@ -31,15 +31,20 @@ def allocate(shape: Shape, dtype: DType, device: int | None) -> View:
     return View(memory.pointer, shape, contiguous_strides(shape, dtype.itemsize), dtype, device, False, memory)
 
 
-def allocate_packed(shape: Shape, device: int | None) -> tuple[View, View]:
-    """The codes and row-major scales of a tensor. On a GPU, rows that would be too ragged for wide loads are padded."""
+def allocate_codes(shape: Shape, device: int | None) -> View:
+    return _allocate_rows(shape, shape[-1] // 2, WIDEST_LOAD, device)
+
+
+def allocate_scales(shape: Shape, device: int | None) -> View:
+    """Row-major ones."""
+    return _allocate_rows(shape, shape[-1] // BLOCK_COLUMNS, 16, device)
+
+
+def _allocate_rows(shape: Shape, length: int, alignment: int, device: int | None) -> View:
+    """For a tensor of `shape`. On a GPU, rows that would be too ragged for wide loads are padded."""
     *leading, columns = shape
-
-    def rows(length: int, alignment: int) -> View:
-        ragged = device is not None and columns % 64 and columns >= _SHORTEST_PADDED_ROW and math.prod(leading) > 1
-        return allocate((*leading, length + (-length % alignment if ragged else 0)), UINT8, device)[..., :length]
-
-    return rows(columns // 2, WIDEST_LOAD), rows(columns // BLOCK_COLUMNS, 16)
+    ragged = device is not None and columns % 64 and columns >= _SHORTEST_PADDED_ROW and math.prod(leading) > 1
+    return allocate((*leading, length + (-length % alignment if ragged else 0)), UINT8, device)[..., :length]
 
 
 def copy_to(source: View, device: int | None) -> View:
@@ -79,9 +84,8 @@ def copy_into(target: View, source: View) -> None:
 
 def copy_packed(source: Packed, device: int | None) -> Packed:
     """A read-only copy, finished on return."""
-    codes, scales = allocate_packed(source.shape, device)
-    if source.blocked:
-        scales = allocate(source.scales.shape, UINT8, device)
+    codes = allocate_codes(source.shape, device)
+    scales = allocate(source.scales.shape, UINT8, device) if source.blocked else allocate_scales(source.shape, device)
     copy_into(codes, source.codes)
     copy_into(scales, source.scales)
     scale = source.global_scale
