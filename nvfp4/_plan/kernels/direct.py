@@ -83,10 +83,9 @@ class Direct(Config):
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
         loads = {config: config.load(problem, chip) for config in cls.candidates(problem, chip) if not config.prefetch}
         best = min(loads, key=lambda config: loads[config].cost(WEIGHTS[config.integers, overlap]))
-        # More than that would take memory's time from the launch before.
-        return replace(
-            best, prefetch=overlap and loads[best].leaves_room and loads[best].steps == 2 and not best.integers
-        )
+        # A prefetch takes memory's time from the launch before, so it pays only if it brings the whole layer.
+        brings_it_all = overlap and loads[best].leaves_room and loads[best].steps == 2
+        return replace(best, prefetch=brings_it_all and not best.integers)
 
     @classmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
