@@ -140,7 +140,8 @@ struct Consumer {
 #pragma unroll
       for (int tile = 0; tile < TILES<WIDTH>; tile++) multiply_by_warpgroup(stage, tile);
     } else {
-#pragma unroll(WIDTH > 16 ? 1 : RUNS)
+      // Elsewhere, two runs at once would not fit in the registers.
+#pragma unroll(WIDTH <= 16 && NATIVE_FP4 ? RUNS : 1)
       for (u32 run = 0; run < RUNS; run++) multiply_by_warp(stage, run);
     }
   }
