@@ -74,7 +74,7 @@ class Call:
         return out
 
     def _run(self, problem: Problem, operands: Views, dispatch: Dispatch) -> Enqueue | None:
-        if problem.outer * problem.inner == 0:
+        if problem.places == 0:
             return None
         if problem.device is not None and operands.x.device is None:
             self._run_with_host_operands(operands, problem.device)

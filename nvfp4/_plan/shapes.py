@@ -9,12 +9,8 @@ from .._core.view import Layout, broadcast_strides, device_name
 
 def result_shape(operands: Layouts) -> Shape:
     """Checks everything but `out`."""
-    shape, ids, weights, residual = (
-        product_shape(operands),
-        operands.experts,
-        operands.expert_weights,
-        operands.residual,
-    )
+    shape = product_shape(operands)
+    ids, weights, residual = operands.experts, operands.expert_weights, operands.residual
     if weights is not None:
         if ids is None:
             raise ValueError("expert_weights need experts, got none")

@@ -14,7 +14,7 @@ _THREADS, _ROWS_EACH = 128, 4
 
 class TwoLaunches(NamedTuple):
     products: Problem  # whose `out` is the scratch memory
-    sums: Problem  # whose x is
+    sums: Problem  # whose `x` is the same memory
     plan_of_sums: Plan
     scratch_bytes: int
 
