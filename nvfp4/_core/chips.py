@@ -26,6 +26,7 @@ class Chip:
     target: str
     sm_count: int
     shared_bytes: int  # in each SM
+    memory_speed: float  # nominal, in bytes a nanosecond
 
     @property
     def _number(self) -> int:

@@ -45,6 +45,8 @@ class Device:
         self.sm_count = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self.l2_bytes = attribute("L2_CACHE_SIZE")
+        # Two transfers a clock. A GPU that shares the host's memory may report none, so there is a floor.
+        self.memory_speed = max(100, 2e-6 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8)
         self._context = call(driver.cuDevicePrimaryCtxRetain, handle)
         self._context_address = int(self._context)
 

@@ -19,7 +19,7 @@ def chip_of(device: Device) -> Chip:
             f"there is no cubin for {device.name}, whose compute capability is {major}.{minor}; "
             "nvfp4 is built for 8.0, 8.6, 8.7, 8.9, 9.0, 10.0, 10.3 and 12.x"
         )
-    return Chip(target, device.sm_count, device.shared_bytes)
+    return Chip(target, device.sm_count, device.shared_bytes, device.memory_speed)
 
 
 @memoize(1024)

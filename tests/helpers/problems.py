@@ -12,15 +12,16 @@ from nvfp4._plan.problem import describe
 
 KB = 1024
 CHIPS = {
-    "B200": Chip("sm_100a", 148, 228 * KB),
-    "B300": Chip("sm_103a", 160, 228 * KB),
-    "RTX 5090": Chip("sm_120f", 170, 100 * KB),
-    "GB10": Chip("sm_120f", 48, 100 * KB),
-    "H100": Chip("sm_90a", 132, 228 * KB),
-    "RTX 4090": Chip("sm_89", 128, 100 * KB),
-    "Orin": Chip("sm_87", 16, 164 * KB),
-    "A100": Chip("sm_80", 108, 164 * KB),
-    "RTX 3060": Chip("sm_80", 28, 100 * KB),
+    "B200": Chip("sm_100a", 148, 228 * KB, 8000),
+    "B300": Chip("sm_103a", 160, 228 * KB, 8000),
+    "RTX 5090": Chip("sm_120f", 170, 100 * KB, 1792),
+    "GB10": Chip("sm_120f", 48, 100 * KB, 273),
+    "H200": Chip("sm_90a", 132, 228 * KB, 4814),
+    "H100": Chip("sm_90a", 132, 228 * KB, 3352),
+    "RTX 4090": Chip("sm_89", 128, 100 * KB, 1008),
+    "Orin": Chip("sm_87", 16, 164 * KB, 205),
+    "A100": Chip("sm_80", 108, 164 * KB, 2039),
+    "RTX 3060": Chip("sm_80", 28, 100 * KB, 360),
 }
 
 

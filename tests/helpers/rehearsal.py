@@ -20,11 +20,11 @@ from nvfp4._runtime import caches, cubins
 
 from tests.helpers.sources import read_sources, write_sources
 
-# Compute capability, SMs, and shared memory in each: a B200, an RTX 5090 and an A100.
+# Compute capability, SMs, shared memory in each, and memory's speed: a B200, an RTX 5090 and an A100.
 CHIPS = {
-    "sm_100a": ((10, 0), 148, 228 * 1024),
-    "sm_120f": ((12, 0), 170, 100 * 1024),
-    "sm_80": ((8, 0), 108, 164 * 1024),
+    "sm_100a": ((10, 0), 148, 228 * 1024, 8000),
+    "sm_120f": ((12, 0), 170, 100 * 1024, 1792),
+    "sm_80": ((8, 0), 108, 164 * 1024, 2039),
 }
 
 # Edits of the Blackwell wrappers, each of which must make a rehearsal fail, and the cubins that they reach.
@@ -155,7 +155,7 @@ def build(target, edit=("", ""), names=None):
 
 def pose_as(monkeypatch, gpu, target, folder):
     """Makes the package take `gpu` for another chip, until `monkeypatch` is undone and the caches are reset."""
-    for name, value in zip(("capability", "sm_count", "shared_bytes"), CHIPS[target], strict=True):
+    for name, value in zip(("capability", "sm_count", "shared_bytes", "memory_speed"), CHIPS[target], strict=True):
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setattr(cubins, "CUBINS", folder)
     caches.reset()

@@ -21,7 +21,7 @@ from tests.helpers.problems import CHIPS, KB, problem
 from tests.helpers.products import X_TYPES
 
 ALL_CUBINS = [(target, source.stem) for target in toolchain.TARGETS for source in toolchain.sources(target)]
-BLACKWELL = [target for target in toolchain.TARGETS if Chip(target, 1, 0).is_blackwell]
+BLACKWELL = [target for target in toolchain.TARGETS if Chip(target, 1, 0, 0).is_blackwell]
 GEMV_CUBINS = [(target, name) for target, name in ALL_CUBINS if name in ("direct", "tma", "cp_async")]
 
 
@@ -110,7 +110,7 @@ def test_memory_descriptors_are_legal(target, name):
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
 def test_plans_know_every_kernel_and_its_registers(target, name):
-    chip = Chip(target, 1, 0)
+    chip = Chip(target, 1, 0, 0)
     if name == "direct":
         known = {f"direct_{x}_{form}": direct.registers(x, form) for x in X_TYPES for form in direct.FORMS}
         known |= {} if chip.is_blackwell else {"direct_integers": direct.registers("nvfp4", "plain")}
@@ -137,7 +137,7 @@ def test_directs_share_of_shared_memory_holds_the_thread_blocks_that_its_rules_c
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
 def test_the_instructions_that_were_meant(target, name):
-    chip = Chip(target, 1, 0)
+    chip = Chip(target, 1, 0, 0)
     for symbol, instructions in sass(target, name).items():
         integer, by_warpgroups = symbol == "direct_integers", name != "direct" and chip.has_warpgroup_mma
         meant = {
@@ -175,7 +175,7 @@ def test_a_proxy_fence_stands_between_the_stores_of_x_and_the_tensor_cores_that_
         assert not re.search("ssssa", order), symbol
 
 
-@pytest.mark.parametrize("target", [target for target in toolchain.TARGETS if Chip(target, 1, 0).has_tma])
+@pytest.mark.parametrize("target", [target for target in toolchain.TARGETS if Chip(target, 1, 0, 0).has_tma])
 def test_direct_asks_for_weights_before_it_waits_for_the_kernel_before(target):
     for symbol, code in sass(target, "direct").items():
         order = order_of({r"LDG\.E\.(NA|EF)": "l", "ACQBULK": "w"}, code)
@@ -194,7 +194,7 @@ def test_a_proxy_fence_stands_between_the_wait_for_a_free_stage_and_each_copy_in
 def test_sums_leave_the_tensor_core_before_they_lose_too_much(target, name):
     """Each MMA adds 16 columns, and one that adds to RZ starts a run. Before Hopper, they keep one bit fewer."""
     for symbol, code in sass(target, name).items():
-        longest = 256 if Chip(target, 1, 0).has_tma else 128
+        longest = 256 if Chip(target, 1, 0, 0).has_tma else 128
         assert 16 * count(code, "H.?MMA") <= longest * count(code, r"H.?MMA.*, RZ(, !UPT)?$"), symbol
 
 

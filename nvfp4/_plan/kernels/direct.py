@@ -114,7 +114,7 @@ class Direct(Config):
             warps=warps,
             steps=ceil_div(problem.columns, self.k_warps * self.step_columns),
             width=self.k_warps * self.step_columns // _TILE_COLUMNS,
-            stream=problem.places * len(problem.weights) * problem.rows * problem.columns / 4096 / chip.sm_count,
+            stream=problem.places * len(problem.weights) * problem.rows * problem.columns * 9 / 16 / chip.memory_speed,
         )
 
     def shared_bytes(self, problem: Problem) -> int:

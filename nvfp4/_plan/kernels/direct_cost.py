@@ -13,7 +13,7 @@ class Weights(NamedTuple):
     crowding: float  # the share of a wave's spare places that the busiest SM fills beyond its even share
     latency: float  # of each step, in which a warp waits for memory and then multiplies
     ends: float  # of each wave, in which its places stand empty
-    memory: float  # for a step's bytes, at one SM's even share
+    memory: float  # the time that the weights take to arrive, over that at the nominal speed
     narrow: float  # the share that this grows by, if only 128 adjacent bytes of each row are read at a time
     tail: float  # for each step of the last thread blocks, which run while the rest of the GPU is idle
     head_start: float  # what is saved if two launches fit side by side
@@ -23,10 +23,10 @@ class Weights(NamedTuple):
 # By whether the loop is the integer one, and whether the launch overlaps. Thread blocks then start during the launch
 # before, which hides their start-up, but they land wherever there is room.
 WEIGHTS = {
-    (False, False): Weights(62, 78, 0.28, 1000, 710, 97, 0.16, 160, 370, 2.3),
-    (False, True): Weights(37, 80, 0.89, 1200, 1100, 97, 0.1, 66, 970, 8.1),
-    (True, False): Weights(64, 20, 0.61, 950, 820, 97, 0.9, 310, 200, 2.2),
-    (True, True): Weights(22, 59, 2.3, 2200, 210, 97, 0.57, 190, 1, 0.01),
+    (False, False): Weights(62, 78, 0.28, 1000, 710, 1.07, 0.16, 160, 370, 2.3),
+    (False, True): Weights(37, 80, 0.89, 1200, 1100, 1.07, 0.1, 66, 970, 8.1),
+    (True, False): Weights(64, 20, 0.61, 950, 820, 1.07, 0.9, 310, 200, 2.2),
+    (True, True): Weights(22, 59, 2.3, 2200, 210, 1.07, 0.57, 190, 1, 0.01),
 }
 
 
@@ -38,7 +38,7 @@ class Load(NamedTuple):
     warps: int  # in each
     steps: int  # along K
     width: int  # of a thread block's step along a row, in units of 128 bytes
-    stream: float  # its weights, in units of a full step of one warp
+    stream: float  # the time that all the weights take at memory's nominal speed
 
     @property
     def leaves_room(self) -> bool:

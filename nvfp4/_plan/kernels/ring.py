@@ -141,7 +141,7 @@ class Ring(Config):
             # A cluster lies within one group of SMs, and large ones leave some of each group over.
             sms=chip.sm_count if self.splits <= 2 else chip.sm_count * 10 // 11,
             resident=self.ctas_per_sm(problem, chip),
-            stream=problem.weight_bytes / (2 * TILE_ROWS * (_TILE_ROW_BYTES + _TILE_ROW_SCALES)) / chip.sm_count,
+            stream=problem.weight_bytes / chip.memory_speed,
             tiles=ceil_div(problem.columns, TILE_COLUMNS * self.splits),
             bands=self.bands,
             groups=padded_vectors(self.vectors) // 8 * _terms(problem),

@@ -14,7 +14,8 @@ class Weights(NamedTuple):
     multiply: float  # each 32 rows with each 8 vectors
     convert: float  # each 8 vectors
     few_warps: float  # the share that all of those grow by, if an SM has a single consumer
-    memory: float  # each 32 rows, at one SM's even share
+    # For the whole call.
+    memory: float  # the time that the weights take to arrive, over that at the nominal speed
     # For each wave of thread blocks.
     start: float
     finish: float  # each 32 rows with each 8 vectors, for each team
@@ -22,8 +23,8 @@ class Weights(NamedTuple):
     cluster_finish: float  # what `finish` grows by in a cluster
 
 
-ALONE = Weights(120, 7.5, 32, 2, 240, 3700, 28, 240, 21)
-OVERLAPPED = Weights(110, 6.8, 38, 1.9, 200, 3100, 26, 150, 13)
+ALONE = Weights(120, 7.5, 32, 2, 1.32, 3700, 28, 240, 21)
+OVERLAPPED = Weights(110, 6.8, 38, 1.9, 1.1, 3100, 26, 150, 13)
 
 
 class Load(NamedTuple):
@@ -32,7 +33,7 @@ class Load(NamedTuple):
     ctas: int
     sms: int  # that they can be spread over
     resident: int  # how many fit on one of those
-    stream: float  # stages of 32 rows that come from memory, for each SM that the GPU has
+    stream: float  # the time that all the weights take at memory's nominal speed
     tiles: int  # along K, in each thread block
     bands: int  # of 32 rows
     groups: int  # of 8 vectors, counting each term
