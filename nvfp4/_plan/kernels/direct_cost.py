@@ -1,6 +1,6 @@
 """How long a configuration of `direct` takes, well enough to rank it against the others for one problem.
 
-The weights are in nanoseconds, from an H100. `python -m tests.speed.fit_cost` fits them again.
+Times are in nanoseconds, from an H100 and an H200. `python -m tests.speed.fit_cost` fits them again.
 """
 
 import math
@@ -16,17 +16,17 @@ class Weights(NamedTuple):
     memory: float  # the time that the weights take to arrive, over that at the nominal speed
     narrow: float  # the share that this grows by, if only 128 adjacent bytes of each row are read at a time
     tail: float  # for each step of the last thread blocks, which run while the rest of the GPU is idle
-    head_start: float  # what is saved if two launches fit side by side
+    head_start: float  # the share that is saved if two launches fit side by side
     uneven: float  # for each step that an SM's spare places could take, in a single wave that leaves no room for that
 
 
 # By whether the loop is the integer one, and whether the launch overlaps. Thread blocks then start during the launch
 # before, which hides their start-up, but they land wherever there is room.
 WEIGHTS = {
-    (False, False): Weights(62, 78, 0.28, 1000, 710, 1.07, 0.16, 160, 370, 2.3),
-    (False, True): Weights(37, 80, 0.89, 1200, 1100, 1.07, 0.1, 66, 970, 8.1),
-    (True, False): Weights(64, 20, 0.61, 950, 820, 1.07, 0.9, 310, 200, 2.2),
-    (True, True): Weights(22, 59, 2.3, 2200, 210, 1.07, 0.57, 190, 1, 0.01),
+    (False, False): Weights(62, 78, 0.28, 1000, 710, 1.07, 0.16, 160, 0.05, 2.3),
+    (False, True): Weights(35, 110, 0.61, 1400, 980, 1.07, 0.12, 130, 0.1, 4.9),
+    (True, False): Weights(64, 20, 0.61, 950, 820, 1.07, 0.9, 310, 0.03, 2.2),
+    (True, True): Weights(22, 59, 2.3, 2200, 210, 1.07, 0.57, 190, 0.001, 0.01),
 }
 
 
@@ -58,5 +58,5 @@ class Load(NamedTuple):
         if waves > 1:
             return time + w.tail * self.steps
         if self.leaves_room:
-            return time - w.head_start
+            return time * (1 - w.head_start)
         return time + w.uneven * (self.resident - self.ctas) * self.warps * self.steps
