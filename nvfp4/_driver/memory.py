@@ -15,16 +15,20 @@ from .streams import LEGACY_STREAM, on_collection, relaxed_capture
 _KEPT_SCRATCH_BYTES = 256 << 20  # giving memory back to the system, and taking it again, is slow
 
 
+def _allocate(device: Device, function: Any, nbytes: int, *arguments: Any) -> int:
+    try:
+        return int(call(function, max(nbytes, 1), *arguments))
+    except CudaError as error:
+        raise CudaError(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
+
+
 class Allocation:
     """Freed when collected. Our running kernels finish first."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
         with device.current():
             in_use(device).free()  # whatever a capture held up
-            try:
-                self.pointer = int(call(driver.cuMemAlloc, max(nbytes, 1)))
-            except CudaError as error:
-                raise CudaError(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
+            self.pointer = _allocate(device, driver.cuMemAlloc, nbytes)
         on_collection(self, device, functools.partial(in_use(device).free, self.pointer))
 
 
@@ -46,10 +50,7 @@ def _scratch_pool(device: Device) -> Any:
 def scratch(device: Device, nbytes: int, stream: int) -> Iterator[int]:
     """The address of memory for work that is put on `stream` meanwhile. Nothing waits, and it can be captured."""
     with device.current():
-        try:
-            pointer = int(call(driver.cuMemAllocFromPoolAsync, nbytes, _scratch_pool(device), stream))
-        except CudaError as error:
-            raise CudaError(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
+        pointer = _allocate(device, driver.cuMemAllocFromPoolAsync, nbytes, _scratch_pool(device), stream)
         try:
             yield pointer
         finally:
