@@ -1,6 +1,7 @@
 """Launches of ptx/utilities/convert.cu. Each function returns what enqueues the work on a stream."""
 
 import math
+from typing import NamedTuple
 
 from .. import _driver
 from .._core.blocked import SCALE_TILE_BYTES
@@ -16,11 +17,21 @@ from .copy import strided_copy
 from .launches import Enqueue, bind, in_turn
 
 _THREADS = 256
-_DEQUANTIZED_ROWS = 4  # by each thread, which takes half a block of each
+
+
+class _Tiling(NamedTuple):
+    """What each thread takes, and the most threads that stand side by side along a row."""
+
+    rows: int
+    columns: int
+    widest: int
+
+
+_BY_BLOCKS, _BY_OCTETS = _Tiling(1, BLOCK_COLUMNS, 32), _Tiling(4, 8, _THREADS)
 
 
 def dequantize(packed: Packed, dense: View) -> Enqueue:
-    return _prepare("dequantize", dense, packed)
+    return _prepare("dequantize", dense, packed, _BY_OCTETS)
 
 
 def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> Enqueue:
@@ -43,7 +54,7 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> E
     return enqueue
 
 
-def _prepare(symbol: str, dense: View, packed: Packed) -> Enqueue:
+def _prepare(symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLOCKS) -> Enqueue:
     assert dense.device is not None
     check_aligned(dense.layout)
     if 0 in dense.shape:
@@ -69,8 +80,8 @@ def _prepare(symbol: str, dense: View, packed: Packed) -> Enqueue:
         scale=params.GlobalScale(*scale_field) if isinstance(scale, View) else params.GlobalScale(number=scale),
     )
 
-    across, down = (2 * blocks, ceil_div(rows, _DEQUANTIZED_ROWS)) if symbol == "dequantize" else (blocks, rows)
-    width = min(1 << (across - 1).bit_length(), _THREADS if symbol == "dequantize" else 32)
+    across, down = columns // tiling.columns, ceil_div(rows, tiling.rows)
+    width = min(1 << (across - 1).bit_length(), tiling.widest)
     height = _THREADS // width
     grid = ceil_div(across, width), min(ceil_div(down, height), MAX_GRID_SIDE), min(math.prod(matrices), MAX_GRID_SIDE)
     return bind(_driver.get_device(dense.device), Plan("convert", symbol, grid, (width, height)), arguments)
