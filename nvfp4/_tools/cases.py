@@ -17,7 +17,7 @@ from .._plan.problem import describe
 from .._runtime.cubins import chip_of
 from .._runtime.gemv import PreparedGemv
 from .._runtime.transfer import allocate, copy_into, copy_to, parse_device
-from .reference import RANDOM_RMS, Sample, expect_gated, expect_gemv
+from .reference import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
 
 X_TYPES = ("nvfp4", "float16", "bfloat16", "float32")
 
@@ -73,45 +73,16 @@ class Case:
         rng = np.random.default_rng(self.seed)
         places = _Placer(rng, parse_device(device), self)
         weights = [self._weights(rng) for _ in range(1 + ("gated" in self.form))]
-        ids = None
-        x_shape = (self.matrices, self.vectors, self.columns)
-        if "experts" in self.form:
-            slots = int(rng.integers(1, 4))
-            ids = rng.integers(-1, self.matrices, (self.vectors, slots)).astype(rng.choice(["int32", "int64"]))
-            x_shape = (self.vectors, int(rng.choice([1, slots])), self.columns)
-        x: Sample | NDArray
-        if self.x_type == "nvfp4":
-            x = Sample.random(rng, x_shape, 1 / RANDOM_RMS)
-        else:
-            x = rng.standard_normal(x_shape).astype(self.x_type)
-        has_bias = self.form in ("bias", "experts", "weighted experts")
-        bias = rng.standard_normal(weights[0].shape[:-1]).astype(self.out_type) if has_bias else None
-
-        expected = (
-            expect_gated(weights[0], weights[1], x, ids) if weights[1:] else expect_gemv(weights[0], x, bias, ids)
+        x, ids = self._vectors_and_ids(rng)
+        expected, extras = self._expect(rng, weights, x, ids)
+        in_place = self.residual == "out" and "residual" in extras
+        out = places.array(
+            extras.pop("residual") if in_place else np.full(expected.values.shape, np.nan, self.out_type)
         )
-        extras = {"bias": bias}
-        if "weighted" in self.form:
-            assert ids is not None
-            extras["expert_weights"] = factors = rng.standard_normal(ids.shape).astype(rng.choice(X_TYPES[1:]))
-            expected = expected.summed_over(ids, factors)
-        before = np.full(expected.values.shape, np.nan, self.out_type)
-        if self.residual and not weights[1:]:
-            residual = rng.standard_normal(before.shape).astype(
-                self.out_type if self.residual == "out" else self.residual
-            )
-            expected = expected.plus(residual)
-            if self.residual == "out":
-                before = residual
-            else:
-                extras["residual"] = residual
-        out = places.array(before)
         tensors = [places.tensor(w) for w in weights]
         vectors = places.tensor(x) if isinstance(x, Sample) else places.array(x, self.least_alignments.x)
-        options = {"experts": ids, **({} if weights[1:] else extras)}
-        placed = {name: places.array(array) for name, array in options.items() if array is not None} | {"out": out}
-        if self.residual == "out" and not weights[1:]:
-            placed["residual"] = out
+        placed = {name: places.array(array) for name, array in {"experts": ids, **extras}.items() if array is not None}
+        placed |= {"out": out, "residual": out} if in_place else {"out": out}
         if self.any_configuration and "weighted" not in self.form:
             self._run_any_configuration(rng, Operands(tensors[0], vectors, *tensors[1:], **placed))
         elif weights[1:]:
@@ -119,6 +90,36 @@ class Case:
         else:
             gemv(tensors[0], vectors, **placed, kernel=self.kernel)
         return expected.mismatch(out if isinstance(out, np.ndarray) else out.numpy()) or places.trespass()
+
+    def _vectors_and_ids(self, rng: np.random.Generator) -> tuple[Sample | NDArray, NDArray | None]:
+        ids = None
+        x_shape = (self.matrices, self.vectors, self.columns)
+        if "experts" in self.form:
+            slots = int(rng.integers(1, 4))
+            ids = rng.integers(-1, self.matrices, (self.vectors, slots)).astype(rng.choice(["int32", "int64"]))
+            x_shape = (self.vectors, int(rng.choice([1, slots])), self.columns)
+        if self.x_type == "nvfp4":
+            return Sample.random(rng, x_shape, 1 / RANDOM_RMS), ids
+        return rng.standard_normal(x_shape).astype(self.x_type), ids
+
+    def _expect(
+        self, rng: np.random.Generator, weights: list[Sample], x: Sample | NDArray, ids: NDArray | None
+    ) -> tuple[Expected, dict[str, NDArray]]:
+        """With the further operands that the form asks for, by their keywords."""
+        if weights[1:]:
+            return expect_gated(weights[0], weights[1], x, ids), {}
+        extras = {}
+        if self.form != "plain":
+            extras["bias"] = rng.standard_normal(weights[0].shape[:-1]).astype(self.out_type)
+        expected = expect_gemv(weights[0], x, extras.get("bias"), ids)
+        if ids is not None and "weighted" in self.form:
+            extras["expert_weights"] = rng.standard_normal(ids.shape).astype(rng.choice(X_TYPES[1:]))
+            expected = expected.summed_over(ids, extras["expert_weights"])
+        if self.residual:
+            dtype = self.out_type if self.residual == "out" else self.residual
+            extras["residual"] = rng.standard_normal(expected.values.shape).astype(dtype)
+            expected = expected.plus(extras["residual"])
+        return expected, extras
 
     def _run_any_configuration(self, rng: np.random.Generator, given: Operands[Any, Any]) -> None:
         """One of those that take the most vectors in a pass."""
