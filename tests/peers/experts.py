@@ -1,12 +1,14 @@
 """Times a mixture of experts, with 8 of 128 chosen for each token, in the shapes of Qwen3-30B-A3B.
 
     pip install torch
-    python tests/peers/experts.py
+    python -m tests.peers.experts
 
 First the gated layer, with every token on the same experts. Then both layers for a prompt on random experts, beside
 torch's grouped product on bfloat16 weights. Its tokens are already sorted, and neither its activation nor its sum over
 experts is timed. Every result is checked against float64 first.
 """
+
+import functools
 
 import numpy as np
 import torch
@@ -17,18 +19,14 @@ from nvfp4._tools.reference import expect_gated, expect_gemv
 from nvfp4._tools.timing import Timer
 from nvfp4._tools.workload import Workload, random_ids, random_weights
 
+from tests.helpers import products
+
 EXPERTS, SLOTS, HIDDEN, INNER = 128, 8, 2048, 768
 PROMPT = 512
 PEER_TOLERANCE = 1e-2  # of the norm; it rounds weights to bfloat16
 
 
-def poison(*shape):
-    return nvfp4.to_device(np.full(shape, np.nan, "bfloat16"))
-
-
-def check(expected, got):
-    if mismatch := expected.mismatch(got.numpy()):
-        raise SystemExit(mismatch)
+poison = functools.partial(products.poison, dtype="bfloat16", device="cuda")
 
 
 def time_same_experts(timer, rng, samples, copies, tokens):
@@ -42,7 +40,7 @@ def time_same_experts(timer, rng, samples, copies, tokens):
         for ids in on_gpu
     ]
     calls[0](timer.stream)
-    check(expect_gated(*samples[:2], x, all_ids[0]), out)
+    products.assert_meets(expect_gated(*samples[:2], x, all_ids[0]), out)
     return timer.chain(calls)
 
 
@@ -57,9 +55,9 @@ def time_prompt(timer, rng, samples, copies):
         nvfp4.gemv(down, hidden, experts=chosen, expert_weights=weights, out=out, stream=stream)
 
     ours(timer.stream, *copies[0])
-    check(expect_gated(*samples[:2], x, ids), hidden)
-    products = expect_gemv(samples[2], hidden.numpy(), ids=ids)
-    check(products.summed_over(ids, factors), out)
+    products.assert_meets(expect_gated(*samples[:2], x, ids), hidden)
+    each_slot = expect_gemv(samples[2], hidden.numpy(), ids=ids)
+    products.assert_meets(each_slot.summed_over(ids, factors), out)
 
     gate, up, down = (torch.from_dlpack(w.dequantize(dtype="bfloat16")) for w in copies[0])
     gate_up, order = torch.cat([gate, up], dim=1), np.argsort(ids.ravel(), kind="stable")
@@ -72,8 +70,8 @@ def time_prompt(timer, rng, samples, copies):
 
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.ExternalStream(timer.stream)):
-        result = theirs(None)[1].float().cpu().numpy()[np.argsort(order)].reshape(products.values.shape)
-        if not (error := products.relative_error(result)) <= PEER_TOLERANCE:
+        result = theirs(None)[1].float().cpu().numpy()[np.argsort(order)].reshape(each_slot.values.shape)
+        if not (error := each_slot.relative_error(result)) <= PEER_TOLERANCE:
             raise SystemExit(f"torch's relative error is {error}")
         grouped = timer.chain([theirs])
     return timer.chain([lambda stream, w=w: ours(stream, *w) for w in copies]), grouped
