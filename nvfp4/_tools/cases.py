@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _driver
 from .._arrays.libraries import NUMPY, OWN
-from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray
+from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray, Shape
 from .._core.operands import Operands, layouts_of
 from .._ops.gemv import gated_gemv, gemv, read_operands
 from .._ops.tensor import Tensor
@@ -109,15 +109,19 @@ class Case:
         if weights[1:]:
             return expect_gated(weights[0], weights[1], x, ids), {}
         extras = {}
+
+        def normal(shape: Shape, dtype: str) -> NDArray:
+            return np.asarray(rng.standard_normal(shape)).astype(dtype)
+
         if self.form != "plain":
-            extras["bias"] = rng.standard_normal(weights[0].shape[:-1]).astype(self.out_type)
+            extras["bias"] = normal(weights[0].shape[:-1], self.out_type)
         expected = expect_gemv(weights[0], x, extras.get("bias"), ids)
         if ids is not None and "weighted" in self.form:
-            extras["expert_weights"] = rng.standard_normal(ids.shape).astype(rng.choice(X_TYPES[1:]))
+            extras["expert_weights"] = normal(ids.shape, rng.choice(X_TYPES[1:]))
             expected = expected.summed_over(ids, extras["expert_weights"])
         if self.residual:
             dtype = self.out_type if self.residual == "out" else self.residual
-            extras["residual"] = rng.standard_normal(expected.values.shape).astype(dtype)
+            extras["residual"] = normal(expected.values.shape, dtype)
             expected = expected.plus(extras["residual"])
         return expected, extras
 
