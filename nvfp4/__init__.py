@@ -2,7 +2,7 @@
 
 from . import gpumode
 from ._arrays.device_array import DeviceArray
-from ._arrays.libraries import to_device
+from ._arrays.making import empty, to_device
 from ._checkpoint import load, save
 from ._driver import CudaError
 from ._ops.combine import concatenate, stack
@@ -17,6 +17,7 @@ __all__ = [
     "Linear",
     "Tensor",
     "concatenate",
+    "empty",
     "gated_gemv",
     "gemv",
     "gpumode",

@@ -3,21 +3,21 @@
 from typing import Any
 
 from .. import _driver
-from .._core.formats import DType, NDArray, Shape
+from .._core.formats import BFLOAT16, DType, NDArray, Shape
 from .._core.view import View, device_name
 from .._runtime.transfer import copy_to
 from . import dlpack
 
 
 class DeviceArray:
-    """An array in GPU memory. `to_device` makes one, `numpy` reads it, and DLPack exports it."""
+    """An array in GPU memory. `to_device` or `empty` makes one, `numpy` reads it, and DLPack exports it."""
 
     __module__ = "nvfp4"
     __slots__ = ("__weakref__", "_view")
 
     def __init__(self, view: View, /) -> None:
         if not isinstance(view, View):
-            raise TypeError("a DeviceArray is made by nvfp4.to_device(array)")
+            raise TypeError("a DeviceArray is made by nvfp4.to_device(array) or nvfp4.empty(shape, dtype)")
         self._view = view
 
     @property
@@ -43,6 +43,31 @@ class DeviceArray:
     def __getitem__(self, key: Any) -> "DeviceArray":
         """A view, by numpy's basic indexing."""
         return DeviceArray(self._view[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Copies `value` in on the legacy stream, and returns when that is finished."""
+        from .making import assign  # which imports this module
+
+        assign(self[key], value)
+
+    def reshape(self, *shape: Any) -> "DeviceArray":
+        """A view, by numpy's rules. One that would need a copy is an error."""
+        return DeviceArray(self._view.reshape(shape[0] if len(shape) == 1 else shape))
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Unlike DLPack's export it does not wait, but names the legacy stream for its consumer to wait for."""
+        view = self._view
+        if view.dtype != BFLOAT16 and view.dtype.isbuiltin != 1:
+            raise AttributeError(f"__cuda_array_interface__ has no type for {view.dtype}; use DLPack")
+        return {
+            "version": 3,
+            "data": (view.pointer if view.nbytes else 0, view.readonly),
+            "shape": view.shape,
+            "strides": None if view.layout.is_contiguous() else view.strides,
+            "typestr": view.dtype.str,
+            "stream": _driver.LEGACY_STREAM,
+        }
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         raise TypeError("a DeviceArray is not copied to the host unasked; call its .numpy()")
@@ -70,7 +95,7 @@ class DeviceArray:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold the values."""
-        from .libraries import to_device  # which imports this module
+        from .making import to_device  # which imports this module
 
         return to_device, (self.numpy(), self.device), {"readonly": self._view.readonly}
 

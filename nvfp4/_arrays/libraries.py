@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._core.formats import DType, Shape, require_dtype
+from .._core.formats import DType, Shape
 from .._core.view import View
 from .._driver import LEGACY_STREAM
-from .._runtime.transfer import copy_to, parse_device
 from . import dlpack
 from .device_array import DeviceArray
 from .library import UNKNOWN, Library
@@ -134,16 +133,3 @@ def _unknown(_: Any) -> Hashable:
 def fingerprints(operands: Iterable[Any]) -> list[Hashable]:
     """For a kind of array that has not been read yet, or is no array at all, it is UNKNOWN."""
     return [None if each is None else FINGERPRINTERS.get(type(each), _unknown)(each) for each in operands]
-
-
-def to_device(array: Any, /, device: str = "cuda") -> DeviceArray:
-    """Copies any array to a GPU, and returns when the copy is finished."""
-    source = library_of("array", array).read(array)
-    require_dtype("array", source.dtype, dlpack.EXPORTABLE)
-    ordinal = parse_device(device)
-    if ordinal is None:
-        raise ValueError(f'device must be "cuda" or "cuda:N", got {device!r}')
-    return DeviceArray(copy_to(source, ordinal))
-
-
-to_device.__module__ = "nvfp4"  # as the pickles of a DeviceArray name it

@@ -21,8 +21,12 @@ def check_out(out: Layout, shape: Shape, device: int | None) -> None:
         raise ValueError(
             f"out must be on the same device as the input, {device_name(device)}, got {device_name(out.device)}"
         )
-    # Each axis must step over everything that the finer ones reach.
-    reach = out.dtype.itemsize
+    refuse_self_overlap(out)
+
+
+def refuse_self_overlap(out: Layout) -> None:
+    """Each axis must step over everything that the finer ones reach."""
+    shape, reach = out.shape, out.dtype.itemsize
     for stride, size in sorted((abs(stride), size) for stride, size in zip(out.strides, shape, strict=True)):
         if size > 1 and stride < reach and 0 not in shape:
             raise ValueError(f"out must not overlap itself, got shape {shape} with strides {out.strides} in bytes")

@@ -40,10 +40,14 @@ def require_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, allowed))}, got {dtype}")
 
 
-def float_dtype(dtype: Any) -> DType:
+def any_dtype(dtype: Any) -> DType:
     """A `dtype` argument, spelled as numpy or any framework spells it."""
+    return np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+
+
+def float_dtype(dtype: Any) -> DType:
     try:
-        resolved: DType = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+        resolved = any_dtype(dtype)
     except TypeError:
         raise TypeError(f"dtype must be float16, bfloat16 or float32, got {dtype!r}") from None
     require_dtype("the result", resolved, FLOATS)

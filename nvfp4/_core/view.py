@@ -136,6 +136,11 @@ class View:
         dtype = self.dtype if dtype is None else dtype
         return View(self.pointer + offset, shape, strides, dtype, self.device, self.readonly, self.owner)
 
+    def reshape(self, shape: Shape) -> "View":
+        """By numpy's rules, but never a copy."""
+        reshaped = np.reshape(self._addresses(), shape, copy=False)
+        return self.restride(reshaped.shape, reshaped.strides)
+
     def frozen(self) -> "View":
         return View(self.pointer, self.shape, self.strides, self.dtype, self.device, True, self.owner)
 

@@ -57,10 +57,10 @@ def scratch(device: Device, nbytes: int, stream: int) -> Iterator[int]:
             call(driver.cuMemFreeAsync, pointer, stream)
 
 
-def upload(device: Device, target: int, source: int, nbytes: int) -> None:
+def upload(device: Device, target: int, source: int, nbytes: int, stream: int) -> None:
+    """Enqueues the copy. Unless `source` is pinned, it has been read on return."""
     with device.current():
-        call(driver.cuMemcpyHtoDAsync, target, source, nbytes, LEGACY_STREAM)
-        call(driver.cuStreamSynchronize, LEGACY_STREAM)
+        call(driver.cuMemcpyHtoDAsync, target, source, nbytes, stream)
 
 
 def download(device: Device, target: int, source: int, nbytes: int) -> None:

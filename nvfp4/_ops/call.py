@@ -51,7 +51,7 @@ class Call:
             if operand and not (role.like_result and out.is_same_as(operand))
         ]
         refuse_overlap(out, [view for operand in inputs for view in operand.views])
-        launch = self._run(problem, operands, Dispatch(operands.x.device, self._sources, self._stream))
+        launch = self._run(problem, operands, self._dispatch())
         if launch is None or problem.device is None:
             return None
         if any(library is JAX for library, _ in self._sources):
@@ -67,11 +67,16 @@ class Call:
         shape = _result_shape(layouts)
         if dtype is None:
             dtype = FLOAT16 if isinstance(x, Packed) else x.dtype
-        dispatch = Dispatch(x.device, self._sources, self._stream)
+        dispatch = self._dispatch()
         out = dispatch.empty(library, shape, dtype)
         problem = _describe(Operands._make((*layouts[:-1], out.layout)))
         self._run(problem, Operands._make((*self._operands[:-1], out)), dispatch)
         return out
+
+    def _dispatch(self) -> Dispatch:
+        """With a host x, the stream is for the call on its copy."""
+        device = self._operands.x.device
+        return Dispatch(device, self._sources, None if device is None else self._stream)
 
     def _run(self, problem: Problem, operands: Views, dispatch: Dispatch) -> Enqueue | None:
         if problem.places == 0:

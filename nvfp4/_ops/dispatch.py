@@ -19,6 +19,8 @@ class Dispatch:
     __slots__ = ("_chooser", "_device", "_sources", "_stream")
 
     def __init__(self, device: int | None, sources: Sources, stream: Any = None) -> None:
+        if device is None and stream is not None:
+            raise ValueError(f"stream is for arrays on a GPU, got {stream=} on the cpu")
         self._device, self._sources = device, sources
         self._stream, self._chooser = (0, None) if device is None else choose_stream(stream, sources, device)
 

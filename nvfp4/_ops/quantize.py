@@ -14,11 +14,12 @@ from .dispatch import Dispatch
 from .tensor import Tensor, read_global_scale
 
 
-def quantize(dense: Any, /, *, global_scale: Any = None) -> Tensor:
+def quantize(dense: Any, /, *, global_scale: Any = None, stream: Any = None) -> Tensor:
     """Quantises float16, bfloat16 or float32 values by ModelOpt's recipe, on the device that they are on.
 
     Without `global_scale`, each matrix (the last two axes) gets the one that fits its largest value.
     NaN or infinity is an error on the CPU. A GPU cannot wait to find out, and gives that block a NaN scale.
+    `stream` is as in `gemv`.
     """
     library = library_of("dense", dense)
     values = library.read(dense)
@@ -31,7 +32,7 @@ def quantize(dense: Any, /, *, global_scale: Any = None) -> Tensor:
         _require_usable(scale)
 
     device = values.device
-    dispatch = Dispatch(device, sources)
+    dispatch = Dispatch(device, sources, stream)
     *leading, columns = values.shape
     codes = dispatch.empty(library, (*leading, columns // 2), UINT8)
     scales = dispatch.empty(library, (*leading, columns // BLOCK_COLUMNS), UINT8)

@@ -131,7 +131,7 @@ class Tensor:
             return self
         return Tensor._owning(copy_packed(self._packed, ordinal))
 
-    def dequantize(self, *, dtype: Any = None, out: Any = None) -> Any:
+    def dequantize(self, *, dtype: Any = None, out: Any = None, stream: Any = None) -> Any:
         """`code * (scale * global_scale)` in float32, then rounded to `dtype` (float32 by default) or to `out`'s."""
         packed, device = self._packed, self._packed.device
         sources = list(self._sources)
@@ -140,7 +140,7 @@ class Tensor:
             target = read_out(out, sources)
             check_out(target.layout, self.shape, device)
             refuse_overlap(target, packed.views)
-        dispatch = Dispatch(device, sources)
+        dispatch = Dispatch(device, sources, stream)
         if out is None:
             target = dispatch.empty(self._library, self.shape, wanted or FLOAT32)
         dispatch.run(_cpu.dequantize, convert.dequantize, packed, target)

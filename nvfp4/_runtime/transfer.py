@@ -73,13 +73,36 @@ def copy_into(target: View, source: View) -> None:
         copy_into(target, copy_to(source, target.device))
     elif source.device is None:
         assert target.device is not None
-        _driver.upload(_driver.get_device(target.device), target.pointer, source.pointer, source.nbytes)
+        gpu = _driver.get_device(target.device)
+        _driver.upload(gpu, target.pointer, source.pointer, source.nbytes, _driver.LEGACY_STREAM)
+        _driver.synchronize(gpu, _driver.LEGACY_STREAM)
     elif target.device is None:
         gpu = _driver.get_device(source.device)
         gpu.synchronize()
         _driver.download(gpu, target.pointer, source.pointer, source.nbytes)
     else:
         copy_into(target, copy_to(source, None))
+
+
+def enqueue_copy(target: View, source: View, stream: int) -> None:
+    """To a GPU, from there or from the host. It waits for no stream."""
+    assert target.device is not None
+    gpu = _driver.get_device(target.device)
+    if target.nbytes == 0:
+        return
+    if source.device == target.device:
+        strided_copy(gpu, target, source, stream)
+    elif _driver.is_capturing(gpu, stream):
+        raise ValueError("a copy from the host cannot be captured in a graph; make it before each replay")
+    else:
+        source = source if source.layout.is_contiguous() else copy_to(source, None)
+        if target.layout.is_contiguous():
+            _driver.upload(gpu, target.pointer, source.pointer, source.nbytes, stream)
+            return
+        with _driver.scratch(gpu, source.nbytes, stream) as address:
+            _driver.upload(gpu, address, source.pointer, source.nbytes, stream)
+            staged = View(address, source.shape, source.strides, source.dtype, target.device, True, None)
+            strided_copy(gpu, target, staged, stream)
 
 
 def copy_packed(source: Packed, device: int | None) -> Packed:

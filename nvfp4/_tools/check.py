@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import _driver
-from .._arrays.libraries import to_device
+from .._arrays.making import to_device
 from .._core.chips import Chip
 from .._ops.quantize import quantize
 from .._plan.kernels import kernels_for

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays.libraries import to_device
+from ..._arrays.making import to_device
 from ..._checkpoint.writer import HostLayer
 from ..._core.formats import BLOCK_COLUMNS, FLOAT32, UINT8, NDArray, global_scale_for
 from ..._ops.quantize import quantize
