@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._checkpoint import writer
+from nvfp4._checkpoint import encode, writer
+from nvfp4._tools import quantize_model
 from nvfp4._tools.cli import main
-from nvfp4._tools.quantize_model import command, encode
 
 from tests.helpers.checkpoint_files import E4M3, save, save_shards
 from tests.helpers.products import BFLOAT16
@@ -27,7 +27,7 @@ def quantize(tmp_path, device, monkeypatch, capsys):
     """Writes a source, runs the command in small pieces, and gives the result, or else the error."""
     monkeypatch.setattr(encode, "_PIECE_VALUES", 1000)
     if device == "cpu":
-        monkeypatch.setattr(command, "_has_gpu", lambda: False)
+        monkeypatch.setattr(quantize_model, "_has_gpu", lambda: False)
 
     def run(tensors, *options, config=None):
         (tmp_path / "source").mkdir(exist_ok=True)

@@ -4,8 +4,8 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ..._checkpoint.folder import INDEX, absolute
-from ..._core.extras import import_extra
+from .._core.extras import import_extra
+from .folder import INDEX, absolute
 
 # What a model needs beside its weights and config, which is copied as it is.
 _COMPANIONS = (

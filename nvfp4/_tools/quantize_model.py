@@ -1,4 +1,4 @@
-"""The steps of the command, and what it prints."""
+"""`nvfp4 quantize`: from a 16-bit model to an NVFP4 checkpoint."""
 
 import math
 import sys
@@ -6,16 +6,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ... import _driver
-from ..._checkpoint.folder import absolute, read_config, read_headers
-from ..._checkpoint.producers import MODELOPT
-from ..._checkpoint.staging import refuse_occupied
-from ..._checkpoint.writer import FORMATS, Writer, writing
-from ..._runtime.cubins import find_kernel
-from ..host import printable
-from .encode import encode, shared_scale
-from .selection import Selection, select
-from .source import companions, find_model
+from .. import _driver
+from .._checkpoint.encode import encode, shared_scale
+from .._checkpoint.folder import absolute, read_config, read_headers
+from .._checkpoint.producers import MODELOPT
+from .._checkpoint.selection import Selection, select
+from .._checkpoint.source import companions, find_model
+from .._checkpoint.staging import refuse_occupied
+from .._checkpoint.writer import FORMATS, Writer, writing
+from .._runtime.cubins import find_kernel
+from .host import printable
 
 _NAMES_SHOWN = 3
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays.making import to_device
-from ..._checkpoint.writer import HostLayer
-from ..._core.formats import BLOCK_COLUMNS, FLOAT32, UINT8, NDArray, global_scale_for
-from ..._ops.quantize import quantize
+from .._arrays.making import to_device
+from .._core.formats import BLOCK_COLUMNS, FLOAT32, UINT8, NDArray, global_scale_for
+from .._ops.quantize import quantize
 from .selection import Job
+from .writer import HostLayer
 
 _PIECE_VALUES = 1 << 23
 

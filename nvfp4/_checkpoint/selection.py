@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..._checkpoint.headers import FLOAT_DTYPES, WIDE_FLOATS
-from ..._checkpoint.names import counting_order
-from ..._checkpoint.records import records_in
-from ..._checkpoint.shard import StoredTensor
-from ..._core.formats import BLOCK_COLUMNS, Shape
+from .._core.formats import BLOCK_COLUMNS, Shape
+from .headers import FLOAT_DTYPES, WIDE_FLOATS
+from .names import counting_order
+from .records import records_in
+from .shard import StoredTensor
 
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _NEVER = re.compile(r"emb|norm|router|lm_head|shared_head|attention_bias|(^|\.)(gate|wg|shared_expert_gate)$")
