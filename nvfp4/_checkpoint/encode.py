@@ -9,6 +9,7 @@ import numpy as np
 from .._arrays.making import to_device
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, UINT8, NDArray, global_scale_for
 from .._ops.quantize import quantize
+from .._ops.tensor import Tensor
 from .selection import Job
 from .writer import HostLayer
 
@@ -46,8 +47,26 @@ def shared_scale(group: list[Job]) -> float:
     return float(global_scale_for(max(map(_largest, group))))
 
 
-def encode(job: Job, global_scale: float, on_gpu: bool) -> tuple[HostLayer, float]:
-    """With its relative error: the norm of the change over that of the weights."""
+class Loss:
+    """What quantising has changed, a piece at a time."""
+
+    def __init__(self) -> None:
+        self._change = self._size = 0.0
+
+    def add(self, wanted: NDArray, got: Tensor) -> None:
+        wanted, values = wanted.astype(FLOAT32), got.dequantize()
+        difference = values if got.device == "cpu" else values.numpy()
+        difference -= wanted
+        self._change += _squares(difference, got.global_scale)
+        self._size += _squares(wanted, got.global_scale)
+
+    @property
+    def relative(self) -> float:
+        """The norm of the change over that of the weights."""
+        return math.sqrt(self._change / self._size) if self._size else 0.0
+
+
+def encode(job: Job, global_scale: float, device: str, loss: Loss | None = None) -> HostLayer:
     *leading, columns = job.shape
 
     def empty(width: int) -> NDArray:
@@ -55,15 +74,14 @@ def encode(job: Job, global_scale: float, on_gpu: bool) -> tuple[HostLayer, floa
             return np.empty((leading[0], width, leading[1]), UINT8).swapaxes(1, 2)
         return np.empty((*leading, width), UINT8)
 
-    codes, scales, change, size = empty(columns // 2), empty(columns // BLOCK_COLUMNS), 0.0, 0.0
+    codes, scales = empty(columns // 2), empty(columns // BLOCK_COLUMNS)
     for index, piece in _pieces(job):
-        w = quantize(to_device(piece, "cuda:0") if on_gpu else piece, global_scale=global_scale)
-        on_host, values = w.to("cpu"), w.dequantize()
+        w = quantize(piece if device == "cpu" else to_device(piece, device), global_scale=global_scale)
+        on_host = w.to("cpu")
         codes[index], scales[index] = on_host.codes, on_host.scales
-        wanted, difference = piece.astype(FLOAT32), values.numpy() if on_gpu else values
-        difference -= wanted
-        change, size = change + _squares(difference, global_scale), size + _squares(wanted, global_scale)
-    return HostLayer(codes, scales, global_scale), math.sqrt(change / size) if size else 0.0
+        if loss:
+            loss.add(piece, w)
+    return HostLayer(codes, scales, global_scale)
 
 
 def _squares(values: NDArray, unit: float) -> float:

@@ -59,7 +59,7 @@ class Selection:
 
 
 def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str], takes_stacks: bool) -> Selection:
-    if any(records_in(config, "")) or any(map(_is_quantised, tensors.values())):
+    if is_quantised(tensors, config):
         raise ValueError("the model is quantised already; start from its 16-bit or float32 weights")
     if config.get("model_type") in _TRANSPOSED_MODELS:
         raise ValueError(f"a {config['model_type']} model stores its layers transposed, which neither format can hold")
@@ -89,7 +89,11 @@ def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[
     return selection
 
 
-def _is_quantised(tensor: StoredTensor) -> bool:
+def is_quantised(tensors: dict[str, StoredTensor], config: dict[str, Any]) -> bool:
+    return any(records_in(config, "")) or any(map(_holds_codes, tensors.values()))
+
+
+def _holds_codes(tensor: StoredTensor) -> bool:
     is_weights = len(tensor.shape) > 1 and tensor.name.endswith(("weight", "packed", "qdata", "blocks"))
     return is_weights and tensor.dtype not in WIDE_FLOATS
 

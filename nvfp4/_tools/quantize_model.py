@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import _driver
-from .._checkpoint.encode import encode, shared_scale
+from .._checkpoint.encode import Loss, encode, shared_scale
 from .._checkpoint.folder import absolute, read_config, read_headers
 from .._checkpoint.producers import MODELOPT
 from .._checkpoint.selection import Selection, select
@@ -60,9 +60,8 @@ def _write(selection: Selection, writer: Writer, on_gpu: bool, progress: "tqdm[A
         for job in group:
             values = math.prod(job.shape)
             writer.make_room(values * 9 // 16)
-            layer, errors[job.name] = encode(job, global_scale, on_gpu)
-            writer.add_layer(job.name, layer)
-            del layer  # or it would outlive its shard
+            writer.add_layer(job.name, encode(job, global_scale, "cuda:0" if on_gpu else "cpu", loss := Loss()))
+            errors[job.name] = loss.relative
             progress.update(values * job.tensor.nbytes // job.tensor.size)
     for tensor in selection.kept:
         writer.make_room(tensor.nbytes)
