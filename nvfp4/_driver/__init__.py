@@ -1,9 +1,9 @@
 """The CUDA driver, with every status checked. Nothing outside this package imports cuda.bindings."""
 
-from .device import Device, current_ordinal, get_device
+from .device import Device, current_ordinal, get_device, has_gpu
 from .in_use import in_use
 from .launch import Launch, load_kernel
-from .memory import Allocation, download, fill_words, scratch, upload
+from .memory import Allocation, download, fill_words, free_bytes, pinned, scratch, upload
 from .status import CudaError
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
 from .tensor_map import TENSOR_MAP_BYTES, encode_tensor_map
@@ -22,10 +22,13 @@ __all__ = [
     "download",
     "encode_tensor_map",
     "fill_words",
+    "free_bytes",
     "get_device",
+    "has_gpu",
     "in_use",
     "is_capturing",
     "load_kernel",
+    "pinned",
     "relaxed_capture",
     "scratch",
     "synchronize",

@@ -27,6 +27,17 @@ def _initialize() -> int:
     return version
 
 
+def has_gpu() -> bool:
+    """Whether this process sees one, even one that cannot be used."""
+    try:
+        return driver.cuInit(0)[0] not in (
+            driver.CUresult.CUDA_ERROR_NO_DEVICE,
+            driver.CUresult.CUDA_ERROR_STUB_LIBRARY,
+        )
+    except RuntimeError:  # libcuda is missing
+        return False
+
+
 class Device:
     def __init__(self, ordinal: int) -> None:
         self.driver_version = _initialize()

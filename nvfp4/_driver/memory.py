@@ -1,5 +1,6 @@
 """GPU memory, and copies of contiguous bytes."""
 
+import ctypes
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +10,8 @@ from cuda.bindings import driver
 
 from .device import Device
 from .in_use import in_use
-from .status import CudaError, call
-from .streams import LEGACY_STREAM, on_collection, relaxed_capture
+from .status import CudaError, call, failure
+from .streams import LEGACY_STREAM, on_collection, relaxed_capture, release_with
 
 _KEPT_SCRATCH_BYTES = 256 << 20  # giving memory back to the system, and taking it again, is slow
 
@@ -30,6 +31,24 @@ class Allocation:
             in_use(device).free()  # whatever a capture held up
             self.pointer = _allocate(device, driver.cuMemAlloc, nbytes)
         on_collection(self, device, functools.partial(in_use(device).free, self.pointer))
+
+
+def free_bytes(device: Device) -> int:
+    with device.current():
+        in_use(device).free()
+        status, free, _ = driver.cuMemGetInfo()
+    if status:
+        raise failure(driver.cuMemGetInfo, status)
+    return int(free)
+
+
+def pinned(device: Device, kind: Any) -> Any:
+    """A value of a ctypes type in the host's memory, which kernels can write at the same address."""
+    with device.current():
+        address = call(driver.cuMemHostAlloc, ctypes.sizeof(kind), driver.CU_MEMHOSTALLOC_DEVICEMAP)
+    value = kind.from_address(int(address))
+    release_with(value, device, driver.cuMemFreeHost, address)
+    return value
 
 
 @functools.cache

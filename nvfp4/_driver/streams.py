@@ -96,12 +96,18 @@ class Event:
 
 
 class Graph:
-    """Whatever `enqueue` puts on `stream`, captured for replay."""
+    """Whatever `enqueue` puts on `stream`, captured for replay.
 
-    def __init__(self, device: Device, stream: int, enqueue: Callable[[], object]) -> None:
+    If it `minds_other_threads`, as torch's captures do, a call that is unsafe during a capture fails on any thread.
+    """
+
+    def __init__(
+        self, device: Device, stream: int, enqueue: Callable[[], object], *, minds_other_threads: bool = True
+    ) -> None:
         self._device, self._stream = device, stream
+        mode = f"CU_STREAM_CAPTURE_MODE_{'GLOBAL' if minds_other_threads else 'THREAD_LOCAL'}"
         with device.current():
-            call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+            call(driver.cuStreamBeginCapture, stream, getattr(driver.CUstreamCaptureMode, mode))
             try:
                 enqueue()
             finally:
