@@ -14,7 +14,7 @@ from .producers import MODELOPT, Producer, Unusable
 from .shard import StoredTensor
 
 # These describe the KV cache, activations or calibration, and leave the product as it is.
-_HARMLESS = re.compile(
+HARMLESS = re.compile(
     r"[qkv]_(scale|bias|zero_point)|(input|output)_(global_)?(scale(_2)?|zero_point)|weight_shape|.*_quantizer\._\w*amax"
 )
 _KINDS = {"F16": "16-bit (F16)", "BF16": "16-bit (BF16)", "F8_E4M3": "FP8 (F8_E4M3)", "F8_E5M2": "FP8 (F8_E5M2)"}
@@ -44,7 +44,7 @@ def own_parts(producer: Producer, parts: Parts) -> list[StoredTensor]:
 def describe(name: str, producer: Producer, parts: Parts) -> StoredLayer:
     _require_nvfp4_dtypes(producer, parts)
     known = (*producer.parts, COMFY_MARKER)
-    extras = [part for part in sorted(parts) if part not in known and not _HARMLESS.fullmatch(part)]
+    extras = [part for part in sorted(parts) if part not in known and not HARMLESS.fullmatch(part)]
     if extras and producer.scales and producer.scales not in parts and producer.global_scale not in parts:
         raise Unusable(f"it is not NVFP4: it has {', '.join(sorted(parts))}")
 

@@ -29,6 +29,10 @@ def registers(x_type: str, form: str) -> int:
     return {"general": general, "weighted": usual + 8}.get(form, usual)
 
 
+def shared_percent(chip: Chip) -> int:
+    return 100 * _SHARED_BYTES_PER_SM // chip.shared_bytes  # which the driver rounds up to those bytes
+
+
 def _has_wide_weights(problem: Problem, chip: Chip) -> bool:
     return all(
         w.codes.alignment >= (32 if chip.is_blackwell else 16) and w.scale_alignment >= 4 for w in problem.weights
@@ -160,7 +164,7 @@ class Direct(Config):
             grid=self.grid(problem),
             threads=(32 * self.k_warps, self.groups),
             shared_bytes=self.shared_bytes(problem),
-            shared_percent=100 * _SHARED_BYTES_PER_SM // chip.shared_bytes,  # which the driver rounds up to that
+            shared_percent=shared_percent(chip),
             fields={
                 "cta_rows": self.cta_rows(problem),
                 "group_rows": self.rows,
