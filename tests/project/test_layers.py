@@ -9,12 +9,12 @@ import pytest
 from tests.helpers import ROOT
 
 # Each may import those before it.
-LAYERS = "_core _driver _plan _cpu _runtime _arrays _ops _checkpoint _tensor gpumode torch __init__ _tools __main__"
+LAYERS = "_core _driver _plan _cpu _runtime _arrays _ops _checkpoint _tensor gpumode llm torch __init__ _tools __main__"
 ALLOWED = {name: set(LAYERS.split()[:at]) for at, name in enumerate(LAYERS.split())} | {
     "_plan": {"_core"},
     "_cpu": {"_core"},
 }
-KERNEL_LAYERS = ["wrappers", "core", "products", "utilities"]
+KERNEL_LAYERS = ["wrappers", "core", "products", "decoder", "utilities"]
 ONLY_IMPORTER = {"cuda": "_driver", "torch": "torch", "jax": None, "cupy": None}
 
 

@@ -16,6 +16,7 @@ from nvfp4._core.chips import Chip, target_for
 from nvfp4._plan.kernels import direct, ring
 from nvfp4._runtime import params
 from nvfp4._runtime.cubins import CUBINS
+from nvfp4.llm import _params as decoder_params
 
 from tests.helpers.problems import CHIPS, KB, problem
 from tests.helpers.products import X_TYPES
@@ -231,27 +232,28 @@ def test_parameters_are_those_that_python_passes(target, name):
         "convert": [ctypes.sizeof(params.Convert)],
         "copy": [ctypes.sizeof(params.Copy)],
         "read": [8, 8, 8],
-    }[name]
+        "attention": [ctypes.sizeof(decoder_params.Attend)],
+        "dense": [ctypes.sizeof(decoder_params.Dense)],
+        "sample": [ctypes.sizeof(decoder_params.Sample)],
+        "embed": [ctypes.sizeof(decoder_params.Embed)],
+        "rms_norm": [ctypes.sizeof(decoder_params.Norm)],
+        "gate": [ctypes.sizeof(decoder_params.Gate)],
+        "route": [ctypes.sizeof(decoder_params.Route)],
+    }
     _, *parts = re.split(r"^\.nv\.info\.(\w+)$", cuobjdump("-elf", target, name), flags=re.MULTILINE)
     assert set(parts[::2]) == sass(target, name).keys()
     for symbol, text in zip(parts[::2], parts[1::2], strict=True):
         found = re.findall(r"Ordinal\s*: (0x\w+)\s+Offset\s*: 0x\w+\s+Size\s*: (0x\w+)", text)
-        assert [int(size, 16) for _, size in sorted(found)] == passed, symbol
+        assert [int(size, 16) for _, size in sorted(found)] == passed[symbol if name == "tokens" else name], symbol
 
 
 def test_python_mirrors_every_field_of_the_structs(tmp_path):
     if toolchain.find_nvcc() is None:
         pytest.skip("needs nvcc 13")
-    lines = ['#include "core/params.cuh"']
-    for struct in (
-        params.Batch,
-        params.Strided,
-        params.Matrix,
-        params.GlobalScale,
-        params.Gemv,
-        params.Convert,
-        params.Copy,
-    ):
+    lines = ['#include "decoder/params.cuh"']
+    structs = [each for each in (vars(params) | vars(decoder_params)).values() if hasattr(each, "_fields_")]
+    assert {params.Gemv, decoder_params.Attend} < set(structs)
+    for struct in structs:
         name = struct.__name__
         lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
         for field, kind in struct._fields_:

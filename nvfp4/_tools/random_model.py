@@ -1,0 +1,132 @@
+"""Language models with random weights, in no file, and a comparison of the GPU's results for one with the CPU's."""
+
+import argparse
+import functools
+import math
+import re
+from typing import Any, Literal
+
+import numpy as np
+
+from .._core.formats import BFLOAT16, FLOAT32, FLOATS, NDArray, Shape
+from ..llm import Model
+from ..llm._architecture import read_architecture
+from ..llm._step import Step, describe_step
+from ..llm._weights import Checkpoint, Weight
+from .reference import RANDOM_RMS, Sample
+
+Config = dict[str, Any]
+
+_MOST_DRAWN = 4_000_037  # values of a dense matrix, which then repeat. It is prime, so rows do not
+_MEDIAN_ERROR, _HIGH_ERROR = 0.02, 0.06  # of ‖error‖ / ‖logits‖ over tokens: the median and the 90th percentile
+
+
+def _config(family: str, blocks: int, width: int, heads: int, kv_heads: int, vocabulary: int, **more: Any) -> Config:
+    sizes = {"num_hidden_layers": blocks, "hidden_size": width, "num_attention_heads": heads, "vocab_size": vocabulary}
+    return {"model_type": family, **sizes, "num_key_value_heads": kv_heads, "head_dim": 128, **more}
+
+
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+CONFIGS = {
+    "Llama-3.1-8B": _config("llama", 32, 4096, 32, 8, 128256, intermediate_size=14336, max_position_embeddings=131072),
+    "Qwen2.5-14B": _config("qwen2", 48, 5120, 40, 8, 152064, intermediate_size=13824),
+    "Qwen3-30B-A3B": _config("qwen3_moe", 48, 2048, 32, 4, 151936, **_EXPERTS),
+}
+
+
+def model_name(text: str) -> str:
+    for name in CONFIGS:
+        if name.lower() == text.lower():
+            return name
+    raise argparse.ArgumentTypeError(f"must be {' or '.join(CONFIGS)}, got {text!r}")
+
+
+def small_config(rng: np.random.Generator, number: int) -> Config:
+    """Four in a row have each family, and each kernel's size of head."""
+
+    def pick(*values: Any) -> Any:
+        return values[rng.integers(len(values))]
+
+    kv_heads, family = pick(1, 2, 3), ("qwen3_moe", "llama", "mistral", "qwen2")[number % 4]
+    return _config(
+        *(family, 2, pick(96, 144, 256), kv_heads * pick(1, 2, 5, 11), kv_heads, pick(101, 1000, 5003)),
+        head_dim=pick(*((16, 48, 64), (80, 128), (144, 256))[number % 3]),
+        intermediate_size=pick(80, 256),
+        sliding_window=pick(5, 100, 400) if family == "mistral" else None,
+        attention_bias=pick(False, True),
+        mlp_bias=pick(False, True),
+        num_experts=pick(4, 37),
+        num_experts_per_tok=pick(3, 4),
+        moe_intermediate_size=pick(48, 128),
+    )
+
+
+class RandomCheckpoint(Checkpoint):
+    """Makes up whatever is asked of it. Every block gets the same values, which a GPU holds a copy of for each.
+
+    dense: which layers of blocks are not NVFP4.
+    """
+
+    def __init__(self, blocks: int, dense: Literal["router", "some", "all"] = "router") -> None:
+        self._blocks, self._dense, self._rng = blocks, dense, np.random.default_rng(0)
+        self._make = functools.cache(self._random)
+        self.taken: dict[str, Weight] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def take(self, name: str, shape: Shape) -> Weight:
+        dtype, values = self._make(re.sub(r"\d+", "", name), shape)
+        self.taken[name] = Weight(shape, dtype, lambda: values)
+        return self.taken[name]
+
+    def refuse_leftovers(self, modules: Any) -> None:
+        """It has only what was taken."""
+
+    def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
+        rng = self._rng
+        if len(shape) == 1:
+            return FLOAT32, rng.normal(0 if name.endswith("bias") else 1, 0.2, shape).astype(FLOAT32)
+        # All blocks together add about as much as the embedding has. Tokens then stay apart, and choose other experts.
+        rms = 1 if "embed" in name else 1 / math.sqrt(shape[-1])
+        rms /= self._blocks if name.endswith(("o_proj", "down_proj")) else 1
+        if name.endswith("_proj") and (self._dense == "router" or (self._dense == "some" and rng.integers(2))):
+            return None, Sample.random(rng, shape, rms / RANDOM_RMS).tensor()
+        dtype = BFLOAT16 if self._dense == "router" else FLOATS[rng.integers(len(FLOATS))]
+        return dtype, np.resize(rng.normal(0, rms, min(math.prod(shape), _MOST_DRAWN)).astype(dtype), shape)
+
+
+def random_step(config: Config, dense: Any = "router") -> Step:
+    architecture = read_architecture(config)
+    return describe_step(architecture, RandomCheckpoint(len(architecture.blocks), dense))
+
+
+def decoder_mismatch(step: Step, tokens: int) -> str | None:
+    """Describes how the GPU differs from the CPU, if it does, over a prompt and what it generates to make `tokens`."""
+    on_gpu = Model._of(step, "cuda:0", tokens)
+    ids, logprobs = sampled(on_gpu, tokens)
+    wanted = Model._of(step, "cpu", tokens).logits(ids)
+    errors = np.linalg.norm(on_gpu.logits(ids) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    return _excess("logits", errors) or logprob_mismatch(ids, logprobs, wanted)
+
+
+def sampled(model: Model, tokens: int) -> tuple[list[int], list[float]]:
+    """A random prompt with a drawn answer, and the logprobs of the answer."""
+    prompt = np.random.default_rng(0).integers(model._vocabulary, size=tokens - min(30, tokens * 3 // 4)).tolist()
+    answer = list(model.generate(prompt, max_tokens=tokens - len(prompt), temperature=1, top_k=90, top_p=0.99, seed=0))
+    return prompt + [token.id for token in answer], [token.logprob for token in answer]
+
+
+def logprob_mismatch(ids: list[int], logprobs: list[float], logits: NDArray) -> str | None:
+    """Each error is counted in the RMS of its logits, as theirs is."""
+    rows = logits[-len(logprobs) - 1 : -1].astype(np.float64)
+    wanted = rows[np.arange(len(rows)), ids[-len(rows) :]] - np.logaddexp.reduce(rows, axis=1)
+    return _excess("logprobs", np.abs(logprobs - wanted) / np.sqrt(np.mean(rows**2, axis=1)))
+
+
+def _excess(what: str, errors: NDArray) -> str | None:
+    """The worst is not bounded, since rounding can tip a router's choice."""
+    median, high = np.percentile(errors, (50, 90))
+    if median <= _MEDIAN_ERROR and high <= _HIGH_ERROR:
+        return None
+    return f"{what} are off by {median:.3g} at the median, and by {high:.3g} at the 90th percentile"

@@ -1,0 +1,15 @@
+"""From a checkpoint to text, with no framework.
+
+_settings, _architecture, _rope   what config.json says, or why it is refused
+_weights                          a checkpoint's tensors, checked at once and read when they are needed
+_step                             a model's step, as a list of operations on weights and buffers
+_cpu, _gpu                        run that list
+_memory, _launches, _params       where it lies on a GPU, and how it is bound to ptx/decoder/
+_options, _sampling               how a token is chosen
+_text, _model                     the tokenizer and chat template, and the public class
+"""
+
+from ._model import Model
+from ._text import Token
+
+__all__ = ["Model", "Token"]

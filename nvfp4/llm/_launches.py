@@ -1,0 +1,161 @@
+"""A step's operations as launches, for some number of tokens."""
+
+import ctypes
+from collections.abc import Iterable, Iterator
+
+from .._core.formats import ceil_div
+from .._core.operands import Operands, Views, layouts_of
+from .._core.packed import Packed
+from .._core.view import View
+from .._plan.kernels.direct import shared_percent
+from .._plan.launch import Plan
+from .._plan.problem import describe
+from .._runtime import launches
+from .._runtime.caches import memoize
+from .._runtime.cubins import chip_of
+from .._runtime.gemv import prepare
+from .._runtime.launches import Enqueue
+from .._runtime.params import TYPE_NUMBERS, Matrix, Strided
+from . import _params as params
+from ._architecture import Architecture
+from ._memory import MOST_SPLITS, Memory, pitch_of
+from ._step import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route
+from ._weights import Weight
+
+_PROMPT_WARPS, _TOKEN_WARPS = 4, 8  # as in ptx/decoder/attention.cu
+_DENSE_ROWS, _DENSE_COLUMNS = 16, 128  # of a warp's step in ptx/decoder/dense.cu
+_SAMPLE_WARPS = 32
+_describe = memoize(1024)(describe)
+
+
+class Launcher:
+    """`instead` has buffers to use in place of the model's own."""
+
+    def __init__(
+        self, model: Architecture, memory: Memory, tokens: int, instead: dict[Buffer, View] | None = None
+    ) -> None:
+        self._model, self._memory, self._tokens, self._chip = model, memory, tokens, chip_of(memory.device)
+        self._buffers = {buffer: view[:tokens] for buffer, view in (memory.buffers | (instead or {})).items()}
+
+    def run(self, operations: Iterable[Operation]) -> Enqueue:
+        return launches.in_turn([launch for operation in operations for launch in self._bind(operation)])
+
+    def sample(self, logits: Buffer) -> Enqueue:
+        memory = self._memory
+        p = params.Sample(memory.state.pointer, self._at(logits), ctypes.addressof(memory.choices), logits.width)
+        return self._launch("sample", "sample", (1, 1, 1), _SAMPLE_WARPS, p)
+
+    def _at(self, part: Buffer | Weight | None) -> int:
+        if part is None:
+            return 0
+        return (self._buffers[part] if isinstance(part, Buffer) else self._memory.weights[part]).pointer
+
+    def _launch(
+        self, cubin: str, symbol: str, grid: tuple[int, int, int], warps: int, p: ctypes.Structure, shared: int = 0
+    ) -> Enqueue:
+        # With another share of shared memory than the products around it, an SM would drain before and after.
+        plan = Plan(
+            cubin, symbol, grid, (32 * warps, 1), shared_bytes=shared, shared_percent=shared_percent(self._chip)
+        )
+        return launches.bind(self._memory.device, plan, p, overlap=self._chip.has_tma and symbol != "embed")
+
+    def _bind(self, operation: Operation) -> Iterator[Enqueue]:
+        at, each_token, pitch = self._at, (self._tokens, 1, 1), pitch_of(self._model.width)
+        row_warps = min(ceil_div(pitch, 256), 16)
+        p: ctypes.Structure
+        match operation:
+            case Embed(table, out):
+                rows = _rows(self._memory.weights[table])
+                p = params.Embed(
+                    self._memory.state.pointer, *rows, at(out), TYPE_NUMBERS.get(str(table.dtype), 0), pitch
+                )
+                yield self._launch("tokens", "embed", each_token, row_warps, p)
+            case Norm(x, gain, out):
+                p = params.Norm(at(x), at(gain), at(out), x.width, pitch, self._model.epsilon)
+                yield self._launch("tokens", "rms_norm", each_token, row_warps, p)
+            case Gate(gate, up, out):
+                p = params.Gate(at(gate), at(up), at(out), count := self._tokens * out.slots * pitch_of(out.width))
+                yield self._launch("tokens", "gate", (ceil_div(count, 256), 1, 1), 8, p)
+            case Route(scores, ids, shares, normalize):
+                sizes = scores.width, pitch_of(scores.width), ids.width, pitch_of(ids.width)
+                p, warps = params.Route(at(scores), at(ids), at(shares), *sizes, normalize), ceil_div(scores.width, 32)
+                yield self._launch("tokens", "route", each_token, warps, p, shared=32 * warps * 8)
+            case Product():
+                yield self._nvfp4(operation) if operation.w.dtype is None else self._dense(operation)
+            case Attend():
+                yield from self._attend(operation)
+
+    def _operands(self, product: Product) -> Views:
+        """Vectors are [token, slot, column]."""
+        weights, rows = self._memory.weights, product.w.shape[-2]
+        out = self._buffers[product.out][..., product.start : product.start + rows]
+        out = out[:, 0] if product.shares else out
+        ids, shares = (
+            self._buffers[each][:, 0, : each.width] if each else None for each in (product.experts, product.shares)
+        )
+        return Operands(
+            w=weights[product.w],
+            x=self._buffers[product.x],
+            up=weights[product.up] if product.up else None,
+            bias=weights[product.bias][:rows] if product.bias else None,
+            experts=ids,
+            expert_weights=shares,
+            residual=out if product.adds else None,
+            out=out,
+        )
+
+    def _nvfp4(self, product: Product) -> Enqueue:
+        operands = self._operands(product)
+        return prepare(_describe(layouts_of(operands)), None, True).bind(operands)
+
+    def _dense(self, product: Product) -> Enqueue:
+        _, x, _, _, ids, shares, _, out = self._operands(product)
+        w: View = self._memory.weights[product.w]
+        *_, rows, pitch = w.shape
+        slots = product.experts.width if product.experts else 1
+        assert isinstance(x, View)
+        assert out is not None
+        p = params.Dense(
+            Strided(w.pointer, w.strides[0], 0, w.strides[-2]),
+            *map(_by_token_and_slot, (x, out[:, None] if shares else out, ids, shares)),
+            *(self._at(product.bias), rows, pitch, self._tokens, slots if shares else 1, product.adds),
+        )
+        vectors = 8 if ids or self._tokens <= 8 else 32
+        grid = ceil_div(self._tokens, 1 if ids else vectors), ceil_div(rows, _DENSE_ROWS), 1 if shares else slots
+        is_small = vectors == 8 and grid[0] * grid[1] * grid[2] < 2 * self._chip.sm_count
+        warps = min(ceil_div(pitch, _DENSE_COLUMNS), 16 if is_small else 4)
+        return self._launch("dense", f"dense_{vectors}_{w.dtype}", grid, warps, p, warps * vectors * _DENSE_ROWS * 4)
+
+    def _attend(self, attend: Attend) -> Iterator[Enqueue]:
+        model, memory, at, tokens = self._model, self._memory, self._at, self._tokens
+        keys, values = (memory.cache[attend.block, kind] for kind in range(2))
+        p = params.Attend(
+            *(memory.state.pointer, at(attend.qkv), keys.pointer, values.pointer, at(attend.out)),
+            *(at(attend.query_gain), at(attend.key_gain)),
+            *(view.pointer for view in (memory.turns, memory.queries, memory.parts, memory.arrivals)),
+            *(model.heads, model.kv_heads, model.head_size, keys.shape[1], attend.window, tokens),
+            *(model.epsilon, model.rope.gain),
+        )
+        size, group = max(64, 1 << (model.head_size - 1).bit_length()), model.heads // model.kv_heads
+        if tokens == 1:
+            eights = ceil_div(group, 8)
+            grid = model.kv_heads, eights, min(self._chip.sm_count // (model.kv_heads * eights) or 1, MOST_SPLITS)
+            yield self._launch("attention", f"attend_token_{size}", grid, _TOKEN_WARPS, p)
+            return
+        grid = tokens, ceil_div(model.heads + 2 * model.kv_heads, _PROMPT_WARPS), 1
+        yield self._launch("attention", f"cache_prompt_{size}", grid, _PROMPT_WARPS, p)
+        grid = model.kv_heads, ceil_div(tokens * group, 16 * _PROMPT_WARPS), 1
+        yield self._launch("attention", f"attend_prompt_{size}", grid, _PROMPT_WARPS, p)
+
+
+def _rows(table: Packed | View) -> tuple[Matrix, float]:
+    """With its global scale, of which a checkpoint has one for each matrix."""
+    scale = table.global_scale if isinstance(table, Packed) else 1.0
+    assert isinstance(scale, float)
+    return Matrix(*(Strided(view.pointer, step=view.strides[0]) for view in table.views)), scale
+
+
+def _by_token_and_slot(view: View | None) -> Strided:
+    if view is None:
+        return Strided()
+    return Strided(view.pointer, view.strides[0], view.strides[1] if view.shape[1] > 1 else 0, view.dtype.itemsize)

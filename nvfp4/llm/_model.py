@@ -1,0 +1,167 @@
+"""The public class."""
+
+import numbers
+import os
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, Self
+
+import numpy as np
+
+from .. import _driver
+from .._checkpoint.folder import read_config
+from .._checkpoint.source import find_model
+from .._core.formats import NDArray
+from .._core.view import device_name
+from .._runtime.cubins import find_kernel
+from .._runtime.transfer import parse_device
+from ._architecture import read_architecture
+from ._cpu import CpuRunner
+from ._gpu import GpuRunner
+from ._options import Options, read_defaults, resolve, token_ids
+from ._sampling import Choice
+from ._step import Step, describe_step
+from ._text import Message, Text, Token
+from ._weights import Checkpoint
+
+Prompt = str | Sequence[Message] | Iterable[int]
+
+_LONGEST_CONTEXT = 2**29  # kernels count positions in 32 bits
+
+
+class Model:
+    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model, for one sequence at a time.
+
+    path: a folder, or a name on the Hugging Face hub. A 16-bit model is quantised as it loads.
+    device: "cpu", "cuda" or "cuda:N". By default, the GPU if there is one.
+    context: the most tokens in a prompt and its answer. By default, the model's own limit, or what fits on the GPU.
+    """
+
+    __module__ = "nvfp4.llm"
+
+    def __init__(self, path: str | os.PathLike[str], *, device: str | None = None, context: int | None = None) -> None:
+        if context is not None and not (isinstance(context, numbers.Integral) and 0 < context <= _LONGEST_CONTEXT):
+            raise ValueError(f"context must be an integer from 1 to {_LONGEST_CONTEXT}, got {context!r}")
+        ordinal = _usable(device)
+        folder = find_model(os.fspath(path))
+        if not (config := read_config(folder)):
+            raise ValueError(f"{folder} has no config.json, which says what model it holds")
+        step = describe_step(read_architecture(config), Checkpoint(folder, device_name(ordinal)))
+        self._start(step, ordinal, context and int(context), Text(folder), read_defaults(folder, config))
+
+    @classmethod
+    def _of(cls, step: Step, device: str, context: int) -> Self:
+        """A model that is in no file."""
+        model = object.__new__(cls)
+        model._start(step, _usable(device), context, Text(None), {})
+        return model
+
+    def _start(
+        self, step: Step, ordinal: int | None, context: int | None, text: Text, defaults: dict[str, Any]
+    ) -> None:
+        self._ordinal, self._vocabulary, self._text, self._defaults = ordinal, step.logits.width, text, defaults
+        self._runner = (
+            CpuRunner(step, context) if ordinal is None else GpuRunner(step, _driver.get_device(ordinal), context)
+        )
+        self._cached: list[int] = []  # the ids whose keys and values the cache holds
+        self._in_use = threading.Lock()
+
+    @property
+    def device(self) -> str:
+        return device_name(self._ordinal)
+
+    @property
+    def context(self) -> int:
+        return self._runner.context
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_ids: Iterable[int] | None = None,
+    ) -> Generator[Token, None, None]:
+        """Yields tokens until a stop id (which is left out), `max_tokens`, or a full context.
+
+        prompt: a string to continue, chat messages for the checkpoint's template, or token ids.
+        Options left at None come from generation_config.json. `temperature=0` is greedy.
+        """
+        options = self._options(
+            max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop_ids=stop_ids
+        )
+        return self._generate(self._encode(prompt), options, reuses_cache=False)
+
+    def logits(self, ids: Iterable[int]) -> NDArray:
+        """float32 `[len(ids), vocabulary]`: what the model expects after each id, from an empty cache."""
+        checked = self._fitting(token_ids("ids", ids, self._vocabulary))
+        with self._exclusive():
+            self._cached = []
+            logits = self._runner.logits(checked)
+        if len(bad := np.flatnonzero(~np.isfinite(logits.max(axis=1)))):
+            raise _not_numbers(bad[0])
+        return logits
+
+    def __repr__(self) -> str:
+        return f"<nvfp4.llm.Model on {self.device}, with a context of {self.context}>"
+
+    def _options(self, **given: Any) -> Options:
+        return resolve(given, self._defaults, self._vocabulary)
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            prompt = self._text.encode(prompt) if prompt else []
+        return self._fitting(token_ids("the prompt", prompt, self._vocabulary))
+
+    def _fitting(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise ValueError("the prompt is empty: it must have at least 1 token, got 0")
+        if len(ids) > self.context:
+            raise ValueError(f"the prompt has {len(ids)} tokens, and the context holds {self.context}")
+        return ids
+
+    def _generate(self, ids: list[int], options: Options, *, reuses_cache: bool) -> Generator[Token, None, None]:
+        """A cache that another prompt filled was rounded in other chunks, so a seed may give other tokens with it."""
+        with self._exclusive(), closing(self._choices(ids, options, reuses_cache)) as choices:
+            yield from self._text.tokens(choices)
+
+    def _choices(self, ids: list[int], options: Options, reuses_cache: bool) -> Generator[Choice, None, None]:
+        known = self._cached[: len(ids) - 1] if reuses_cache else []
+        cached = next((at for at, each in enumerate(known) if each != ids[at]), len(known))
+        self._cached, unread = ids[:cached], ids[cached:]
+        room = self.context - len(ids)
+        count = room if options.max_tokens is None else min(options.max_tokens, room)
+        with closing(self._runner.generate(ids, cached, count, options)) as choices:
+            for choice in choices:
+                if choice.id < 0:
+                    raise _not_numbers(len(self._cached) + len(unread) - 1)
+                self._cached += unread
+                unread = [choice.id]
+                if choice.id in options.stop_ids:
+                    return
+                yield choice
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if not self._in_use.acquire(blocking=False):
+            raise RuntimeError("this model is already generating; finish or close that generator first")
+        try:
+            yield
+        finally:
+            self._in_use.release()
+
+
+def _usable(device: str | None) -> int | None:
+    """A GPU that cannot be used is an error, before anything is downloaded."""
+    ordinal = parse_device(("cuda" if _driver.has_gpu() else "cpu") if device is None else device)
+    if ordinal is not None:
+        find_kernel(_driver.get_device(ordinal), "convert", "quantize")
+    return ordinal
+
+
+def _not_numbers(position: int) -> ValueError:
+    return ValueError(f"the logits at position {position} are NaN or infinite: a weight is, or the model overflowed")

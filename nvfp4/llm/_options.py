@@ -1,0 +1,82 @@
+"""The options of one generation: the caller's, and else those of generation_config.json."""
+
+import math
+import numbers
+import secrets
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .._checkpoint.folder import find_file
+from .._checkpoint.json_files import read_json
+from ._settings import Settings
+
+_FILE = "generation_config.json"
+_USED = {"do_sample", "temperature", "top_k", "top_p", "eos_token_id", "max_new_tokens"}
+_BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "use_cache", "output_", "return_dict")
+
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int | None
+    temperature: float  # 0 is greedy
+    top_k: int  # 0 for no limit
+    top_p: float
+    seed: int
+    stop_ids: frozenset[int]
+
+
+def read_defaults(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """By the names of `generate`'s arguments."""
+    path = find_file(folder, _FILE)
+    settings = Settings(read_json(path) if path else {}, _FILE)
+    if ignored := sorted(key for key in settings.keys() - _USED if not key.startswith(_BOOKKEEPING)):
+        warnings.warn(f"these settings of {_FILE} are ignored: {', '.join(ignored)}", stacklevel=3)
+    return {
+        "max_tokens": settings.get("max_new_tokens"),
+        "temperature": settings.get("temperature", 1) if settings.get("do_sample") else 0,
+        "top_k": settings.get("top_k"),
+        "top_p": settings.get("top_p"),
+        "stop_ids": settings.get("eos_token_id", config.get("eos_token_id")),
+    }
+
+
+def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) -> Options:
+    chosen = {name: value for source in (defaults, given) for name, value in source.items() if value is not None}
+
+    def number(name: str, default: Any, kind: type, most: float = math.inf) -> Any:
+        value = chosen.get(name, default)
+        if name in chosen and not (_is_a(value, kind) and 0 <= value <= most and value != math.inf):
+            rule = (
+                f"{'an integer' if kind is numbers.Integral else 'a number'} from 0{f' to {most}' * (most < math.inf)}"
+            )
+            raise ValueError(f"{name}{f' in {_FILE}' * (given.get(name) is None)} must be {rule}, got {value!r}")
+        return value
+
+    stop_ids = chosen.get("stop_ids", ())
+    stop_ids = [stop_ids] if _is_a(stop_ids, numbers.Integral) else stop_ids
+    temperature, top_k = float(number("temperature", 0, numbers.Real)), int(number("top_k", 0, numbers.Integral))
+    return Options(
+        max_tokens=number("max_tokens", None, numbers.Integral),
+        temperature=temperature and min(max(temperature, 1e-20), 1e20),  # so that float32 holds its reciprocal
+        top_k=top_k if top_k < vocabulary else 0,
+        top_p=float(number("top_p", 1, numbers.Real, most=1)),
+        seed=int(number("seed", secrets.randbits(64), numbers.Integral, most=2**64 - 1)),
+        stop_ids=frozenset(stop_ids if given.get("stop_ids") is None else token_ids("stop_ids", stop_ids, vocabulary)),
+    )
+
+
+def token_ids(name: str, given: Any, vocabulary: int) -> list[int]:
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__iter__"):
+        raise TypeError(f"{name} must be a sequence of token ids, got {type(given).__name__}")
+    ids = list(ids)
+    for at, each in enumerate(ids):
+        if not (_is_a(each, numbers.Integral) and 0 <= each < vocabulary):
+            raise ValueError(f"{name} must have ids in the vocabulary of {vocabulary}, got {each!r:.60} at index {at}")
+    return list(map(int, ids))
+
+
+def _is_a(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

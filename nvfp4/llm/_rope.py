@@ -1,0 +1,76 @@
+"""The frequencies of RoPE, which turns each pair of a head's values by an angle that grows with the position."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._core.formats import NDArray
+from ._settings import Settings
+
+_ORIGINAL = "original_max_position_embeddings"
+_COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
+_OWN_SETTINGS = {
+    "default": set[str](),
+    "linear": set[str](),
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "yarn": {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"},
+}
+
+
+class Rope(NamedTuple):
+    turns: NDArray  # that each pair makes for each position, in float64
+    gain: float = 1.0  # of queries and of keys
+
+
+def read_rope(config: Settings, head_size: int, limit: int) -> Rope:
+    """transformers 4 has `rope_scaling` beside `rope_theta`, and 5 has all of it in `rope_parameters`."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = Settings(config.get(key, {}), f"{key} of {config.source}")
+    kind_key = "rope_type" if "rope_type" in rope else "type"
+    kind = str(rope.get(kind_key, "default"))
+    if kind not in _OWN_SETTINGS:
+        raise rope.refusal(kind_key, f"; it runs {', '.join(_OWN_SETTINGS)}")
+    if unknown := sorted(rope.keys() - _COMMON - _OWN_SETTINGS[kind]):
+        raise rope.refusal(unknown[0])
+    for holder in rope, config:
+        if holder.get("partial_rotary_factor", 1) != 1:
+            raise holder.refusal("partial_rotary_factor")
+
+    base = rope.positive("rope_theta", config.get("rope_theta", 10000))
+    turns = base ** -(np.arange(0, head_size, 2) / head_size) / math.tau
+    if kind == "default":
+        return Rope(turns)
+    if kind == "linear":
+        return Rope(turns / rope.positive("factor"))
+    original = config.positive(_ORIGINAL, rope.get(_ORIGINAL, limit))
+    if kind == "llama3":
+        factor, low, high = map(rope.positive, ("factor", "low_freq_factor", "high_freq_factor"))
+        return Rope(_slowed(turns, factor, 1 - _ramp(original * turns, low, high)))
+
+    def pair_that_turns(times: float) -> float:
+        return head_size / 2 * math.log(original / (times * math.tau), base)
+
+    low, high = pair_that_turns(rope.positive("beta_fast", 32)), pair_that_turns(rope.positive("beta_slow", 1))
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    factor = rope.positive("factor", limit / original)
+    shares = _ramp(np.arange(len(turns)), max(low, 0), min(high, head_size - 1))
+    return Rope(_slowed(turns, factor, shares), _yarn_gain(rope, factor))
+
+
+def _ramp(values: NDArray, low: float, high: float) -> NDArray:
+    return ((values - low) / (high - low or 1e-9)).clip(0, 1)
+
+
+def _slowed(turns: NDArray, factor: float, shares: NDArray) -> NDArray:
+    return turns * (1 - shares + shares / factor)
+
+
+def _yarn_gain(rope: Settings, factor: float) -> float:
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    if "attention_factor" not in rope and rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope.positive("mscale")) / gain(rope.positive("mscale_all_dim"))
+    return rope.positive("attention_factor", gain(1))

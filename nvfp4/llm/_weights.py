@@ -1,0 +1,136 @@
+"""A checkpoint's tensors. Their headers are checked at once, and their values are read when a device takes them."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from .._checkpoint.describe import HARMLESS
+from .._checkpoint.encode import encode, shared_scale
+from .._checkpoint.headers import FLOAT_DTYPES
+from .._checkpoint.layers import Layers, load
+from .._checkpoint.selection import Job, is_quantised, select
+from .._checkpoint.shard import StoredTensor
+from .._core.formats import FLOAT32, DType, Shape
+from .._ops.combine import concatenate, stack
+from .._ops.tensor import Tensor
+
+_READERS = 8
+_IGNORED = re.compile(rf"\.({HARMLESS.pattern}|inv_freq|prob_output_scale)$")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    shape: Shape
+    dtype: DType | None  # None for NVFP4
+    read: Callable[[], Any]  # a Tensor or an array, on the host
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * (9 if self.dtype is None else 16 * self.dtype.itemsize) // 16
+
+    def widened(self) -> "Weight":
+        if self.dtype is None:
+            return Weight(self.shape, FLOAT32, lambda: self.read().dequantize())
+        return Weight(self.shape, FLOAT32, lambda: self.read().astype(FLOAT32))
+
+    def rows(self, start: int, stop: int) -> "Weight":
+        shape = *self.shape[:-2], stop - start, self.shape[-1]
+        return Weight(shape, self.dtype, lambda: self.read()[..., start:stop, :])
+
+
+def joined(parts: Sequence[Weight]) -> Weight:
+    """Matrices or vectors of one dtype, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    join: Any = concatenate if parts[0].dtype is None else np.concatenate
+    shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
+    return Weight(shape, parts[0].dtype, lambda: join([part.read() for part in parts]))
+
+
+def stacked(parts: Sequence[Weight]) -> Weight:
+    """A stack has one dtype, so if a checkpoint left only some experts in 16 bits, all are widened."""
+    if len({str(part.dtype) for part in parts}) > 1:
+        parts = [part.widened() for part in parts]
+    join: Any = stack if parts[0].dtype is None else np.stack
+    return Weight((len(parts), *parts[0].shape), parts[0].dtype, lambda: join([part.read() for part in parts]))
+
+
+def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weight, Any]:
+    """On several threads, with a progress bar if that takes a while in a terminal."""
+    done, total = {}, sum(w.nbytes for w in weights)
+    with (
+        ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS)) as pool,
+        tqdm(total=total, desc="loading", unit="B", unit_scale=True, leave=False, disable=None, delay=1) as progress,
+    ):
+        for weight, result in zip(weights, pool.map(read, weights), strict=True):
+            done[weight] = result
+            progress.update(weight.nbytes)
+    return done
+
+
+class Checkpoint:
+    """Names leave out ".weight". A 16-bit model is quantised on `device` as it is read."""
+
+    def __init__(self, folder: Path, device: str) -> None:
+        self._folder, self._taken = folder, set[str]()
+        layers = load(folder)
+        self._skipped, tensors = layers.skipped, dict(layers.tensors._stored)
+        self._weights = {name: _of_layer(layers, name) for name in layers}
+        self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
+        if not layers and not is_quantised(tensors, layers.config):
+            for group in select(tensors, layers.config, skip=[], takes_stacks=True).groups:
+                scale = functools.cache(functools.partial(shared_scale, group))
+                for job in group:
+                    self._weights[job.name] = Weight(job.shape, None, functools.partial(_quantised, job, scale, device))
+                    tensors.pop(job.tensor.name, None)
+        self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights or name in self._others or name in self._skipped
+
+    def take(self, name: str, shape: Shape) -> Weight:
+        self._taken.add(name)
+        weight, other = self._weights.get(name), self._others.get(name)
+        if weight is None and other and other.dtype in FLOAT_DTYPES:
+            weight = _of(other)
+        if weight is None and name in self:
+            reason = self._skipped.get(name) or f"it is {self._others[name].dtype}"
+            raise ValueError(f"{name} of {self._folder} cannot be used: {reason}")
+        if weight is None:
+            raise ValueError(f"{self._folder} lacks {name}, which its config.json gives the shape {shape}")
+        if weight.shape != shape:
+            raise ValueError(f"{name} must have shape {shape} by config.json, got {weight.shape}")
+        return weight
+
+    def refuse_leftovers(self, modules: Iterable[str]) -> None:
+        """A further tensor in a module that runs, such as a bias or a norm, means another architecture."""
+        prefixes = tuple(f"{module}." for module in modules)
+        for name in (*self._weights, *self._others):
+            if name not in self._taken and name.startswith(prefixes) and not _IGNORED.search(name):
+                raise ValueError(f"{self._folder} has {name}, for which its config.json has no place")
+
+
+def _of(tensor: StoredTensor) -> Weight:
+    return Weight(tensor.shape, FLOAT_DTYPES[tensor.dtype], tensor.map)
+
+
+def _of_layer(layers: Layers, name: str) -> Weight:
+    def read() -> Tensor:
+        w = layers[name].weight
+        return concatenate([w]) if w.scale_layout == "blocked" else w  # row-major scales are read faster
+
+    return Weight(layers._stored[name].shape, None, read)
+
+
+def _quantised(job: Job, scale: Callable[[], float], device: str) -> Tensor:
+    layer = encode(job, scale(), device)
+    return Tensor(np.ascontiguousarray(layer.codes), np.ascontiguousarray(layer.scales), layer.global_scale)

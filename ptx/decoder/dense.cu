@@ -1,0 +1,123 @@
+// Products with weights that are not NVFP4: the head, routers, and layers that a checkpoint left in 16 bits.
+//
+//   grid x: tokens, up to 8 * GROUPS at a time, or one with experts     y: 16 rows each     z: slots that are not
+//   summed
+//
+// Warps stand side by side along K. Lane 4g+t loads octets of rows g and g+8, and the same of vector g in each group,
+// straight into a tensor core's registers: a sum does not care in which order it takes its columns.
+
+#include "core/decode.cuh"
+#include "decoder/params.cuh"
+#include "wrappers/memory.cuh"
+
+extern __shared__ float shared_sums[];
+
+namespace {
+
+constexpr int ROWS = 16, OCTETS = 4, STEP_COLUMNS = 32 * OCTETS;
+using Values = Octet<nv_bfloat162>;
+
+template <class Element>
+struct Weights {
+  u32 words[sizeof(Element) / 2][4];
+
+  DEVICE void read(const u8* row, int column) {
+#pragma unroll
+    for (int i = 0; i < sizeof(Element) / 2; i++)
+      ld_global_streaming(words[i], row + column * sizeof(Element) + 16 * i);
+  }
+
+  // Two bfloat16 terms hold all of a float16, and 16 bits of a float32.
+  static constexpr int TERMS = std::is_same_v<Element, nv_bfloat16> ? 1 : 2;
+
+  DEVICE Values term(int which) const {
+    Values term;
+    if constexpr (TERMS == 1) {
+      memcpy(&term, words, sizeof term);
+    } else {
+      Element values[8];
+      memcpy(values, words, sizeof values);
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const float low = values[2 * i], high = values[2 * i + 1];
+        const nv_bfloat162 head = __floats2bfloat162_rn(low, high);
+        term.pairs[i] = which ? __floats2bfloat162_rn(low - __low2float(head), high - __high2float(head)) : head;
+      }
+    }
+    return term;
+  }
+};
+
+template <class Element, int GROUPS>
+DEVICE void add_products(float (&sums)[GROUPS][4], const Dense& p, Batch first, u32 vectors, u32 expert) {
+  const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = blockIdx.y * ROWS + g;
+  const u8 *upper = p.w.at({expert, 0}, min(row, p.rows - 1)), *lower = p.w.at({expert, 0}, min(row + 8, p.rows - 1));
+#pragma unroll 1
+  for (int step = threadIdx.x / 32 * STEP_COLUMNS; step < p.pitch; step += blockDim.x / 32 * STEP_COLUMNS) {
+    Weights<Element> w[OCTETS][2];
+#pragma unroll
+    for (int i = 0; i < OCTETS; i++) {
+      const int column = min(step + 32 * i + 8 * t, p.pitch - 8);  // past the end, x is zero
+      w[i][0].read(upper, column), w[i][1].read(lower, column);
+    }
+    griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
+#pragma unroll
+    for (int n = 0; n < OCTETS * GROUPS; n++) {
+      const int i = n / GROUPS, group = n % GROUPS, column = step + 32 * i + 8 * t;
+      const u8* address = p.x.at({first.outer + 8 * group + g, first.inner}) + 2 * column;
+      const uint4 x = 8 * group + g < vectors && column < p.pitch ? load<uint4>(address) : uint4{};
+#pragma unroll
+      for (int term = 0; term < Weights<Element>::TERMS; term++) {
+        multiply_add(sums[group], w[i][0].term(term), w[i][1].term(term), bit_cast<Values>(x));
+      }
+    }
+  }
+}
+
+// Every warp has some of K.
+template <class Element, int GROUPS>
+DEVICE void run(const Dense& p) {
+  const auto of_warps = reinterpret_cast<float (*)[8 * GROUPS][ROWS]>(shared_sums);
+  const u32 most = p.experts.data ? 1 : 8 * GROUPS, token = blockIdx.x * most, vectors = min(most, p.tokens - token);
+  if (p.experts.data) griddepcontrol_wait();
+
+  float totals[GROUPS][4] = {};
+#pragma unroll 1
+  for (u32 slot = blockIdx.z; slot < blockIdx.z + p.summed_slots; slot++) {
+    float sums[GROUPS][4] = {};
+    add_products<Element>(sums, p, {token, slot}, vectors, p.experts.data ? load<int>(p.experts.at({token, slot})) : 0);
+    const float share = p.shares.data ? load<float>(p.shares.at({token, slot})) : 1;
+#pragma unroll
+    for (int n = 0; n < 4 * GROUPS; n++) totals[n / 4][n % 4] += share * sums[n / 4][n % 4];
+  }
+
+  const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll
+  for (int n = 0; n < 4 * GROUPS; n++) {
+    of_warps[threadIdx.x / 32][n / 4 * 8 + 2 * t + n % 2][g + n % 4 / 2 * 8] = totals[n / 4][n % 4];
+  }
+  __syncthreads();
+  const u32 row = blockIdx.y * ROWS + threadIdx.x % ROWS;
+  for (u32 vector = threadIdx.x / ROWS; vector < vectors && row < p.rows; vector += blockDim.x / ROWS) {
+    u8* out = p.out.at({token + vector, blockIdx.z}, row);
+    float y = (p.bias ? p.bias[row] : 0) + (p.adds ? load<float>(out) : 0);
+    for (u32 warp = 0; warp < blockDim.x / 32; warp++) y += of_warps[warp][vector][row % ROWS];
+    store(out, y);
+  }
+}
+
+}  // namespace
+
+// Named by the most tokens in a pass and the type of the weights.
+#define KERNELS(type, Element)                                                                         \
+  extern "C" __global__ __launch_bounds__(512) void dense_8_##type(const __grid_constant__ Dense p) {  \
+    run<Element, 1>(p);                                                                                \
+  }                                                                                                    \
+  extern "C" __global__ __launch_bounds__(128) void dense_32_##type(const __grid_constant__ Dense p) { \
+    run<Element, 4>(p);                                                                                \
+  }
+
+KERNELS(float16, half)
+KERNELS(bfloat16, nv_bfloat16)
+KERNELS(float32, float)

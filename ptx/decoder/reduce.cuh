@@ -1,0 +1,41 @@
+// Reductions in a fixed order, which give every thread the result.
+#pragma once
+
+#include "wrappers/types.cuh"
+
+struct Sum {
+  DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Largest {
+  DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  DEVICE u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
+};
+
+// Among each run of LANES lanes.
+template <int LANES = 32, class T, class Combine>
+DEVICE T across_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int bit = 1; bit < LANES; bit *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, bit));
+  return value;
+}
+
+// `nothing` is a value that does not change the result.
+template <class T, class Combine>
+DEVICE T across_block(T value, Combine combine, T nothing = 0) {
+  __shared__ T of_warps[32];
+  const u32 lane = threadIdx.x % 32;
+  value = across_lanes(value, combine);
+  __syncthreads();  // the call before may still be reading
+  if (lane == 0) of_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return across_lanes(lane < blockDim.x / 32 ? of_warps[lane] : nothing, combine);
+}
+
+// A value and its index as one integer, which is larger for a larger value, or for an equal one that comes first.
+// Unlike floats these are always in order, NaN too.
+DEVICE u64 ranked(float value, u32 index) {
+  const u32 bits = bit_cast<u32>(value + 0.f);  // which makes minus zero plus
+  return u64{bits >> 31 ? ~bits : bits | 1u << 31} << 32 | ~index;
+}
+DEVICE u32 index_of(u64 ranked) { return ~u32(ranked); }

@@ -1,0 +1,93 @@
+// The small steps between products. Each but `gate` has a thread block for each token.
+//
+// They let the next launch start at once, so that its weights arrive while the product before them is still running.
+
+#include "core/decode.cuh"
+#include "decoder/params.cuh"
+#include "decoder/reduce.cuh"
+#include "products/epilogue.cuh"
+
+extern "C" __global__ void embed(const __grid_constant__ Embed p) {
+  griddepcontrol_launch_dependents();
+  const u32 row = max(p.state->ids[blockIdx.x], 0);  // steps are already queued when one fails
+  const u8* values = p.table.codes.at({}, row);
+  float* out = p.out + blockIdx.x * p.pitch;
+  if (!p.table.scales.data) {
+    for (int i = 4 * threadIdx.x; i < p.pitch; i += 4 * blockDim.x) {
+      *reinterpret_cast<float4*>(out + i) = load_floats(values + i * (p.type == Type::float32 ? 4 : 2), p.type);
+    }
+    return;
+  }
+  const float unit = DECODED_UNIT * p.global_scale;
+  for (int i = 8 * threadIdx.x; i < p.pitch; i += 8 * blockDim.x) {
+    const half2 scale = Decoder<half2>::scales(p.table.scales.at({}, row)[i / 16]);
+    const Octet<half2> octet = decode(load<u32>(values + i / 2), scale, 0);
+#pragma unroll
+    for (int pair = 0; pair < 4; pair++) {
+      out[i + low_column(pair)] = unit * __low2float(octet.pairs[pair]);
+      out[i + high_column(pair)] = unit * __high2float(octet.pairs[pair]);
+    }
+  }
+}
+
+extern "C" __global__ void rms_norm(const __grid_constant__ Norm p) {
+  constexpr int HELD = 2;  // quads that a thread keeps in registers. It reads any others twice
+  const auto quad = [&](const float* values, int turn) {
+    const int i = 4 * (turn * blockDim.x + threadIdx.x);
+    return i < p.pitch ? *reinterpret_cast<const float4*>(values + i) : float4{};
+  };
+  const auto squares = [](float4 x) { return x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w; };
+  const float* row = p.x + blockIdx.x * p.pitch;
+  const int turns = (p.pitch / 4 + blockDim.x - 1) / blockDim.x;
+
+  griddepcontrol_launch_dependents();
+  const float4 gains[HELD] = {quad(p.gain, 0), quad(p.gain, 1)};
+  griddepcontrol_wait();
+  const float4 held[HELD] = {quad(row, 0), quad(row, 1)};
+  float sum = squares(held[0]) + squares(held[1]);
+#pragma unroll 1
+  for (int turn = HELD; turn < turns; turn++) sum += squares(quad(row, turn));
+  sum = across_block(sum, Sum{});
+  // After an overflow it would be zero, and so would every result.
+  const float scale = isfinite(sum) ? rsqrtf(sum / p.width + p.epsilon) : not_a_number();
+
+  const auto write = [&](int turn, float4 x, float4 gain) {
+    const int i = 4 * (turn * blockDim.x + threadIdx.x);
+    const float y[4] = {x.x * scale * gain.x, x.y * scale * gain.y, x.z * scale * gain.z, x.w * scale * gain.w};
+    if (i < p.pitch) store_floats(p.out + 2 * (blockIdx.x * p.pitch + i), Type::bfloat16, y);
+  };
+  write(0, held[0], gains[0]), write(1, held[1], gains[1]);
+#pragma unroll 1
+  for (int turn = HELD; turn < turns; turn++) write(turn, quad(row, turn), quad(p.gain, turn));
+}
+
+// For a pair of layers that gated_gemv cannot take.
+extern "C" __global__ void gate(const __grid_constant__ Gate p) {
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < p.count) p.out[i] = silu(p.gate[i]) * p.up[i];
+}
+
+// A thread has an expert, and finds its slot by counting those with better scores. Shared memory has a u64 for each
+// thread.
+extern "C" __global__ void route(const __grid_constant__ Route p) {
+  extern __shared__ __align__(16) u64 ranks[];
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  const bool is_expert = threadIdx.x < p.experts;
+  const float score = is_expert ? p.scores[blockIdx.x * p.scores_pitch + threadIdx.x] : -INFINITY;
+  const u64 own = ranks[threadIdx.x] = is_expert ? ranked(score, threadIdx.x) : 0;
+  const float odds = __expf(score - across_block(score, Largest{}, -INFINITY));
+  int slot = 0;
+  for (int first = 0; first < blockDim.x; first += 32) {
+#pragma unroll
+    for (int i = 0; i < 32; i++) slot += ranks[first + i] > own;
+  }
+  const bool is_chosen = slot < p.slots;
+  const float total = across_block(is_chosen || !p.normalize || isnan(odds) ? odds : 0, Sum{});
+  if (is_chosen) {
+    p.ids[blockIdx.x * p.slots_pitch + slot] = threadIdx.x;
+    p.shares[blockIdx.x * p.slots_pitch + slot] = odds / total;
+  }
+}

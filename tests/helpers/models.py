@@ -1,0 +1,170 @@
+"""Small language models as checkpoints, and what transformers makes of the same values in float32."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._tools.reference import Sample
+
+from tests.helpers import checkpoint_files as files
+from tests.helpers.products import BFLOAT16
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE = {
+    "model_type": "llama",
+    "vocab_size": 211,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+}
+MOE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+
+
+def shapes(config):
+    """Of each tensor, by its name in a checkpoint."""
+    width, size, family = config["hidden_size"], config["head_dim"], config["model_type"]
+    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    found = {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
+    if not config.get("tie_word_embeddings"):
+        found["lm_head.weight"] = config["vocab_size"], width
+
+    def add(module, biased, **layers):
+        for name, shape in layers.items():
+            found[f"{module}.{name}.weight"] = shape
+            found.update({f"{module}.{name}.bias": shape[:1]} if biased else {})
+
+    def add_mlp(module, hidden):
+        add(
+            module,
+            config.get("mlp_bias"),
+            gate_proj=(hidden, width),
+            up_proj=(hidden, width),
+            down_proj=(width, hidden),
+        )
+
+    for at in range(config["num_hidden_layers"]):
+        block, biased = f"model.layers.{at}", config.get("attention_bias")
+        attention = f"{block}.self_attn"
+        add(block, False, input_layernorm=(width,), post_attention_layernorm=(width,))
+        add(attention, biased or family == "qwen2", q_proj=(queries, width), k_proj=(keys, width), v_proj=(keys, width))
+        add(attention, biased, o_proj=(width, queries))
+        if family.startswith("qwen3"):
+            add(attention, False, q_norm=(size,), k_norm=(size,))
+        is_dense = at in config.get("mlp_only_layers", ()) or (at + 1) % config.get("decoder_sparse_step", 1)
+        experts = 0 if is_dense else config.get("num_experts") or config.get("num_local_experts", 0)
+        if not experts:
+            add_mlp(f"{block}.mlp", config["intermediate_size"])
+            continue
+        add(f"{block}.mlp", False, gate=(experts, width))
+        for expert in range(experts):
+            add_mlp(f"{block}.mlp.experts.{expert}", config["moe_intermediate_size"])
+    return found
+
+
+class Toy:
+    """`values` maps each tensor's name to an array, or to a Sample if its name matches `quantised`."""
+
+    def __init__(self, quantised=r"_proj\.weight", dtype=BFLOAT16, **config):
+        self.config, self.values, rng = BASE | config, {}, np.random.default_rng(1)
+        for name, shape in shapes(self.config).items():
+            if len(shape) == 1:
+                values = rng.normal(0 if name.endswith("bias") else 1, 0.3, shape)
+            else:  # attention is sharp, so that a wrong position shows
+                values = rng.standard_normal(shape) * (1.5 if re.search("[qk]_proj", name) else 1) / np.sqrt(shape[1])
+            self.values[name] = values.astype(dtype)
+            if re.search(quantised, name) and shape[-1] % 16 == 0:
+                w = nvfp4.quantize(self.values[name])
+                self.values[name] = Sample(w.codes, w.scales, w.global_scale)
+
+    def save(self, folder, producer="modelopt", **generation):
+        tensors, metadata = {}, {}
+        for name, value in self.values.items():
+            layer = name.removesuffix(".weight")
+            if not isinstance(value, Sample):
+                tensors[name] = value
+            elif producer == "mlx":
+                tensors |= files.mlx(layer, value)
+                metadata["format"] = "mlx"
+            else:
+                parts, marks = files.written_by(producer, layer, value)
+                tensors, metadata = tensors | parts, metadata | (marks or {})
+        return self.write(folder, tensors, metadata, **generation)
+
+    def write(self, folder, tensors, metadata=None, **generation):
+        folder.mkdir(exist_ok=True)
+        files.save(folder / "model.safetensors", tensors, metadata)
+        (folder / "config.json").write_text(json.dumps(self.config))
+        if generation:
+            (folder / "generation_config.json").write_text(json.dumps(generation))
+        return folder
+
+    def logits(self, ids):
+        dense = {name: each.values() if isinstance(each, Sample) else each for name, each in self.values.items()}
+        return transformers_logits(self.config, dense, ids)
+
+
+def transformers_logits(config, dense, ids):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
+    state = {name: torch.from_numpy(np.asarray(values).astype(np.float32)) for name, values in dense.items()}
+    for module in {name.split(".experts.")[0] + ".experts" for name in state if ".experts." in name}:
+        count = sum(name.startswith(f"{module}.") for name in state) // 3
+        gate, up, down = (
+            torch.stack([state.pop(f"{module}.{at}.{name}_proj.weight") for at in range(count)])
+            for name in ("gate", "up", "down")
+        )
+        state |= {f"{module}.gate_up_proj": torch.cat([gate, up], dim=1), f"{module}.down_proj": down}
+    state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
+    settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32, attn_implementation="eager")
+    model.load_state_dict(state)
+    with torch.no_grad():
+        return model.eval()(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
+
+
+def random_ids(count, vocabulary=BASE["vocab_size"]):
+    return np.random.default_rng(count).integers(vocabulary, size=count).tolist()
+
+
+def assert_close(errors, device):
+    """The CPU rounds nothing to 16 bits. A GPU does, which can tip a router's choice for a few tokens."""
+    median, high = np.percentile(errors, (50, 90))
+    assert (median <= 0.02 and high <= 0.06) if device != "cpu" else errors.max() <= 1e-3, (median, high, errors.max())
+
+
+def assert_logits(model, ids, wanted):
+    got = model.logits(ids)
+    assert (got.shape, got.dtype) == (wanted.shape, np.float32)
+    assert_close(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1), model.device)
+
+
+def assert_runs_as(model, reference, prompt, count=24):
+    """Both ways through the model: one token at a time after a prompt, and all at once."""
+    answer = list(model.generate(prompt, max_tokens=count, temperature=1, seed=0, stop_ids=()))
+    ids = [*prompt, *(token.id for token in answer)]
+    assert len(answer) == count
+    wanted = reference(ids)
+    assert_logits(model, ids, wanted)
+    rows = wanted[len(prompt) - 1 : -1].astype(np.float64)
+    logprobs = rows[range(count), ids[len(prompt) :]] - np.logaddexp.reduce(rows, axis=1)
+    assert_close(np.abs([token.logprob for token in answer] - logprobs) / rows.std(axis=1), model.device)
+
+
+def byte_tokenizer(folder, **config):
+    """One token for each byte, and then <s> and </s>."""
+    tokenizers = pytest.importorskip("tokenizers")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({each: at for at, each in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>", **config}))
+    return tokenizer

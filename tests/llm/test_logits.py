@@ -1,0 +1,172 @@
+"""Each feature of the models, and each way of storing one, against transformers in float32."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._tools.cli import main
+from nvfp4._tools.random_model import decoder_mismatch, random_step, small_config
+from nvfp4._tools.reference import Sample
+from nvfp4.llm import Model
+
+from tests.helpers import checkpoint_files as files
+from tests.helpers.models import MOE, SMOL, Toy, assert_logits, assert_runs_as, random_ids, transformers_logits
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+YARN = {"rope_type": "yarn", "factor": 32.0, **ORIGINAL}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+
+
+def heads(queries, keys, size):
+    return {"num_attention_heads": queries, "num_key_value_heads": keys, "head_dim": size, "hidden_size": 16 * queries}
+
+
+FEATURES = {
+    "plain": {},
+    "no grouping, heads of 16": heads(6, 6, 16),
+    "groups of 3, heads of 48": heads(6, 2, 48),
+    "groups of 7, heads of 80": heads(7, 1, 80),
+    "groups of 19, heads of 128": heads(19, 1, 128),
+    "heads of 176": heads(4, 2, 176),
+    "heads of 256": heads(4, 1, 256),
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "tied": {"tie_word_embeddings": True},
+    "a large epsilon": {"rms_norm_eps": 0.05},
+    "a width that cannot be quantised": {"hidden_size": 100, "intermediate_size": 72},
+    "mistral": {"model_type": "mistral", "sliding_window": 21},
+    "mistral with no window": {"model_type": "mistral", "sliding_window": None},
+    "qwen2, whose window is off": {"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 0},
+    "qwen2 with a window in one block": {"model_type": "qwen2", **WINDOW, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "attention_bias": True},
+    "layer types": {"model_type": "qwen3", **WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
+    "experts": MOE,
+    "experts, normalised, with a window": MOE | WINDOW | {"norm_topk_prob": True},
+    "many experts": MOE | {"num_experts": 70, "num_experts_per_tok": 8, "moe_intermediate_size": 64},
+    "one expert for each token": MOE | {"num_experts_per_tok": 1},
+    "dense blocks among expert ones": MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "theta, as in 4": {"rope_theta": 500.0, "rope_scaling": None},
+    "theta, as in 5": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    "linear, as in 4": {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "llama3, as in 4": {"rope_theta": 500.0, "rope_scaling": LLAMA3},
+    "llama3, as in 5": {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
+    "yarn, as in 4": {"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 32.0, **ORIGINAL}},
+    "yarn with its ramp": {"rope_parameters": YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False}},
+    "yarn with a gain": {"rope_parameters": YARN | {"attention_factor": 0.8}},
+    "yarn with mscale": {"rope_parameters": YARN | {"mscale": 0.5, "mscale_all_dim": 1.5}},
+    "float16 layers among the others": {
+        "quantised": r"(q|v|up)_proj\.weight",
+        "dtype": np.float16,
+        "attention_bias": True,
+    },
+    "float32 layers": {"quantised": r"0\.self_attn.o_proj", "dtype": np.float32},
+    "16-bit experts": MOE | {"quantised": r"self_attn\.\w+_proj"},
+    "some 16-bit experts": MOE | {"quantised": r"[0-3]\.\w+_proj"},
+    "everything in NVFP4": MOE | {"quantised": r"(proj|gate|head|tokens)\.weight"},
+    "a tied head in NVFP4": {"quantised": r"(proj|tokens)\.weight", "tie_word_embeddings": True},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature(feature, device, tmp_path):
+    toy = Toy(**FEATURES[feature])
+    assert_runs_as(Model(toy.save(tmp_path), device=device), toy.logits, random_ids(140))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3-moe"])
+def test_models_from_llm_compressor(fixtures, name, device):
+    expected = np.load(fixtures / "models" / name / "logits.npz")
+    assert_logits(Model(fixtures / "models" / name, device=device), expected["tokens"], expected["logits"])
+
+
+@pytest.mark.parametrize("window", [None, 430])
+def test_prompts_and_answers_that_cross_chunks_and_splits(device, tmp_path, window):
+    toy = Toy(model_type="mistral", sliding_window=window, max_position_embeddings=8192)
+    model = Model(toy.save(tmp_path), device=device)
+    for length in (1, 2, 17, 18, 34, 66, 370, 500, 513, 514, 1100, 4500)[: None if device == "cuda" else 7]:
+        assert_runs_as(model, toy.logits, random_ids(length), count=30)
+
+
+@pytest.mark.parametrize("producer", ["compressed-tensors", "torchao", "torchao-blocked", "mlx"])
+def test_a_producer(producer, device, tmp_path):
+    toy = Toy(**MOE, attention_bias=True)
+    if producer == "mlx":  # which has no global scale
+        for name, w in toy.values.items():
+            if isinstance(w, Sample):
+                w = nvfp4.quantize(w.values().astype(np.float32), global_scale=1)
+                toy.values[name] = Sample(w.codes, w.scales)
+    assert_runs_as(Model(toy.save(tmp_path, producer), device=device), toy.logits, random_ids(40))
+
+
+@pytest.mark.parametrize("layout", ["switch_mlp", "gate_up_proj"])
+def test_experts_that_are_stored_as_stacks(layout, device, tmp_path):
+    toy, tensors, metadata = Toy(**MOE), {}, {}
+    for name, w in toy.values.items():
+        if ".experts." in name:
+            toy.values[name] = replace(w, global_scale=2.0**-13)
+        else:
+            tensors |= files.modelopt(name.removesuffix(".weight"), w) if isinstance(w, Sample) else {name: w}
+
+    def stack(mlp, *names):
+        rows = [[toy.values[f"{mlp}.experts.{at}.{name}_proj.weight"] for name in names] for at in range(6)]
+        parts = (
+            np.stack([np.concatenate([getattr(w, part) for w in row]) for row in rows]) for part in ("codes", "scales")
+        )
+        return Sample(*parts, 2.0**-13)
+
+    for mlp in "model.layers.0.mlp", "model.layers.1.mlp":
+        if layout == "switch_mlp":
+            for name in "gate", "up", "down":
+                tensors |= files.modelopt(f"{mlp}.switch_mlp.{name}_proj", stack(mlp, name))
+            continue
+        for names in ("gate", "up"), ("down",):
+            parts, marks = files.torchao(f"{mlp}.experts.{'_'.join(names)}_proj", stack(mlp, *names))
+            tensors, metadata = tensors | parts, metadata | marks
+    assert_runs_as(Model(toy.write(tmp_path, tensors, metadata), device=device), toy.logits, random_ids(40))
+
+
+def test_scales_for_activations_and_the_cache_change_nothing(tmp_path):
+    toy, ids = Toy(), random_ids(9)
+    plain = Model(toy.save(tmp_path / "plain"), device="cpu").logits(ids)
+    for name in "k_proj.k_scale", "v_scale", "q_proj.input_scale", "k_bmm_quantizer._amax", "rotary_emb.inv_freq":
+        toy.values[f"model.layers.1.self_attn.{name}"] = np.float32([0.25])
+    np.testing.assert_array_equal(Model(toy.save(tmp_path / "scaled"), device="cpu").logits(ids), plain)
+
+
+@pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, MOE], ids=["dense", "experts"])
+def test_a_16_bit_model_is_quantised_as_the_command_does_it(config, device, tmp_path):
+    source, ids = Toy(quantised="nothing", **config).save(tmp_path / "source"), random_ids(20)
+    assert main(["quantize", str(source), str(tmp_path / "target")]) == 0
+    wanted = Model(tmp_path / "target", device=device).logits(ids)
+    assert np.isfinite(wanted).all()
+    np.testing.assert_array_equal(Model(source, device=device).logits(ids), wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(12))
+def test_random_models_agree_with_the_cpu(number):
+    config = small_config(np.random.default_rng(number), number)
+    assert decoder_mismatch(random_step(config, ("router", "some", "all")[number // 4]), 450) is None
+
+
+def test_smollm_matches_its_dequantised_twin(device, tmp_path, capsys):
+    """NVFP4_SMOLLM may name a quantised copy, for a machine that cannot reach the hub."""
+    pytest.importorskip("transformers")
+    folder = Path(os.environ.get("NVFP4_SMOLLM", tmp_path))
+    if folder == tmp_path and main(["quantize", SMOL, str(folder)]):
+        pytest.skip(capsys.readouterr().err)
+    layers, model = nvfp4.load(folder), Model(folder, device=device)
+    dense = dict(layers.tensors) | {f"{name}.weight": layer.weight.dequantize() for name, layer in layers.items()}
+    config = {
+        key: value
+        for key, value in json.loads((folder / "config.json").read_text()).items()
+        if not re.search("quant|dtype", key)
+    }
+    prompt = [504, 3575, 282, 4649, 314, 260, 30, 657, 314, 260, 3995, 2240, 281, 260, 1798, 28, 284] * 3
+    assert_runs_as(model, lambda ids: transformers_logits(config, dense, ids), prompt, count=12)
