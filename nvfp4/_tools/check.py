@@ -11,10 +11,12 @@ from tqdm import tqdm
 from .. import _driver
 from .._arrays.making import to_device
 from .._core.chips import Chip
+from .._core.formats import ceil_div
 from .._ops.quantize import quantize
 from .._plan.kernels import kernels_for
 from .._runtime.cubins import chip_of
 from .cases import X_TYPES, Case
+from .random_model import decoder_mismatch, random_step, small_config
 
 _SHOWN_FAILURES = 5
 
@@ -35,6 +37,7 @@ def run(cases_each: int) -> bool:
         for name, cases in random_cases(rng, chip, cases_each).items()
     }
     groups["quantize and dequantize"] = [functools.partial(_conversion_trial, rng, x_type) for x_type in X_TYPES[1:]]
+    groups["decoder"] = [functools.partial(_decoder_trial, rng, at) for at in range(ceil_div(cases_each, 5))]
 
     failures = []
     for name, trials in groups.items():
@@ -69,6 +72,12 @@ def _version(package: str) -> str:
 def _gemv_trial(case: Case) -> str | None:
     mismatch = case.mismatch("cuda:0")
     return mismatch and f"{case}: {mismatch}"
+
+
+def _decoder_trial(rng: np.random.Generator, number: int) -> str | None:
+    config, dense = small_config(rng, number), ("router", "some", "all")[number % 3]
+    mismatch = decoder_mismatch(random_step(config, dense), tokens=int(rng.choice([40, 150, 560])))
+    return mismatch and f"{config}, with {dense} dense: {mismatch}"
 
 
 def _conversion_trial(rng: np.random.Generator, dtype: str) -> str | None:
