@@ -13,9 +13,10 @@ from .._checkpoint.writer import FORMATS
 from .._core.packed import check_shape
 from .._driver import CudaError
 from .._plan.kernels import KERNELS
-from . import bench, check, decode_step, inspect, quantize_model, tune
+from . import bench, check, decode_step, generate, generation_speed, inspect, quantize_model, tune
 from .cases import X_TYPES
 from .host import memory_limit, printable, tolerate_any_locale
+from .random_model import CONFIGS, model_name
 from .workload import Workload, WrongResult
 
 THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # of GPU MODE's nvfp4_gemv task
@@ -23,7 +24,7 @@ THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # of GPU MODE's n
 
 def main(argv: Sequence[str] | None = None) -> int:
     tolerate_any_locale()
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
 
     def report(message: object, *_: object, **__: object) -> None:
         print(f"nvfp4 {arguments.command}: {printable(str(message))}", file=sys.stderr)
@@ -48,8 +49,16 @@ def _run(arguments: argparse.Namespace) -> int:
         inspect.run(arguments.path, arguments.producer)
     elif arguments.command == "quantize":
         quantize_model.run(arguments.source, arguments.target, arguments.format, arguments.skip)
+    elif arguments.command == "generate":
+        options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
+        generate.run(arguments.path, arguments.prompt, arguments.raw, arguments.device, arguments.context, options)
     elif arguments.command == "tune":
         tune.run(_workloads(arguments))
+    elif arguments.generate:
+        others = arguments.shapes, arguments.gated, arguments.experts, arguments.dtype, arguments.kernel
+        if arguments.model is None or any(others) or arguments.tokens != 1:
+            raise ValueError("--generate needs --model, and takes no other option but --json")
+        generation_speed.run(arguments.model, as_json=arguments.json)
     elif arguments.model is None:
         bench.run(_workloads(arguments), arguments.kernel, as_json=arguments.json)
     elif arguments.shapes or arguments.gated or arguments.experts or arguments.dtype == "nvfp4":
@@ -58,6 +67,16 @@ def _run(arguments: argparse.Namespace) -> int:
         x_type = arguments.dtype or "bfloat16"
         decode_step.run(arguments.model, arguments.tokens, x_type, arguments.kernel, as_json=arguments.json)
     return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Before Python 3.12.7, argparse misses an optional PROMPT that comes after an option."""
+    arguments, rest = _parser().parse_known_args(argv)
+    is_a_prompt = (len(rest) == 1 and not rest[0].startswith("-")) or (len(rest) == 2 and rest[0] == "--")
+    if arguments.command == "generate" and arguments.prompt is None and is_a_prompt:
+        arguments.prompt = rest[-1]
+        return arguments
+    return _parser().parse_args(argv) if rest else arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,9 +99,8 @@ def _parser() -> argparse.ArgumentParser:
     shapes.add_argument("--experts", type=_positive, metavar="E", help="choose the L matrices by id from a stack of E")
 
     timed = commands.add_parser("bench", parents=[shapes], help="time products beside a plain read of their weights")
-    timed.add_argument(
-        "--model", type=decode_step.model_name, help=f"one decode step of {' or '.join(decode_step.MODELS)}"
-    )
+    timed.add_argument("--model", type=model_name, help=f"the linear layers of one decode step of {', '.join(CONFIGS)}")
+    timed.add_argument("--generate", action="store_true", help="with --model: all of it, through nvfp4.llm")
     timed.add_argument("--kernel", choices=list(KERNELS), help="force a kernel")
     timed.add_argument("--json", action="store_true", help="print JSON, not a table")
     commands.add_parser("tune", parents=[shapes], help="find and remember the fastest configurations on this GPU")
@@ -103,7 +121,22 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="layers to leave, such as '*.down_proj'",
     )
+    _add_generate(commands.add_parser("generate", help="answer a prompt with a language model"))
     return parser
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The defaults for choosing tokens come from the model's generation_config.json."
+    parser.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: stdin, or in a terminal a conversation")
+    parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    parser.add_argument("--max-tokens", type=_positive, metavar="N", help="in an answer")
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw only from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, metavar="P", help="and only from the fewest that have this probability")
+    parser.add_argument("--seed", type=int, help="makes the draws repeat")
+    parser.add_argument("--context", type=_positive, metavar="N", help="the most tokens in the prompt and its answer")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 
 def _positive(text: str) -> int:

@@ -4,7 +4,6 @@ Every block has its own copy of one set of random weights, and each layer takes 
 output before it.
 """
 
-import argparse
 import json
 from dataclasses import dataclass
 
@@ -19,34 +18,24 @@ from .._core.packed import Packed
 from .._core.view import View
 from .._ops.call import Call
 from .._runtime.transfer import copy_into, copy_to
+from ..llm._architecture import Architecture, read_architecture
 from .bench import Timing
+from .random_model import CONFIGS
 from .reference import Expected
 from .timing import Timer
 from .workload import Copies, Workload, WrongResult, expect, random_ids, random_weights, upload
 
-# The number of blocks, and each block's layers: fused qkv, o, gate and up, down.
-MODELS = {
-    "Llama-3.1-8B": (
-        32,
-        (Workload(6144, 4096), Workload(4096, 4096), Workload(14336, 4096, gated=True), Workload(4096, 14336)),
-    ),
-    "Qwen3-30B-A3B": (
-        48,
-        (
-            Workload(5120, 2048),
-            Workload(2048, 4096),
-            Workload(768, 2048, 8, gated=True, experts=128),
-            Workload(2048, 768, 8, experts=128),
-        ),
-    ),
-}
 
-
-def model_name(text: str) -> str:
-    for name in MODELS:
-        if name.lower() == text.lower():
-            return name
-    raise argparse.ArgumentTypeError(f"must be {' or '.join(MODELS)}, got {text!r}")
+def _layers_of(model: Architecture) -> tuple[Workload, ...]:
+    """Of a block: fused qkv, o, gate and up, down."""
+    attended, experts = model.heads * model.head_size, model.blocks[0].experts
+    total, chosen, hidden = (experts.total, experts.chosen, experts.width) if experts else (0, 1, model.mlp_width)
+    return (
+        Workload(attended + 2 * model.kv_heads * model.head_size, model.width),
+        Workload(model.width, attended),
+        Workload(hidden, model.width, chosen, gated=True, experts=total),
+        Workload(model.width, hidden, chosen, experts=total),
+    )
 
 
 @dataclass
@@ -82,7 +71,8 @@ def _download(view: View) -> NDArray:
 
 class _Step:
     def __init__(self, name: str, tokens: int, x_type: str, timer: Timer) -> None:
-        block_count, workloads = MODELS[name]
+        model = read_architecture(CONFIGS[name])
+        block_count, workloads = len(model.blocks), _layers_of(model)
         rng, device = np.random.default_rng(0), timer.device.ordinal
         self.samples = [
             random_weights(rng, workload) for workload in tqdm(workloads, desc="making weights", leave=False)

@@ -9,11 +9,11 @@ import pytest
 import nvfp4
 from nvfp4 import _cpu
 from nvfp4._runtime.gemv import PreparedGemv
-from nvfp4._tools import bench, decode_step
+from nvfp4._tools import bench
 from nvfp4._tools.check import random_cases
 from nvfp4._tools.cli import main
+from nvfp4._tools.random_model import CONFIGS
 from nvfp4._tools.reference import Expected
-from nvfp4._tools.workload import Workload
 
 from tests.helpers.checkpoint_files import comfyui, save
 from tests.helpers.problems import CHIPS
@@ -81,6 +81,8 @@ def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
         (["bench", "8,16,4", "--experts", "2"], "cannot choose L = 4 of 2"),
         (["bench", "8,16", "--kernel", "tma"], "no NVIDIA driver"),
         (["bench", "8,16", "--model", "llama-3.1-8b"], "sets its own shapes"),
+        (["bench", "--generate"], "needs --model"),
+        (["bench", "--generate", "--model", "llama-3.1-8b"], "no NVIDIA driver"),
         (["check"], "no NVIDIA driver"),
         (["tune"], "no NVIDIA driver"),
     ],
@@ -128,12 +130,28 @@ def test_bench(capsys, options):
     assert report["geomean_ratio"].keys() == {"chain", "overlapped", "lone"}
 
 
+TINY = CONFIGS["Qwen3-30B-A3B"] | {"num_hidden_layers": 3, "hidden_size": 128, "vocab_size": 500, "head_dim": 16}
+TINY |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+TINY_LAYER_BYTES = 3 * (640 + 512 + 2 * 3 * 64) * 128 * 9 // 16
+
+
 @pytest.mark.gpu
 def test_bench_of_a_decode_step(monkeypatch, capsys):
-    layers = Workload(320, 128), Workload(64, 256, 2, gated=True, experts=4), Workload(128, 64, 2, experts=4)
-    monkeypatch.setitem(decode_step.MODELS, "tiny", (3, layers))
+    monkeypatch.setitem(CONFIGS, "tiny", TINY)
     assert main(["bench", "--model", "tiny", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["bytes"] == 3 * (320 * 128 + 4 * 64 * 256 + 2 * 128 * 64) * 9 // 16
+    assert json.loads(capsys.readouterr().out)["bytes"] == TINY_LAYER_BYTES
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("broken", [False, True])
+def test_bench_of_generation_times_only_a_right_result(monkeypatch, capsys, broken):
+    monkeypatch.setitem(CONFIGS, "tiny", TINY)
+    if broken:
+        monkeypatch.setattr(PreparedGemv, "bind", lambda *_: lambda stream: None)
+    assert main(["bench", "--model", "tiny", "--generate", "--json"]) == broken
+    out, err = capsys.readouterr()
+    assert ("logits are off by" in err) == broken
+    assert broken or json.loads(out)["bytes"] == TINY_LAYER_BYTES + (3 * 4 + 500) * 128 * 2
 
 
 @pytest.mark.gpu

@@ -1,0 +1,79 @@
+"""`nvfp4 generate`: the answer goes to stdout, and everything else to stderr."""
+
+import os
+import sys
+import time
+from contextlib import closing
+from typing import Any
+
+from .. import _driver
+from ..llm import Model
+from ..llm._options import resolve
+from .host import printable
+
+
+def run(
+    path: str, prompt: str | None, raw: bool, device: str | None, context: int | None, given: dict[str, Any]
+) -> None:
+    resolve(given, {}, vocabulary=0)  # a bad option is refused before a long download
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().removesuffix("\n")
+    if prompt == "":
+        raise ValueError("the prompt is empty")
+    start = time.perf_counter()
+    model = Model(path, device=device, context=context)
+    gpu = "" if model._ordinal is None else f" ({_driver.get_device(model._ordinal).name})"
+    _note(f"loaded on {model.device}{gpu} in {time.perf_counter() - start:.1f} s, with a context of {model.context:,}")
+    conversation = _Conversation(model, given, is_chat=not raw and bool(model._text.template))
+    try:
+        if prompt is None:
+            _converse(conversation)
+        else:
+            conversation.answer(prompt)
+    except BrokenPipeError:  # the reader has had enough. Python would complain of what it cannot flush at its exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _note(message: str, end: str = "\n") -> None:
+    print(message, end=end, file=sys.stderr, flush=True)
+
+
+def _converse(conversation: "_Conversation") -> None:
+    _note("Ctrl-D ends the conversation.")
+    while True:
+        _note("> ", end="")
+        if not (line := sys.stdin.readline()):
+            return _note("")
+        try:
+            if line.strip():
+                conversation.answer(line.removesuffix("\n"))
+        except ValueError as error:  # such as a message that does not fit, which a shorter one may
+            _note(printable(str(error)))
+
+
+class _Conversation:
+    def __init__(self, model: Model, given: dict[str, Any], is_chat: bool) -> None:
+        self._model, self._given, self._is_chat = model, given, is_chat
+        self._messages: list[dict[str, str]] = []
+
+    def answer(self, question: str) -> None:
+        model, messages = self._model, [*self._messages, {"role": "user", "content": question}]
+        ids = model._encode(messages if self._is_chat else "".join(message["content"] for message in messages))
+        options, texts, times = model._options(**self._given), [], [time.perf_counter()]
+        with closing(model._generate(ids, options, reuses_cache=True)) as tokens:
+            try:
+                for token in tokens:
+                    times.append(time.perf_counter())
+                    texts.append(token.text)
+                    print(token.text, end="", flush=True)
+            finally:
+                print(flush=True)
+        self._messages = [*messages, {"role": "assistant", "content": "".join(texts)}]
+
+        first = f", the first after {times[1] - times[0]:.2f} s" if texts else ""
+        speed = f", then {(len(texts) - 1) / (times[-1] - times[1]):.1f} tokens a second" if texts[1:] else ""
+        _note(f"{len(ids)} tokens read and {len(texts)} written{first}{speed}")
+        if len(texts) == options.max_tokens:
+            _note(f"stopped at the limit of {options.max_tokens} tokens, which --max-tokens sets")
+        elif len(ids) + len(texts) == model.context:
+            _note(f"stopped because the context of {model.context} tokens is full; --context sets it")

@@ -1,0 +1,50 @@
+"""The time and the GPU memory that `nvfp4.llm.Model` takes to load a checkpoint from the page cache.
+
+    python -m tests.speed.load_model [NAME]
+
+It writes a checkpoint of random weights into a temporary folder, and loads it in new processes.
+"""
+
+import sys
+import tempfile
+
+import nvfp4
+from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, model_name
+from nvfp4.llm._architecture import read_architecture
+from nvfp4.llm._step import describe_step
+
+from tests.helpers.programs import run_program
+
+CONTEXT = 4096
+LOAD = """
+import time
+start = time.perf_counter()
+from nvfp4 import _driver
+from nvfp4.llm import Model
+gpu = _driver.get_device(0)
+free, ready = _driver.free_bytes(gpu), time.perf_counter()
+model = Model({folder!r}, context={context})
+loaded = time.perf_counter()
+next(model.generate(range(600)))
+answered, used = time.perf_counter(), free - _driver.free_bytes(gpu)
+print(f"{{gpu.name}}: imports and the driver {{ready - start:.2f}} s, loading {{loaded - ready:.2f}} s, "
+      f"the first prompt {{answered - loaded:.2f}} s; {{used / 1e9:.3f}} GB, "
+      f"{{used / {needed}:.3f}} of the weights and cache")
+"""
+
+
+def main(name="Llama-3.1-8B"):
+    config = CONFIGS[model_name(name)]
+    model = read_architecture(config)
+    describe_step(model, checkpoint := RandomCheckpoint(len(model.blocks)))
+    cache = len(model.blocks) * model.kv_heads * CONTEXT * model.head_size * 4
+    needed = cache + sum(w.nbytes for w in checkpoint.taken.values())
+    tensors = {key if key.endswith("bias") else f"{key}.weight": w.read() for key, w in checkpoint.taken.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        nvfp4.save(folder, tensors, config=config)
+        for _ in range(3):
+            print(run_program(LOAD.format(folder=folder, context=CONTEXT, needed=needed)), end="")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,97 @@
+"""`nvfp4 generate`."""
+
+import io
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from nvfp4._tools.cli import main
+from nvfp4.llm import Model
+from nvfp4.llm._cpu import CpuRunner
+from nvfp4.llm._gpu import GpuRunner
+
+from tests.helpers import ROOT
+from tests.helpers.models import Toy, byte_tokenizer
+
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}a:"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    toy = Toy(vocab_size=260, max_position_embeddings=2**17)
+    toy.values["lm_head.weight"][90:] = 0  # so that it answers in ASCII, which comes back as the same ids
+    byte_tokenizer(toy.save(tmp_path, "compressed-tensors"), chat_template=TEMPLATE)
+    return str(tmp_path)
+
+
+def answer(folder, device, prompt, **options):
+    return (
+        "".join(token.text for token in Model(folder, device=device).generate(prompt, max_tokens=12, **options)) + "\n"
+    )
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def test_the_answer_alone_goes_to_stdout(folder, device, capsys, monkeypatch):
+    sampling = {"temperature": 2, "top_k": 9, "top_p": 0.9, "seed": 3}
+    monkeypatch.setattr(sys, "stdin", io.StringIO("piped\n"))
+    for arguments, prompt, options in (
+        (["hi"], [user("hi")], {}),
+        (["--raw", "hi"], "hi", {}),
+        (["--raw", "--", "-hi"], "-hi", {}),
+        ([], [user("piped")], {}),
+        (["hi", *(f"--{name.replace('_', '-')}={value}" for name, value in sampling.items())], [user("hi")], sampling),
+    ):
+        assert main(["generate", folder, "--device", device, "--max-tokens", "12", *arguments]) == 0
+        out, err = capsys.readouterr()
+        assert out == answer(folder, device, prompt, **options)
+        assert [part for part in (f"on {device}", "tokens a second", "limit of 12") if part not in err] == []
+
+
+def test_it_says_when_the_context_is_full(folder, capsys):
+    assert main(["generate", folder, "hi", "--context", "10"]) == 0
+    assert "the context of 10 tokens is full" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([""], "empty"), (["hi", "--top-p", "2"], "top_p must be"), (["hi", "--context", "3"], "context holds 3")],
+)
+def test_errors_are_one_line(folder, capsys, arguments, message):
+    assert main(["generate", folder, *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert (out, message in err.splitlines()[-1]) == ("", True)
+
+
+def test_a_conversation_reads_each_message_once(folder, device, capsys, monkeypatch):
+    first = answer(folder, device, [user("one")])
+    second = answer(folder, device, [user("one"), {"role": "assistant", "content": first[:-1]}, user("two")])
+    terminal, runner, calls = (
+        io.StringIO(f"one\n\n{'long' * 99}\ntwo\n"),
+        CpuRunner if device == "cpu" else GpuRunner,
+        [],
+    )
+    terminal.isatty, generate = lambda: True, runner.generate
+    monkeypatch.setattr(sys, "stdin", terminal)
+    monkeypatch.setattr(runner, "generate", lambda *given: calls.append((len(given[1]), given[2])) or generate(*given))
+    assert main(["generate", folder, "--device", device, "--max-tokens", "12", "--context", "99"]) == 0
+    out, err = capsys.readouterr()
+    assert (out, "the context holds 99" in err) == (first + second, True)
+    assert calls == [(8, 0), (29, 19)]
+
+
+@pytest.mark.parametrize(("end", "status"), [("pipe", 0), ("interrupt", 130)])
+def test_it_ends_cleanly(folder, device, end, status):
+    command = [sys.executable, "-m", "nvfp4", "generate", folder, "hi", "--device", device]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        command, cwd=ROOT, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
+    ) as process:
+        assert process.stdout.read(3)
+        process.stdout.close() if end == "pipe" else process.send_signal(signal.SIGINT)
+        assert process.wait(60) == status
+        assert len(process.stderr.read().splitlines()) == 1
