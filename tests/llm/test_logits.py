@@ -168,5 +168,5 @@ def test_smollm_matches_its_dequantised_twin(device, tmp_path, capsys):
         for key, value in json.loads((folder / "config.json").read_text()).items()
         if not re.search("quant|dtype", key)
     }
-    prompt = [504, 3575, 282, 4649, 314, 260, 30, 657, 314, 260, 3995, 2240, 281, 260, 1798, 28, 284] * 3
+    prompt = [504, 3575, 282, 260, 1798, 314, 260, 3995, 2240, 281, 260, 905, 30, 657, 314, 253, 1379] * 3
     assert_runs_as(model, lambda ids: transformers_logits(config, dense, ids), prompt, count=12)

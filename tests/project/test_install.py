@@ -16,6 +16,8 @@ import pytest
 
 from cubin_build import toolchain
 
+from tests.helpers.models import SMOL
+
 PROGRAM = """
 import numpy as np, nvfp4, pathlib
 folder = pathlib.Path(nvfp4.__file__).parent
@@ -68,6 +70,18 @@ def test_install(distributions, source, tmp_path):
     for cubin in scripts.parent.rglob("nvfp4/_cubins/*/*.cubin"):
         assert toolchain.version_in(cubin.read_bytes()) >= (13, 2, 86), cubin
     assert "nvcc" not in run(scripts / "pip", "list")
+
+
+def test_the_llm_extra_answers_with_no_framework(distributions, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    scripts = tmp_path / "bin"
+    subprocess.run([scripts / "pip", "install", f"{distributions['wheel']}[llm]"], check=True)
+    assert not re.search("torch|jax|transformers", subprocess.check_output([scripts / "pip", "list"], text=True))
+    command = [scripts / "nvfp4", "generate", SMOL, "What is the capital of France?", "--max-tokens", "8"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    if "hub did not give it" in done.stderr:
+        pytest.skip(done.stderr)
+    assert "Paris" in done.stdout, done.stderr
 
 
 def test_the_lowest_declared_versions(distributions, tmp_path):

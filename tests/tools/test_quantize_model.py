@@ -15,11 +15,11 @@ from nvfp4._tools import quantize_model
 from nvfp4._tools.cli import main
 
 from tests.helpers.checkpoint_files import E4M3, save, save_shards
+from tests.helpers.models import SMOL
 from tests.helpers.products import BFLOAT16
 from tests.helpers.programs import run_program
 
 BLOCK = "model.layers.0."
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
