@@ -43,13 +43,12 @@ class Text:
         if not (path := self._find("tokenizer.json")):
             raise ValueError(f"{self._folder} has no tokenizer.json, so a prompt must be token ids")
         tokenizers = import_extra("tokenizers", "text")
+        text = json.dumps(read_json(path) | {"truncation": None, "padding": None})
         try:
-            tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes())
-        except ValueError as error:
+            tokenizer = tokenizers.Tokenizer.from_str(text)
+            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # as from version 1 on
+        except Exception as error:  # before which it raises nothing more exact
             raise ValueError(f"{path} is not a tokenizer that can be read: {error}") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
 
     @functools.cached_property
     def template(self) -> str | None:

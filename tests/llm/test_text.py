@@ -8,9 +8,8 @@ from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text import Text
 
-from tests.helpers.models import Toy, byte_tokenizer
+from tests.helpers.models import Toy, byte_tokenizer, write_tokenizer
 
-tokenizers = pytest.importorskip("tokenizers")
 CHAT = [{"role": "user", "content": "é<"}]
 
 
@@ -29,14 +28,14 @@ def test_no_character_is_split(tmp_path):
 def sentencepiece_tokenizer(folder):
     """It drops the space before the first word, and has tokens for bytes."""
     words = ["▁", "▁the", "▁a", "cat", "é", *(f"<0x{byte:02X}>" for byte in b"\n\xc3\xa9\xe2\x82\xac")]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({each: at for at, each in enumerate(words)}, []))
-    tokenizer.add_special_tokens(["<s>"])
-    steps = tokenizers.decoders
-    tokenizer.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
-    )
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return tokenizer
+    spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    steps = [
+        spaces,
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    return write_tokenizer(folder, words, decoder={"type": "Sequence", "decoders": steps})
 
 
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])

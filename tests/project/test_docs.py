@@ -4,7 +4,10 @@ import re
 
 import pytest
 
+from nvfp4._checkpoint.source import find_model
+
 from tests.helpers import ROOT
+from tests.helpers.models import SMOL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CHECKPOINT = "Qwen3-8B-NVFP4"  # as the examples name it
@@ -21,6 +24,11 @@ def test_examples(page, device, request, tmp_path, monkeypatch):
     for framework in "torch", "jax", "cupy", "transformers":
         if re.search(rf"(import|from) {framework}\b", program):
             pytest.importorskip(framework)
+    if SMOL in program:
+        try:
+            find_model(SMOL)
+        except (OSError, ImportError) as error:
+            pytest.skip(str(error))
     if CHECKPOINT in program:
         (tmp_path / CHECKPOINT).symlink_to(request.getfixturevalue("fixtures") / "modelopt")
     monkeypatch.chdir(tmp_path)

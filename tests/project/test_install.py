@@ -75,7 +75,9 @@ def test_install(distributions, source, tmp_path):
 def test_the_llm_extra_answers_with_no_framework(distributions, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     scripts = tmp_path / "bin"
-    subprocess.run([scripts / "pip", "install", f"{distributions['wheel']}[llm]"], check=True)
+    subprocess.run([scripts / "pip", "install", f"{distributions['wheel']}[llm]", "pytest", "hypothesis"], check=True)
+    # transformers holds tokenizers back, so only here is it the newest.
+    subprocess.run([scripts / "pytest", "-q", "tests/llm/test_text.py"], cwd=toolchain.ROOT, check=True)
     assert not re.search("torch|jax|transformers", subprocess.check_output([scripts / "pip", "list"], text=True))
     command = [scripts / "nvfp4", "generate", SMOL, "What is the capital of France?", "--max-tokens", "8"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
