@@ -41,7 +41,8 @@ def load_kernel(device: Device, cubin: Path, symbol: str, shared_bytes: int = 0,
 class Launch:
     """A kernel with its grid and its ctypes `arguments`, which may be changed in place between launches.
 
-    One thread at a time may use it. With `overlap`, it may start before the previous kernel ends.
+    One thread at a time may use it. With `overlap`, it may start before the previous kernel ends. A
+    `cooperative` one has all of its thread blocks running at once, or else fails.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Launch:
         cluster: int = 1,
         shared_bytes: int = 0,
         overlap: bool = False,
+        cooperative: bool = False,
     ) -> None:
         self._device, self._kernel, self._arguments = device, kernel, arguments
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
@@ -69,6 +71,10 @@ class Launch:
             attributes.append(attribute := driver.CUlaunchAttribute())
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
+        if cooperative:
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            attribute.value.cooperative = 1
         if cluster > 1:
             attributes.append(attribute := driver.CUlaunchAttribute())
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION

@@ -27,7 +27,10 @@ def _encoder() -> Any:
 def encode_tensor_map(
     device: Device, pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], small: bool
 ) -> bytes:
-    """A map of bytes with the 128-byte swizzle and zero fill. `small` asks for NVIDIA's workaround on Blackwell."""
+    """A map of bytes with zero fill, swizzled as wide as its box, which is 64 or 128.
+
+    `small` asks for NVIDIA's workaround on Blackwell.
+    """
     rank, room = len(shape), ctypes.create_string_buffer(TENSOR_MAP_BYTES + _ALIGNMENT)
     address = ctypes.addressof(room) + -ctypes.addressof(room) % _ALIGNMENT
     with device.current():
@@ -41,7 +44,7 @@ def encode_tensor_map(
             (c_uint32 * rank)(*box),
             (c_uint32 * rank)(*[1] * rank),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0]}B").value,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B.value,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
         )

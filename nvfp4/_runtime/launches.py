@@ -35,6 +35,7 @@ class Prepared:
             cluster=plan.cluster,
             shared_bytes=plan.shared_bytes,
             overlap=overlap,
+            cooperative=plan.cooperative,
         )
 
     def bind(self, *arguments: bytes) -> Enqueue:

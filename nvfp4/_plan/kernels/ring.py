@@ -18,7 +18,6 @@ MAX_VECTORS, MAX_STAGES = 64, 16
 _TILE_ROW_BYTES, _TILE_ROW_SCALES, _X_ROW_BYTES = 128, 16, 512
 _TABLES_BYTES, _EXPERT_TABLES_BYTES = 32 * MAX_STAGES + 48 + 24 * MAX_VECTORS, 148
 _MOST_EXPERTS, _WINDOW = 4096, 4096  # ids; both cost shared memory
-_SMALL_MAP_BYTES = 128 * 1024
 
 # From timings on an H100. `nvfp4 tune` shows where they lose on another chip.
 _X_WARPS, _LONGEST_X_LEAD = 3, 4
@@ -272,7 +271,4 @@ class Tma(Ring):
             shape.append(size if stride else 1)
             strides.append(stride or reach)
             reach = max(reach, shape[-1] * strides[-1])
-        # The fault needs a tensor that is not dense too, but the workaround does no harm to one that is.
-        span = row_bytes + sum((size - 1) * stride for size, stride in zip(shape[1:], strides, strict=True))
-        small = chip.is_blackwell and span < _SMALL_MAP_BYTES
-        return TensorMap(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, TILE_ROWS * self.bands, 1, 1), small)
+        return TensorMap.of(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, TILE_ROWS * self.bands, 1, 1), chip)
