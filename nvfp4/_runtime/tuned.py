@@ -20,7 +20,7 @@ def cache_path(device: Device) -> Path:
     return folder / f"{re.sub(r'[^a-z0-9]+', '-', device.name.lower())}-{device.sm_count}.json"
 
 
-def _made_for(device: Device) -> dict[str, object]:
+def made_for(device: Device) -> dict[str, object]:
     chip = cubins.chip_of(device)
     digest = hashlib.sha256()
     for cubin in sorted((cubins.CUBINS / chip.target).glob("*.cubin")):
@@ -33,7 +33,7 @@ def winners(device: Device) -> dict[str, Config]:
     path = cache_path(device)
     try:
         stored = json.loads(path.read_bytes())
-        if stored["made_for"] == _made_for(device):
+        if stored["made_for"] == made_for(device):
             return {key: KERNELS[entry["kernel"]].restore(entry) for key, entry in stored["winners"].items()}
         fault = "was made for another chip or another build"
     except (FileNotFoundError, NotADirectoryError):
@@ -45,14 +45,18 @@ def winners(device: Device) -> dict[str, Config]:
 
 
 def save(device: Device, found: dict[str, Config]) -> Path:
-    """Adds to the file. It is replaced in one step, so that a reader never sees half of it."""
+    """Adds to the file."""
     caches.reset()
     merged = {key: config.stored() for key, config in (winners(device) | found).items()}
-    path = cache_path(device)
+    write_whole(path := cache_path(device), json.dumps({"made_for": made_for(device), "winners": merged}, indent=1))
+    caches.reset()
+    return path
+
+
+def write_whole(path: Path, text: str) -> None:
+    """The file is replaced in one step, so that a reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        draft.write_text(json.dumps({"made_for": _made_for(device), "winners": merged}, indent=1))
+        draft.write_text(text)
         draft.replace(path)
-    caches.reset()
-    return path
