@@ -9,6 +9,8 @@ The first for a key is the default, and any others are for when their kernel is 
 from .kernels import Config, Direct
 
 _H100: dict[str, list[Config]] = {
+    # Llama-3.1-8B
+    "6144x4096 vectors=1/1 bfloat16 overlap": [Direct(8, 1, 16, prefetch=True)],
     # Qwen3-30B-A3B
     "2048x768 vectors=8/1 bfloat16 experts overlap": [Direct(2, 2, 16)],
 }
