@@ -50,7 +50,9 @@ def version_in(data: bytes) -> Version:
 def sources(target: str) -> list[Path]:
     """One for each cubin, which has its name."""
     everything = sorted(PTX.rglob("*.cu"))
-    return [source for source in everything if source.stem != "tma" or target not in _TARGETS_WITHOUT_TMA]
+    return [
+        source for source in everything if source.stem not in ("tma", "resident") or target not in _TARGETS_WITHOUT_TMA
+    ]
 
 
 def cubins(targets: tuple[str, ...] = TARGETS) -> list[Path]:

@@ -11,6 +11,7 @@ from nvfp4._plan.kernels import KERNELS, kernels_for
 from nvfp4._runtime import caches
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._runtime.launches import Prepared
+from nvfp4.llm import _trial
 
 from tests.helpers import rehearsal
 from tests.helpers.products import Backend
@@ -67,6 +68,14 @@ def device(request):
 def backend(request):
     """The CPU path, the GPU's own choice, and each kernel by force."""
     return Backend.named(request.param)
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=GPU) for name in ("launches", "resident"))])
+def decoder_device(request, monkeypatch):
+    """The CPU, and a GPU with each way of running a token, as far as that suits the model."""
+    monkeypatch.setenv("NVFP4_LAUNCHES", "1" if request.param == "launches" else "0")
+    monkeypatch.setattr(_trial, "is_proven", lambda chip: True)
+    return "cpu" if request.param == "cpu" else "cuda"
 
 
 @pytest.fixture

@@ -54,7 +54,6 @@ def small_config(rng: np.random.Generator, number: int) -> Config:
         intermediate_size=pick(80, 256),
         sliding_window=pick(5, 100, 400) if family == "mistral" else None,
         attention_bias=pick(False, True),
-        mlp_bias=pick(False, True),
         num_experts=pick(4, 37),
         num_experts_per_tok=pick(3, 4),
         moe_intermediate_size=pick(48, 128),
@@ -101,13 +100,14 @@ def random_step(config: Config, dense: Any = "router") -> Step:
     return describe_step(architecture, RandomCheckpoint(len(architecture.blocks), dense))
 
 
-def decoder_mismatch(step: Step, tokens: int) -> str | None:
+def decoder_mismatch(step: Step, tokens: int, is_resident: bool | None = None) -> str | None:
     """Describes how the GPU differs from the CPU, if it does, over a prompt and what it generates to make `tokens`."""
-    on_gpu = Model._of(step, "cuda:0", tokens)
+    on_gpu = Model._of(step, "cuda:0", tokens, is_resident)
     ids, logprobs = sampled(on_gpu, tokens)
     wanted = Model._of(step, "cpu", tokens).logits(ids)
     errors = np.linalg.norm(on_gpu.logits(ids) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-    return _excess("logits", errors) or logprob_mismatch(ids, logprobs, wanted)
+    mismatch = _excess("logits", errors) or logprob_mismatch(ids, logprobs, wanted)
+    return mismatch and f"{mismatch}, by {on_gpu._runner.way}"
 
 
 def sampled(model: Model, tokens: int) -> tuple[list[int], list[float]]:

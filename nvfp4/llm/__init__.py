@@ -4,7 +4,9 @@ _settings, _architecture, _rope   what config.json says, or why it is refused
 _weights                          a checkpoint's tensors, checked at once and read when they are needed
 _step                             a model's step, as a list of operations on weights and buffers
 _cpu, _gpu                        run that list
-_memory, _launches, _params       where it lies on a GPU, and how it is bound to ptx/decoder/
+_memory, _stacks, _launches       where it lies on a GPU, and its launches of ptx/decoder/
+_params, _attention               the structs and sizes of those kernels
+_phases, _resident, _trial        the same for the resident kernel: its plan, its binding, and whether to use it
 _options, _sampling               how a token is chosen
 _text, _model                     the tokenizer and chat template, and the public class
 """

@@ -16,6 +16,8 @@ _CHUNK_TOKENS = 128
 
 
 class CpuRunner:
+    way = "numpy"
+
     def __init__(self, step: Step, context: int | None) -> None:
         self._step, self._model = step, step.architecture
         self.context = context or self._model.limit

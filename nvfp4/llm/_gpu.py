@@ -1,6 +1,8 @@
 """Runs a step on a GPU: a prompt in chunks of launches, and then each token as a replay of one graph."""
 
 import ctypes
+import math
+import time
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -9,29 +11,80 @@ from .. import _driver
 from .._core.formats import FLOAT32, NDArray, ceil_div
 from .._core.view import View
 from .._runtime.launches import Enqueue, in_turn
-from .._runtime.transfer import copy_into
+from .._runtime.switches import is_on, log
+from .._runtime.transfer import copy_into, copy_to
+from . import _trial as trial
 from ._launches import Launcher
 from ._memory import MOST_PADDING, Memory
 from ._options import Options
 from ._params import CHUNK_TOKENS, State
+from ._phases import Unsuitable, plan_resident
+from ._resident import Resident
 from ._sampling import Choice
 from ._step import Step
 
 _STEPS_AHEAD = 4  # of the one that Python waits for, so that the GPU never waits for Python
+_TRIAL_PROMPTS = 2, 40, 150, 300, 500  # most of which have attention in several splits
 
 
 class GpuRunner:
-    def __init__(self, step: Step, device: _driver.Device, context: int | None) -> None:
+    """`way` says how a token runs, and why. `is_resident` chooses that, as far as the model and the chip allow."""
+
+    def __init__(
+        self, step: Step, device: _driver.Device, context: int | None, is_resident: bool | None = None
+    ) -> None:
         self._step, self._device = step, device
         self._memory = Memory(step, device, context)
         self.context = self._memory.context
         self._stream = _driver.Stream(device)
         self._bodies: dict[int, Enqueue] = {}  # by the number of tokens
+        self._events = [_driver.Event(device, self._stream.handle) for _ in range(_STEPS_AHEAD + 1)]
 
-        stream, one = self._stream.handle, Launcher(step.architecture, self._memory, tokens=1)
-        token = in_turn([one.run(step.body + step.head), one.sample(step.logits)])
-        self._graph = _driver.Graph(device, stream, lambda: token(stream), minds_other_threads=False)
-        self._events = [_driver.Event(device, stream) for _ in range(_STEPS_AHEAD + 1)]
+        resident, reason = self._choose(is_resident)
+        self._capture(resident)
+        self.way = f"{'one resident kernel' if resident else 'launches'}, since {reason}"
+        log(f"a token on cuda:{device.ordinal} runs by {self.way}")
+
+    def _choose(self, is_resident: bool | None) -> tuple[Resident | None, str]:
+        if is_resident is False or (is_resident is None and is_on("NVFP4_LAUNCHES")):
+            return None, "NVFP4_LAUNCHES is set" if is_resident is None else "they were asked for"
+        try:
+            plan = plan_resident(self._step, self._memory.chip)
+        except Unsuitable as reason:
+            return None, str(reason)
+        resident = Resident(self._step, self._memory, plan)
+        if is_resident or trial.is_proven(self._memory.chip):
+            return (
+                resident,
+                "it was asked for" if is_resident else "it suits the model and has been run on this kind of chip",
+            )
+        verdict = trial.verdict(self._device, plan, lambda wanted: self._sample(resident if wanted else None))
+        return resident if verdict.is_resident else None, verdict.reason
+
+    def _capture(self, resident: Resident | None) -> None:
+        step, stream = self._step, self._stream.handle
+        one = Launcher(step.architecture, self._memory, tokens=1)
+        if resident:
+            token = in_turn([one.run(step.body[:1]), resident.bind(), one.run(step.head), one.sample(step.logits)])
+        else:
+            token = in_turn([one.run(step.body + step.head), one.sample(step.logits)])
+        self._resident = resident
+        self._graph = _driver.Graph(self._device, stream, lambda: token(stream), minds_other_threads=False)
+
+    def _sample(self, resident: Resident | None) -> trial.Sample:
+        self._capture(resident)
+        logits, seconds, width = [], math.inf, self._step.logits.width
+        ids, greedy = (
+            np.random.default_rng(0).integers(width, size=min(self.context, max(_TRIAL_PROMPTS))).tolist(),
+            Options(),
+        )
+        for length in _TRIAL_PROMPTS:
+            list(self.generate(ids[:length], 0, 1, greedy))
+            logits.append(copy_to(self._memory.buffers[self._step.logits], None).as_numpy()[0, 0, :width])
+        for _ in range(3):
+            times = [time.perf_counter() for _ in self.generate(ids[:128], 0, 4 * _STEPS_AHEAD, greedy)]
+            seconds = min(seconds, times[-1] - times[0])
+        return trial.Sample(np.stack(logits), seconds)
 
     def logits(self, ids: list[int]) -> NDArray:
         step, result = self._step, np.empty((len(ids), self._step.logits.width), FLOAT32)
@@ -56,6 +109,8 @@ class GpuRunner:
                         events[queued % len(events)].record(self._stream.handle)
                         queued += 1
                 events[at % len(events)].wait()
+                if self._resident:
+                    self._resident.check(self._stream.handle)
                 choice = self._memory.choices[first + at]
                 yield Choice(choice.id, choice.logprob)
         finally:  # steps are still queued, and the memory may be freed next

@@ -12,19 +12,19 @@ from .._plan.launch import Plan
 from .._plan.problem import describe
 from .._runtime import launches
 from .._runtime.caches import memoize
-from .._runtime.cubins import chip_of
 from .._runtime.gemv import prepare
 from .._runtime.launches import Enqueue
 from .._runtime.params import TYPE_NUMBERS, Matrix, Strided
 from . import _params as params
 from ._architecture import Architecture
-from ._memory import MOST_SPLITS, Memory, pitch_of
+from ._memory import Memory, pitch_of
 from ._step import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route
 from ._weights import Weight
 
 _PROMPT_WARPS, _TOKEN_WARPS = 4, 8  # as in ptx/decoder/attention.cu
 _DENSE_ROWS, _DENSE_COLUMNS = 16, 128  # of a warp's step in ptx/decoder/dense.cu
 _SAMPLE_WARPS = 32
+_UNSPLIT_KEYS = 384  # joining splits takes about as long as that many
 _describe = memoize(1024)(describe)
 
 
@@ -34,10 +34,12 @@ class Launcher:
     def __init__(
         self, model: Architecture, memory: Memory, tokens: int, instead: dict[Buffer, View] | None = None
     ) -> None:
-        self._model, self._memory, self._tokens, self._chip = model, memory, tokens, chip_of(memory.device)
+        self._model, self._memory, self._tokens, self._chip = model, memory, tokens, memory.chip
         self._buffers = {buffer: view[:tokens] for buffer, view in (memory.buffers | (instead or {})).items()}
 
     def run(self, operations: Iterable[Operation]) -> Enqueue:
+        """The first of them waits for whatever came before to end."""
+        self._is_first = True
         return launches.in_turn([launch for operation in operations for launch in self._bind(operation)])
 
     def sample(self, logits: Buffer) -> Enqueue:
@@ -54,10 +56,10 @@ class Launcher:
         self, cubin: str, symbol: str, grid: tuple[int, int, int], warps: int, p: ctypes.Structure, shared: int = 0
     ) -> Enqueue:
         # With another share of shared memory than the products around it, an SM would drain before and after.
-        plan = Plan(
-            cubin, symbol, grid, (32 * warps, 1), shared_bytes=shared, shared_percent=shared_percent(self._chip)
-        )
-        return launches.bind(self._memory.device, plan, p, overlap=self._chip.has_tma and symbol != "embed")
+        percent = max(shared_percent(self._chip), ceil_div(100 * shared, self._chip.shared_bytes_each(1)))
+        plan = Plan(cubin, symbol, grid, (32 * warps, 1), shared_bytes=shared, shared_percent=percent)
+        overlap, self._is_first = self._chip.has_tma and not self._is_first, False
+        return launches.bind(self._memory.device, plan, p, overlap=overlap)
 
     def _bind(self, operation: Operation) -> Iterator[Enqueue]:
         at, each_token, pitch = self._at, (self._tokens, 1, 1), pitch_of(self._model.width)
@@ -127,25 +129,30 @@ class Launcher:
         return self._launch("dense", f"dense_{vectors}_{w.dtype}", grid, warps, p, warps * vectors * _DENSE_ROWS * 4)
 
     def _attend(self, attend: Attend) -> Iterator[Enqueue]:
-        model, memory, at, tokens = self._model, self._memory, self._at, self._tokens
-        keys, values = (memory.cache[attend.block, kind] for kind in range(2))
-        p = params.Attend(
-            *(memory.state.pointer, at(attend.qkv), keys.pointer, values.pointer, at(attend.out)),
-            *(at(attend.query_gain), at(attend.key_gain)),
-            *(view.pointer for view in (memory.turns, memory.queries, memory.parts, memory.arrivals)),
-            *(model.heads, model.kv_heads, model.head_size, keys.shape[1], attend.window, tokens),
-            *(model.epsilon, model.rope.gain),
-        )
-        size, group = max(64, 1 << (model.head_size - 1).bit_length()), model.heads // model.kv_heads
+        model, tokens, sizes = self._model, self._tokens, self._memory.attention
+        p = attend_params(model, self._memory, attend, tokens, _UNSPLIT_KEYS)
         if tokens == 1:
-            eights = ceil_div(group, 8)
-            grid = model.kv_heads, eights, min(self._chip.sm_count // (model.kv_heads * eights) or 1, MOST_SPLITS)
-            yield self._launch("attention", f"attend_token_{size}", grid, _TOKEN_WARPS, p)
+            grid, scratch = (sizes.teams * sizes.most_splits, 1, 1), sizes.scratch_bytes(_TOKEN_WARPS)
+            yield self._launch("attention", f"attend_token_{sizes.size}", grid, _TOKEN_WARPS, p, scratch)
             return
         grid = tokens, ceil_div(model.heads + 2 * model.kv_heads, _PROMPT_WARPS), 1
-        yield self._launch("attention", f"cache_prompt_{size}", grid, _PROMPT_WARPS, p)
-        grid = model.kv_heads, ceil_div(tokens * group, 16 * _PROMPT_WARPS), 1
-        yield self._launch("attention", f"attend_prompt_{size}", grid, _PROMPT_WARPS, p)
+        yield self._launch("attention", f"cache_prompt_{sizes.size}", grid, _PROMPT_WARPS, p)
+        grid = model.kv_heads, ceil_div(tokens * sizes.group, 16 * _PROMPT_WARPS), 1
+        yield self._launch("attention", f"attend_prompt_{sizes.size}", grid, _PROMPT_WARPS, p)
+
+
+def attend_params(model: Architecture, memory: Memory, attend: Attend, tokens: int, unsplit_keys: int) -> params.Attend:
+    keys, values = (memory.cache[attend.block, kind] for kind in range(2))
+    return params.Attend(
+        *(
+            view.pointer
+            for view in (memory.state, memory.buffers[attend.qkv], keys, values, memory.buffers[attend.out])
+        ),
+        *(memory.weights[gain].pointer if gain else 0 for gain in (attend.query_gain, attend.key_gain)),
+        *(view.pointer for view in (memory.turns, memory.queries, memory.parts, memory.arrivals)),
+        *(model.heads, model.kv_heads, model.head_size, keys.shape[1], attend.window, tokens),
+        *(memory.attention.most_splits, unsplit_keys, model.epsilon, model.rope.gain),
+    )
 
 
 def _rows(table: Packed | View) -> tuple[Matrix, float]:

@@ -48,22 +48,21 @@ class Model:
         if not (config := read_config(folder)):
             raise ValueError(f"{folder} has no config.json, which says what model it holds")
         step = describe_step(read_architecture(config), Checkpoint(folder, device_name(ordinal)))
-        self._start(step, ordinal, context and int(context), Text(folder), read_defaults(folder, config))
+        self._text, self._defaults = Text(folder), read_defaults(folder, config)
+        self._start(step, ordinal, context and int(context))
 
     @classmethod
-    def _of(cls, step: Step, device: str, context: int) -> Self:
+    def _of(cls, step: Step, device: str, context: int, is_resident: bool | None = None) -> Self:
         """A model that is in no file."""
         model = object.__new__(cls)
-        model._start(step, _usable(device), context, Text(None), {})
+        model._text, model._defaults = Text(None), {}
+        model._start(step, _usable(device), context, is_resident)
         return model
 
-    def _start(
-        self, step: Step, ordinal: int | None, context: int | None, text: Text, defaults: dict[str, Any]
-    ) -> None:
-        self._ordinal, self._vocabulary, self._text, self._defaults = ordinal, step.logits.width, text, defaults
-        self._runner = (
-            CpuRunner(step, context) if ordinal is None else GpuRunner(step, _driver.get_device(ordinal), context)
-        )
+    def _start(self, step: Step, ordinal: int | None, context: int | None, is_resident: bool | None = None) -> None:
+        self._ordinal, self._vocabulary = ordinal, step.logits.width
+        gpu = None if ordinal is None else _driver.get_device(ordinal)
+        self._runner = GpuRunner(step, gpu, context, is_resident) if gpu else CpuRunner(step, context)
         self._cached: list[int] = []  # the ids whose keys and values the cache holds
         self._in_use = threading.Lock()
 

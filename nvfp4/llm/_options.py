@@ -19,12 +19,12 @@ _BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "us
 
 @dataclass(frozen=True)
 class Options:
-    max_tokens: int | None
-    temperature: float  # 0 is greedy
-    top_k: int  # 0 for no limit
-    top_p: float
-    seed: int
-    stop_ids: frozenset[int]
+    max_tokens: int | None = None
+    temperature: float = 0  # which is greedy
+    top_k: int = 0  # which is no limit
+    top_p: float = 1
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
 
 
 def read_defaults(folder: Path, config: dict[str, Any]) -> dict[str, Any]:

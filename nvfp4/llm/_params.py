@@ -1,9 +1,9 @@
-"""The structs of ptx/decoder/params.cuh, field for field."""
+"""The structs of ptx/decoder/params.cuh and ptx/decoder/resident/table.cuh, field for field."""
 
-from ctypes import Structure, c_float, c_int32, c_uint64
+from ctypes import Structure, Union, c_float, c_int32, c_uint32, c_uint64
 from typing import Any
 
-from .._runtime.params import Matrix, Strided
+from .._runtime.params import GlobalScale, Matrix, Strided
 
 CHUNK_TOKENS = 512
 _POINTER = c_uint64
@@ -46,7 +46,7 @@ class Dense(Structure):
 class Attend(Structure):
     _fields_ = _fields(
         (_POINTER, "state qkv keys values out query_gain key_gain turns queries parts arrivals"),
-        (c_int32, "heads kv_heads head_size capacity window tokens"),
+        (c_int32, "heads kv_heads head_size capacity window tokens most_splits unsplit_keys"),
         (c_float, "epsilon rope_gain"),
     )
 
@@ -57,3 +57,35 @@ class Choice(Structure):
 
 class Sample(Structure):
     _fields_ = _fields((_POINTER, "state logits choices"), (c_int32, "vocabulary"))
+
+
+KINDS = ("plain", "gated", "residual")
+WORKS = ("product", "scores", "route", "attend")
+
+
+class Layer(Structure):
+    _fields_ = _fields(
+        (_POINTER, "x x_squares out out_squares bias gain dense"),
+        (GlobalScale * 2, "scale"),
+        (c_int32, "kind dense_type maps"),
+        (c_int32 * 2, "matrices"),
+        (c_int32, "rows columns has_experts bands bands_each terms tiles boxes"),
+        (c_float, "epsilon"),
+    )
+
+
+class Task(Union):
+    _fields_ = _fields((Layer, "layer"), (Route, "route"), (Attend, "attend"))
+
+
+class Phase(Structure):
+    _fields_ = _fields((Task, "task"), (c_int32, "work"))
+
+
+class Resident(Structure):
+    _fields_ = _fields(
+        (_POINTER, "table state residual failure clocks"),
+        (c_int32, "phases slots"),
+        (c_int32 * 2, "in_flight"),
+        (c_uint32, "patience"),
+    )

@@ -41,7 +41,7 @@ struct Gate {
 };
 
 struct Route {
-  const float* scores;
+  const u32* scores;  // float32
   int* ids;
   float* shares;
   int experts, scores_pitch, slots, slots_pitch;
@@ -60,18 +60,18 @@ struct Dense {
 // Queries and keys are float16, whose three more bits matter in an exponent. Values are bfloat16, for its range.
 struct Attend {
   const State* state;
-  const float* qkv;     // [token][all heads of queries, then of keys, then of values]
-  half* keys;           // [kv head][capacity][head_size]
-  nv_bfloat16* values;  // likewise
-  nv_bfloat16* out;
+  const u32* qkv;                      // float32 [token][all heads of queries, then of keys, then of values]
+  u16 *keys, *values;                  // [kv head][capacity][head_size]
+  u32* out;                            // pairs of bfloat16
   const float *query_gain, *key_gain;  // of their RMS norms, or null
   const double* turns;                 // that each pair of a head makes for each position
-  half* queries;                       // scratch for a prompt: [token][head][head_size]
-  float* parts;                        // scratch for one token: [head][split][head_size + 2]
+  u16* queries;                        // scratch for a prompt: [token][head][head_size]
+  u32* parts;                          // scratch for one token: [head][most_splits] parts
   u32* arrivals;                       // of splits, for each head; zero between launches
   int heads, kv_heads, head_size, capacity;
   int window;  // how many positions a token sees, its own among them
   int tokens;
+  int most_splits, unsplit_keys;  // one token's keys are split if there are more than this
   float epsilon, rope_gain;
 };
 

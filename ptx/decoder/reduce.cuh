@@ -1,7 +1,7 @@
 // Reductions in a fixed order, which give every thread the result.
 #pragma once
 
-#include "wrappers/types.cuh"
+#include "wrappers/async_copy.cuh"
 
 struct Sum {
   DEVICE float operator()(float a, float b) const { return a + b; }
@@ -20,16 +20,27 @@ DEVICE T across_lanes(T value, Combine combine) {
   return value;
 }
 
-// `nothing` is a value that does not change the result.
+// Among the first `threads` of a thread block. `nothing` is a value that does not change the result.
 template <class T, class Combine>
-DEVICE T across_block(T value, Combine combine, T nothing = 0) {
+DEVICE T across_threads(u32 threads, T value, Combine combine, T nothing = 0) {
+  constexpr u32 BARRIER = 2;  // its own, since the other threads may be waiting at another
   __shared__ T of_warps[32];
   const u32 lane = threadIdx.x % 32;
   value = across_lanes(value, combine);
-  __syncthreads();  // the call before may still be reading
+  bar_sync(BARRIER, threads);  // the call before may still be reading
   if (lane == 0) of_warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  return across_lanes(lane < blockDim.x / 32 ? of_warps[lane] : nothing, combine);
+  bar_sync(BARRIER, threads);
+  return across_lanes(lane < threads / 32 ? of_warps[lane] : nothing, combine);
+}
+
+template <class T, class Combine>
+DEVICE T across_block(T value, Combine combine) {
+  return across_threads(blockDim.x, value, combine);
+}
+
+// After an overflow it would be zero, and so would every result.
+DEVICE float inverse_rms(float squares, int count, float epsilon) {
+  return isfinite(squares) ? rsqrtf(__fdividef(squares, count) + epsilon) : not_a_number();
 }
 
 // A value and its index as one integer, which is larger for a larger value, or for an equal one that comes first.

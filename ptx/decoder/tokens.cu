@@ -3,8 +3,7 @@
 // They let the next launch start at once, so that its weights arrive while the product before them is still running.
 
 #include "core/decode.cuh"
-#include "decoder/params.cuh"
-#include "decoder/reduce.cuh"
+#include "decoder/route.cuh"
 #include "products/epilogue.cuh"
 
 extern "C" __global__ void embed(const __grid_constant__ Embed p) {
@@ -47,9 +46,7 @@ extern "C" __global__ void rms_norm(const __grid_constant__ Norm p) {
   float sum = squares(held[0]) + squares(held[1]);
 #pragma unroll 1
   for (int turn = HELD; turn < turns; turn++) sum += squares(quad(row, turn));
-  sum = across_block(sum, Sum{});
-  // After an overflow it would be zero, and so would every result.
-  const float scale = isfinite(sum) ? rsqrtf(sum / p.width + p.epsilon) : not_a_number();
+  const float scale = inverse_rms(across_block(sum, Sum{}), p.width, p.epsilon);
 
   const auto write = [&](int turn, float4 x, float4 gain) {
     const int i = 4 * (turn * blockDim.x + threadIdx.x);
@@ -69,25 +66,11 @@ extern "C" __global__ void gate(const __grid_constant__ Gate p) {
   if (i < p.count) p.out[i] = silu(p.gate[i]) * p.up[i];
 }
 
-// A thread has an expert, and finds its slot by counting those with better scores. Shared memory has a u64 for each
-// thread.
+// Shared memory has a u64 for each thread.
 extern "C" __global__ void route(const __grid_constant__ Route p) {
   extern __shared__ __align__(16) u64 ranks[];
   griddepcontrol_launch_dependents();
-  griddepcontrol_wait();
-  const bool is_expert = threadIdx.x < p.experts;
-  const float score = is_expert ? p.scores[blockIdx.x * p.scores_pitch + threadIdx.x] : -INFINITY;
-  const u64 own = ranks[threadIdx.x] = is_expert ? ranked(score, threadIdx.x) : 0;
-  const float odds = __expf(score - across_block(score, Largest{}, -INFINITY));
-  int slot = 0;
-  for (int first = 0; first < blockDim.x; first += 32) {
-#pragma unroll
-    for (int i = 0; i < 32; i++) slot += ranks[first + i] > own;
-  }
-  const bool is_chosen = slot < p.slots;
-  const float total = across_block(is_chosen || !p.normalize || isnan(odds) ? odds : 0, Sum{});
-  if (is_chosen) {
-    p.ids[blockIdx.x * p.slots_pitch + slot] = threadIdx.x;
-    p.shares[blockIdx.x * p.slots_pitch + slot] = odds / total;
-  }
+  Launches link;
+  const u32 first = blockIdx.x * p.slots_pitch;
+  choose_experts(p, link, blockDim.x, p.scores + blockIdx.x * p.scores_pitch, ranks, p.ids + first, p.shares + first);
 }

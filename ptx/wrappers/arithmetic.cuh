@@ -35,10 +35,22 @@ DEVICE u32 fresh_thread_y() {
   return index;
 }
 
+DEVICE u32 global_nanoseconds() {
+  u32 time;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+  return time;
+}
+
 DEVICE u32 mad_lo(u32 a, u32 b, u32 c) {
   u32 result;
   asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
+}
+
+// 2^x in one instruction, with zero for what would be subnormal.
+DEVICE float ex2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // sums[16, 8] += a[16, 16] * b[16, 8]. Lane 4g+t holds:

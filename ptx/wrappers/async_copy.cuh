@@ -21,22 +21,33 @@ DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
 }
 
-// Waits for the end of the phase with this parity. On a new barrier, parity 1 counts as ended.
+// Whether the phase with this parity has ended. On a new barrier, parity 1 counts as ended.
+DEVICE u32 mbarrier_try_wait(u32 barrier, u32 parity) {
+  u32 done;
+  asm volatile(
+      "{ .reg .pred p;"
+#if __CUDA_ARCH__ >= 900
+      "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
+#else
+      "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+#endif
+      "selp.b32 %0, 1, 0, p; }"
+      : "=r"(done)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return done;
+}
+
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   u32 done;
   do {
-    asm volatile(
-        "{ .reg .pred p;"
-#if __CUDA_ARCH__ >= 900
-        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
-#else
-        "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
-#endif
-        "selp.b32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(barrier), "r"(parity)
-        : "memory");
+    done = mbarrier_try_wait(barrier, parity);
   } while (!done);
+}
+
+// For some of a thread block's warps, which need not be at the same instruction. Barrier 0 is __syncthreads's.
+DEVICE void bar_sync(u32 barrier, u32 threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Copies `bytes`, and fills up to WIDTH with zeros. Both addresses are aligned to WIDTH.
@@ -84,6 +95,8 @@ DEVICE T ld_shared(u32 address) {
   T value;
   if constexpr (std::is_same_v<T, u16>) {
     asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");
+  } else if constexpr (std::is_same_v<T, u32>) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
   } else if constexpr (std::is_same_v<T, float2>) {
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address) : "memory");
   } else {
@@ -122,6 +135,13 @@ DEVICE void fence_proxy_async() {
 
 #if __CUDA_ARCH__ >= 900
 DEVICE void prefetch_tensormap(const CUtensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+// True for one lane of the warp, in a way that lets the compiler keep a copy's operands in uniform registers.
+DEVICE bool elect_one() {
+  u32 is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
 
 DEVICE void mbarrier_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");

@@ -83,6 +83,36 @@ DEVICE u32 ld_global_four_scales(const u8* address) {
   return value;
 }
 
+// For an address that the compiler cannot tell from one in shared memory.
+DEVICE uint4 ld_global(const uint4* address) {
+  __builtin_assume(__isGlobal(address));
+  return *address;
+}
+
+DEVICE u32 ld_relaxed_gpu(const u32* address) {
+  u32 word;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+  return word;
+}
+
+// The memory model counts this as four loads.
+DEVICE uint4 ld_relaxed_gpu(const uint4* address) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address)
+               : "memory");
+  return words;
+}
+
+DEVICE void st_relaxed_gpu(u32* address, u32 word) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
+DEVICE void st_relaxed_sys(u32* address, u32 word) {
+  asm volatile("st.relaxed.sys.global.b32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
 // Fills `target`, whose size is a multiple of 16 bytes, from an address that is aligned to 16.
 template <class T>
 DEVICE void load_aligned(T& target, const u8* address) {

@@ -1,4 +1,4 @@
-// PTX wrappers for Hopper's tensor-core instructions, which four neighbouring warps issue together.
+// PTX wrappers for what four neighbouring warps issue together, above all Hopper's tensor-core instructions.
 #pragma once
 
 #include <type_traits>
@@ -58,3 +58,16 @@ WGMMA(4, 32, SUMS_32, "{%16, %17, %18, %19}, %20", "%21", GROUP(0), GROUP(1), GR
 WGMMA(6, 48, SUMS_48, "{%24, %25, %26, %27}, %28", "%29", GROUP(0), GROUP(1), GROUP(2), GROUP(3), GROUP(4), GROUP(5))
 WGMMA(8, 64, SUMS_64, "{%32, %33, %34, %35}, %36", "%37", GROUP(0), GROUP(1), GROUP(2), GROUP(3), GROUP(4), GROUP(5),
       GROUP(6), GROUP(7))
+
+#if __CUDA_ARCH__ >= 900
+// A warpgroup gives back its registers above COUNT for each thread, or waits until it can have as many.
+template <int COUNT>
+DEVICE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+#endif

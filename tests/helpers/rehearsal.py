@@ -13,10 +13,12 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from cubin_build import toolchain
 from nvfp4._runtime import caches, cubins
+from nvfp4.llm import _memory
 
 from tests.helpers.sources import read_sources, write_sources
 
@@ -155,6 +157,9 @@ def build(target, edit=("", ""), names=None):
 
 def pose_as(monkeypatch, gpu, target, folder):
     """Makes the package take `gpu` for another chip, until `monkeypatch` is undone and the caches are reset."""
+    # A cooperative launch cannot have more thread blocks than there really are SMs.
+    sms = min(gpu.sm_count, CHIPS[target][1])
+    monkeypatch.setattr(_memory, "chip_of", lambda device: replace(cubins.chip_of(device), sm_count=sms))
     for name, value in zip(("capability", "sm_count", "shared_bytes", "memory_speed"), CHIPS[target], strict=True):
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setattr(cubins, "CUBINS", folder)

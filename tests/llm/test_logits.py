@@ -74,38 +74,38 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("feature", FEATURES)
-def test_a_feature(feature, device, tmp_path):
+def test_a_feature(feature, decoder_device, tmp_path):
     toy = Toy(**FEATURES[feature])
-    assert_runs_as(Model(toy.save(tmp_path), device=device), toy.logits, random_ids(140))
+    assert_runs_as(Model(toy.save(tmp_path), device=decoder_device), toy.logits, random_ids(140))
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3-moe"])
-def test_models_from_llm_compressor(fixtures, name, device):
+def test_models_from_llm_compressor(fixtures, name, decoder_device):
     expected = np.load(fixtures / "models" / name / "logits.npz")
-    assert_logits(Model(fixtures / "models" / name, device=device), expected["tokens"], expected["logits"])
+    assert_logits(Model(fixtures / "models" / name, device=decoder_device), expected["tokens"], expected["logits"])
 
 
 @pytest.mark.parametrize("window", [None, 430])
-def test_prompts_and_answers_that_cross_chunks_and_splits(device, tmp_path, window):
+def test_prompts_and_answers_that_cross_chunks_and_splits(decoder_device, tmp_path, window):
     toy = Toy(model_type="mistral", sliding_window=window, max_position_embeddings=8192)
-    model = Model(toy.save(tmp_path), device=device)
-    for length in (1, 2, 17, 18, 34, 66, 370, 500, 513, 514, 1100, 4500)[: None if device == "cuda" else 7]:
+    model = Model(toy.save(tmp_path), device=decoder_device)
+    for length in (1, 2, 17, 18, 34, 66, 370, 500, 513, 514, 1100, 4500)[: None if decoder_device == "cuda" else 7]:
         assert_runs_as(model, toy.logits, random_ids(length), count=30)
 
 
 @pytest.mark.parametrize("producer", ["compressed-tensors", "torchao", "torchao-blocked", "mlx"])
-def test_a_producer(producer, device, tmp_path):
+def test_a_producer(producer, decoder_device, tmp_path):
     toy = Toy(**MOE, attention_bias=True)
     if producer == "mlx":  # which has no global scale
         for name, w in toy.values.items():
             if isinstance(w, Sample):
                 w = nvfp4.quantize(w.values().astype(np.float32), global_scale=1)
                 toy.values[name] = Sample(w.codes, w.scales)
-    assert_runs_as(Model(toy.save(tmp_path, producer), device=device), toy.logits, random_ids(40))
+    assert_runs_as(Model(toy.save(tmp_path, producer), device=decoder_device), toy.logits, random_ids(40))
 
 
 @pytest.mark.parametrize("layout", ["switch_mlp", "gate_up_proj"])
-def test_experts_that_are_stored_as_stacks(layout, device, tmp_path):
+def test_experts_that_are_stored_as_stacks(layout, decoder_device, tmp_path):
     toy, tensors, metadata = Toy(**MOE), {}, {}
     for name, w in toy.values.items():
         if ".experts." in name:
@@ -128,7 +128,7 @@ def test_experts_that_are_stored_as_stacks(layout, device, tmp_path):
         for names in ("gate", "up"), ("down",):
             parts, marks = files.torchao(f"{mlp}.experts.{'_'.join(names)}_proj", stack(mlp, *names))
             tensors, metadata = tensors | parts, metadata | marks
-    assert_runs_as(Model(toy.write(tmp_path, tensors, metadata), device=device), toy.logits, random_ids(40))
+    assert_runs_as(Model(toy.write(tmp_path, tensors, metadata), device=decoder_device), toy.logits, random_ids(40))
 
 
 def test_scales_for_activations_and_the_cache_change_nothing(tmp_path):
@@ -140,28 +140,30 @@ def test_scales_for_activations_and_the_cache_change_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, MOE], ids=["dense", "experts"])
-def test_a_16_bit_model_is_quantised_as_the_command_does_it(config, device, tmp_path):
+def test_a_16_bit_model_is_quantised_as_the_command_does_it(config, decoder_device, tmp_path):
     source, ids = Toy(quantised="nothing", **config).save(tmp_path / "source"), random_ids(20)
     assert main(["quantize", str(source), str(tmp_path / "target")]) == 0
-    wanted = Model(tmp_path / "target", device=device).logits(ids)
+    wanted = Model(tmp_path / "target", device=decoder_device).logits(ids)
     assert np.isfinite(wanted).all()
-    np.testing.assert_array_equal(Model(source, device=device).logits(ids), wanted)
+    np.testing.assert_array_equal(Model(source, device=decoder_device).logits(ids), wanted)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range(12))
-def test_random_models_agree_with_the_cpu(number):
+@pytest.mark.parametrize("is_resident", [False, True])
+def test_random_models_agree_with_the_cpu(number, is_resident):
     config = small_config(np.random.default_rng(number), number)
-    assert decoder_mismatch(random_step(config, ("router", "some", "all")[number // 4]), 450) is None
+    dense = "router" if is_resident else ("router", "some", "all")[number // 4]
+    assert decoder_mismatch(random_step(config, dense), 450, is_resident) is None
 
 
-def test_smollm_matches_its_dequantised_twin(device, tmp_path, capsys):
+def test_smollm_matches_its_dequantised_twin(decoder_device, tmp_path, capsys):
     """NVFP4_SMOLLM may name a quantised copy, for a machine that cannot reach the hub."""
     pytest.importorskip("transformers")
     folder = Path(os.environ.get("NVFP4_SMOLLM", tmp_path))
     if folder == tmp_path and main(["quantize", SMOL, str(folder)]):
         pytest.skip(capsys.readouterr().err)
-    layers, model = nvfp4.load(folder), Model(folder, device=device)
+    layers, model = nvfp4.load(folder), Model(folder, device=decoder_device)
     dense = dict(layers.tensors) | {f"{name}.weight": layer.weight.dequantize() for name, layer in layers.items()}
     config = {
         key: value

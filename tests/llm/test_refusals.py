@@ -21,8 +21,8 @@ def unread(monkeypatch):
 
 
 @pytest.fixture
-def model(device, tmp_path):
-    return Model(Toy().save(tmp_path), device=device, context=50)
+def model(decoder_device, tmp_path):
+    return Model(Toy().save(tmp_path), device=decoder_device, context=50)
 
 
 @pytest.mark.parametrize(
@@ -161,10 +161,10 @@ def test_one_generator_at_a_time_and_a_dropped_one_does_no_harm(model):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("config", [{}, MOE], ids=["dense", "experts"])
-def test_logits_that_are_not_numbers_are_an_error_and_leave_the_model_usable(config, value, device, tmp_path):
+def test_logits_that_are_not_numbers_are_an_error_and_leave_the_model_usable(config, value, decoder_device, tmp_path):
     toy = Toy(**config)
     toy.values["model.embed_tokens.weight"][7, 3] = value
-    model = Model(toy.save(tmp_path), device=device)
+    model = Model(toy.save(tmp_path), device=decoder_device)
     before = list(model.generate([1, 2], max_tokens=5, stop_ids=[7]))
     for prompt, options in ([7], {}), ([1, 7, *[2] * 40], {"temperature": 1, "top_p": 0.5}):
         with pytest.raises(ValueError, match=f"logits at position {len(prompt) - 1} are NaN"):

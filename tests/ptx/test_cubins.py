@@ -17,12 +17,14 @@ from nvfp4._plan.kernels import direct, ring
 from nvfp4._runtime import params
 from nvfp4._runtime.cubins import CUBINS
 from nvfp4.llm import _params as decoder_params
+from nvfp4.llm._phases import MOST_SHAPES, SHARED_PERCENT
 
 from tests.helpers.problems import CHIPS, KB, problem
 from tests.helpers.products import X_TYPES
 
 ALL_CUBINS = [(target, source.stem) for target in toolchain.TARGETS for source in toolchain.sources(target)]
 BLACKWELL = [target for target in toolchain.TARGETS if Chip(target, 1, 0, 0).is_blackwell]
+WITH_RESIDENT = [target for target, name in ALL_CUBINS if name == "resident"]
 GEMV_CUBINS = [(target, name) for target, name in ALL_CUBINS if name in ("direct", "tma", "cp_async")]
 
 
@@ -183,6 +185,32 @@ def test_direct_asks_for_weights_before_it_waits_for_the_kernel_before(target):
         assert order.endswith("llw"), symbol
 
 
+@pytest.mark.parametrize("target", WITH_RESIDENT)
+def test_the_resident_kernel_has_the_instructions_that_were_meant(target):
+    chip = Chip(target, 1, 0, 0)
+    for symbol, code in sass(target, "resident").items():
+        meant = {
+            r"F2FP\.F16\.E2M1\.UNPACK": chip.is_blackwell,
+            r"H.?MMA\.\w+\.F16": False,
+            r"LDG\.E\.128\.STRONG\.GPU": True,  # mail, which a weak load could find stale for ever
+            r"STG\.E\.STRONG\.GPU": True,
+            r"MEMBAR\.\w+\.(GPU|SYS)|(^| )(ATOM|RED)(?!S|UX)": False,
+            r"BPT\.TRAP": True,
+            r"USETMAXREG\.TRY_ALLOC": True,
+        }
+        assert {pattern: count(code, pattern) > 0 for pattern in meant} == meant, symbol
+        order = order_of({r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG": "c"}, code)
+        assert 2 * order.count("wfcc") == order.count("c") > 0, symbol
+
+
+@pytest.mark.parametrize("target", WITH_RESIDENT)
+def test_the_resident_kernel_fits_beside_what_its_plans_ask_for(target):
+    """All 640 threads start with the same registers, and the smallest SM has 99 KB for a thread block."""
+    for symbol, used in resources(target, "resident").items():
+        assert used["REG"] == 96, symbol
+        assert used["SHARED"] - KB <= 99 * KB * (100 - SHARED_PERCENT) // 100, symbol
+
+
 @pytest.mark.parametrize("target", [target for target, name in ALL_CUBINS if name == "tma"])
 def test_a_proxy_fence_stands_between_the_wait_for_a_free_stage_and_each_copy_into_it(target):
     steps = {r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG": "c"}
@@ -233,6 +261,7 @@ def test_parameters_are_those_that_python_passes(target, name):
         "copy": [ctypes.sizeof(params.Copy)],
         "read": [8, 8, 8],
         "attention": [ctypes.sizeof(decoder_params.Attend)],
+        "resident": [ctypes.sizeof(decoder_params.Resident), 2 * MOST_SHAPES * 128],
         "dense": [ctypes.sizeof(decoder_params.Dense)],
         "sample": [ctypes.sizeof(decoder_params.Sample)],
         "embed": [ctypes.sizeof(decoder_params.Embed)],
@@ -250,7 +279,7 @@ def test_parameters_are_those_that_python_passes(target, name):
 def test_python_mirrors_every_field_of_the_structs(tmp_path):
     if toolchain.find_nvcc() is None:
         pytest.skip("needs nvcc 13")
-    lines = ['#include "decoder/params.cuh"']
+    lines = ['#include "decoder/resident/table.cuh"']
     structs = [each for each in (vars(params) | vars(decoder_params)).values() if hasattr(each, "_fields_")]
     assert {params.Gemv, decoder_params.Attend} < set(structs)
     for struct in structs:
@@ -260,6 +289,8 @@ def test_python_mirrors_every_field_of_the_structs(tmp_path):
             lines.append(f"static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset});")
             lines.append(f"static_assert(sizeof({name}::{field}) == {ctypes.sizeof(kind)});")
     lines += [f"static_assert(int(Type::{name}) == {number});" for name, number in params.TYPE_NUMBERS.items()]
+    for enum, names in ("Kind", decoder_params.KINDS), ("Work", decoder_params.WORKS):
+        lines += [f"static_assert(int({enum}::{name}) == {number});" for number, name in enumerate(names)]
     (tmp_path / "mirror.cu").write_text("\n".join(lines))
     toolchain.run_nvcc(tmp_path / "mirror.cu", tmp_path / "mirror.ptx", "sm_100a")  # which raises if any is false
     assert (tmp_path / "mirror.ptx").exists()

@@ -1,0 +1,66 @@
+// How a step gets values from the step before, and gives them to the next. Code that both the separate launches and the
+// resident kernel run takes one of these.
+//
+//   link.receive([&] { word = link.read(address); ... });   which may run the reads several times
+//   link.send(address, word);
+#pragma once
+
+#include "wrappers/memory.cuh"
+
+// Between launches.
+struct Launches {
+  template <class Reads>
+  DEVICE void receive(Reads reads) const {
+    griddepcontrol_wait();
+    reads();
+  }
+  DEVICE u32 read(const u32* address, bool is_wanted = true) const { return is_wanted ? __ldcg(address) : 0; }
+  DEVICE void send(u32* address, u32 word) const { *address = word; }
+};
+
+// Within a thread block, after a barrier.
+struct SharedMemory {
+  template <class Reads>
+  DEVICE void receive(Reads reads) const {
+    reads();
+  }
+  DEVICE u32 read(const u32* address, bool is_wanted = true) const { return is_wanted ? *address : 0; }
+};
+
+// Between the thread blocks of a cooperative launch.
+//
+// Each word is MISSING when the launch starts, and is sent at most once. Both sides use relaxed accesses of 32 bits at
+// the GPU's scope, so a word that is not MISSING is the one that was sent. Nothing else is concluded from its arrival,
+// so no fence is needed.
+struct Mail {
+  static constexpr u32 MISSING = 0xFFFFFFFF;
+
+  u32* failure;  // in the host's memory
+  u32 patience;  // the rounds of reads that this thread may still repeat. Unlike a time, it ignores other processes
+  bool is_missing = false;
+
+  // A thread that gives up carries on with NaN, and waits no more.
+  template <class Reads>
+  DEVICE void receive(Reads reads) {
+    do {
+      is_missing = false;
+      reads();
+    } while (is_missing && patience && patience--);
+    if (is_missing) st_relaxed_sys(failure, 1);
+  }
+
+  DEVICE u32 read(const u32* address, bool is_wanted = true) {
+    const u32 word = is_wanted ? ld_relaxed_gpu(address) : 0;
+    is_missing |= word == MISSING;
+    return word;
+  }
+
+  DEVICE uint4 read(const uint4* address, bool is_wanted = true) {
+    const uint4 words = is_wanted ? ld_relaxed_gpu(address) : uint4{};
+    is_missing |= max(max(words.x, words.y), max(words.z, words.w)) == MISSING;
+    return words;
+  }
+
+  // The word below MISSING is NaN too, as a float32 and as two bfloat16.
+  DEVICE void send(u32* address, u32 word) const { st_relaxed_gpu(address, min(word, MISSING - 1)); }
+};
