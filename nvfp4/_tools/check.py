@@ -37,7 +37,10 @@ def run(cases_each: int) -> bool:
         for name, cases in random_cases(rng, chip, cases_each).items()
     }
     groups["quantize and dequantize"] = [functools.partial(_conversion_trial, rng, x_type) for x_type in X_TYPES[1:]]
-    groups["decoder"] = [functools.partial(_decoder_trial, rng, at) for at in range(ceil_div(cases_each, 5))]
+    for is_resident in (False, True)[: 1 + chip.has_tma]:
+        groups[f"decoder, {'resident' if is_resident else 'launches'}"] = [
+            functools.partial(_decoder_trial, rng, number, is_resident) for number in range(ceil_div(cases_each, 5))
+        ]
 
     failures = []
     for name, trials in groups.items():
@@ -74,9 +77,9 @@ def _gemv_trial(case: Case) -> str | None:
     return mismatch and f"{case}: {mismatch}"
 
 
-def _decoder_trial(rng: np.random.Generator, number: int) -> str | None:
-    config, dense = small_config(rng, number), ("router", "some", "all")[number % 3]
-    mismatch = decoder_mismatch(random_step(config, dense), tokens=int(rng.choice([40, 150, 560])))
+def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool) -> str | None:
+    config, dense = small_config(rng, number), "router" if is_resident else ("router", "some", "all")[number % 3]
+    mismatch = decoder_mismatch(random_step(config, dense), int(rng.choice([40, 150, 560])), is_resident)
     return mismatch and f"{config}, with {dense} dense: {mismatch}"
 
 

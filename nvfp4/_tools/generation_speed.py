@@ -41,11 +41,12 @@ def run(name: str, *, as_json: bool) -> None:
         f"reading a prompt of {_LONG}": long[0],
     }
     if as_json:
-        facts = {"device": timer.device.name, "model": name, "bytes": nbytes, "limit": limit}
+        facts = {"device": timer.device.name, "model": name, "bytes": nbytes, "limit": limit, "way": model._runner.way}
         print(json.dumps(facts | {"tokens_per_second": speeds}, indent=1))
         return
     print(f"{timer.device.name}: {name} with random weights, checked against the CPU, in tokens a second")
     print(f"a token touches {nbytes / 1e9:.2f} GB of weights; one plain read of as much allows {limit:,.0f}")
+    print(f"it runs by {model._runner.way}")
     for what, speed in speeds.items():
         print(f"{what:>30}: {speed:7,.0f}" + ("" if what.startswith("reading") else f"  {speed / limit:.0%} of that"))
 
