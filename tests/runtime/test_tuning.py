@@ -28,6 +28,7 @@ class Described:
     capability: tuple = (10, 0)
     sm_count: int = 148
     shared_bytes: int = 228 * 1024
+    memory_speed: int = 8000
 
 
 @pytest.fixture(autouse=True)
