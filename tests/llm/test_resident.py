@@ -95,6 +95,8 @@ def test_its_logits_are_the_launches_at_every_number_of_splits(config, has_resid
     """Splits grow in number by one for each 64 keys, up to 32, and then in length. Each 256 of theirs is a round."""
     step, ids = random_step(config), random_ids(17_000)
     models = [Model._of(step, "cuda", len(ids) + 1, is_resident) for is_resident in (True, False)]
+    if "leaves no ring" in models[0]._runner.way and models[0]._runner._memory.chip.shared_bytes < 128 * 1024:
+        pytest.skip("this chip has too little shared memory for the model")
     assert [model._runner.way.split(",")[0] for model in models] == ["one resident kernel", "launches"]
     lengths = [1, 2, 16, 17, *(64 * n + n % 2 for n in range(1, 34)), 4096, 4097, 8192, 8193, 17_000]
     ours, theirs = (np.stack([next_logits(model, ids[:length]) for length in lengths]) for model in models)
