@@ -30,6 +30,9 @@ class _Own(Library):
         view = array._view
         return view.pointer, view.layout, view.readonly
 
+    def locate(self, array: DeviceArray) -> tuple[int, Hashable]:
+        return array._view.pointer, array._view.layout
+
     def current_stream(self, device: int) -> int:
         return LEGACY_STREAM
 
@@ -42,6 +45,10 @@ class _Cupy(Library):
 
     def fingerprint(self, array: Any) -> Hashable:
         return array.data.ptr, array.shape, array.strides, array.dtype
+
+    def locate(self, array: Any) -> tuple[int, Hashable]:
+        view = self.read(array)
+        return view.pointer, view.layout
 
     def current_stream(self, device: int) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(device).ptr or LEGACY_STREAM
@@ -133,3 +140,8 @@ def _unknown(_: Any) -> Hashable:
 def fingerprints(operands: Iterable[Any]) -> list[Hashable]:
     """For a kind of array that has not been read yet, or is no array at all, it is UNKNOWN."""
     return [None if each is None else FINGERPRINTERS.get(type(each), _unknown)(each) for each in operands]
+
+
+def locate(array: Any) -> tuple[int, Hashable]:
+    """Likewise, with the address apart."""
+    return _library_of_type.get(type(array), DLPACK).locate(array)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._core.formats import DType, Shape
-from .._core.view import View
+from .._core.view import Layout, View
 from .._runtime.transfer import allocate
 from . import dlpack
 from .device_array import DeviceArray
@@ -24,6 +24,10 @@ class Library:
     def fingerprint(self, array: Any) -> Hashable:
         """Equal for two GPU arrays only if `read` would see no difference between them, and quicker than that."""
         return UNKNOWN
+
+    def locate(self, array: Any) -> tuple[int, Hashable]:
+        """Its address, and a fingerprint of all but that. Alignment is part of the fingerprint."""
+        return 0, UNKNOWN
 
     def hold(self, array: Any) -> Any:
         """A handle on the array's present memory, whatever is later assigned to the array itself."""
@@ -48,6 +52,11 @@ class Library:
     def result(self, view: View) -> Any:
         """What `empty` gave, as the caller's kind of array."""
         return self.export(view)
+
+    def new_result(self, layout: Layout, stream: int) -> tuple[int, Any]:
+        """`empty` and `result` at once, after the address."""
+        view = self.empty(layout.shape, layout.dtype, layout.device, stream)
+        return view.pointer, self.result(view)
 
     def export(self, view: View) -> Any:
         """Any view as the caller's kind of array, without a copy."""

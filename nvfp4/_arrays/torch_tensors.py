@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._core.formats import UINT8, DType, Shape
-from .._core.view import View
+from .._core.view import WIDEST_LOAD, Layout, View, contiguous_strides
 from .._driver import LEGACY_STREAM
 from .._runtime.caches import memoize
 from . import dlpack
@@ -60,7 +60,7 @@ class Torch(Library):
         if sys.modules["torch"]._C._is_tracing() or (proxies and proxies.get_proxy_mode()):
             raise TypeError("a trace would not record this call, which torch cannot see; use nvfp4.torch.Linear there")
 
-    def fingerprint(self, array: Any) -> Hashable:
+    def fingerprint(self, array: Any) -> tuple[Any, ...]:
         if self._count_modes():  # under torch.jit.trace sizes are fresh tensors, so that never looks like a repeat
             self._refuse_tracing()
         return (
@@ -72,6 +72,10 @@ class Torch(Library):
             array.requires_grad,
             array.is_neg(),
         )
+
+    def locate(self, array: Any) -> tuple[int, Hashable]:
+        whole = self.fingerprint(array)
+        return whole[0], (whole[0] % WIDEST_LOAD, array.device, array.storage_offset(), whole[1:])
 
     def hold(self, array: Any) -> Any:
         return array.detach()
@@ -90,7 +94,7 @@ class Torch(Library):
         return check
 
     @functools.cached_property
-    def _current_handle(self) -> Callable[[int], int]:
+    def _current_handle(self) -> Callable[[Any], int]:
         """The private function is far quicker."""
         torch = sys.modules["torch"]
         return getattr(
@@ -123,6 +127,20 @@ class Torch(Library):
 
     def result(self, view: View) -> Any:
         return view.owner
+
+    def new_result(self, layout: Layout, stream: int) -> tuple[int, Any]:
+        if stream != (self._current_handle(layout.device) or LEGACY_STREAM):
+            return super().new_result(layout, stream)
+        result = self._maker(layout)()
+        return result.data_ptr(), result
+
+    @staticmethod
+    @memoize(1024)
+    def _maker(layout: Layout) -> Callable[[], Any]:
+        """torch.empty takes longer over its arguments."""
+        torch, strides = sys.modules["torch"], contiguous_strides(layout.shape, 1)
+        dtype, device = Torch._dtype(layout.dtype), torch.device("cuda", layout.device)
+        return functools.partial(torch.empty_strided, layout.shape, strides, dtype=dtype, device=device)
 
     def export(self, view: View) -> Any:
         return sys.modules["torch"].from_dlpack(dlpack.make_capsule(view, versioned=False))

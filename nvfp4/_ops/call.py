@@ -15,7 +15,7 @@ from .._plan.kernels import KERNELS
 from .._plan.problem import Problem, describe
 from .._plan.shapes import result_shape
 from .._runtime.caches import memoize
-from .._runtime.gemv import prepare
+from .._runtime.gemv import Movable, prepare
 from .._runtime.launches import Enqueue
 from .._runtime.transfer import allocate, copy_into, copy_packed, copy_to
 from .dispatch import Dispatch
@@ -52,17 +52,10 @@ class Call:
         ]
         refuse_overlap(out, [view for operand in inputs for view in operand.views])
         launch = self._run(problem, operands, self._dispatch())
-        if launch is None or problem.device is None:
-            return None
-        if any(library is JAX for library, _ in self._sources):
-            return None
-        if self._stream is not None:
-            return Repeat(launch, None, problem.device)
-        library = only_library(self._sources)
-        return Repeat(launch, library, problem.device) if library else None
+        return None if launch is None else self._repeat(launch, out)
 
-    def make_result(self, library: Library, dtype: DType | None) -> View:
-        """For a call without `out`."""
+    def make_result(self, library: Library, dtype: DType | None) -> tuple[View, Repeat | None]:
+        """For a call without `out`. It too gives how to run it again."""
         x, layouts = self._operands.x, layouts_of(self._operands)
         shape = _result_shape(layouts)
         if dtype is None:
@@ -70,8 +63,18 @@ class Call:
         dispatch = self._dispatch()
         out = dispatch.empty(library, shape, dtype)
         problem = _describe(Operands._make((*layouts[:-1], out.layout)))
-        self._run(problem, Operands._make((*self._operands[:-1], out)), dispatch)
-        return out
+        operands: Views = Operands._make((*self._operands[:-1], out))
+        if not self._run(problem, operands, dispatch) or isinstance(x, Packed):
+            return out, None
+        return out, self._repeat(prepare(problem, self._kernel, self._settled).bind_movable(operands), out)
+
+    def _repeat(self, launch: Enqueue | Movable, out: View) -> Repeat | None:
+        if out.device is None or any(library is JAX for library, _ in self._sources):
+            return None
+        if self._stream is not None:
+            return Repeat(launch, None, out.device, out.layout)
+        library = only_library(self._sources)
+        return Repeat(launch, library, out.device, out.layout) if library else None
 
     def _dispatch(self) -> Dispatch:
         """With a host x, the stream is for the call on its copy."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .._arrays.libraries import OWN, Sources, fingerprints, library_of, read_out
-from .._core.formats import float_dtype
+from .._arrays.libraries import OWN, Sources, fingerprints, library_of, locate, read_out
+from .._core.formats import DType, float_dtype
 from .._core.operands import ROLES, Operands, Views
 from .._core.packed import Packed
 from .._core.view import View
@@ -61,14 +61,25 @@ def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None) ->
     """`given` is in the order of `Operands`. It is a plain tuple, which a repeated call can better afford."""
     wanted, out = None if dtype is None else float_dtype(dtype), given[-1]
     if out is None:
-        call, x = Call(*read_operands(given), stream, kernel), given[1]
-        library = x._library if isinstance(x, Tensor) else library_of("x", x)
-        return library.result(call.make_result(library, wanted))
+        return _make_result(given, wanted, stream, kernel)
 
     key = *fingerprints(given), kernel, stream is None
     if not repeats.run_again(key, stream):
         repeats.remember(key, Call(*read_operands(given), stream, kernel).fill_out())
     return out
+
+
+def _make_result(given: tuple[Any, ...], dtype: DType | None, stream: Any, kernel: str | None) -> Any:
+    x = given[1]
+    address, layout = locate(x)
+    key = layout, *fingerprints(given[:1] + given[2:-1]), kernel, stream is None, dtype
+    if address and (result := repeats.make_again(key, stream, library_of("x", x), address)) is not None:
+        return result
+    call = Call(*read_operands(given), stream, kernel)
+    library = x._library if isinstance(x, Tensor) else library_of("x", x)
+    view, repeat = call.make_result(library, dtype)
+    repeats.remember(key, repeat)
+    return library.result(view)
 
 
 def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:

@@ -1,8 +1,9 @@
 """Launches of the GEMV kernels."""
 
 import ctypes
+import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from .. import _driver
@@ -26,6 +27,8 @@ _put_batch = struct.Struct("II").pack_into
 _ORIGIN, _X, _OUT = params.Gemv.origin.offset, params.Gemv.x.offset, params.Gemv.out.offset
 _GEMV_BYTES = ctypes.sizeof(params.Gemv)
 _encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)  # from addresses alone, so it never goes stale
+
+Movable = Callable[[int, int], Enqueue]  # the same product, with a dense x and `out` at these addresses
 
 
 @memoize(1024)
@@ -63,6 +66,10 @@ class PreparedGemv:
     def bind(self, operands: Views) -> Enqueue:
         return self.bind_packed(self.arguments.fill(operands), self.tensor_maps(operands))
 
+    def bind_movable(self, operands: Views) -> Movable:
+        template, maps = self.arguments.fill(operands), self.tensor_maps(operands)
+        return lambda x, out: self.bind_packed(_moved(template, x, out), maps)
+
     def tensor_maps(self, operands: Views) -> list[bytes]:
         if not self._tensor_maps:
             return []
@@ -92,20 +99,28 @@ class PreparedWithScratch:
         self._sums = Prepared(device, plan, (_GEMV_BYTES,), chip_of(device).has_tma)
 
     def bind(self, operands: Views) -> Enqueue:
+        assert operands.out is not None
+        return self.bind_movable(operands)(operands.x.views[0].pointer, operands.out.pointer)
+
+    def bind_movable(self, operands: Views) -> Movable:
         unknown = View(0, (), (), FLOAT32, self._device.ordinal, False, None)
         products = self._products.arguments.fill(operands._replace(out=unknown))
         sums = self._sum_arguments.fill(operands._replace(x=unknown))
         maps = self._products.tensor_maps(operands)
 
-        def enqueue(stream: int) -> None:
-            first, second = products.copy(), sums.copy()
+        def enqueue(x: int, out: int, stream: int) -> None:
             with _driver.scratch(self._device, self._scratch_bytes, stream) as address:
-                put_address(first, _OUT, address)
-                put_address(second, _X, address)
-                self._products.bind_packed(first, maps)(stream)
-                self._sums.launch((bytes(second),), stream)
+                self._products.bind_packed(_moved(products, x, address), maps)(stream)
+                self._sums.launch((bytes(_moved(sums, address, out)),), stream)
 
-        return enqueue
+        return lambda x, out: functools.partial(enqueue, x, out)
+
+
+def _moved(template: bytearray, x: int, out: int) -> bytearray:
+    p = template.copy()
+    put_address(p, _X, x)
+    put_address(p, _OUT, out)
+    return p
 
 
 def _split_grid(plan: GemvPlan) -> Iterator[tuple[tuple[int, int], GemvPlan]]:

@@ -27,6 +27,50 @@ def test_a_repeat_only_launches(gpu, monkeypatch):
     assert nvfp4.gemv(w, x, out=out).numpy().tolist() == [192] * 4
 
 
+@pytest.mark.parametrize("library", ["own", "torch", "cupy"])
+@pytest.mark.parametrize("tokens", [0, 1, 40], ids=["plain", "experts", "experts in two launches"])
+def test_a_repeat_without_out_follows_x_and_makes_a_new_result(library, tokens, rng, monkeypatch):
+    def upload(values):
+        array = nvfp4.to_device(values)
+        return array if library == "own" else pytest.importorskip(library).from_dlpack(array)
+
+    sample = Sample.random(rng, (4, 24, 128) if tokens else (24, 128), 1e-3)
+    w, xs = sample.tensor().to("cuda"), rng.standard_normal((4, tokens or 1, 3, 128), np.float32)
+    ids, shares = rng.integers(4, size=(tokens, 3)), rng.random((tokens, 3), np.float32)
+    routing = {"experts": upload(ids), "expert_weights": upload(shares)} if tokens else {}
+    inputs = [upload(x) for x in xs]
+    results = [nvfp4.gemv(w, x, **routing) for x in inputs[:2]]
+    monkeypatch.delattr(Call, "make_result")
+    results += [nvfp4.gemv(w, x, **routing) for x in inputs[2:]]
+    for x, y in zip(xs, results, strict=True):
+        assert type(y) is type(inputs[0])
+        expected = expect_gemv(sample, x, ids=ids).summed_over(ids, shares) if tokens else expect_gemv(sample, x)
+        assert_meets(expected, nvfp4.to_device(y))
+
+
+@pytest.mark.parametrize("library", ["own", "torch"])
+def test_calls_without_out_that_only_look_alike(library, rng):
+    samples = [Sample.random(rng, (8, 64), 1e-3) for _ in range(2)]
+    w, other = (sample.tensor().to("cuda") for sample in samples)
+    x, bias = np.float32(rng.random((2, 128))), np.float32(rng.random(8))
+    gx, gbias = map(nvfp4.to_device, (x, bias))
+    if library == "torch":
+        gx, gbias = map(pytest.importorskip("torch").from_dlpack, (gx, gbias))
+
+    def check(expected, y, dtype=np.float32):
+        y = nvfp4.to_device(y)
+        assert y.dtype == dtype
+        assert_meets(expected, y)
+
+    for _ in range(3):
+        for part in np.s_[:, :64], np.s_[:, 1:65], np.s_[:, ::2], np.s_[:1, :64], np.s_[:, 64:]:
+            check(expect_gemv(samples[0], x[part]), nvfp4.gemv(w, gx[part]))
+        check(expect_gemv(samples[0], x[part]), nvfp4.gemv(w, gx[part], dtype="float16"), np.float16)
+        check(expect_gemv(samples[1], x[part]), nvfp4.gemv(other, gx[part]))
+        check(expect_gemv(samples[0], x[part], bias), nvfp4.gemv(w, gx[part], bias=gbias))
+        check(expect_gated(*samples, x[part]), nvfp4.gated_gemv(w, other, gx[part]))
+
+
 def test_calls_that_differ_in_one_operand(rng):
     samples = [Sample.random(rng, (2, 8, 64), 1e-3) for _ in range(2)]
     w, other = (sample.tensor().to("cuda") for sample in samples)
