@@ -10,7 +10,7 @@ from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, Shape
 from .headers import FLOAT_DTYPES, WIDE_FLOATS
 from .identify import COMFY_MARKER, require_parts
 from .names import Parts
-from .producers import MODELOPT, Producer, Unusable
+from .producers import MODELOPT, STATE_DICT, Producer, Unusable
 from .shard import StoredTensor
 
 # These describe the KV cache, activations or calibration, and leave the product as it is.
@@ -58,7 +58,7 @@ def describe(name: str, producer: Producer, parts: Parts) -> StoredLayer:
         raise Unusable(f"it needs {need} that is not applied ({', '.join(extras)})")
 
     global_scale, input_scale, bias = (parts.get(part) for part in producer.parts[2:])
-    _check_floats(shape, global_scale, bias)
+    _check_floats(producer, shape, global_scale, bias)
     # No product needs it. Experts share x, so a scale for each has no use.
     if input_scale and (input_scale.size != 1 or input_scale.dtype not in WIDE_FLOATS):
         input_scale = None
@@ -91,6 +91,8 @@ def _find_arrangement(producer: Producer, codes: StoredTensor, scales: StoredTen
             return shape, "blocked"
     elif scales is codes or scales.shape == (*experts, rows, blocks):
         return shape, "rows"
+    elif producer is STATE_DICT and not experts and blocks.is_integer() and scales.shape == tiles_shape(*shape):
+        return shape, "blocked"
     elif producer is MODELOPT and experts and scales.shape == (*experts, rows / BLOCK_BYTES, elements):
         return (*experts, elements, 2 * rows), "transposed"
     elif scales.shape[:-1] == shape[:-1] and 0 < scales.shape[-1] < blocks:
@@ -99,12 +101,15 @@ def _find_arrangement(producer: Producer, codes: StoredTensor, scales: StoredTen
     raise Unusable(f"its scales have shape {scales.shape}, which is not {wanted} of weights of shape {shape}")
 
 
-def _check_floats(shape: Shape, global_scale: StoredTensor | None, bias: StoredTensor | None) -> None:
+def _check_floats(
+    producer: Producer, shape: Shape, global_scale: StoredTensor | None, bias: StoredTensor | None
+) -> None:
     for tensor, dtypes in (global_scale, WIDE_FLOATS), (bias, tuple(FLOAT_DTYPES)):
         if tensor and tensor.dtype not in dtypes:
             raise Unusable(f"{tensor.name} is {tensor.dtype}, not {' or '.join(dtypes)}")
     for_each_expert = [(shape[0], *[1] * axes) for axes in range(3)] if len(shape) == 3 else []
-    if global_scale and global_scale.size != 1 and global_scale.shape not in for_each_expert:
+    for_each_row = [shape[:1]] if producer is STATE_DICT else []
+    if global_scale and global_scale.size != 1 and global_scale.shape not in for_each_expert + for_each_row:
         raise Unusable(f"its global scale has shape {global_scale.shape}, which does not say what rows each is for")
     if bias and bias.shape != shape[:-1]:
         raise Unusable(f"its bias must have shape {shape[:-1]}, got {bias.shape}")

@@ -16,6 +16,7 @@ from .producers import (
     MLX,
     MODELOPT,
     QUARK,
+    STATE_DICT,
     TORCHAO,
     Producer,
     Unusable,
@@ -65,6 +66,8 @@ class Identifier:
     def producer_of(self, name: str, parts: Parts) -> Producer:
         if any(tensor.shard.is_gguf for tensor in parts.values()):
             return GGUF
+        if STATE_DICT.codes in parts and STATE_DICT.global_scale in parts:
+            return STATE_DICT
         if any(part.startswith("_weight_") for part in parts):
             return self._torchao(name, parts)
         if COMPRESSED_TENSORS.codes in parts or COMPRESSED_TENSORS.global_scale in parts:

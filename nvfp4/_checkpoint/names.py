@@ -2,11 +2,12 @@
 
 A module's layer has tensors `P.weight`, `P.weight_scale`, `P._weight_qdata`, `P.bias`. An expert stack is a parameter
 of its module, and has `P.up`, `P.up_weight_scale`, `P._up_qdata`, `P.up_bias`. Both get the first spelling's parts.
+Our own modules have `P.codes`, `P.scales` and `P.global_scale`.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from .shard import StoredTensor
 
@@ -19,12 +20,12 @@ _OF_PARAMETER = re.compile(r"_(.+?)_(?:qdata|(?:act_)?per_tensor_scale)|(.+)_(?:
 class Owners:
     """Which layers each of a checkpoint's tensors belongs to."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Collection[str]) -> None:
         # How the names of a layer's tensors begin -> the layer, and how its parts then begin.
         self._prefixes: dict[str, tuple[str, str]] = {}
         for name in names:
             module, dot, leaf = name.rpartition(".")
-            if _OF_MODULE.fullmatch(leaf):
+            if _OF_MODULE.fullmatch(leaf) or (leaf == "codes" and f"{module}{dot}global_scale" in names):
                 self._prefixes[module + dot] = module, ""
             elif match := _OF_PARAMETER.fullmatch(leaf):
                 parameter = match[1] or match[2]

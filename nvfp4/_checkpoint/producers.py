@@ -69,6 +69,7 @@ MLX = Producer("MLX", "weight", "scales", "", "", False, code_dtype="U32", codes
 GGUF = Producer(
     "GGUF", "weight", "", "scale", "input_scale", False, code_dtype="NVFP4", codes_each=1, unpack=_split_records
 )
+STATE_DICT = Producer("nvfp4.torch", "codes", "scales", "global_scale", "", scale_dtypes=("U8", "F8_E4M3"))
 
 # By what `producer=` calls them.
 PRODUCERS = {

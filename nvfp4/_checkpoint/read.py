@@ -35,7 +35,7 @@ def read_weight(layer: StoredLayer) -> Tensor:
             rule = "finite, with a finite reciprocal" if layer.producer.divides else "finite"
             got = layer.global_scale.map().ravel()[~np.isfinite(factors)][0]
             raise ValueError(f"layer {layer.name} needs {layer.global_scale.name} to be {rule}, got {got}")
-        global_scale = factors.item() if factors.size == 1 else factors.reshape(-1, 1)
+        global_scale = factors.item() if factors.size == 1 else factors.reshape(-1, *[1] * (len(layer.shape) - 2))
     return Tensor(codes, scales, global_scale, scale_layout="blocked" if blocked else "rows")
 
 
