@@ -1,6 +1,6 @@
 """NVFP4 layers for torch models. This is the only part of the package that imports torch."""
 
-from ._module import Linear
+from ._linear import Linear
 from ._swap import swap_linears
 
 __all__ = ["Linear", "swap_linears"]

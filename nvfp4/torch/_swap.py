@@ -8,7 +8,7 @@ import torch
 from .._core.formats import BLOCK_COLUMNS
 from .._ops.linear import Linear as Layer
 from .._ops.quantize import quantize
-from ._module import Linear
+from ._linear import Linear
 
 Layers = Mapping[str, Layer]
 
