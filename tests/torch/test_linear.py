@@ -13,13 +13,14 @@ from nvfp4._tools.reference import Expected, Sample, expect_gemv
 
 from tests.helpers.frameworks import STALL_CYCLES, Torch
 from tests.helpers.products import BFLOAT16, FLOATS, assert_meets
+from tests.helpers.programs import run_program
 
 torch = pytest.importorskip("torch")
 
-from nvfp4.torch import Linear, _ops  # noqa: E402
+from nvfp4.torch import Linear, _linear, _weight  # noqa: E402
 
 ROWS, COLUMNS = 300, 128  # two whole tiles of rows, and part of a third
-LONG = _ops.MOST_GEMV_TOKENS + 1
+LONG = 65
 
 
 class Case:
@@ -38,7 +39,7 @@ class Case:
         assert (y.dtype, y.device) == (x.dtype, x.device)
         x, y = self.framework.numpy(x.detach()), self.framework.numpy(y.detach())
         expected = expect_gemv(self.w, x, self.bias)
-        if x.size >= LONG * COLUMNS:  # each weight is rounded to x's dtype, and the matmul may round its partial sums
+        if x.size >= LONG * COLUMNS and (self.framework.device, x.dtype) == ("cuda", BFLOAT16):  # weights are rounded
             rounding = float(ml_dtypes.finfo(x.dtype).eps) * (np.abs(x.astype(np.float64)) @ np.abs(self.w.values()).T)
             expected = Expected(expected.values, expected.slack + rounding)
         assert_meets(expected, y)
@@ -52,7 +53,9 @@ class Case:
 
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
-    monkeypatch.setattr(_ops, "TILE_VALUES", 1)
+    """And a GPU switches to them as early as the CPU."""
+    monkeypatch.setattr(_linear, "TILE_VALUES", 1)
+    monkeypatch.setitem(_linear.MOST_GEMV_TOKENS, (True, torch.bfloat16), LONG - 1)
 
 
 @pytest.fixture
@@ -70,8 +73,29 @@ def test_any_leading_shape(case, leading, dtype):
 @pytest.mark.parametrize("tokens", [2, LONG])
 def test_blocked_scales_and_a_global_scale_for_each_row(device, tokens, rng):
     case = Case(rng, device, layout="blocked", bias=False, global_scale=rng.uniform(0.01, 0.1, ROWS).astype(np.float32))
-    x = case.x(tokens)
+    x = case.x(tokens, dtype=BFLOAT16)
     case.check(x, case.layer(x))
+
+
+@pytest.mark.parametrize("tokens", [LONG - 1, LONG, 1000])
+def test_small_weights_in_float16(device, tokens, rng):
+    case = Case(rng, device, bias=False, global_scale=1e-9)
+    x = 1000 * case.x(tokens, dtype=np.float16)
+    case.check(x, case.layer(x))
+
+
+def test_no_call_of_64_tokens_or_fewer_leaves_gemv():
+    assert min(_linear.MOST_GEMV_TOKENS.values()) >= 64
+
+
+def test_eager_calls_do_not_import_the_compiler():
+    program = """
+import sys, torch, nvfp4, nvfp4.torch
+layer = nvfp4.torch.Linear(nvfp4.quantize(torch.ones(4, 16)))
+print(layer(torch.ones(16)).tolist(), layer(torch.ones(99, 16, requires_grad=True)).requires_grad)
+print("torch._dynamo" in sys.modules, "transformers" in sys.modules)
+"""
+    assert run_program(program) == "[16.0, 16.0, 16.0, 16.0] True\nFalse False\n"
 
 
 @pytest.mark.parametrize("length", [2, 5])
@@ -88,9 +112,9 @@ def test_empty_input(case):
 def test_a_long_prompt_is_dequantized_a_tile_at_a_time(case, monkeypatch):
     shapes, dequantize = [], nvfp4.Tensor.dequantize
     monkeypatch.setattr(nvfp4.Tensor, "dequantize", lambda w, out: shapes.append(w.shape) or dequantize(w, out=out))
-    case.layer(case.x(LONG - 1))
+    case.layer(case.x(LONG - 1, dtype=BFLOAT16))
     assert shapes == []
-    case.layer(case.x(LONG))
+    case.layer(case.x(LONG, dtype=BFLOAT16))
     assert shapes == [(128, COLUMNS), (128, COLUMNS), (44, COLUMNS)]
 
 
@@ -148,6 +172,51 @@ def test_state_dict_round_trip(case, device, assign, rng, tmp_path):
     case.check_layer(other)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_narrow_types_in_a_state_dict_are_read_as_their_bytes(case, device, assign, rng):
+    state, other = case.layer.state_dict(), Case(rng, device).layer
+    narrow = {"codes": state["codes"].view(torch.float4_e2m1fn_x2), "scales": state["scales"].view(torch.float8_e4m3fn)}
+    other.load_state_dict(state | narrow, assign=assign)
+    case.check_layer(other)
+    with pytest.raises(TypeError, match=r"scales must be torch.uint8 or torch.float8_e4m3fn, got torch.float32"):
+        other.load_state_dict(state | {"scales": narrow["scales"].float()})
+
+
+@pytest.mark.parametrize("layout", ["rows", "blocked"])
+@pytest.mark.parametrize("prefix", ["", "block.up."])
+@pytest.mark.parametrize("for_each_row", [False, True])
+def test_load_reads_a_state_dict(layout, prefix, for_each_row, rng, tmp_path):
+    case = Case(rng, "cpu", layout=layout, global_scale=np.float32(rng.random(ROWS)) if for_each_row else None)
+    pytest.importorskip("safetensors.torch").save_file(case.layer.state_dict(prefix=prefix), tmp_path / "a.safetensors")
+    layers = nvfp4.load(tmp_path)
+    assert (list(layers), layers.skipped, list(layers.tensors)) == ([prefix[:-1]], {}, [])
+    x = case.x(2)
+    case.check(x, layers[prefix[:-1]](x))
+
+
+def test_the_weight_answers_as_a_parameter_would(case, device):
+    def forward(x):
+        weight = case.layer.weight
+        assert (weight.device.type, weight.is_cuda, weight.ndim) == (device, device == "cuda", 2)
+        return case.layer(x.to(weight.device, weight.dtype))
+
+    case.layer.bfloat16()
+    x = case.x(2)
+    for function in forward, torch.compile(forward, fullgraph=True, backend="aot_eager"):
+        case.check(x.bfloat16(), function(x))
+    assert isinstance(case.layer.weight, nvfp4.Tensor)
+    case.check(x, nvfp4.gemv(case.layer.weight, x, bias=case.layer.bias))
+
+
+def test_a_layer_goes_to_another_process(case):
+    x = case.x(2)
+    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
+        returned = pool.apply_async(copy.copy, (case.layer,)).get(120)
+    assert returned.codes.device == x.device
+    case.check_layer(returned)
+    case.check_layer(case.layer)
+
+
 def test_a_state_dict_is_contiguous_where_rows_are_padded(device, rng):
     w = Sample.random(rng, (9, 272), 1e-3)
     state = Linear(w.tensor(), device=device).state_dict()
@@ -198,7 +267,7 @@ def test_gradients_reach_x_and_the_bias(rng, compiled):
 
 def test_one_compiled_graph_serves_every_layer_and_length(rng, monkeypatch):
     cases = [Case(rng, "cpu") for _ in range(3)]
-    monkeypatch.setattr(_ops, "Tensor", None)  # so that wrapping the buffers anew would fail
+    monkeypatch.setattr(_weight, "Tensor", None)  # so that wrapping the buffers anew would fail
     torch.compiler.reset()
     with torch._dynamo.config.patch(error_on_recompile=True):
         for case, tokens in zip(cases, (2, 5, LONG), strict=True):
@@ -229,7 +298,7 @@ def test_moving_between_devices(rng):
 def test_a_layer_runs_on_torchs_current_stream(tokens, rng):
     case = Case(rng, "cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
-        x = case.x(tokens)
+        x = case.x(tokens, dtype=BFLOAT16)
         late = torch.full_like(x, np.nan)
         case.layer(late)  # loads the kernels, which waits for the GPU
         torch.cuda._sleep(STALL_CYCLES)

@@ -1,0 +1,65 @@
+"""How a call reaches its kernel. Weights go in as plain tensors, so that one compiled graph serves a shape's layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+Function = Callable[..., torch.Tensor]
+
+_LIBRARY = torch.library.Library("nvfp4", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def define(schema: str, run: Function, fake: Function) -> Any:
+    """torch.library.custom_op would take several times as long on each call."""
+    name = _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
+    torch.library.register_kernel(f"nvfp4::{name}", None, run)
+    torch.library.register_fake(f"nvfp4::{name}", fake)
+    return getattr(torch.ops.nvfp4, name).default
+
+
+class Product:
+    """An op whose first argument is x, and whose derivatives are those of `dense`: the same from torch's own ops.
+
+    `backward(product, *arguments)` is an autograd function that spares `dense`'s memory in the usual case.
+    """
+
+    def __init__(self, schema: str, run: Function, fake: Function, dense: Function, backward: Any) -> None:
+        self.op, self.dense, self._run, self._backward = define(schema, run, fake), dense, run, backward
+        _LIBRARY.impl(self.op, self._with_derivatives, "Autograd")  # type: ignore[no-untyped-call]
+
+    def __call__(self, *arguments: Any) -> torch.Tensor:
+        """Torch's dispatcher would double the cost of a call, so it is used only where something is watching it."""
+        if torch.compiler.is_compiling() or _is_watched(arguments[0]):
+            return self.op(*arguments)
+        if torch.is_grad_enabled() and _any_requires_grad(arguments):
+            return self._backward.apply(self, *arguments)
+        return self._run(*arguments)
+
+    def _with_derivatives(self, *arguments: Any) -> torch.Tensor:
+        if _is_transformed():
+            return self.dense(*arguments)
+        if torch.is_grad_enabled() and _any_requires_grad(arguments):
+            return self._backward.apply(self, *arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op(*arguments)
+
+
+def _any_requires_grad(arguments: tuple[Any, ...]) -> bool:
+    return any(each is not None and each.requires_grad for each in arguments)
+
+
+def _is_transformed() -> bool:
+    """By torch.func, or by forward-mode differentiation."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _is_watched(x: torch.Tensor) -> bool:
+    return bool(
+        type(x) is not torch.Tensor
+        or torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or _is_transformed()
+    )

@@ -1,0 +1,162 @@
+"""NVFP4 values as a module's buffers."""
+
+import pickle
+import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from .._arrays.libraries import FINGERPRINTERS, TORCH
+from .._core.formats import FLOAT32
+from .._core.packed import Packed
+from .._core.view import View
+from .._ops.tensor import Tensor
+from .._runtime.transfer import copy_packed, parse_device
+from ._dispatch import define
+
+BUFFERS = "Tensor codes, Tensor scales, Tensor global_scale"  # in an op's schema
+Device = torch.device | str | None
+
+_AS_BYTES = {"codes": torch.float4_e2m1fn_x2, "scales": torch.float8_e4m3fn}
+_remembered: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
+
+
+def _key(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> tuple[object, ...]:
+    """Nothing else can have a tensor's addresses while it lives."""
+    return codes.data_ptr(), scales.data_ptr(), global_scale.data_ptr(), codes.shape
+
+
+def as_weight(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> Tensor:
+    """A module's own weight needs no checking, and its launches may overlap. Any other tensors are wrapped."""
+    weight = _remembered.get(_key(codes, scales, global_scale))
+    return weight or Tensor(codes, scales, global_scale, scale_layout="blocked" if scales.ndim > codes.ndim else "rows")
+
+
+def _empty_dense(dtype: torch.dtype, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    return codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=dtype)
+
+
+def _dequantize(dtype: torch.dtype, *buffers: torch.Tensor) -> torch.Tensor:
+    return as_weight(*buffers).dequantize(out=_empty_dense(dtype, *buffers))
+
+
+dequantize = define(f"dequantize(ScalarType dtype, {BUFFERS}) -> Tensor", _dequantize, _empty_dense)
+
+
+def check_input(x: torch.Tensor, codes: torch.Tensor) -> None:
+    if not x.ndim or x.shape[-1] != 2 * codes.shape[-1]:
+        raise ValueError(f"x must have {2 * codes.shape[-1]} features in its last axis, got shape {tuple(x.shape)}")
+    if x.device != codes.device:
+        raise ValueError(f"x must be on the layer's device, {codes.device}, got {x.device}")
+
+
+class HeldWeight(torch.nn.Module):
+    codes: torch.Tensor
+    scales: torch.Tensor
+    global_scale: torch.Tensor
+    _dtype = torch.float32  # that a dense weight in its place would have
+
+    def __init_subclass__(cls) -> None:
+        # torch.multiprocessing would share the buffers, which it can do only with memory that torch allocated.
+        ForkingPickler.register(cls, lambda module: (pickle.loads, (pickle.dumps(module),)))
+
+    @property
+    def weight(self) -> Any:
+        """The buffers as one `nvfp4.Tensor`, without a copy."""
+        if torch.compiler.is_compiling():  # which drops the op again if only its dtype or shape is used
+            return dequantize(self._dtype, *self.parts())
+        return _WeightOfModule.of(as_weight(*self.parts()), self._dtype)
+
+    def parts(self) -> tuple[Any, Any, Any]:
+        buffers = self._buffers  # as attributes, they would cost a tenth of a call
+        return buffers["codes"], buffers["scales"], buffers["global_scale"]
+
+    def _keep_copy(self, weight: Tensor, device: Device) -> None:
+        """The buffers are views of a settled tensor, since only launches on such weights may overlap."""
+        packed, scale = weight._packed, weight._packed.global_scale
+        # A number would be compiled into graphs, where loading new weights could not reach it.
+        if not isinstance(scale, View):
+            scale = View.of_numpy(np.array(scale, FLOAT32))
+        elif scale.unbroadcast().shape == (1,):
+            scale = scale[0]
+        ordinal = parse_device(str(weight.device if device is None else device))
+        self._settled = Tensor._owning(copy_packed(Packed(packed.codes, packed.scales, scale, packed.blocked), ordinal))
+        self._settled._immutable = False  # load_state_dict writes it
+        for name, view in zip(("codes", "scales", "global_scale"), self._settled._packed.views, strict=True):
+            self.register_buffer(name, TORCH.export(view))
+        _remembered[_key(*self.parts())] = self._settled
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `cuda`, `half` and the like. The values follow the device, but not the dtype."""
+        moved = fn(self.codes.new_empty(0, dtype=self._dtype))
+        if moved.device != self.codes.device:
+            self._keep_copy(self.weight, moved.device)
+        self._dtype, kept = moved.dtype, set(map(id, self.parts()))
+        return super()._apply(lambda tensor: tensor if id(tensor) in kept else fn(tensor), recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Without the padding that rows may have on a GPU."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for name in "codes", "scales":
+            destination[prefix + name] = destination[prefix + name].contiguous()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        state = dict(state_dict)
+        for name, narrow in _AS_BYTES.items():  # which torch would convert by value
+            if isinstance(given := state.get(prefix + name), torch.Tensor):
+                if given.dtype not in (torch.uint8, narrow):
+                    raise TypeError(f"{prefix}{name} must be torch.uint8 or {narrow}, got {given.dtype}")
+                state[prefix + name] = given.view(torch.uint8)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        if as_weight(*self.parts()) is not self._settled:  # assign=True replaced the buffers
+            self._keep_copy(self.weight, None)
+        elif self.codes.is_cuda:
+            torch.cuda.synchronize(self.codes.device)  # nothing may still be writing a settled tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_settled"}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_buffers": dict(state["_buffers"])})  # type: ignore[no-untyped-call]
+        self._keep_copy(self.weight, None)
+
+
+class _DeviceName(str):
+    @property
+    def type(self) -> str:
+        return self.partition(":")[0]
+
+
+class _WeightOfModule(Tensor):
+    """Also answers what a model's code asks of a parameter, to choose a dtype or a device for its input."""
+
+    __slots__ = ("dtype",)
+    dtype: torch.dtype
+    requires_grad = is_meta = False
+
+    @classmethod
+    def of(cls, tensor: Tensor, dtype: torch.dtype) -> Self:
+        weight = object.__new__(cls)
+        for name in Tensor.__slots__:
+            if name != "__weakref__":
+                setattr(weight, name, getattr(tensor, name))
+        weight.dtype = dtype
+        return weight
+
+    @property
+    def device(self) -> str:
+        return _DeviceName(super().device)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+FINGERPRINTERS[_WeightOfModule] = FINGERPRINTERS[Tensor]
