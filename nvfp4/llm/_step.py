@@ -176,9 +176,9 @@ class _Describer:
     def stack(self, module: str, name: str, total: int, rows: int, columns: int) -> Weight:
         """Producers store experts as stacks, with gate and up apart or together, or one by one."""
         checkpoint = self.checkpoint
-        for whole in f"{module}.experts.{name}", f"{module}.switch_mlp.{name}":
-            if whole in checkpoint:
-                return checkpoint.take(whole, (total, rows, columns))
+        for whole in f"experts.{name}", f"experts.{name.replace('_proj', '_stack')}", f"switch_mlp.{name}":
+            if f"{module}.{whole}" in checkpoint:
+                return checkpoint.take(f"{module}.{whole}", (total, rows, columns))
         if name != "down_proj" and (both := f"{module}.experts.gate_up_proj") in checkpoint:
             start = rows if name == "up_proj" else 0
             return checkpoint.take(both, (total, 2 * rows, columns)).rows(start, start + rows)

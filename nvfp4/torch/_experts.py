@@ -1,0 +1,148 @@
+"""The module that stands in for a block's stacked experts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._ops.combine import concatenate
+from .._ops.gemv import gated_gemv, gemv
+from .._ops.tensor import Tensor
+from ._dispatch import Product
+from ._weight import BUFFERS, Device, HeldWeight, as_weight, check_input, dequantize
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _Stack(HeldWeight):
+    __module__ = "nvfp4.torch"
+
+    def __init__(self, weight: Tensor, device: Device) -> None:
+        super().__init__()
+        # With blocked scales, every sum over experts would take two launches.
+        self._keep_copy(concatenate([weight]) if weight.scale_layout == "blocked" else weight, device)
+
+    def extra_repr(self) -> str:
+        return f"shape={self._settled.shape}"
+
+
+class Experts(torch.nn.Module):
+    """`Σ_j p[t, j] · down_e(activation(gate_e(x[t])) * up_e(x[t]))` with `e = ids[t, j]`, from copies of the stacks.
+
+    `gate` and `up` are `[E, I, H]`, and `down` is `[E, H, I]`. `activation` is SiLU by default. With `gate=None`, it is
+    applied to up's result.
+    """
+
+    __module__ = "nvfp4.torch"
+
+    def __init__(
+        self,
+        gate: Tensor | None,
+        up: Tensor,
+        down: Tensor,
+        *,
+        activation: Activation | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__()
+        stacks = [up, down] if gate is None else [gate, up, down]
+        for stack in stacks:
+            if not isinstance(stack, Tensor):
+                raise TypeError(f"weights must be nvfp4.Tensors, got {type(stack).__name__}; see nvfp4.stack")
+        shape, shapes = up.shape, [stack.shape for stack in stacks]
+        if len(shape) != 3 or shapes[0] != shape or down.shape != (shape[0], shape[2], shape[1]):
+            raise ValueError(f"gate and up must be [E, I, H] and down [E, H, I], got shapes {shapes}")
+        device = up.device if device is None else device
+        self.num_experts, self.activation = shape[0], activation
+        # As it saves and loads, transformers would rename or split parts with the usual names.
+        self.gate_stack = None if gate is None else _Stack(gate, device)
+        self.up_stack, self.down_stack = _Stack(up, device), _Stack(down, device)
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """x of `[T, H]`, and ids and p of `[T, k]`. Their names are as in transformers."""
+        x, ids, activation = hidden_states, top_k_index, self.activation or torch.nn.functional.silu
+        if x.ndim != 2 or ids.ndim != 2 or ids.shape[0] != x.shape[0] or top_k_weights.shape != ids.shape:
+            shapes = [tuple(each.shape) for each in (x, ids, top_k_weights)]
+            raise ValueError(f"x must be [T, H], and the ids and their weights [T, k], got shapes {shapes}")
+        if self.gate_stack is None:
+            hidden = activation(_SPREAD(x, ids, *self.up_stack.parts()))
+        elif self.activation is None:
+            hidden = _GATED(x, ids, *self.gate_stack.parts(), *self.up_stack.parts())
+        else:
+            hidden = activation(_SPREAD(x, ids, *self.gate_stack.parts())) * _SPREAD(x, ids, *self.up_stack.parts())
+        return _SUM(hidden, ids, top_k_weights, *self.down_stack.parts())
+
+
+def _spread(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
+    check_input(x, buffers[0])
+    return gemv(as_weight(*buffers), x.contiguous()[:, None], experts=ids)
+
+
+def _gated(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
+    check_input(x, buffers[0])
+    return gated_gemv(as_weight(*buffers[:3]), as_weight(*buffers[3:]), x.contiguous()[:, None], experts=ids)
+
+
+def _sum(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
+    return gemv(as_weight(*buffers), x.contiguous(), experts=ids, expert_weights=shares)
+
+
+def _fake_spread(x: torch.Tensor, ids: torch.Tensor, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    check_input(x, codes)
+    return x.new_empty((*ids.shape, codes.shape[1]))
+
+
+def _fake_sum(x: torch.Tensor, ids: torch.Tensor, shares: Any, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    return x.new_empty((ids.shape[0], codes.shape[1]))
+
+
+# For derivatives. Every token meets every expert, so that no shape depends on the ids.
+
+
+def _choices(ids: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    return (ids[..., None] == torch.arange(codes.shape[0], device=ids.device)).float()
+
+
+def _dense_spread(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
+    products = torch.einsum("tk,emk->tem", x.float(), dequantize(torch.float32, *buffers))
+    return (_choices(ids, buffers[0]) @ products).to(x.dtype)
+
+
+def _dense_gated(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
+    gate, up = _dense_spread(x.float(), ids, *buffers[:3]), _dense_spread(x.float(), ids, *buffers[3:])
+    return (torch.nn.functional.silu(gate) * up).to(x.dtype)
+
+
+def _dense_sum(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
+    inputs = (_choices(ids, buffers[0]) * shares[..., None]).mT @ x.float()
+    return torch.einsum("tek,emk->tm", inputs, dequantize(torch.float32, *buffers)).to(x.dtype)
+
+
+class _Backward(torch.autograd.Function):
+    """It keeps only the arguments, and makes the dense weights when their turn comes."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Product, *arguments: torch.Tensor) -> torch.Tensor:
+        ctx.dense = product.dense
+        ctx.save_for_backward(*arguments)
+        return product(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        arguments = dict(enumerate(ctx.saved_tensors))
+        wanted = {at: each for at, each in arguments.items() if ctx.needs_input_grad[1 + at]}
+        [grads] = torch.func.vjp(lambda varied: ctx.dense(*(arguments | varied).values()), wanted)[1](grad)
+        return None, *map(grads.get, arguments)
+
+
+def _product(name: str, arguments: str, *functions: Any) -> Product:
+    run, fake, dense = functions
+    return Product(f"{name}(Tensor x, Tensor ids, {arguments}) -> Tensor", run, fake, dense, _Backward)
+
+
+_UP_BUFFERS = BUFFERS.replace("Tensor ", "Tensor up_")
+_SPREAD = _product("experts", BUFFERS, _spread, _fake_spread, _dense_spread)
+_GATED = _product("gated_experts", f"{BUFFERS}, {_UP_BUFFERS}", _gated, _fake_spread, _dense_gated)
+_SUM = _product("sum_of_experts", f"Tensor shares, {BUFFERS}", _sum, _fake_sum, _dense_sum)
