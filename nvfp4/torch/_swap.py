@@ -1,18 +1,16 @@
-"""Replaces a model's nn.Linear layers."""
+"""Replaces the layers of a model that is already built."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 
-from .._core.formats import BLOCK_COLUMNS
-from .._ops.linear import Linear as Layer
-from .._ops.quantize import quantize
+from ._experts import Experts
 from ._linear import Linear
-
-Layers = Mapping[str, Layer]
-
-_MOST_REFUSALS_SHOWN = 10
+from ._matching import Parts, match
+from ._replacing import Layers, listed, refusal, replacement
 
 
 def swap_linears(
@@ -20,65 +18,70 @@ def swap_linears(
 ) -> list[str]:
     """Replaces every nn.Linear in `model` with an NVFP4 `Linear` on the same device, and returns their names.
 
-    layers: what `nvfp4.load` gave, to take weights and biases from by name. Without it, the model's are quantised.
+    layers: what `nvfp4.load` gave, to take weights and biases from by name. Stacked experts that it has are replaced
+        too, and a warning names whatever it has no use for. Without it, the model's own weights are quantised.
     skip: names to leave alone, or patterns such as "*.mlp.gate".
 
     A layer that is neither skipped nor fit to swap is a ValueError. After any error, the model is unchanged.
     """
     if isinstance(model, torch.nn.Linear):
         raise ValueError("a model cannot itself be swapped; for one layer, use nvfp4.torch.Linear")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+    modules, patterns = modules_with_weights(model), [skip] if isinstance(skip, str) else list(skip)
+    matches = match(modules, {name: name for name in (*(layers or ()), *getattr(layers, "skipped", ()))})
+    skipped = {name for name in modules if _is_skipped([name, matches.get(name, {}).get("", name)], patterns)}
     chosen = {
-        name: module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, torch.nn.Linear) and not any(fnmatchcase(name, pattern) for pattern in patterns)
+        name: old
+        for name, old in modules.items()
+        if name not in skipped and _is_chosen(model, old, matches.get(name), layers)
     }
     first_names = {module: name for name, module in reversed(chosen.items())}  # a shared layer stays shared
     distinct = {name: module for name, module in chosen.items() if first_names[module] == name}
 
-    refusals = [f"{name}: {reason}" for name, old in distinct.items() if (reason := _refusal(name, old, layers))]
+    refusals = [f"{name}: {why}" for name, old in distinct.items() if (why := refusal(old, matches.get(name), layers))]
     if refusals:
-        shown = refusals[:_MOST_REFUSALS_SHOWN] + ["..."] * (len(refusals) > _MOST_REFUSALS_SHOWN)
         heading = f"{len(refusals)} layer(s) cannot be swapped; to leave them as they are, name them in skip"
-        raise ValueError("\n  ".join([heading, *shown]))
+        raise ValueError(listed(heading, refusals))
+    new = {old: replacement(name, old, matches.get(name), layers, _device_of(old)) for name, old in distinct.items()}
 
-    replacements = {old: _replacement(name, old, layers) for name, old in distinct.items()}
+    answered_for = {*chosen, *skipped, *(name for name, old in modules.items() if isinstance(old, Linear | Experts))}
+    used = {stored for name in answered_for for stored in matches.get(name, {}).values()}
+    warn_of_unused([name for name in layers or () if name not in used and not _is_skipped([name], patterns)])
     for name, old in chosen.items():
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, replacements[old])
+        model.set_submodule(name, new[old])
     return list(chosen)
 
 
-def _refusal(name: str, old: torch.nn.Linear, layers: Layers | None) -> str | None:
-    if type(old) is not torch.nn.Linear:
-        return f"it is a {type(old).__name__}, which may do more than nn.Linear"
-    if old._forward_hooks or old._forward_pre_hooks or "forward" in vars(old):
-        return "it has hooks, which would be lost"
-    if old.in_features % BLOCK_COLUMNS:
-        return f"in_features must be a multiple of {BLOCK_COLUMNS}, got {old.in_features}"
-    if layers is not None and name not in layers:
-        return getattr(layers, "skipped", {}).get(name, "the checkpoint has no layer of that name")
-    return None
+def modules_with_weights(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, torch.nn.Linear | Linear | Experts) or list(module.parameters(recurse=False))
+    }
 
 
-def _replacement(name: str, old: torch.nn.Linear, layers: Layers | None) -> Linear:
-    try:
-        new = _quantized(old) if layers is None else _loaded(old, layers[name])
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} cannot be swapped: {error}") from error
-    return new.train(old.training)
+def warn_of_unused(names: list[str]) -> None:
+    if names:
+        warnings.warn(listed(f"{len(names)} layer(s) of the checkpoint are not used:", names), stacklevel=3)
 
 
-def _quantized(old: torch.nn.Linear) -> Linear:
-    weight = old.weight.detach()
-    if weight.is_cuda and not weight.isfinite().all():  # on a GPU, quantize cannot wait to find out
-        raise ValueError("values to quantize must be finite")
-    return Linear(quantize(weight), bias=old.bias)
+def _is_skipped(names: list[str], patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
-def _loaded(old: torch.nn.Linear, layer: Layer) -> Linear:
-    if layer.weight.shape != (old.out_features, old.in_features):
-        raise ValueError(f"its shape is {(old.out_features, old.in_features)}, the checkpoint's {layer.weight.shape}")
-    if (layer.bias is None) != (old.bias is None):
-        raise ValueError(f"only the {'model' if layer.bias is None else 'checkpoint'} gives it a bias")
-    return Linear(layer.weight, bias=layer.bias, device="cpu" if old.weight.is_meta else old.weight.device)
+def _is_chosen(model: Any, old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> bool:
+    if isinstance(old, torch.nn.Linear):
+        return layers is None or bool(parts) or not _is_tied_head(model, old)
+    return layers is not None and bool(parts) and old is not model and not refusal(old, parts, layers)
+
+
+def _is_tied_head(model: Any, layer: torch.nn.Linear) -> bool:
+    """A model that was built without weights may not have been tied yet."""
+    if any(isinstance(each, torch.nn.Embedding) and each.weight is layer.weight for each in model.modules()):
+        return True
+    ties = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
+    return bool(ties and hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is layer)
+
+
+def _device_of(old: torch.nn.Module) -> torch.device | str:
+    weight = next(old.parameters())
+    return "cpu" if weight.is_meta else weight.device

@@ -106,3 +106,53 @@ def test_a_late_failure_leaves_the_model_unchanged(device):
 def test_a_checkpoint_that_does_not_fit_is_refused(name, shape, bias, message, rng):
     layers = {name: nvfp4.Linear(Sample.random(rng, shape).tensor(), bias=bias)}
     assert_refused(nn.Sequential(nn.Linear(16, 4)), message, layers)
+
+
+def named_model(*names):
+    model = nn.Module()
+    for name in names:
+        parent = model
+        for part in name.split(".")[:-1]:
+            parent.add_module(part, getattr(parent, part, nn.Module()))
+            parent = getattr(parent, part)
+        model.set_submodule(name, nn.Linear(16, 4, bias=False))
+    return model
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        {"model.language_model.layers.0.q": "language_model.model.layers.0.q", "lm_head": "language_model.lm_head"},
+        {"model.tower.layers.0.q": "tower.layers.0.q", "model.language_model.layers.0.q": "model.layers.0.q"},
+        {"model.layers.0.q": "thinker.model.layers.0.q", "model.layers.1.q": "thinker.model.layers.1.q"},
+        {"model.layers.0.q": "model.layers.0.q", "layers.0.q": "layers.0.q"},
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_names_may_differ_in_their_prefixes(pairs, rng):
+    model, samples = named_model(*pairs), {name: Sample.random(rng, (4, 16)) for name in pairs}
+    layers = {pairs[name]: nvfp4.Linear(w.tensor()) for name, w in samples.items()}
+    assert sorted(swap_linears(model, layers)) == sorted(pairs)
+    for name, w in samples.items():
+        assert_computes(model.get_submodule(name), w, None, Torch("cpu"), rng)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (["model.layers.0.q"], ["a.layers.0.q", "b.layers.0.q"]),
+        (["model.layers.0.q"], ["language_model.layers.0.q", "transformer.layers.0.q"]),
+        (["a.layers.0.q", "b.layers.0.q"], ["layers.0.q"]),
+        (["decoder.layers.0.q"], ["encoder.layers.0.q"]),
+        (["model.layers.0.q", "draft.layers.0.q"], ["draft.layers.0.q"]),
+    ],
+)
+def test_a_doubtful_match_is_not_made(ours, theirs, rng):
+    layers = {name: nvfp4.Linear(Sample.random(rng, (4, 16)).tensor()) for name in theirs}
+    assert_refused(named_model(*ours), f"{ours[0]}: the checkpoint has no layer of that name", layers)
+
+
+def test_a_layer_that_is_not_used_is_named(rng):
+    layers = {name: nvfp4.Linear(Sample.random(rng, (4, 16)).tensor()) for name in ("a", "b", "c", "d")}
+    with pytest.warns(UserWarning, match="1 layer.* not used:\n  d$"):
+        assert swap_linears(named_model("a", "b"), layers, skip=["b", "c"]) == ["a"]

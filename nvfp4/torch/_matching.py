@@ -1,0 +1,51 @@
+"""Which of a checkpoint's layers are each module's. Their names may differ in the modules that wrap the model."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+Parts = dict[str, str]  # "" for a linear layer, or such as "7.gate" or "gate_up" for experts -> the checkpoint's name
+
+_OF_EXPERTS = re.compile(r"(.*\.)?(?:experts|switch_mlp)\.(\d+\.)?(?:(gate|up|gate_up|down)(?:_proj|_stack)?|w([123]))")
+_NUMBERED = {"1": "gate", "2": "down", "3": "up"}
+_WRAPPERS = re.compile(r"^((base_|language_|text_)?model\.|transformer\.)+")
+
+
+def match(modules: Iterable[str], renamed: Mapping[str, str]) -> dict[str, Parts]:
+    """`renamed` maps each name in the checkpoint to what it is best known as."""
+    stored: dict[str, Parts] = defaultdict(dict)
+    for original, name in renamed.items():
+        stored[name][""] = original
+        if found := _OF_EXPERTS.fullmatch(name):
+            stored[f"{found[1] or ''}experts"][(found[2] or "") + (found[3] or _NUMBERED[found[4]])] = original
+
+    names, pairs = list(modules), dict[str, str]()
+    for key in str, _unwrapped, _from_its_block:
+        ours, theirs, taken = _unique(names, key), _unique(stored, key), set(pairs.values())
+        for shared in ours.keys() & theirs.keys():
+            if theirs[shared] not in taken and _one_ends_the_other(ours[shared], theirs[shared]):
+                pairs.setdefault(ours[shared], theirs[shared])
+    return {name: stored[pairs[name]] for name in names if name in pairs}
+
+
+def _unique(names: Iterable[str], key: Callable[[str], str]) -> dict[str, str]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return {shared: group[0] for shared, group in groups.items() if len(group) == 1}
+
+
+def _unwrapped(name: str) -> str:
+    """Mixtral's checkpoints have their own word for a block's MLP."""
+    return _WRAPPERS.sub("", name).replace(".block_sparse_moe.", ".mlp.")
+
+
+def _from_its_block(name: str) -> str:
+    """Such as "layers.3.mlp.up_proj", or else its last part."""
+    return re.search(r"[^.]+\.\d+\..*|[^.]*$", _unwrapped(name))[0]  # type: ignore[index]
+
+
+def _one_ends_the_other(*names: str) -> bool:
+    """An encoder's layer is no match for a decoder's."""
+    shorter, longer = sorted((f".{_unwrapped(name)}" for name in names), key=len)
+    return longer.endswith(shorter)

@@ -1,0 +1,119 @@
+"""Makes the module that replaces one of a model's, or says why none can."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._core.formats import BLOCK_COLUMNS
+from .._ops.combine import stack
+from .._ops.linear import Linear as Layer
+from .._ops.quantize import quantize
+from .._ops.tensor import Tensor
+from ._experts import Experts
+from ._linear import Linear
+from ._matching import Parts
+from ._weight import Device
+
+Layers = Mapping[str, Layer]
+
+_MOST_LISTED = 10
+_STACKS = {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}
+
+
+def listed(heading: str, lines: list[str]) -> str:
+    return "\n  ".join([heading, *lines[:_MOST_LISTED], *["..."] * (len(lines) > _MOST_LISTED)])
+
+
+def refusal(old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> str | None:
+    """Without `layers`, its own weight is to be quantised."""
+    if old._forward_hooks or old._forward_pre_hooks or "forward" in vars(old):
+        return "it has hooks, which would be lost"
+    reason = _refusal_of_linear(old) if isinstance(old, torch.nn.Linear) else _refusal_of_experts(old)
+    if reason or layers is None:
+        return reason
+    if not parts:
+        return "the checkpoint has no layer of that name"
+    absent = next((name for name in parts.values() if name not in layers), None)
+    return absent and getattr(layers, "skipped", {})[absent]
+
+
+def _refusal_of_linear(old: torch.nn.Linear) -> str | None:
+    if type(old) is not torch.nn.Linear and type(old).__name__ != "FalconLinear":  # which only adds its bias apart
+        return f"it is a {type(old).__name__}, which may do more than nn.Linear"
+    if old.in_features % BLOCK_COLUMNS:
+        return f"in_features must be a multiple of {BLOCK_COLUMNS}, got {old.in_features}"
+    return None
+
+
+def _refusal_of_experts(old: torch.nn.Module) -> str | None:
+    """transformers marks the experts that have its usual interface with `is_transposed`."""
+    if not hasattr(old, "is_transposed") or not hasattr(old, "act_fn"):
+        return f"it is a {type(old).__name__}, which is neither nn.Linear nor transformers' usual experts"
+    has_own_gate = (
+        getattr(getattr(old, "_apply_gate", None), "__name__", "_default_apply_gate") != "_default_apply_gate"
+    )
+    does_more = has_own_gate or getattr(old, "has_post_expert_norm", False) or not getattr(old, "is_concatenated", True)
+    if does_more or set(old.state_dict()) not in _STACKS:
+        return f"it is a {type(old).__name__}, whose experts have biases or do more than gate and project"
+    return None
+
+
+def replacement(name: str, old: Any, parts: Parts | None, layers: Layers | None, device: Device) -> torch.nn.Module:
+    try:
+        if parts is None or layers is None:
+            new: torch.nn.Module = _quantized(old)
+        elif isinstance(old, torch.nn.Linear):
+            new = _loaded(old, layers[parts[""]], device)
+        else:
+            new = _loaded_experts(old, {part: layers[stored] for part, stored in parts.items()}, device)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} cannot be swapped: {error}") from error
+    if isinstance(new, Linear):
+        new._dtype = old.weight.dtype
+    return new.train(old.training)
+
+
+def _quantized(old: torch.nn.Linear) -> Linear:
+    weight = old.weight.detach()
+    if weight.is_cuda and not weight.isfinite().all():  # on a GPU, quantize cannot wait to find out
+        raise ValueError("values to quantize must be finite")
+    return Linear(quantize(weight), bias=old.bias)
+
+
+def _loaded(old: torch.nn.Linear, layer: Layer, device: Device) -> Linear:
+    if layer.weight.shape != (old.out_features, old.in_features):
+        raise ValueError(f"its shape is {(old.out_features, old.in_features)}, the checkpoint's {layer.weight.shape}")
+    if (layer.bias is None) != (old.bias is None):
+        raise ValueError(f"only the {'model' if layer.bias is None else 'checkpoint'} gives it a bias")
+    return Linear(layer.weight, bias=layer.bias, device=device)
+
+
+def _loaded_experts(old: Any, layers: dict[str, Layer], device: Device) -> Experts:
+    """Producers store experts as stacks, with gate and up apart or together, or one by one."""
+    if any(layer.bias is not None for layer in layers.values()):
+        raise ValueError("only the checkpoint gives its experts biases")
+    count, width, inner = (old.down_proj.mT if old.is_transposed else old.down_proj).shape
+    unused = {part: layer.weight for part, layer in layers.items()}
+
+    def take(part: str, shape: tuple[int, ...]) -> Tensor:
+        wanted = [part] if part in unused else [f"{at}.{part}" for at in range(count)]
+        if lacking := [each for each in wanted if each not in unused]:
+            raise ValueError(f"the checkpoint lacks its {lacking[0]}")
+        weight = unused.pop(part) if part in unused else stack(map(unused.pop, wanted))
+        if weight.shape != shape:
+            raise ValueError(f"the shape of its {part} is {shape}, the checkpoint's {weight.shape}")
+        return weight if weight.scale_layout == "rows" else stack(weight[at] for at in range(count))
+
+    gate: Tensor | None
+    is_gated = hasattr(old, "gate_up_proj")
+    if is_gated and any(part.endswith("gate_up") for part in unused):
+        both = take("gate_up", (count, 2 * inner, width))
+        gate, up = both[:, :inner], both[:, inner:]
+    else:
+        gate, up = take("gate", (count, inner, width)) if is_gated else None, take("up", (count, inner, width))
+    down = take("down", (count, width, inner))
+    if unused:
+        raise ValueError(f"it has {count} experts, and no place for the checkpoint's {next(iter(unused))}")
+    is_silu = old.act_fn is torch.nn.functional.silu or type(old.act_fn).__name__ in ("SiLU", "SiLUActivation")
+    return Experts(gate, up, down, activation=None if is_silu else old.act_fn, device=device)
