@@ -3,6 +3,7 @@
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from .._core.extras import import_extra
 from .folder import INDEX, absolute
@@ -15,16 +16,16 @@ _COMPANIONS = (
 )
 
 
-def find_model(source: str) -> Path:
+def find_model(source: str, subfolder: str = "", **download_options: Any) -> Path:
     folder = absolute(source)
     if folder.is_dir():
-        return folder
+        return folder / subfolder
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise FileNotFoundError(f"the source must be a folder or a name on the Hugging Face hub, got {source}")
     hub = import_extra("huggingface_hub", f"there is no folder {source}, and fetching it from the Hugging Face hub")
     try:
-        wanted = ["config.json", INDEX, "model*.safetensors", *_COMPANIONS]
-        return Path(hub.snapshot_download(source, allow_patterns=wanted))
+        wanted = [str(Path(subfolder, each)) for each in ("config.json", INDEX, "model*.safetensors", *_COMPANIONS)]
+        return Path(hub.snapshot_download(source, allow_patterns=wanted, **download_options), subfolder)
     except Exception as error:  # whose classes depend on its version and on its HTTP library
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"there is no folder {source}, and the Hugging Face hub did not give it: {reason}") from error

@@ -1,7 +1,15 @@
-"""NVFP4 layers for torch models. This is the only part of the package that imports torch."""
+"""NVFP4 layers for torch models. This is the only part of the package that imports torch.
+
+_dispatch                  how a call reaches its kernel: at once, or as an op that torch can trace and differentiate
+_weight                    a module that holds NVFP4 values as buffers
+_linear, _experts          the layers, each with its ops
+_matching, _replacing      which of a checkpoint's layers are a module's, and the module that is made of them
+_swap, _pretrained         whole models
+"""
 
 from ._experts import Experts, _Stack  # noqa: F401 (pickles name it)
 from ._linear import Linear
+from ._pretrained import from_pretrained
 from ._swap import swap_linears
 
-__all__ = ["Experts", "Linear", "swap_linears"]
+__all__ = ["Experts", "Linear", "from_pretrained", "swap_linears"]

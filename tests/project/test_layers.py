@@ -15,7 +15,7 @@ ALLOWED = {name: set(LAYERS.split()[:at]) for at, name in enumerate(LAYERS.split
     "_cpu": {"_core"},
 }
 KERNEL_LAYERS = ["wrappers", "core", "products", "decoder", "utilities"]
-ONLY_IMPORTER = {"cuda": "_driver", "torch": "torch", "jax": None, "cupy": None}
+ONLY_IMPORTER = {"cuda": "_driver", "torch": "torch", "transformers": "torch", "jax": None, "cupy": None}
 
 
 def imports(path):

@@ -2,18 +2,21 @@
 
 import copy
 
+import numpy as np
 import pytest
 
+import nvfp4
+
+from tests.helpers.families import assert_gives
 from tests.helpers.frameworks import Torch
+from tests.helpers.models import MOE, SMOL, Toy
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from nvfp4.torch import swap_linears  # noqa: E402
+from nvfp4.torch import Linear, from_pretrained, swap_linears  # noqa: E402
 
 from tests.peers.llama_tokens import TINY, Decoder, decoding_error, make_twins  # noqa: E402
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
@@ -75,3 +78,76 @@ def test_a_swapped_llama_compiles_whole(twins, device):
         with torch.no_grad():
             logits = compiled(tokens, attention_mask=mask, use_cache=False).logits.clone()
         assert_same_logits(logits, dense(tokens).logits)
+
+
+def empty_model(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    vars(config).pop("quantization_config", None)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+
+
+def swap_from(folder, device="cpu"):
+    """The manual's way."""
+    model, layers = empty_model(folder).to(device), nvfp4.load(folder)
+    names = swap_linears(model, layers, skip=layers.skipped)
+    rest = {name: torch.tensor(values.astype("float32")) for name, values in layers.tensors.items()}
+    model.load_state_dict(rest, strict=False)
+    return model, names
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3-moe"])
+@pytest.mark.filterwarnings("error:.*not used")
+def test_a_swap_takes_a_checkpoints_experts_and_can_be_saved(fixtures, name, device, tmp_path):
+    model, names = swap_from(fixtures / "models" / name, Torch(device).device)
+    assert any(each.endswith(".experts") for each in names) == (name == "qwen3-moe")
+    model.save_pretrained(tmp_path)
+    assert len(nvfp4.load(tmp_path)) == len(names) + 2 * sum(each.endswith(".experts") for each in names)
+    expected = np.load(fixtures / "models" / name / "logits.npz")
+    for each in model, from_pretrained(tmp_path, device_map=device):
+        assert_gives(each, expected["tokens"], expected["logits"])
+
+
+def test_without_a_checkpoint_experts_stay_as_they_are(tmp_path):
+    model = empty_model(Toy(**MOE).save(tmp_path))
+    experts = model.model.layers[0].mlp.experts
+    assert len(swap_linears(model)) == 2 * 4 + 1
+    assert model.model.layers[0].mlp.experts is experts
+
+
+def test_experts_that_cannot_be_held_are_named(tmp_path):
+    with pytest.warns(UserWarning, match=r"not used:\n  model.layers.0.mlp.experts.0.down_proj"):
+        swap_from(Toy(**MOE, quantised=r"([qkvo]|down)_proj").save(tmp_path))
+
+
+@pytest.mark.parametrize("is_tied_yet", [True, False])
+def test_a_tied_head_stays_tied(is_tied_yet, tmp_path):
+    toy = Toy(tie_word_embeddings=True)
+    model, layers = empty_model(toy.save(tmp_path)), nvfp4.load(tmp_path)
+    if not is_tied_yet:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    assert "lm_head" not in swap_linears(model, layers, skip=layers.skipped)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied_yet
+
+
+def test_a_model_that_asks_for_its_heads_dtype():
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_heads": 4, "head_dim": 16, "state_size": 16, "n_groups": 1}
+    config = transformers.Mamba2Config(num_hidden_layers=1, chunk_size=8, tie_word_embeddings=False, **sizes)
+    dense = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    swapped = copy.deepcopy(dense)
+    for name in swap_linears(swapped):
+        swapped.get_submodule(name).weight.dequantize(out=dense.get_submodule(name).weight)
+    tokens = torch.arange(9)[None]
+    assert_same_logits(swapped(tokens).logits, dense(tokens).logits)
+
+
+def test_lora_trains_as_on_the_dequantised_model():
+    peft, gradients = pytest.importorskip("peft"), []
+    for model in make_twins(TINY, 1, torch.float32, "cpu"):
+        config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+        config._register_custom_module({Linear: peft.tuners.lora.Linear})
+        torch.manual_seed(0)
+        tuned, tokens = peft.get_peft_model(model, config), torch.arange(9)[None]
+        tuned(tokens, labels=tokens).loss.backward()
+        gradients.append([each.grad for each in tuned.parameters() if each.requires_grad])
+    assert len(gradients[0]) == 4
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)

@@ -1,0 +1,156 @@
+"""A transformers model from a checkpoint. transformers loads the dense tensors, and the NVFP4 layers go in after."""
+
+import copy
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._arrays.libraries import TORCH
+from .._checkpoint.headers import WIDE_FLOATS
+from .._checkpoint.layers import Layers, load
+from .._checkpoint.names import group_by_layer
+from .._checkpoint.records import RECORD_KEYS
+from .._checkpoint.source import find_model
+from .._core.extras import import_extra
+from .._core.formats import NDArray
+from .._core.view import View
+from .._runtime.transfer import copy_to
+from ._matching import Parts, match
+from ._replacing import listed, refusal, replacement
+from ._swap import modules_with_weights, warn_of_unused
+
+_OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")  # which is not quantised here
+_HUB_OPTIONS = "subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download"
+_LOADING_OPTIONS = "dtype", "torch_dtype", "attn_implementation", "experts_implementation", "generation_config"
+
+
+def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
+    """A transformers causal LM whose NVFP4 layers and experts stay in NVFP4.
+
+    path: a folder, or a name on the Hugging Face hub.
+    options: as `AutoModelForCausalLM.from_pretrained` takes, and `producer` as `nvfp4.load` does. `device_map` must
+        put the whole model on one device.
+    """
+    transformers = import_extra("transformers", "from_pretrained")
+    from ._transformers import Renamer, Without
+
+    device, wants_info = _one_device(options.pop("device_map", None)), options.pop("output_loading_info", False)
+    for name in {"quantization_config", "state_dict", "gguf_file", "variant", "tp_plan"} & options.keys():
+        raise ValueError(f"nvfp4.torch.from_pretrained does not take {name}")
+    folder = find_model(os.fspath(path), **_take(options, _HUB_OPTIONS))
+    layers, loading = load(folder, **_take(options, ("producer",))), _take(options, _LOADING_OPTIONS)
+    if not layers:
+        reasons = [f"{name}: {reason}" for name, reason in layers.skipped.items()]
+        raise ValueError(listed(f"{folder} has no NVFP4 layer; `nvfp4 quantize` makes them from 16 bits", reasons))
+    skeleton, options = _skeleton(transformers, folder, options)
+    if loading.get("generation_config") is None and (folder / "generation_config.json").exists():
+        loading["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+
+    held, widened, unused = _sort_layers(skeleton, layers, Renamer(skeleton, options.get("key_mapping")))
+    if any(skeleton.get_submodule(name) is skeleton.get_output_embeddings() for name in held):
+        skeleton.config.tie_word_embeddings = skeleton.config.get_text_config().tie_word_embeddings = False
+    tensors, left_out = _dense_tensors(layers, widened)
+    model, info = type(skeleton).from_pretrained(
+        None,
+        config=skeleton.config,
+        state_dict=tensors,
+        quantization_config=Without(list(held)),
+        output_loading_info=True,
+        **loading,
+        **options,
+    )
+    if missing := sorted(info["missing_keys"]):
+        raise ValueError(listed(f"{folder} has nothing usable for {len(missing)} weight(s):", left_out or missing))
+
+    model.to(device or model.device)
+    for name, parts in held.items():
+        model.set_submodule(name, replacement(name, model.get_submodule(name), parts, layers, model.device))
+    model.name_or_path = model.config.name_or_path = os.fspath(path)
+    warn_of_unused(unused)
+    if notable := [f"{name}: {why}" for name, why in widened.items() if why]:
+        warnings.warn(listed(f"{len(notable)} layer(s) were dequantised:", notable), stacklevel=2)
+    return (model, info) if wants_info else model
+
+
+def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _one_device(device_map: Any) -> torch.device | None:
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
+    if len(places) != 1 or "disk" in places:
+        raise ValueError(f"device_map must put the whole model on the CPU or on one GPU, got {device_map}")
+    return None if device_map is None else torch.device(places.pop())
+
+
+def _skeleton(transformers: Any, folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model with no memory, and the options that are not its config's."""
+    trust, config = _take(options, ("trust_remote_code", "code_revision")), options.pop("config", None) or folder
+    if isinstance(config, transformers.PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        config, options = transformers.AutoConfig.from_pretrained(config, return_unused_kwargs=True, **trust, **options)
+        options.pop("name_or_path", None)
+    _forget_storage(config)
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config, **trust), options
+
+
+def _forget_storage(config: Any) -> None:
+    for key in *RECORD_KEYS, "transformers_weights":
+        vars(config).pop(key, None)
+    for inner in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        _forget_storage(inner)
+
+
+def _sort_layers(model: Any, layers: Layers, renamer: Any) -> tuple[dict[str, Parts], dict[str, str], list[str]]:
+    """The modules that we replace, the layers that must be dense with any reason to mention, and those of no use."""
+    modules = modules_with_weights(model)
+    matches = match(modules, {name: renamer.layer(name) for name in (*layers, *layers.skipped)})
+    held, reasons = {}, dict[str, str]()
+    for name, parts in matches.items():
+        module = modules[name]
+        if "" in parts and renamer.is_rearranged(parts[""]):
+            continue
+        if reason := refusal(module, parts, layers):
+            reasons |= dict.fromkeys(parts.values(), "" if isinstance(module, torch.nn.Embedding) else reason)
+        else:
+            held[name] = parts
+
+    used, widened, unused = {stored for parts in held.values() for stored in parts.values()}, {}, []
+    for name in (name for name in layers if name not in used):
+        parameter, reason = renamer.parameter(name), reasons.get(name, "transformers rearranges it as it loads")
+        if parameter is None and name not in reasons:
+            unused.append(name)
+        elif parameter is None or parameter.ndim > 2:
+            raise ValueError(f"{name} cannot be loaded: {reason}")
+        else:
+            widened[name] = reason
+    return held, widened, unused
+
+
+def _dense_tensors(layers: Layers, widened: dict[str, str]) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """Also the layers that are left out since they are quantised in another way, which transformers would not see."""
+    stored, left_out = dict(layers.tensors._stored), []
+    for name, parts in group_by_layer(stored).items():
+        if name in layers.skipped and ("weight" not in parts or parts["weight"].dtype not in WIDE_FLOATS):
+            left_out.append(f"{name}: {layers.skipped[name]}")
+            for tensor in parts.values():
+                stored.pop(tensor.name, None)
+    tensors = {name: _copied(tensor.map()) for name, tensor in stored.items() if not _OF_THE_CACHE.search(name)}
+    for name in widened:
+        layer = layers[name]
+        tensors[f"{name}.weight"] = torch.from_numpy(layer.weight.dequantize())
+        tensors |= {} if layer.bias is None else {f"{name}.bias": _copied(layer.bias)}
+    return tensors, left_out
+
+
+def _copied(array: NDArray) -> torch.Tensor:
+    """A parameter may be written, and the file's map may not."""
+    return TORCH.export(copy_to(View.of_numpy(array), None))

@@ -1,0 +1,61 @@
+"""All that reaches into transformers' loader. It is imported only when a model is loaded."""
+
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+_METHOD = "nvfp4.torch"
+
+
+class Renamer:
+    """What transformers would do with a layer of the checkpoint, if it were dense."""
+
+    def __init__(self, model: Any, key_mapping: dict[str, str] | None) -> None:
+        rules = get_model_conversion_mapping(model, key_mapping)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._prefix, self._state = model.base_model_prefix, model.state_dict()
+
+    def layer(self, name: str) -> str:
+        return self._rename(f"{name}.weight", [])[0].removesuffix(".weight")
+
+    def is_rearranged(self, name: str) -> bool:
+        return self._rename(f"{name}.weight", self._converters)[1] is not None
+
+    def parameter(self, name: str) -> torch.Tensor | None:
+        keys = [self._rename(key, self._converters)[0] for key in (f"{name}.weight", name)]
+        return next((self._state[key] for key in keys if key in self._state), None)
+
+    def _rename(self, key: str, converters: list[WeightConverter]) -> tuple[str, str | None]:
+        renamed = rename_source_key(key, self._renamings, converters, self._prefix, self._state)
+        return (key, None) if key in self._state and renamed[0] not in self._state else renamed
+
+
+@register_quantization_config(_METHOD)
+class Without(QuantizationConfigMixin):
+    """Has transformers load all but these modules' parameters."""
+
+    def __init__(self, modules: list[str]) -> None:
+        self.quant_method, self.modules = _METHOD, modules
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(HfQuantizer):
+    is_trainable = False
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        """As plain attributes with no memory, they are neither loaded nor initialised, but a parent can see them."""
+        for module in map(model.get_submodule, self.quantization_config.modules):
+            vars(module).update(module._parameters)
+            module._parameters.clear()
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        """What is left is an ordinary model, which can be cast, moved, compiled and saved."""
+        self.remove_quantization_config(model)

@@ -1,0 +1,56 @@
+"""Tiny transformers models of any family, saved in 16 bits and quantised by the command."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import nvfp4
+from nvfp4._tools.cli import main
+
+SIZES = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+}
+
+
+def quantized_with_twin(config, folder, *arguments):
+    """The checkpoint's folder, and the float32 model that transformers loads from the dequantised weights."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():  # large enough for every layer to matter
+            if weight.ndim > 1 or name.endswith("proj.bias"):
+                weight.normal_(std=weight.shape[-1] ** -0.5)
+    model.save_pretrained(folder / "dense")
+    assert main(["quantize", str(folder / "dense"), str(folder / "nvfp4"), *arguments]) == 0
+
+    layers = nvfp4.load(folder / "nvfp4")
+    tensors = dict(layers.tensors)
+    for name, layer in layers.items():
+        values = layer.weight.dequantize()
+        tensors |= {f"{name}.weight": values} if values.ndim == 2 else {name: values.swapaxes(1, 2)}
+        tensors |= {} if layer.bias is None else {f"{name}.bias": layer.bias}
+    shutil.copytree(folder / "dense", folder / "twin")
+    tensors = {name: torch.from_numpy(np.array(values, order="C")) for name, values in tensors.items()}
+    save_file(tensors, folder / "twin" / "model.safetensors", {"format": "pt"})
+    twin, info = transformers.AutoModelForCausalLM.from_pretrained(folder / "twin", output_loading_info=True)
+    assert not info["missing_keys"], info
+    return folder / "nvfp4", twin
+
+
+def assert_gives(model, ids, wanted):
+    """For a model in float32."""
+    torch = pytest.importorskip("torch")
+    with torch.no_grad():
+        got = model(torch.tensor(np.array([ids]), device=model.device), use_cache=False).logits[0].cpu().numpy()
+    assert got.shape == wanted.shape
+    assert np.linalg.norm(got - wanted) <= 1e-3 * np.linalg.norm(wanted)
