@@ -1,4 +1,4 @@
-"""What a call costs the host: beside torch's own linear, and from import to the first result.
+"""What a call costs the host: beside torch's own linear and its layer, and from import to the first result.
 
 python tests/peers/host_cost.py
 """
@@ -19,6 +19,7 @@ def microseconds_each(call):
     return 1e6 * (time.perf_counter() - start) / CALLS
 
 
+@torch.no_grad()
 def main():
     dense = torch.randn(1024, 1024, dtype=torch.bfloat16, device="cuda")
     x = torch.randn(1, 1024, dtype=torch.bfloat16, device="cuda")
@@ -27,6 +28,7 @@ def main():
 
     start = time.perf_counter()
     import nvfp4
+    import nvfp4.torch
 
     w = nvfp4.quantize(dense).to("cuda")
     nvfp4.gemv(w, x, out=y)
@@ -35,10 +37,23 @@ def main():
     wanted = x.double() @ torch.from_dlpack(w.dequantize()).double().T
     torch.testing.assert_close(y.double(), wanted, rtol=2**-7, atol=1e-2)
 
+    theirs, ours = torch.nn.Linear(1024, 1024, False, "cuda", torch.bfloat16), nvfp4.torch.Linear(w)
+    prompt = x.repeat(128, 1)
+    for name, layer in ("nn.Linear", theirs), ("nvfp4.torch.Linear", ours):
+        start = time.perf_counter()
+        layer(x)
+        print(f"the first call of {name}: {1e3 * (time.perf_counter() - start):.2f} ms")
+    for vectors in x, prompt:
+        torch.testing.assert_close(ours(vectors).double(), wanted.expand_as(vectors), rtol=2**-7, atol=1e-2)
+
     calls = {
         "torch.nn.functional.linear(x, w)": lambda: torch.nn.functional.linear(x, dense),
         "nvfp4.gemv(w, x, out=y)": lambda: nvfp4.gemv(w, x, out=y),
         "nvfp4.gemv(w, x)": lambda: nvfp4.gemv(w, x),
+        "nn.Linear": lambda: theirs(x),
+        "nvfp4.torch.Linear": lambda: ours(x),
+        "nn.Linear, 128 tokens": lambda: theirs(prompt),
+        "nvfp4.torch.Linear, 128 tokens": lambda: ours(prompt),
     }
     rounds = [[microseconds_each(call) for call in calls.values()] for _ in range(ROUNDS)]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
