@@ -44,7 +44,11 @@ class Linear(HeldWeight):
         self.register_parameter("bias", None if bias is None else self._copy_bias(bias))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _LINEAR(x, self._parameters["bias"], *self.parts())
+        try:
+            bias = self._parameters["bias"]  # which is quicker than the attribute
+        except KeyError:  # a wrapper, such as DataParallel, has taken it out
+            bias = self.bias
+        return _LINEAR(x, bias, *self.parts())
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

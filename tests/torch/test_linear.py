@@ -245,6 +245,14 @@ def test_buffers_may_be_replaced(case, device, rng):
     case.check(x, torch.func.functional_call(Case(rng, device).layer, tensors, x))
 
 
+def test_the_bias_may_be_a_plain_attribute(case):
+    """As DataParallel and FSDP make it."""
+    bias, x = case.layer.bias.detach(), case.x(2)
+    del case.layer.bias
+    case.layer.bias = bias
+    case.check(x, case.layer(x))
+
+
 def test_memory_lasts_as_long_as_the_layer_or_its_state(case):
     memory, state = weakref.ref(case.layer.weight._packed.codes.owner), case.layer.state_dict()
     del case.layer
