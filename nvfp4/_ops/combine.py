@@ -34,6 +34,11 @@ def stack(parts: Iterable[Tensor], /) -> Tensor:
     return _assemble((len(packed), *packed[0].shape), packed, [np.s_[at, ..., :] for at in range(len(packed))])
 
 
+def with_row_major_scales(w: Tensor) -> Tensor:
+    """A copy if its scales are blocked, and else itself."""
+    return concatenate([w]) if w.scale_layout == "blocked" else w
+
+
 def _read_parts(parts: Iterable[Tensor]) -> list[Packed]:
     tensors = list(parts)
     if not tensors:

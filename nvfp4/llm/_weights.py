@@ -20,7 +20,7 @@ from .._checkpoint.layers import Layers, load
 from .._checkpoint.selection import Job, is_quantised, select
 from .._checkpoint.shard import StoredTensor
 from .._core.formats import FLOAT32, DType, Shape
-from .._ops.combine import concatenate, stack
+from .._ops.combine import concatenate, stack, with_row_major_scales
 from .._ops.tensor import Tensor
 
 _READERS = 8
@@ -125,8 +125,7 @@ def _of(tensor: StoredTensor) -> Weight:
 
 def _of_layer(layers: Layers, name: str) -> Weight:
     def read() -> Tensor:
-        w = layers[name].weight
-        return concatenate([w]) if w.scale_layout == "blocked" else w  # row-major scales are read faster
+        return with_row_major_scales(layers[name].weight)  # which are read faster
 
     return Weight(layers._stored[name].shape, None, read)
 

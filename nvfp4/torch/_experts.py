@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._ops.combine import concatenate
+from .._ops.combine import with_row_major_scales
 from .._ops.gemv import gated_gemv, gemv
 from .._ops.tensor import Tensor
 from ._dispatch import Product
@@ -20,7 +20,7 @@ class _Stack(HeldWeight):
     def __init__(self, weight: Tensor, device: Device) -> None:
         super().__init__()
         # With blocked scales, every sum over experts would take two launches.
-        self._keep_copy(concatenate([weight]) if weight.scale_layout == "blocked" else weight, device)
+        self._keep_copy(with_row_major_scales(weight), device)
 
     def extra_repr(self) -> str:
         return f"shape={self._settled.shape}"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._core.formats import BLOCK_COLUMNS
-from .._ops.combine import stack
+from .._ops.combine import stack, with_row_major_scales
 from .._ops.linear import Linear as Layer
 from .._ops.quantize import quantize
 from .._ops.tensor import Tensor
@@ -103,12 +103,12 @@ def _loaded_experts(old: Any, layers: dict[str, Layer], device: Device) -> Exper
         weight = unused.pop(part) if part in unused else stack(map(unused.pop, wanted))
         if weight.shape != shape:
             raise ValueError(f"the shape of its {part} is {shape}, the checkpoint's {weight.shape}")
-        return weight if weight.scale_layout == "rows" else stack(weight[at] for at in range(count))
+        return weight
 
     gate: Tensor | None
     is_gated = hasattr(old, "gate_up_proj")
     if is_gated and any(part.endswith("gate_up") for part in unused):
-        both = take("gate_up", (count, 2 * inner, width))
+        both = with_row_major_scales(take("gate_up", (count, 2 * inner, width)))  # which can be cut at any row
         gate, up = both[:, :inner], both[:, inner:]
     else:
         gate, up = take("gate", (count, inner, width)) if is_gated else None, take("up", (count, inner, width))
