@@ -11,6 +11,8 @@ from .steps import recorded_steps
 
 Json = dict[str, Any]
 
+STORAGE_KEYS = *RECORD_KEYS, "transformers_weights"  # of a config: they describe the files, not the model
+
 _FP4 = {"num_bits": 4, "type": "float", "group_size": BLOCK_COLUMNS, "dynamic": False}
 _PACKED_FP4 = _FP4 | {"strategy": "tensor_group", "symmetric": True, "scale_dtype": "torch.float8_e4m3fn"}
 _PACKED_FORMAT = "nvfp4-pack-quantized"
@@ -25,7 +27,7 @@ def without_records(config: Json | None) -> Json:
         for reason, _ in recorded_steps(record, []):
             raise ValueError(f"the config records a step that the saved one could not hold: {reason}")
     for holder in list(nested_configs(plain)):
-        for key in *RECORD_KEYS, "transformers_weights":
+        for key in STORAGE_KEYS:
             holder.pop(key, None)
     return plain
 

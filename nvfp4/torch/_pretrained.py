@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from .._arrays.libraries import TORCH
+from .._checkpoint.configs import STORAGE_KEYS
 from .._checkpoint.headers import WIDE_FLOATS
 from .._checkpoint.layers import Layers, load
 from .._checkpoint.names import group_by_layer
-from .._checkpoint.records import RECORD_KEYS
 from .._checkpoint.source import find_model
 from .._core.extras import import_extra
 from .._core.formats import NDArray
@@ -103,7 +103,7 @@ def _skeleton(transformers: Any, folder: Path, options: dict[str, Any]) -> tuple
 
 
 def _forget_storage(config: Any) -> None:
-    for key in *RECORD_KEYS, "transformers_weights":
+    for key in STORAGE_KEYS:
         vars(config).pop(key, None)
     for inner in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
         _forget_storage(inner)
