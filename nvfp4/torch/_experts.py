@@ -67,12 +67,12 @@ class Experts(torch.nn.Module):
             shapes = [tuple(each.shape) for each in (x, ids, top_k_weights)]
             raise ValueError(f"x must be [T, H], and the ids and their weights [T, k], got shapes {shapes}")
         if self.gate_stack is None:
-            hidden = activation(_SPREAD(x, ids, *self.up_stack.parts()))
+            hidden = activation(_SPREAD(x, ids, *self.up_stack._parts()))
         elif self.activation is None:
-            hidden = _GATED(x, ids, *self.gate_stack.parts(), *self.up_stack.parts())
+            hidden = _GATED(x, ids, *self.gate_stack._parts(), *self.up_stack._parts())
         else:
-            hidden = activation(_SPREAD(x, ids, *self.gate_stack.parts())) * _SPREAD(x, ids, *self.up_stack.parts())
-        return _SUM(hidden, ids, top_k_weights, *self.down_stack.parts())
+            hidden = activation(_SPREAD(x, ids, *self.gate_stack._parts())) * _SPREAD(x, ids, *self.up_stack._parts())
+        return _SUM(hidden, ids, top_k_weights, *self.down_stack._parts())
 
 
 def _spread(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
@@ -137,12 +137,11 @@ class _Backward(torch.autograd.Function):
         return None, *map(grads.get, arguments)
 
 
-def _product(name: str, arguments: str, *functions: Any) -> Product:
-    run, fake, dense = functions
-    return Product(f"{name}(Tensor x, Tensor ids, {arguments}) -> Tensor", run, fake, dense, _Backward)
+def _schema(name: str, *weights: str) -> str:
+    return f"{name}(Tensor x, Tensor ids, {', '.join(weights)}) -> Tensor"
 
 
 _UP_BUFFERS = BUFFERS.replace("Tensor ", "Tensor up_")
-_SPREAD = _product("experts", BUFFERS, _spread, _fake_spread, _dense_spread)
-_GATED = _product("gated_experts", f"{BUFFERS}, {_UP_BUFFERS}", _gated, _fake_spread, _dense_gated)
-_SUM = _product("sum_of_experts", f"Tensor shares, {BUFFERS}", _sum, _fake_sum, _dense_sum)
+_SPREAD = Product(_schema("experts", BUFFERS), _spread, _fake_spread, _dense_spread, _Backward)
+_GATED = Product(_schema("gated_experts", BUFFERS, _UP_BUFFERS), _gated, _fake_spread, _dense_gated, _Backward)
+_SUM = Product(_schema("sum_of_experts", "Tensor shares", BUFFERS), _sum, _fake_sum, _dense_sum, _Backward)

@@ -48,7 +48,7 @@ class Linear(HeldWeight):
             bias = self._parameters["bias"]  # which is quicker than the attribute
         except KeyError:  # a wrapper, such as DataParallel, has taken it out
             bias = self.bias
-        return _LINEAR(x, bias, *self.parts())
+        return _LINEAR(x, bias, *self._parts())
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -67,10 +67,10 @@ class HeldWeight(torch.nn.Module):
     def weight(self) -> Any:
         """The buffers as one `nvfp4.Tensor`, without a copy."""
         if torch.compiler.is_compiling():  # which drops the op again if only its dtype or shape is used
-            return dequantize(self._dtype, *self.parts())
-        return _WeightOfModule.of(as_weight(*self.parts()), self._dtype)
+            return dequantize(self._dtype, *self._parts())
+        return _WeightOfModule.of(as_weight(*self._parts()), self._dtype)
 
-    def parts(self) -> tuple[Any, Any, Any]:
+    def _parts(self) -> tuple[Any, Any, Any]:
         buffers = self._buffers  # as attributes, they would cost a tenth of a call
         return buffers["codes"], buffers["scales"], buffers["global_scale"]
 
@@ -87,14 +87,14 @@ class HeldWeight(torch.nn.Module):
         self._settled._immutable = False  # load_state_dict writes it
         for name, view in zip(("codes", "scales", "global_scale"), self._settled._packed.views, strict=True):
             self.register_buffer(name, TORCH.export(view))
-        _remembered[_key(*self.parts())] = self._settled
+        _remembered[_key(*self._parts())] = self._settled
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Behind `to`, `cuda`, `half` and the like. The values follow the device, but not the dtype."""
         moved = fn(self.codes.new_empty(0, dtype=self._dtype))
         if moved.device != self.codes.device:
             self._keep_copy(self.weight, moved.device)
-        self._dtype, kept = moved.dtype, set(map(id, self.parts()))
+        self._dtype, kept = moved.dtype, set(map(id, self._parts()))
         return super()._apply(lambda tensor: tensor if id(tensor) in kept else fn(tensor), recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -111,7 +111,7 @@ class HeldWeight(torch.nn.Module):
                     raise TypeError(f"{prefix}{name} must be torch.uint8 or {narrow}, got {given.dtype}")
                 state[prefix + name] = given.view(torch.uint8)
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
-        if as_weight(*self.parts()) is not self._settled:  # assign=True replaced the buffers
+        if as_weight(*self._parts()) is not self._settled:  # assign=True replaced the buffers
             self._keep_copy(self.weight, None)
         elif self.codes.is_cuda:
             torch.cuda.synchronize(self.codes.device)  # nothing may still be writing a settled tensor
