@@ -30,7 +30,7 @@ class Product:
         _LIBRARY.impl(self.op, self._with_derivatives, "Autograd")  # type: ignore[no-untyped-call]
 
     def __call__(self, *arguments: Any) -> torch.Tensor:
-        """Torch's dispatcher would double the cost of a call, so it is used only where something is watching it."""
+        """Torch's dispatcher adds to the cost of a call, so it is used only where something is watching it."""
         if torch.compiler.is_compiling() or _is_watched(arguments[0]):
             return self.op(*arguments)
         if torch.is_grad_enabled() and _any_requires_grad(arguments):

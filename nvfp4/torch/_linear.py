@@ -15,8 +15,8 @@ from ._dispatch import Product
 from ._weight import BUFFERS, Device, HeldWeight, as_weight, check_input, dequantize
 
 # By whether x is on a GPU and by its dtype: beyond these, weights are dequantised for torch's matmul. An H100 gains by
-# that from 512 tokens on, but the host pays more than that at first. A GPU's float32 matmul is slow, and float16 would
-# lose small weights.
+# that from 512 tokens on, but the host pays for it, so 1536 is an estimate for an eager model. A GPU's float32 matmul
+# is slow, and float16 would lose small weights.
 MOST_GEMV_TOKENS = {(True, torch.bfloat16): 1536} | {
     (False, dtype): 64 for dtype in (torch.float16, torch.bfloat16, torch.float32)
 }

@@ -71,7 +71,7 @@ class HeldWeight(torch.nn.Module):
         return _WeightOfModule.of(as_weight(*self._parts()), self._dtype)
 
     def _parts(self) -> tuple[Any, Any, Any]:
-        buffers = self._buffers  # as attributes, they would cost a tenth of a call
+        buffers = self._buffers  # which is quicker than the attributes
         return buffers["codes"], buffers["scales"], buffers["global_scale"]
 
     def _keep_copy(self, weight: Tensor, device: Device) -> None:
