@@ -1,5 +1,6 @@
 """What a plan needs to know of a GPU."""
 
+import functools
 from dataclasses import dataclass
 
 MAX_GRID_SIDE = 65535  # y and z
@@ -28,7 +29,7 @@ class Chip:
     shared_bytes: int  # in each SM
     memory_speed: float  # nominal, in bytes a nanosecond
 
-    @property
+    @functools.cached_property
     def _number(self) -> int:
         return int(self.target.removeprefix("sm_").rstrip("af"))
 

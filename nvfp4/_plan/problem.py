@@ -1,5 +1,6 @@
 """From the layouts of a call's operands to the problem that a kernel sees."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -63,7 +64,7 @@ class Problem:
     x_row: tuple[int, int]  # how far each axis moves along the rows of x's blocked scales
     device: int | None
 
-    @property
+    @functools.cached_property
     def weights(self) -> tuple[Matrix, ...]:
         return self.operands.weights
 
@@ -79,7 +80,7 @@ class Problem:
     def gated(self) -> bool:
         return len(self.weights) == 2
 
-    @property
+    @functools.cached_property
     def weight_bytes(self) -> int:
         """Of the codes and scales that the call may read."""
         matrices = min(self.experts, self.places) if self.experts else self.places // self.sharing_vectors
@@ -107,7 +108,7 @@ class Problem:
         """Whether any scales are."""
         return any(isinstance(operand, Matrix) and operand.tile_step for operand in (*self.weights, self.x))
 
-    @property
+    @functools.cached_property
     def x_type(self) -> str:
         return "nvfp4" if isinstance(self.x, Matrix) else self.x.dtype.name
 

@@ -1,12 +1,13 @@
 """Plans for ptx/products/ring/ring.cuh, which is both `tma` and `cp_async`."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
-from ..._core.chips import Chip, warps_per_sm
+from ..._core.chips import RESERVED_SHARED_BYTES, Chip, warps_per_sm
 from ..._core.formats import ceil_div
 from ..launch import GemvPlan, TensorMap
 from ..problem import Matrix, Problem
@@ -26,12 +27,22 @@ _LONG_PASS = 12  # stages
 _STAYS_IN_L2 = 36 << 20  # bytes of weights, which may then be read in more passes with fewer vectors
 
 
+class _Outline(NamedTuple):
+    """All of a problem that decides which configurations are possible. Prompts of many lengths share one."""
+
+    columns: int
+    x_type: str
+    shared: bool
+    experts: int
+    places: int  # with experts
+
+
 def registers(width: int, x_type: str, chip: Chip) -> int:
     """As in ptx/products/ring/ring_kernel.cuh."""
     return 168 if width > 16 else (80 if chip.has_warpgroup_mma else 96) + (16 if x_type == "float32" else 0)
 
 
-def _terms(problem: Problem) -> int:
+def _terms(problem: Problem | _Outline) -> int:
     return 2 if problem.x_type == "float32" else 1
 
 
@@ -107,18 +118,23 @@ class Ring(Config):
     @classmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
         """Those that read the weights least often, unless the weights are few enough to stay in L2."""
-        is_small = problem.weight_bytes <= _STAYS_IN_L2
+        if cls.refusal(problem, chip):
+            return
+        ids = min(problem.places, _WINDOW) if problem.experts else 0
+        outline = _Outline(problem.columns, problem.x_type, problem.shared, problem.experts, ids)
         for vectors in dict.fromkeys(vectors_per_pass(problem, most) for most in (64, 32, 16)):
-            found = False
-            for bands, teams, splits in itertools.product(range(1, 9), (1, 2), (1, 2, 4, 8)):
-                if config := cls._deepest(problem, chip, vectors, bands, teams, splits):
-                    found = True
-                    yield config
-            if found and not is_small:
+            yield from (found := cls._all_possible(outline, chip, vectors))
+            if found and problem.weight_bytes > _STAYS_IN_L2:
                 return
 
     @classmethod
-    def _deepest(cls, problem: Problem, chip: Chip, vectors: int, bands: int, teams: int, splits: int) -> Self | None:
+    @functools.lru_cache(256)
+    def _all_possible(cls, problem: _Outline, chip: Chip, vectors: int) -> tuple[Self, ...]:
+        shapes = itertools.product(range(1, 9), (1, 2), (1, 2, 4, 8))  # bands, teams and splits
+        return tuple(filter(None, (cls._deepest(problem, chip, vectors, *shape) for shape in shapes)))
+
+    @classmethod
+    def _deepest(cls, problem: _Outline, chip: Chip, vectors: int, bands: int, teams: int, splits: int) -> Self | None:
         """Each team needs a stage to work on, and two more are on their way. A long pass gains from another."""
         tiles = ceil_div(problem.columns, TILE_COLUMNS * splits)
         if splits * teams > max(1, problem.columns // (2 * TILE_COLUMNS)):
@@ -127,7 +143,7 @@ class Ring(Config):
         for stages in range(wanted, min(wanted, 2 * teams) - 1, -teams):
             in_flight = min(stages, max(2 * teams, _BANDS_IN_FLIGHT // bands))
             config = cls(vectors, bands, teams, _X_WARPS, stages, in_flight, splits)
-            if config.fits(problem, chip):
+            if config._is_possible(problem, chip):
                 return config
         return None
 
@@ -169,26 +185,26 @@ class Ring(Config):
     def cta_rows(self, problem: Problem) -> int:
         return 2 * TILE_ROWS * self.bands // len(problem.weights)
 
-    def tables_offset(self, problem: Problem) -> int:
+    def tables_offset(self, problem: Problem | _Outline) -> int:
         """Past the stages, and past the sums that take their place."""
         rows, vectors = 2 * TILE_ROWS * self.bands, padded_vectors(self.vectors)
         stage = rows * (_TILE_ROW_BYTES + _TILE_ROW_SCALES) + vectors * (_terms(problem) * _X_ROW_BYTES + 8)
         return max(self.stages * stage, self.teams * vectors * (rows + 4) * 4)
 
-    def shared_bytes(self, problem: Problem) -> int:
+    def shared_bytes(self, problem: Problem | _Outline) -> int:
         for_ids = _EXPERT_TABLES_BYTES + 4 * (problem.experts + 3) + 2 * min(problem.places, _WINDOW)
         return self.tables_offset(problem) + _TABLES_BYTES + (for_ids if problem.experts else 0)
 
-    def ctas_per_sm(self, problem: Problem, chip: Chip) -> int:
+    def ctas_per_sm(self, problem: Problem | _Outline, chip: Chip) -> int:
         by_registers = warps_per_sm(registers(self.width, problem.x_type, chip)) // self.warps
-        return next(
-            (n for n in range(by_registers, 0, -1) if self.shared_bytes(problem) <= chip.shared_bytes_each(n)), 0
-        )
+        return min(by_registers, chip.shared_bytes // (self.shared_bytes(problem) + RESERVED_SHARED_BYTES))
 
     def fits(self, problem: Problem, chip: Chip) -> bool:
+        return self.refusal(problem, chip) is None and self._is_possible(problem, chip)
+
+    def _is_possible(self, problem: Problem | _Outline, chip: Chip) -> bool:
         return (
-            self.refusal(problem, chip) is None
-            and 0 < self.vectors <= (MAX_VECTORS if problem.shared or problem.experts else 1)
+            0 < self.vectors <= (MAX_VECTORS if problem.shared or problem.experts else 1)
             and min(self.bands, self.teams, self.x_warps) > 0
             and self.bands <= 16  # a box has at most 256 rows
             and self.stages % self.teams == 0
