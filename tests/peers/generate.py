@@ -1,27 +1,35 @@
 """transformers' `generate` on a Llama of Llama-3.1-8B's size from `nvfp4.torch.from_pretrained`, beside bfloat16.
 
     python -m tests.peers.generate             # needs about 25 GB of GPU memory
-    python -m tests.peers.generate --static    # also with a static cache, which takes minutes to compile
+    python -m tests.peers.generate --static    # also with a static cache, which takes two minutes to compile
+    python -m tests.peers.generate --switch    # also the first token by the kernel and by dequantising
     python -m tests.peers.generate --tiny      # a small model on the CPU
 
 Weights are random, and the bfloat16 model holds the dequantised ones. The two take turns, and each time is a median.
 """
 
 import argparse
+import itertools
+import math
 import statistics
 import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 
 import nvfp4.torch
+from nvfp4._runtime import caches
+from nvfp4.torch import _linear
 
-from tests.peers.llama_tokens import LLAMA_8B, TINY, TOLERANCE, make_twins
+from tests.helpers.twins import LLAMA_8B, TINY, make_twins
 
 PROMPTS, PROMPT, ANSWER = (65, 200, 512, 2048), 128, 32
+SWITCHES = 512, 640, 768, 896, 1024, 1280, 1536
+TOLERANCE = 0.2  # of logits, by norm. Over 32 random layers, bfloat16's rounding grows to 0.07, and quantising to 1.
 
 
 def load_watching_memory(folder):
@@ -45,7 +53,7 @@ def load_watching_memory(folder):
 
 
 def generate(model, prompt, count, **options):
-    return model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False, **options)
+    return model.generate(prompt, max_new_tokens=count, do_sample=False, **options)
 
 
 @torch.no_grad()
@@ -57,25 +65,36 @@ def check(model, twin, prompt, **options):
         raise SystemExit(f"the logits are off by {error}")
 
 
-def compare(what, models, length, count, rounds, **options):
-    prompt = torch.randint(models[0].config.vocab_size, (1, length), device=models[0].device)
+def compare(what, models, lengths, count, **options):
+    """The first length is for warming up and checking. The models take the others in turn."""
+    first, *prompts = (torch.randint(models[0].config.vocab_size, (1, n), device=models[0].device) for n in lengths)
 
-    def milliseconds(model):
+    def milliseconds(model, prompt):
         start = time.perf_counter()
-        generate(model, prompt, count, **options).cpu()
+        if generate(model, prompt, count, **options).cpu().numel() != prompt.numel() + count:
+            raise SystemExit("an answer ended early")
         return 1e3 * (time.perf_counter() - start)
 
     for model in models:  # first at the full length, for which a static cache is then made
-        generate(model, prompt, count, **options)
-    check(*models, prompt, **options)
-    times = [[milliseconds(model) for model in models] for _ in range(rounds)]
-    ours, theirs = map(statistics.median, zip(*times, strict=True))
-    print(f"{what:<40}{ours:9.1f} ms against {theirs:7.1f}: {ours / theirs:.2f}× the time", flush=True)
+        generate(model, first, count, **options)
+    check(*models, first, **options)
+    times = list(map(milliseconds, itertools.cycle(models), prompts))
+    ours, theirs = statistics.median(times[::2]), statistics.median(times[1::2])
+    print(f"{what:<46}{ours:9.1f} ms against {theirs:7.1f}: {ours / theirs:.2f}× the time", flush=True)
+
+
+def compare_ways(models, length):
+    for way, most in ("the kernel", math.inf), ("dequantising", 0):
+        with mock.patch.dict(_linear.MOST_GEMV_TOKENS, {(True, torch.bfloat16): most}):
+            caches.reset()
+            compare(f"the first token after {length}, by {way}", models, [length] * 11, 1)
+    caches.reset()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--static", action="store_true")
+    parser.add_argument("--switch", action="store_true")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     place = "CPU" if options.tiny else torch.cuda.get_device_name()
@@ -87,12 +106,15 @@ def main():
         del swapped
         models = (nvfp4.torch.from_pretrained if options.tiny else load_watching_memory)(folder), dense
 
-    compare(f"{ANSWER} tokens after {PROMPT}", models, PROMPT, ANSWER, rounds=3)
+    compare(f"{ANSWER} tokens after {PROMPT}", models, [PROMPT] * 11, ANSWER)
     for length in PROMPTS:
-        compare(f"the first token after {length}", models, length, 1, rounds=7)
+        compare(f"the first token after {length}", models, [length] * 19, 1)
+        compare("  and after lengths just above, each new to it", models, range(length, length + 19), 1)
+    for length in SWITCHES if options.switch else ():
+        compare_ways(models, length)
     if options.static:
         what = f"{4 * ANSWER} tokens after {PROMPT}, static cache"
-        compare(what, models, PROMPT, 4 * ANSWER, rounds=3, cache_implementation="static")
+        compare(what, models, [PROMPT] * 11, 4 * ANSWER, cache_implementation="static")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ transformers = pytest.importorskip("transformers")
 
 from nvfp4.torch import Linear, from_pretrained, swap_linears  # noqa: E402
 
-from tests.peers.llama_tokens import TINY, Decoder, decoding_error, make_twins  # noqa: E402
+from tests.helpers.twins import TINY, make_twins  # noqa: E402
 
 
 @pytest.fixture
@@ -62,9 +62,11 @@ def test_a_swapped_llama_matches_its_twin(twins, device, length):
 
 
 def test_a_swapped_llama_decodes_from_a_static_cache(twins, device):
-    """On a GPU, each step is a replay of a CUDA graph."""
+    """On a GPU, transformers compiles the step, and from the third on replays a CUDA graph."""
     (swapped, dense), prompt = twins, random_tokens(5, device)
-    assert decoding_error(Decoder(swapped, prompt, 4), dense, prompt, 4) < 1e-4
+    options = {"min_new_tokens": 6, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    answer = swapped.generate(prompt, cache_implementation="static", **options)
+    assert_same_logits(torch.stack(answer.logits, dim=1), dense(answer.sequences[:, :-1]).logits[:, -6:])
 
 
 def test_a_swapped_llama_compiles_whole(twins, device):
