@@ -1,7 +1,7 @@
 """What differs between array libraries. None is imported here: a caller's is found in sys.modules."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from .._core.formats import DType, Shape
-from .._core.view import View
+from .._core.view import WIDEST_LOAD, View
 from .._driver import LEGACY_STREAM
 from . import dlpack
 from .device_array import DeviceArray
-from .library import UNKNOWN, Library
+from .library import ABSENT, UNKNOWN, Fingerprint, Library
 from .torch_tensors import Torch
 
 
@@ -26,12 +26,9 @@ class _Own(Library):
     def read(self, array: DeviceArray) -> View:
         return array._view
 
-    def fingerprint(self, array: DeviceArray) -> Hashable:
+    def fingerprint(self, array: DeviceArray) -> Fingerprint:
         view = array._view
-        return view.pointer, view.layout, view.readonly
-
-    def locate(self, array: DeviceArray) -> tuple[int, Hashable]:
-        return array._view.pointer, array._view.layout
+        return (view.pointer,), (view.layout, view.readonly)
 
     def current_stream(self, device: int) -> int:
         return LEGACY_STREAM
@@ -43,12 +40,9 @@ class _Cupy(Library):
     def read(self, array: Any) -> View:
         return View(array.data.ptr, array.shape, array.strides, array.dtype, array.device.id, False, array)
 
-    def fingerprint(self, array: Any) -> Hashable:
-        return array.data.ptr, array.shape, array.strides, array.dtype
-
-    def locate(self, array: Any) -> tuple[int, Hashable]:
-        view = self.read(array)
-        return view.pointer, view.layout
+    def fingerprint(self, array: Any) -> Fingerprint:
+        data = array.data
+        return (data.ptr,), (data.ptr % WIDEST_LOAD, data.device_id, array.shape, array.strides, array.dtype)
 
     def current_stream(self, device: int) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(device).ptr or LEGACY_STREAM
@@ -94,7 +88,7 @@ class _Jax(Library):
 NUMPY, OWN, TORCH, JAX, DLPACK = _Numpy(), _Own(), Torch(), _Jax(), Library()
 _FRAMEWORKS = (("torch", "Tensor", TORCH), ("cupy", "ndarray", _Cupy()), ("jax", "Array", JAX))
 _library_of_type: dict[type, Library] = {}
-FINGERPRINTERS: dict[type, Callable[[Any], Hashable]] = {}
+FINGERPRINTERS: dict[type, Callable[[Any], Fingerprint]] = {}
 
 # GPU arrays that their owners may be writing or may drop, x's first.
 Sources = list[tuple[Library, Any]]
@@ -133,15 +127,10 @@ def read_out(out: Any, sources: Sources) -> View:
     return view
 
 
-def _unknown(_: Any) -> Hashable:
+def _unknown(_: Any) -> Fingerprint:
     return UNKNOWN
 
 
-def fingerprints(operands: Iterable[Any]) -> list[Hashable]:
-    """For a kind of array that has not been read yet, or is no array at all, it is UNKNOWN."""
-    return [None if each is None else FINGERPRINTERS.get(type(each), _unknown)(each) for each in operands]
-
-
-def locate(array: Any) -> tuple[int, Hashable]:
-    """Likewise, with the address apart."""
-    return _library_of_type.get(type(array), DLPACK).locate(array)
+def fingerprints(operands: Iterable[Any]) -> list[Fingerprint]:
+    """For a class of array that has not been read yet, or for what is no array at all, it is UNKNOWN."""
+    return [ABSENT if each is None else FINGERPRINTERS.get(type(each), _unknown)(each) for each in operands]

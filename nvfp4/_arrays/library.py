@@ -9,7 +9,10 @@ from .._runtime.transfer import allocate
 from . import dlpack
 from .device_array import DeviceArray
 
-UNKNOWN = object()  # as a fingerprint: the array has none
+Fingerprint = tuple[Any, Hashable]  # an operand's addresses, and its kind: all else that a call depends on
+ABSENT: Fingerprint = None, None
+UNKNOWN: Fingerprint = None, object()  # of an operand that only `read` can tell from others
+Maker = Callable[[int], tuple[int, Any]]  # given the stream that will write it, a new result's address and the result
 
 
 class Library:
@@ -21,13 +24,9 @@ class Library:
     def read(self, array: Any) -> View:
         return dlpack.read_capsule(dlpack.request_capsule(array, dlpack.NO_ORDERING))
 
-    def fingerprint(self, array: Any) -> Hashable:
-        """Equal for two GPU arrays only if `read` would see no difference between them, and quicker than that."""
+    def fingerprint(self, array: Any) -> Fingerprint:
+        """Quicker than `read`. Two GPU arrays are of one kind only if that would give them the same layout."""
         return UNKNOWN
-
-    def locate(self, array: Any) -> tuple[int, Hashable]:
-        """Its address, and a fingerprint of all but that. Alignment is part of the fingerprint."""
-        return 0, UNKNOWN
 
     def hold(self, array: Any) -> Any:
         """A handle on the array's present memory, whatever is later assigned to the array itself."""
@@ -53,10 +52,14 @@ class Library:
         """What `empty` gave, as the caller's kind of array."""
         return self.export(view)
 
-    def new_result(self, layout: Layout, stream: int) -> tuple[int, Any]:
-        """`empty` and `result` at once, after the address."""
-        view = self.empty(layout.shape, layout.dtype, layout.device, stream)
-        return view.pointer, self.result(view)
+    def maker(self, layout: Layout, is_current: bool) -> Maker:
+        """`empty` and `result` for many calls. `is_current` promises that each will be on `current_stream`."""
+
+        def make(stream: int) -> tuple[int, Any]:
+            view = self.empty(layout.shape, layout.dtype, layout.device, stream)
+            return view.pointer, self.result(view)
+
+        return make
 
     def export(self, view: View) -> Any:
         """Any view as the caller's kind of array, without a copy."""

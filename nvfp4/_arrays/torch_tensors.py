@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from .._core.view import WIDEST_LOAD, Layout, View, contiguous_strides
 from .._driver import LEGACY_STREAM
 from .._runtime.caches import memoize
 from . import dlpack
-from .library import Library
+from .library import Fingerprint, Library, Maker
 
 
 class Torch(Library):
@@ -60,22 +60,21 @@ class Torch(Library):
         if sys.modules["torch"]._C._is_tracing() or (proxies and proxies.get_proxy_mode()):
             raise TypeError("a trace would not record this call, which torch cannot see; use nvfp4.torch.Linear there")
 
-    def fingerprint(self, array: Any) -> tuple[Any, ...]:
+    def fingerprint(self, array: Any) -> Fingerprint:
         if self._count_modes():  # under torch.jit.trace sizes are fresh tensors, so that never looks like a repeat
             self._refuse_tracing()
-        return (
-            array.data_ptr(),
-            array.untyped_storage().nbytes(),
+        address = array.data_ptr()
+        return (address,), (
+            address % WIDEST_LOAD,
+            array.get_device(),
             array.shape,
             array.stride(),
             array.dtype,
+            array.untyped_storage().nbytes(),
+            array.storage_offset(),
             array.requires_grad,
             array.is_neg(),
         )
-
-    def locate(self, array: Any) -> tuple[int, Hashable]:
-        whole = self.fingerprint(array)
-        return whole[0], (whole[0] % WIDEST_LOAD, array.device, array.storage_offset(), whole[1:])
 
     def hold(self, array: Any) -> Any:
         return array.detach()
@@ -128,19 +127,17 @@ class Torch(Library):
     def result(self, view: View) -> Any:
         return view.owner
 
-    def new_result(self, layout: Layout, stream: int) -> tuple[int, Any]:
-        if stream != (self._current_handle(layout.device) or LEGACY_STREAM):
-            return super().new_result(layout, stream)
-        result = self._maker(layout)()
-        return result.data_ptr(), result
+    def maker(self, layout: Layout, is_current: bool) -> Maker:
+        if not is_current:
+            return super().maker(layout, is_current)
+        torch, shape, strides = sys.modules["torch"], layout.shape, contiguous_strides(layout.shape, 1)
+        dtype, device = self._dtype(layout.dtype), torch.device("cuda", layout.device)
 
-    @staticmethod
-    @memoize(1024)
-    def _maker(layout: Layout) -> Callable[[], Any]:
-        """torch.empty takes longer over its arguments."""
-        torch, strides = sys.modules["torch"], contiguous_strides(layout.shape, 1)
-        dtype, device = Torch._dtype(layout.dtype), torch.device("cuda", layout.device)
-        return functools.partial(torch.empty_strided, layout.shape, strides, dtype=dtype, device=device)
+        def make(_: int) -> tuple[int, Any]:
+            result = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # torch.empty takes longer
+            return result.data_ptr(), result
+
+        return make
 
     def export(self, view: View) -> Any:
         return sys.modules["torch"].from_dlpack(dlpack.make_capsule(view, versioned=False))

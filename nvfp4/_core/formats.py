@@ -1,5 +1,6 @@
 """The numbers that define NVFP4, and the dtypes that operands may have."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -42,7 +43,12 @@ def require_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
 
 def any_dtype(dtype: Any) -> DType:
     """A `dtype` argument, spelled as numpy or any framework spells it."""
-    return np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    return _from_torch(dtype) if type(dtype).__module__ == "torch" else np.dtype(dtype)
+
+
+@functools.cache
+def _from_torch(dtype: Any) -> DType:
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def float_dtype(dtype: Any) -> DType:

@@ -5,8 +5,9 @@ devices and overlap, the upload of host operands, strides, and binding. So a new
 rule in _plan/shapes.py, fields of the same name in the kernels' parameters, and its arithmetic.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Generic, NamedTuple, TypeVar, get_type_hints
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 from .formats import FLOATS, INT32, INT64, DType
 from .packed import Packed, PackedLayout
@@ -58,7 +59,12 @@ ROLES: tuple[Role, ...] = tuple(
 
 Views = Operands[Packed, View]
 Layouts = Operands[PackedLayout, Layout]
+Addresses = Sequence[Any]  # the `addresses` of each operand in turn, or None
 
 
 def layouts_of(views: Views) -> Layouts:
     return Operands._make([None if view is None else view.layout for view in views])
+
+
+def addresses_of(views: Iterable[Packed | View | None]) -> Addresses:
+    return [None if view is None else view.addresses for view in views]

@@ -59,6 +59,12 @@ class Packed:
         self.layout = intern_packed_layout(codes.layout, scales.layout, array_layout, blocked)
         self.shape, self.device = self.layout.shape, codes.device
 
+    @property
+    def addresses(self) -> tuple[int, int, int | float]:
+        """All that its layout leaves out. A global scale that is a number stands for itself."""
+        scale = self.global_scale
+        return self.codes.pointer, self.scales.pointer, scale.pointer if isinstance(scale, View) else scale
+
     def __getitem__(self, key: Any) -> "Packed":
         index = normalize_index(key, self.shape)
         *leading, columns = index

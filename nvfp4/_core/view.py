@@ -132,6 +132,10 @@ class View:
         """As a packed tensor has, so that one loop serves both."""
         return (self,)
 
+    @property
+    def addresses(self) -> tuple[int]:
+        return (self.pointer,)
+
     def restride(self, shape: Shape, strides: Shape, offset: int = 0, dtype: DType | None = None) -> "View":
         dtype = self.dtype if dtype is None else dtype
         return View(self.pointer + offset, shape, strides, dtype, self.device, self.readonly, self.owner)

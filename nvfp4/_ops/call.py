@@ -3,20 +3,19 @@
 from typing import Any
 
 from .. import _cpu
-from .._arrays.libraries import JAX, OWN, Sources
+from .._arrays.libraries import OWN, Sources
 from .._arrays.library import Library
-from .._arrays.ordering import only_library
 from .._core.checks import refuse_overlap
 from .._core.formats import FLOAT16, DType
-from .._core.operands import ROLES, Operands, Views, layouts_of
+from .._core.operands import ROLES, Operands, Views, addresses_of, layouts_of
 from .._core.packed import Packed
 from .._core.view import View
 from .._plan.kernels import KERNELS
 from .._plan.problem import Problem, describe
 from .._plan.shapes import result_shape
 from .._runtime.caches import memoize
-from .._runtime.gemv import Movable, prepare
-from .._runtime.launches import Enqueue
+from .._runtime.gemv import prepare
+from .._runtime.launches import Bind, Enqueue
 from .._runtime.transfer import allocate, copy_into, copy_packed, copy_to
 from .dispatch import Dispatch
 from .repeats import Repeat
@@ -51,11 +50,12 @@ class Call:
             if operand and not (role.like_result and out.is_same_as(operand))
         ]
         refuse_overlap(out, [view for operand in inputs for view in operand.views])
-        launch = self._run(problem, operands, self._dispatch())
-        return None if launch is None else self._repeat(launch, out)
+        dispatch = self._dispatch()
+        launch = self._run(problem, operands, dispatch)
+        return None if launch is None else dispatch.repeat(launch, out)
 
     def make_result(self, library: Library, dtype: DType | None) -> tuple[View, Repeat | None]:
-        """For a call without `out`. It too gives how to run it again."""
+        """For a call without `out`. It gives how to run it again at any addresses."""
         x, layouts = self._operands.x, layouts_of(self._operands)
         shape = _result_shape(layouts)
         if dtype is None:
@@ -64,17 +64,11 @@ class Call:
         out = dispatch.empty(library, shape, dtype)
         problem = _describe(Operands._make((*layouts[:-1], out.layout)))
         operands: Views = Operands._make((*self._operands[:-1], out))
-        if not self._run(problem, operands, dispatch) or isinstance(x, Packed):
-            return out, None
-        return out, self._repeat(prepare(problem, self._kernel, self._settled).bind_movable(operands), out)
+        launch = self._run(problem, operands, dispatch)
+        return out, None if launch is None else dispatch.repeat(self._prepare(problem), out, library)
 
-    def _repeat(self, launch: Enqueue | Movable, out: View) -> Repeat | None:
-        if out.device is None or any(library is JAX for library, _ in self._sources):
-            return None
-        if self._stream is not None:
-            return Repeat(launch, None, out.device, out.layout)
-        library = only_library(self._sources)
-        return Repeat(launch, library, out.device, out.layout) if library else None
+    def _prepare(self, problem: Problem) -> Bind:
+        return prepare(problem, self._kernel, self._settled).bind
 
     def _dispatch(self) -> Dispatch:
         """With a host x, the stream is for the call on its copy."""
@@ -87,9 +81,7 @@ class Call:
         if problem.device is not None and operands.x.device is None:
             self._run_with_host_operands(operands, problem.device)
             return None
-        return dispatch.run(
-            _cpu.gemv, lambda views: prepare(problem, self._kernel, self._settled).bind(views), operands
-        )
+        return dispatch.run(_cpu.gemv, lambda views: self._prepare(problem)(addresses_of(views)), operands)
 
     def _run_with_host_operands(self, operands: Views, device: int) -> None:
         def upload(operand: Packed | View | None) -> Packed | View | None:

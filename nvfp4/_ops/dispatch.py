@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any, TypeVarTuple
 
-from .._arrays.libraries import Sources
+from .._arrays.libraries import JAX, Sources
 from .._arrays.library import Library
-from .._arrays.ordering import choose_stream, run_ordered
+from .._arrays.ordering import choose_stream, only_library, run_ordered
 from .._core.formats import DType, Shape
 from .._core.view import View
-from .._runtime.launches import Enqueue
+from .._runtime.launches import Bind, Enqueue
+from .repeats import Repeat
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -38,3 +39,14 @@ class Dispatch:
         launch = on_gpu(*arguments)
         run_ordered(launch, self._stream, self._chooser, self._sources, self._device, arguments)
         return launch
+
+    def repeat(self, launch: Enqueue | Bind, result: View, library: Library | None = None) -> Repeat | None:
+        """How to run it again, if a launch is all that it takes. With a `library`, each time has a new result."""
+        if self._chooser:
+            needs_ordering = only_library(self._sources) is not self._chooser
+        else:
+            needs_ordering = any(library is JAX for library, _ in self._sources)
+        if needs_ordering or self._device is None:
+            return None
+        make = library and library.maker(result.layout, is_current=library is self._chooser)
+        return Repeat(launch, self._chooser, self._device, make, result.layout.misalignment)

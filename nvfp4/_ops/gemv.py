@@ -1,8 +1,9 @@
 """The public products."""
 
+from collections.abc import Hashable
 from typing import Any
 
-from .._arrays.libraries import OWN, Sources, fingerprints, library_of, locate, read_out
+from .._arrays.libraries import OWN, Sources, fingerprints, library_of, read_out
 from .._core.formats import DType, float_dtype
 from .._core.operands import ROLES, Operands, Views
 from .._core.packed import Packed
@@ -60,22 +61,27 @@ def gated_gemv(
 def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None) -> Any:
     """`given` is in the order of `Operands`. It is a plain tuple, which a repeated call can better afford."""
     wanted, out = None if dtype is None else float_dtype(dtype), given[-1]
-    if out is None:
-        return _make_result(given, wanted, stream, kernel)
+    if out is not None:
+        key: tuple[Hashable, ...] = (*fingerprints(given), kernel, stream is None)
+        if not repeats.run_again(key, stream):
+            repeats.remember(key, Call(*read_operands(given), stream, kernel).fill_out())
+        return out
 
-    key = *fingerprints(given), kernel, stream is None
-    if not repeats.run_again(key, stream):
-        repeats.remember(key, Call(*read_operands(given), stream, kernel).fill_out())
-    return out
+    addresses, kinds = zip(*fingerprints(given[:-1]))  # noqa: B905 (a keyword would double the cost of the zip)
+    key = *kinds, kernel, stream is None, wanted
+    result = repeats.make_again(key, stream, addresses)
+    return make_and_remember(key, given, wanted, stream, kernel) if result is None else result
 
 
-def _make_result(given: tuple[Any, ...], dtype: DType | None, stream: Any, kernel: str | None) -> Any:
-    x = given[1]
-    address, layout = locate(x)
-    key = layout, *fingerprints(given[:1] + given[2:-1]), kernel, stream is None, dtype
-    if address and (result := repeats.make_again(key, stream, library_of("x", x), address)) is not None:
-        return result
-    call = Call(*read_operands(given), stream, kernel)
+def make_and_remember(
+    key: tuple[Hashable, ...],
+    given: tuple[Any, ...],
+    dtype: DType | None = None,
+    stream: Any = None,
+    kernel: str | None = None,
+) -> Any:
+    """A call without `out`, with all of its checks. `key` must hold its operands' kinds, and tell its options."""
+    call, x = Call(*read_operands(given), stream, kernel), given[1]
     library = x._library if isinstance(x, Tensor) else library_of("x", x)
     view, repeat = call.make_result(library, dtype)
     repeats.remember(key, repeat)

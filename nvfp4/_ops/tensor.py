@@ -1,6 +1,5 @@
 """The public NVFP4 tensor."""
 
-import itertools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +8,17 @@ import numpy as np
 
 from .. import _cpu
 from .._arrays.libraries import FINGERPRINTERS, NUMPY, OWN, Sources, library_of, read_out
-from .._arrays.library import Library
+from .._arrays.library import Fingerprint, Library
 from .._core.checks import check_out, refuse_overlap
-from .._core.formats import FLOAT32, Shape, float_dtype
+from .._core.formats import FLOAT32, DType, Shape, float_dtype
 from .._core.packed import Packed, wrap
 from .._core.view import View, device_name
 from .._runtime import convert
 from .._runtime.transfer import copy_packed, parse_device
+from . import repeats
 from .dispatch import Dispatch
 
 _ARRAYS = "codes", "scales", "global_scale"
-_serials = itertools.count()
 
 
 class Tensor:
@@ -33,11 +32,11 @@ class Tensor:
     __module__ = "nvfp4"
     __slots__ = (
         "__weakref__",
+        "_fingerprint",
         "_given",
         "_guards",
         "_immutable",
         "_library",
-        "_serial",
         "_settled",
         "_sources",
         "_unguarded",
@@ -45,7 +44,7 @@ class Tensor:
 
     _unguarded: Packed
     _guards: list[Callable[[], None]]  # each raises if wrapped memory has moved
-    _serial: int  # unlike an id, never used again
+    _fingerprint: Fingerprint
     _library: Library  # of the codes
     _given: dict[str, Any]  # the caller's own arrays, where this is the whole of them
     _sources: Sources  # the arrays whose owners a GPU call must be ordered with
@@ -56,20 +55,21 @@ class Tensor:
         sources: Sources = []
         views = read_held("codes", codes, sources), read_held("scales", scales, sources)
         scale = read_global_scale(global_scale, views[0].device, sources)
-        self._unguarded = wrap(*views, scale, scale_layout)
+        self._hold(wrap(*views, scale, scale_layout), sources[0][0], sources, settled=False)
         guards = (library.guard(name, held) for name, (library, held) in zip(_ARRAYS, sources, strict=False))
         self._guards = [guard for guard in guards if guard]
-        self._library, self._sources, self._settled = sources[0][0], sources, False
-        self._immutable = False
-        self._serial = next(_serials)
         self._given = dict(zip(_ARRAYS, (codes, scales, global_scale), strict=True))
+
+    def _hold(self, packed: Packed, library: Library, sources: Sources, settled: bool) -> None:
+        self._unguarded, self._library, self._sources = packed, library, sources
+        self._settled = self._immutable = settled
+        self._given, self._guards = {}, []
+        self._fingerprint = packed.addresses, (packed.layout, settled, library, *[each for each, _ in sources])
 
     @staticmethod
     def _of(packed: Packed, library: Library, sources: Sources, *, settled: bool = False) -> "Tensor":
         tensor = object.__new__(Tensor)
-        tensor._unguarded, tensor._library, tensor._sources, tensor._settled = packed, library, sources, settled
-        tensor._given, tensor._serial, tensor._immutable = {}, next(_serials), settled
-        tensor._guards = []
+        tensor._hold(packed, library, sources, settled)
         return tensor
 
     @staticmethod
@@ -78,14 +78,14 @@ class Tensor:
 
     @property
     def _packed(self) -> Packed:
-        self._checked_serial()
+        self._checked_fingerprint()
         return self._unguarded
 
-    def _checked_serial(self) -> int:
+    def _checked_fingerprint(self) -> Fingerprint:
         """Whatever uses its addresses calls this first."""
         for guard in self._guards:
             guard()
-        return self._serial
+        return self._fingerprint
 
     @property
     def shape(self) -> Shape:
@@ -121,7 +121,7 @@ class Tensor:
     def _export(self, name: str, view: View) -> Any:
         if self._given:
             return self._given[name]
-        self._checked_serial()
+        self._checked_fingerprint()
         return self._library.alias(view) if self._guards else self._library.export(view)
 
     def to(self, device: str) -> "Tensor":
@@ -133,18 +133,26 @@ class Tensor:
 
     def dequantize(self, *, dtype: Any = None, out: Any = None, stream: Any = None) -> Any:
         """`code * (scale * global_scale)` in float32, then rounded to `dtype` (float32 by default) or to `out`'s."""
-        packed, device = self._packed, self._packed.device
-        sources = list(self._sources)
-        wanted = None if dtype is None else float_dtype(dtype)
-        if out is not None:
-            target = read_out(out, sources)
-            check_out(target.layout, self.shape, device)
-            refuse_overlap(target, packed.views)
-        dispatch = Dispatch(device, sources, stream)
+        wanted = FLOAT32 if dtype is None else float_dtype(dtype)
         if out is None:
-            target = dispatch.empty(self._library, self.shape, wanted or FLOAT32)
-        dispatch.run(_cpu.dequantize, convert.dequantize, packed, target)
-        return self._library.result(target) if out is None else out
+            return self._make_dense(wanted, stream)
+        packed, sources = self._packed, list(self._sources)
+        target = read_out(out, sources)
+        check_out(target.layout, self.shape, packed.device)
+        refuse_overlap(target, packed.views)
+        Dispatch(packed.device, sources, stream).run(_cpu.dequantize, convert.dequantize, packed, target)
+        return out
+
+    def _make_dense(self, dtype: DType, stream: Any) -> Any:
+        (addresses, kind), packed = self._checked_fingerprint(), self._unguarded
+        key = "dequantize", kind, stream is None, dtype
+        if (result := repeats.make_again(key, stream, [addresses])) is not None:
+            return result
+        dispatch = Dispatch(packed.device, self._sources, stream)
+        target = dispatch.empty(self._library, self.shape, dtype)
+        if dispatch.run(_cpu.dequantize, convert.dequantize, packed, target) and target.nbytes:
+            repeats.remember(key, dispatch.repeat(convert.prepare_dequantize(packed, target), target, self._library))
+        return self._library.result(target)
 
     def __getitem__(self, key: Any) -> "Tensor":
         """A view, by numpy's basic indexing with step 1. Columns are cut at multiples of 16."""
@@ -161,7 +169,7 @@ class Tensor:
         return f"Tensor(shape={self.shape}, device={self.device!r}, scale_layout={self.scale_layout!r})"
 
 
-FINGERPRINTERS[Tensor] = Tensor._checked_serial
+FINGERPRINTERS[Tensor] = Tensor._checked_fingerprint
 
 
 def rebuild(codes: Any, scales: Any, global_scale: Any, scale_layout: str, device: str) -> Tensor:

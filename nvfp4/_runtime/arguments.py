@@ -2,14 +2,13 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
 
-from .._core.operands import ROLES, Role, Views
+from .._core.operands import ROLES, Addresses, Role
 from .._plan.problem import Matrix, Problem, Strided
 from . import params
 
-put_address, _put_float = (struct.Struct(form).pack_into for form in ("Q", "f"))
+_put_address, _put_float = (struct.Struct(form).pack_into for form in ("Q", "f"))
 
 
 class Arguments:
@@ -24,23 +23,19 @@ class Arguments:
             x_scale=params.GlobalScale(number=1),
             **fields,
         )
-        # What changes from call to call: an operand's place in `Operands`, one of its views, and an offset in `p`.
-        self._addresses: list[tuple[int, int, int]] = []
-        self._numbers: list[tuple[int, int]] = []  # likewise, for global scales that are not arrays
+        # What changes from call to call: an operand, which of its addresses, and how and where that goes in `p`.
+        self._slots: list[tuple[int, int, Callable[..., None], int]] = []
         for at, (role, operand) in enumerate(zip(ROLES, problem.operands, strict=True)):
             if operand is not None:
-                addresses, number = _pack(p, role, operand)
-                self._addresses += [(at, view, offset) for view, offset in enumerate(addresses)]
-                self._numbers += [] if number is None else [(at, number)]
-        self._template = bytes(p)
+                offsets, number = _pack(p, role, operand)
+                self._slots += [(at, part, _put_address, offset) for part, offset in enumerate(offsets)]
+                self._slots += [] if number is None else [(at, len(offsets), _put_float, number)]
+        self._template = bytearray(p)
 
-    def fill(self, operands: Views) -> bytearray:
-        p = bytearray(self._template)
-        present: Sequence[Any] = operands
-        for at, view, offset in self._addresses:
-            put_address(p, offset, present[at].views[view].pointer)
-        for at, offset in self._numbers:
-            _put_float(p, offset, present[at].global_scale)
+    def fill(self, addresses: Addresses) -> bytearray:
+        p = self._template.copy()
+        for at, part, put, offset in self._slots:
+            put(p, offset, addresses[at][part])
         return p
 
 

@@ -1,5 +1,6 @@
-"""Launches of ptx/utilities/convert.cu. Each function returns what enqueues the work on a stream."""
+"""Launches of ptx/utilities/convert.cu."""
 
+import ctypes
 import math
 from typing import NamedTuple
 
@@ -8,13 +9,14 @@ from .._core.blocked import SCALE_TILE_BYTES
 from .._core.checks import check_aligned
 from .._core.chips import MAX_GRID_SIDE
 from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, ceil_div
+from .._core.operands import Addresses, addresses_of
 from .._core.packed import Packed
 from .._core.view import View
 from .._plan.axes import collapse
 from .._plan.launch import Plan
 from . import params
 from .copy import strided_copy
-from .launches import Enqueue, bind, in_turn
+from .launches import Bind, Enqueue, in_turn, prepare
 
 _THREADS = 256
 
@@ -31,6 +33,10 @@ _BY_BLOCKS, _BY_OCTETS = _Tiling(1, BLOCK_COLUMNS, 32), _Tiling(4, 8, _THREADS)
 
 
 def dequantize(packed: Packed, dense: View) -> Enqueue:
+    return prepare_dequantize(packed, dense)(addresses_of((packed, dense)))
+
+
+def prepare_dequantize(packed: Packed, dense: View) -> Bind:
     return _prepare("dequantize", dense, packed, _BY_OCTETS)
 
 
@@ -38,7 +44,8 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> E
     """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
     assert dense.device is not None
     device, scale = _driver.get_device(dense.device), packed.global_scale
-    encode = _prepare("quantize", dense, packed)
+    addresses = addresses_of((packed, dense))
+    encode = _prepare("quantize", dense, packed)(addresses)
 
     def enqueue(stream: int) -> None:
         if isinstance(scale, View) and not scale.nbytes:
@@ -48,17 +55,17 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> E
         elif isinstance(scale, View):
             smallest = int(SMALLEST_GLOBAL_SCALE.view("u4"))
             _driver.fill_words(device, scale.pointer, smallest, math.prod(scale.shape), stream)
-            _prepare("find_global_scale", dense, packed)(stream)
+            _prepare("find_global_scale", dense, packed)(addresses)(stream)
         encode(stream)
 
     return enqueue
 
 
-def _prepare(symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLOCKS) -> Enqueue:
+def _prepare(symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLOCKS) -> Bind:
     assert dense.device is not None
     check_aligned(dense.layout)
     if 0 in dense.shape:
-        return in_turn([])
+        return lambda _: in_turn([])
     if len(dense.shape) == 1:
         dense, packed = dense[None], packed[None]
     *matrices, rows, columns = dense.shape
@@ -67,9 +74,9 @@ def _prepare(symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLO
     views = [dense, packed.codes, packed.scales, *scale_rows]
     axes = collapse(tuple(matrices), weights=[], others=[view.strides[:row_axis] for view in views])
     dense_field, codes, scales, *scale_field = (
-        params.Strided(view.pointer, *axes.strides(view.strides), view.strides[row_axis]) for view in views
+        params.Strided(0, *axes.strides(view.strides), view.strides[row_axis]) for view in views
     )
-    arguments = params.Convert(
+    template = params.Convert(
         rows=rows,
         blocks=blocks,
         batches=(axes.outer, axes.inner),
@@ -77,11 +84,23 @@ def _prepare(symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLO
         dense_column_step=dense.strides[-1],
         dense=dense_field,
         packed=(codes, scales, (scales.step or SCALE_TILE_BYTES) if packed.blocked else 0),
-        scale=params.GlobalScale(*scale_field) if isinstance(scale, View) else params.GlobalScale(number=scale),
+        scale=params.GlobalScale(*scale_field),
     )
 
     across, down = columns // tiling.columns, ceil_div(rows, tiling.rows)
     width = min(1 << (across - 1).bit_length(), tiling.widest)
     height = _THREADS // width
     grid = ceil_div(across, width), min(ceil_div(down, height), MAX_GRID_SIDE), min(math.prod(matrices), MAX_GRID_SIDE)
-    return bind(_driver.get_device(dense.device), Plan("convert", symbol, grid, (width, height)), arguments)
+    plan = Plan("convert", symbol, grid, (width, height))
+    prepared = prepare(_driver.get_device(dense.device), plan, (ctypes.sizeof(template),), False)
+
+    def bind_addresses(addresses: Addresses) -> Enqueue:
+        p = params.Convert.from_buffer_copy(template)
+        (p.packed.codes.data, p.packed.scales.data, global_scale), (p.dense.data,) = addresses
+        if scale_field:
+            p.scale.rows.data = global_scale
+        else:
+            p.scale.number = global_scale
+        return prepared.bind(bytes(p))
+
+    return bind_addresses

@@ -3,32 +3,28 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from .. import _driver
 from .._core.chips import MAX_GRID_SIDE
-from .._core.formats import FLOAT32
-from .._core.operands import Views
-from .._core.view import View
+from .._core.operands import Addresses, Operands
 from .._plan.choose import choose, choose_by_rule, key_of
 from .._plan.kernels import Config
-from .._plan.launch import GemvPlan
+from .._plan.launch import GemvPlan, TensorMap
 from .._plan.problem import Problem
 from .._plan.slots import in_two_launches, needs_two_launches
 from . import params, tuned
-from .arguments import Arguments, put_address
+from .arguments import Arguments
 from .caches import memoize
 from .cubins import chip_of
 from .launches import Enqueue, Prepared, in_turn
 from .switches import log, rules_only
 
 _put_batch = struct.Struct("II").pack_into
-_ORIGIN, _X, _OUT = params.Gemv.origin.offset, params.Gemv.x.offset, params.Gemv.out.offset
-_GEMV_BYTES = ctypes.sizeof(params.Gemv)
+_ORIGIN, _GEMV_BYTES = params.Gemv.origin.offset, ctypes.sizeof(params.Gemv)
 _encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)  # from addresses alone, so it never goes stale
-
-Movable = Callable[[int, int], Enqueue]  # the same product, with a dense x and `out` at these addresses
 
 
 @memoize(1024)
@@ -58,27 +54,18 @@ class PreparedGemv:
         self.config, self.source = config, source
         self._device = device = _driver.get_device(problem.device)
         plan = config.plan(problem, chip_of(device))
-        self._tensor_maps = plan.tensor_maps
-        self.arguments = Arguments(problem, plan.fields)
+        self._up = Operands._fields.index("up" if problem.gated else "w")
+        self._has_maps = bool(plan.tensor_maps)
+        self._encode = functools.lru_cache(256)(functools.partial(_encode_tensor_maps, device, plan.tensor_maps))
+        self._arguments = Arguments(problem, plan.fields)
         sizes = _GEMV_BYTES, *[_driver.TENSOR_MAP_BYTES] * len(plan.tensor_maps)
         self._pieces = [(origin, Prepared(device, piece, sizes, overlap)) for origin, piece in _split_grid(plan)]
 
-    def bind(self, operands: Views) -> Enqueue:
-        return self.bind_packed(self.arguments.fill(operands), self.tensor_maps(operands))
-
-    def bind_movable(self, operands: Views) -> Movable:
-        template, maps = self.arguments.fill(operands), self.tensor_maps(operands)
-        return lambda x, out: self.bind_packed(_moved(template, x, out), maps)
-
-    def tensor_maps(self, operands: Views) -> list[bytes]:
-        if not self._tensor_maps:
-            return []
-        pairs = zip((operands.w, operands.weights[-1]), self._tensor_maps, strict=True)
-        return [_encode_tensor_map(self._device, w.codes.pointer, *tiles) for w, tiles in pairs]
-
-    def bind_packed(self, p: bytearray, maps: list[bytes]) -> Enqueue:
+    def bind(self, addresses: Addresses) -> Enqueue:
+        p = self._arguments.fill(addresses)
+        maps = self._encode(addresses[0][0], addresses[self._up][0]) if self._has_maps else ()
         if len(self._pieces) == 1:
-            return self._pieces[0][1].bind(bytes(p), *maps)
+            return functools.partial(self._pieces[0][1].launch, (p, *maps))
         steps = []
         for origin, prepared in self._pieces:
             _put_batch(p, _ORIGIN, *origin)
@@ -98,29 +85,19 @@ class PreparedWithScratch:
         self._sum_arguments = Arguments(sums, {})
         self._sums = Prepared(device, plan, (_GEMV_BYTES,), chip_of(device).has_tma)
 
-    def bind(self, operands: Views) -> Enqueue:
-        assert operands.out is not None
-        return self.bind_movable(operands)(operands.x.views[0].pointer, operands.out.pointer)
+    def bind(self, addresses: Addresses) -> Enqueue:
+        operands: Operands[Any, Any] = Operands._make(addresses)
 
-    def bind_movable(self, operands: Views) -> Movable:
-        unknown = View(0, (), (), FLOAT32, self._device.ordinal, False, None)
-        products = self._products.arguments.fill(operands._replace(out=unknown))
-        sums = self._sum_arguments.fill(operands._replace(x=unknown))
-        maps = self._products.tensor_maps(operands)
-
-        def enqueue(x: int, out: int, stream: int) -> None:
+        def enqueue(stream: int) -> None:
             with _driver.scratch(self._device, self._scratch_bytes, stream) as address:
-                self._products.bind_packed(_moved(products, x, address), maps)(stream)
-                self._sums.launch((bytes(_moved(sums, address, out)),), stream)
+                self._products.bind(operands._replace(out=(address,)))(stream)
+                self._sums.launch((self._sum_arguments.fill(operands._replace(x=(address,))),), stream)
 
-        return lambda x, out: functools.partial(enqueue, x, out)
+        return enqueue
 
 
-def _moved(template: bytearray, x: int, out: int) -> bytearray:
-    p = template.copy()
-    put_address(p, _X, x)
-    put_address(p, _OUT, out)
-    return p
+def _encode_tensor_maps(device: _driver.Device, maps: tuple[TensorMap, ...], *codes: int) -> list[bytes]:
+    return [_encode_tensor_map(device, address, *tiles) for address, tiles in zip(codes, maps, strict=True)]
 
 
 def _split_grid(plan: GemvPlan) -> Iterator[tuple[tuple[int, int], GemvPlan]]:

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _driver
+from .._core.operands import Addresses
 from .._plan.launch import Plan
 from .caches import memoize
 from .cubins import find_kernel
 
 Enqueue = Callable[[int], None]  # puts some work on a stream
+Bind = Callable[[Addresses], Enqueue]  # gives that work for any operands of the layouts that it was prepared for
 
 
 class Prepared:
@@ -41,19 +43,19 @@ class Prepared:
     def bind(self, *arguments: bytes) -> Enqueue:
         return functools.partial(self.launch, arguments)
 
-    def launch(self, arguments: tuple[bytes, ...], stream: int) -> None:
+    def launch(self, arguments: tuple[bytes | bytearray, ...], stream: int) -> None:
         with self._lock:
             for at, buffer in self._buffers:
                 buffer[:] = arguments[at]
             self._launch.enqueue(stream)
 
 
-_prepare = memoize(1024)(Prepared)
+prepare = memoize(1024)(Prepared)
 
 
 def bind(device: _driver.Device, plan: Plan, *arguments: Any, overlap: bool = False) -> Enqueue:
     """`arguments` are ctypes values, one for each of the kernel's parameters."""
-    return _prepare(device, plan, tuple(map(ctypes.sizeof, arguments)), overlap).bind(*map(bytes, arguments))
+    return prepare(device, plan, tuple(map(ctypes.sizeof, arguments)), overlap).bind(*map(bytes, arguments))
 
 
 def in_turn(steps: list[Enqueue]) -> Enqueue:

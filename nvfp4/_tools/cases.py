@@ -8,7 +8,7 @@ import numpy as np
 from .. import _driver
 from .._arrays.libraries import NUMPY, OWN
 from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray, Shape
-from .._core.operands import Operands, layouts_of
+from .._core.operands import Operands, addresses_of, layouts_of
 from .._ops.gemv import gated_gemv, gemv, read_operands
 from .._ops.tensor import Tensor
 from .._plan.kernels import KERNELS
@@ -135,7 +135,7 @@ class Case:
         configs = list(KERNELS[self.kernel].candidates(problem, chip))
         vectors = [config.plan(problem, chip).fields["vectors"] for config in configs]
         config = configs[rng.choice(np.flatnonzero(np.equal(vectors, max(vectors))))]
-        PreparedGemv(problem, config, overlap=False).bind(views)(_driver.LEGACY_STREAM)
+        PreparedGemv(problem, config, overlap=False).bind(addresses_of(views))(_driver.LEGACY_STREAM)
 
     def _weights(self, rng: np.random.Generator) -> Sample:
         matrices = (self.matrices,) if "experts" in self.form else (self.matrices, 1)

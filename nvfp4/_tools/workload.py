@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays.libraries import NUMPY
 from .._core.formats import UINT8, NDArray, Shape
-from .._core.operands import Operands, Views, layouts_of
+from .._core.operands import Operands, Views, addresses_of, layouts_of
 from .._core.packed import Packed
 from .._core.view import View, contiguous_strides
 from .._ops.call import Call
@@ -153,7 +153,7 @@ class Resident:
     def calls_with(self, config: Config, *, overlap: bool) -> list[Enqueue]:
         """The same with a configuration forced."""
         bind = PreparedGemv(self.problem, config, overlap).bind
-        return self._checked([bind(views) for views in self._on_gpu])
+        return self._checked([bind(addresses_of(views)) for views in self._on_gpu])
 
     def reads(self, *, overlap: bool) -> list[list[Enqueue]]:
         return self._timer.reads(self.copies.memory, self.operands.weight_bytes, overlap=overlap)

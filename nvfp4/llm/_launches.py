@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterable, Iterator
 
 from .._core.formats import ceil_div
-from .._core.operands import Operands, Views, layouts_of
+from .._core.operands import Operands, Views, addresses_of, layouts_of
 from .._core.packed import Packed
 from .._core.view import View
 from .._plan.kernels.direct import shared_percent
@@ -108,7 +108,7 @@ class Launcher:
 
     def _nvfp4(self, product: Product) -> Enqueue:
         operands = self._operands(product)
-        return prepare(_describe(layouts_of(operands)), None, True).bind(operands)
+        return prepare(_describe(layouts_of(operands)), None, True).bind(addresses_of(operands))
 
     def _dense(self, product: Product) -> Enqueue:
         _, x, _, _, ids, shares, _, out = self._operands(product)

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 Function = Callable[..., torch.Tensor]
 
@@ -29,18 +32,25 @@ class Product:
         self.op, self.dense, self._run, self._backward = define(schema, run, fake), dense, run, backward
         _LIBRARY.impl(self.op, self._with_derivatives, "Autograd")  # type: ignore[no-untyped-call]
 
-    def __call__(self, *arguments: Any) -> torch.Tensor:
+    def apply(self, *arguments: Any) -> torch.Tensor:
         """Torch's dispatcher adds to the cost of a call, so it is used only where something is watching it."""
-        if torch.compiler.is_compiling() or _is_watched(arguments[0]):
+        if (
+            is_compiling()
+            or type(arguments[0]) is not torch.Tensor
+            or _len_torch_function_stack()
+            or _len_torch_dispatch_stack()
+            or _is_tracing()
+            or _is_transformed()
+        ):
             return self.op(*arguments)
-        if torch.is_grad_enabled() and _any_requires_grad(arguments):
+        if is_grad_enabled() and _any_requires_grad(arguments):
             return self._backward.apply(self, *arguments)
         return self._run(*arguments)
 
     def _with_derivatives(self, *arguments: Any) -> torch.Tensor:
         if _is_transformed():
             return self.dense(*arguments)
-        if torch.is_grad_enabled() and _any_requires_grad(arguments):
+        if is_grad_enabled() and _any_requires_grad(arguments):
             return self._backward.apply(self, *arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return self.op(*arguments)
@@ -52,14 +62,4 @@ def _any_requires_grad(arguments: tuple[Any, ...]) -> bool:
 
 def _is_transformed() -> bool:
     """By torch.func, or by forward-mode differentiation."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def _is_watched(x: torch.Tensor) -> bool:
-    return bool(
-        type(x) is not torch.Tensor
-        or torch._C._len_torch_function_stack()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or _is_transformed()
-    )
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()

@@ -67,12 +67,14 @@ class Experts(torch.nn.Module):
             shapes = [tuple(each.shape) for each in (x, ids, top_k_weights)]
             raise ValueError(f"x must be [T, H], and the ids and their weights [T, k], got shapes {shapes}")
         if self.gate_stack is None:
-            hidden = activation(_SPREAD(x, ids, *self.up_stack._parts()))
+            hidden = activation(_SPREAD.apply(x, ids, *self.up_stack._parts()))
         elif self.activation is None:
-            hidden = _GATED(x, ids, *self.gate_stack._parts(), *self.up_stack._parts())
+            hidden = _GATED.apply(x, ids, *self.gate_stack._parts(), *self.up_stack._parts())
         else:
-            hidden = activation(_SPREAD(x, ids, *self.gate_stack._parts())) * _SPREAD(x, ids, *self.up_stack._parts())
-        return _SUM(hidden, ids, top_k_weights, *self.down_stack._parts())
+            hidden = activation(_SPREAD.apply(x, ids, *self.gate_stack._parts())) * _SPREAD.apply(
+                x, ids, *self.up_stack._parts()
+            )
+        return _SUM.apply(hidden, ids, top_k_weights, *self.down_stack._parts())
 
 
 def _spread(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
@@ -127,7 +129,7 @@ class _Backward(torch.autograd.Function):
     def forward(ctx: Any, product: Product, *arguments: torch.Tensor) -> torch.Tensor:
         ctx.dense = product.dense
         ctx.save_for_backward(*arguments)
-        return product(*arguments)
+        return product.apply(*arguments)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -5,19 +5,22 @@ from typing import Any
 
 import torch
 
-from .._arrays.libraries import TORCH, library_of
+from .._arrays.libraries import TORCH, fingerprints, library_of
+from .._arrays.library import ABSENT
 from .._core.blocked import SCALE_TILE_ROWS
 from .._core.formats import FLOATS, require_dtype
-from .._ops.gemv import gemv
+from .._core.operands import Operands
+from .._ops import repeats
+from .._ops.gemv import make_and_remember
 from .._ops.tensor import Tensor
 from .._runtime.transfer import copy_to
 from ._dispatch import Product
-from ._weight import BUFFERS, Device, HeldWeight, as_weight, check_input, dequantize
+from ._weight import BUFFERS, Device, HeldWeight, as_dense, as_weight, check_input, dequantize
 
 # By whether x is on a GPU and by its dtype: beyond these, weights are dequantised for torch's matmul. An H100 gains by
-# that from 512 tokens on, but the host pays for it, so 1536 is an estimate for an eager model. A GPU's float32 matmul
-# is slow, and float16 would lose small weights.
-MOST_GEMV_TOKENS = {(True, torch.bfloat16): 1536} | {
+# that from 512 tokens on, but the host pays for it, so an eager model gains only from 1024. A GPU's float32 matmul is
+# slow, and float16 would lose small weights.
+MOST_GEMV_TOKENS = {(True, torch.bfloat16): 1024} | {
     (False, dtype): 64 for dtype in (torch.float16, torch.bfloat16, torch.float32)
 }
 TILE_VALUES = 1 << 26  # dequantised at a time
@@ -45,10 +48,11 @@ class Linear(HeldWeight):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         try:
-            bias = self._parameters["bias"]  # which is quicker than the attribute
+            bias = self._parameters["bias"]  # these dicts are quicker than the attributes
         except KeyError:  # a wrapper, such as DataParallel, has taken it out
             bias = self.bias
-        return _LINEAR(x, bias, *self._parts())
+        buffers = self._buffers
+        return _LINEAR.apply(x, bias, buffers["codes"], buffers["scales"], buffers["global_scale"])
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
@@ -61,27 +65,38 @@ class Linear(HeldWeight):
         return torch.nn.Parameter(TORCH.export(copy_to(view, self._settled._packed.device)), requires_grad=False)
 
 
-def _run(x: torch.Tensor, bias: torch.Tensor | None, codes: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
+def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """An eager model waits for the host, so a repeat is looked for before anything is checked."""
+    weight, x = as_weight(codes, scales, scale), x.contiguous()
+    (weight_at, weight_kind), (x_at, x_kind) = weight._fingerprint, TORCH.fingerprint(x)
+    bias_at, bias_kind = ABSENT if bias is None else fingerprints([bias])[0]
+    key = "linear", weight_kind, x_kind, bias_kind
+    result = repeats.make_again(key, None, (weight_at, x_at, None, bias_at, None, None, None))
+    if result is not None:
+        return result
+
     check_input(x, codes)
-    weight = as_weight(codes, *scales)
     if x.numel() <= MOST_GEMV_TOKENS.get((x.is_cuda, x.dtype), math.inf) * x.shape[-1]:
-        return gemv(weight, x.contiguous(), bias=bias)
-    vectors = x.reshape(-1, x.shape[-1]).to(x.dtype if x.is_cuda else torch.float32)
-    return _multiply_by_tiles(weight, vectors, bias).to(x.dtype).view(*x.shape[:-1], -1)
+        return make_and_remember(key, Operands(weight, x, bias=bias))
+    with torch._C._DisableAutocast():
+        if x.is_cuda:
+            return _multiply_by_tiles(weight, x, bias)
+        return _multiply_by_tiles(weight, x.float(), bias).to(x.dtype)
 
 
 def _multiply_by_tiles(weight: Tensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    rows, columns = weight.shape
+    (rows, columns), bias = weight.shape, None if bias is None else bias.to(x.dtype)
     step = SCALE_TILE_ROWS * max(1, TILE_VALUES // (SCALE_TILE_ROWS * columns))  # where blocked scales can be cut
-    scratch, out = x.new_empty((min(step, rows), columns)), x.new_empty((len(x), rows))
-    for start in range(0, rows, step):
-        part = slice(start, start + step)
-        tile = weight[part].dequantize(out=scratch[: rows - start])  # on torch's stream, because `out` is torch's
+    if rows <= step:
+        return torch.nn.functional.linear(x, as_dense(weight, x.dtype), bias)
+    vectors = x.view(-1, columns)
+    out = x.new_empty((len(vectors), rows))
+    for part in (slice(start, start + step) for start in range(0, rows, step)):
         if bias is None:
-            torch.mm(x, tile.T, out=out[:, part])
+            torch.mm(vectors, as_dense(weight[part], x.dtype).T, out=out[:, part])
         else:
-            torch.addmm(bias[part].to(x.dtype), x, tile.T, out=out[:, part])
-    return out
+            torch.addmm(bias[part], vectors, as_dense(weight[part], x.dtype).T, out=out[:, part])
+    return out.view(*x.shape[:-1], rows)
 
 
 def _fake(x: torch.Tensor, bias: torch.Tensor | None, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
@@ -100,7 +115,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, product: Product, x: torch.Tensor, bias: Any, *buffers: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(*buffers)
-        return product(x, bias, *buffers)
+        return product.apply(x, bias, *buffers)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -21,29 +21,30 @@ BUFFERS = "Tensor codes, Tensor scales, Tensor global_scale"  # in an op's schem
 Device = torch.device | str | None
 
 _AS_BYTES = {"codes": torch.float4_e2m1fn_x2, "scales": torch.float8_e4m3fn}
+# By their addresses, which nothing else can have while they live, and the shape of their codes.
 _remembered: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
-
-
-def _key(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> tuple[object, ...]:
-    """Nothing else can have a tensor's addresses while it lives."""
-    return codes.data_ptr(), scales.data_ptr(), global_scale.data_ptr(), codes.shape
 
 
 def as_weight(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> Tensor:
     """A module's own weight needs no checking, and its launches may overlap. Any other tensors are wrapped."""
-    weight = _remembered.get(_key(codes, scales, global_scale))
+    weight = _remembered.get((codes.data_ptr(), scales.data_ptr(), global_scale.data_ptr(), codes.shape))
     return weight or Tensor(codes, scales, global_scale, scale_layout="blocked" if scales.ndim > codes.ndim else "rows")
 
 
-def _empty_dense(dtype: torch.dtype, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+def as_dense(weight: Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Made by torch, on its current stream."""
+    return Tensor._of(weight._packed, TORCH, [(TORCH, None)]).dequantize(dtype=dtype)
+
+
+def _fake_dequantize(dtype: torch.dtype, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
     return codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=dtype)
 
 
 def _dequantize(dtype: torch.dtype, *buffers: torch.Tensor) -> torch.Tensor:
-    return as_weight(*buffers).dequantize(out=_empty_dense(dtype, *buffers))
+    return as_dense(as_weight(*buffers), dtype)
 
 
-dequantize = define(f"dequantize(ScalarType dtype, {BUFFERS}) -> Tensor", _dequantize, _empty_dense)
+dequantize = define(f"dequantize(ScalarType dtype, {BUFFERS}) -> Tensor", _dequantize, _fake_dequantize)
 
 
 def check_input(x: torch.Tensor, codes: torch.Tensor) -> None:
@@ -87,7 +88,7 @@ class HeldWeight(torch.nn.Module):
         self._settled._immutable = False  # load_state_dict writes it
         for name, view in zip(("codes", "scales", "global_scale"), self._settled._packed.views, strict=True):
             self.register_buffer(name, TORCH.export(view))
-        _remembered[_key(*self._parts())] = self._settled
+        _remembered[*self._settled._packed.addresses, self.codes.shape] = self._settled
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Behind `to`, `cuda`, `half` and the like. The values follow the device, but not the dtype."""

@@ -8,6 +8,7 @@ from nvfp4 import _driver
 from nvfp4._core.operands import ROLES, Operands
 from nvfp4._ops import repeats
 from nvfp4._ops.call import Call
+from nvfp4._ops.dispatch import Dispatch
 from nvfp4._ops.gemv import _run
 from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
@@ -46,6 +47,25 @@ def test_a_repeat_without_out_follows_x_and_makes_a_new_result(library, tokens, 
         assert type(y) is type(inputs[0])
         expected = expect_gemv(sample, x, ids=ids).summed_over(ids, shares) if tokens else expect_gemv(sample, x)
         assert_meets(expected, nvfp4.to_device(y))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("for_each_row", [False, True])
+def test_a_repeat_without_out_follows_every_operand(tokens, for_each_row, rng, monkeypatch):
+    def sample():
+        return Sample.random(rng, (24, 128), np.float32(rng.random(24)) if for_each_row else rng.random())
+
+    for turn in range(4):
+        if turn == 2:
+            monkeypatch.delattr(Dispatch, "run")
+        gate, up, x = sample(), sample(), rng.standard_normal((tokens, 128), np.float32) / 1000
+        bias, residual = rng.standard_normal(24, np.float32), rng.standard_normal((tokens, 24), np.float32)
+        w, other = gate.tensor().to("cuda"), up.tensor().to("cuda")
+        gx, gbias, gresidual = map(nvfp4.to_device, (x, bias, residual))
+        assert_meets(expect_gemv(gate, x, bias).plus(residual), nvfp4.gemv(w, gx, bias=gbias, residual=gresidual))
+        assert_meets(expect_gated(gate, up, x), nvfp4.gated_gemv(w, other, gx))
+        assert_meets(expect_gemv(gate, up.values()), nvfp4.gemv(w, other, dtype="float32", stream=0))
+        np.testing.assert_allclose(w.dequantize(stream=0).numpy(), gate.values(), rtol=2**-22)
 
 
 @pytest.mark.parametrize("library", ["own", "torch"])
@@ -93,7 +113,11 @@ def test_every_operand_is_in_the_key(role, monkeypatch):
 
     def operand(role):
         """Copied twice, since a kind of array has fingerprints only once it has been read."""
-        return ones((4, 64)).tensor() if role.weights else nvfp4.to_device(nvfp4.to_device(np.ones(64, np.float32)))
+        return (
+            ones((4, 64)).tensor().to("cuda")
+            if role.weights
+            else nvfp4.to_device(nvfp4.to_device(np.ones(64, np.float32)))
+        )
 
     first = Operands._make(map(operand, ROLES))
     second = first._replace(**{role.name: operand(role)})

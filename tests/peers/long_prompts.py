@@ -11,6 +11,7 @@ import statistics
 import numpy as np
 import torch
 
+from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample
 from nvfp4.torch import Linear, _linear
 
@@ -21,6 +22,7 @@ COLD_BYTES = 200e6
 
 def microseconds(layers, x, wanted, most_gemv_tokens):
     _linear.MOST_GEMV_TOKENS[True, torch.bfloat16] = most_gemv_tokens
+    caches.reset()
     if not ((layers[0](x) - wanted).norm(dim=1) < 0.01 * wanted.norm(dim=1)).all():
         raise SystemExit("a result is wrong")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import nvfp4
+from nvfp4._ops.dispatch import Dispatch
+from nvfp4._runtime import caches
 from nvfp4._tools.reference import Expected, Sample, expect_gemv
 
 from tests.helpers.frameworks import STALL_CYCLES, Torch
@@ -17,7 +19,7 @@ from tests.helpers.programs import run_program
 
 torch = pytest.importorskip("torch")
 
-from nvfp4.torch import Linear, _linear, _weight  # noqa: E402
+from nvfp4.torch import Linear, _linear  # noqa: E402
 
 ROWS, COLUMNS = 300, 128  # two whole tiles of rows, and part of a third
 LONG = 65
@@ -51,11 +53,18 @@ class Case:
         assert layer.weight._settled
 
 
+@pytest.fixture(params=[1, _linear.TILE_VALUES], ids=["three tiles", "one tile"])
+def tiles(request, monkeypatch):
+    monkeypatch.setattr(_linear, "TILE_VALUES", request.param)
+
+
 @pytest.fixture(autouse=True)
-def _small_tiles(monkeypatch):
-    """And a GPU switches to them as early as the CPU."""
-    monkeypatch.setattr(_linear, "TILE_VALUES", 1)
+def _early_switch(monkeypatch):
+    """A GPU starts to dequantise as early as the CPU."""
     monkeypatch.setitem(_linear.MOST_GEMV_TOKENS, (True, torch.bfloat16), LONG - 1)
+    caches.reset()  # a repeat keeps to the way that it first took
+    yield
+    caches.reset()
 
 
 @pytest.fixture
@@ -65,13 +74,13 @@ def case(rng, device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("leading", [(), (1, 1), (2, 3, 4), (LONG - 1,), (LONG,), (3, 50)], ids=str)
-def test_any_leading_shape(case, leading, dtype):
+def test_any_leading_shape(tiles, case, leading, dtype):
     x = case.x(*leading, dtype=dtype)
     case.check(x, case.layer(x))
 
 
 @pytest.mark.parametrize("tokens", [2, LONG])
-def test_blocked_scales_and_a_global_scale_for_each_row(device, tokens, rng):
+def test_blocked_scales_and_a_global_scale_for_each_row(tiles, device, tokens, rng):
     case = Case(rng, device, layout="blocked", bias=False, global_scale=rng.uniform(0.01, 0.1, ROWS).astype(np.float32))
     x = case.x(tokens, dtype=BFLOAT16)
     case.check(x, case.layer(x))
@@ -110,8 +119,11 @@ def test_empty_input(case):
 
 
 def test_a_long_prompt_is_dequantized_a_tile_at_a_time(case, monkeypatch):
+    monkeypatch.setattr(_linear, "TILE_VALUES", 1)
     shapes, dequantize = [], nvfp4.Tensor.dequantize
-    monkeypatch.setattr(nvfp4.Tensor, "dequantize", lambda w, out: shapes.append(w.shape) or dequantize(w, out=out))
+    monkeypatch.setattr(
+        nvfp4.Tensor, "dequantize", lambda w, dtype: shapes.append(w.shape) or dequantize(w, dtype=dtype)
+    )
     case.layer(case.x(LONG - 1, dtype=BFLOAT16))
     assert shapes == []
     case.layer(case.x(LONG, dtype=BFLOAT16))
@@ -139,9 +151,10 @@ def test_bad_arguments(rng):
 
 
 @pytest.mark.parametrize("tokens", [1, LONG])
-def test_autocast_changes_nothing(case, device, tokens):
-    x = case.x(tokens)
-    with torch.autocast(device, torch.bfloat16):
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16], ids=str)
+def test_autocast_changes_nothing(tiles, case, device, tokens, dtype):
+    x = case.x(tokens, dtype=dtype)
+    with torch.autocast(device, torch.float16):
         y = case.layer(x)
     case.check(x, y)
 
@@ -275,7 +288,7 @@ def test_gradients_reach_x_and_the_bias(rng, compiled):
 
 def test_one_compiled_graph_serves_every_layer_and_length(rng, monkeypatch):
     cases = [Case(rng, "cpu") for _ in range(3)]
-    monkeypatch.setattr(_weight, "Tensor", None)  # so that wrapping the buffers anew would fail
+    monkeypatch.setattr(nvfp4.Tensor, "__init__", None)  # so that wrapping the buffers anew would fail
     torch.compiler.reset()
     with torch._dynamo.config.patch(error_on_recompile=True):
         for case, tokens in zip(cases, (2, 5, LONG), strict=True):
@@ -286,6 +299,20 @@ def test_one_compiled_graph_serves_every_layer_and_length(rng, monkeypatch):
 def test_the_op_passes_torchs_checks(rng):
     case = Case(rng, "cpu")
     torch.library.opcheck(torch.ops.nvfp4.linear.default, (case.x(2), case.layer.bias, *case.layer.buffers()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 9, LONG])
+def test_layers_of_one_shape_share_their_checks_but_not_their_values(tokens, rng, monkeypatch):
+    cases = [Case(rng, "cuda") for _ in range(3)]
+    for _ in range(2):
+        cases[0].layer(cases[0].x(tokens, dtype=BFLOAT16))
+    monkeypatch.delattr(Dispatch, "run")
+    for case in cases:
+        x = case.x(tokens, dtype=BFLOAT16)
+        case.check(x, case.layer(x))
+    with pytest.raises(ValueError, match="must be on the layer's device"):
+        case.layer(x.cpu())
 
 
 @pytest.mark.gpu
@@ -303,7 +330,7 @@ def test_moving_between_devices(rng):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, LONG])
-def test_a_layer_runs_on_torchs_current_stream(tokens, rng):
+def test_a_layer_runs_on_torchs_current_stream(tiles, tokens, rng):
     case = Case(rng, "cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         x = case.x(tokens, dtype=BFLOAT16)
@@ -315,7 +342,7 @@ def test_a_layer_runs_on_torchs_current_stream(tokens, rng):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, LONG])
-def test_a_graph_follows_new_inputs_and_newly_loaded_weights(tokens, rng):
+def test_a_graph_follows_new_inputs_and_newly_loaded_weights(tiles, tokens, rng):
     first, second = Case(rng, "cuda"), Case(rng, "cuda")
     x = first.x(tokens, dtype=BFLOAT16)
     first.layer(x)
