@@ -7,6 +7,10 @@ _matching, _replacing      which of a checkpoint's layers are a module's, and th
 _swap, _pretrained         whole models
 """
 
+from .._core.extras import import_extra as _import_extra
+
+_import_extra("torch", "nvfp4.torch")  # whose error says what to install
+
 from ._experts import Experts, _Stack  # noqa: F401 (pickles name it)
 from ._linear import Linear
 from ._pretrained import from_pretrained

@@ -27,3 +27,9 @@ print(len(layers), sorted({"torch", "jax", "cupy"} & sys.modules.keys()))
 def test_modelopt_layers_give_the_producers_w4a4_results(fixtures, device):
     command = [sys.executable, "-c", PROGRAM, fixtures / "modelopt", device]
     assert subprocess.check_output(command, text=True) == "7 []\n"
+
+
+def test_the_torch_layer_says_what_to_install():
+    program = "import sys; sys.modules['torch'] = None; import nvfp4.torch"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr.endswith("nvfp4.torch needs a further package: pip install torch\n")
