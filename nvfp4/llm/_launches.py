@@ -1,7 +1,7 @@
 """A step's operations as launches, for some number of tokens."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from .._core.formats import ceil_div
 from .._core.operands import Operands, Views, addresses_of, layouts_of
@@ -27,6 +27,8 @@ _SAMPLE_WARPS = 32
 _UNSPLIT_KEYS = 384  # joining splits takes about as long as that many
 _describe = memoize(1024)(describe)
 
+_Launch = Callable[[bool], Enqueue]  # given whether it may overlap the launch before
+
 
 class Launcher:
     """`instead` has buffers to use in place of the model's own."""
@@ -39,13 +41,13 @@ class Launcher:
 
     def run(self, operations: Iterable[Operation]) -> Enqueue:
         """The first of them waits for whatever came before to end."""
-        self._is_first = True
-        return launches.in_turn([launch for operation in operations for launch in self._bind(operation)])
+        steps = (step for operation in operations for step in self._bind(operation))
+        return launches.in_turn([step(at > 0) for at, step in enumerate(steps)])
 
     def sample(self, logits: Buffer) -> Enqueue:
         memory = self._memory
         p = params.Sample(memory.state.pointer, self._at(logits), ctypes.addressof(memory.choices), logits.width)
-        return self._launch("sample", "sample", (1, 1, 1), _SAMPLE_WARPS, p)
+        return self._launch("sample", "sample", (1, 1, 1), _SAMPLE_WARPS, p)(True)
 
     def _at(self, part: Buffer | Weight | None) -> int:
         if part is None:
@@ -54,14 +56,13 @@ class Launcher:
 
     def _launch(
         self, cubin: str, symbol: str, grid: tuple[int, int, int], warps: int, p: ctypes.Structure, shared: int = 0
-    ) -> Enqueue:
+    ) -> _Launch:
         # With another share of shared memory than the products around it, an SM would drain before and after.
         percent = max(shared_percent(self._chip), ceil_div(100 * shared, self._chip.shared_bytes_each(1)))
         plan = Plan(cubin, symbol, grid, (32 * warps, 1), shared_bytes=shared, shared_percent=percent)
-        overlap, self._is_first = self._chip.has_tma and not self._is_first, False
-        return launches.bind(self._memory.device, plan, p, overlap=overlap)
+        return lambda overlap: launches.bind(self._memory.device, plan, p, overlap=overlap and self._chip.has_tma)
 
-    def _bind(self, operation: Operation) -> Iterator[Enqueue]:
+    def _bind(self, operation: Operation) -> Iterator[_Launch]:
         at, each_token, pitch = self._at, (self._tokens, 1, 1), pitch_of(self._model.width)
         row_warps = min(ceil_div(pitch, 256), 16)
         p: ctypes.Structure
@@ -106,11 +107,11 @@ class Launcher:
             out=out,
         )
 
-    def _nvfp4(self, product: Product) -> Enqueue:
+    def _nvfp4(self, product: Product) -> _Launch:
         operands = self._operands(product)
-        return prepare(_describe(layouts_of(operands)), None, True).bind(addresses_of(operands))
+        return lambda overlap: prepare(_describe(layouts_of(operands)), None, overlap).bind(addresses_of(operands))
 
-    def _dense(self, product: Product) -> Enqueue:
+    def _dense(self, product: Product) -> _Launch:
         _, x, _, _, ids, shares, _, out = self._operands(product)
         w: View = self._memory.weights[product.w]
         *_, rows, pitch = w.shape
@@ -128,7 +129,7 @@ class Launcher:
         warps = min(ceil_div(pitch, _DENSE_COLUMNS), 16 if is_small else 4)
         return self._launch("dense", f"dense_{vectors}_{w.dtype}", grid, warps, p, warps * vectors * _DENSE_ROWS * 4)
 
-    def _attend(self, attend: Attend) -> Iterator[Enqueue]:
+    def _attend(self, attend: Attend) -> Iterator[_Launch]:
         model, tokens, sizes = self._model, self._tokens, self._memory.attention
         p = attend_params(model, self._memory, attend, tokens, _UNSPLIT_KEYS)
         if tokens == 1:
