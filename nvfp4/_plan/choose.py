@@ -28,8 +28,8 @@ def key_of(problem: Problem, overlap: bool) -> str:
 
 
 def choose(problem: Problem, chip: Chip, kernel: str | None, overlap: bool, tuned: Config | None = None) -> Choice:
-    table = MEASURED.get((chip.target, chip.sm_count), {}).get(key_of(problem, overlap), [])
-    for config, source in (tuned, "tuning"), *((entry, "table") for entry in table):
+    entry = MEASURED.get((chip.target, chip.sm_count), {}).get(key_of(problem, overlap))
+    for config, source in (tuned, "tuning"), (entry, "table"):
         if config is not None and kernel in (None, config.kernel) and config.fits(problem, chip):
             return Choice(config, source)
     return choose_by_rule(problem, chip, kernel, overlap)

@@ -188,10 +188,9 @@ def test_tma_is_refused_by_name_on_ampere():
 
 def test_every_entry_of_the_table_is_reached():
     chip = CHIPS["H100"]
-    for key, configs in MEASURED[chip.target, chip.sm_count].items():
+    for key, config in MEASURED[chip.target, chip.sm_count].items():
         arguments, overlap = parse_key(key)
         call = problem(*arguments)
         assert key_of(call, overlap) == key
-        assert choose(call, chip, None, overlap) == (configs[0], "table")
-        for config in configs:
-            assert choose(call, chip, config.kernel, overlap) == (config, "table")
+        for kernel in None, config.kernel:
+            assert choose(call, chip, kernel, overlap) == (config, "table")

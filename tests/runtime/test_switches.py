@@ -40,7 +40,7 @@ def test_the_log_gives_each_choice_once_with_its_source(gpu, multiply_twice, mon
     assert by_rule.startswith(f"nvfp4: {key} on cuda:0: Direct(")
     assert by_rule.endswith("from the rules")
 
-    monkeypatch.setitem(table.MEASURED, (chip.target, chip.sm_count), {key: [Direct(1, 1, 3)]})
+    monkeypatch.setitem(table.MEASURED, (chip.target, chip.sm_count), {key: Direct(1, 1, 3)})
     assert multiply_twice().endswith(f"{Direct(1, 1, 3)}, from the table\n")
     tuned.save(gpu, {key: Direct(2, 1, 5)})
     assert multiply_twice().endswith(f"{Direct(2, 1, 5)}, from the tuning\n")
