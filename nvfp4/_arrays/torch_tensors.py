@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from .._core.formats import UINT8, DType, Shape
+from .._core.formats import UINT8, DType, Shape, any_dtype
 from .._core.view import WIDEST_LOAD, Layout, View, contiguous_strides
 from .._driver import LEGACY_STREAM
 from .._runtime.caches import memoize
@@ -46,8 +44,7 @@ class Torch(Library):
     @staticmethod
     @memoize(1024)
     def _describe(torch_dtype: Any, strides: Shape) -> tuple[DType, Shape]:
-        name = str(torch_dtype).removeprefix("torch.")
-        dtype = UINT8 if name == "float4_e2m1fn_x2" else np.dtype(name)
+        dtype = UINT8 if str(torch_dtype) == "torch.float4_e2m1fn_x2" else any_dtype(torch_dtype)
         return dtype, tuple(stride * dtype.itemsize for stride in strides)
 
     @functools.cached_property

@@ -6,16 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .blocked import SCALE_TILE_BYTES, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, tiles_shape
-from .formats import (
-    BLOCK_BYTES,
-    BLOCK_COLUMNS,
-    E4M3,
-    FLOAT32,
-    UINT8,
-    Shape,
-    ceil_div,
-    require_dtype,
-)
+from .formats import BLOCK_BYTES, BLOCK_COLUMNS, E4M3, FLOAT32, UINT8, Shape, ceil_div, require_dtype
 from .view import Layout, View, contiguous_strides, device_name, normalize_index
 
 _LONGEST_AXIS = 2**30  # kernels count rows and columns in 32 bits, with room to step past the end

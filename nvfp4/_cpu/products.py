@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.formats import (
-    NDArray,
-    Shape,
-)
+from .._core.formats import NDArray, Shape
 from .._core.operands import Views
 from .._core.packed import Packed
 from .._core.view import View

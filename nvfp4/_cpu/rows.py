@@ -7,13 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core.blocked import SCALE_TILE_BLOCKS, in_row_order
-from .._core.formats import (
-    BLOCK_COLUMNS,
-    E4M3,
-    NDArray,
-    Shape,
-    ceil_div,
-)
+from .._core.formats import BLOCK_COLUMNS, E4M3, NDArray, Shape, ceil_div
 from .._core.packed import Packed
 from .._core.view import View
 

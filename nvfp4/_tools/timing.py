@@ -10,9 +10,8 @@ from .._core.view import View
 from .._plan.launch import Plan
 from .._runtime import launches
 from .._runtime.cubins import chip_of
+from .._runtime.launches import Enqueue
 from .._runtime.transfer import allocate
-
-Enqueue = Callable[[int], object]  # puts one call on a stream
 
 _READ_THREADS, _READ_PIECES_EACH = 256, 4  # as in ptx/utilities/read.cu
 

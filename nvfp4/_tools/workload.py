@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -16,9 +15,10 @@ from .._ops.call import Call
 from .._plan.kernels import Config
 from .._plan.problem import Problem, describe
 from .._runtime.gemv import PreparedGemv
+from .._runtime.launches import Enqueue
 from .._runtime.transfer import allocate, copy_into, copy_packed, copy_to
 from .reference import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
-from .timing import Enqueue, Timer
+from .timing import Timer
 
 _ARRAY_ALIGNMENT = 256  # as an allocator would give
 
@@ -158,7 +158,7 @@ class Resident:
     def reads(self, *, overlap: bool) -> list[list[Enqueue]]:
         return self._timer.reads(self.copies.memory, self.operands.weight_bytes, overlap=overlap)
 
-    def _checked(self, calls: list[Any]) -> list[Enqueue]:
+    def _checked(self, calls: list[Enqueue]) -> list[Enqueue]:
         copy_into(self._out, NUMPY.read(self.operands.poison()))
         calls[-1](self._timer.stream)
         self.operands.check(copy_to(self._out, None).as_numpy())

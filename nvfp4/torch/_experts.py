@@ -71,9 +71,8 @@ class Experts(torch.nn.Module):
         elif self.activation is None:
             hidden = _GATED.apply(x, ids, *self.gate_stack._parts(), *self.up_stack._parts())
         else:
-            hidden = activation(_SPREAD.apply(x, ids, *self.gate_stack._parts())) * _SPREAD.apply(
-                x, ids, *self.up_stack._parts()
-            )
+            gate, up = (_SPREAD.apply(x, ids, *stack._parts()) for stack in (self.gate_stack, self.up_stack))
+            hidden = activation(gate) * up
         return _SUM.apply(hidden, ids, top_k_weights, *self.down_stack._parts())
 
 

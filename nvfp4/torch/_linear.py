@@ -71,7 +71,7 @@ def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: torch.Tensor, 
     (weight_at, weight_kind), (x_at, x_kind) = weight._fingerprint, TORCH.fingerprint(x)
     bias_at, bias_kind = ABSENT if bias is None else fingerprints([bias])[0]
     key = "linear", weight_kind, x_kind, bias_kind
-    result = repeats.make_again(key, None, (weight_at, x_at, None, bias_at, None, None, None))
+    result = repeats.make_again(key, None, (weight_at, x_at, None, bias_at, None, None, None))  # as in Operands
     if result is not None:
         return result
 

@@ -1,7 +1,6 @@
 // Products with weights that are not NVFP4: the head, routers, and layers that a checkpoint left in 16 bits.
 //
-//   grid x: tokens, up to 8 * GROUPS at a time, or one with experts     y: 16 rows each     z: slots that are not
-//   summed
+//   grid x: tokens, up to 8 * GROUPS at a time, or one with experts     y: 16 rows each     z: unsummed slots
 //
 // Warps stand side by side along K. Lane 4g+t loads octets of rows g and g+8, and the same of vector g in each group,
 // straight into a tensor core's registers: a sum does not care in which order it takes its columns.
