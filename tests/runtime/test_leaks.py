@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._ops import gemv
+from nvfp4._ops import repeats
 from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample, expect_gemv
 
@@ -69,7 +69,7 @@ def test_calls_leak_nothing(kind, device, rng):
 
 
 def test_one_object_for_each_call_without_out_would_be_caught(device, rng, monkeypatch):
-    leaked, make_result = [], gemv._make_result
-    monkeypatch.setattr(gemv, "_make_result", lambda *arguments: leaked.append(object()) or make_result(*arguments))
+    leaked, make_again = [], repeats.make_again
+    monkeypatch.setattr(repeats, "make_again", lambda *arguments: leaked.append(object()) or make_again(*arguments))
     with pytest.raises(AssertionError, match="objects leak"):
         assert_no_leak("without out", device, rng, CPU_CALLS)
