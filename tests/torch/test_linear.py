@@ -23,6 +23,7 @@ from nvfp4.torch import Linear, _linear  # noqa: E402
 
 ROWS, COLUMNS = 300, 128  # two whole tiles of rows, and part of a third
 LONG = 65
+SHIPPED_SWITCHES = dict(_linear.MOST_GEMV_TOKENS)  # before a fixture lowers one
 
 
 class Case:
@@ -94,7 +95,7 @@ def test_small_weights_in_float16(device, tokens, rng):
 
 
 def test_no_call_of_64_tokens_or_fewer_leaves_gemv():
-    assert min(_linear.MOST_GEMV_TOKENS.values()) >= 64
+    assert min(SHIPPED_SWITCHES.values()) >= 64
 
 
 def test_eager_calls_do_not_import_the_compiler():
