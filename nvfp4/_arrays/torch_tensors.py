@@ -90,7 +90,7 @@ class Torch(Library):
         return check
 
     @functools.cached_property
-    def _current_handle(self) -> Callable[[Any], int]:
+    def _current_handle(self) -> Callable[[int], int]:
         """The private function is far quicker."""
         torch = sys.modules["torch"]
         return getattr(
