@@ -55,6 +55,13 @@ def sass(target, name):
     }
 
 
+def scoreboards(target, name, symbol):
+    """For each instruction: the scoreboard that its result is counted on, and the set of those that it waits for."""
+    text = cuobjdump("-sass", target, name).split(f"Function : {symbol}\n")[1].split("Function :")[0]
+    upper_words = [int(word, 16) for word in re.findall(r"/\* (0x[0-9a-f]{16}) \*/", text)[1::2]]
+    return [(word >> 46 & 7, {at for at in range(6) if word >> 52 + at & 1}) for word in upper_words]
+
+
 def resources(target, name):
     usage = re.findall(r"Function (\w+):\n(.*)", cuobjdump("-res-usage", target, name))
     assert {symbol for symbol, _ in usage} == sass(target, name).keys() != set()
@@ -201,6 +208,18 @@ def test_the_resident_kernel_has_the_instructions_that_were_meant(target):
         assert {pattern: count(code, pattern) > 0 for pattern in meant} == meant, symbol
         order = order_of({r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG": "c"}, code)
         assert 2 * order.count("wfcc") == order.count("c") > 0, symbol
+
+
+@pytest.mark.parametrize("target", WITH_RESIDENT)
+def test_the_resident_kernel_frees_a_slot_only_when_its_loads_have_landed(target):
+    """Loads from shared memory land in order, so a wait for one is a wait for all before it."""
+    for symbol, code in sass(target, "resident").items():
+        [arrival] = [at for at, each in enumerate(code) if re.search(r"SYNCS\.ARRIVE\S* RZ, \[R\d+", each)]
+        is_full = max(at for at in range(arrival) if "SYNCS.PHASECHK" in code[at])
+        loads = [at for at in range(is_full, arrival) if code[at].startswith("LDS")]
+        boards = scoreboards(target, "resident", symbol)
+        assert len(loads) == 6, symbol
+        assert any(boards[loads[-1]][0] in waits for _, waits in boards[loads[-1] + 1 : arrival + 1]), symbol
 
 
 @pytest.mark.parametrize("target", WITH_RESIDENT)

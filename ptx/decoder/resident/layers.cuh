@@ -82,8 +82,13 @@ class Product {
       memcpy(w[row].codes, halves, sizeof halves);
       w[row].scales = ld_shared<u32>(scales + 512 * row);
     }
+    // An arrival can overtake a load, and the next copy would overwrite what it was to read. So the arrival's address
+    // depends on every load, by way of a zero that the compiler cannot see.
+    u32 zero = opaque(0);
+#pragma unroll
+    for (const Blocks& row : w) zero &= row.codes[0] & row.codes[4] & row.scales;
     __syncwarp();
-    if (lane == 0) mbarrier_arrive(worker.cursor.is_free());
+    if (lane == 0) mbarrier_arrive(worker.cursor.is_free() + zero);
   }
 
   DEVICE void multiply() {
