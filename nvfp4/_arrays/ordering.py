@@ -4,10 +4,6 @@ Arrays of the library whose stream the call runs on need nothing: that library's
 reuse of freed memory, already follow that stream.
 """
 
-import functools
-import queue
-import threading
-from contextlib import suppress
 from typing import Any
 
 from .. import _driver
@@ -94,26 +90,6 @@ def _run_among_libraries(
         for other in others:
             done.hold_back(other)
         if capsules:
-            _in_flight(gpu).put((done, (views, capsules)))  # the views hold the exports that the kernel reads
+            _driver.hold_until(gpu, done, (views, capsules))  # the views hold the exports that the kernel reads
     if JAX in libraries:
         _driver.synchronize(gpu, stream)
-
-
-@functools.cache
-def _in_flight(gpu: _driver.Device) -> "queue.SimpleQueue[tuple[_driver.Event, object]]":
-    """Whatever is put here is held until its event has passed. DLPack has no way to say "still in use"."""
-    pending: queue.SimpleQueue[tuple[_driver.Event, object]] = queue.SimpleQueue()
-
-    def release_next() -> None:
-        done, held = pending.get()
-        # The caller's next call reports a fault. A producer's deleter may free memory, which would spoil a capture.
-        with suppress(_driver.CudaError), gpu.current(), _driver.relaxed_capture():
-            done.wait()
-            del held
-
-    def release_all() -> None:
-        while True:
-            release_next()
-
-    threading.Thread(target=release_all, name="nvfp4-release", daemon=True).start()
-    return pending

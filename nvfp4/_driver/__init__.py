@@ -1,9 +1,11 @@
 """The CUDA driver, with every status checked. Nothing outside this package imports cuda.bindings."""
 
 from .device import Device, current_ordinal, get_device, has_gpu
+from .holding import hold_until
 from .in_use import in_use
 from .launch import Launch, load_kernel
-from .memory import Allocation, download, fill_words, free_bytes, pinned, scratch, upload
+from .memory import Allocation, download, fill_words, free_bytes, pinned, upload
+from .scratch import scratch
 from .status import CudaError
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
 from .tensor_map import TENSOR_MAP_BYTES, encode_tensor_map
@@ -25,6 +27,7 @@ __all__ = [
     "free_bytes",
     "get_device",
     "has_gpu",
+    "hold_until",
     "in_use",
     "is_capturing",
     "load_kernel",

@@ -2,8 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver
@@ -11,12 +9,10 @@ from cuda.bindings import driver
 from .device import Device
 from .in_use import in_use
 from .status import CudaError, call, failure
-from .streams import LEGACY_STREAM, on_collection, relaxed_capture, release_with
-
-_KEPT_SCRATCH_BYTES = 256 << 20  # giving memory back to the system, and taking it again, is slow
+from .streams import LEGACY_STREAM, on_collection, release_with
 
 
-def _allocate(device: Device, function: Any, nbytes: int, *arguments: Any) -> int:
+def allocate_with(device: Device, function: Any, nbytes: int, *arguments: Any) -> int:
     try:
         return int(call(function, max(nbytes, 1), *arguments))
     except CudaError as error:
@@ -29,7 +25,7 @@ class Allocation:
     def __init__(self, device: Device, nbytes: int) -> None:
         with device.current():
             in_use(device).free()  # whatever a capture held up
-            self.pointer = _allocate(device, driver.cuMemAlloc, nbytes)
+            self.pointer = allocate_with(device, driver.cuMemAlloc, nbytes)
         on_collection(self, device, functools.partial(in_use(device).free, self.pointer))
 
 
@@ -49,31 +45,6 @@ def pinned(device: Device, kind: Any) -> Any:
     value = kind.from_address(int(address))
     release_with(value, device, driver.cuMemFreeHost, address)
     return value
-
-
-@functools.cache
-def _scratch_pool(device: Device) -> Any:
-    """Our own, so that the settings of the default pool stay the program's."""
-    properties = driver.CUmemPoolProps()
-    properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = device.ordinal
-    with relaxed_capture():
-        pool = call(driver.cuMemPoolCreate, properties)
-        threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(_KEPT_SCRATCH_BYTES))
-    return pool
-
-
-@contextmanager
-def scratch(device: Device, nbytes: int, stream: int) -> Iterator[int]:
-    """The address of memory for work that is put on `stream` meanwhile. Nothing waits, and it can be captured."""
-    with device.current():
-        pointer = _allocate(device, driver.cuMemAllocFromPoolAsync, nbytes, _scratch_pool(device), stream)
-        try:
-            yield pointer
-        finally:
-            call(driver.cuMemFreeAsync, pointer, stream)
 
 
 def upload(device: Device, target: int, source: int, nbytes: int, stream: int) -> None:
