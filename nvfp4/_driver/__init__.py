@@ -4,7 +4,7 @@ from .device import Device, current_ordinal, get_device, has_gpu
 from .holding import hold_until
 from .in_use import in_use
 from .launch import Launch, load_kernel
-from .memory import Allocation, download, fill_words, free_bytes, pinned, upload
+from .memory import Allocation, download, enqueue_upload, fill_words, free_bytes, is_pinned, pinned, upload
 from .scratch import scratch
 from .status import CudaError
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
@@ -23,6 +23,7 @@ __all__ = [
     "current_ordinal",
     "download",
     "encode_tensor_map",
+    "enqueue_upload",
     "fill_words",
     "free_bytes",
     "get_device",
@@ -30,6 +31,7 @@ __all__ = [
     "hold_until",
     "in_use",
     "is_capturing",
+    "is_pinned",
     "load_kernel",
     "pinned",
     "relaxed_capture",

@@ -7,9 +7,10 @@ from typing import Any
 from cuda.bindings import driver
 
 from .device import Device
+from .holding import hold_until
 from .in_use import in_use
 from .status import CudaError, call, failure
-from .streams import LEGACY_STREAM, on_collection, release_with
+from .streams import LEGACY_STREAM, Event, on_collection, release_with
 
 
 def allocate_with(device: Device, function: Any, nbytes: int, *arguments: Any) -> int:
@@ -47,10 +48,23 @@ def pinned(device: Device, kind: Any) -> Any:
     return value
 
 
-def upload(device: Device, target: int, source: int, nbytes: int, stream: int) -> None:
-    """Enqueues the copy. Unless `source` is pinned, it has been read on return."""
+def is_pinned(device: Device, address: int) -> bool:
+    """The driver knows nothing of pageable memory, and gives an error for it."""
+    with device.current():
+        return not driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)[0]
+
+
+def enqueue_upload(device: Device, target: int, source: int, nbytes: int, stream: int, owner: object) -> None:
+    """The driver may read even pageable memory after it returns, so `owner` is held until the copy has ended."""
     with device.current():
         call(driver.cuMemcpyHtoDAsync, target, source, nbytes, stream)
+        hold_until(device, Event(device, stream), owner)
+
+
+def upload(device: Device, target: int, source: int, nbytes: int) -> None:
+    with device.current():
+        call(driver.cuMemcpyHtoDAsync, target, source, nbytes, LEGACY_STREAM)
+        call(driver.cuStreamSynchronize, LEGACY_STREAM)
 
 
 def download(device: Device, target: int, source: int, nbytes: int) -> None:

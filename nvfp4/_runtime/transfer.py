@@ -73,9 +73,7 @@ def copy_into(target: View, source: View) -> None:
         copy_into(target, copy_to(source, target.device))
     elif source.device is None:
         assert target.device is not None
-        gpu = _driver.get_device(target.device)
-        _driver.upload(gpu, target.pointer, source.pointer, source.nbytes, _driver.LEGACY_STREAM)
-        _driver.synchronize(gpu, _driver.LEGACY_STREAM)
+        _driver.upload(_driver.get_device(target.device), target.pointer, source.pointer, source.nbytes)
     elif target.device is None:
         gpu = _driver.get_device(source.device)
         gpu.synchronize()
@@ -95,12 +93,13 @@ def enqueue_copy(target: View, source: View, stream: int) -> None:
     elif _driver.is_capturing(gpu, stream):
         raise ValueError("a copy from the host cannot be captured in a graph; make it before each replay")
     else:
-        source = source if source.layout.is_contiguous() else copy_to(source, None)
+        if not (source.layout.is_contiguous() and _driver.is_pinned(gpu, source.pointer)):
+            source = copy_to(source, None)  # so that the caller may change the array at once
         if target.layout.is_contiguous():
-            _driver.upload(gpu, target.pointer, source.pointer, source.nbytes, stream)
+            _driver.enqueue_upload(gpu, target.pointer, source.pointer, source.nbytes, stream, owner=source)
             return
         with _driver.scratch(gpu, source.nbytes, stream) as address:
-            _driver.upload(gpu, address, source.pointer, source.nbytes, stream)
+            _driver.enqueue_upload(gpu, address, source.pointer, source.nbytes, stream, owner=source)
             staged = View(address, source.shape, source.strides, source.dtype, target.device, True, None)
             strided_copy(gpu, target, staged, stream)
 

@@ -131,7 +131,7 @@ class GpuRunner:
 
     def _upload(self, state: State) -> None:
         target, stream = self._memory.state, self._stream.handle
-        _driver.upload(self._device, target.pointer, ctypes.addressof(state), target.nbytes, stream)
+        _driver.enqueue_upload(self._device, target.pointer, ctypes.addressof(state), target.nbytes, stream, state)
 
 
 def _padded(tokens: int) -> int:
