@@ -56,6 +56,7 @@ class Device:
         self.sm_count = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self.l2_bytes = attribute("L2_CACHE_SIZE")
+        self.is_integrated = bool(attribute("INTEGRATED"))  # it shares the host's memory, as GB10 and Orin do
         # Two transfers a clock. A GPU that shares the host's memory may report none, so there is a floor.
         self.memory_speed = max(100, 2e-6 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8)
         self._context = call(driver.cuDevicePrimaryCtxRetain, handle)

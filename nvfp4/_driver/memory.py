@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import platform
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
@@ -11,6 +13,8 @@ from .holding import hold_until
 from .in_use import in_use
 from .status import CudaError, call, failure
 from .streams import LEGACY_STREAM, Event, on_collection, release_with
+
+_MEMINFO, _LEAST_SYSTEM_BYTES = Path("/proc/meminfo"), 1 << 30
 
 
 def allocate_with(device: Device, function: Any, nbytes: int, *arguments: Any) -> int:
@@ -31,12 +35,22 @@ class Allocation:
 
 
 def free_bytes(device: Device) -> int:
+    """On an integrated GPU, it leaves the system a sixteenth of all memory, and at least 1 GiB."""
     with device.current():
         in_use(device).free()
-        status, free, _ = driver.cuMemGetInfo()
+        status, free, total = driver.cuMemGetInfo()
     if status:
         raise failure(driver.cuMemGetInfo, status)
+    # Under WSL, the GPU's memory comes from Windows and not from Linux.
+    if device.is_integrated and "microsoft" not in platform.release().lower():
+        return max(0, _available_on_the_host() - max(_LEAST_SYSTEM_BYTES, int(total) // 16))
     return int(free)
+
+
+def _available_on_the_host() -> int:
+    """Unlike the driver's figure, this counts the page cache, which the system gives up when asked."""
+    fields = dict(line.split()[:2] for line in _MEMINFO.read_text().splitlines())
+    return 1024 * int(fields["MemAvailable:"])
 
 
 def pinned(device: Device, kind: Any) -> Any:
