@@ -57,6 +57,7 @@ class Device:
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self.l2_bytes = attribute("L2_CACHE_SIZE")
         self.is_integrated = bool(attribute("INTEGRATED"))  # it shares the host's memory, as GB10 and Orin do
+        self.has_memory_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))  # which some virtual GPUs lack
         # Two transfers a clock. A GPU that shares the host's memory may report none, so there is a floor.
         self.memory_speed = max(100, 2e-6 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8)
         self._context = call(driver.cuDevicePrimaryCtxRetain, handle)

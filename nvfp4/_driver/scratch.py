@@ -1,22 +1,43 @@
 """Memory that is taken and given back in a stream's order."""
 
 import functools
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from cuda.bindings import driver
 
 from .device import Device
-from .memory import allocate_with
+from .holding import hold_with_graph
+from .memory import Allocation, allocate_with
 from .status import call
-from .streams import relaxed_capture
+from .streams import Event, is_capturing, relaxed_capture
 
-_KEPT_SCRATCH_BYTES = 256 << 20  # giving memory back to the system, and taking it again, is slow
+_KEPT_BYTES = 256 << 20  # giving memory back to the system, and taking it again, is slow
+
+
+def scratch(device: Device, nbytes: int, stream: int) -> AbstractContextManager[int]:
+    """The address of memory for work that is put on `stream` meanwhile. It can be captured."""
+    if device.has_memory_pools:
+        return _from_pool(device, nbytes, stream)
+    if is_capturing(device, stream):
+        return _for_graph(device, nbytes, stream)
+    return _shared_buffer(device).borrow(nbytes, stream)
+
+
+@contextmanager
+def _from_pool(device: Device, nbytes: int, stream: int) -> Iterator[int]:
+    with device.current():
+        pointer = allocate_with(device, driver.cuMemAllocFromPoolAsync, nbytes, _pool(device), stream)
+        try:
+            yield pointer
+        finally:
+            call(driver.cuMemFreeAsync, pointer, stream)
 
 
 @functools.cache
-def _scratch_pool(device: Device) -> Any:
+def _pool(device: Device) -> Any:
     """Our own, so that the settings of the default pool stay the program's."""
     properties = driver.CUmemPoolProps()
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -25,16 +46,46 @@ def _scratch_pool(device: Device) -> Any:
     with relaxed_capture():
         pool = call(driver.cuMemPoolCreate, properties)
         threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(_KEPT_SCRATCH_BYTES))
+        call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(_KEPT_BYTES))
     return pool
 
 
 @contextmanager
-def scratch(device: Device, nbytes: int, stream: int) -> Iterator[int]:
-    """The address of memory for work that is put on `stream` meanwhile. Nothing waits, and it can be captured."""
-    with device.current():
-        pointer = allocate_with(device, driver.cuMemAllocFromPoolAsync, nbytes, _scratch_pool(device), stream)
-        try:
-            yield pointer
-        finally:
-            call(driver.cuMemFreeAsync, pointer, stream)
+def _for_graph(device: Device, nbytes: int, stream: int) -> Iterator[int]:
+    """A graph may be replayed beside any other work, so it needs memory of its own."""
+    with device.current(), relaxed_capture():
+        memory = Allocation(device, nbytes)
+        hold_with_graph(stream, memory)
+    yield memory.pointer
+
+
+class _SharedBuffer:
+    """Stands in for a pool. Each stream that borrows it waits for the work of the one before."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._lock, self._nbytes = device, threading.Lock(), 0
+        self._memory: Allocation | None = None
+        self._last_use: Event | None = None
+
+    @contextmanager
+    def borrow(self, nbytes: int, stream: int) -> Iterator[int]:
+        with self._lock, self._device.current(), relaxed_capture():
+            if self._memory is None or nbytes > self._nbytes:
+                self._release()
+                self._memory, self._nbytes = Allocation(self._device, nbytes), nbytes
+            elif self._last_use:
+                self._last_use.hold_back(stream)
+            try:
+                yield self._memory.pointer
+            finally:
+                self._last_use = Event(self._device, stream)
+                if self._nbytes > _KEPT_BYTES:
+                    self._release()
+
+    def _release(self) -> None:
+        if self._last_use:
+            self._last_use.wait()
+        self._memory = self._last_use = None
+
+
+_shared_buffer = functools.cache(_SharedBuffer)
