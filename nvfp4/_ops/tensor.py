@@ -35,7 +35,6 @@ class Tensor:
         "_fingerprint",
         "_given",
         "_guards",
-        "_immutable",
         "_library",
         "_settled",
         "_sources",
@@ -48,8 +47,7 @@ class Tensor:
     _library: Library  # of the codes
     _given: dict[str, Any]  # the caller's own arrays, where this is the whole of them
     _sources: Sources  # the arrays whose owners a GPU call must be ordered with
-    _settled: bool  # the memory is ours, and nothing can still be writing it
-    _immutable: bool  # nor will anything write it later, so it can stand for a copy of itself
+    _settled: bool  # the memory is ours, and nothing writes it, now or later
 
     def __init__(self, codes: Any, scales: Any, global_scale: Any = 1.0, *, scale_layout: str = "rows") -> None:
         sources: Sources = []
@@ -62,8 +60,7 @@ class Tensor:
 
     def _hold(self, packed: Packed, library: Library, sources: Sources, settled: bool) -> None:
         self._unguarded, self._library, self._sources = packed, library, sources
-        self._settled = self._immutable = settled
-        self._given, self._guards = {}, []
+        self._settled, self._given, self._guards = settled, {}, []
         self._fingerprint = packed.addresses, (packed.layout, settled, library, *[each for each, _ in sources])
 
     @staticmethod
@@ -127,7 +124,7 @@ class Tensor:
     def to(self, device: str) -> "Tensor":
         """An immutable tensor on "cpu", "cuda" or "cuda:N", complete on return. Wrapped memory is always copied."""
         ordinal = parse_device(device)
-        if self._immutable and ordinal == self._packed.device:
+        if self._settled and ordinal == self._packed.device:
             return self
         return Tensor._owning(copy_packed(self._packed, ordinal))
 
@@ -157,7 +154,7 @@ class Tensor:
     def __getitem__(self, key: Any) -> "Tensor":
         """A view, by numpy's basic indexing with step 1. Columns are cut at multiples of 16."""
         view = Tensor._of(self._packed[key], self._library, self._sources, settled=self._settled)
-        view._immutable, view._guards = self._immutable, self._guards
+        view._guards = self._guards
         return view
 
     def __reduce__(self) -> tuple[Any, ...]:

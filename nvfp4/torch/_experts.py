@@ -23,7 +23,7 @@ class _Stack(HeldWeight):
         self._keep_copy(with_row_major_scales(weight), device)
 
     def extra_repr(self) -> str:
-        return f"shape={self._settled.shape}"
+        return f"shape={self._held.shape}"
 
 
 class Experts(torch.nn.Module):

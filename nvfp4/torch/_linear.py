@@ -62,7 +62,7 @@ class Linear(HeldWeight):
         require_dtype("bias", view.dtype, FLOATS)
         if view.shape != (self.out_features,):
             raise ValueError(f"bias must have shape {(self.out_features,)}, got {view.shape}")
-        return torch.nn.Parameter(TORCH.export(copy_to(view, self._settled._packed.device)), requires_grad=False)
+        return torch.nn.Parameter(TORCH.export(copy_to(view, self._held._packed.device)), requires_grad=False)
 
 
 def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

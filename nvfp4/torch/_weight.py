@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from .._arrays.libraries import FINGERPRINTERS, TORCH
+from .._arrays.libraries import FINGERPRINTERS, NUMPY, OWN, TORCH
 from .._core.formats import FLOAT32
 from .._core.packed import Packed
 from .._core.view import View
@@ -26,7 +26,7 @@ _remembered: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.W
 
 
 def as_weight(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> Tensor:
-    """A module's own weight needs no checking, and its launches may overlap. Any other tensors are wrapped."""
+    """A module's own weight needs no checking. Any other tensors are wrapped."""
     weight = _remembered.get((codes.data_ptr(), scales.data_ptr(), global_scale.data_ptr(), codes.shape))
     return weight or Tensor(codes, scales, global_scale, scale_layout="blocked" if scales.ndim > codes.ndim else "rows")
 
@@ -76,7 +76,7 @@ class HeldWeight(torch.nn.Module):
         return buffers["codes"], buffers["scales"], buffers["global_scale"]
 
     def _keep_copy(self, weight: Tensor, device: Device) -> None:
-        """The buffers are views of a settled tensor, since only launches on such weights may overlap."""
+        """Any kernel may write a buffer, unseen by torch, so its launches never read weights early."""
         packed, scale = weight._packed, weight._packed.global_scale
         # A number would be compiled into graphs, where loading new weights could not reach it.
         if not isinstance(scale, View):
@@ -84,11 +84,11 @@ class HeldWeight(torch.nn.Module):
         elif scale.unbroadcast().shape == (1,):
             scale = scale[0]
         ordinal = parse_device(str(weight.device if device is None else device))
-        self._settled = Tensor._owning(copy_packed(Packed(packed.codes, packed.scales, scale, packed.blocked), ordinal))
-        self._settled._immutable = False  # load_state_dict writes it
-        for name, view in zip(("codes", "scales", "global_scale"), self._settled._packed.views, strict=True):
+        copy = copy_packed(Packed(packed.codes, packed.scales, scale, packed.blocked), ordinal)
+        for name, view in zip(("codes", "scales", "global_scale"), copy.views, strict=True):
             self.register_buffer(name, TORCH.export(view))
-        _remembered[*self._settled._packed.addresses, self.codes.shape] = self._settled
+        self._held = Tensor._of(copy, NUMPY if ordinal is None else OWN, [(TORCH, self.codes.detach())])
+        _remembered[*copy.addresses, self.codes.shape] = self._held
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Behind `to`, `cuda`, `half` and the like. The values follow the device, but not the dtype."""
@@ -112,13 +112,11 @@ class HeldWeight(torch.nn.Module):
                     raise TypeError(f"{prefix}{name} must be torch.uint8 or {narrow}, got {given.dtype}")
                 state[prefix + name] = given.view(torch.uint8)
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
-        if as_weight(*self._parts()) is not self._settled:  # assign=True replaced the buffers
+        if as_weight(*self._parts()) is not self._held:  # assign=True replaced the buffers
             self._keep_copy(self.weight, None)
-        elif self.codes.is_cuda:
-            torch.cuda.synchronize(self.codes.device)  # nothing may still be writing a settled tensor
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_settled"}  # type: ignore[no-untyped-call]
+        return {name: value for name, value in super().__getstate__().items() if name != "_held"}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_buffers": dict(state["_buffers"])})  # type: ignore[no-untyped-call]

@@ -14,7 +14,7 @@ from nvfp4._runtime import caches
 from nvfp4._tools.reference import Expected, Sample, expect_gemv
 
 from tests.helpers.frameworks import STALL_CYCLES, Torch
-from tests.helpers.products import BFLOAT16, FLOATS, assert_meets
+from tests.helpers.products import BFLOAT16, FLOATS, assert_meets, ones
 from tests.helpers.programs import run_program
 
 torch = pytest.importorskip("torch")
@@ -48,10 +48,10 @@ class Case:
         assert_meets(expected, y)
 
     def check_layer(self, layer):
-        """It gives this case's results, from weights whose launches may overlap."""
+        """It gives this case's results, from weights that it need not wrap again."""
         x = self.x(2).to(layer.codes.device)
         self.check(x, layer(x))
-        assert layer.weight._settled
+        assert layer.weight._packed is layer._held._packed
 
 
 @pytest.fixture(params=[1, _linear.TILE_VALUES], ids=["three tiles", "one tile"])
@@ -354,3 +354,32 @@ def test_a_graph_follows_new_inputs_and_newly_loaded_weights(tiles, tokens, rng)
         y.fill_(np.nan)
         replay()
         case.check(x, y)
+
+
+@pytest.mark.gpu
+def test_a_call_sees_what_the_kernel_before_wrote_to_a_buffer(rng, launched):
+    """The writer is slow, lets the next launch start early, and leaves no trace in torch."""
+    layer = Linear(ones((16, 128)).tensor(), device=Torch("cuda").device)
+    writer, zeros = ones((256, 2**17)).tensor().to("cuda"), torch.zeros(2**17, device="cuda")
+    codes_of_1_and_2 = torch.tensor([0x22222222, 0x44444444], dtype=torch.int32, device="cuda").view(torch.float32)
+    x, buffer = torch.ones(128, device="cuda"), layer.codes.data.view(torch.float32).view(256)
+
+    def write_and_call():
+        for turn in 0, 1, 0, 1:
+            nvfp4.gemv(writer, zeros, bias=codes_of_1_and_2[turn], out=buffer)
+            yield layer(x)
+
+    eager = list(write_and_call())
+    replayed, replay = Torch("cuda").capture(lambda: list(write_and_call()))
+    replay()
+    for results in eager, replayed:
+        assert torch.stack(results).tolist() == [[128] * 16, [256] * 16] * 2
+    assert not any(launch.overlap for launch in launched[1::2])
+
+
+def test_torch_may_write_a_buffer_at_any_time(case, rng, device):
+    other = Case(rng, device)
+    for name, values in other.layer.state_dict().items():
+        getattr(case.layer, name).data.copy_(values)
+    other.check_layer(case.layer)
+    assert not case.layer.weight._settled
