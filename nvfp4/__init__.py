@@ -1,8 +1,7 @@
 """Exact NVFP4 matrix-vector products at the speed of GPU memory."""
 
 from . import gpumode
-from ._arrays.device_array import DeviceArray
-from ._arrays.making import empty, to_device
+from ._arrays.device_array import DeviceArray, empty, to_device
 from ._checkpoint import load, save
 from ._driver import CudaError
 from ._ops.combine import concatenate, stack

@@ -1,12 +1,18 @@
 """The GPU array for programs without a framework."""
 
+import operator
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from .. import _driver
-from .._core.formats import BFLOAT16, DType, NDArray, Shape
+from .._core.formats import BFLOAT16, DType, NDArray, Shape, any_dtype, require_dtype
 from .._core.view import View, device_name
-from .._runtime.transfer import copy_to
+from .._runtime.transfer import allocate, copy_to
 from . import dlpack
+from .copying import copy_array, parse_gpu, read_source
+from .libraries import library_of
 
 
 class DeviceArray:
@@ -45,10 +51,17 @@ class DeviceArray:
         return DeviceArray(self._view[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Copies `value` in on the legacy stream, and returns when that is finished."""
-        from .making import assign  # which imports this module
+        """Copies `value` in on the legacy stream, and returns when that is finished.
 
-        assign(self[key], value)
+        Python's numbers and lists take this array's dtype, and host values broadcast.
+        """
+        out = self[key]
+        if type(value) in (bool, int, float, list, tuple):
+            if out.dtype.kind in "biu" and np.asarray(value).dtype.kind == "f":
+                raise TypeError(f"an array of {out.dtype} cannot be given {value!r}")
+            value = np.asarray(value, out.dtype)
+        source = library_of("the value", value).read(value)
+        to_device(source.broadcast_to("the value", out.shape).as_numpy() if source.device is None else value, out=out)
 
     def reshape(self, *shape: Any) -> "DeviceArray":
         """A view, by numpy's rules. One that would need a copy is an error."""
@@ -95,8 +108,6 @@ class DeviceArray:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold the values."""
-        from .making import to_device  # which imports this module
-
         return to_device, (self.numpy(), self.device), {"readonly": self._view.readonly}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -105,3 +116,30 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+
+def empty(shape: int | Iterable[int], dtype: Any, device: str = "cuda") -> DeviceArray:
+    """A GPU array whose values are not set."""
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"a shape cannot have a negative size, got {sizes}")
+    resolved = any_dtype(dtype)
+    require_dtype("the array", resolved, dlpack.EXPORTABLE)
+    return DeviceArray(allocate(sizes, resolved, parse_gpu(device)))
+
+
+def to_device(array: Any, /, device: str = "cuda", *, out: Any = None, stream: Any = None) -> Any:
+    """Copies any array to a GPU: into `out`, which has its shape and dtype, or else into a new `DeviceArray`.
+
+    It returns when the copy is finished. With `stream`, it only puts the copy on that stream.
+    """
+    source = read_source(array)
+    if out is None and stream is None:
+        return DeviceArray(copy_to(source, parse_gpu(device)))
+    if out is None:
+        out = empty(source.shape, source.dtype, device)
+    copy_array(out, array, source, device, stream)
+    return out
+
+
+to_device.__module__ = "nvfp4"  # as the pickles of a DeviceArray name it

@@ -1,4 +1,4 @@
-"""What differs between array libraries. None is imported here: a caller's is found in sys.modules."""
+"""What differs between array libraries. None is imported here, not even our own: each is found in sys.modules."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -12,7 +12,6 @@ from .._core.formats import DType, Shape
 from .._core.view import WIDEST_LOAD, View
 from .._driver import LEGACY_STREAM
 from . import dlpack
-from .device_array import DeviceArray
 from .library import ABSENT, UNKNOWN, Fingerprint, Library
 from .torch_tensors import Torch
 
@@ -23,10 +22,10 @@ class _Numpy(Library):
 
 
 class _Own(Library):
-    def read(self, array: DeviceArray) -> View:
+    def read(self, array: Any) -> View:
         return array._view
 
-    def fingerprint(self, array: DeviceArray) -> Fingerprint:
+    def fingerprint(self, array: Any) -> Fingerprint:
         view = array._view
         return (view.pointer,), (view.layout, view.readonly)
 
@@ -86,7 +85,12 @@ class _Jax(Library):
 
 
 NUMPY, OWN, TORCH, JAX, DLPACK = _Numpy(), _Own(), Torch(), _Jax(), Library()
-_FRAMEWORKS = (("torch", "Tensor", TORCH), ("cupy", "ndarray", _Cupy()), ("jax", "Array", JAX))
+_CLASSES = (
+    ("nvfp4", "DeviceArray", OWN),
+    ("torch", "Tensor", TORCH),
+    ("cupy", "ndarray", _Cupy()),
+    ("jax", "Array", JAX),
+)
 _library_of_type: dict[type, Library] = {}
 FINGERPRINTERS: dict[type, Callable[[Any], Fingerprint]] = {}
 
@@ -100,11 +104,9 @@ def library_of(name: str, array: Any) -> Library:
         return library
     if isinstance(array, np.ndarray | np.generic):
         library = NUMPY
-    elif isinstance(array, DeviceArray):
-        library = OWN
-    for module, class_name, framework in _FRAMEWORKS:
+    for module, class_name, owner in _CLASSES:
         if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
-            library = framework
+            library = owner
     if library is not None:
         library.check_type(name, type(array))
         _library_of_type[type(array)], FINGERPRINTERS[type(array)] = library, library.fingerprint

@@ -1,5 +1,6 @@
 """What nvfp4 asks of an array library."""
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -7,7 +8,6 @@ from .._core.formats import DType, Shape
 from .._core.view import Layout, View
 from .._runtime.transfer import allocate
 from . import dlpack
-from .device_array import DeviceArray
 
 Fingerprint = tuple[Any, Hashable]  # an operand's addresses, and its kind: all else that a call depends on
 ABSENT: Fingerprint = None, None
@@ -63,7 +63,7 @@ class Library:
 
     def export(self, view: View) -> Any:
         """Any view as the caller's kind of array, without a copy."""
-        return view.as_numpy() if view.device is None else DeviceArray(view)
+        return view.as_numpy() if view.device is None else sys.modules["nvfp4"].DeviceArray(view)
 
     def alias(self, view: View) -> Any:
         """Likewise for a view of the caller's own array, which should follow that memory if it moves."""

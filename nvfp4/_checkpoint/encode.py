@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.making import to_device
+from .._arrays.device_array import to_device
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, UINT8, NDArray, global_scale_for
 from .._ops.quantize import quantize
 from .._ops.tensor import Tensor

@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import _driver
-from .._arrays.making import to_device
+from .._arrays.device_array import to_device
 from .._core.chips import Chip
 from .._core.formats import ceil_div
 from .._ops.quantize import quantize

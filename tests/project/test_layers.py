@@ -1,6 +1,7 @@
 """Imports go one way."""
 
 import ast
+import graphlib
 import re
 from importlib.util import resolve_name
 
@@ -52,6 +53,16 @@ def test_each_layer_imports_only_those_below_it():
 )
 def test_that_check_can_fail(layer, name):
     assert forbidden(layer, name)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "nvfp4").rglob("*.py")}
+    needs = {
+        module: {each for name in imports(path) for each in (name, name.rpartition(".")[0]) if each in files}
+        for module, path in files.items()
+    }
+    assert "nvfp4._arrays.copying" in needs["nvfp4._arrays.device_array"]
+    graphlib.TopologicalSorter(needs).prepare()  # which raises for a circle
 
 
 def test_only_a_name_that_pickles_hold_lies_loose():
