@@ -1,6 +1,6 @@
 """Configurations measured to beat the rules by 2% or more, for common shapes.
 
-`nvfp4 tune` finds such entries, and `python -m tests.speed.table_gains` shows what each one wins. These shapes are
+`nvfp4 tune` finds such entries, and `python -m tests.benchmarks.table_gains` shows what each one wins. These shapes are
 also those of our benchmarks, so published figures are taken without them, under NVFP4_RULES_ONLY=1.
 """
 

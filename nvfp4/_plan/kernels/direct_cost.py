@@ -1,6 +1,6 @@
 """How long a configuration of `direct` takes, well enough to rank it against the others for one problem.
 
-Times are in nanoseconds, from an H100 and an H200. `python -m tests.speed.fit_cost` fits them again.
+Times are in nanoseconds, from an H100 and an H200. `python -m tests.benchmarks.fit_cost` fits them again.
 """
 
 import math

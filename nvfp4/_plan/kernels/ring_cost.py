@@ -1,6 +1,6 @@
 """How long a configuration of the ring takes, well enough to rank it against the others for one problem.
 
-The weights are in nanoseconds, from an H100. `python -m tests.speed.fit_cost` fits them again.
+The weights are in nanoseconds, from an H100. `python -m tests.benchmarks.fit_cost` fits them again.
 """
 
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """Times each entry of the table of measured shapes beside what the rules choose.
 
-    python -m tests.speed.table_gains
+    python -m tests.benchmarks.table_gains
 
 An entry that wins by less than 2% does not belong in the table.
 """

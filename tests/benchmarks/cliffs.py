@@ -1,6 +1,6 @@
 """Looks for cliffs: calls that take much longer than their neighbours.
 
-    python -m tests.speed.cliffs
+    python -m tests.benchmarks.cliffs
 
 Weights come from `to("cuda")` and are cold, so the calls overlap. Every result is checked against float64 first.
 """

@@ -1,9 +1,9 @@
 """transformers' `generate` on a Llama of Llama-3.1-8B's size from `nvfp4.torch.from_pretrained`, beside bfloat16.
 
-    python -m tests.peers.generate             # needs about 25 GB of GPU memory
-    python -m tests.peers.generate --static    # also with a static cache, which takes a minute or two to compile
-    python -m tests.peers.generate --switch    # also the first token by the kernel and by dequantising
-    python -m tests.peers.generate --tiny      # a small model on the CPU
+    python -m tests.benchmarks.generate             # needs about 25 GB of GPU memory
+    python -m tests.benchmarks.generate --static    # also with a static cache, which takes a minute or two to compile
+    python -m tests.benchmarks.generate --switch    # also the first token by the kernel and by dequantising
+    python -m tests.benchmarks.generate --tiny      # a small model on the CPU
 
 Weights are random, and the bfloat16 model holds the dequantised ones. The two take turns, and each time is a median.
 """

@@ -1,6 +1,6 @@
 """Where the resident kernel's time goes, by its own clocks.
 
-    python -m tests.speed.phases [NAME] [PROMPT_TOKENS]
+    python -m tests.benchmarks.phases [NAME] [PROMPT_TOKENS]
 
 It gives the mean µs over blocks, on the median SM: for each product, and for the wait for its x. That wait includes
 whatever other SMs still had to do of the product before, and any attention or routing in between.

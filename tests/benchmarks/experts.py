@@ -1,7 +1,7 @@
 """Times a mixture of experts, with 8 of 128 chosen for each token, in the shapes of Qwen3-30B-A3B.
 
     pip install torch
-    python -m tests.peers.experts
+    python -m tests.benchmarks.experts
 
 First the gated layer, with every token on the same experts. Then both layers for a prompt on random experts, beside
 torch's grouped product on bfloat16 weights. Its tokens are already sorted, and neither its activation nor its sum over

@@ -1,6 +1,6 @@
 """The time and the GPU memory that `nvfp4.llm.Model` takes to load a checkpoint from the page cache.
 
-    python -m tests.speed.load_model [NAME]
+    python -m tests.benchmarks.load_model [NAME]
 
 It writes a checkpoint of random weights into a temporary folder, and loads it in new processes.
 """

@@ -1,6 +1,6 @@
 """What a call costs the host: beside torch's own linear and its layer, and from import to the first result.
 
-python tests/peers/host_cost.py
+python -m tests.benchmarks.host_cost
 """
 
 import statistics

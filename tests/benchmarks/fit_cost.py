@@ -1,6 +1,6 @@
 """Fits the weights of the cost models in nvfp4/_plan/kernels/ to this GPU.
 
-    python -m tests.speed.fit_cost
+    python -m tests.benchmarks.fit_cost
 
 Times every configuration on random shapes, none of them a benchmark's. The loss of a set of weights is the geometric
 mean of its choice's time over the fastest. Weights are fitted on half of the shapes and judged on the other half: take

@@ -1,6 +1,6 @@
 """Where dequantising for torch's matmul overtakes the many-token kernel, in `nvfp4.torch.Linear` with bfloat16.
 
-    python -m tests.peers.long_prompts
+    python -m tests.benchmarks.long_prompts
 
 Each cell is the µs for a call in a CUDA graph on cold weights: by the kernel, and then by dequantising.
 """

@@ -1,7 +1,7 @@
 """Times nvfp4 beside Humming (W4A16, its default settings) and cuBLAS (bfloat16 weights), in one run.
 
     pip install torch humming-kernels
-    python tests/peers/compare.py
+    python -m tests.benchmarks.compare
 
 Every library gets the same values and bfloat16 x, is checked against float64, and is timed as a chain.
 """
