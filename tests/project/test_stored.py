@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import nvfp4
+import nvfp4.llm
 
 STORED = Path(__file__).with_name("stored-v1")
 EXPECTED = np.load(STORED / "expected.npz")
+MODEL = STORED / "qwen3-moe"
+OF_MODEL = np.load(MODEL / "expected.npz")
 
 
 def assert_gives(name, got, rows=None):
@@ -66,3 +69,29 @@ def test_a_saved_checkpoint(format):
     assert_gives("linear", layers["layer"](EXPECTED["x"]), rows=8)
     assert layers["layer"].input_scale == pytest.approx(unpickle("linear").input_scale)
     assert (layers.tensors["norm.weight"].tolist(), layers.config["hidden_size"]) == ([0, 1, 2, 3], 64)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("folder", ["modelopt", "compressed-tensors"])
+def test_a_quantised_model_in_the_decoder(folder, device):
+    logits = nvfp4.llm.Model(MODEL / folder, device=device).logits(OF_MODEL["tokens"])
+    np.testing.assert_allclose(logits, OF_MODEL["logits"], atol=1e-4 if device == "cpu" else 0.02, strict=True)
+
+
+@pytest.mark.parametrize("folder", ["modelopt", "compressed-tensors", "save_pretrained"])
+def test_a_model_in_transformers(folder, device):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    from nvfp4.torch import from_pretrained
+
+    model = from_pretrained(MODEL / folder).to(device)
+    with torch.no_grad():
+        logits = model(torch.from_numpy(OF_MODEL["tokens"])[None].to(device)).logits[0]
+    np.testing.assert_allclose(logits.cpu().numpy(), OF_MODEL["logits"], atol=1e-4, strict=True)
+
+
+def test_pickled_experts(device):
+    torch = pytest.importorskip("torch")
+    experts = torch.load(MODEL / "experts.pt", weights_only=False).to(device)
+    got = experts(*(torch.from_numpy(OF_MODEL[name]).to(device) for name in ("x", "ids", "p")))
+    np.testing.assert_allclose(got.cpu().numpy(), OF_MODEL["experts"], rtol=1e-5, atol=1e-5, strict=True)
