@@ -17,15 +17,15 @@ struct Octet {
   Pair pairs[4];
 };
 
-// Two e4m3 scales, in units of UNPACKED_UNIT. NaN stays NaN.
+// Two e4m3 values, in units of UNPACKED_UNIT. NaN stays NaN.
 #if __CUDA_ARCH__ >= 890
 constexpr float UNPACKED_UNIT = 1;
 
-DEVICE half2 unpack_scales(u16 bytes) { return cvt_f16x2_e4m3x2(bytes); }
+DEVICE half2 unpack_e4m3(u16 bytes) { return cvt_f16x2_e4m3x2(bytes); }
 #else
 constexpr float UNPACKED_UNIT = 256;
 
-DEVICE half2 unpack_scales(u16 bytes) {
+DEVICE half2 unpack_e4m3(u16 bytes) {
   const u32 spread = prmt(bytes, 0, 0x1404);
   const u32 magnitudes = spread >> 1 & 0x3F803F80;
   const u32 nan = (magnitudes + 0x00800080) & 0x40004000;  // only 0x7F carries this far
@@ -48,7 +48,7 @@ template <>
 struct Decoder<half2> {
   static constexpr float CODE_UNIT = 1;
 
-  DEVICE static half2 scales(u16 bytes) { return unpack_scales(bytes); }
+  DEVICE static half2 scales(u16 bytes) { return unpack_e4m3(bytes); }
 
   DEVICE static Octet<half2> codes(u32 word) {
     Octet<half2> octet;
@@ -70,7 +70,7 @@ struct Decoder<half2> {
   static constexpr float CODE_UNIT = 0x1p14f;
 
   DEVICE static half2 scales(u16 bytes) {
-    return unpack_scales(bytes) * __float2half2_rn(UNPACKED_UNIT * CODE_UNIT / DECODED_UNIT);
+    return unpack_e4m3(bytes) * __float2half2_rn(UNPACKED_UNIT * CODE_UNIT / DECODED_UNIT);
   }
 
   DEVICE static Octet<half2> codes(u32 word) {
@@ -89,7 +89,7 @@ struct Decoder<nv_bfloat162> {
   static constexpr float CODE_UNIT = 0x1p126f;
 
   DEVICE static nv_bfloat162 scales(u16 bytes) {
-    return __float22bfloat162_rn(__half22float2(unpack_scales(bytes))) *
+    return __float22bfloat162_rn(__half22float2(unpack_e4m3(bytes))) *
            __float2bfloat162_rn(CODE_UNIT / DECODED_UNIT * UNPACKED_UNIT);
   }
 

@@ -37,7 +37,7 @@ DEVICE void multiply_two_blocks(float (&sums)[2], const Blocks (&w)[2], int firs
   }
 #pragma unroll
   for (int row = 0; row < 2; row++) {
-    const float2 scales = __half22float2(unpack_scales(w[row].scales >> 8 * first));
+    const float2 scales = __half22float2(unpack_e4m3(w[row].scales >> 8 * first));
     sums[row] = fmaf(products[0][2 * row], scales.x, fmaf(products[1][2 * row + 1], scales.y, sums[row]));
   }
 }

@@ -65,7 +65,7 @@ DEVICE u32 encode(float value) {
 DEVICE u32 encode_pair(float low, float high) { return encode(low) | encode(high) << 4; }
 #endif
 
-DEVICE float scale_value(u8 byte) { return __low2float(unpack_scales(byte)) * UNPACKED_UNIT; }
+DEVICE float scale_value(u8 byte) { return __low2float(unpack_e4m3(byte)) * UNPACKED_UNIT; }
 
 DEVICE void write_octet(const Convert& p, u8* start, u32 codes, float step) {
   float values[2][4];

@@ -23,7 +23,7 @@ struct TwoBlocks {
   DEVICE int negatives(int quarter) const { return look_up(codes[quarter / 2] ^ 0x88888888, quarter % 2); }
 
   DEVICE float scale(int block) const {
-    const half2 two = unpack_scales(scales);
+    const half2 two = unpack_e4m3(scales);
     return block ? __high2float(two) : __low2float(two);
   }
 };
