@@ -84,7 +84,7 @@ def test_a_model_in_transformers(folder, device):
     pytest.importorskip("transformers")
     from nvfp4.torch import from_pretrained
 
-    model = from_pretrained(MODEL / folder).to(device)
+    model = from_pretrained(MODEL / folder, dtype=torch.float32).to(device)
     with torch.no_grad():
         logits = model(torch.from_numpy(OF_MODEL["tokens"])[None].to(device)).logits[0]
     np.testing.assert_allclose(logits.cpu().numpy(), OF_MODEL["logits"], atol=1e-4, strict=True)
