@@ -7,7 +7,9 @@ from ._rope import Rope, read_rope
 from ._settings import Settings
 
 NO_WINDOW = 2**30
-_LARGEST_HEAD, _MOST_EXPERTS = 256, 1024
+LONGEST_CONTEXT = 2**29  # kernels count positions in 32 bits
+_LARGEST_HEAD, _MOST_EXPERTS, _MOST_BLOCKS = 256, 1024, 1024
+_MOST_POSITIONS = 2**63 - 1  # which some configs give for "no limit"
 
 # Each family's class in transformers, and the settings that it has when its config does not give them.
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28, "num_key_value_heads": 32}
@@ -79,7 +81,8 @@ def read_architecture(values: dict[str, Any]) -> Architecture:
         raise config.refusal("num_key_value_heads", f", since it does not divide num_attention_heads, {heads}")
     if head_size % 16 or head_size > _LARGEST_HEAD:
         raise ValueError(f"head_dim must be a multiple of 16 up to {_LARGEST_HEAD}, got {head_size}")
-    count, limit = config.count("num_hidden_layers"), config.count("max_position_embeddings")
+    count = config.count("num_hidden_layers", most=_MOST_BLOCKS)
+    limit = config.count("max_position_embeddings", most=_MOST_POSITIONS)
     experts = [_experts(config, block) if family == "qwen3_moe" else None for block in range(count)]
     return Architecture(
         vocabulary=config.count("vocab_size"),
@@ -89,27 +92,27 @@ def read_architecture(values: dict[str, Any]) -> Architecture:
         kv_heads=kv_heads,
         head_size=head_size,
         blocks=tuple(map(Block, _windows(config, family, count), experts)),
-        limit=limit,
+        limit=min(limit, LONGEST_CONTEXT),
         epsilon=config.positive("rms_norm_eps", 1e-6),
         rope=read_rope(config, head_size, limit),
         biased=frozenset(f"{name}_proj" for name in _biased(config, family)),
         has_head_norms=family.startswith("qwen3"),
-        is_tied=bool(config.get("tie_word_embeddings")),
+        is_tied=config.flag("tie_word_embeddings"),
     )
 
 
 def _biased(config: Settings, family: str) -> list[str]:
     if family == "qwen2":
         return ["q", "k", "v"]
-    in_attention = ["q", "k", "v", "o"] if config.get("attention_bias") and family != "mistral" else []
-    return in_attention + (["gate", "up", "down"] if config.get("mlp_bias") and family == "llama" else [])
+    in_attention = ["q", "k", "v", "o"] if config.flag("attention_bias") and family != "mistral" else []
+    return in_attention + (["gate", "up", "down"] if config.flag("mlp_bias") and family == "llama" else [])
 
 
 def _windows(config: Settings, family: str, count: int) -> list[int]:
-    has_window = "sliding_window" in config and (not family.startswith("qwen") or config.get("use_sliding_window"))
+    has_window = "sliding_window" in config and (not family.startswith("qwen") or config.flag("use_sliding_window"))
     if has_window and family == "llama":  # which transformers applies only when it has a cache
         raise config.refusal("sliding_window", " in a Llama")
-    window = min(config.count("sliding_window"), NO_WINDOW) if has_window else NO_WINDOW
+    window = min(config.count("sliding_window", most=_MOST_POSITIONS), NO_WINDOW) if has_window else NO_WINDOW
     if "layer_types" not in config:
         first = config.count("max_window_layers", least=0) if family in ("qwen2", "qwen3") else 0
         return [window if block >= first else NO_WINDOW for block in range(count)]
@@ -124,10 +127,11 @@ def _windows(config: Settings, family: str, count: int) -> list[int]:
 
 
 def _experts(config: Settings, block: int) -> Experts | None:
-    total = config.count("num_local_experts" if "num_local_experts" in config else "num_experts", least=0)
-    if not total or block in config.get("mlp_only_layers", ()) or (block + 1) % config.count("decoder_sparse_step", 1):
+    total = config.count("num_local_experts" if "num_local_experts" in config else "num_experts", None, 0, _MOST_EXPERTS)
+    is_dense = block in config.indices("mlp_only_layers", _MOST_BLOCKS)
+    if not total or is_dense or (block + 1) % config.count("decoder_sparse_step", 1):
         return None
     chosen = config.count("num_experts_per_tok")
-    if not chosen <= total <= _MOST_EXPERTS:
-        raise ValueError(f"a block may choose among up to {_MOST_EXPERTS} experts, got {chosen} of {total}")
-    return Experts(total, chosen, config.count("moe_intermediate_size"), bool(config.get("norm_topk_prob")))
+    if chosen > total:
+        raise ValueError(f"num_experts_per_tok must be at most the number of experts, got {chosen} of {total}")
+    return Experts(total, chosen, config.count("moe_intermediate_size"), config.flag("norm_topk_prob"))

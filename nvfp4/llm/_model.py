@@ -16,7 +16,7 @@ from .._core.formats import NDArray
 from .._core.view import device_name
 from .._runtime.cubins import find_kernel
 from .._runtime.transfer import parse_device
-from ._architecture import read_architecture
+from ._architecture import LONGEST_CONTEXT, read_architecture
 from ._cpu import CpuRunner
 from ._gpu import GpuRunner
 from ._options import Options, read_defaults, resolve, token_ids
@@ -26,8 +26,6 @@ from ._text import Message, Text, Token
 from ._weights import Checkpoint
 
 Prompt = str | Sequence[Message] | Iterable[int]
-
-_LONGEST_CONTEXT = 2**29  # kernels count positions in 32 bits
 
 
 class Model:
@@ -41,8 +39,8 @@ class Model:
     __module__ = "nvfp4.llm"
 
     def __init__(self, path: str | os.PathLike[str], *, device: str | None = None, context: int | None = None) -> None:
-        if context is not None and not (isinstance(context, numbers.Integral) and 0 < context <= _LONGEST_CONTEXT):
-            raise ValueError(f"context must be an integer from 1 to {_LONGEST_CONTEXT}, got {context!r}")
+        if context is not None and not (isinstance(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
+            raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
         ordinal = _usable(device)
         folder = find_model(os.fspath(path))
         if not (config := read_config(folder)):

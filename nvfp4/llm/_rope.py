@@ -48,11 +48,14 @@ def read_rope(config: Settings, head_size: int, limit: int) -> Rope:
         factor, low, high = map(rope.positive, ("factor", "low_freq_factor", "high_freq_factor"))
         return Rope(_slowed(turns, factor, 1 - _ramp(original * turns, low, high)))
 
+    if base == 1:
+        raise rope.invalid("rope_theta", "other than 1 for YaRN", base)
+
     def pair_that_turns(times: float) -> float:
         return head_size / 2 * math.log(original / (times * math.tau), base)
 
     low, high = pair_that_turns(rope.positive("beta_fast", 32)), pair_that_turns(rope.positive("beta_slow", 1))
-    if rope.get("truncate", True):
+    if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     factor = rope.positive("factor", limit / original)
     shares = _ramp(np.arange(len(turns)), max(low, 0), min(high, head_size - 1))

@@ -1,7 +1,13 @@
 """Typed access to a JSON config."""
 
-import math
-from typing import Any
+import sys
+from pathlib import Path
+from typing import Any, Self
+
+from .._checkpoint.folder import find_file
+from .._checkpoint.json_files import read_json
+
+_LARGEST_SIZE = 2**24  # far above any model's, and small enough that a product of two sizes fits in 64 bits
 
 
 class Settings(dict[str, Any]):
@@ -9,21 +15,44 @@ class Settings(dict[str, Any]):
 
     def __init__(self, values: Any, source: str) -> None:
         if not isinstance(values, dict):
-            raise ValueError(f"{source} must be a JSON object, got {values!r}")
+            raise ValueError(f"{source} must be a JSON object, got {values!r:.100}")
         super().__init__({key: value for key, value in values.items() if value is not None})
         self.source = source
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    @classmethod
+    def read(cls, folder: Path, name: str) -> Self:
+        """Empty if there is no such file."""
+        return cls(read_json(path) if (path := find_file(folder, name)) else {}, name)
+
+    def count(self, key: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < least:
-            raise ValueError(f"{key} in {self.source} must be an integer of at least {least}, got {value!r}")
+            raise self.invalid(key, f"an integer of at least {least}", value)
+        if value > most:
+            raise self.invalid(key, f"at most {most:,}", value)
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
         value: Any = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise ValueError(f"{key} in {self.source} must be a positive number, got {value!r}")
+        if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
+            raise self.invalid(key, "a positive number", value)
         return float(value)
 
+    def flag(self, key: str, default: bool = False) -> bool:
+        if (value := self.get(key, default)) not in (False, True):
+            raise self.invalid(key, "true or false", value)
+        return bool(value)
+
+    def indices(self, key: str, limit: int) -> frozenset[int]:
+        """Given as one integer, or as a list."""
+        value = self.get(key, [])
+        values = value if isinstance(value, list) else [value]
+        if not all(type(each) is int and 0 <= each < limit for each in values):
+            raise self.invalid(key, f"an integer from 0 to {limit - 1:,}, or a list of them", value)
+        return frozenset(values)
+
+    def invalid(self, key: str, rule: str, value: Any) -> ValueError:
+        return ValueError(f"{key} in {self.source} must be {rule}, got {value!r:.100}")
+
     def refusal(self, key: str, hint: str = "") -> ValueError:
-        return ValueError(f"{self.source} sets {key} to {self.get(key)!r}, which nvfp4.llm does not run{hint}")
+        return ValueError(f"{self.source} sets {key} to {self.get(key)!r:.200}, which nvfp4.llm does not run{hint}")

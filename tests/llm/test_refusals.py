@@ -10,7 +10,9 @@ from nvfp4 import _driver
 from nvfp4.llm import Model, _cpu, _memory
 
 from tests.helpers.checkpoint_files import E4M3
-from tests.helpers.models import MOE, Toy, random_ids
+from tests.helpers.models import BASE, MOE, Toy, random_ids
+
+SIZES = [*(key for key in BASE if key != "model_type"), "rms_norm_eps"]
 
 
 @pytest.fixture
@@ -48,13 +50,19 @@ def model(decoder_device, tmp_path):
         ({"head_dim": 272}, "multiple of 16 up to 256, got 272"),
         ({"num_key_value_heads": 3}, "does not divide"),
         ({"hidden_size": "96"}, "hidden_size in config.json must be an integer of at least 1, got '96'"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers in config.json must be at most 1,024, got 1000000000"),
+        *(({key: 10**400}, f"{key} in config.json must be") for key in SIZES),
+        *((MOE | {key: 10**9}, f"{key} in config.json must be at most") for key in MOE if key != "model_type"),
+        (MOE | {"mlp_only_layers": "0"}, "mlp_only_layers in config.json must be an integer from 0"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings in config.json must be true or false, got 'false'"),
+        ({"rope_theta": 1, "rope_scaling": {"type": "yarn", "factor": 2}}, "rope_theta in"),
         (MOE | {"num_experts_per_tok": 7}, "got 7 of 6"),
         ({"intermediate_size": 176}, "layers.0.mlp.gate_proj must have shape (176, 96) by config.json, got (160, 96)"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2.input_layernorm"),
         ({"attention_bias": True}, "lacks model.layers.0.self_attn.q_proj.bias"),
         ({"quantization_config": {"hadamard": True}}, "q_proj of"),
     ],
-    ids=str,
+    ids=lambda each: str(each)[:60],
 )
 def test_a_config_is_refused_by_name(setting, message, tmp_path, unread):
     toy = Toy()
