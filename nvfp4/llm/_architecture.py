@@ -26,7 +26,7 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"), 1),
     **dict.fromkeys(("attention_multiplier", "query_pre_attn_scalar", "scale_depth", "no_rope_layers"), None),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "attention_chunk_size"), 0),
-    **dict.fromkeys(("shared_expert_intermediate_size", "n_shared_experts", "dual_chunk_attention_config"), 0),
+    **dict.fromkeys(("shared_expert_intermediate_size", "n_shared_experts"), 0),
     **dict.fromkeys(("alibi", "rope_interleaved", "use_bidirectional_attention"), False),
 }
 

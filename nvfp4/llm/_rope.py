@@ -9,13 +9,7 @@ from .._core.formats import NDArray
 from ._settings import Settings
 
 _ORIGINAL = "original_max_position_embeddings"
-_COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
-_OWN_SETTINGS = {
-    "default": set[str](),
-    "linear": set[str](),
-    "llama3": {"low_freq_factor", "high_freq_factor"},
-    "yarn": {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"},
-}
+_KINDS = "default", "linear", "llama3", "yarn"
 
 
 class Rope(NamedTuple):
@@ -29,10 +23,13 @@ def read_rope(config: Settings, head_size: int, limit: int) -> Rope:
     rope = Settings(config.get(key, {}), f"{key} of {config.source}")
     kind_key = "rope_type" if "rope_type" in rope else "type"
     kind = str(rope.get(kind_key, "default"))
-    if kind not in _OWN_SETTINGS:
-        raise rope.refusal(kind_key, f"; it runs {', '.join(_OWN_SETTINGS)}")
-    if unknown := sorted(rope.keys() - _COMMON - _OWN_SETTINGS[kind]):
-        raise rope.refusal(unknown[0])
+    if kind not in _KINDS:
+        raise rope.refusal(kind_key, f"; it runs {', '.join(_KINDS)}")
+    # These belong to other architectures: positions with several axes, and a RoPE for each type of layer.
+    # Any other key that the kind does not use is ignored, as transformers ignores it.
+    for name, value in rope.items():
+        if name == "mrope_section" or isinstance(value, dict):
+            raise rope.refusal(name)
     for holder in rope, config:
         if holder.get("partial_rotary_factor", 1) != 1:
             raise holder.refusal("partial_rotary_factor")

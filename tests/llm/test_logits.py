@@ -60,6 +60,9 @@ FEATURES = {
     "yarn with its ramp": {"rope_parameters": YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False}},
     "yarn with a gain": {"rope_parameters": YARN | {"attention_factor": 0.8}},
     "yarn with mscale": {"rope_parameters": YARN | {"mscale": 0.5, "mscale_all_dim": 1.5}},
+    "yarn with keys that change nothing": {"rope_scaling": YARN | {"attn_factor": 0.87, "finetuned": True}},
+    "linear with a key of yarn's": {"rope_scaling": {"type": "linear", "factor": 3.0, "attention_factor": 0.5}},
+    "dual chunks, which change nothing": {"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 64}},
     "float16 layers among the others": {
         "quantised": r"(q|v|up)_proj\.weight",
         "dtype": np.float16,
