@@ -45,7 +45,9 @@ class Model:
         folder = find_model(os.fspath(path))
         if not (config := read_config(folder)):
             raise ValueError(f"{folder} has no config.json, which says what model it holds")
-        step = describe_step(read_architecture(config), Checkpoint(folder, device_name(ordinal)))
+        architecture, checkpoint = read_architecture(config), Checkpoint(folder, device_name(ordinal))
+        checkpoint.refuse_further_blocks(len(architecture.blocks), architecture.mtp_blocks)
+        step = describe_step(architecture, checkpoint)
         self._text, self._defaults = Text(folder), read_defaults(folder, config)
         self._start(step, ordinal, context and int(context))
 

@@ -24,6 +24,7 @@ from .._ops.combine import concatenate, stack, with_row_major_scales
 from .._ops.tensor import Tensor
 
 _READERS = 8
+_BLOCK = re.compile(r"model\.layers\.(\d+)\.")
 _IGNORED = re.compile(rf"\.({HARMLESS.pattern}|inv_freq|prob_output_scale)$")
 
 
@@ -110,6 +111,11 @@ class Checkpoint:
         if weight.shape != shape:
             raise ValueError(f"{name} must have shape {shape} by config.json, got {weight.shape}")
         return weight
+
+    def refuse_further_blocks(self, blocks: int, mtp_blocks: int) -> None:
+        for name in (*self._weights, *self._others):
+            if (block := _BLOCK.match(name)) and int(block[1]) >= blocks + mtp_blocks:
+                raise ValueError(f"{self._folder} has {name}, but num_hidden_layers in its config.json is {blocks}")
 
     def refuse_leftovers(self, modules: Iterable[str]) -> None:
         """A further tensor in a module that runs, such as a bias or a norm, means another architecture."""

@@ -91,6 +91,19 @@ def test_a_tensor_is_refused_by_name(name, values, message, tmp_path, unread):
         Model(toy.save(tmp_path))
 
 
+@pytest.mark.parametrize("quantised", [r"_proj\.weight", "nothing"])
+def test_blocks_beyond_the_configs_are_refused_unless_they_are_declared_for_mtp(quantised, tmp_path):
+    toy = Toy(quantised, num_hidden_layers=4)
+    for blocks, mtp_blocks in (1, None), (3, 0), (2, 1):
+        toy.config |= {"num_hidden_layers": blocks, "num_nextn_predict_layers": mtp_blocks}
+        with pytest.raises(ValueError, match=rf"has model\.layers\.[1-3].* num_hidden_layers .* is {blocks}"):
+            Model(toy.save(tmp_path))
+    toy.config["num_hidden_layers"] = 3
+    logits = Model(toy.save(tmp_path), device="cpu").logits([1, 2])
+    toy.values = {name: each for name, each in toy.values.items() if ".layers.3." not in name}
+    np.testing.assert_array_equal(Model(toy.save(tmp_path / "without"), device="cpu").logits([1, 2]), logits)
+
+
 def test_a_path_a_device_or_a_context_that_will_not_do(tmp_path):
     with pytest.raises(ValueError, match=r"no config\.json"):
         Model(tmp_path)
