@@ -130,7 +130,9 @@ def _windows(config: Settings, family: str, count: int) -> list[int]:
 
 
 def _experts(config: Settings, block: int) -> Experts | None:
-    total = config.count("num_local_experts" if "num_local_experts" in config else "num_experts", None, 0, _MOST_EXPERTS)
+    total = config.count(
+        "num_local_experts" if "num_local_experts" in config else "num_experts", None, 0, _MOST_EXPERTS
+    )
     is_dense = block in config.indices("mlp_only_layers", _MOST_BLOCKS)
     if not total or is_dense or (block + 1) % config.count("decoder_sparse_step", 1):
         return None
