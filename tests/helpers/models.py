@@ -8,6 +8,7 @@ import pytest
 
 import nvfp4
 from nvfp4._tools.reference import Sample
+from nvfp4.llm import Model
 
 from tests.helpers import checkpoint_files as files
 from tests.helpers.products import BFLOAT16
@@ -108,6 +109,21 @@ class Toy:
     def logits(self, ids):
         dense = {name: each.values() if isinstance(each, Sample) else each for name, each in self.values.items()}
         return transformers_logits(self.config, dense, ids)
+
+
+def with_logits(logits, folder, device, **generation):
+    """A model that expects the same after every token: its blocks add nothing, and its embedding has one row."""
+    toy = Toy(
+        quantised=r"q_proj\.weight", dtype=np.float32, vocab_size=len(logits), hidden_size=16, num_hidden_layers=1
+    )
+    toy.config["rms_norm_eps"] = 1e-12
+    for name, values in toy.values.items():
+        if "q_proj" not in name:
+            values[:] = "embed" in name or name == "model.norm.weight"
+    toy.values["lm_head.weight"][:, 0] = logits
+    model = Model(toy.save(folder, **generation), device=device)
+    np.testing.assert_allclose(model.logits([0])[0], logits, rtol=2**-15)
+    return model
 
 
 def transformers_logits(config, dense, ids):

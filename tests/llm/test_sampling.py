@@ -9,22 +9,7 @@ import pytest
 
 from nvfp4.llm import Model
 
-from tests.helpers.models import Toy, random_ids
-
-
-def with_logits(logits, folder, device, **generation):
-    """A model that expects the same after every token: its blocks add nothing, and its embedding has one row."""
-    toy = Toy(
-        quantised=r"q_proj\.weight", dtype=np.float32, vocab_size=len(logits), hidden_size=16, num_hidden_layers=1
-    )
-    toy.config["rms_norm_eps"] = 1e-12
-    for name, values in toy.values.items():
-        if "q_proj" not in name:
-            values[:] = "embed" in name or name == "model.norm.weight"
-    toy.values["lm_head.weight"][:, 0] = logits
-    model = Model(toy.save(folder, **generation), device=device)
-    np.testing.assert_allclose(model.logits([0])[0], logits, rtol=2**-15)
-    return model
+from tests.helpers.models import Toy, random_ids, with_logits
 
 
 def distribution(logits, temperature, top_k=None, top_p=1):
