@@ -58,8 +58,9 @@ class _Conversation:
 
     def answer(self, question: str) -> None:
         model, messages = self._model, [*self._messages, {"role": "user", "content": question}]
-        ids = model._encode(messages if self._is_chat else "".join(message["content"] for message in messages))
-        options, texts, times = model._options(**self._given), [], [time.perf_counter()]
+        prompt = messages if self._is_chat else "".join(message["content"] for message in messages)
+        ids, options = model._request(prompt, self._given)
+        texts, times = [], [time.perf_counter()]
         with closing(model._generate(ids, options, reuses_cache=True)) as tokens:
             try:
                 for token in tokens:

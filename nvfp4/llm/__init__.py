@@ -8,7 +8,9 @@ _memory, _stacks, _launches       where it lies on a GPU, and its launches of pt
 _params, _attention               the structs and sizes of those kernels
 _phases, _resident, _trial        the same for the resident kernel: its plan, its binding, and whether to use it
 _options, _sampling               how a token is chosen
-_text, _model                     the tokenizer and chat template, and the public class
+_tokenizer_files, _tokenizer      what a checkpoint's files say of its tokenizer, and text as ids
+_template, _renderer              its chat template, and the child process that runs it within limits
+_text, _model                     all that concerns text, and the public class
 """
 
 from ._model import Model

@@ -22,7 +22,8 @@ from ._gpu import GpuRunner
 from ._options import Options, read_defaults, resolve, token_ids
 from ._sampling import Choice
 from ._step import Step, describe_step
-from ._text import Message, Text, Token
+from ._template import Message
+from ._text import Text, Token
 from ._weights import Checkpoint
 
 Prompt = str | Sequence[Message] | Iterable[int]
@@ -48,14 +49,14 @@ class Model:
         architecture, checkpoint = read_architecture(config), Checkpoint(folder, device_name(ordinal))
         checkpoint.refuse_further_blocks(len(architecture.blocks), architecture.mtp_blocks)
         step = describe_step(architecture, checkpoint)
-        self._text, self._defaults = Text(folder), read_defaults(folder, config)
+        self._text, self._defaults = Text(folder, config), read_defaults(folder, config)
         self._start(step, ordinal, context and int(context))
 
     @classmethod
     def _of(cls, step: Step, device: str, context: int, is_resident: bool | None = None) -> Self:
         """A model that is in no file."""
         model = object.__new__(cls)
-        model._text, model._defaults = Text(None), {}
+        model._text, model._defaults = Text(None, {}), {}
         model._start(step, _usable(device), context, is_resident)
         return model
 
@@ -90,14 +91,12 @@ class Model:
         prompt: a string to continue, chat messages for the checkpoint's template, or token ids.
         Options left at None come from generation_config.json. `temperature=0` is greedy.
         """
-        options = self._options(
-            max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop_ids=stop_ids
-        )
-        return self._generate(self._encode(prompt), options, reuses_cache=False)
+        given = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        return self._generate(*self._request(prompt, given | {"stop_ids": stop_ids}), reuses_cache=False)
 
     def logits(self, ids: Iterable[int]) -> NDArray:
         """float32 `[len(ids), vocabulary]`: what the model expects after each id, from an empty cache."""
-        checked = self._fitting(token_ids("ids", ids, self._vocabulary))
+        checked = self._fitting("ids", ids)
         with self._exclusive():
             self._cached = []
             logits = self._runner.logits(checked)
@@ -108,15 +107,14 @@ class Model:
     def __repr__(self) -> str:
         return f"<nvfp4.llm.Model on {self.device}, with a context of {self.context}>"
 
-    def _options(self, **given: Any) -> Options:
-        return resolve(given, self._defaults, self._vocabulary)
+    def _request(self, prompt: Any, given: dict[str, Any]) -> tuple[list[int], Options]:
+        is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        if is_chat or isinstance(prompt, str):
+            prompt = self._text.encode(prompt, self.context) if prompt else []
+        return self._fitting("the prompt", prompt), resolve(given, self._defaults, self._vocabulary)
 
-    def _encode(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
-            prompt = self._text.encode(prompt) if prompt else []
-        return self._fitting(token_ids("the prompt", prompt, self._vocabulary))
-
-    def _fitting(self, ids: list[int]) -> list[int]:
+    def _fitting(self, name: str, given: Any) -> list[int]:
+        ids = token_ids(name, given, self._vocabulary)
         if not ids:
             raise ValueError("the prompt is empty: it must have at least 1 token, got 0")
         if len(ids) > self.context:

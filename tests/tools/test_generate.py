@@ -4,6 +4,7 @@ import io
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from nvfp4.llm._gpu import GpuRunner
 
 from tests.helpers import ROOT
 from tests.helpers.models import Toy, byte_tokenizer
+from tests.helpers.vocabularies import user
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}a:"
 
@@ -30,10 +32,6 @@ def answer(folder, device, prompt, **options):
     return (
         "".join(token.text for token in Model(folder, device=device).generate(prompt, max_tokens=12, **options)) + "\n"
     )
-
-
-def user(content):
-    return {"role": "user", "content": content}
 
 
 def test_the_answer_alone_goes_to_stdout(folder, device, capsys, monkeypatch):
@@ -65,6 +63,15 @@ def test_errors_are_one_line(folder, capsys, arguments, message):
     assert main(["generate", folder, *arguments]) == 1
     out, err = capsys.readouterr()
     assert (out, message in err.splitlines()[-1]) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"), [("{{ raise_exception('\x1b[2J') }}", r"failed: \x1b[2J"), ("", "is empty")]
+)
+def test_a_template_that_fails_is_an_error_and_is_quoted_safely(folder, template, message, capsys):
+    Path(folder, "chat_template.jinja").write_text(template)
+    assert main(["generate", folder, "hi", "--device", "cpu", "--max-tokens", "1"]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_a_conversation_reads_each_message_once(folder, device, capsys, monkeypatch):

@@ -1,0 +1,150 @@
+"""The program that renders a chat template. `_template` runs it as a child process, so it imports nothing of ours.
+
+A template is code from a checkpoint. jinja2's sandbox keeps it from the machine, and this process's limits keep it from
+taking all time or memory. Each line of stdin is a request, and gets a line on stdout; both are JSON.
+
+Only the template may write control tokens, but its output does not say who wrote what. So the chat is also rendered
+with a mask for each character of the messages that could start or end one. The control tokens that are still there
+are the template's own.
+"""
+
+import functools
+import json
+import re
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from jinja2 import Template, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+# Some templates build a control token from a role, as in "<|" + role + "|>".
+_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"}
+_MASKS = range(0x20000, 0x2A6E0)  # rare ideographs, which no filter strips, escapes or changes in case
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training, and here only writes it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+@functools.lru_cache(4)
+def _compile(source: str) -> tuple[Template, set[str]]:
+    """With what transformers gives a template. Also returns the words that it may look up or compare."""
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+    )
+    jinja.filters["tojson"] = _to_json
+    jinja.globals |= {"raise_exception": _raise, "strftime_now": time.strftime}
+    tree = jinja.parse(source)
+    words = {node.attr for node in tree.find_all(nodes.Getattr)} | {node.value for node in tree.find_all(nodes.Const)}
+    return jinja.from_string(tree), {word for word in words if str(word).isidentifier()} | _ROLES
+
+
+class _Masks:
+    """Stands in for characters with others that the request does not have."""
+
+    def __init__(self, request: dict[str, Any], words: set[str]) -> None:
+        tokens = sorted(request["control_tokens"], key=len, reverse=True)
+        self.tokens = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        self._words, self._spellings = words.difference(tokens), "\0".join(tokens)
+        used = set(json.dumps(request, ensure_ascii=False))
+        self._free = (mask for mask in map(chr, _MASKS) if mask not in used)
+        self._masks: dict[str, str] = {}
+        edges = {token.strip()[at] for token in tokens if token.strip() for at in (0, -1)}
+        self._edges = {ord(each): self._mask(each) for each in edges}
+
+    def _mask(self, character: str) -> str:
+        if character not in self._masks:
+            self._masks[character] = next(self._free, None) or _raise("the messages have too many distinct characters")
+        return self._masks[character]
+
+    def whole_tokens(self, text: str) -> str:
+        return self.tokens.sub(lambda token: self._mask(token[0][0]) + token[0][1:], text)
+
+    def every_part(self, text: str) -> str:
+        """Parts can be joined by the template, to each other or to its own text."""
+        if text in self._words:
+            return text
+        if (inner := text.strip()) and inner in self._spellings:
+            return text.replace(inner, self._mask(inner[0]) + inner[1:].translate(self._edges))
+        return self.whole_tokens(text.translate(self._edges))
+
+    def remove(self, text: str) -> str:
+        """`tojson` may have written a mask as an escape."""
+        for character, mask in self._masks.items():
+            text = text.replace(mask, character).replace(json.dumps(mask)[1:-1], json.dumps(character)[1:-1])
+        return text
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_strings(change, each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(change, each) for each in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _bounded(parts: Iterator[str], most: int) -> Iterator[str]:
+    total = 0
+    for part in parts:
+        if (total := total + len(part)) > most:
+            raise ValueError(f"it wrote more than the limit of {most:,} characters, which is too long for the context")
+        yield part
+
+
+def _render(request: dict[str, Any], most_characters: int) -> list[str]:
+    """Text and control tokens in turn."""
+    template, words = _compile(request["template"])
+    masks = _Masks(request, words)
+
+    def pieces(change: Callable[[str], str]) -> list[str]:
+        inputs = {name: _map_strings(change, value) for name, value in request["inputs"].items()}
+        return masks.tokens.split("".join(_bounded(template.generate(request["variables"] | inputs), most_characters)))
+
+    # A template may look for text that a mask hides, such as "</think>", so the fewest masks that are enough are used.
+    plain, masked = pieces(str), pieces(masks.every_part)
+    if plain[1::2] == masked[1::2]:
+        return plain
+    fewer = pieces(masks.whole_tokens)
+    return [masks.remove(piece) for piece in (fewer if fewer[1::2] == masked[1::2] else masked)]
+
+
+def _serve(seconds: int, most_bytes: int, most_characters: int) -> None:
+    limits = [limit for limit in resource.getrlimit(resource.RLIMIT_AS) if limit != resource.RLIM_INFINITY]
+    most_bytes = min([most_bytes, *limits])
+    resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
+    # SIGPROF's default action ends the process, even within one long operation on integers.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            reply: dict[str, Any] = {"pieces": _render(json.loads(line), most_characters)}
+        except MemoryError:
+            reply = {"error": f"it needs more than the limit of {most_bytes >> 20:,} MiB of memory"}
+        except Exception as error:  # a template is a program, and can raise anything
+            reply = {"error": str(error)[:1000]}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*map(int, sys.argv[1:]))

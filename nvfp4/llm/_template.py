@@ -1,0 +1,121 @@
+"""Finds a checkpoint's chat template, and has `_renderer` run it in a child process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .._checkpoint.folder import find_file
+from .._core.extras import import_extra
+from ._settings import Settings
+from ._tokenizer_files import CONFIG, read_text
+
+Message = Mapping[str, Any]
+
+MOST_CHARACTERS = 2**23  # of a prompt. A tokenizer can take over 100 bytes of memory for each
+_CPU_SECONDS, _MEMORY_BYTES = 3, 2**30  # for one chat
+_REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
+
+
+def read_template(folder: Path) -> str | None:
+    """From the first file that has one. One that is there but unusable is an error, and never means "none"."""
+    if path := find_file(folder, "chat_template.jinja"):
+        if not (source := read_text(path)).strip():
+            raise ValueError(f"{path} is empty; restore the chat_template in it, or delete it")
+        return source
+    for name in CONFIG, "chat_template.json":
+        config = Settings.read(folder, name)
+        if "chat_template" in config or (name != CONFIG and find_file(folder, name)):
+            given = template = config.get("chat_template")
+            if isinstance(template, list):
+                template = {str(each.get("name")): each.get("template") for each in template if isinstance(each, dict)}
+            if isinstance(template, dict):
+                template = template.get("default")
+            if not (isinstance(template, str) and template.strip()):
+                raise config.invalid("chat_template", 'a template, or a list that has one named "default"', given)
+            return template
+    return None
+
+
+def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """As transformers gives them to a template: without null fields, and with reasoning under both usual names."""
+    plain = []
+    for message in messages:
+        has_content = isinstance(message, Mapping) and message.keys() & {"content", "tool_calls"}
+        if not (has_content and isinstance(message.get("role"), str)):
+            raise ValueError(f'each message must be a dict with a "role" and a "content", got {message!r:.100}')
+        fields = {key: value for key, value in message.items() if value is not None}
+        if reasoning := [fields[key] for key in _REASONING_FIELDS if key in fields]:
+            fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
+        plain.append(fields)
+    return plain
+
+
+class Template:
+    """The child starts with the first chat, and lives as long as this does. Any thread may render."""
+
+    def __init__(self, source: str, folder: Path) -> None:
+        self.source, self._folder = source, folder
+        self._child: _Child | None = None
+        self._lock = threading.Lock()
+
+    def render(self, inputs: dict[str, Any], variables: dict[str, Any], control_tokens: Collection[str]) -> list[str]:
+        """Text and control tokens in turn. `variables` may write control tokens, and `inputs` stay text."""
+        import_extra("jinja2", "a chat template")
+        request = {"template": self.source, "inputs": inputs, "variables": variables}
+        line = json.dumps(request | {"control_tokens": list(control_tokens)}).encode() + b"\n"
+        with self._lock:
+            # A child is kept only once it has replied, or after Ctrl-C its reply would be taken for the next chat's.
+            child, self._child = self._child if self._child and self._child.is_alive() else _Child(), None
+            try:
+                reply = child.ask(line)
+            except BaseException:
+                child.stop()
+                raise
+            self._child = child
+        if "error" in reply:
+            raise ValueError(f"the chat template of {self._folder} failed: {reply['error']}")
+        return reply["pieces"]
+
+
+class _Child:
+    def __init__(self) -> None:
+        limits = map(str, (_CPU_SECONDS, _MEMORY_BYTES, MOST_CHARACTERS))
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-W", "ignore", Path(__file__).with_name("_renderer.py"), *limits],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            # It finds jinja2 where this process did.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+            start_new_session=True,  # out of the reach of Ctrl-C
+        )
+        self.stop = weakref.finalize(self, _stop, self._process)
+
+    def is_alive(self) -> bool:
+        """False in a forked process, which then starts a child of its own."""
+        return self._process.poll() is None
+
+    def ask(self, line: bytes) -> dict[str, Any]:
+        process: Any = self._process
+        with suppress(BrokenPipeError):
+            process.stdin.write(line)
+            process.stdin.flush()
+        if (reply := process.stdout.readline()).endswith(b"\n"):
+            return json.loads(reply)
+        if process.wait() == -signal.SIGPROF:
+            return {"error": f"it ran for more than the limit of {_CPU_SECONDS} seconds"}
+        reason = process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return {"error": f"the process that renders it ended with status {process.returncode}. {reason}".strip()}
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(BrokenPipeError), process:
+        process.kill()

@@ -1,0 +1,135 @@
+"""Encodes text with the tokenizers package, and keeps text that only spells a control token from becoming one."""
+
+import functools
+import json
+import re
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .._core.extras import import_extra
+from ._tokenizer_files import Json, read_tokenizer_files
+
+_TURN_MARKER = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, model_config: Json) -> None:
+        self._folder = folder
+        import_extra("tokenizers", "text")
+        try:
+            spec, self.named_tokens, self._splits_special_tokens = read_tokenizer_files(folder, model_config)
+        except (TypeError, KeyError, AttributeError) as error:  # a part of tokenizer.json is missing or misshapen
+            raise self._unreadable(repr(error)) from None
+        self._spec = json.dumps(spec)  # a tenth of the size of the objects
+        self._backend = self._compile(self._spec)
+        self._added: dict[str, int] = {each["content"]: each["id"] for each in spec["added_tokens"]}
+        self._special = frozenset(each["content"] for each in spec["added_tokens"] if each["special"])
+        self._guarded: dict[frozenset[str], _Guarded] = {}
+        self.special_ids = frozenset(self._added[each] for each in self._special)
+        self.eos_id = self._added.get(self.named_tokens.get("eos_token", ""))
+        decoder = json.dumps(spec.get("decoder"))
+        self.is_byte_level, self.has_byte_fallback = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids)
+
+    def spelling(self, token_id: int) -> str | None:
+        """As in the vocabulary. A model may have more ids than its tokenizer."""
+        return self._backend.id_to_token(token_id)
+
+    def count(self, text: str) -> int:
+        return len(self._ids(self._backend, text))
+
+    def control_tokens(self, template: str) -> frozenset[str]:
+        """The special tokens, and turn markers that a checkpoint does not flag as special, such as DeepSeek's."""
+        return self._special | {each for each in self._added if _TURN_MARKER.fullmatch(each) and each in template}
+
+    def encode(self, text: str) -> list[int]:
+        """With what the tokenizer puts around a text, but no BOS before one that starts with it."""
+        if self._splits_special_tokens:
+            return self._guard(self._special).encode([text], add_special_tokens=True)
+        ids = self._ids(self._backend, text, add_special_tokens=True)
+        return ids[1:] if ids[:2] == [self._added_bos] * 2 else ids
+
+    def encode_chat(self, pieces: list[str], control_tokens: frozenset[str]) -> list[int]:
+        """`pieces` has text and control tokens in turn, starting with text."""
+        text = "".join(pieces)
+        if self._splits_special_tokens:
+            return self._guard(self._special).encode([text])
+        ids, control_ids = self._ids(self._backend, text), {self._added[each] for each in control_tokens}
+        # Text can also become a control token without spelling it, by the normaliser.
+        found = Counter(each for each in ids if each in control_ids)
+        is_spelled = any(each in piece for each in control_tokens if each in text for piece in pieces[::2])
+        if is_spelled or found - Counter(self._added[each] for each in pieces[1::2]):
+            return self._guard(control_tokens).encode(pieces)
+        return ids
+
+    @functools.cached_property
+    def _added_bos(self) -> int | None:
+        bare, whole = (self._ids(self._backend, "a", add_special_tokens=adds) for adds in (False, True))
+        return whole[0] if whole[: len(bare)] != bare or (whole and not bare) else None
+
+    def _guard(self, control_tokens: frozenset[str]) -> "_Guarded":
+        """Built when it is first needed, since it is a second copy of the tokenizer."""
+        if control_tokens not in self._guarded:
+            self._guarded[control_tokens] = _Guarded(self, control_tokens)
+        return self._guarded[control_tokens]
+
+    def _compile(self, spec: str) -> Any:
+        tokenizers = import_extra("tokenizers", "text")
+        try:
+            backend = tokenizers.Tokenizer.from_str(spec)
+            return backend.compile() if hasattr(backend, "compile") else backend  # as from version 1 on
+        except Exception as error:  # before which it raises nothing more exact
+            raise self._unreadable(str(error)) from None
+
+    def _ids(self, backend: Any, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        try:
+            return backend.encode(text, add_special_tokens=add_special_tokens).ids
+        except Exception as error:
+            raise ValueError(f"the tokenizer of {self._folder} cannot encode the prompt: {error}") from None
+
+    def _unreadable(self, reason: str) -> ValueError:
+        return ValueError(f"the tokenizer.json or vocab.json of {self._folder} cannot be read: {reason}")
+
+
+class _Guarded:
+    """The same tokenizer with secret names for its control tokens, so that their usual spellings are only text.
+
+    Encoding the pieces one by one would not do: a space that SentencePiece puts first, or that a token strips from
+    its neighbour, depends on the whole text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, control_tokens: frozenset[str]) -> None:
+        self._tokenizer, secret = tokenizer, secrets.token_hex(16)
+        self._aliases = {each: f"<{secret}{at}>" for at, each in enumerate(control_tokens)}
+        spec = json.loads(tokenizer._spec)
+        for each in spec["added_tokens"]:
+            if each["content"] in control_tokens:
+                each |= {"content": self._aliases[each["content"]], "single_word": False, "normalized": False}
+        # The model could merge letters into one that is in its own vocabulary. A letter or a word is only itself.
+        _rename(spec["model"], {it: alias for it, alias in self._aliases.items() if len(it) > 1 and not it.isalnum()})
+        self._backend = tokenizer._compile(json.dumps(spec))
+        self._real_ids = {
+            self._backend.token_to_id(self._aliases.get(each, each)): at for each, at in tokenizer._added.items()
+        }
+
+    def encode(self, pieces: list[str], *, add_special_tokens: bool = False) -> list[int]:
+        text = "".join(self._aliases[piece] if at % 2 else piece for at, piece in enumerate(pieces))
+        ids = self._tokenizer._ids(self._backend, text, add_special_tokens=add_special_tokens)
+        return [self._real_ids.get(each, each) for each in ids]
+
+
+def _rename(model: Json, names: dict[str, str]) -> None:
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(piece, piece): at for piece, at in model["vocab"].items()}
+    else:
+        model["vocab"] = [(names.get(piece, piece), score) for piece, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [pair for pair in pairs if names.keys().isdisjoint((*pair, "".join(pair)))]
