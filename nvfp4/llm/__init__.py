@@ -10,10 +10,11 @@ _phases, _resident, _trial        the same for the resident kernel: its plan, it
 _options, _sampling               how a token is chosen
 _tokenizer_files, _tokenizer      what a checkpoint's files say of its tokenizer, and text as ids
 _template, _renderer              its chat template, and the child process that runs it within limits
+_stream                           ids as text, a token at a time
 _text, _model                     all that concerns text, and the public class
 """
 
 from ._model import Model
-from ._text import Token
+from ._stream import Token
 
 __all__ = ["Model", "Token"]

@@ -22,8 +22,9 @@ from ._gpu import GpuRunner
 from ._options import Options, read_defaults, resolve, token_ids
 from ._sampling import Choice
 from ._step import Step, describe_step
+from ._stream import Token
 from ._template import Message
-from ._text import Text, Token
+from ._text import Text
 from ._weights import Checkpoint
 
 Prompt = str | Sequence[Message] | Iterable[int]
@@ -124,7 +125,7 @@ class Model:
     def _generate(self, ids: list[int], options: Options, *, reuses_cache: bool) -> Generator[Token, None, None]:
         """A cache that another prompt filled was rounded in other chunks, so a seed may give other tokens with it."""
         with self._exclusive(), closing(self._choices(ids, options, reuses_cache)) as choices:
-            yield from self._text.tokens(choices)
+            yield from self._text.tokens(ids, choices)
 
     def _choices(self, ids: list[int], options: Options, reuses_cache: bool) -> Generator[Choice, None, None]:
         known = self._cached[: len(ids) - 1] if reuses_cache else []

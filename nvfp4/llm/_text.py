@@ -1,28 +1,16 @@
 """Between text and ids: a checkpoint's tokenizer and chat template. Each is loaded when it is first needed."""
 
 import functools
-import importlib.util
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ._sampling import Choice
+from ._stream import Detokenizer, Token, with_text, without_text
 from ._template import MOST_CHARACTERS, Message, Template, plain_messages, read_template
 from ._tokenizer import Tokenizer
 from ._tokenizer_files import has_tokenizer
-
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-
-
-class Token(NamedTuple):
-    id: int
-    text: str  # empty if it only begins a character, which then comes with a later token
-    logprob: float  # the model's own, before temperature, top-k and top-p
-
-
-Token.__module__ = "nvfp4.llm"
 
 
 class Text:
@@ -56,25 +44,13 @@ class Text:
         pieces = self.template.render(inputs, variables, control_tokens)
         return self.tokenizer.encode_chat(pieces, control_tokens)
 
-    def tokens(self, choices: Iterable[Choice]) -> Iterator[Token]:
-        """A token whose text may yet change is held back for a step, so that the last can bring what is left."""
-        if not (self._folder and has_tokenizer(self._folder) and importlib.util.find_spec("tokenizers")):
-            yield from (Token(choice.id, "", choice.logprob) for choice in choices)
-            return
-        # The ids of the last piece of text stay, since they decide whether a space comes before the next.
-        tokenizer, shown, pending, held = self.tokenizer, list[int](), list[int](), None
-        for choice in choices:
-            if held:
-                yield held._replace(text="")
-            pending.append(choice.id)
-            text = tokenizer.decode(shown + pending)[len(tokenizer.decode(shown)) :]
-            held = Token(choice.id, text, choice.logprob)
-            is_whole = tokenizer.decode([choice.id]) and not _BYTE_TOKEN.fullmatch(tokenizer.spelling(choice.id) or "")
-            if is_whole and not text.endswith("\ufffd"):
-                token, shown, pending, held = held, pending, [], None
-                yield token
-        if held:
-            yield held
+    def tokens(self, prompt: Sequence[int], choices: Iterable[Choice]) -> Iterator[Token]:
+        if self._folder is None or not has_tokenizer(self._folder):
+            return (Token(choice.id, "", choice.logprob) for choice in choices)
+        try:
+            return with_text(choices, Detokenizer(self.tokenizer, prompt))
+        except ValueError as error:
+            return without_text(choices, str(error))
 
 
 def _check_characters(text: str, context: int) -> None:

@@ -1,11 +1,78 @@
-"""Text through a model."""
+"""Text through a model: what it reads, where it stops, and how its answer streams."""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
 
 from nvfp4.llm import Model
+from nvfp4.llm._sampling import Choice
+from nvfp4.llm._tokenizer import Tokenizer
 
-from tests.helpers.models import Toy, byte_tokenizer
-from tests.helpers.vocabularies import user
+from tests.helpers.models import Toy, byte_tokenizer, with_logits
+from tests.helpers.vocabularies import byte_level, sentencepiece, user, write
 
 CHAT = [user("é<")]
+SPECS = {"byte-level": byte_level(), "SentencePiece": sentencepiece()}
+
+
+def texts(text, ids, prompt=()):
+    tokens = list(text.tokens(prompt, (Choice(each, -1.0) for each in ids)))
+    assert [token.id for token in tokens] == list(ids)
+    return [token.text for token in tokens]
+
+
+def byte_ids(style, data):
+    vocabulary = SPECS[style]["model"]["vocab"]
+    if style == "SentencePiece":
+        return [vocabulary[f"<0x{byte:02X}>"] for byte in data]
+    return [vocabulary[chr(byte + 162 if 127 <= byte <= 160 else byte)] for byte in data]
+
+
+@pytest.mark.parametrize("style", SPECS)
+def test_a_character_comes_with_its_last_byte(style, tmp_path):
+    text, ids = write(tmp_path, SPECS[style]), byte_ids(style, "aé🙂\ufffdb".encode())
+    assert texts(text, ids) == ["a", "", "é", "", "", "", "🙂", "", "", "\ufffd", "b"]
+    assert texts(text, ids[:5]) == ["a", "", "é", "", "\ufffd"]
+    assert texts(text, ids[5:7], prompt=ids[:5]) == ["", "🙂"]
+    assert texts(text, byte_ids(style, b"\xc3\xa9\xff\xc3a")) == ["", "é", "\ufffd", "", "\ufffda"]
+
+
+@pytest.mark.parametrize("style", SPECS)
+def test_a_long_run_of_bytes_streams_with_the_same_work_for_each(style, tmp_path, monkeypatch):
+    text, decode, decoded = write(tmp_path, SPECS[style]), Tokenizer.decode, []
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: decoded.extend(ids) or decode(self, ids))
+    ids = byte_ids(style, "🙂".encode() * 2000)
+    choices = iter([Choice(each, 0) for each in ids])
+    tokens = text.tokens(ids, choices)
+    assert [token.text for token in itertools.islice(tokens, 4)] == ["", "", "", "🙂"]
+    assert choices.__length_hint__() == len(ids) - 4
+    assert [token.text for token in tokens] == ["", "", "", "🙂"] * 1999
+    assert len(decoded) <= 3 * len(ids)
+
+
+@pytest.mark.parametrize("style", SPECS)
+def test_the_texts_of_any_ids_continue_the_text_of_the_prompt(style, tmp_path, rng):
+    text = write(tmp_path, SPECS[style])
+    runs = [text.encode(each, 99) for each in ("the", " sky", "  ", "\n", "é🙂", "</s>", "€")]
+    runs += [[each] for each in range(260, 400)]  # of which the last are beyond the tokenizer's, as a model's may be
+    for _ in range(300):
+        prompt, ids = ([it for at in rng.integers(pool, size=rng.integers(6)) for it in runs[at]] for pool in (7, 99))
+        assert text.tokenizer.decode(prompt) + "".join(texts(text, ids, prompt)) == text.tokenizer.decode(prompt + ids)
+
+
+def always(token_id, folder, **generation):
+    """Writes a model that gives one token for ever."""
+    with_logits(np.eye(400, dtype=np.float32)[token_id], folder, "cpu", **generation)
+
+
+def test_an_answer_keeps_its_first_space(tmp_path):
+    always(sentencepiece()["model"]["vocab"]["▁is"], tmp_path)
+    write(tmp_path, sentencepiece())
+    model = Model(tmp_path, device="cpu")
+    for prompt, wanted in ("the sky", " is is"), ("the sky</s>", " is is"), ("<s>", "is is"):
+        assert "".join(token.text for token in model.generate(prompt, max_tokens=2)) == wanted
 
 
 def test_a_string_and_a_chat_are_the_same_as_their_ids(device, tmp_path):
@@ -16,3 +83,22 @@ def test_a_string_and_a_chat_are_the_same_as_their_ids(device, tmp_path):
         answer = list(model.generate(prompt, max_tokens=30, stop_ids=()))
         assert answer == list(model.generate(tokenizer.encode(text).ids, max_tokens=30))
         assert "".join(token.text for token in answer) == tokenizer.decode([token.id for token in answer]) != ""
+
+
+@pytest.mark.parametrize(
+    ("lacking", "message"),
+    [("package", "pip install tokenizers"), ("file", "only as tokenizer.model")],
+)
+def test_ids_need_no_tokenizer_that_can_be_read_but_text_does(lacking, message, tmp_path, monkeypatch):
+    byte_tokenizer(Toy(vocab_size=260).save(tmp_path))
+    wanted = [token.id for token in Model(tmp_path, device="cpu").generate([1], max_tokens=2)]
+    if lacking == "package":
+        monkeypatch.setitem(sys.modules, "tokenizers", None)
+    else:
+        (tmp_path / "tokenizer.json").rename(tmp_path / "tokenizer.model")
+    model = Model(tmp_path, device="cpu")
+    tokens = list(model.generate([1], max_tokens=2))
+    assert [token.id for token in tokens] == wanted
+    for use in lambda: tokens[0].text, lambda: model.generate("text"):
+        with pytest.raises(ValueError, match=message):
+            use()

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from nvfp4.llm._sampling import Choice
+
 from tests.helpers.vocabularies import CHATML, WORDS, added, byte_level, sentencepiece, spellings, user, write
 
 MARKERS = added("<|im_start|>"), added("<|im_end|>")
@@ -73,11 +75,15 @@ def test_ids_and_text_are_those_of_transformers(style, tmp_path, rng):
     ours = write(tmp_path, **STYLES[style], chat_template="{{ bos_token }}" + CHATML + "{{ eos_token }}")
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert ours.tokenizer.eos_id == theirs.eos_token_id
+    special_ids = {at for at, token in theirs.added_tokens_decoder.items() if token.special}
     for _ in range(150):
         prompt = "".join(rng.choice(PLAIN + SPECIAL, rng.integers(1, 12)))
         if not prompt.startswith("<s>"):  # to which transformers adds a second
             ids = ours.encode(prompt, 999)
             assert ids == theirs.encode(prompt), prompt
+            text = "".join(token.text for token in ours.tokens([], (Choice(each, 0) for each in ids)))
+            # skip_special_tokens misses those that are normalised.
+            assert text == theirs.decode([each for each in ids if each not in special_ids]), prompt
     harmless = [each for each in PLAIN if each not in ("Hi", "blue", "<think>")]  # which are special in some styles
     for _ in range(20):
         chat = [user("".join(rng.choice(harmless, rng.integers(9)))) for _ in range(2)]
