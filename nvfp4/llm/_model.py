@@ -3,7 +3,7 @@
 import numbers
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, contextmanager
 from typing import Any, Self
 
@@ -115,11 +115,12 @@ class Model:
         return self._fitting("the prompt", prompt), resolve(given, self._defaults, self._vocabulary)
 
     def _fitting(self, name: str, given: Any) -> list[int]:
-        ids = token_ids(name, given, self._vocabulary)
+        ids = token_ids(name, given, self._vocabulary, most=self.context + 1)
         if not ids:
             raise ValueError("the prompt is empty: it must have at least 1 token, got 0")
         if len(ids) > self.context:
-            raise ValueError(f"the prompt has {len(ids)} tokens, and the context holds {self.context}")
+            count = len(given) if isinstance(given, Sized) else f"more than {self.context}"
+            raise ValueError(f"the prompt has {count} tokens, and the context holds {self.context}")
         return ids
 
     def _generate(self, ids: list[int], options: Options, *, reuses_cache: bool) -> Generator[Token, None, None]:

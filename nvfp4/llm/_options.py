@@ -1,8 +1,10 @@
 """The options of one generation: the caller's, and else those of generation_config.json."""
 
+import itertools
 import math
 import numbers
 import secrets
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,11 +49,11 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
 
     def number(name: str, default: Any, kind: type, most: float = math.inf) -> Any:
         value = chosen.get(name, default)
-        if name in chosen and not (_is_a(value, kind) and 0 <= value <= most and value != math.inf):
+        if name in chosen and not (_is_a(value, kind) and 0 <= value <= most and value <= sys.float_info.max):
             rule = (
                 f"{'an integer' if kind is numbers.Integral else 'a number'} from 0{f' to {most}' * (most < math.inf)}"
             )
-            raise ValueError(f"{name}{f' in {_FILE}' * (given.get(name) is None)} must be {rule}, got {value!r}")
+            raise ValueError(f"{name}{f' in {_FILE}' * (given.get(name) is None)} must be {rule}, got {value!r:.100}")
         return value
 
     stop_ids = chosen.get("stop_ids", ())
@@ -67,15 +69,18 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
     )
 
 
-def token_ids(name: str, given: Any, vocabulary: int) -> list[int]:
-    ids = given.tolist() if hasattr(given, "tolist") else given
+def token_ids(name: str, given: Any, vocabulary: int, most: int = sys.maxsize) -> list[int]:
+    """Takes only the first `most`, since an iterable need not end."""
+    ids = given[:most] if getattr(given, "ndim", 0) else given
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__iter__"):
         raise TypeError(f"{name} must be a sequence of token ids, got {type(given).__name__}")
-    ids = list(ids)
-    for at, each in enumerate(ids):
+    checked = []
+    for at, each in enumerate(itertools.islice(ids, most)):
         if not (_is_a(each, numbers.Integral) and 0 <= each < vocabulary):
             raise ValueError(f"{name} must have ids in the vocabulary of {vocabulary}, got {each!r:.60} at index {at}")
-    return list(map(int, ids))
+        checked.append(int(each))
+    return checked
 
 
 def _is_a(value: Any, kind: type) -> bool:

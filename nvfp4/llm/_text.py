@@ -12,6 +12,8 @@ from ._template import MOST_CHARACTERS, Message, Template, plain_messages, read_
 from ._tokenizer import Tokenizer
 from ._tokenizer_files import has_tokenizer
 
+_CHUNK_CHARACTERS = 2**16
+
 
 class Text:
     """`folder` is None for a model that is in no file."""
@@ -32,8 +34,10 @@ class Text:
         return Template(source, self._folder)
 
     def encode(self, prompt: str | Sequence[Message], context: int) -> list[int]:
+        """A prompt that is far longer than `context` is refused before it has all been encoded."""
         if isinstance(prompt, str):
             _check_characters(prompt, context)
+            self._check_tokens(prompt, context)
             return self.tokenizer.encode(prompt)
         if not self.template:
             raise ValueError(f"{self._folder} has no chat template, so a prompt must be a string or token ids")
@@ -42,6 +46,7 @@ class Text:
         inputs = {"messages": json.loads(messages), "tools": None, "documents": None}
         variables = {**self.tokenizer.named_tokens, "add_generation_prompt": True}
         pieces = self.template.render(inputs, variables, control_tokens)
+        self._check_tokens("".join(pieces), context)
         return self.tokenizer.encode_chat(pieces, control_tokens)
 
     def tokens(self, prompt: Sequence[int], choices: Iterable[Choice]) -> Iterator[Token]:
@@ -51,6 +56,14 @@ class Text:
             return with_text(choices, Detokenizer(self.tokenizer, prompt))
         except ValueError as error:
             return without_text(choices, str(error))
+
+    def _check_tokens(self, text: str, context: int) -> None:
+        """A cut between chunks can add a few tokens to the count, so the exact one is left to the caller."""
+        count = 0
+        for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
+            count += self.tokenizer.count(text[end - _CHUNK_CHARACTERS : end])
+            if count > 1.1 * context + 100:
+                raise ValueError(f"the prompt has more than {context} tokens, and the context holds {context}")
 
 
 def _check_characters(text: str, context: int) -> None:

@@ -99,6 +99,7 @@ def test_a_template_is_sandboxed_and_its_errors_are_clear(template, messages, me
         ("{{ 9 ** (9 ** (messages | length * 9)) }}", "limit of 1 seconds"),
         ("{{ 'a' * (messages | length * 10**8) }}", "limit of 8,388,608 characters"),
         ("{{ 'a'.center(10**10) }}", "limit of 1,024 MiB"),
+        ("{{ 'a ' * 10**6 }}", "more than 99 tokens, and the context holds 99"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
     ids=lambda each: each[:20],

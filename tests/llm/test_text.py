@@ -102,3 +102,21 @@ def test_ids_need_no_tokenizer_that_can_be_read_but_text_does(lacking, message, 
     for use in lambda: tokens[0].text, lambda: model.generate("text"):
         with pytest.raises(ValueError, match=message):
             use()
+
+
+def test_a_huge_prompt_is_refused_before_it_is_all_encoded(tmp_path, monkeypatch):
+    byte_tokenizer(Toy(vocab_size=260).save(tmp_path), chat_template="{{ messages[0].content }}")
+    model, ids, lengths = Model(tmp_path, device="cpu", context=8192), Tokenizer._ids, []
+    monkeypatch.setattr(Tokenizer, "_ids", lambda *given, **more: lengths.append(len(given[2])) or ids(*given, **more))
+    for size, message in (10**6, "more than 8192 tokens"), (10**7, "limit of 8,388,608 characters"):
+        for prompt in "a" * size, [user("a" * size)]:
+            with pytest.raises(ValueError, match=f"{message}, and the context holds 8192"):
+                model.generate(prompt)
+    assert 0 < sum(lengths) < 10**6 / 4
+    for prompt, count in (itertools.repeat(1), "more than 8192"), (np.broadcast_to(1, 10**12), 10**12):
+        with pytest.raises(ValueError, match=f"has {count} tokens, and the context holds 8192"):
+            model.generate(prompt)
+
+
+def test_a_long_prompt_that_just_fits_is_not_refused(tmp_path):
+    assert len(write(tmp_path, byte_level()).encode(" assistant" * 30_000, 30_000)) == 30_000
