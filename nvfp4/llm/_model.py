@@ -50,7 +50,7 @@ class Model:
         architecture, checkpoint = read_architecture(config), Checkpoint(folder, device_name(ordinal))
         checkpoint.refuse_further_blocks(len(architecture.blocks), architecture.mtp_blocks)
         step = describe_step(architecture, checkpoint)
-        self._text, self._defaults = Text(folder, config), read_defaults(folder, config)
+        self._text, self._defaults = Text(folder, config), read_defaults(folder, config, architecture.vocabulary)
         self._start(step, ordinal, context and int(context))
 
     @classmethod

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._checkpoint.folder import find_file
-from .._checkpoint.json_files import read_json
 from ._settings import Settings
 
 _FILE = "generation_config.json"
@@ -29,10 +27,10 @@ class Options:
     stop_ids: frozenset[int] = frozenset()
 
 
-def read_defaults(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """By the names of `generate`'s arguments."""
-    path = find_file(folder, _FILE)
-    settings = Settings(read_json(path) if path else {}, _FILE)
+def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> dict[str, Any]:
+    settings = Settings.read(folder, _FILE)
+    own_stop_ids = settings.indices("eos_token_id", vocabulary)
+    model_stop_ids = Settings(config, "config.json").indices("eos_token_id", vocabulary)
     if ignored := sorted(key for key in settings.keys() - _USED if not key.startswith(_BOOKKEEPING)):
         warnings.warn(f"these settings of {_FILE} are ignored: {', '.join(ignored)}", stacklevel=3)
     return {
@@ -40,7 +38,7 @@ def read_defaults(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
         "temperature": settings.get("temperature", 1) if settings.get("do_sample") else 0,
         "top_k": settings.get("top_k"),
         "top_p": settings.get("top_p"),
-        "stop_ids": settings.get("eos_token_id", config.get("eos_token_id")),
+        "stop_ids": own_stop_ids if "eos_token_id" in settings else model_stop_ids,
     }
 
 

@@ -127,6 +127,14 @@ def test_the_configs_stop_id_serves_if_there_is_no_other(tmp_path):
     assert list(Model(tmp_path, device="cpu").generate([0], max_tokens=5)) == []
 
 
+@pytest.mark.parametrize("stop_ids", ["3", ["</s>"], 3.0, True, [[3]], -1, [3, 211], {}], ids=str)
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_a_stop_id_that_could_never_come_is_refused(name, stop_ids, tmp_path):
+    toy = Toy(eos_token_id=stop_ids if name == "config.json" else 3)
+    with pytest.raises(ValueError, match=f"eos_token_id in {name} must be an integer from 0 to 210"):
+        Model(toy.save(tmp_path, **{} if name == "config.json" else {"eos_token_id": stop_ids}))
+
+
 def test_other_settings_are_ignored_with_one_warning(tmp_path):
     folder = Toy().save(
         tmp_path, "compressed-tensors", repetition_penalty=1.1, min_p=0.1, bos_token_id=1, use_cache=True
