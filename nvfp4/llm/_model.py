@@ -19,7 +19,7 @@ from .._runtime.transfer import parse_device
 from ._architecture import LONGEST_CONTEXT, read_architecture
 from ._cpu import CpuRunner
 from ._gpu import GpuRunner
-from ._options import Options, read_defaults, resolve, token_ids
+from ._options import Defaults, Options, read_defaults, resolve, token_ids
 from ._sampling import Choice
 from ._step import Step, describe_step
 from ._stream import Token
@@ -57,7 +57,7 @@ class Model:
     def _of(cls, step: Step, device: str, context: int, is_resident: bool | None = None) -> Self:
         """A model that is in no file."""
         model = object.__new__(cls)
-        model._text, model._defaults = Text(None, {}), {}
+        model._text, model._defaults = Text(None, {}), Defaults({})
         model._start(step, _usable(device), context, is_resident)
         return model
 
@@ -112,7 +112,10 @@ class Model:
         is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
         if is_chat or isinstance(prompt, str):
             prompt = self._text.encode(prompt, self.context) if prompt else []
-        return self._fitting("the prompt", prompt), resolve(given, self._defaults, self._vocabulary)
+        defaults = self._defaults.options
+        if is_chat:
+            defaults = defaults | {"stop_ids": (self._defaults.chat_stop_ids | {self._text.tokenizer.eos_id}) - {None}}
+        return self._fitting("the prompt", prompt), resolve(given, defaults, self._vocabulary)
 
     def _fitting(self, name: str, given: Any) -> list[int]:
         ids = token_ids(name, given, self._vocabulary, most=self.context + 1)

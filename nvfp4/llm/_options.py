@@ -8,7 +8,7 @@ import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._settings import Settings
 
@@ -27,19 +27,25 @@ class Options:
     stop_ids: frozenset[int] = frozenset()
 
 
-def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> dict[str, Any]:
+class Defaults(NamedTuple):
+    options: dict[str, Any]  # by the names of `generate`'s arguments
+    chat_stop_ids: frozenset[int] = frozenset()  # of both configs, since often only one has the end of a turn
+
+
+def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defaults:
     settings = Settings.read(folder, _FILE)
     own_stop_ids = settings.indices("eos_token_id", vocabulary)
     model_stop_ids = Settings(config, "config.json").indices("eos_token_id", vocabulary)
     if ignored := sorted(key for key in settings.keys() - _USED if not key.startswith(_BOOKKEEPING)):
         warnings.warn(f"these settings of {_FILE} are ignored: {', '.join(ignored)}", stacklevel=3)
-    return {
+    options = {
         "max_tokens": settings.get("max_new_tokens"),
         "temperature": settings.get("temperature", 1) if settings.get("do_sample") else 0,
         "top_k": settings.get("top_k"),
         "top_p": settings.get("top_p"),
         "stop_ids": own_stop_ids if "eos_token_id" in settings else model_stop_ids,
     }
+    return Defaults(options, own_stop_ids | model_stop_ids)
 
 
 def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) -> Options:
