@@ -15,6 +15,16 @@ from ._settings import Settings
 _FILE = "generation_config.json"
 _USED = {"do_sample", "temperature", "top_k", "top_p", "eos_token_id", "max_new_tokens"}
 _BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "use_cache", "output_", "return_dict")
+# Settings with which transformers would choose other tokens, and the value of each that changes nothing.
+_REFUSED: dict[str, Any] = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"), 0),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "top_h", "dola_layers"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "constraints"), None),
+}
+_NEUTRAL = _REFUSED | {"repetition_penalty": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 @dataclass(frozen=True)
@@ -34,13 +44,16 @@ class Defaults(NamedTuple):
 
 def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defaults:
     settings = Settings.read(folder, _FILE)
+    changed = {key for key, value in settings.items() if value not in (_NEUTRAL.get(key), [], {})}
+    if refused := sorted(changed & _REFUSED.keys()):
+        raise settings.refusal(refused[0], "; remove it from that file to generate without it")
     own_stop_ids = settings.indices("eos_token_id", vocabulary)
     model_stop_ids = Settings(config, "config.json").indices("eos_token_id", vocabulary)
-    if ignored := sorted(key for key in settings.keys() - _USED if not key.startswith(_BOOKKEEPING)):
+    if ignored := sorted(key for key in changed - _USED if not key.startswith(_BOOKKEEPING)):
         warnings.warn(f"these settings of {_FILE} are ignored: {', '.join(ignored)}", stacklevel=3)
     options = {
         "max_tokens": settings.get("max_new_tokens"),
-        "temperature": settings.get("temperature", 1) if settings.get("do_sample") else 0,
+        "temperature": settings.get("temperature", 1) if settings.flag("do_sample") else 0,
         "top_k": settings.get("top_k"),
         "top_p": settings.get("top_p"),
         "stop_ids": own_stop_ids if "eos_token_id" in settings else model_stop_ids,

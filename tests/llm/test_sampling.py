@@ -135,6 +135,23 @@ def test_a_stop_id_that_could_never_come_is_refused(name, stop_ids, tmp_path):
         Model(toy.save(tmp_path, **{} if name == "config.json" else {"eos_token_id": stop_ids}))
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [{"num_beams": 4}, {"suppress_tokens": [1]}, {"typical_p": 0.9}, {"min_new_tokens": 5}, {"do_sample": "false"}],
+    ids=str,
+)
+def test_a_setting_that_would_change_the_tokens_is_refused(setting, tmp_path):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Model(Toy().save(tmp_path, **setting))
+
+
+@pytest.mark.filterwarnings("error")
+def test_settings_that_change_nothing_pass_in_silence(tmp_path):
+    neutral = {"num_beams": 1, "suppress_tokens": [], "typical_p": 1.0, "repetition_penalty": 1.0, "top_h": None}
+    model = Model(Toy().save(tmp_path, "compressed-tensors", **neutral), device="cpu")
+    assert len(list(model.generate([1], max_tokens=2))) == 2
+
+
 def test_other_settings_are_ignored_with_one_warning(tmp_path):
     folder = Toy().save(
         tmp_path, "compressed-tensors", repetition_penalty=1.1, min_p=0.1, bos_token_id=1, use_cache=True
