@@ -9,15 +9,18 @@ from typing import Any
 from .. import _driver
 from ..llm import Model
 from ..llm._options import resolve
-from .host import printable
+from ..llm._template import MOST_CHARACTERS
+from .host import printable, read_stdin
 
 
 def run(
     path: str, prompt: str | None, raw: bool, device: str | None, context: int | None, given: dict[str, Any]
 ) -> None:
     resolve(given, {}, vocabulary=0)  # a bad option is refused before a long download
+    if prompt is None and sys.stdin is None:
+        raise ValueError("there is no prompt, and stdin is closed")
     if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read().removesuffix("\n")
+        prompt = read_stdin(MOST_CHARACTERS + 2).removesuffix("\n")  # enough for the model to refuse what is too long
     if prompt == "":
         raise ValueError("the prompt is empty")
     start = time.perf_counter()

@@ -19,6 +19,19 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def read_stdin(most: int) -> str:
+    """Up to `most` characters, the same however the system saved them. Reading stops there, and checks no more."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
+        text = sys.stdin.read(most)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"stdin is not UTF-8 text: it has the byte {error.object[error.start]:#04x}") from None
+    if len(text) < most and "\0" in text:
+        raise ValueError("stdin is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do")
+    return text
+
+
 def memory_limit() -> int:
     """In bytes: the least of the machine's, the container's and the process's own."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

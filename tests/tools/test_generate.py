@@ -1,6 +1,8 @@
 """`nvfp4 generate`."""
 
 import io
+import os
+import resource
 import signal
 import subprocess
 import sys
@@ -63,6 +65,44 @@ def test_errors_are_one_line(folder, capsys, arguments, message):
     assert main(["generate", folder, *arguments]) == 1
     out, err = capsys.readouterr()
     assert (out, message in err.splitlines()[-1]) == ("", True)
+
+
+def piped(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "latin-1", newline="\n"))
+
+
+@pytest.mark.parametrize("data", [b"\xc3\xa9\r\nb\r\n", b"\xef\xbb\xbf\xc3\xa9\nb\n", b"\xc3\xa9\rb"])
+def test_stdin_as_windows_saves_it_is_the_same_prompt(folder, data, capsys, monkeypatch):
+    piped(monkeypatch, data)
+    assert main(["generate", folder, "--device", "cpu", "--max-tokens", "12", "--raw"]) == 0
+    out, err = capsys.readouterr()
+    assert (out, "5 tokens read" in err) == (answer(folder, "cpu", "é\nb"), True)
+
+
+@pytest.mark.parametrize(
+    "data", [b"caf\xe9", "hi".encode("utf-16"), "hi".encode("utf-16-le"), b"\xff" * 10**5], ids=len
+)
+def test_stdin_that_is_not_text_is_refused_before_loading(data, capsys, monkeypatch):
+    piped(monkeypatch, data)
+    assert main(["generate", "/nowhere"]) == 1
+    assert "stdin is not UTF-8 text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [[], ["--raw"]], ids=str)
+def test_endless_stdin_is_refused_within_3_gb(folder, options):
+    command = [sys.executable, "-m", "nvfp4", "generate", folder, "--device", "cpu", "--context", "8192", *options]
+    with open("/dev/zero") as zeros:
+        done = subprocess.run(
+            command,
+            cwd=ROOT,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each of which takes address space
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (3 * 10**9,) * 2),
+            stdin=zeros,
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 1
+    assert done.stderr.endswith("limit of 8,388,608 characters, and the context holds 8192 tokens\n")
 
 
 @pytest.mark.parametrize(
