@@ -10,7 +10,7 @@ from .. import _driver
 from ..llm import Model
 from ..llm._options import resolve
 from ..llm._template import MOST_CHARACTERS
-from .host import printable, read_stdin
+from .host import for_stdout, printable, read_stdin
 
 
 def run(
@@ -69,7 +69,7 @@ class _Conversation:
                 for token in tokens:
                     times.append(time.perf_counter())
                     texts.append(token.text)
-                    print(token.text, end="", flush=True)
+                    print(for_stdout(token.text), end="", flush=True)
             finally:
                 print(flush=True)
         self._messages = [*messages, {"role": "assistant", "content": "".join(texts)}]

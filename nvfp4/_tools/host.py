@@ -2,10 +2,13 @@
 
 import io
 import os
+import re
 import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def tolerate_any_locale() -> None:
@@ -17,6 +20,11 @@ def tolerate_any_locale() -> None:
 def printable(text: str) -> str:
     """A name from a file may hold newlines, or escapes that would command the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def for_stdout(text: str) -> str:
+    """A terminal gets control characters escaped, since they would command it. Lines and tabs stay."""
+    return _CONTROL.sub(lambda found: printable(found[0]), text) if sys.stdout.isatty() else text
 
 
 def read_stdin(most: int) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from nvfp4._tools.cli import main
-from nvfp4.llm import Model
+from nvfp4.llm import Model, Token
 from nvfp4.llm._cpu import CpuRunner
 from nvfp4.llm._gpu import GpuRunner
 
@@ -103,6 +103,16 @@ def test_endless_stdin_is_refused_within_3_gb(folder, options):
         )
     assert done.returncode == 1
     assert done.stderr.endswith("limit of 8,388,608 characters, and the context holds 8192 tokens\n")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_gets_control_characters_escaped(folder, is_terminal, capsys, monkeypatch):
+    texts = ["\x1b", "]52;c;QQ==\x07", "\x1b[2J\x9b\r\x08\x7f", "\n\té\u200d\xa0"]
+    monkeypatch.setattr(Model, "_generate", lambda *_, **__: (Token(0, each, 0) for each in texts))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    assert main(["generate", folder, "hi", "--device", "cpu"]) == 0
+    escaped = r"\x1b]52;c;QQ==\x07\x1b[2J\x9b\r\x08\x7f" + texts[-1]
+    assert capsys.readouterr().out == (escaped if is_terminal else "".join(texts)) + "\n"
 
 
 @pytest.mark.parametrize(
