@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from .. import _driver
+from .._core.extras import import_extra
 from ..llm import Model
 from ..llm._options import resolve
 from ..llm._template import MOST_CHARACTERS
@@ -16,7 +17,9 @@ from .host import for_stdout, printable, read_stdin
 def run(
     path: str, prompt: str | None, raw: bool, device: str | None, context: int | None, given: dict[str, Any]
 ) -> None:
-    resolve(given, {}, vocabulary=0)  # a bad option is refused before a long download
+    resolve(given, {}, vocabulary=0)  # a bad option or a missing package is refused before a long download
+    for package in ["tokenizers"] if raw else ["tokenizers", "jinja2"]:
+        import_extra(package, "text")
     if prompt is None and sys.stdin is None:
         raise ValueError("there is no prompt, and stdin is closed")
     if prompt is None and not sys.stdin.isatty():

@@ -12,6 +12,7 @@ import numpy as np
 from .. import _driver
 from .._checkpoint.folder import read_config
 from .._checkpoint.source import find_model
+from .._core.extras import LLM_PACKAGES, MissingExtra, missing_extra
 from .._core.formats import NDArray
 from .._core.view import device_name
 from .._runtime.cubins import find_kernel
@@ -44,7 +45,11 @@ class Model:
         if context is not None and not (isinstance(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
             raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
         ordinal = _usable(device)
-        folder = find_model(os.fspath(path))
+        try:
+            folder = find_model(os.fspath(path))
+        except MissingExtra as error:  # whoever needs the hub here will need the tokenizer next
+            purpose = f"there is no folder {path}, and a model from the Hugging Face hub"
+            raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
         if not (config := read_config(folder)):
             raise ValueError(f"{folder} has no config.json, which says what model it holds")
         architecture, checkpoint = read_architecture(config), Checkpoint(folder, device_name(ordinal))

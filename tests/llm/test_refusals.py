@@ -1,6 +1,7 @@
 """Bad models and bad input, and what a model does after them."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -113,6 +114,12 @@ def test_a_path_a_device_or_a_context_that_will_not_do(tmp_path):
         Model(tmp_path, device="gpu")
     with pytest.raises(ValueError, match="context must be an integer from 1"):
         Model(tmp_path, context=0)
+
+
+def test_a_name_with_no_hub_package_asks_for_the_whole_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(ValueError, match=r"pip install tokenizers jinja2 huggingface-hub$"):
+        Model("some/name", device="cpu")
 
 
 def test_the_default_device(tmp_path, monkeypatch):

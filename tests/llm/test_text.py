@@ -99,7 +99,7 @@ def test_a_string_and_a_chat_are_the_same_as_their_ids(device, tmp_path):
 
 @pytest.mark.parametrize(
     ("lacking", "message"),
-    [("package", "pip install tokenizers"), ("file", "only as tokenizer.model")],
+    [("package", "pip install tokenizers jinja2 huggingface-hub"), ("file", "only as tokenizer.model")],
 )
 def test_ids_need_no_tokenizer_that_can_be_read_but_text_does(lacking, message, tmp_path, monkeypatch):
     byte_tokenizer(Toy(vocab_size=260).save(tmp_path))

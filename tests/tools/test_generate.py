@@ -2,10 +2,12 @@
 
 import io
 import os
+import re
 import resource
 import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -122,6 +124,15 @@ def test_a_template_that_fails_is_an_error_and_is_quoted_safely(folder, template
     Path(folder, "chat_template.jinja").write_text(template)
     assert main(["generate", folder, "hi", "--device", "cpu", "--max-tokens", "1"]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("package", ["tokenizers", "jinja2"])
+def test_a_missing_package_names_the_whole_extra_before_any_work(package, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert main(["generate", "/nowhere", "hi"]) == 1
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["llm"]
+    named = capsys.readouterr().err.split("pip install")[1].split()
+    assert sorted(named) == sorted(re.match(r"[\w-]+", each)[0] for each in extra)
 
 
 def test_a_conversation_reads_each_message_once(folder, device, capsys, monkeypatch):
