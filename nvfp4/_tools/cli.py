@@ -51,7 +51,8 @@ def _run(arguments: argparse.Namespace) -> int:
         quantize_model.run(arguments.source, arguments.target, arguments.format, arguments.skip)
     elif arguments.command == "generate":
         options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
-        generate.run(arguments.path, arguments.prompt, arguments.raw, arguments.device, arguments.context, options)
+        model_options = {name: getattr(arguments, name) for name in ("device", "context", "revision", "producer")}
+        generate.run(arguments.path, arguments.prompt, arguments.raw, model_options, options)
     elif arguments.command == "tune":
         tune.run(_workloads(arguments))
     elif arguments.generate:
@@ -121,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="layers to leave, such as '*.down_proj'",
     )
-    _add_generate(commands.add_parser("generate", help="answer a prompt with a language model"))
+    _add_generate(commands.add_parser("generate", parents=[reading], help="answer a prompt with a language model"))
     return parser
 
 
@@ -136,6 +137,7 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, metavar="P", help="and only from the fewest that have this probability")
     parser.add_argument("--seed", type=int, help="makes the draws repeat")
     parser.add_argument("--context", type=_positive, metavar="N", help="the most tokens in the prompt and its answer")
+    parser.add_argument("--revision", help="a branch, tag or commit of a name on the hub")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 

@@ -14,9 +14,7 @@ from ..llm._template import MOST_CHARACTERS
 from .host import for_stdout, printable, read_stdin
 
 
-def run(
-    path: str, prompt: str | None, raw: bool, device: str | None, context: int | None, given: dict[str, Any]
-) -> None:
+def run(path: str, prompt: str | None, raw: bool, model_options: dict[str, Any], given: dict[str, Any]) -> None:
     resolve(given, {}, vocabulary=0)  # a bad option or a missing package is refused before a long download
     for package in ["tokenizers"] if raw else ["tokenizers", "jinja2"]:
         import_extra(package, "text")
@@ -27,7 +25,7 @@ def run(
     if prompt == "":
         raise ValueError("the prompt is empty")
     start = time.perf_counter()
-    model = Model(path, device=device, context=context)
+    model = Model(path, **model_options)
     gpu = "" if model._ordinal is None else f" ({_driver.get_device(model._ordinal).name})"
     _note(f"loaded on {model.device}{gpu} in {time.perf_counter() - start:.1f} s, with a context of {model.context:,}")
     conversation = _Conversation(model, given, is_chat=not raw and bool(model._text.template))

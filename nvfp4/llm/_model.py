@@ -37,22 +37,32 @@ class Model:
     path: a folder, or a name on the Hugging Face hub. A 16-bit model is quantised as it loads.
     device: "cpu", "cuda" or "cuda:N". By default, the GPU if there is one.
     context: the most tokens in a prompt and its answer. By default, the model's own limit, or what fits on the GPU.
+    revision: a branch, tag or commit of a name on the hub.
+    producer: as for `nvfp4.load`, for a checkpoint that does not say who wrote it.
     """
 
     __module__ = "nvfp4.llm"
 
-    def __init__(self, path: str | os.PathLike[str], *, device: str | None = None, context: int | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        context: int | None = None,
+        revision: str | None = None,
+        producer: str | None = None,
+    ) -> None:
         if context is not None and not (isinstance(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
             raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
         ordinal = _usable(device)
         try:
-            folder = find_model(os.fspath(path))
+            folder = find_model(os.fspath(path), revision=revision)
         except MissingExtra as error:  # whoever needs the hub here will need the tokenizer next
             purpose = f"there is no folder {path}, and a model from the Hugging Face hub"
             raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
         if not (config := read_config(folder)):
             raise ValueError(f"{folder} has no config.json, which says what model it holds")
-        architecture, checkpoint = read_architecture(config), Checkpoint(folder, device_name(ordinal))
+        architecture, checkpoint = read_architecture(config), Checkpoint(folder, device_name(ordinal), producer)
         checkpoint.refuse_further_blocks(len(architecture.blocks), architecture.mtp_blocks)
         step = describe_step(architecture, checkpoint)
         self._text, self._defaults = Text(folder, config), read_defaults(folder, config, architecture.vocabulary)

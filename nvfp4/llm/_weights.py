@@ -81,9 +81,9 @@ def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weigh
 class Checkpoint:
     """Names leave out ".weight". A 16-bit model is quantised on `device` as it is read."""
 
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(self, folder: Path, device: str, producer: str | None = None) -> None:
         self._folder, self._taken = folder, set[str]()
-        layers = load(folder)
+        layers = load(folder, producer=producer)
         self._skipped, tensors = layers.skipped, dict(layers.tensors._stored)
         self._weights = {name: _of_layer(layers, name) for name in layers}
         self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
+import nvfp4
 from nvfp4._tools.cli import main
-from nvfp4.llm import Model, Token
+from nvfp4.llm import Model, Token, _model, _weights
 from nvfp4.llm._cpu import CpuRunner
 from nvfp4.llm._gpu import GpuRunner
 
@@ -133,6 +134,14 @@ def test_a_missing_package_names_the_whole_extra_before_any_work(package, capsys
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["llm"]
     named = capsys.readouterr().err.split("pip install")[1].split()
     assert sorted(named) == sorted(re.match(r"[\w-]+", each)[0] for each in extra)
+
+
+def test_the_producer_and_the_revision_reach_the_reader(folder, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(_model, "find_model", lambda path, **options: asked.update(options) or Path(path))
+    monkeypatch.setattr(_weights, "load", lambda path, **options: asked.update(options) or nvfp4.load(path))
+    assert main(["generate", folder, "hi", "--max-tokens", "1", "--revision", "v2", "--producer", "modelopt"]) == 0
+    assert asked == {"revision": "v2", "producer": "modelopt"}
 
 
 def test_a_conversation_reads_each_message_once(folder, device, capsys, monkeypatch):
