@@ -108,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     checked = commands.add_parser("check", help="compare every kernel on this GPU with float64")
     checked.add_argument("--cases", type=_positive, default=40, help="for each kernel and dtype (default: 40)")
     inspected = commands.add_parser("inspect", parents=[reading], help="list a checkpoint's layers")
-    inspected.add_argument("path", metavar="PATH")
+    inspected.add_argument("path", metavar="PATH", help="a file, a folder, or a name on the Hugging Face hub")
 
     quantized = commands.add_parser("quantize", help="write a 16-bit model as an NVFP4 checkpoint")
     quantized.add_argument("source", metavar="SOURCE", help="a folder, or a name on the Hugging Face hub")
