@@ -125,11 +125,12 @@ class Model:
 
     def _request(self, prompt: Any, given: dict[str, Any]) -> tuple[list[int], Options]:
         is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        if is_chat or isinstance(prompt, str):
-            prompt = self._text.encode(prompt, self.context) if prompt else []
         defaults = self._defaults.options
-        if is_chat:
-            defaults = defaults | {"stop_ids": (self._defaults.chat_stop_ids | {self._text.tokenizer.eos_id}) - {None}}
+        if isinstance(prompt, str) and not prompt:  # to which a tokenizer might add a BOS
+            prompt = []
+        elif is_chat or isinstance(prompt, str):
+            prompt = self._text.encode(prompt, self.context)
+            defaults = defaults | {"stop_ids": defaults["stop_ids"] | self._text.end_ids(self._defaults.model_stop_ids)}
         return self._fitting("the prompt", prompt), resolve(given, defaults, self._vocabulary)
 
     def _fitting(self, name: str, given: Any) -> list[int]:

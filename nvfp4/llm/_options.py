@@ -39,7 +39,7 @@ class Options:
 
 class Defaults(NamedTuple):
     options: dict[str, Any]  # by the names of `generate`'s arguments
-    chat_stop_ids: frozenset[int] = frozenset()  # of both configs, since often only one has the end of a turn
+    model_stop_ids: frozenset[int] = frozenset()  # of config.json, even where generation_config.json has its own
 
 
 def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defaults:
@@ -58,7 +58,7 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
         "top_p": settings.get("top_p"),
         "stop_ids": own_stop_ids if "eos_token_id" in settings else model_stop_ids,
     }
-    return Defaults(options, own_stop_ids | model_stop_ids)
+    return Defaults(options, model_stop_ids)
 
 
 def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) -> Options:

@@ -49,6 +49,13 @@ class Text:
         self._check_tokens("".join(pieces), context)
         return self.tokenizer.encode_chat(pieces, control_tokens)
 
+    def end_ids(self, model_stop_ids: frozenset[int]) -> frozenset[int]:
+        """Often only one file names the end of a turn. config.json may also have kept its class's default, such as
+        Llama's 2, which is "#" in a byte-level vocabulary, so only its special tokens count.
+        """
+        eos_id = self.tokenizer.eos_id
+        return (model_stop_ids & self.tokenizer.special_ids).union(() if eos_id is None else [eos_id])
+
     def tokens(self, prompt: Sequence[int], choices: Iterable[Choice]) -> Iterator[Token]:
         if self._folder is None or not has_tokenizer(self._folder):
             return (Token(choice.id, "", choice.logprob) for choice in choices)

@@ -76,15 +76,19 @@ def test_an_answer_keeps_its_first_space(tmp_path):
         assert "".join(token.text for token in model.generate(prompt, max_tokens=2)) == wanted
 
 
-@pytest.mark.parametrize(("stop_id", "length_after_a_string"), [(257, 3), (5, 3), (6, 0)])
-def test_a_chat_stops_at_the_eos_of_the_tokenizer_and_of_both_configs(stop_id, length_after_a_string, tmp_path):
-    always(stop_id, tmp_path, eos_token_id=6, max_new_tokens=3)
+@pytest.mark.parametrize(
+    ("chosen", "after_text", "after_ids"),
+    [(257, 0, 3), (256, 0, 3), (5, 3, 3), (6, 0, 0)],
+    ids=["the tokenizer's", "the config's", "a letter of the config's", "the generation config's"],
+)
+def test_text_stops_at_the_eos_of_the_tokenizer_and_of_both_configs(chosen, after_text, after_ids, tmp_path):
+    always(chosen, tmp_path, eos_token_id=6, max_new_tokens=3)
     config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": 5}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": [5, 256]}))
     byte_tokenizer(tmp_path, chat_template="Hi")
     model = Model(tmp_path, device="cpu")
-    answers = model.generate(CHAT), model.generate(CHAT, stop_ids=()), model.generate("Hi")
-    assert [len(list(each)) for each in answers] == [0, 3, length_after_a_string]
+    answers = model.generate(CHAT), model.generate("Hi"), model.generate([1]), model.generate(CHAT, stop_ids=())
+    assert [len(list(each)) for each in answers] == [after_text, after_text, after_ids, 3]
 
 
 def test_a_string_and_a_chat_are_the_same_as_their_ids(device, tmp_path):
