@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ._settings import Settings
 
-_FILE = "generation_config.json"
-_USED = {"do_sample", "temperature", "top_k", "top_p", "eos_token_id", "max_new_tokens"}
+_FILE, _EOS = "generation_config.json", "eos_token_id"
+_USED = {"do_sample", "temperature", "top_k", "top_p", _EOS, "max_new_tokens"}
 _BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "use_cache", "output_", "return_dict")
 # Settings with which transformers would choose other tokens, and the value of each that changes nothing.
 _REFUSED: dict[str, Any] = {
@@ -47,8 +47,11 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
     changed = {key for key, value in settings.items() if value not in (_NEUTRAL.get(key), [], {})}
     if refused := sorted(changed & _REFUSED.keys()):
         raise settings.refusal(refused[0], "; remove it from that file to generate without it")
-    own_stop_ids = settings.indices("eos_token_id", vocabulary)
-    model_stop_ids = Settings(config, "config.json").indices("eos_token_id", vocabulary)
+    model_settings = Settings(config, "config.json")
+    source = settings if _EOS in settings else model_settings
+    stop_ids = source.indices(_EOS)
+    if stop_ids and min(stop_ids) >= vocabulary:
+        raise source.invalid(_EOS, f"in the vocabulary of {vocabulary:,}", source[_EOS])
     if ignored := sorted(key for key in changed - _USED if not key.startswith(_BOOKKEEPING)):
         warnings.warn(f"these settings of {_FILE} are ignored: {', '.join(ignored)}", stacklevel=3)
     options = {
@@ -56,9 +59,9 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
         "temperature": settings.get("temperature", 1) if settings.flag("do_sample") else 0,
         "top_k": settings.get("top_k"),
         "top_p": settings.get("top_p"),
-        "stop_ids": own_stop_ids if "eos_token_id" in settings else model_stop_ids,
+        "stop_ids": stop_ids,
     }
-    return Defaults(options, model_stop_ids)
+    return Defaults(options, model_settings.indices(_EOS))
 
 
 def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) -> Options:

@@ -43,7 +43,7 @@ class Settings(dict[str, Any]):
             raise self.invalid(key, "true or false", value)
         return bool(value)
 
-    def indices(self, key: str, limit: int) -> frozenset[int]:
+    def indices(self, key: str, limit: int = _LARGEST_SIZE) -> frozenset[int]:
         """Given as one integer, or as a list."""
         value = self.get(key, [])
         values = value if isinstance(value, list) else [value]

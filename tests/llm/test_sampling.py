@@ -127,12 +127,19 @@ def test_the_configs_stop_id_serves_if_there_is_no_other(tmp_path):
     assert list(Model(tmp_path, device="cpu").generate([0], max_tokens=5)) == []
 
 
-@pytest.mark.parametrize("stop_ids", ["3", ["</s>"], 3.0, True, [[3]], -1, [3, 211], {}], ids=str)
+@pytest.mark.parametrize(
+    "stop_ids", ["3", ["</s>"], 3.0, True, [[3]], -1, 211, [3, 10**400], {}], ids=lambda each: str(each)[:9]
+)
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
 def test_a_stop_id_that_could_never_come_is_refused(name, stop_ids, tmp_path):
     toy = Toy(eos_token_id=stop_ids if name == "config.json" else 3)
-    with pytest.raises(ValueError, match=f"eos_token_id in {name} must be an integer from 0 to 210"):
+    with pytest.raises(ValueError, match=f"eos_token_id in {name} must be"):
         Model(toy.save(tmp_path, **{} if name == "config.json" else {"eos_token_id": stop_ids}))
+
+
+def test_a_stop_id_beyond_the_vocabulary_is_harmless_beside_one_that_can_come(tmp_path):
+    model = Model(Toy(eos_token_id=999).save(tmp_path, eos_token_id=[*range(211), 999]), device="cpu")
+    assert list(model.generate([1], max_tokens=2)) == []
 
 
 @pytest.mark.parametrize(
