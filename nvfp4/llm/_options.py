@@ -17,14 +17,16 @@ _USED = {"do_sample", "temperature", "top_k", "top_p", _EOS, "max_new_tokens"}
 _BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "use_cache", "output_", "return_dict")
 # Settings with which transformers would choose other tokens, and the value of each that changes nothing.
 _REFUSED: dict[str, Any] = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("penalty_alpha", "min_length", "min_new_tokens"), 0),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"), 0),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "top_h", "dola_layers"), None),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "constraints"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "dola_layers"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "constraints", "stop_strings"), None),
 }
-_NEUTRAL = _REFUSED | {"repetition_penalty": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+_REFUSED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_WARNED_OF = {"repetition_penalty": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+_NEUTRAL = _REFUSED | _REFUSED_IN_SAMPLING | _WARNED_OF
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class Defaults(NamedTuple):
 def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defaults:
     settings = Settings.read(folder, _FILE)
     changed = {key for key, value in settings.items() if value not in (_NEUTRAL.get(key), [], {})}
-    if refused := sorted(changed & _REFUSED.keys()):
+    is_sampling = settings.flag("do_sample")
+    if refused := sorted(changed & (_REFUSED | _REFUSED_IN_SAMPLING if is_sampling else _REFUSED).keys()):
         raise settings.refusal(refused[0], "; remove it from that file to generate without it")
     model_settings = Settings(config, "config.json")
     source = settings if _EOS in settings else model_settings
@@ -56,7 +59,7 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
         warnings.warn(f"these settings of {_FILE} are ignored: {', '.join(ignored)}", stacklevel=3)
     options = {
         "max_tokens": settings.get("max_new_tokens"),
-        "temperature": settings.get("temperature", 1) if settings.flag("do_sample") else 0,
+        "temperature": settings.get("temperature", 1) if is_sampling else 0,
         "top_k": settings.get("top_k"),
         "top_p": settings.get("top_p"),
         "stop_ids": stop_ids,

@@ -144,12 +144,24 @@ def test_a_stop_id_beyond_the_vocabulary_is_harmless_beside_one_that_can_come(tm
 
 @pytest.mark.parametrize(
     "setting",
-    [{"num_beams": 4}, {"suppress_tokens": [1]}, {"typical_p": 0.9}, {"min_new_tokens": 5}, {"do_sample": "false"}],
+    [
+        {"num_beams": 4},
+        {"suppress_tokens": [1]},
+        {"typical_p": 0.9, "do_sample": True},
+        {"stop_strings": ["a"]},
+        {"min_new_tokens": 5},
+        {"do_sample": "false"},
+    ],
     ids=str,
 )
 def test_a_setting_that_would_change_the_tokens_is_refused(setting, tmp_path):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Model(Toy().save(tmp_path, **setting))
+
+
+def test_a_setting_for_sampling_does_not_refuse_a_greedy_model(tmp_path):
+    with pytest.warns(UserWarning, match="ignored: typical_p"):
+        Model(Toy().save(tmp_path, "compressed-tensors", typical_p=0.9), device="cpu")
 
 
 @pytest.mark.filterwarnings("error")
