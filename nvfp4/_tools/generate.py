@@ -21,7 +21,7 @@ def run(path: str, prompt: str | None, raw: bool, model_options: dict[str, Any],
     if prompt is None and sys.stdin is None:
         raise ValueError("there is no prompt, and stdin is closed")
     if prompt is None and not sys.stdin.isatty():
-        prompt = read_stdin(MOST_CHARACTERS + 2).removesuffix("\n")  # enough for the model to refuse what is too long
+        prompt = read_stdin(MOST_CHARACTERS)
     if prompt == "":
         raise ValueError("the prompt is empty")
     start = time.perf_counter()

@@ -28,14 +28,16 @@ def for_stdout(text: str) -> str:
 
 
 def read_stdin(most: int) -> str:
-    """Up to `most` characters, the same however the system saved them. Reading stops there, and checks no more."""
+    """The same text however the system saved it, without its last newline. It need not end to be refused."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     try:
-        text = sys.stdin.read(most)
+        text = sys.stdin.read(most + 2).removesuffix("\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"stdin is not UTF-8 text: it has the byte {error.object[error.start]:#04x}") from None
-    if len(text) < most and "\0" in text:
+    if len(text) > most:
+        raise ValueError(f"stdin is longer than the limit of {most:,} characters for a prompt, whatever the context")
+    if "\0" in text:
         raise ValueError("stdin is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do")
     return text
 

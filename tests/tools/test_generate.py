@@ -91,21 +91,29 @@ def test_stdin_that_is_not_text_is_refused_before_loading(data, capsys, monkeypa
     assert "stdin is not UTF-8 text" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("options", [[], ["--raw"]], ids=str)
-def test_endless_stdin_is_refused_within_3_gb(folder, options):
-    command = [sys.executable, "-m", "nvfp4", "generate", folder, "--device", "cpu", "--context", "8192", *options]
-    with open("/dev/zero") as zeros:
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [(None, "stdin is longer than the limit of 8,388,608 characters"), (2**23, "the context holds 8192")],
+    ids=["endless", "at the limit"],
+)
+def test_huge_stdin_is_refused_within_3_gb(folder, size, message):
+    command = [sys.executable, "-m", "nvfp4", "generate", folder, "--device", "cpu", "--context", "8192", "--raw"]
+    source = Path(folder, "prompt.txt") if size else Path("/dev/zero")
+    if size:
+        source.write_text("a" * size + "\n")
+    with source.open() as stdin:
         done = subprocess.run(
             command,
             cwd=ROOT,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each of which takes address space
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (3 * 10**9,) * 2),
-            stdin=zeros,
+            stdin=stdin,
             capture_output=True,
             text=True,
         )
     assert done.returncode == 1
-    assert done.stderr.endswith("limit of 8,388,608 characters, and the context holds 8192 tokens\n")
+    assert message in done.stderr.splitlines()[-1]
+    assert ("loaded on" in done.stderr) == bool(size)
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
