@@ -49,10 +49,10 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """With what the tokenizer puts around a text, but no BOS before one that starts with it."""
-        if self._splits_special_tokens:
-            return self._guard(self._special).encode([text], add_special_tokens=True)
-        ids = self._ids(self._backend, text, add_special_tokens=True)
-        return ids[1:] if ids[:2] == [self._added_bos] * 2 else ids
+        is_split = self._splits_special_tokens
+        ids = self._guard(self._special).encode([text]) if is_split else self._ids(self._backend, text)
+        start, end = self._ends
+        return ids + end if ids[: len(start)] == start else start + ids + end
 
     def encode_chat(self, pieces: list[str], control_tokens: frozenset[str]) -> list[int]:
         """`pieces` has text and control tokens in turn, starting with text."""
@@ -68,9 +68,11 @@ class Tokenizer:
         return ids
 
     @functools.cached_property
-    def _added_bos(self) -> int | None:
+    def _ends(self) -> tuple[list[int], list[int]]:
+        """The ids that the post-processor puts before and after a text."""
         bare, whole = (self._ids(self._backend, "a", add_special_tokens=adds) for adds in (False, True))
-        return whole[0] if whole[: len(bare)] != bare or (whole and not bare) else None
+        start = whole.index(bare[0]) if bare else len(whole)
+        return whole[:start], whole[start + len(bare) :]
 
     def _guard(self, control_tokens: frozenset[str]) -> "_Guarded":
         """Built when it is first needed, since it is a second copy of the tokenizer."""
@@ -117,9 +119,9 @@ class _Guarded:
             self._backend.token_to_id(self._aliases.get(each, each)): at for each, at in tokenizer._added.items()
         }
 
-    def encode(self, pieces: list[str], *, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, pieces: list[str]) -> list[int]:
         text = "".join(self._aliases[piece] if at % 2 else piece for at, piece in enumerate(pieces))
-        ids = self._tokenizer._ids(self._backend, text, add_special_tokens=add_special_tokens)
+        ids = self._tokenizer._ids(self._backend, text)
         return [self._real_ids.get(each, each) for each in ids]
 
 
