@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 CONFIG = "tokenizer_config.json"
 _MOST_TEXT_BYTES = 100_000_000
-_FORMS = "tokenizer.json", "vocab.json", "*.model", "tokenizer.model.v*", "tekken.json", "*.tiktoken", "vocab.txt"
+_FORMS = "tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*.tiktoken"
 _ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"  # in id order
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -32,7 +32,7 @@ class TokenizerFiles(NamedTuple):
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """In any form, including those that are refused."""
+    """Or any part of one, including the forms that are refused."""
     return bool(_forms_in(folder))
 
 
@@ -82,7 +82,7 @@ def _vocabulary_and_merges(folder: Path, rebuild: "_Class | None") -> Json:
         lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
         model = {"type": "BPE", "vocab": read_json(vocabulary), "merges": lines}
         return {"version": "1.0", "model": model, "decoder": _byte_level()}
-    if forms := _forms_in(folder):
+    if forms := [name for name in _forms_in(folder) if name != CONFIG]:
         raise ValueError(
             f"{folder} has its tokenizer only as {', '.join(forms)}, which nvfp4.llm does not read. It reads "
             "tokenizer.json, which transformers' save_pretrained writes, or vocab.json with merges.txt for a "

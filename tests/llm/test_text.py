@@ -102,16 +102,21 @@ def test_a_string_and_a_chat_are_the_same_as_their_ids(device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lacking", "message"),
-    [("package", "pip install tokenizers jinja2 huggingface-hub"), ("file", "only as tokenizer.model")],
+    ("obstacle", "message"),
+    [
+        ("package", "pip install tokenizers jinja2 huggingface-hub"),
+        ("tokenizer.model", "only as tokenizer.model"),
+        ("tokenizer.bin", "only as tokenizer.bin"),
+        ("lost", "has no tokenizer.json"),
+    ],
 )
-def test_ids_need_no_tokenizer_that_can_be_read_but_text_does(lacking, message, tmp_path, monkeypatch):
+def test_ids_need_no_tokenizer_that_can_be_read_but_text_does(obstacle, message, tmp_path, monkeypatch):
     byte_tokenizer(Toy(vocab_size=260).save(tmp_path))
     wanted = [token.id for token in Model(tmp_path, device="cpu").generate([1], max_tokens=2)]
-    if lacking == "package":
+    if obstacle == "package":
         monkeypatch.setitem(sys.modules, "tokenizers", None)
     else:
-        (tmp_path / "tokenizer.json").rename(tmp_path / "tokenizer.model")
+        (tmp_path / "tokenizer.json").rename(tmp_path / obstacle)
     model = Model(tmp_path, device="cpu")
     tokens = list(model.generate([1], max_tokens=2))
     assert [token.id for token in tokens] == wanted
