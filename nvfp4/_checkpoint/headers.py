@@ -67,8 +67,7 @@ def _read_safetensors(path: Path, file: BinaryIO) -> Header:
     import safetensors
 
     try:
-        # It takes only names that are text, which one from another locale may not be.
-        with safetensors.safe_open(path if str(path).isprintable() else f"/dev/fd/{file.fileno()}", framework="np"):
+        with safetensors.safe_open(path, framework="np"):
             pass
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or not a safetensors file ({error})") from None
@@ -90,8 +89,6 @@ def _read_gguf(path: Path) -> Header:
         raise ValueError(
             f"{path} is truncated, damaged or not a GGUF file that the gguf package knows ({error})"
         ) from None
-    if reader.endianess != gguf.GGUFEndian.LITTLE:
-        raise ValueError(f"{path} is a big-endian GGUF file, which is not read")
     entries = {
         tensor.name: Entry(
             tensor.tensor_type.name, tuple(tensor.shape[::-1].tolist()), tensor.data_offset, tensor.n_bytes
