@@ -2,16 +2,23 @@
 
 import os
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _DRAFTS = ".partial"
+_NAMES_SHOWN = 3
 
 
 def refuse_occupied(folder: Path) -> None:
-    if os.path.lexists(folder) and not (folder.is_dir() and not os.listdir(folder)):
-        raise FileExistsError(f"{folder} exists and is not an empty folder, and nothing is overwritten")
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise FileExistsError(f"{folder} exists and is not a folder, and nothing is overwritten")
+    if folder.is_dir() and (names := sorted(os.listdir(folder))):
+        shown = ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        advice = f"; {folder / _DRAFTS} is from a write that is still running, or that was killed and can be deleted"
+        raise FileExistsError(f"{folder} holds {shown}, and nothing is overwritten" + advice * (_DRAFTS in names))
 
 
 class Staging:
@@ -49,18 +56,43 @@ def _make_folders(folder: Path) -> list[Path]:
 
 
 @contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP still end the process, but only after the block has cleaned up, as it does for Ctrl-C."""
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        if not received:  # `timeout` signals twice, and the second must not cut the cleaning short
+            received.append(number)
+            raise SystemExit(128 + number)
+
+    # A program's own handler stays, and so does nohup's. Only the main thread can set one.
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    taken = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    try:
+        for number in taken:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextmanager
 def staged(folder: Path) -> Iterator[Staging]:
     """After any failure, all that was made is removed."""
     refuse_occupied(folder)
     staging = Staging(folder)
-    staging.published += _make_folders(folder)
-    (folder / _DRAFTS).mkdir()  # which fails for all but one of several writers
-    try:
-        yield staging
-        (folder / _DRAFTS).rmdir()
-    except BaseException:
-        shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
-        for path in reversed(staging.published):
-            with suppress(OSError):
-                path.rmdir() if path.is_dir() else path.unlink()
-        raise
+    with _unwinding_on_signals():
+        staging.published += _make_folders(folder)
+        (folder / _DRAFTS).mkdir()  # which fails for all but one of several writers
+        try:
+            yield staging
+            (folder / _DRAFTS).rmdir()
+        except BaseException:
+            shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
+            for path in reversed(staging.published):
+                with suppress(OSError):
+                    path.rmdir() if path.is_dir() else path.unlink()
+            raise

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -186,7 +187,9 @@ nvfp4.save(folder, {"a": ones((4, 32)).tensor(), "b": ones((64, 256)).tensor()})
 """
 
 
-@pytest.mark.parametrize(("how", "after"), [("full", 0), ("SIGINT", 4), *(("SIGKILL", after) for after in (0, 2, 4))])
+@pytest.mark.parametrize(
+    ("how", "after"), [("full", 0), ("SIGINT", 4), ("SIGTERM", 2), *(("SIGKILL", after) for after in (0, 2, 4))]
+)
 def test_a_stopped_write_leaves_no_checkpoint(tmp_path, folder, how, after):
     done = subprocess.run([sys.executable, "-c", STOPPED, folder, how, str(after)], cwd=ROOT, capture_output=True)
     assert b"OSError: could not write" in done.stderr if how == "full" else done.returncode == -getattr(signal, how)
@@ -194,3 +197,24 @@ def test_a_stopped_write_leaves_no_checkpoint(tmp_path, folder, how, after):
     for path in folder, folder / ".partial", *folder.glob("model*"):
         with pytest.raises(FileNotFoundError):
             nvfp4.load(path)
+    if how == "SIGKILL":
+        with pytest.raises(FileExistsError, match=r"holds \.partial.*was killed and can be deleted"):
+            nvfp4.save(folder, {"a": W})
+
+
+def test_a_programs_own_signal_handlers_are_kept_and_any_thread_can_save(tmp_path):
+    class Watched(dict):
+        def items(self):
+            signal.raise_signal(signal.SIGHUP)
+            return super().items()
+
+    received, before = [], signal.getsignal(signal.SIGTERM)
+    previous = signal.signal(signal.SIGHUP, lambda number, _: received.append(number))
+    try:
+        nvfp4.save(tmp_path / "main", Watched(a=W))
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert (received, signal.getsignal(signal.SIGTERM)) == ([signal.SIGHUP], before)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(nvfp4.save, tmp_path / "other", {"a": W}).result()
+    assert [list(nvfp4.load(tmp_path / name)) for name in ("main", "other")] == [["a"], ["a"]]

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import signal
+import subprocess
 import sys
 import tracemalloc
 
@@ -14,6 +16,7 @@ from nvfp4._checkpoint import encode, writer
 from nvfp4._tools import quantize_model
 from nvfp4._tools.cli import main
 
+from tests.helpers import ROOT
 from tests.helpers.checkpoint_files import E4M3, save, save_shards
 from tests.helpers.models import SMOL
 from tests.helpers.products import BFLOAT16
@@ -154,13 +157,36 @@ def test_the_target_is_checked_before_anything_is_fetched(tmp_path, monkeypatch,
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     (tmp_path / "mine").touch()
     for source, target, message in (
-        ("some/model", tmp_path, "nothing is overwritten"),
+        ("some/model", tmp_path, "holds mine, and nothing is overwritten"),
         ("some/model", tmp_path / "new", "pip install huggingface_hub"),
         ("./some/folder", tmp_path / "new", "must be a folder or a name"),
     ):
         assert main(["quantize", source, str(target)]) == 1
         assert message in capsys.readouterr().err
     assert os.listdir(tmp_path) == ["mine"]
+
+
+SIGNALLED = """
+import os, shutil, signal, sys
+from nvfp4._checkpoint.writer import Writer
+from nvfp4._tools.cli import main
+
+number, rmtree = int(sys.argv[1]), shutil.rmtree
+signal.signal(number, signal.SIG_DFL)  # which it is not under nohup
+Writer.add_layer = lambda *_: os.kill(os.getpid(), number)
+shutil.rmtree = lambda *args, **kwargs: (os.kill(os.getpid(), number), rmtree(*args, **kwargs))
+main(["quantize", *sys.argv[2:]])
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_signal_leaves_nothing_even_if_it_comes_again_while_cleaning(tmp_path, dense, number):
+    save(tmp_path / "model.safetensors", {BLOCK + "a.weight": dense(8, 32)})
+    (tmp_path / "tokenizer.json").write_text("{}")
+    command = [sys.executable, "-c", SIGNALLED, str(number.value), tmp_path, tmp_path / "new" / "target"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True)
+    assert (done.returncode, b"Traceback" in done.stderr) == (-number, False)
+    assert not (tmp_path / "new").exists()
 
 
 def test_memory_does_not_grow_with_the_model(tmp_path, monkeypatch):
