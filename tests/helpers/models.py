@@ -102,6 +102,8 @@ class Toy:
         folder.mkdir(exist_ok=True)
         files.save(folder / "model.safetensors", tensors, metadata)
         (folder / "config.json").write_text(json.dumps(self.config))
+        if any(name.endswith("weight_scale_2") for name in tensors):  # whose layout only a config can tell
+            (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
         if generation:
             (folder / "generation_config.json").write_text(json.dumps(generation))
         return folder
