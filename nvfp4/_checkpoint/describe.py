@@ -1,6 +1,5 @@
 """Works out from the headers how a layer's tensors fit together, or why they cannot be used."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -85,9 +84,7 @@ def _find_arrangement(producer: Producer, codes: StoredTensor, scales: StoredTen
     blocks = shape[-1] / BLOCK_COLUMNS
 
     if producer.blocked_width:
-        tiles = tiles_shape(math.prod(shape[:-1]), shape[-1])  # a stack is blocked as one tall matrix
-        fits = scales.size == math.prod(tiles) and scales.shape[-1] == producer.blocked_width * tiles[1]
-        if blocks.is_integer() and fits:
+        if producer.has_blocked_shape(codes.shape, scales.shape):
             return shape, "blocked"
     elif scales is codes or scales.shape == (*experts, rows, blocks):
         return shape, "rows"

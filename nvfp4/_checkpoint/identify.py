@@ -39,7 +39,6 @@ class Identifier:
 
     def __init__(self, contents: Contents, groups: dict[str, Parts], records: list[Record], given: Producer | None):
         self._metadata, self._records, self._given = contents.metadata, records, given
-        self.assumed: set[str] = set()  # the layers that nothing but their names speaks for
         self._named = next(filter(None, map(_named_by, records)), None)
         self._padded = next((name for name, parts in groups.items() if _has_padded_tiles(parts)), None)
         self._doubt = self._find_doubt(groups)
@@ -100,8 +99,8 @@ class Identifier:
             )
         if self._doubt and not given:
             raise Unusable(f"its layout is in doubt, since {self._doubt}; {_SETTLE_IT}")
-        if producer is None:
-            self.assumed.add(name)
+        if producer is None and COMFYUI.has_blocked_shape(parts[COMFYUI.codes].shape, parts[COMFYUI.scales].shape):
+            raise Unusable(f"no config names its producer, and its shapes fit more than one layout; {_SETTLE_IT}")
         return producer or MODELOPT
 
     def _mlx(self, name: str, parts: Parts) -> Producer:

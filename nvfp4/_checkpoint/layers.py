@@ -4,7 +4,6 @@ import bisect
 import difflib
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -98,7 +97,6 @@ class Layers(_Lazy[StoredLayer, Linear]):
             for tensor in own_parts(layer.producer, groups[name]):
                 rest.pop(tensor.name, None)
         self.tensors = Tensors(rest)
-        self._assumed = len(identifier.assumed & self._stored.keys())
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -153,14 +151,7 @@ def load(path: str | os.PathLike[str], *, producer: str | None = None) -> Layers
     given = None if producer is None else PRODUCERS[producer.lower()]
     source = absolute(path)
     contents = read_headers(source)
-    layers = Layers(source, contents, read_records(contents, forgiving=given is not None), given)
-    if layers._assumed:
-        warnings.warn(
-            f"the layout of {layers._assumed} layer(s) of {source} is assumed to be ModelOpt's, from their names "
-            'alone, though ComfyUI gives the same names to another; pass producer="modelopt" or "comfyui" to say which',
-            stacklevel=2,
-        )
-    return layers
+    return Layers(source, contents, read_records(contents, forgiving=given is not None), given)
 
 
 load.__module__ = "nvfp4"  # as pickles name it

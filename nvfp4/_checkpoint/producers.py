@@ -1,11 +1,13 @@
 """How each producer stores a layer. A new one is an entry here, and in identify.py the sign that it is known by."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._core.formats import BLOCK_BYTES, UINT8, NDArray
+from .._core.blocked import tiles_shape
+from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, UINT8, NDArray, Shape
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Producer:
     @property
     def parts(self) -> tuple[str, ...]:
         return self.codes, self.scales, self.global_scale, self.input_scale, "bias"
+
+    def has_blocked_shape(self, codes: Shape, scales: Shape) -> bool:
+        """Whether scales of this shape can be its blocked ones. A stack is blocked as one tall matrix."""
+        if len(codes) < 2 or not scales or (columns := codes[-1] * self.codes_each) % BLOCK_COLUMNS:
+            return False
+        tiles = tiles_shape(math.prod(codes[:-1]), columns)
+        return math.prod(scales) == math.prod(tiles) and scales[-1] == self.blocked_width * tiles[1]
 
 
 class Unusable(Exception):

@@ -279,7 +279,7 @@ def test_taking_a_layer_maps_only_its_tensors(tmp_path, monkeypatch):
 @pytest.mark.parametrize("producer", PRODUCERS)
 def test_a_layer_is_a_read_only_map_of_its_file(tmp_path, producer):
     w = ones((4096, 8192))
-    layers = nvfp4.load(save(tmp_path / "model.safetensors", *written_by(producer, "proj", w)))
+    layers = nvfp4.load(save(tmp_path / "model.safetensors", *written_by(producer, "proj", w)), producer="modelopt")
     tracemalloc.start()
     weight = layers["proj"].weight
     peak = tracemalloc.get_traced_memory()[1]

@@ -37,7 +37,9 @@ def run(layer, x, backend):
 @pytest.mark.parametrize("producer", PRODUCERS)
 def test_each_producers_layer_is_read(load, rng, producer, shape):
     w = Sample.random(rng, shape, 0.25)
-    layer = load(*written_by(producer, "lm_head", w))["lm_head"]
+    layer = load(*written_by(producer, "lm_head", w), producer="modelopt" if producer == "modelopt" else None)[
+        "lm_head"
+    ]
     assert_holds(layer, w)
     assert (type(layer.weight.global_scale), layer.bias, layer.input_scale) == (float, None, None)
     assert layer.weight.scale_layout == ("blocked" if producer == "torchao-blocked" else "rows")

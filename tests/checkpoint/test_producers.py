@@ -2,14 +2,13 @@
 
 import copy
 import json
-import warnings
 
 import numpy as np
 import pytest
 
 from nvfp4._tools.reference import Sample
 
-from tests.helpers.checkpoint_files import assert_holds, comfyui, compressed_tensors, mlx, modelopt
+from tests.helpers.checkpoint_files import assert_holds, comfyui, compressed_tensors, mlx, modelopt, modelopt_stack
 from tests.helpers.products import ones
 
 NVFP4 = {"format": "nvfp4"}
@@ -93,21 +92,27 @@ def test_one_padded_layer_shows_that_the_aligned_ones_are_blocked(load, w, produ
 
 
 @pytest.mark.parametrize(
-    ("options", "warns"),
+    "options",
     [
-        ({}, True),
-        ({"config": {"model_type": "llama"}}, True),
-        ({"producer": "modelopt"}, False),
-        ({"config": {"text_config": BY_MODELOPT}}, False),
-        ({"config": {"quantization": {"quant_algo": "NVFP4"}}, "config_name": "hf_quant_config.json"}, False),
-        ({"config": {"quantization_config": {"quant_method": "quark"}}}, False),
+        {"producer": "modelopt"},
+        {"config": {"text_config": BY_MODELOPT}},
+        {"config": {"quantization": {"quant_algo": "NVFP4"}}, "config_name": "hf_quant_config.json"},
+        {"config": {"quantization_config": {"quant_method": "quark"}}},
     ],
 )
-def test_a_layout_that_is_only_assumed_gives_a_warning(load, w, options, warns):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_holds(load(modelopt("p", w), **options)["p"], w)
-    assert ["is assumed" in str(warning.message) for warning in caught] == [True] * warns
+def test_a_config_or_the_user_names_the_plain_layout(load, w, options):
+    assert_holds(load(modelopt("p", w), **options)["p"], w)
+
+
+@pytest.mark.parametrize("config", [None, {"model_type": "llama"}])
+@pytest.mark.filterwarnings("error")
+def test_with_no_producer_named_only_the_shapes_can_settle_the_layout(load, w, rng, config):
+    short, narrow, stack = (Sample.random(rng, shape, 0.5) for shape in [(64, 64), (128, 48), (2, 128, 256)])
+    plain = modelopt("short", short) | modelopt("narrow", narrow) | modelopt_stack("experts.up_proj", stack)
+    layers = load(modelopt("plain", w) | comfyui("comfy", w) | plain, config=config)
+    assert {name: "producer=" in reason for name, reason in layers.skipped.items()} == {"plain": True, "comfy": True}
+    for name, wanted in ("short", short), ("narrow", narrow), ("experts.up_proj", stack):
+        assert_holds(layers[name], wanted)
 
 
 def test_quarks_input_scale(load, w):
