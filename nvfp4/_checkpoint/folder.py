@@ -90,6 +90,21 @@ def _choose_file(folder: Path) -> Path | None:
     return indexes[0] if indexes else None
 
 
+def wanted_files(folder: Path) -> list[str]:
+    """The weights that `read_headers` would open, as far as the files that are there already tell."""
+    chosen = _choose_file(folder) if folder.is_dir() else None
+    if chosen is None:
+        return []
+    files = {chosen}
+    if chosen.suffix.lower() == ".json":
+        files |= set(_read_index(chosen).values()) if chosen.is_file() else set()
+    else:
+        with suppress(ValueError):  # which is reported when the weights are opened
+            named = [set(_read_index(index).values()) for index in _files(folder, _INDEX_SUFFIX)]
+            files = next((shards for shards in named if chosen in shards), files)
+    return sorted(path.relative_to(folder).as_posix() for path in files)
+
+
 def _weight_files(folder: Path) -> list[Path]:
     if files := _files(folder, ".safetensors") or _files(folder, ".gguf"):
         return files

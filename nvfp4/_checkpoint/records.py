@@ -9,6 +9,8 @@ from .json_files import parse_json, read_json
 
 RECORD_KEYS = ("quantization_config", "compression_config", "quantization")  # of a config, at any depth
 _RECORD_FILES = ("quantization_config.json", "quantize_config.json")
+CONFIG_FILES = ("config.json", *_RECORD_FILES)  # any of which can hide a rotation
+MODELOPT_FILE = "hf_quant_config.json"  # which cannot, since ModelOpt's further steps all show in the tensors
 
 
 class Record(NamedTuple):
@@ -32,13 +34,13 @@ def nested_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def read_records(contents: Contents, *, forgiving: bool) -> list[Record]:
     """A file that cannot be read may hide a rotation, so it is an error unless the user has vouched for the layers."""
     records: list[Record] = []
-    for name in "config.json", *_RECORD_FILES, "hf_quant_config.json":
+    for name in *CONFIG_FILES, MODELOPT_FILE:
         if (path := find_file(contents.folder, name)) is None:
             continue
         try:
             settings = read_json(path)
         except ValueError as error:
-            if forgiving or name == "hf_quant_config.json":  # ModelOpt's further steps all show in the tensors
+            if forgiving or name == MODELOPT_FILE:
                 continue
             raise ValueError(f"{error}; to load without what it may record, pass producer=") from None
         records += [Record(path.name, settings)] if name in _RECORD_FILES else records_in(settings, path.name)

@@ -1,11 +1,14 @@
 """`nvfp4 inspect`: what a checkpoint holds, from its headers alone."""
 
 from .._checkpoint import load
+from .._checkpoint.folder import absolute
+from .._checkpoint.source import find_model
 from .host import printable
 
 
 def run(path: str, producer: str | None) -> None:
-    layers = load(path, producer=producer)
+    is_local = absolute(path).exists() or path.lower().endswith((".safetensors", ".gguf", ".json"))
+    layers = load(path if is_local else find_model(path), producer=producer)
     summaries = layers._summaries()
     width = max((len(printable(name)) for name in (*summaries, *layers.skipped)), default=0)
     print(f"{len(summaries)} NVFP4 layers")
