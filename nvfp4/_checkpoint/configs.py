@@ -81,12 +81,14 @@ def _compressed_tensors(config: Json, targets: dict[bool, list[str]], dense: lis
     }
     if "text_config" in config:  # transformers renames the outer modules of such a model as it loads it
         dense = [*dense, *(rf"re:(.*\.)?{re.escape(_without_outer_modules(name))}$" for name in dense)]
+    # Engines ask for a dense stack by the names that its experts would have as layers.
+    stacks = [name.removesuffix(".gate_up_proj") for name in dense if name.endswith("experts.gate_up_proj")]
     record = {
         "quant_method": "compressed-tensors",
         "format": _PACKED_FORMAT,
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": dense,
+        "ignore": [*dense, *(rf"re:(.*\.)?{re.escape(_without_outer_modules(name))}\..*" for name in stacks)],
         "kv_cache_scheme": None,
     }
     return {"config.json": config | {"quantization_config": record}}

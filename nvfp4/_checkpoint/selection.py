@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._core.formats import BLOCK_COLUMNS, Shape
+from .fused import fused_matrix, fused_set
 from .headers import FLOAT_DTYPES, WIDE_FLOATS
 from .names import counting_order
 from .records import records_in
@@ -17,20 +18,6 @@ _NEVER = re.compile(r"emb|norm|router|lm_head|shared_head|attention_bias|(^|\.)(
 _TOWER = re.compile(r"vision|visual|audio|multi_?modal|mm_projector")
 # These keep their layers as Conv1D, whose weights are transposed and which no reader of NVFP4 takes.
 _TRANSPOSED_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-# Serving engines fuse each of these sets into one matrix, with one global scale.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("wq", "wk", "wv"),
-    ("query", "key", "value"),
-    ("q", "k", "v"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-)
-_FIRST_OF_ITS_SET = {leaf: fused[0] for fused in _FUSED for leaf in fused}
 
 
 @dataclass(frozen=True)
@@ -64,27 +51,27 @@ def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[
     if config.get("model_type") in _TRANSPOSED_MODELS:
         raise ValueError(f"a {config['model_type']} model stores its layers transposed, which neither format can hold")
 
-    selection, groups, seen = Selection(), defaultdict(list), []
-    for key in sorted(tensors, key=counting_order):
-        tensor, name = tensors[key], key.removesuffix(".weight")
-        seen.append(name)
-        jobs = _jobs_of(tensor, tensors) if _is_a_blocks_layer(name, tensor) else None
-        if jobs is not None:
-            seen += [job.name for job in jobs]
-            if reason := _reason_to_leave(name, jobs, config, skip):
-                selection.left[reason].append(name)
-                jobs = None
-        if jobs is None:
-            selection.kept.append(tensor)
-        for job in jobs or ():
+    named = {key: key.removesuffix(".weight") for key in sorted(tensors, key=counting_order)}
+    jobs = {key: _jobs_of(tensors[key], tensors) for key in named if _is_a_blocks_layer(named[key], tensors[key])}
+    reasons = {key: why for key in jobs if (why := _reason_to_leave(named[key], jobs[key], config, skip))}
+    left_sets = {fused_set(named[key]) for key in reasons}
+
+    selection, groups = Selection(), defaultdict(list)
+    for key, name in named.items():
+        if key not in jobs or fused_set(name) in left_sets:
+            selection.kept.append(tensors[key])
+            if key in jobs:
+                selection.left[reasons.get(key, "serving engines fuse them with a layer that is left")].append(name)
+            continue
+        for job in jobs[key]:
             if job.transposed and not takes_stacks:
                 raise ValueError(f"{name} is a transposed stack, which only --format modelopt can hold")
-            module, _, leaf = job.name.rpartition(".")
-            groups[module, _FIRST_OF_ITS_SET.get(leaf, leaf)].append(job)
+            groups[fused_matrix(job.name)].append(job)
     if not groups:
         reasons = "".join(f"; {len(names)} left since {reason}" for reason, names in selection.left.items())
         raise ValueError(f"the model has no layer to quantise{reasons}")
     selection.groups = list(groups.values())
+    seen = [*named.values(), *(job.name for each in jobs.values() for job in each)]
     selection.unmatched = [pattern for pattern in skip if not any(fnmatchcase(name, pattern) for name in seen)]
     return selection
 

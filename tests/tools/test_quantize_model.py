@@ -111,6 +111,31 @@ def test_what_is_quantised_left_shared_and_copied(quantize, dense, tmp_path, for
     )
 
 
+@pytest.mark.parametrize(
+    ("skip", "named", "fused"),
+    [
+        ("*.v_proj", ["attn.v_proj"], ["attn.k_proj", "attn.q_proj"]),
+        ("*.in_proj_a", ["attn.in_proj_a"], ["attn.in_proj_b"]),
+        ("*.1.w2", ["experts.1.w2"], ["experts.0.w1", "experts.0.w2", "experts.1.w1"]),
+    ],
+)
+def test_a_skip_leaves_the_whole_set_that_engines_fuse(quantize, dense, skip, named, fused):
+    names = [f"attn.{leaf}" for leaf in ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_a", "in_proj_b")]
+    names += [f"{expert}.{leaf}" for expert in ("experts.0", "experts.1", "shared_experts") for leaf in ("w1", "w2")]
+    layers = quantize({f"{BLOCK}{name}.weight": dense(8, 32) for name in names}, "--skip", skip)
+    assert set(layers) == {BLOCK + name for name in names if name not in named + fused}
+    assert f"fuse them with a layer that is left: {', '.join(BLOCK + name for name in fused)}\n" in quantize.out
+
+
+@pytest.mark.parametrize(("inner", "options"), [(32, ["--skip", "*.down_proj"]), (24, [])], ids=["skipped", "odd K"])
+def test_stacked_experts_are_left_together(quantize, dense, inner, options):
+    stacks = {BLOCK + "experts.gate_up_proj": dense(2, 2 * inner, 48), BLOCK + "experts.down_proj": dense(2, 48, inner)}
+    layers = quantize(stacks | {BLOCK + "o_proj.weight": dense(8, 32)}, "--format", "compressed-tensors", *options)
+    assert (list(layers), layers.tensors.keys()) == ([BLOCK + "o_proj"], stacks.keys())
+    patterns = [each[3:] for each in layers.config["quantization_config"]["ignore"] if each.startswith("re:")]
+    assert any(re.match(pattern, BLOCK + "experts.0.gate_proj") for pattern in patterns)  # as engines ask
+
+
 def test_stacked_experts_become_a_layer_each(quantize, dense):
     gate_up, down = dense(2, 64, 48), dense(2, 48, 32)
     layers = quantize({BLOCK + "experts.gate_up_proj": gate_up, BLOCK + "experts.down_proj": down})
