@@ -6,7 +6,7 @@ records, steps                       what the configs say, and the steps there t
 producers, identify, describe        how each producer stores a layer, whose this one is, and whether it fits
 read, layers                         a stored layer as a Linear, and the mapping that `load` returns
 staging, configs, writer, save       a folder that is filled whole or not at all, and what goes into it
-fused                                the layers that a model's readers fuse
+fused, dense                         the layers that a model's readers fuse, and those that they need dense
 source                               finds a model, in a folder or on the hub
 selection, encode                    chooses a 16-bit model's layers, and quantises them
 """

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._core.formats import BLOCK_COLUMNS, Shape
+from .dense import is_of_a_tower, is_of_mtp, is_read_directly
 from .fused import fused_matrix, fused_set
 from .headers import FLOAT_DTYPES, WIDE_FLOATS
 from .names import counting_order
@@ -15,7 +16,6 @@ from .shard import StoredTensor
 
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _NEVER = re.compile(r"emb|norm|router|lm_head|shared_head|attention_bias|(^|\.)(gate|wg|shared_expert_gate)$")
-_TOWER = re.compile(r"vision|visual|audio|multi_?modal|mm_projector")
 # These keep their layers as Conv1D, whose weights are transposed and which no reader of NVFP4 takes.
 _TRANSPOSED_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
@@ -116,9 +116,13 @@ def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job
 def _reason_to_leave(name: str, jobs: list[Job], config: dict[str, Any], skip: list[str]) -> str | None:
     if any(fnmatchcase(each, pattern) for each in (name, *(job.name for job in jobs)) for pattern in skip):
         return "--skip names them"
+    if is_of_mtp(name, config):
+        return "they are of the MTP head, which its readers take dense"
+    if is_read_directly(name):
+        return "the model's code needs their weights dense"
     if not jobs:
         return "they are stacks in a layout that is not known"
-    if _TOWER.search(name) and any(map(_TOWER.search, config)):
+    if is_of_a_tower(name, config):
         return "they are for images or sound"
     if jobs[0].shape[-1] % BLOCK_COLUMNS:
         return f"K is not a multiple of {BLOCK_COLUMNS}"

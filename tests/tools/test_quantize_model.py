@@ -136,6 +136,19 @@ def test_stacked_experts_are_left_together(quantize, dense, inner, options):
     assert any(re.match(pattern, BLOCK + "experts.0.gate_proj") for pattern in patterns)  # as engines ask
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_layers_that_their_readers_need_dense_are_left(quantize, dense, is_nested):
+    blocks, config = "model.language_model.layers" if is_nested else "model.layers", {"num_hidden_layers": 2}
+    left = [f"{blocks}.0.mamba.dt_proj", f"{blocks}.2.eh_proj", f"{blocks}.2.mlp.up_proj", "mtp.layers.0.mlp.up_proj"]
+    tensors = {f"{name}.weight": dense(8, 32) for name in (f"{blocks}.1.mlp.up_proj", *left)}
+    layers = quantize(tensors, config={"text_config": config} if is_nested else config)
+    assert list(layers) == [f"{blocks}.1.mlp.up_proj"]
+    assert [layers.tensors[f"{name}.weight"].tobytes() for name in left] == [
+        tensors[f"{name}.weight"].tobytes() for name in left
+    ]
+    assert "left 3 as they are, since they are of the MTP head" in quantize.out
+
+
 def test_stacked_experts_become_a_layer_each(quantize, dense):
     gate_up, down = dense(2, 64, 48), dense(2, 48, 32)
     layers = quantize({BLOCK + "experts.gate_up_proj": gate_up, BLOCK + "experts.down_proj": down})

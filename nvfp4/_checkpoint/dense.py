@@ -1,0 +1,32 @@
+"""The layers of a model's blocks that its readers need dense, by their names."""
+
+import re
+from typing import Any
+
+# transformers multiplies by Mamba's `dt_proj.weight` itself, and rescales or clamps RWKV's and Gemma 3n's in place.
+_READ_DIRECTLY = re.compile(
+    r"(^|\.)(dt_proj|attention\.output|feed_forward\.value|(correction|prediction)_coefs|router\.classifier)$"
+)
+_TOWER = re.compile(r"vision|visual|audio|multi_?modal|mm_projector")
+_NAMED_MTP = re.compile(r"(^|\.)(mtp|nextn)(_\w+)?\.")
+_MTP_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers"
+_DECODER_BLOCK = re.compile(r"(?:(?:language_)?model\.)*layers\.(\d+)\.")
+
+
+def is_read_directly(name: str) -> bool:
+    """Whether the model's code uses this layer's weight, where it would call any other layer."""
+    return bool(_READ_DIRECTLY.search(name))
+
+
+def is_of_a_tower(name: str, config: dict[str, Any]) -> bool:
+    """For images or sound."""
+    return bool(_TOWER.search(name)) and any(map(_TOWER.search, config))
+
+
+def is_of_mtp(name: str, config: dict[str, Any], *, only_declared: bool = False) -> bool:
+    """A head for multi-token prediction has a name of its own, or is a block numbered after the model's last."""
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    count, block = text.get("num_hidden_layers"), _DECODER_BLOCK.match(name)
+    if block and isinstance(count, int) and int(block[1]) >= count:
+        return not only_declared or any(text.get(key) for key in _MTP_COUNTS)
+    return bool(_NAMED_MTP.search(name))
