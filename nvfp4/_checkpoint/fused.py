@@ -6,6 +6,12 @@ they too are quantised all or none, though each has scales of its own.
 """
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from .._core.formats import NDArray
 
 _MATRICES = (
     ("q_proj", "k_proj", "v_proj"),
@@ -35,3 +41,29 @@ def fused_matrix(name: str) -> str:
 def fused_set(name: str) -> str:
     """A key that is equal for layers that must be quantised all or none."""
     return experts[1] if (experts := _OF_EXPERTS.fullmatch(name)) else fused_matrix(name)
+
+
+def grouped(names: Iterable[str], key: Callable[[str], str]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return list(groups.values())
+
+
+def refuse_unfusable(global_scales: Mapping[str, NDArray], dense: Iterable[str]) -> None:
+    """Given a model's quantised layers, with one scale or one for each expert, and the names of its other layers."""
+    left = {fused_set(name): name for name in dense}
+    for name in global_scales:
+        if other := left.get(fused_set(name)):
+            raise ValueError(
+                f"{name} is quantised and {other} is not, but serving engines fuse them; quantise all of such a set "
+                "or none of it, as `nvfp4 quantize` and nvfp4.torch.swap_linears do"
+            )
+    for names in grouped(global_scales, fused_matrix):
+        scales = np.broadcast_arrays(*(global_scales[name] for name in names))
+        if any((scale != scales[0]).any() for scale in scales):
+            raise ValueError(
+                f"{' and '.join(names)} have different global scales, but serving engines fuse them and keep only "
+                "one. `nvfp4 quantize` and nvfp4.torch.swap_linears give them the same. To do that yourself, quantise "
+                "each again with nvfp4.quantize(weights, global_scale=the largest of theirs)"
+            )

@@ -24,7 +24,8 @@ def save(
     """Writes a checkpoint into `folder`, which must be new or empty. After a failure, nothing is left.
 
     mapping: from a layer's name to a `Linear` or a `Tensor`, and from any other tensor's name to an array.
-    config: the model's config.json. Its record of quantisation is replaced by this checkpoint's.
+    config: the model's config.json. Its record of quantisation is replaced by this checkpoint's. If it names a model,
+        layers that serving engines fuse, such as q, k and v, must share a global scale and be quantised all or none.
     format: "modelopt" or "compressed-tensors".
     """
     if not isinstance(mapping, Mapping):

@@ -13,6 +13,7 @@ import numpy as np
 from .._core.formats import E4M3, FLOAT32, NDArray
 from .configs import Json, config_files, without_records
 from .folder import INDEX, absolute, open_files
+from .fused import refuse_unfusable
 from .headers import DTYPES, WIDE_FLOATS
 from .layers import Layers
 from .names import group_by_layer
@@ -52,6 +53,7 @@ class Writer:
         self._shards: list[Path] = []
         self._shard_of: dict[str, int] = {}
         self._layers: dict[str, bool] = {}  # whether each has an input scale
+        self._global_scales: dict[str, NDArray] = {}
         self._files: dict[str, Path] = {}
 
     def make_room(self, nbytes: int) -> None:
@@ -96,6 +98,7 @@ class Writer:
             codes, parts[producer.scales] = (parts.pop(part).swapaxes(1, 2) for part in producer.parts[:2])
             self.add_arrays({name: codes} | {f"{name}_{part}": array for part, array in parts.items()})
         self._layers[name] = layer.input_scale is not None
+        self._global_scales[name] = parts[producer.global_scale]
 
     def _stored_scale(self, name: str, factor: NDArray) -> NDArray:
         with np.errstate(all="ignore"):
@@ -124,7 +127,10 @@ class Writer:
         self._flush()
         names = [f"model-{at + 1:05}-of-{len(self._shards):05}.safetensors" for at in range(len(self._shards))]
         places = {name: names[at] for name, at in self._shard_of.items()}
-        files = config_files(self.producer, config, self._layers, self._read_back())
+        dense = self._read_back()
+        if config.keys() & {"model_type", "architectures"}:  # without which no engine opens it
+            refuse_unfusable(self._global_scales, dense)
+        files = config_files(self.producer, config, self._layers, dense)
         for name, value in (files | {INDEX: {"metadata": {"total_size": self.nbytes}, "weight_map": places}}).items():
             self._files[name] = self._staging.new_draft()
             self._files[name].write_text(json.dumps(value, indent=2) + "\n")

@@ -154,6 +154,32 @@ def test_what_cannot_be_held_is_refused_by_name_and_leaves_nothing(tmp_path, fol
     assert os.listdir(tmp_path) == []
 
 
+OTHER = ones((4, 32), global_scale=2).tensor()
+UNFUSABLE = {
+    "a.q_proj and a.v_proj have different .* global_scale=": {"a.q_proj": W, "a.v_proj.weight": OTHER},
+    "experts.1.w1 and experts.1.w3 have different": {"experts.1.w1": W, "experts.1.w3": OTHER},
+    "a.gate_proj is quantised and a.up_proj is not": {"a.gate_proj": W, "a.up_proj.weight": DENSE},
+    "experts.0.w1 is quantised and experts.1.w2 is not": {"experts.0.w1": W, "experts.1.w2.weight": DENSE},
+}
+
+
+@pytest.mark.parametrize("message", UNFUSABLE)
+def test_a_model_that_engines_would_fuse_wrongly_is_refused(tmp_path, folder, format, message):
+    with pytest.raises(ValueError, match=message):
+        nvfp4.save(folder, UNFUSABLE[message], config={"model_type": "llama"}, format=format)
+    assert os.listdir(tmp_path) == []
+    nvfp4.save(folder, UNFUSABLE[message], format=format)  # layers that are no model can have any scales
+    assert_same_bytes(next(iter(nvfp4.load(folder).values())), W)
+
+
+def test_gate_and_up_must_agree_for_each_expert_but_experts_may_differ(tmp_path):
+    config, gate = {"architectures": ["Any"]}, nvfp4.stack([W, OTHER])
+    nvfp4.save(tmp_path / "same", {"experts.gate_proj": gate, "experts.up_proj": gate}, config=config)
+    assert len(nvfp4.load(tmp_path / "same")) == 2
+    with pytest.raises(ValueError, match="different global scales"):
+        nvfp4.save(tmp_path / "not", {"experts.gate_proj": gate, "experts.up_proj": nvfp4.stack([W, W])}, config=config)
+
+
 def test_nothing_is_overwritten(tmp_path):
     nvfp4.save(tmp_path, {"a": W})  # an empty folder will do
     (tmp_path / "link").symlink_to("nowhere")

@@ -1,5 +1,7 @@
 """nvfp4.torch.from_pretrained."""
 
+import copy
+import json
 import pickle
 from dataclasses import replace
 
@@ -94,7 +96,8 @@ def test_experts_in_stacks_with_gate_and_up_together(device, tmp_path):
         weights = [[toy.values[name].tensor() for name in each] for each in names]
         tensors[f"{block}.gate_up_proj"] = nvfp4.stack(nvfp4.concatenate(each[:2]) for each in weights)
         tensors[f"{block}.down_proj"] = nvfp4.stack(each[2] for each in weights)
-    nvfp4.save(tmp_path, tensors, config=toy.config)
+    nvfp4.save(tmp_path, tensors)  # with no config, since the toy's q, k and v each have their own global scale
+    (tmp_path / "config.json").write_text(json.dumps(toy.config))
     assert_gives(load(tmp_path, device), IDS, toy.logits(IDS))
 
 
