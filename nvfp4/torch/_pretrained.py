@@ -11,6 +11,7 @@ import torch
 
 from .._arrays.libraries import TORCH
 from .._checkpoint.configs import STORAGE_KEYS
+from .._checkpoint.dense import is_read_directly
 from .._checkpoint.headers import WIDE_FLOATS
 from .._checkpoint.layers import Layers, load
 from .._checkpoint.names import group_by_layer
@@ -118,8 +119,9 @@ def _sort_layers(model: Any, layers: Layers, renamer: Any) -> tuple[dict[str, Pa
         module = modules[name]
         if "" in parts and renamer.is_rearranged(parts[""]):
             continue
-        if reason := refusal(module, parts, layers):
-            reasons |= dict.fromkeys(parts.values(), "" if isinstance(module, torch.nn.Embedding) else reason)
+        if reason := refusal(name, module, parts, layers):
+            is_expected = isinstance(module, torch.nn.Embedding) or is_read_directly(name)
+            reasons |= dict.fromkeys(parts.values(), "" if is_expected else reason)
         else:
             held[name] = parts
 

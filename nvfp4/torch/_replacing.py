@@ -1,11 +1,15 @@
 """Makes the module that replaces one of a model's, or says why none can."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
-from .._core.formats import BLOCK_COLUMNS
+from .._checkpoint.dense import is_read_directly
+from .._core.formats import BLOCK_COLUMNS, FLOAT32, global_scale_for
 from .._ops.combine import stack, with_row_major_scales
 from .._ops.linear import Linear as Layer
 from .._ops.quantize import quantize
@@ -25,10 +29,12 @@ def listed(heading: str, lines: list[str]) -> str:
     return "\n  ".join([heading, *lines[:_MOST_LISTED], *["..."] * (len(lines) > _MOST_LISTED)])
 
 
-def refusal(old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> str | None:
+def refusal(name: str, old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> str | None:
     """Without `layers`, its own weight is to be quantised."""
     if old._forward_hooks or old._forward_pre_hooks or "forward" in vars(old):
         return "it has hooks, which would be lost"
+    if is_read_directly(name):
+        return "the model's code needs its weight dense"
     reason = _refusal_of_linear(old) if isinstance(old, torch.nn.Linear) else _refusal_of_experts(old)
     if reason or layers is None:
         return reason
@@ -59,26 +65,49 @@ def _refusal_of_experts(old: torch.nn.Module) -> str | None:
     return None
 
 
-def replacement(name: str, old: Any, parts: Parts | None, layers: Layers | None, device: Device) -> torch.nn.Module:
+def replacement(name: str, old: Any, parts: Parts, layers: Layers, device: Device) -> torch.nn.Module:
+    """From a checkpoint's layers."""
+    with _naming(name):
+        if isinstance(old, torch.nn.Linear):
+            return _in_place_of(old, _loaded(old, layers[parts[""]], device))
+        return _loaded_experts(old, {part: layers[stored] for part, stored in parts.items()}, device).train(
+            old.training
+        )
+
+
+def quantized(group: Mapping[str, Any]) -> dict[str, torch.nn.Module]:
+    """From the own weights of some nn.Linear layers, with one global scale."""
+    largest, new = 0.0, dict[str, torch.nn.Module]()
+    for name, old in group.items():
+        with _naming(name):
+            largest = max(largest, _largest_magnitude(old.weight.detach()))
+    scale = float(global_scale_for(np.array(largest, FLOAT32)))
+    for name, old in group.items():
+        with _naming(name):
+            new[name] = _in_place_of(old, Linear(quantize(old.weight.detach(), global_scale=scale), bias=old.bias))
+    return new
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
     try:
-        if parts is None or layers is None:
-            new: torch.nn.Module = _quantized(old)
-        elif isinstance(old, torch.nn.Linear):
-            new = _loaded(old, layers[parts[""]], device)
-        else:
-            new = _loaded_experts(old, {part: layers[stored] for part, stored in parts.items()}, device)
+        yield
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} cannot be swapped: {error}") from error
-    if isinstance(new, Linear):
-        new._dtype = old.weight.dtype
+
+
+def _in_place_of(old: torch.nn.Linear, new: Linear) -> Linear:
+    new._dtype = old.weight.dtype
     return new.train(old.training)
 
 
-def _quantized(old: torch.nn.Linear) -> Linear:
-    weight = old.weight.detach()
-    if weight.is_cuda and not weight.isfinite().all():  # on a GPU, quantize cannot wait to find out
+def _largest_magnitude(weight: torch.Tensor) -> float:
+    if weight.is_meta:
+        raise ValueError("its weight is on the meta device, and has no values")
+    largest = weight.abs().max().item() if weight.numel() else 0.0
+    if not math.isfinite(largest):  # on a GPU, quantize cannot wait to find out
         raise ValueError("values to quantize must be finite")
-    return Linear(quantize(weight), bias=old.bias)
+    return largest
 
 
 def _loaded(old: torch.nn.Linear, layer: Layer, device: Device) -> Linear:

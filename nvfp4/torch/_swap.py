@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from .._checkpoint.dense import is_read_directly
+from .._checkpoint.fused import fused_matrix, fused_set, grouped
 from ._experts import Experts
 from ._linear import Linear
 from ._matching import Parts, match
-from ._replacing import Layers, listed, refusal, replacement
+from ._replacing import Layers, listed, quantized, refusal, replacement
 
 
 def swap_linears(
@@ -22,6 +24,9 @@ def swap_linears(
         too, and a warning names whatever it has no use for. Without it, the model's own weights are quantised.
     skip: names to leave alone, or patterns such as "*.mlp.gate".
 
+    When the model's own weights are quantised, layers that serving engines fuse, such as q, k and v, share a global
+    scale, and skipping one leaves them all. Layers that the model's code needs dense, such as Mamba's dt_proj, are left.
+
     A layer that is neither skipped nor fit to swap is a ValueError. After any error, the model is unchanged.
     """
     if isinstance(model, torch.nn.Linear):
@@ -29,25 +34,34 @@ def swap_linears(
     modules, patterns = modules_with_weights(model), [skip] if isinstance(skip, str) else list(skip)
     matches = match(modules, {name: name for name in (*(layers or ()), *getattr(layers, "skipped", ()))})
     skipped = {name for name in modules if _is_skipped([name, matches.get(name, {}).get("", name)], patterns)}
+    if layers is None:
+        linears = [name for name, old in modules.items() if isinstance(old, torch.nn.Linear)]
+        left_sets = {fused_set(name) for name in linears if name in skipped}
+        skipped |= {name for name in linears if fused_set(name) in left_sets or is_read_directly(name)}
     chosen = {
         name: old
         for name, old in modules.items()
-        if name not in skipped and _is_chosen(model, old, matches.get(name), layers)
+        if name not in skipped and _is_chosen(model, name, old, matches.get(name), layers)
     }
     first_names = {module: name for name, module in reversed(chosen.items())}  # a shared layer stays shared
     distinct = {name: module for name, module in chosen.items() if first_names[module] == name}
 
-    refusals = [f"{name}: {why}" for name, old in distinct.items() if (why := refusal(old, matches.get(name), layers))]
-    if refusals:
+    reasons = {name: refusal(name, old, matches.get(name), layers) for name, old in distinct.items()}
+    if refusals := [f"{name}: {reason}" for name, reason in reasons.items() if reason]:
         heading = f"{len(refusals)} layer(s) cannot be swapped; to leave them as they are, name them in skip"
         raise ValueError(listed(heading, refusals))
-    new = {old: replacement(name, old, matches.get(name), layers, _device_of(old)) for name, old in distinct.items()}
+    new: dict[str, torch.nn.Module] = {}
+    if layers is None:
+        for group in grouped(distinct, fused_matrix):
+            new |= quantized({name: distinct[name] for name in group})
+    else:
+        new = {name: replacement(name, old, matches[name], layers, _device_of(old)) for name, old in distinct.items()}
 
     answered_for = {*chosen, *skipped, *(name for name, old in modules.items() if isinstance(old, Linear | Experts))}
     used = {stored for name in answered_for for stored in matches.get(name, {}).values()}
     warn_of_unused([name for name in layers or () if name not in used and not _is_skipped([name], patterns)])
     for name, old in chosen.items():
-        model.set_submodule(name, new[old])
+        model.set_submodule(name, new[first_names[old]])
     return list(chosen)
 
 
@@ -68,10 +82,10 @@ def _is_skipped(names: list[str], patterns: list[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
-def _is_chosen(model: Any, old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> bool:
+def _is_chosen(model: Any, name: str, old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> bool:
     if isinstance(old, torch.nn.Linear):
         return layers is None or bool(parts) or not _is_tied_head(model, old)
-    return layers is not None and bool(parts) and old is not model and not refusal(old, parts, layers)
+    return layers is not None and bool(parts) and old is not model and not refusal(name, old, parts, layers)
 
 
 def _is_tied_head(model: Any, layer: torch.nn.Linear) -> bool:

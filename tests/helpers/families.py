@@ -39,6 +39,12 @@ def quantized_with_twin(config, folder, *arguments):
         values = layer.weight.dequantize()
         tensors |= {f"{name}.weight": values} if values.ndim == 2 else {name: values.swapaxes(1, 2)}
         tensors |= {} if layer.bias is None else {f"{name}.bias": layer.bias}
+    for name, stack in nvfp4.load(folder / "dense").tensors.items():
+        if stack.ndim == 3 and name not in tensors:  # the command wrote a layer for each expert
+            module, _, leaf = name.rpartition(".")
+            parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+            rows = [tensors.pop(f"{module}.{at}.{part}.weight") for at in range(len(stack)) for part in parts]
+            tensors[name] = np.concatenate(rows).reshape(stack.shape)
     shutil.copytree(folder / "dense", folder / "twin")
     tensors = {name: torch.from_numpy(np.array(values, order="C")) for name, values in tensors.items()}
     save_file(tensors, folder / "twin" / "model.safetensors", {"format": "pt"})

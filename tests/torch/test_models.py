@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nvfp4
+from nvfp4._tools.cli import main
 
 from tests.helpers.families import assert_gives
 from tests.helpers.frameworks import Torch
@@ -107,6 +108,20 @@ def test_a_swap_takes_a_checkpoints_experts_and_can_be_saved(fixtures, name, dev
     expected = np.load(fixtures / "models" / name / "logits.npz")
     for each in model, from_pretrained(tmp_path, device_map=device):
         assert_gives(each, expected["tokens"], expected["logits"])
+
+
+def test_a_swapped_model_is_saved_as_the_command_writes_it(tmp_path):
+    source = Toy(quantised="nothing").save(tmp_path / "source")
+    assert main(["quantize", str(source), str(tmp_path / "command")]) == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    layers = {name: model.get_submodule(name).weight for name in swap_linears(model, skip="lm_head")}
+    rest = {name: each.detach() for name, each in model.named_parameters()}
+    nvfp4.save(tmp_path / "swapped", layers | rest, config=model.config.to_dict())
+    ours, theirs = nvfp4.load(tmp_path / "swapped"), nvfp4.load(tmp_path / "command")
+    assert ours.keys() == theirs.keys()
+    for name, layer in theirs.items():
+        assert ours[name].weight.global_scale == layer.weight.global_scale
+        np.testing.assert_array_equal(ours[name].weight.dequantize(), layer.weight.dequantize())
 
 
 def test_without_a_checkpoint_experts_stay_as_they_are(tmp_path):

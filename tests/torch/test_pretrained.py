@@ -1,6 +1,5 @@
 """nvfp4.torch.from_pretrained."""
 
-import copy
 import json
 import pickle
 from dataclasses import replace
@@ -34,7 +33,17 @@ FAMILIES = {
     "gemma2": {"head_dim": 16},
     "gpt_neox": {},
     "falcon": {},
-    "mamba": {},
+    # Their code multiplies by dt_proj's weight, and RWKV's rescales weights in place.
+    "mamba": {"time_step_rank": 16},
+    "jamba": {
+        "mamba_dt_rank": 16,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "expert_layer_period": 1,
+        "expert_layer_offset": 0,
+        "num_experts": 4,
+    },
+    "rwkv": {"rescale_every": 1},
 }
 
 
@@ -82,6 +91,15 @@ def test_a_family(family, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     for each in model, load(tmp_path / "saved"):
         assert_gives(each, IDS, wanted)
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_a_layer_that_must_be_dense_is_widened_if_another_producer_quantised_it(family, tmp_path, monkeypatch):
+    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
+    monkeypatch.setattr("nvfp4._checkpoint.selection.is_read_directly", lambda _: False)
+    folder, twin = quantized_with_twin(config, tmp_path)
+    assert any(name.endswith(("dt_proj", "attention.output")) for name in nvfp4.load(folder))
+    assert_gives(load(folder), IDS, twin(torch.tensor([IDS]), use_cache=False).logits[0].detach().numpy())
 
 
 def test_experts_in_stacks_with_gate_and_up_together(device, tmp_path):

@@ -119,6 +119,30 @@ def named_model(*names):
     return model
 
 
+def test_layers_that_engines_fuse_share_the_scale_of_their_largest_weight(device):
+    sets = [
+        ["a.q_proj", "a.k_proj", "a.v_proj"],
+        ["a.o_proj"],
+        ["b.q_proj", "b.k_proj"],
+        ["experts.0.w1", "experts.0.w3"],
+        ["experts.1.w1"],
+    ]
+    model = named_model(*(name for names in sets for name in names)).to(Torch(device).device)
+    dense = {name.removesuffix(".weight"): each.cpu().numpy() for name, each in model.state_dict().items()}
+    swap_linears(model)
+    for names in sets:
+        scale = max(np.abs(dense[name]).max() for name in names) / np.float32(2688)
+        for name in names:
+            layer, wanted = model.get_submodule(name), nvfp4.quantize(dense[name], global_scale=scale)
+            assert layer.global_scale.item() == scale
+            np.testing.assert_array_equal(layer.weight.to("cpu").dequantize(), wanted.dequantize())
+
+
+def test_a_skip_leaves_its_whole_set_and_what_must_be_dense_is_left():
+    left = "a.q_proj", "a.v_proj", "experts.0.w1", "experts.0.w2", "experts.1.w2", "mixer.dt_proj"
+    assert swap_linears(named_model("a.o_proj", *left), skip=["*.v_proj", "*.1.w2"]) == ["a.o_proj"]
+
+
 @pytest.mark.parametrize(
     "pairs",
     [
