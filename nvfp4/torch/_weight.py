@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from .._arrays.libraries import FINGERPRINTERS, NUMPY, OWN, TORCH
 from .._core.formats import FLOAT32
@@ -21,6 +22,8 @@ BUFFERS = "Tensor codes, Tensor scales, Tensor global_scale"  # in an op's schem
 Device = torch.device | str | None
 
 _AS_BYTES = {"codes": torch.float4_e2m1fn_x2, "scales": torch.float8_e4m3fn}
+# What a model's code may ask of a weight that it computes with. `data` and `detach` are how it would write one.
+_READERS = frozenset(("T", "mT", "t", "transpose", "view", "reshape", "unsqueeze", "chunk", "split", "float", "type"))
 # By their addresses, which nothing else can have while they live, and the shape of their codes.
 _remembered: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
 
@@ -130,7 +133,7 @@ class _DeviceName(str):
 
 
 class _WeightOfModule(Tensor):
-    """Also answers what a model's code asks of a parameter, to choose a dtype or a device for its input."""
+    """Also answers what a model's code asks of a parameter: its dtype or device, or its values to compute with."""
 
     __slots__ = ("dtype",)
     dtype: torch.dtype
@@ -156,6 +159,31 @@ class _WeightOfModule(Tensor):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def _dense(self) -> torch.Tensor:
+        return as_dense(self, self.dtype)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if (name.endswith("_") and not name.endswith("__")) or isinstance(kwargs.get("out"), cls):
+            return NotImplemented  # a write to a dense copy would be lost
+        args, kwargs = tree_map_only(cls, cls._dense, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _READERS:
+            raise AttributeError(f"an NVFP4 layer's weight has no {name}; to keep the layer dense, name it in skip")
+        return getattr(self._dense(), name)
+
+    def __matmul__(self, other: Any) -> Any:
+        return self._dense() @ other
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self.of(super().__getitem__(key), self.dtype)
+
+    def to(self, device: Any) -> Any:
+        return self._dense().to(device) if isinstance(device, torch.dtype) else super().to(device)
 
 
 FINGERPRINTERS[_WeightOfModule] = FINGERPRINTERS[Tensor]

@@ -144,6 +144,33 @@ def test_a_skip_leaves_its_whole_set_and_what_must_be_dense_is_left():
 
 
 @pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, x: nn.functional.linear(x, weight=w),
+        lambda w, x: w @ x.T,
+        lambda w, x: x @ w.T,
+        lambda w, x: torch.cat([w, w]).sum(0) * x,
+        lambda w, x: w.view(2, 8, 32).sum((0, 1)) * x,
+        lambda w, x: x @ w.to(x.dtype).t(),
+        lambda w, x: nn.functional.linear(x[:, 16:], w[:, 16:]),
+    ],
+)
+def test_a_parent_can_compute_with_a_layers_weight(use, device, rng):
+    w, x = Sample.random(rng, (16, 32), 0.01), torch.randn(3, 32, device=Torch(device).device)
+    dense = torch.tensor(w.values(), dtype=torch.float32, device=x.device)
+    torch.testing.assert_close(use(Linear(w.tensor(), device=x.device).weight, x), use(dense, x))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda w: w.div_(2), lambda w: w.data.zero_(), nn.init.normal_, lambda w: torch.neg(torch.ones(16, 32), out=w)],
+)
+def test_a_write_to_a_layers_weight_is_not_silently_lost(write, rng):
+    with pytest.raises((AttributeError, TypeError), match=r"keep the layer dense|__torch_function__"):
+        write(Linear(Sample.random(rng, (16, 32)).tensor()).weight)
+
+
+@pytest.mark.parametrize(
     "pairs",
     [
         {"model.language_model.layers.0.q": "language_model.model.layers.0.q", "lm_head": "language_model.lm_head"},
