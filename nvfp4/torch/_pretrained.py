@@ -11,7 +11,7 @@ import torch
 
 from .._arrays.libraries import TORCH
 from .._checkpoint.configs import STORAGE_KEYS
-from .._checkpoint.dense import is_read_directly
+from .._checkpoint.dense import is_of_a_tower, is_read_directly
 from .._checkpoint.headers import WIDE_FLOATS
 from .._checkpoint.layers import Layers, load
 from .._checkpoint.names import group_by_layer
@@ -30,7 +30,7 @@ _LOADING_OPTIONS = "dtype", "torch_dtype", "attn_implementation", "experts_imple
 
 
 def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
-    """A transformers causal LM whose NVFP4 layers and experts stay in NVFP4.
+    """A transformers model of the checkpoint's own class, whose NVFP4 layers and experts stay in NVFP4.
 
     path: a folder, or a name on the Hugging Face hub.
     options: as `AutoModelForCausalLM.from_pretrained` takes, and `producer` as `nvfp4.load` does. `device_map` must
@@ -47,7 +47,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     if not layers:
         reasons = [f"{name}: {reason}" for name, reason in layers.skipped.items()]
         raise ValueError(listed(f"{folder} has no NVFP4 layer; `nvfp4 quantize` makes them from 16 bits", reasons))
-    skeleton, options = _skeleton(transformers, folder, options)
+    skeleton, options = _skeleton(transformers, folder, layers, options)
     if loading.get("generation_config") is None and (folder / "generation_config.json").exists():
         loading["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
 
@@ -90,7 +90,7 @@ def _one_device(device_map: Any) -> torch.device | None:
     return None if device_map is None else torch.device(places.pop())
 
 
-def _skeleton(transformers: Any, folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _skeleton(transformers: Any, folder: Path, layers: Layers, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model with no memory, and the options that are not its config's."""
     trust, config = _take(options, ("trust_remote_code", "code_revision")), options.pop("config", None) or folder
     if isinstance(config, transformers.PreTrainedConfig):
@@ -99,8 +99,23 @@ def _skeleton(transformers: Any, folder: Path, options: dict[str, Any]) -> tuple
         config, options = transformers.AutoConfig.from_pretrained(config, return_unused_kwargs=True, **trust, **options)
         options.pop("name_or_path", None)
     _forget_storage(config)
+    own = _own_class(transformers, config, layers, bool(trust.get("trust_remote_code")))
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, **trust), options
+        return own(config) if own else transformers.AutoModelForCausalLM.from_config(config, **trust), options
+
+
+def _own_class(transformers: Any, config: Any, layers: Layers, trusts_code: bool) -> Any:
+    """None for a causal LM that is found by its config alone."""
+    if trusts_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+        return None
+    settings, names = config.to_dict(), (*layers, *layers.tensors)
+    has_tower = any(is_of_a_tower(name, settings) for name in names)
+    if "vision_config" in settings and not has_tower and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None  # only its language model was exported
+    for name in config.architectures or ():
+        if getattr(named := getattr(transformers, name, None), "config_class", None) is type(config):
+            return named
+    return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if has_tower else None
 
 
 def _forget_storage(config: Any) -> None:

@@ -25,7 +25,12 @@ def quantized_with_twin(config, folder, *arguments):
     from safetensors.torch import save_file
 
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if "vision_config" in config.sub_configs
+        else transformers.AutoModelForCausalLM
+    )
+    model = auto.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():  # large enough for every layer to matter
             if weight.ndim > 1 or name.endswith("proj.bias"):
@@ -48,7 +53,7 @@ def quantized_with_twin(config, folder, *arguments):
     shutil.copytree(folder / "dense", folder / "twin")
     tensors = {name: torch.from_numpy(np.array(values, order="C")) for name, values in tensors.items()}
     save_file(tensors, folder / "twin" / "model.safetensors", {"format": "pt"})
-    twin, info = transformers.AutoModelForCausalLM.from_pretrained(folder / "twin", output_loading_info=True)
+    twin, info = auto.from_pretrained(folder / "twin", output_loading_info=True)
     assert not info["missing_keys"], info
     return folder / "nvfp4", twin
 

@@ -1,5 +1,6 @@
 """nvfp4.torch.from_pretrained."""
 
+import copy
 import json
 import pickle
 from dataclasses import replace
@@ -44,6 +45,27 @@ FAMILIES = {
         "num_experts": 4,
     },
     "rwkv": {"rescale_every": 1},
+}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 4}
+_QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
+_QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "partial_rotary_factor": 1.0}
+_QWEN_TEXT = SIZES | {"head_dim": 16, "rope_parameters": _QWEN_ROPE}
+_DELTANET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_QWEN = {"image_token_id": 100, "vision_config": _QWEN_TOWER, "text_config": _QWEN_TEXT}
+MULTIMODAL = {
+    "mistral3": {
+        "image_token_index": 100,
+        "text_config": SIZES | {"model_type": "mistral", "head_dim": 16},
+        "vision_config": _TOWER
+        | {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16},
+    },
+    "qwen3_vl": _QWEN | {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
+    "qwen3_vl_moe": _QWEN | {"text_config": _QWEN_TEXT | EXPERTS | {"num_experts": 4}},
+    "qwen3_5": _QWEN | {"text_config": _QWEN_TEXT | _DELTANET},
 }
 
 
@@ -91,6 +113,39 @@ def test_a_family(family, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     for each in model, load(tmp_path / "saved"):
         assert_gives(each, IDS, wanted)
+
+
+def multimodal_config(family):
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(MULTIMODAL[family]))
+
+
+def prompt_with_an_image(family):
+    """The image is 2 by 4 patches, which become two tokens."""
+    ids = torch.tensor([[5, 100, 100, 7, 9]])
+    if family == "mistral3":
+        return {"input_ids": ids, "pixel_values": torch.randn(1, 3, 8, 16), "image_sizes": torch.tensor([[8, 16]])}
+    image = {"pixel_values": torch.randn(8, 3 * 2 * 4 * 4), "image_grid_thw": torch.tensor([[1, 2, 4]])}
+    return {"input_ids": ids, "mm_token_type_ids": (ids == 100).int(), **image}
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+@torch.no_grad()
+def test_a_multimodal_model_keeps_its_class_and_its_tower(family, tmp_path):
+    folder, twin = quantized_with_twin(multimodal_config(family), tmp_path)
+    prompt, model = prompt_with_an_image(family), load(folder)
+    assert count(model, Linear) >= 8
+    model.save_pretrained(tmp_path / "saved")
+    for each in model, load(tmp_path / "saved"):
+        assert type(each) is type(twin)
+        torch.testing.assert_close(each(**prompt).logits, twin(**prompt).logits, rtol=0, atol=1e-3)
+
+
+def test_a_language_model_that_was_exported_without_its_tower(tmp_path):
+    folder, twin = quantized_with_twin(multimodal_config("qwen3_5"), tmp_path)
+    layers = nvfp4.load(folder)
+    text = {name: values for name, values in layers.tensors.items() if "visual" not in name}
+    nvfp4.save(tmp_path / "text", {**layers, **text}, config=layers.config)
+    assert_gives(load(tmp_path / "text"), IDS, twin(torch.tensor([IDS])).logits[0].detach().numpy())
 
 
 @pytest.mark.parametrize("family", ["mamba", "rwkv"])
