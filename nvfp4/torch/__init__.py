@@ -5,6 +5,7 @@ _weight                    a module that holds NVFP4 values as buffers
 _linear, _experts          the layers, each with its ops
 _matching, _replacing      which of a checkpoint's layers are a module's, and the module that is made of them
 _swap, _pretrained         whole models
+_transformers, _saving     what reaches into transformers, as it loads a model and as it saves one
 """
 
 from .._core.extras import import_extra as _import_extra

@@ -17,6 +17,7 @@ from .._core.view import View
 from .._ops.tensor import Tensor
 from .._runtime.transfer import copy_packed, parse_device
 from ._dispatch import define
+from ._saving import wrap_save_pretrained
 
 BUFFERS = "Tensor codes, Tensor scales, Tensor global_scale"  # in an op's schema
 Device = torch.device | str | None
@@ -92,6 +93,7 @@ class HeldWeight(torch.nn.Module):
             self.register_buffer(name, TORCH.export(view))
         self._held = Tensor._of(copy, NUMPY if ordinal is None else OWN, [(TORCH, self.codes.detach())])
         _remembered[*copy.addresses, self.codes.shape] = self._held
+        wrap_save_pretrained(HeldWeight)  # here, since every way of making a layer comes by, unpickling too
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Behind `to`, `cuda`, `half` and the like. The values follow the device, but not the dtype."""

@@ -1,6 +1,7 @@
 """Swapped transformers models, against twins that hold the dequantised weights."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from nvfp4._tools.cli import main
 from tests.helpers.families import assert_gives
 from tests.helpers.frameworks import Torch
 from tests.helpers.models import MOE, SMOL, Toy
+from tests.helpers.programs import run_program
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -108,6 +110,37 @@ def test_a_swap_takes_a_checkpoints_experts_and_can_be_saved(fixtures, name, dev
     expected = np.load(fixtures / "models" / name / "logits.npz")
     for each in model, from_pretrained(tmp_path, device_map=device):
         assert_gives(each, expected["tokens"], expected["logits"])
+
+
+def by_hand(model):
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj = Linear(nvfp4.quantize(mlp.down_proj.weight.detach()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [swap_linears, lambda model: swap_linears(model.model.layers[1]), by_hand],
+    ids=["swapped", "one block swapped", "by hand"],
+)
+def test_plain_transformers_refuses_a_saved_model_but_not_a_dense_one_with_its_config(change, tmp_path):
+    dense = empty_model(Toy().save(tmp_path / "toy"))
+    model = copy.deepcopy(dense, {id(dense.config): dense.config})
+    change(model)
+    model.save_pretrained(tmp_path / "nvfp4")
+    dense.save_pretrained(tmp_path / "dense")
+    with pytest.raises(ValueError, match="quantization config"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "nvfp4")
+    tokens, plain = random_tokens(5, "cpu"), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+    assert_same_logits(plain(tokens).logits, dense(tokens).logits)
+    assert_same_logits(from_pretrained(tmp_path / "nvfp4")(tokens).logits, model(tokens).logits)
+
+
+def test_plain_transformers_refuses_a_loaded_model_that_another_process_saved(tmp_path):
+    (tmp_path / "model").write_bytes(pickle.dumps(from_pretrained(Toy(**MOE).save(tmp_path / "toy"))))
+    program = f"import pickle; pickle.load(open({str(tmp_path / 'model')!r}, 'rb')).save_pretrained({str(tmp_path)!r})"
+    run_program(program, may_complain=True)
+    with pytest.raises(ValueError, match="quantization config"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_a_swapped_model_is_saved_as_the_command_writes_it(tmp_path):

@@ -1,0 +1,45 @@
+"""What transformers' `save_pretrained` writes for a model that has NVFP4 layers.
+
+transformers starts a weight that it does not find at random, so it would open such a folder as a random model. It offers
+no hook for saving, and a layer can be put into any part of a model at any time. So its method is wrapped, and the wrapper
+leaves every other model alone.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+UNPLACED = "_nvfp4_unplaced"  # a model's attribute: tensors of its checkpoint that it does not run, by name
+
+# transformers refuses a record that has no "quant_method", but passes over one whose method it does not know.
+_RECORD = {"format": "nvfp4.torch", "open_with": "nvfp4.torch.from_pretrained"}
+
+
+def wrap_save_pretrained(layer_type: type[torch.nn.Module]) -> None:
+    """Once, and only if the program uses transformers."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is not None and not hasattr(base.save_pretrained, "marks_nvfp4"):
+        base.save_pretrained = _marking(base.save_pretrained, layer_type)
+
+
+def _marking(save: Callable[..., Any], layer_type: type[torch.nn.Module]) -> Callable[..., Any]:
+    @functools.wraps(save)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(module, layer_type) for module in model.modules()):
+            return save(model, *args, **kwargs)
+        # The config is marked only meanwhile, since a dense model may share it.
+        settings, unplaced = vars(model.config), getattr(model, UNPLACED, {})
+        before = {key: settings[key] for key in settings.keys() & {"quantization_config"}}
+        settings["quantization_config"] = dict(_RECORD)
+        try:
+            with model.register_state_dict_post_hook(lambda _, state, *__: state.update(unplaced)):
+                return save(model, *args, **kwargs)
+        finally:
+            del settings["quantization_config"]
+            settings.update(before)
+
+    vars(save_pretrained)["marks_nvfp4"] = True
+    return save_pretrained
