@@ -11,7 +11,7 @@ import torch
 
 from .._arrays.libraries import TORCH
 from .._checkpoint.configs import STORAGE_KEYS
-from .._checkpoint.dense import is_of_a_tower, is_read_directly
+from .._checkpoint.dense import is_of_a_tower, is_of_mtp, is_read_directly
 from .._checkpoint.headers import WIDE_FLOATS
 from .._checkpoint.layers import Layers, load
 from .._checkpoint.names import group_by_layer
@@ -20,8 +20,10 @@ from .._core.extras import import_extra
 from .._core.formats import NDArray
 from .._core.view import View
 from .._runtime.transfer import copy_to
+from ._experts import _Stack
 from ._matching import Parts, match
 from ._replacing import listed, refusal, replacement
+from ._saving import UNPLACED
 from ._swap import modules_with_weights, warn_of_unused
 
 _OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")  # which is not quantised here
@@ -51,10 +53,12 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     if loading.get("generation_config") is None and (folder / "generation_config.json").exists():
         loading["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
 
-    held, widened, unused = _sort_layers(skeleton, layers, Renamer(skeleton, options.get("key_mapping")))
+    renamer = Renamer(skeleton, options.get("key_mapping"))
+    held, widened, unused = _sort_layers(skeleton, layers, renamer)
     if any(skeleton.get_submodule(name) is skeleton.get_output_embeddings() for name in held):
         skeleton.config.tie_word_embeddings = skeleton.config.get_text_config().tie_word_embeddings = False
-    tensors, left_out = _dense_tensors(layers, widened)
+    aside = {name for name in (*unused, *layers.tensors) if _is_set_aside(name, layers, renamer)}
+    tensors, left_out = _dense_tensors(layers, widened, aside)
     model, info = type(skeleton).from_pretrained(
         None,
         config=skeleton.config,
@@ -65,13 +69,16 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         **options,
     )
     if missing := sorted(info["missing_keys"]):
-        raise ValueError(listed(f"{folder} has nothing usable for {len(missing)} weight(s):", left_out or missing))
+        reasons = [f"{name}: {layers.skipped[name]}" for name in left_out]
+        raise ValueError(listed(f"{folder} has nothing usable for {len(missing)} weight(s):", reasons or missing))
 
     model.to(device or model.device)
     for name, parts in held.items():
         model.set_submodule(name, replacement(name, model.get_submodule(name), parts, layers, model.device))
     model.name_or_path = model.config.name_or_path = os.fspath(path)
-    warn_of_unused(unused)
+    if unplaced := _state_of(aside, layers):
+        setattr(model, UNPLACED, {renamer.tensor(name): tensor for name, tensor in unplaced.items()})
+    warn_of_unused([name for name in (*unused, *left_out) if name not in aside])
     if notable := [f"{name}: {why}" for name, why in widened.items() if why]:
         warnings.warn(listed(f"{len(notable)} layer(s) were dequantised:", notable), stacklevel=2)
     return (model, info) if wants_info else model
@@ -152,12 +159,30 @@ def _sort_layers(model: Any, layers: Layers, renamer: Any) -> tuple[dict[str, Pa
     return held, widened, unused
 
 
-def _dense_tensors(layers: Layers, widened: dict[str, str]) -> tuple[dict[str, torch.Tensor], list[str]]:
+def _is_set_aside(name: str, layers: Layers, renamer: Any) -> bool:
+    """For a layer or a tensor that is part of the model, but that transformers does not run, such as an MTP head."""
+    is_known = is_of_mtp(name, layers.config, only_declared=True) or renamer.is_ignored(name)
+    return is_known and not (renamer.has_place(name) or renamer.has_place(f"{name}.weight"))
+
+
+def _state_of(names: set[str], layers: Layers) -> dict[str, torch.Tensor]:
+    """On the host, as `save_pretrained` writes layers and tensors."""
+    state = {name: _copied(layers.tensors[name]) for name in layers.tensors if name in names}
+    for name in names & layers.keys():
+        layer = layers[name]
+        state |= _Stack(layer.weight, "cpu").state_dict(prefix=f"{name}.")
+        state |= {} if layer.bias is None else {f"{name}.bias": _copied(layer.bias)}
+    return state
+
+
+def _dense_tensors(
+    layers: Layers, widened: dict[str, str], aside: set[str]
+) -> tuple[dict[str, torch.Tensor], list[str]]:
     """Also the layers that are left out since they are quantised in another way, which transformers would not see."""
-    stored, left_out = dict(layers.tensors._stored), []
+    stored, left_out = {name: tensor for name, tensor in layers.tensors._stored.items() if name not in aside}, []
     for name, parts in group_by_layer(stored).items():
         if name in layers.skipped and ("weight" not in parts or parts["weight"].dtype not in WIDE_FLOATS):
-            left_out.append(f"{name}: {layers.skipped[name]}")
+            left_out.append(name)
             for tensor in parts.values():
                 stored.pop(tensor.name, None)
     tensors = {name: _copied(tensor.map()) for name, tensor in stored.items() if not _OF_THE_CACHE.search(name)}

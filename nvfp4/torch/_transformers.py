@@ -1,5 +1,6 @@
 """All that reaches into transformers' loader. It is imported only when a model is loaded."""
 
+import re
 from typing import Any
 
 import torch
@@ -19,9 +20,20 @@ class Renamer:
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._prefix, self._state = model.base_model_prefix, model.state_dict()
+        self._ignored = list(model._keys_to_ignore_on_load_unexpected or ())
+
+    def tensor(self, name: str) -> str:
+        return self._rename(name, [])[0]
+
+    def has_place(self, name: str) -> bool:
+        return self._rename(name, self._converters)[0] in self._state
+
+    def is_ignored(self, name: str) -> bool:
+        """Whether transformers says nothing if it has no place for this tensor."""
+        return any(re.search(pattern, self.tensor(name)) for pattern in self._ignored)
 
     def layer(self, name: str) -> str:
-        return self._rename(f"{name}.weight", [])[0].removesuffix(".weight")
+        return self.tensor(f"{name}.weight").removesuffix(".weight")
 
     def is_rearranged(self, name: str) -> bool:
         return self._rename(f"{name}.weight", self._converters)[1] is not None

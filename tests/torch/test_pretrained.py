@@ -157,6 +157,29 @@ def test_a_layer_that_must_be_dense_is_widened_if_another_producer_quantised_it(
     assert_gives(load(folder), IDS, twin(torch.tensor([IDS]), use_cache=False).logits[0].detach().numpy())
 
 
+def test_an_mtp_head_is_saved_again(tmp_path):
+    toy, whole = Toy(num_nextn_predict_layers=1), Toy(num_hidden_layers=3)
+    head = {name: values for name, values in whole.values.items() if ".layers.2." in name}
+    wanted, toy.values = toy.logits(IDS), toy.values | head | {"mtp.fc.weight": whole.values["lm_head.weight"]}
+    model = load(toy.save(tmp_path / "first"))
+    assert_gives(model, IDS, wanted)
+    copy.deepcopy(model).save_pretrained(tmp_path / "second")
+    first, second = nvfp4.load(tmp_path / "first"), nvfp4.load(tmp_path / "second")
+    assert (second.keys(), second.tensors.keys()) == (first.keys(), first.tensors.keys())
+    for name, layer in first.items():
+        np.testing.assert_array_equal(second[name].weight.dequantize(), layer.weight.dequantize())
+    for name, values in first.tensors.items():
+        np.testing.assert_array_equal(second.tensors[name], values)
+
+
+def test_blocks_that_the_config_does_not_declare_are_named(tmp_path):
+    toy = Toy()
+    toy.config["num_hidden_layers"] = 1
+    toy.values["model.layers.1.mlp.up_proj.weight"] = np.ones((160, 96), files.E4M3)
+    with pytest.warns(UserWarning, match=r"(?s)7 layer.* not used:.*layers.1.mlp.up_proj"):
+        load(toy.save(tmp_path))
+
+
 def test_experts_in_stacks_with_gate_and_up_together(device, tmp_path):
     toy, tensors = Toy(**MOE), {}
     for name, value in toy.values.items():
