@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._checkpoint.dense import is_read_directly
+from .._checkpoint.dense import is_of_mtp, is_read_directly
 from .._checkpoint.fused import fused_matrix, fused_set, grouped
 from ._experts import Experts
 from ._linear import Linear
@@ -25,7 +25,7 @@ def swap_linears(
     skip: names to leave alone, or patterns such as "*.mlp.gate".
 
     When the model's own weights are quantised, layers that serving engines fuse, such as q, k and v, share a global
-    scale, and skipping one leaves them all. Layers that the model's code needs dense, such as Mamba's dt_proj, are left.
+    scale, and skipping one leaves them all. What its readers need dense is left: Mamba's dt_proj, or an MTP head.
 
     A layer that is neither skipped nor fit to swap is a ValueError. After any error, the model is unchanged.
     """
@@ -36,8 +36,9 @@ def swap_linears(
     skipped = {name for name in modules if _is_skipped([name, matches.get(name, {}).get("", name)], patterns)}
     if layers is None:
         linears = [name for name, old in modules.items() if isinstance(old, torch.nn.Linear)]
+        skipped |= {name for name in linears if is_read_directly(name) or is_of_mtp(name, {})}
         left_sets = {fused_set(name) for name in linears if name in skipped}
-        skipped |= {name for name in linears if fused_set(name) in left_sets or is_read_directly(name)}
+        skipped |= {name for name in linears if fused_set(name) in left_sets}
     chosen = {
         name: old
         for name, old in modules.items()

@@ -139,7 +139,7 @@ def test_layers_that_engines_fuse_share_the_scale_of_their_largest_weight(device
 
 
 def test_a_skip_leaves_its_whole_set_and_what_must_be_dense_is_left():
-    left = "a.q_proj", "a.v_proj", "experts.0.w1", "experts.0.w2", "experts.1.w2", "mixer.dt_proj"
+    left = "a.q_proj", "a.v_proj", "experts.0.w1", "experts.0.w2", "experts.1.w2", "mixer.dt_proj", "mtp.fc"
     assert swap_linears(named_model("a.o_proj", *left), skip=["*.v_proj", "*.1.w2"]) == ["a.o_proj"]
 
 
