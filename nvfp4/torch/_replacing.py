@@ -52,9 +52,13 @@ def _refusal_of_linear(old: torch.nn.Linear) -> str | None:
     return None
 
 
-def _refusal_of_experts(old: torch.nn.Module) -> str | None:
+def is_stacked(module: torch.nn.Module) -> bool:
     """transformers marks the experts that have its usual interface with `is_transposed`."""
-    if not hasattr(old, "is_transposed") or not hasattr(old, "act_fn"):
+    return hasattr(module, "is_transposed")
+
+
+def _refusal_of_experts(old: torch.nn.Module) -> str | None:
+    if not is_stacked(old) or not hasattr(old, "act_fn"):
         return f"it is a {type(old).__name__}, which is neither nn.Linear nor transformers' usual experts"
     has_own_gate = (
         getattr(getattr(old, "_apply_gate", None), "__name__", "_default_apply_gate") != "_default_apply_gate"
@@ -70,9 +74,8 @@ def replacement(name: str, old: Any, parts: Parts, layers: Layers, device: Devic
     with _naming(name):
         if isinstance(old, torch.nn.Linear):
             return _in_place_of(old, _loaded(old, layers[parts[""]], device))
-        return _loaded_experts(old, {part: layers[stored] for part, stored in parts.items()}, device).train(
-            old.training
-        )
+        experts = _loaded_experts(old, {part: layers[stored] for part, stored in parts.items()}, device)
+        return experts.train(old.training)
 
 
 def quantized(group: Mapping[str, Any]) -> dict[str, torch.nn.Module]:

@@ -12,7 +12,7 @@ from .._checkpoint.fused import fused_matrix, fused_set, grouped
 from ._experts import Experts
 from ._linear import Linear
 from ._matching import Parts, match
-from ._replacing import Layers, listed, quantized, refusal, replacement
+from ._replacing import Layers, is_stacked, listed, quantized, refusal, replacement
 
 
 def swap_linears(
@@ -21,7 +21,7 @@ def swap_linears(
     """Replaces every nn.Linear in `model` with an NVFP4 `Linear` on the same device, and returns their names.
 
     layers: what `nvfp4.load` gave, to take weights and biases from by name. Stacked experts that it has are replaced
-        too, and a warning names whatever it has no use for. Without it, the model's own weights are quantised.
+        too, and a warning names layers of which the model has none. Without it, the model's own weights are quantised.
     skip: names to leave alone, or patterns such as "*.mlp.gate".
 
     When the model's own weights are quantised, layers that serving engines fuse, such as q, k and v, share a global
@@ -39,10 +39,12 @@ def swap_linears(
         skipped |= {name for name in linears if is_read_directly(name) or is_of_mtp(name, {})}
         left_sets = {fused_set(name) for name in linears if name in skipped}
         skipped |= {name for name in linears if fused_set(name) in left_sets}
+    offered = [name for name in layers or () if not _is_skipped([name], patterns)]
+    wanted = _wanted(modules, matches, set(offered))
     chosen = {
         name: old
         for name, old in modules.items()
-        if name not in skipped and _is_chosen(model, name, old, matches.get(name), layers)
+        if name not in skipped and (name in wanted or _is_chosen(model, name, old, matches.get(name), layers))
     }
     first_names = {module: name for name, module in reversed(chosen.items())}  # a shared layer stays shared
     distinct = {name: module for name, module in chosen.items() if first_names[module] == name}
@@ -60,7 +62,7 @@ def swap_linears(
 
     answered_for = {*chosen, *skipped, *(name for name, old in modules.items() if isinstance(old, Linear | Experts))}
     used = {stored for name in answered_for for stored in matches.get(name, {}).values()}
-    warn_of_unused([name for name in layers or () if name not in used and not _is_skipped([name], patterns)])
+    warn_of_unused([name for name in offered if name not in used])
     for name, old in chosen.items():
         model.set_submodule(name, new[first_names[old]])
     return list(chosen)
@@ -81,6 +83,18 @@ def warn_of_unused(names: list[str]) -> None:
 
 def _is_skipped(names: list[str], patterns: list[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def _wanted(modules: dict[str, torch.nn.Module], matches: dict[str, Parts], offered: set[str]) -> set[str]:
+    """The modules whose weights the checkpoint has in NVFP4. One that was passed over would keep its random ones."""
+    placed = {stored for parts in matches.values() for stored in parts.values()}
+    has_stray_experts = any("expert" in name for name in offered - placed)
+    return {
+        name
+        for name, old in modules.items()
+        if name and not isinstance(old, Linear | Experts)
+        if (offered & {*matches[name].values()} if name in matches else has_stray_experts and is_stacked(old))
+    }
 
 
 def _is_chosen(model: Any, name: str, old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> bool:

@@ -164,9 +164,26 @@ def test_without_a_checkpoint_experts_stay_as_they_are(tmp_path):
     assert model.model.layers[0].mlp.experts is experts
 
 
-def test_experts_that_cannot_be_held_are_named(tmp_path):
-    with pytest.warns(UserWarning, match=r"not used:\n  model.layers.0.mlp.experts.0.down_proj"):
-        swap_from(Toy(**MOE, quantised=r"([qkvo]|down)_proj").save(tmp_path))
+@pytest.mark.parametrize(
+    ("quantised", "module", "reason"),
+    [
+        ("([qkvo]|down)_proj", "experts", "its weights are 16-bit"),
+        (r"_proj|gate\.", "gate", "it is a Qwen3Moe"),
+        ("_proj|embed", "embed_tokens", "it is a Embedding"),
+    ],
+)
+def test_a_module_that_would_keep_its_random_weights_is_refused(quantised, module, reason, tmp_path):
+    with pytest.raises(ValueError, match=f"{module}: {reason}"):
+        swap_from(Toy(**MOE, quantised=quantised).save(tmp_path))
+    layers = nvfp4.load(tmp_path)
+    assert swap_linears(empty_model(tmp_path), layers, skip=[*layers.skipped, f"*.{module}"])
+
+
+def test_experts_that_the_checkpoint_has_under_another_name_are_refused(tmp_path):
+    layers = nvfp4.load(Toy(**MOE).save(tmp_path))
+    renamed = {name.replace(".mlp.experts.", ".ffn.experts."): layer for name, layer in layers.items()}
+    with pytest.raises(ValueError, match=r"layers.0.mlp.experts: the checkpoint has no layer of that name"):
+        swap_linears(empty_model(tmp_path), renamed, skip=layers.skipped)
 
 
 @pytest.mark.parametrize("is_tied_yet", [True, False])
