@@ -28,6 +28,7 @@ from ._swap import modules_with_weights, warn_of_unused
 
 _OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")  # which is not quantised here
 _HUB_OPTIONS = "subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download"
+_CODE_OPTIONS = "trust_remote_code", "code_revision"
 _LOADING_OPTIONS = "dtype", "torch_dtype", "attn_implementation", "experts_implementation", "generation_config"
 
 
@@ -49,7 +50,9 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     if not layers:
         reasons = [f"{name}: {reason}" for name, reason in layers.skipped.items()]
         raise ValueError(listed(f"{folder} has no NVFP4 layer; `nvfp4 quantize` makes them from 16 bits", reasons))
+    given = options.keys() - _CODE_OPTIONS
     skeleton, options = _skeleton(transformers, folder, layers, options)
+    has_own_config = given <= options.keys()
     if loading.get("generation_config") is None and (folder / "generation_config.json").exists():
         loading["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
 
@@ -71,6 +74,10 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     if missing := sorted(info["missing_keys"]):
         reasons = [f"{name}: {layers.skipped[name]}" for name in left_out]
         raise ValueError(listed(f"{folder} has nothing usable for {len(missing)} weight(s):", reasons or missing))
+    unused = [name for name in (*unused, *left_out) if name not in aside]
+    if unused and has_own_config:
+        heading = f"{folder} has {len(unused)} layer(s) for which its config has no place; to drop them, pass config="
+        raise ValueError(listed(heading, unused))
 
     model.to(device or model.device)
     for name, parts in held.items():
@@ -78,7 +85,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     if unplaced := _state_of(aside, layers):
         setattr(model, UNPLACED, {renamer.tensor(name): tensor for name, tensor in unplaced.items()})
-    warn_of_unused([name for name in (*unused, *left_out) if name not in aside])
+    warn_of_unused(unused)
     if notable := [f"{name}: {why}" for name, why in widened.items() if why]:
         warnings.warn(listed(f"{len(notable)} layer(s) were dequantised:", notable), stacklevel=2)
     return (model, info) if wants_info else model
@@ -99,7 +106,7 @@ def _one_device(device_map: Any) -> torch.device | None:
 
 def _skeleton(transformers: Any, folder: Path, layers: Layers, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model with no memory, and the options that are not its config's."""
-    trust, config = _take(options, ("trust_remote_code", "code_revision")), options.pop("config", None) or folder
+    trust, config = _take(options, _CODE_OPTIONS), options.pop("config", None) or folder
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:

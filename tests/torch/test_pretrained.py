@@ -172,12 +172,14 @@ def test_an_mtp_head_is_saved_again(tmp_path):
         np.testing.assert_array_equal(second.tensors[name], values)
 
 
-def test_blocks_that_the_config_does_not_declare_are_named(tmp_path):
+def test_blocks_that_the_config_does_not_declare_are_refused(tmp_path):
     toy = Toy()
     toy.config["num_hidden_layers"] = 1
     toy.values["model.layers.1.mlp.up_proj.weight"] = np.ones((160, 96), files.E4M3)
-    with pytest.warns(UserWarning, match=r"(?s)7 layer.* not used:.*layers.1.mlp.up_proj"):
-        load(toy.save(tmp_path))
+    with pytest.raises(ValueError, match=r"(?s)7 layer.* has no place.*layers.1.mlp.up_proj"):
+        load(toy.save(tmp_path), trust_remote_code=False, attn_implementation="eager")
+    with pytest.warns(UserWarning, match="7 layer.* not used"):
+        assert len(load(tmp_path, config=tmp_path).model.layers) == 1
 
 
 def test_experts_in_stacks_with_gate_and_up_together(device, tmp_path):
