@@ -20,7 +20,7 @@ _RECORD = {"format": "nvfp4.torch", "open_with": "nvfp4.torch.from_pretrained"}
 
 def wrap_save_pretrained(layer_type: type[torch.nn.Module]) -> None:
     """Once, and only if the program uses transformers."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    base = getattr(sys.modules.get("transformers"), "PreTrainedModel", None)
     if base is not None and not hasattr(base.save_pretrained, "marks_nvfp4"):
         base.save_pretrained = _marking(base.save_pretrained, layer_type)
 

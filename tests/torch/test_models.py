@@ -143,6 +143,19 @@ def test_plain_transformers_refuses_a_loaded_model_that_another_process_saved(tm
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+def test_plain_transformers_refuses_a_model_whose_layer_was_made_before_it(tmp_path):
+    program = f"""
+import torch, transformers, nvfp4.torch
+layer = nvfp4.torch.Linear(nvfp4.quantize(torch.ones(32, 32)))
+model = transformers.LlamaModel(transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=1))
+model.layers[0].mlp.up_proj = layer
+model.save_pretrained({str(tmp_path)!r})
+"""
+    run_program(program, may_complain=True)
+    with pytest.raises(ValueError, match="quantization config"):
+        transformers.AutoModel.from_pretrained(tmp_path)
+
+
 def test_a_swapped_model_is_saved_as_the_command_writes_it(tmp_path):
     source = Toy(quantised="nothing").save(tmp_path / "source")
     assert main(["quantize", str(source), str(tmp_path / "command")]) == 0
