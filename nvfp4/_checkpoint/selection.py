@@ -68,8 +68,8 @@ def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[
                 raise ValueError(f"{name} is a transposed stack, which only --format modelopt can hold")
             groups[fused_matrix(job.name)].append(job)
     if not groups:
-        reasons = "".join(f"; {len(names)} left since {reason}" for reason, names in selection.left.items())
-        raise ValueError(f"the model has no layer to quantise{reasons}")
+        summary = "".join(f"; {len(names)} left since {reason}" for reason, names in selection.left.items())
+        raise ValueError(f"the model has no layer to quantise{summary}")
     selection.groups = list(groups.values())
     seen = [*named.values(), *(job.name for each in jobs.values() for job in each)]
     selection.unmatched = [pattern for pattern in skip if not any(fnmatchcase(name, pattern) for name in seen)]

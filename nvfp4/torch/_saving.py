@@ -1,8 +1,8 @@
 """What transformers' `save_pretrained` writes for a model that has NVFP4 layers.
 
-transformers starts a weight that it does not find at random, so it would open such a folder as a random model. It offers
-no hook for saving, and a layer can be put into any part of a model at any time. So its method is wrapped, and the wrapper
-leaves every other model alone.
+transformers starts a weight that it does not find at random, so it would open such a folder as a random model. It
+offers no hook for saving, and a layer can be put into any part of a model at any time. So its method is wrapped, and
+the wrapper leaves every other model alone.
 """
 
 import functools
