@@ -9,7 +9,7 @@ _READ_DIRECTLY = re.compile(
 )
 _TOWER = re.compile(r"vision|visual|audio|multi_?modal|mm_projector")
 _NAMED_MTP = re.compile(r"(^|\.)(mtp|nextn)(_\w+)?\.")
-_MTP_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers"
+MTP_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers"
 _DECODER_BLOCK = re.compile(r"(?:(?:language_)?model\.)*layers\.(\d+)\.")
 
 
@@ -28,5 +28,5 @@ def is_of_mtp(name: str, config: dict[str, Any], *, only_declared: bool = False)
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     count, block = text.get("num_hidden_layers"), _DECODER_BLOCK.match(name)
     if block and isinstance(count, int) and int(block[1]) >= count:
-        return not only_declared or any(text.get(key) for key in _MTP_COUNTS)
+        return not only_declared or any(text.get(key) for key in MTP_COUNTS)
     return bool(_NAMED_MTP.search(name))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._checkpoint.dense import MTP_COUNTS
 from ._rope import Rope, read_rope
 from ._settings import Settings
 
@@ -29,7 +30,6 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("shared_expert_intermediate_size", "n_shared_experts"), 0),
     **dict.fromkeys(("alibi", "rope_interleaved", "use_bidirectional_attention"), False),
 }
-_MTP_COUNTS = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules"
 
 
 class Experts(NamedTuple):
@@ -94,7 +94,7 @@ def read_architecture(values: dict[str, Any]) -> Architecture:
         kv_heads=kv_heads,
         head_size=head_size,
         blocks=tuple(map(Block, _windows(config, family, count), experts)),
-        mtp_blocks=max(config.count(key, 0, least=0, most=_MOST_BLOCKS) for key in _MTP_COUNTS),
+        mtp_blocks=max(config.count(key, 0, least=0, most=_MOST_BLOCKS) for key in MTP_COUNTS),
         limit=min(limit, LONGEST_CONTEXT),
         epsilon=config.positive("rms_norm_eps", 1e-6),
         rope=read_rope(config, head_size, limit),
