@@ -8,11 +8,12 @@ from ._ops.combine import concatenate, stack
 from ._ops.gemv import gated_gemv, gemv
 from ._ops.linear import Linear
 from ._ops.quantize import quantize
-from ._ops.tensor import Tensor
+from ._ops.tensor import FP8Tensor, Tensor
 
 __all__ = [
     "CudaError",
     "DeviceArray",
+    "FP8Tensor",
     "Linear",
     "Tensor",
     "concatenate",

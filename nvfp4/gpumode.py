@@ -5,7 +5,7 @@ from typing import Any
 
 from ._arrays.libraries import Sources, fingerprints, library_of, read_out
 from ._core.operands import Operands
-from ._core.packed import wrap
+from ._core.packed import wrap_nvfp4
 from ._core.view import View
 from ._ops import repeats
 from ._ops.call import Call
@@ -27,8 +27,10 @@ def custom_kernel(data: Sequence[Any]) -> Any:
         return c
 
     sources: Sources = []
-    x = wrap(_first_row(_batch_first("b", b, sources)), _first_row(_batch_first("sfb", sfb, sources)), 1.0, "rows")
-    w = wrap(_batch_first("a", a, sources), _batch_first("sfa", sfa, sources), 1.0, "rows")
+    x = wrap_nvfp4(
+        _first_row(_batch_first("b", b, sources)), _first_row(_batch_first("sfb", sfb, sources)), 1.0, "rows"
+    )
+    w = wrap_nvfp4(_batch_first("a", a, sources), _batch_first("sfa", sfa, sources), 1.0, "rows")
     out = read_out(c, sources)
     batches, rows, _ = w.shape
     if out.shape != (rows, 1, batches):

@@ -13,7 +13,7 @@ from .formats import FLOATS, INT32, INT64, DType
 from .packed import Packed, PackedLayout
 from .view import Layout, View
 
-P = TypeVar("P", covariant=True)  # what stands for NVFP4 values
+P = TypeVar("P", covariant=True)  # what stands for NVFP4 or FP8 values
 A = TypeVar("A", covariant=True)  # and for an array
 
 

@@ -1,4 +1,4 @@
-"""The arrays behind an NVFP4 tensor: checking them, and cutting views of them."""
+"""The arrays behind an NVFP4 or FP8 tensor: checking them, and cutting views of them."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .blocked import SCALE_TILE_BYTES, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, tiles_shape
-from .formats import BLOCK_BYTES, BLOCK_COLUMNS, E4M3, FLOAT32, UINT8, Shape, ceil_div, require_dtype
+from .formats import BLOCK_COLUMNS, E4M3, FLOAT32, FP8, NVFP4, UINT8, Format, Shape, ceil_div, require_dtype
 from .view import Layout, View, contiguous_strides, device_name, normalize_index
 
 _LONGEST_AXIS = 2**30  # kernels count rows and columns in 32 bits, with room to step past the end
@@ -17,13 +17,17 @@ class PackedLayout:
     """All of a `Packed` but its addresses. Interned, like `Layout`."""
 
     codes: Layout
-    scales: Layout
+    scales: Layout | None
     global_scale: Layout | None
     blocked: bool
 
     @property
+    def format(self) -> Format:
+        return FP8 if self.scales is None else NVFP4
+
+    @functools.cached_property
     def shape(self) -> Shape:
-        return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
+        return self.format.shape_of(self.codes.shape)
 
     @property
     def device(self) -> int | None:
@@ -36,25 +40,29 @@ intern_packed_layout = functools.lru_cache(maxsize=4096)(PackedLayout)
 class Packed:
     """Views that are known to fit each other.
 
-    codes         uint8 [..., M, K/2]
-    scales        uint8 [..., M, K/16], or if blocked [..., row tiles, column tiles, 512]
+    codes         uint8 [..., M, K/2], or for FP8 [..., M, K]
+    scales        uint8 [..., M, K/16], or if blocked [..., row tiles, column tiles, 512]. FP8 has none
     global_scale  a number, or float32 that broadcasts to [..., M]
     """
 
     __slots__ = ("blocked", "codes", "device", "global_scale", "layout", "scales", "shape", "views")
 
-    def __init__(self, codes: View, scales: View, global_scale: View | float, blocked: bool) -> None:
+    def __init__(self, codes: View, scales: View | None, global_scale: View | float, blocked: bool) -> None:
         self.codes, self.scales, self.global_scale, self.blocked = codes, scales, global_scale, blocked
-        self.views = (codes, scales, global_scale) if isinstance(global_scale, View) else (codes, scales)
+        self.views = tuple(part for part in (codes, scales, global_scale) if isinstance(part, View))
         array_layout = global_scale.layout if isinstance(global_scale, View) else None
-        self.layout = intern_packed_layout(codes.layout, scales.layout, array_layout, blocked)
+        self.layout = intern_packed_layout(codes.layout, scales.layout if scales else None, array_layout, blocked)
         self.shape, self.device = self.layout.shape, codes.device
+
+    @property
+    def format(self) -> Format:
+        return self.layout.format
 
     @property
     def addresses(self) -> tuple[int, int, int | float]:
         """All that its layout leaves out. A global scale that is a number stands for itself."""
-        scale = self.global_scale
-        return self.codes.pointer, self.scales.pointer, scale.pointer if isinstance(scale, View) else scale
+        scales, scale = self.scales, self.global_scale
+        return self.codes.pointer, scales.pointer if scales else 0, scale.pointer if isinstance(scale, View) else scale
 
     def __getitem__(self, key: Any) -> "Packed":
         index = normalize_index(key, self.shape)
@@ -66,24 +74,26 @@ class Packed:
             raise ValueError(f"a view's slices must have step 1 and not be empty, got {key!r} for shape {self.shape}")
 
         blocks = _cut("columns", columns, self.shape[-1], BLOCK_COLUMNS)
-        codes = self.codes.select([*leading, range(blocks.start * BLOCK_BYTES, blocks.stop * BLOCK_BYTES)])
-        scales = self._select_tiles(leading, columns) if self.blocked else self.scales.select([*leading, blocks])
+        codes = self.codes.select([*leading, range(*map(self.format.code_bytes, (columns.start, columns.stop)))])
+        scales = self.scales and self.scales.select(
+            self._tiles(leading, columns) if self.blocked else [*leading, blocks]
+        )
         scale = self.global_scale
         if isinstance(scale, View):
             scale = scale.broadcast_to("global_scale", self.shape[:-1]).select(leading).unbroadcast()
         return Packed(codes, scales, scale, self.blocked)
 
-    def _select_tiles(self, leading: list[int | range | None], columns: range) -> View:
+    def _tiles(self, leading: list[int | range | None], columns: range) -> list[int | range | None]:
         column_tiles = _cut("columns with blocked scales", columns, self.shape[-1], SCALE_TILE_COLUMNS)
         if len(self.shape) == 1:  # one row, to which only new axes can be added
-            return self.scales.select([*leading[:-1], range(1), column_tiles])
+            return [*leading[:-1], range(1), column_tiles]
         *matrices, rows = leading
         if not isinstance(rows, range):
             raise ValueError(
                 "with blocked scales, a view keeps its rows next to its columns and cuts them with a slice"
             )
         row_tiles = _cut("rows with blocked scales", rows, self.shape[-2], SCALE_TILE_ROWS)
-        return self.scales.select([*matrices, row_tiles, column_tiles])
+        return [*matrices, row_tiles, column_tiles]
 
 
 def _cut(name: str, cut: range, size: int, unit: int) -> range:
@@ -120,14 +130,23 @@ def _require_adjacent_bytes(name: str, view: View) -> None:
         raise ValueError(f"{name} must be contiguous along a row, got strides {view.strides}")
 
 
-def wrap(codes: View, scales: View, global_scale: View | float, scale_layout: str) -> Packed:
+def wrap_fp8(codes: View, global_scale: View | float) -> Packed:
+    """Checks a caller's arrays."""
+    require_dtype("codes", codes.dtype, (UINT8, E4M3))
+    check_shape(codes.shape)
+    _require_adjacent_bytes("codes", codes)
+    check_global_scale(global_scale, codes.shape, codes.device)
+    return Packed(codes.restride(codes.shape, codes.strides, dtype=UINT8), None, global_scale, False)
+
+
+def wrap_nvfp4(codes: View, scales: View, global_scale: View | float, scale_layout: str) -> Packed:
     """Checks a caller's arrays."""
     if scale_layout not in ("rows", "blocked"):
         raise ValueError(f'scale_layout must be "rows" or "blocked", got {scale_layout!r}')
     if codes.dtype != UINT8:
         raise TypeError(f"codes must be uint8 or a framework's FP4 packed two to a byte, got {codes.dtype}")
     require_dtype("scales", scales.dtype, (UINT8, E4M3))
-    shape = (*codes.shape[:-1], 2 * codes.shape[-1]) if codes.shape else ()
+    shape = NVFP4.shape_of(codes.shape)
     check_shape(shape)
     _require_adjacent_bytes("codes", codes)
     _require_device("scales", scales, codes.device)

@@ -1,4 +1,4 @@
-"""Between dense values and NVFP4."""
+"""Between dense values and weights."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from .._core.formats import (
 )
 from .._core.packed import Packed
 from .._core.view import View
-from .rows import MAGNITUDES, SCALE_VALUES, Reader, pieces
+from .rows import E4M3_VALUES, MAGNITUDES, Reader, pieces
 
 _MIDPOINTS = (MAGNITUDES[:-1] + MAGNITUDES[1:]) / 2
 
@@ -29,6 +29,7 @@ def dequantize(packed: Packed, dense: View) -> None:
 
 def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> None:
     """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
+    assert packed.scales is not None
     values, scale = dense.as_numpy(), packed.global_scale
     if isinstance(scale, View):
         kept = scale.as_numpy()
@@ -64,7 +65,7 @@ def _encode_blocks(dense: NDArray, global_scale: NDArray | float, codes: NDArray
         outer = global_scales[rows][:, None]
         ideal = largest / (LARGEST_CODE * outer)
         scale_bytes = np.where(ideal == 0, 1, ideal.clip(SMALLEST_SCALE, LARGEST_SCALE)).astype(E4M3).view(np.uint8)
-        nibbles = _encode(blocks / (SCALE_VALUES.take(scale_bytes) * outer)[..., None]).reshape(len(blocks), -1)
+        nibbles = _encode(blocks / (E4M3_VALUES.take(scale_bytes) * outer)[..., None]).reshape(len(blocks), -1)
 
         first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
         scales[None][(*rows, slice(first, end))] = scale_bytes

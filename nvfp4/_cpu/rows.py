@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core.blocked import SCALE_TILE_BLOCKS, in_row_order
-from .._core.formats import BLOCK_COLUMNS, E4M3, NDArray, Shape, ceil_div
+from .._core.formats import BLOCK_COLUMNS, E4M3, FP8, NVFP4, NDArray, Shape, ceil_div
 from .._core.packed import Packed
 from .._core.view import View
 
@@ -18,7 +18,8 @@ PIECE_COLUMNS = 1 << 14  # a multiple of a scale tile's 64
 MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _CODE_VALUES = np.concatenate([MAGNITUDES, -MAGNITUDES])
 _BYTE_VALUES = np.stack([np.tile(_CODE_VALUES, 16), np.repeat(_CODE_VALUES, 16)], axis=1)
-SCALE_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+_VALUES_OF_A_BYTE = {NVFP4: _BYTE_VALUES, FP8: E4M3_VALUES}
 
 Rows = tuple[Any, ...]  # an index array for each axis but the last
 
@@ -44,9 +45,10 @@ class Reader:
 
     def __init__(self, packed: Packed) -> None:
         packed = packed[None]
-        self.shape, self._blocked = packed.shape, packed.blocked
+        self.shape, self._blocked, self._format = packed.shape, packed.blocked, packed.format
         self._codes = packed.codes.as_numpy()
-        self._scales = (in_row_order(packed.scales) if packed.blocked else packed.scales).as_numpy()
+        scales = packed.scales
+        self._scales = None if scales is None else (in_row_order(scales) if packed.blocked else scales).as_numpy()
         scale = packed.global_scale
         self.global_scale = np.broadcast_to(
             scale.as_numpy() if isinstance(scale, View) else np.float32(scale), self.shape[:-1]
@@ -54,11 +56,13 @@ class Reader:
 
     def codes(self, rows: Rows, columns: slice) -> NDArray:
         """Their values, as [rows, blocks, 16]."""
-        codes = self._codes[(*rows, slice(columns.start // 2, columns.stop // 2))]
-        return _BYTE_VALUES.take(codes, axis=0).reshape(len(codes), -1, BLOCK_COLUMNS)
+        codes = self._codes[(*rows, slice(*map(self._format.code_bytes, (columns.start, columns.stop))))]
+        return _VALUES_OF_A_BYTE[self._format].take(codes, axis=0).reshape(len(codes), -1, BLOCK_COLUMNS)
 
     def scales(self, rows: Rows, columns: slice) -> NDArray:
-        """Their values, as [rows, blocks, 1]."""
+        """Their values, as [rows, blocks, 1] or what broadcasts to that."""
+        if self._scales is None:
+            return np.ones((len(rows[-1]), 1, 1), np.float32)
         first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
         if self._blocked:
             *matrix, row = rows
@@ -67,7 +71,7 @@ class Reader:
             scales = padded.reshape(len(row), -1)[:, : end - first]
         else:
             scales = self._scales[(*rows, slice(first, end))]
-        return SCALE_VALUES.take(scales)[..., None]
+        return E4M3_VALUES.take(scales)[..., None]
 
     def unscaled(self, rows: Rows, columns: slice) -> NDArray:
         """Codes times scales, which is exact, in float64."""

@@ -27,12 +27,13 @@ def _encoder() -> Any:
 def encode_tensor_map(
     device: Device, pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], small: bool
 ) -> bytes:
-    """A map of bytes with zero fill, swizzled as wide as its box, which is 64 or 128.
+    """A map of bytes with zero fill, swizzled as wide as its box if that is 64 or 128.
 
     `small` asks for NVIDIA's workaround on Blackwell.
     """
     rank, room = len(shape), ctypes.create_string_buffer(TENSOR_MAP_BYTES + _ALIGNMENT)
     address = ctypes.addressof(room) + -ctypes.addressof(room) % _ALIGNMENT
+    swizzle = f"{box[0]}B" if box[0] in (64, 128) else "NONE"
     with device.current():
         status = _encoder()(
             address,
@@ -44,7 +45,7 @@ def encode_tensor_map(
             (c_uint32 * rank)(*box),
             (c_uint32 * rank)(*[1] * rank),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0]}B").value,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}").value,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B.value,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
         )

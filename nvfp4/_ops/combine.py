@@ -1,7 +1,7 @@
 """Joins tensors into one. Each part keeps its own global scale."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from .._core.formats import BLOCK_COLUMNS, NDArray, Shape
 from .._core.packed import Packed, check_shape
 from .._core.view import View, contiguous_strides
 from .._runtime.transfer import allocate_codes, allocate_scales, copy_into, copy_to
-from .tensor import Tensor
+from .tensor import PackedTensor, owning, require_weights
+
+T = TypeVar("T", bound=PackedTensor)
 
 
-def concatenate(parts: Iterable[Tensor], /) -> Tensor:
+def concatenate(parts: Iterable[T], /) -> T:
     """Copies matrices `[..., M_i, K]` into one of `[..., sum(M_i), K]`, as when fusing q, k and v."""
     packed = _read_parts(parts)
     if any(len(part.shape) < 2 for part in packed) or len({(p.shape[:-2], p.shape[-1]) for p in packed}) > 1:
@@ -26,7 +28,7 @@ def concatenate(parts: Iterable[Tensor], /) -> Tensor:
     return _assemble((*matrices, ends[-1], columns), packed, places)
 
 
-def stack(parts: Iterable[Tensor], /) -> Tensor:
+def stack(parts: Iterable[T], /) -> T:
     """Copies tensors of one shape into one with a new first axis, as when gathering experts."""
     packed = _read_parts(parts)
     if len({part.shape for part in packed}) > 1:
@@ -34,37 +36,39 @@ def stack(parts: Iterable[Tensor], /) -> Tensor:
     return _assemble((len(packed), *packed[0].shape), packed, [np.s_[at, ..., :] for at in range(len(packed))])
 
 
-def with_row_major_scales(w: Tensor) -> Tensor:
+def with_row_major_scales(w: T) -> T:
     """A copy if its scales are blocked, and else itself."""
-    return concatenate([w]) if w.scale_layout == "blocked" else w
+    return concatenate([w]) if w._packed.blocked else w
 
 
-def _read_parts(parts: Iterable[Tensor]) -> list[Packed]:
+def _read_parts(parts: Iterable[PackedTensor]) -> list[Packed]:
     tensors = list(parts)
     if not tensors:
         raise ValueError("there must be at least one part, got none")
     for tensor in tensors:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"parts must be nvfp4.Tensors, got {type(tensor).__name__}")
+        require_weights("each of the parts", tensor)
+    if len({tensor._format for tensor in tensors}) > 1:
+        raise TypeError("parts must have one format, got both nvfp4.Tensor and FP8Tensor")
     if len(devices := {tensor.device for tensor in tensors}) > 1:
         raise ValueError(f"parts must be on one device, got {sorted(devices)}")
     return [tensor._packed for tensor in tensors]
 
 
-def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Tensor:
+def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Any:
     check_shape(shape)
     device = parts[0].device
-    codes, scales = allocate_codes(shape, device), allocate_scales(shape, device)
+    codes, scales = allocate_codes(shape, parts[0].format, device), parts[0].scales and allocate_scales(shape, device)
     global_scales = np.empty(shape[:-1], np.float32)
     for part, place in zip(parts, places, strict=True):
         copy_into(codes[place], part.codes)
-        copy_into(scales[place], row_major_scales(part))
+        if scales:
+            copy_into(scales[place], row_major_scales(part))
         scale = part.global_scale
         global_scales[place[:-1]] = copy_to(scale, None).as_numpy() if isinstance(scale, View) else scale
 
     distinct = _without_repeats(global_scales)
     kept = distinct.item() if distinct.size == 1 else copy_to(View.of_numpy(distinct), device).frozen()
-    return Tensor._owning(Packed(codes.frozen(), scales.frozen(), kept, blocked=False))
+    return owning(Packed(codes.frozen(), scales and scales.frozen(), kept, blocked=False))
 
 
 def _without_repeats(values: NDArray) -> NDArray:
@@ -78,6 +82,7 @@ def _without_repeats(values: NDArray) -> NDArray:
 
 
 def row_major_scales(part: Packed) -> View:
+    assert part.scales is not None
     if not part.blocked:
         return part.scales
     shape = padded_shape(part.scales.shape)

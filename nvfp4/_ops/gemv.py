@@ -10,11 +10,11 @@ from .._core.packed import Packed
 from .._core.view import View
 from . import repeats
 from .call import Call
-from .tensor import Tensor
+from .tensor import PackedTensor, require_weights
 
 
 def gemv(
-    w: Tensor,
+    w: PackedTensor,
     x: Any,
     /,
     *,
@@ -29,7 +29,7 @@ def gemv(
 ) -> Any:
     """`w @ x + bias + residual` for each vector in `x`, with the shapes of `numpy.matvec`. Runs where `w` is.
 
-    x: `[..., K]` in float16, bfloat16 or float32, or a `Tensor`.
+    x: `[..., K]` in float16, bfloat16 or float32, or with NVFP4 weights a `Tensor`.
     residual: has the result's shape, and may be `out` itself.
     experts: ids `[T, k]` into `w` of `[E, M, K]`. Then `x` is `[T, 1, K]` or `[T, k, K]`, and the result `[T, k, M]`.
     expert_weights: `[T, k]`, by which each token's products are multiplied and summed. The result is then `[T, M]`.
@@ -41,8 +41,8 @@ def gemv(
 
 
 def gated_gemv(
-    gate: Tensor,
-    up: Tensor,
+    gate: PackedTensor,
+    up: PackedTensor,
     x: Any,
     /,
     *,
@@ -54,7 +54,7 @@ def gated_gemv(
 ) -> Any:
     """`silu(gate @ x) * (up @ x)` in one launch, rounded once. Its keywords are as in `gemv`."""
     if up is None:  # which would mean a plain product
-        raise _not_weights(up)
+        require_weights("weights", up)
     return _run((gate, x, up, None, experts, None, None, out), dtype, stream, kernel)
 
 
@@ -82,7 +82,7 @@ def make_and_remember(
 ) -> Any:
     """A call without `out`, with all of its checks. `key` must hold its operands' kinds, and tell its options."""
     call, x = Call(*read_operands(given), stream, kernel), given[1]
-    library = x._library if isinstance(x, Tensor) else library_of("x", x)
+    library = x._library if isinstance(x, PackedTensor) else library_of("x", x)
     view, repeat = call.make_result(library, dtype)
     repeats.remember(key, repeat)
     return library.result(view)
@@ -97,12 +97,12 @@ def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
     for role, operand in zip(ROLES, given):  # noqa: B905 (a keyword would double the cost of the zip)
         if operand is None and not role.required:
             views.append(None)
-        elif role.takes_tensor and isinstance(operand, Tensor):
+        elif role.takes_tensor and isinstance(operand, PackedTensor):
             views.append(operand._packed)
             (of_weights if role.weights else sources).extend(operand._sources)
             settled &= operand._settled or not role.weights
         elif role.weights:
-            raise _not_weights(operand)
+            require_weights("weights", operand)
         elif role.written:
             views.append(read_out(operand, sources))
         else:
@@ -111,7 +111,3 @@ def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
             if role.required or not (library is OWN and view.readonly):  # a layer's own bias, which nothing writes
                 sources.append((library, operand))
     return Operands._make(views), sources + of_weights, settled
-
-
-def _not_weights(operand: Any) -> TypeError:
-    return TypeError(f"weights must be an nvfp4.Tensor, got {type(operand).__name__}")

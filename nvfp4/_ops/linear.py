@@ -6,7 +6,7 @@ from .._arrays.libraries import NUMPY, OWN, library_of
 from .._core.formats import FLOATS, require_dtype
 from .._runtime.transfer import copy_to, parse_device
 from .gemv import gemv
-from .tensor import Tensor
+from .tensor import PackedTensor, require_weights
 
 
 class Linear:
@@ -18,9 +18,8 @@ class Linear:
 
     __module__ = "nvfp4"
 
-    def __init__(self, weight: Tensor, *, bias: Any = None, input_scale: float | None = None) -> None:
-        if not isinstance(weight, Tensor):
-            raise TypeError(f"weight must be an nvfp4.Tensor, got {type(weight).__name__}")
+    def __init__(self, weight: PackedTensor, *, bias: Any = None, input_scale: float | None = None) -> None:
+        require_weights("weight", weight)
         if bias is not None:
             view = library_of("bias", bias).read(bias)
             require_dtype("bias", view.dtype, FLOATS)

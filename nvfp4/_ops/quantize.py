@@ -11,7 +11,7 @@ from .._core.packed import Packed, check_global_scale, check_shape
 from .._core.view import View
 from .._runtime import convert
 from .dispatch import Dispatch
-from .tensor import Tensor, read_global_scale
+from .tensor import Tensor, read_global_scale, tensor_of
 
 
 def quantize(dense: Any, /, *, global_scale: Any = None, stream: Any = None) -> Tensor:
@@ -48,10 +48,10 @@ def quantize(dense: Any, /, *, global_scale: Any = None, stream: Any = None) -> 
     if device is None:
         if isinstance(kept, View):  # a scale that was found for one matrix is given as a number
             kept = kept.as_numpy().item() if scale is None and not kept.shape else kept.frozen()
-        return Tensor._of(Packed(codes.frozen(), scales.frozen(), kept, blocked=False), library, [], settled=True)
+        return tensor_of(Packed(codes.frozen(), scales.frozen(), kept, blocked=False), library, [], settled=True)
     # Later calls are ordered with the library that the memory came from.
     keeper = library if library is JAX or library.current_stream(device) is not None else OWN
-    return Tensor._of(packed, library, [(keeper, keeper.result(codes))])
+    return tensor_of(packed, library, [(keeper, keeper.result(codes))])
 
 
 def _require_usable(scale: View | float) -> None:

@@ -1,8 +1,9 @@
-"""The public NVFP4 tensor."""
+"""The public tensors."""
 
+import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,26 +11,18 @@ from .. import _cpu
 from .._arrays.libraries import FINGERPRINTERS, NUMPY, OWN, Sources, library_of, read_out
 from .._arrays.library import Fingerprint, Library
 from .._core.checks import check_out, refuse_overlap
-from .._core.formats import FLOAT32, DType, Shape, float_dtype
-from .._core.packed import Packed, wrap
+from .._core.formats import FLOAT32, DType, Format, Shape, float_dtype
+from .._core.packed import Packed, wrap_fp8, wrap_nvfp4
 from .._core.view import View, device_name
 from .._runtime import convert
 from .._runtime.transfer import copy_packed, parse_device
 from . import repeats
 from .dispatch import Dispatch
 
-_ARRAYS = "codes", "scales", "global_scale"
 
+class PackedTensor:
+    """What `Tensor` and `FP8Tensor` share, which is all but the block scales."""
 
-class Tensor:
-    """NVFP4 values: `e2m1(code) * e4m3(scale) * global_scale`. Wraps the given arrays without a copy.
-
-    codes: `[..., K/2]` bytes, with the even column in the low nibble.
-    scales: `[..., K/16]` as uint8 or e4m3; or with `scale_layout="blocked"`, each matrix's padded 128×4 buffer.
-    global_scale: a number, or a float32 array that broadcasts to `shape[:-1]`.
-    """
-
-    __module__ = "nvfp4"
     __slots__ = (
         "__weakref__",
         "_fingerprint",
@@ -49,34 +42,29 @@ class Tensor:
     _sources: Sources  # the arrays whose owners a GPU call must be ordered with
     _settled: bool  # the memory is ours, and nothing writes it, now or later
 
-    def __init__(self, codes: Any, scales: Any, global_scale: Any = 1.0, *, scale_layout: str = "rows") -> None:
+    def _wrap(self, check: Callable[..., Packed], global_scale: Any, **arrays: Any) -> None:
+        """`check` takes the views of the arrays, and then the global scale."""
         sources: Sources = []
-        views = read_held("codes", codes, sources), read_held("scales", scales, sources)
+        views = [read_held(name, array, sources) for name, array in arrays.items()]
         scale = read_global_scale(global_scale, views[0].device, sources)
-        self._hold(wrap(*views, scale, scale_layout), sources[0][0], sources, settled=False)
-        guards = (library.guard(name, held) for name, (library, held) in zip(_ARRAYS, sources, strict=False))
+        self._hold(check(*views, scale), sources[0][0], sources, settled=False)
+        self._given = {**arrays, "global_scale": global_scale}
+        guards = (library.guard(name, held) for name, (library, held) in zip(self._given, sources, strict=False))
         self._guards = [guard for guard in guards if guard]
-        self._given = dict(zip(_ARRAYS, (codes, scales, global_scale), strict=True))
 
     def _hold(self, packed: Packed, library: Library, sources: Sources, settled: bool) -> None:
         self._unguarded, self._library, self._sources = packed, library, sources
         self._settled, self._given, self._guards = settled, {}, []
         self._fingerprint = packed.addresses, (packed.layout, settled, library, *[each for each, _ in sources])
 
-    @staticmethod
-    def _of(packed: Packed, library: Library, sources: Sources, *, settled: bool = False) -> "Tensor":
-        tensor = object.__new__(Tensor)
-        tensor._hold(packed, library, sources, settled)
-        return tensor
-
-    @staticmethod
-    def _owning(packed: Packed) -> "Tensor":
-        return Tensor._of(packed, NUMPY if packed.device is None else OWN, [], settled=True)
-
     @property
     def _packed(self) -> Packed:
         self._checked_fingerprint()
         return self._unguarded
+
+    @property
+    def _format(self) -> Format:
+        return self._unguarded.format
 
     def _checked_fingerprint(self) -> Fingerprint:
         """Whatever uses its addresses calls this first."""
@@ -95,20 +83,12 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """Of the codes, the scales and any array of global scales."""
+        """Of the codes, any block scales and any array of global scales."""
         return sum(view.nbytes for view in self._unguarded.views)
-
-    @property
-    def scale_layout(self) -> str:
-        return "blocked" if self._unguarded.blocked else "rows"
 
     @property
     def codes(self) -> Any:
         return self._export("codes", self._unguarded.codes)
-
-    @property
-    def scales(self) -> Any:
-        return self._export("scales", self._unguarded.scales)
 
     @property
     def global_scale(self) -> Any:
@@ -121,15 +101,15 @@ class Tensor:
         self._checked_fingerprint()
         return self._library.alias(view) if self._guards else self._library.export(view)
 
-    def to(self, device: str) -> "Tensor":
+    def to(self, device: str) -> Self:
         """An immutable tensor on "cpu", "cuda" or "cuda:N", complete on return. Wrapped memory is always copied."""
         ordinal = parse_device(device)
         if self._settled and ordinal == self._packed.device:
             return self
-        return Tensor._owning(copy_packed(self._packed, ordinal))
+        return owning(copy_packed(self._packed, ordinal))
 
     def dequantize(self, *, dtype: Any = None, out: Any = None, stream: Any = None) -> Any:
-        """`code * (scale * global_scale)` in float32, then rounded to `dtype` (float32 by default) or to `out`'s."""
+        """`code * (scale * global_scale)` in float32, then rounded to `dtype` (float32 by default) or `out`'s."""
         wanted = FLOAT32 if dtype is None else float_dtype(dtype)
         if out is None:
             return self._make_dense(wanted, stream)
@@ -151,26 +131,91 @@ class Tensor:
             repeats.remember(key, dispatch.repeat(convert.prepare_dequantize(packed, target), target, self._library))
         return self._library.result(target)
 
-    def __getitem__(self, key: Any) -> "Tensor":
+    def __getitem__(self, key: Any) -> Self:
         """A view, by numpy's basic indexing with step 1. Columns are cut at multiples of 16."""
-        view = Tensor._of(self._packed[key], self._library, self._sources, settled=self._settled)
+        view = tensor_of(self._packed[key], self._library, self._sources, settled=self._settled)
         view._guards = self._guards
         return view
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would copy raw addresses.
         host = self.to("cpu")
-        return rebuild, (host.codes, host.scales, host.global_scale, self.scale_layout, self.device)
+        scales, layout = (host.scales, host.scale_layout) if isinstance(host, Tensor) else (None, "rows")
+        return rebuild, (host.codes, scales, host.global_scale, layout, self.device)
+
+
+class Tensor(PackedTensor):
+    """NVFP4 values: `e2m1(code) * e4m3(scale) * global_scale`. Wraps the given arrays without a copy.
+
+    codes: `[..., K/2]` bytes, with the even column in the low nibble.
+    scales: `[..., K/16]` as uint8 or e4m3; or with `scale_layout="blocked"`, each matrix's padded 128×4 buffer.
+    global_scale: a number, or a float32 array that broadcasts to `shape[:-1]`.
+    """
+
+    __module__ = "nvfp4"
+    __slots__ = ()
+
+    def __init__(self, codes: Any, scales: Any, global_scale: Any = 1.0, *, scale_layout: str = "rows") -> None:
+        self._wrap(functools.partial(wrap_nvfp4, scale_layout=scale_layout), global_scale, codes=codes, scales=scales)
+
+    @property
+    def scale_layout(self) -> str:
+        return "blocked" if self._unguarded.blocked else "rows"
+
+    @property
+    def scales(self) -> Any:
+        assert self._unguarded.scales is not None
+        return self._export("scales", self._unguarded.scales)
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, device={self.device!r}, scale_layout={self.scale_layout!r})"
 
 
-FINGERPRINTERS[Tensor] = Tensor._checked_fingerprint
+class FP8Tensor(PackedTensor):
+    """FP8 weights: `e4m3(code) * global_scale`. Wraps the given arrays without a copy.
+
+    codes: `[..., K]` as e4m3 or uint8, with K a multiple of 16.
+    global_scale: a number, or a float32 array that broadcasts to `shape[:-1]`.
+    """
+
+    __module__ = "nvfp4"
+    __slots__ = ()
+
+    def __init__(self, codes: Any, global_scale: Any = 1.0) -> None:
+        self._wrap(wrap_fp8, global_scale, codes=codes)
+
+    def __repr__(self) -> str:
+        return f"FP8Tensor(shape={self.shape}, device={self.device!r})"
 
 
-def rebuild(codes: Any, scales: Any, global_scale: Any, scale_layout: str, device: str) -> Tensor:
-    return Tensor(codes, scales, global_scale, scale_layout=scale_layout).to(device)
+FINGERPRINTERS[Tensor] = FINGERPRINTERS[FP8Tensor] = PackedTensor._checked_fingerprint
+
+
+def tensor_of(packed: Packed, library: Library, sources: Sources, *, settled: bool = False) -> Any:
+    """A `Tensor` or an `FP8Tensor`, from views that have been checked."""
+    tensor = object.__new__(Tensor if packed.format.has_scales else FP8Tensor)
+    tensor._hold(packed, library, sources, settled)
+    return tensor
+
+
+def owning(packed: Packed) -> Any:
+    """The same for memory of our own that nothing writes."""
+    return tensor_of(packed, NUMPY if packed.device is None else OWN, [], settled=True)
+
+
+def from_arrays(codes: Any, scales: Any, global_scale: Any, scale_layout: str = "rows") -> PackedTensor:
+    if scales is None:
+        return FP8Tensor(codes, global_scale)
+    return Tensor(codes, scales, global_scale, scale_layout=scale_layout)
+
+
+def require_weights(name: str, given: Any, hint: str = "") -> None:
+    if not isinstance(given, PackedTensor):
+        raise TypeError(f"{name} must be an nvfp4.Tensor or FP8Tensor, got {type(given).__name__}{hint}")
+
+
+def rebuild(codes: Any, scales: Any, global_scale: Any, scale_layout: str, device: str) -> PackedTensor:
+    return from_arrays(codes, scales, global_scale, scale_layout).to(device)
 
 
 # Pickles know it by this name, which nvfp4/_tensor.py provides.

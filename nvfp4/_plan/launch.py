@@ -43,4 +43,4 @@ class GemvPlan(Plan):
     """Its grid may take more than one launch to cover."""
 
     fields: dict[str, int] = field(hash=False)  # of the kernel's parameters
-    tensor_maps: tuple[TensorMap, ...] = ()
+    tensor_maps: tuple[TensorMap, ...] = ()  # of gate's and up's codes, and then of their scales, if it takes those

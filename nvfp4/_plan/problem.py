@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from .._core.blocked import SCALE_ROW_STEP, SCALE_TILE_BYTES
 from .._core.checks import check_aligned, check_out
-from .._core.formats import DType, Shape
+from .._core.formats import UINT8, DType, Format, Shape
 from .._core.operands import ROLES, Layouts, Operands, Role
 from .._core.packed import PackedLayout
 from .._core.view import WIDEST_LOAD, Layout, broadcast_strides
 from .axes import collapse, collapse_tokens
 from .shapes import product_shape, result_shape
+
+_NO_SCALES = Layout((), (), UINT8, None, misalignment=0)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Strided:
 @dataclass(frozen=True)
 class Matrix:
     codes: Strided
-    scales: Strided
+    scales: Strided  # for FP8, all zeros
     tile_step: int  # blocked scales: from one band of 128 rows to the next; otherwise 0
     global_scale: Strided | None
 
@@ -53,6 +55,7 @@ class Matrix:
 class Problem:
     """`outer × inner` products of `rows × columns`."""
 
+    format: Format
     rows: int
     columns: int
     outer: int
@@ -84,7 +87,7 @@ class Problem:
     def weight_bytes(self) -> int:
         """Of the codes and scales that the call may read."""
         matrices = min(self.experts, self.places) if self.experts else self.places // self.sharing_vectors
-        return matrices * len(self.weights) * self.rows * self.columns * 9 // 16
+        return matrices * len(self.weights) * self.rows * self.format.nbytes(self.columns)
 
     @property
     def weighted(self) -> bool:
@@ -112,6 +115,11 @@ class Problem:
     def x_type(self) -> str:
         return "nvfp4" if isinstance(self.x, Matrix) else self.x.dtype.name
 
+    @property
+    def types(self) -> str:
+        """As in the names of kernels."""
+        return f"{self.format.name}_{self.x_type}"
+
 
 class _Part(NamedTuple):
     """An array's leading axes, and its stride along the axis after them."""
@@ -132,11 +140,13 @@ def _split(layout: Layout, trailing: int) -> _Part:
 
 
 def _split_weights(w: PackedLayout) -> list[_Part]:
-    scales = _split(w.scales, 3)._replace(step=SCALE_ROW_STEP) if w.blocked else _split(w.scales, 2)
+    stored = w.scales or _NO_SCALES
+    scales = _split(stored, 3)._replace(step=SCALE_ROW_STEP) if w.blocked else _split(stored, 2)
     return [_split(w.codes, 2), scales, *([_split(w.global_scale, 1)] if w.global_scale else [])]
 
 
 def _split_vectors(x: PackedLayout) -> list[_Part]:
+    assert x.scales is not None
     scales = _split(x.scales, 1)
     if x.blocked:  # its rows are a leading axis of the call, which `_blocked_rows` follows
         matrices = x.shape[:-2]
@@ -152,8 +162,8 @@ def _split_vectors(x: PackedLayout) -> list[_Part]:
 def _blocked_rows(x: PackedLayout | Layout) -> _Part:
     """The number of each vector's row among blocked scales, as if it were an address."""
     if isinstance(x, PackedLayout) and x.blocked:
-        return _Part(x.scales, x.shape[-2:-1], (1,) * len(x.shape[-2:-1]), 0)
-    return _Part(x.scales if isinstance(x, PackedLayout) else x, (), (), 0)
+        return _Part(_NO_SCALES, x.shape[-2:-1], (1,) * len(x.shape[-2:-1]), 0)
+    return _Part(_NO_SCALES, (), (), 0)
 
 
 def _parts(role: Role, layout: PackedLayout | Layout, weighted: bool) -> list[_Part]:
@@ -193,10 +203,11 @@ def describe(operands: Layouts) -> Problem:
         if isinstance(layout, Layout):
             return strided(role, *parts[role])
         codes, scales, *global_scale = (strided(role, part) for part in parts[role])
-        tile_step = (layout.scales.strides[-3] or SCALE_TILE_BYTES) if layout.blocked else 0
+        tile_step = (layout.scales.strides[-3] or SCALE_TILE_BYTES) if layout.blocked and layout.scales else 0
         return Matrix(codes, scales, tile_step, global_scale[0] if global_scale else None)
 
     return Problem(
+        format=w.format,
         rows=shape[-1],
         columns=x.shape[-1],
         outer=axes.outer,

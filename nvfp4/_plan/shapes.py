@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from .._core.formats import Shape, require_dtype
+from .._core.formats import NVFP4, Shape, require_dtype
 from .._core.operands import ROLES, Layouts
+from .._core.packed import PackedLayout
 from .._core.view import Layout, broadcast_strides, device_name
 
 
@@ -35,6 +36,13 @@ def product_shape(operands: Layouts) -> Shape:
         raise ValueError(f"weights must not be empty, got shape {w.shape}")
     if up and up.shape != w.shape:
         raise ValueError(f"gate and up must have the same shape, got {w.shape} and {up.shape}")
+    if up and up.format != w.format:
+        raise TypeError("gate and up must have one format, got an nvfp4.Tensor and an FP8Tensor")
+    if isinstance(x, PackedLayout) and not x.format == w.format == NVFP4:
+        raise TypeError(
+            "x must be float16, bfloat16 or float32, or an nvfp4.Tensor if the weights are one, "
+            f"got {x.format.name} x and {w.format.name} weights"
+        )
     if x.shape[-1:] != w.shape[-1:]:
         raise ValueError(
             f"x must have K = {w.shape[-1]} values in its last axis, like the weights, got shape {x.shape}"

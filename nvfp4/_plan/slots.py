@@ -21,7 +21,7 @@ class TwoLaunches(NamedTuple):
 
 def needs_two_launches(problem: Problem, chip: Chip, kernel: str | None) -> bool:
     """Only `direct` can sum over slots itself, since only there does one thread block have all of a token's."""
-    is_directs = kernel == Direct.kernel or (kernel is None and Direct.is_meant_for(problem))
+    is_directs = kernel == Direct.kernel or (kernel is None and not problem.is_worth_sharing)
     return problem.weighted and not (is_directs and Direct.refusal(problem, chip) is None)
 
 

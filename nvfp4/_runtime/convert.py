@@ -37,7 +37,7 @@ def dequantize(packed: Packed, dense: View) -> Enqueue:
 
 
 def prepare_dequantize(packed: Packed, dense: View) -> Bind:
-    return _prepare("dequantize", dense, packed, _BY_OCTETS)
+    return _prepare(f"dequantize_{packed.format.name}", dense, packed, _BY_OCTETS)
 
 
 def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> Enqueue:
@@ -71,7 +71,7 @@ def _prepare(symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLO
     *matrices, rows, columns = dense.shape
     scale, blocks, row_axis = packed.global_scale, columns // BLOCK_COLUMNS, len(matrices)
     scale_rows = [scale.broadcast_to("global_scale", dense.shape[:-1])] if isinstance(scale, View) else []
-    views = [dense, packed.codes, packed.scales, *scale_rows]
+    views = [dense, packed.codes, packed.scales or packed.codes, *scale_rows]  # FP8's kernel reads no scales
     axes = collapse(tuple(matrices), weights=[], others=[view.strides[:row_axis] for view in views])
     dense_field, codes, scales, *scale_field = (
         params.Strided(0, *axes.strides(view.strides), view.strides[row_axis]) for view in views

@@ -45,12 +45,16 @@ class Gemv(Structure):
         ("x_lead", c_int32),
         ("splits", c_int32),
         ("written_at_once", c_int32),
+        ("split_tiles", c_int32),
+        ("longer_splits", c_int32),
         ("vectors", c_int32),
         ("sizes", Batch),
         ("window", c_int32),
         ("tables_offset", c_int32),
         ("wide_scales", c_int32),
         ("wide_results", c_int32),
+        ("team_warps", c_int32),
+        ("row_stages", c_int32),
         ("w", Matrix * 2),
         ("x", Matrix),
         ("x_row", Batch),
@@ -69,7 +73,7 @@ class Gemv(Structure):
     )
 
     def matrix(self, operand: str) -> tuple[Matrix, GlobalScale] | None:
-        """The fields of an operand that may be NVFP4. Any other has a `Strided` of its own name."""
+        """The fields of an operand that may be a tensor. Any other has a `Strided` of its own name."""
         if operand in ("w", "up"):
             return self.w[operand == "up"], self.w_scale[operand == "up"]
         return (self.x, self.x_scale) if operand == "x" else None

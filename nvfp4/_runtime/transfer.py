@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from .. import _driver
-from .._core.formats import BLOCK_COLUMNS, UINT8, DType, Shape
+from .._core.formats import BLOCK_COLUMNS, UINT8, DType, Format, Shape
 from .._core.packed import Packed
 from .._core.view import WIDEST_LOAD, View, contiguous_strides
 from .copy import strided_copy
@@ -31,8 +31,8 @@ def allocate(shape: Shape, dtype: DType, device: int | None) -> View:
     return View(memory.pointer, shape, contiguous_strides(shape, dtype.itemsize), dtype, device, False, memory)
 
 
-def allocate_codes(shape: Shape, device: int | None) -> View:
-    return _allocate_rows(shape, shape[-1] // 2, WIDEST_LOAD, device)
+def allocate_codes(shape: Shape, format: Format, device: int | None) -> View:
+    return _allocate_rows(shape, format.code_bytes(shape[-1]), WIDEST_LOAD, device)
 
 
 def allocate_scales(shape: Shape, device: int | None) -> View:
@@ -106,11 +106,12 @@ def enqueue_copy(target: View, source: View, stream: int) -> None:
 
 def copy_packed(source: Packed, device: int | None) -> Packed:
     """A read-only copy, finished on return."""
-    codes = allocate_codes(source.shape, device)
-    scales = allocate(source.scales.shape, UINT8, device) if source.blocked else allocate_scales(source.shape, device)
+    codes, scales = allocate_codes(source.shape, source.format, device), None
     copy_into(codes, source.codes)
-    copy_into(scales, source.scales)
+    if given := source.scales:
+        scales = allocate(given.shape, UINT8, device) if source.blocked else allocate_scales(source.shape, device)
+        copy_into(scales, given)
     scale = source.global_scale
     if isinstance(scale, View):
         scale = copy_to(scale.unbroadcast(), device).frozen()
-    return Packed(codes.frozen(), scales.frozen(), scale, source.blocked)
+    return Packed(codes.frozen(), scales and scales.frozen(), scale, source.blocked)

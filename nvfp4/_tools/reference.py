@@ -8,43 +8,61 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._core.formats import NDArray, Shape
-from .._ops.tensor import Tensor
+from .._core.formats import FP8, NVFP4, Format, NDArray, Shape
+from .._ops.tensor import from_arrays
 
 _NIBBLES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float64)
 _CODE_PAIRS = np.array([(_NIBBLES[byte % 16], _NIBBLES[byte // 16]) for byte in range(256)])
-_SCALES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
-_FINITE_SCALE_BYTES = np.flatnonzero(np.isfinite(_SCALES)).astype(np.uint8)
+_E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+_FINITE_E4M3_BYTES = np.flatnonzero(np.isfinite(_E4M3)).astype(np.uint8)
 
-RANDOM_RMS = float(np.sqrt(np.mean(_NIBBLES**2) * np.nanmean(_SCALES**2)))  # of Sample.random's values
+RANDOM_FP8_RMS = float(np.sqrt(np.nanmean(_E4M3**2)))  # of Sample.random's values
+RANDOM_RMS = float(np.sqrt(np.mean(_NIBBLES**2))) * RANDOM_FP8_RMS  # likewise for NVFP4
 
 
 @dataclass(frozen=True)
 class Sample:
-    """NVFP4 data in plain host arrays, with row-major scales."""
+    """Data in plain host arrays: NVFP4 with row-major scales, or FP8 with none."""
 
     codes: NDArray
-    scales: NDArray
+    scales: NDArray | None
     global_scale: NDArray | float = 1.0
 
     @staticmethod
-    def random(rng: np.random.Generator, shape: Shape, global_scale: NDArray | float = 1.0) -> "Sample":
-        """Every code and every finite scale, of either sign, is equally likely."""
+    def random(
+        rng: np.random.Generator, shape: Shape, global_scale: NDArray | float = 1.0, format: Format = NVFP4
+    ) -> "Sample":
+        """Every finite code and scale, of either sign, is equally likely."""
+
+        def finite_e4m3(*sizes: int) -> NDArray:
+            return _FINITE_E4M3_BYTES[rng.integers(len(_FINITE_E4M3_BYTES), size=sizes, dtype=np.uint8)]
+
         *leading, columns = shape
+        if format == FP8:
+            return Sample(finite_e4m3(*shape), None, global_scale)
         codes = rng.integers(256, size=(*leading, columns // 2), dtype=np.uint8)
-        picks = rng.integers(len(_FINITE_SCALE_BYTES), size=(*leading, columns // 16), dtype=np.uint8)
-        return Sample(codes, _FINITE_SCALE_BYTES[picks], global_scale)
+        return Sample(codes, finite_e4m3(*leading, columns // 16), global_scale)
+
+    @staticmethod
+    def unit_scale(columns: int, format: Format = NVFP4) -> float:
+        """The global scale with which random weights keep the size of a vector."""
+        return float(np.float32(1 / ((RANDOM_RMS if format == NVFP4 else RANDOM_FP8_RMS) * columns**0.5)))
 
     @property
     def shape(self) -> Shape:
-        return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
+        return self.codes.shape if self.scales is None else (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
 
-    def tensor(self, scale_layout: str = "rows") -> Tensor:
+    @property
+    def arrays(self) -> list[NDArray]:
+        return [self.codes] if self.scales is None else [self.codes, self.scales]
+
+    def tensor(self, scale_layout: str = "rows") -> Any:
         scales = self.blocked_scales() if scale_layout == "blocked" else self.scales
-        return Tensor(self.codes, scales, self.global_scale, scale_layout=scale_layout)
+        return from_arrays(self.codes, scales, self.global_scale, scale_layout)
 
     def blocked_scales(self) -> NDArray:
         """[..., bytes of a matrix], with NaN in the padding."""
+        assert self.scales is not None
         *matrices, rows, blocks = np.atleast_2d(self.scales).shape
         r, c = np.ogrid[:rows, :blocks]
         tiles_across = -(-blocks // 4)
@@ -57,7 +75,9 @@ class Sample:
     def values(self, index: Any = ...) -> NDArray:
         """In float64. `index` picks from the axes before the last."""
         scale = np.broadcast_to(np.float32(self.global_scale), self.shape[:-1])[index].astype(np.float64)
-        steps = _SCALES[self.scales[index]] * scale[..., None]
+        if self.scales is None:
+            return _E4M3[self.codes[index]] * scale[..., None]
+        steps = _E4M3[self.scales[index]] * scale[..., None]
         blocks = _CODE_PAIRS.take(self.codes[index], axis=0).reshape(*steps.shape, 16)
         blocks *= steps[..., None]
         return blocks.reshape(*steps.shape[:-1], -1)

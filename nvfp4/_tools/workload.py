@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._arrays.libraries import NUMPY
-from .._core.formats import UINT8, NDArray, Shape
+from .._core.formats import FORMATS, UINT8, NDArray, Shape
 from .._core.operands import Operands, Views, addresses_of, layouts_of
 from .._core.packed import Packed
 from .._core.view import View, contiguous_strides
@@ -36,10 +36,11 @@ class Workload:
     x_type: str = "nvfp4"
     gated: bool = False
     experts: int = 0
+    format: str = "nvfp4"
 
     def __str__(self) -> str:
         batches = f"{self.batches}of{self.experts}" if self.experts else self.batches
-        return f"{self.rows},{self.columns},{batches}{' gated' if self.gated else ''}"
+        return f"{self.rows},{self.columns},{batches}" + " gated" * self.gated + " fp8" * (self.format == "fp8")
 
     @property
     def weight_shape(self) -> Shape:
@@ -49,12 +50,12 @@ class Workload:
     def host_bytes(self) -> int:
         """Roughly, to make its weights and work out its answer in float64."""
         weights = math.prod(self.weight_shape) * (1 + self.gated)
-        return weights + 40 * self.batches * self.tokens * (self.rows + self.columns)
+        return 2 * FORMATS[self.format].nbytes(weights) + 40 * self.batches * self.tokens * (self.rows + self.columns)
 
     def touched_bytes(self, ids: NDArray | None) -> int:
         """Of the codes and scales that one call needs. An expert counts once, however many tokens choose it."""
         matrices = self.batches if ids is None else len(np.unique(ids))
-        return matrices * (1 + self.gated) * self.rows * self.columns * 9 // 16
+        return matrices * (1 + self.gated) * self.rows * FORMATS[self.format].nbytes(self.columns)
 
 
 class HostOperands:
@@ -83,9 +84,9 @@ class HostOperands:
 
 
 def random_weights(rng: np.random.Generator, workload: Workload) -> list[Sample]:
-    """Their global scale keeps the size of a vector."""
-    scale = float(np.float32(1 / (RANDOM_RMS * math.sqrt(workload.columns))))
-    return [Sample.random(rng, workload.weight_shape, scale) for _ in range(1 + workload.gated)]
+    format = FORMATS[workload.format]
+    scale = Sample.unit_scale(workload.columns, format)
+    return [Sample.random(rng, workload.weight_shape, scale, format) for _ in range(1 + workload.gated)]
 
 
 def random_ids(rng: np.random.Generator, tokens: int, chosen: int, experts: int) -> NDArray:
@@ -104,7 +105,7 @@ class Copies:
     """`count` copies of some weights in one allocation, each copy one run of bytes for the plain read."""
 
     def __init__(self, samples: list[Sample], count: int, device: int) -> None:
-        arrays = [array for sample in samples for array in (sample.codes, sample.scales)]
+        arrays = [array for sample in samples for array in sample.arrays]
         starts = np.cumsum([0] + [array.nbytes + -array.nbytes % _ARRAY_ALIGNMENT for array in arrays]).tolist()
         memory = allocate((count, starts[-1]), UINT8, device)
 
@@ -119,8 +120,11 @@ class Copies:
         copy_into(memory[1:], memory[0].broadcast_to("weights", memory[1:].shape))
         self.memory = memory
         self.weights = [
-            [Packed(parts[2 * at], parts[2 * at + 1], float(w.global_scale), False) for at, w in enumerate(samples)]
-            for parts in map(views, range(count))
+            [
+                Packed(next(parts), None if w.scales is None else next(parts), float(w.global_scale), False)
+                for w in samples
+            ]
+            for parts in (iter(views(copy)) for copy in range(count))
         ]
 
 

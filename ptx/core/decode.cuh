@@ -1,5 +1,5 @@
-// Codes times their scale, as 16-bit floats. The product has six significant bits, so nothing is
-// rounded, in float16 or in bfloat16.
+// Weights as 16-bit floats. An FP4 code times its scale has six significant bits and an FP8 code has four, so nothing
+// is rounded, in float16 or in bfloat16.
 //
 // A sum does not care in which order it takes its columns. So each chip decodes in the order that
 // is cheapest for it, and x is put in the same order:
@@ -11,7 +11,7 @@
 
 #include "wrappers/arithmetic.cuh"
 
-// Eight consecutive columns: one 32-bit word of codes. A Pair is half2 or nv_bfloat162.
+// Eight consecutive columns. A Pair is half2 or nv_bfloat162.
 template <class Pair>
 struct Octet {
   Pair pairs[4];
@@ -75,11 +75,11 @@ struct Decoder<half2> {
 
   DEVICE static Octet<half2> codes(u32 word) {
     const auto pair = [](u32 bits) { return bit_cast<half2>(bits & 0x8E008E00); };  // s000eem0 00000000
-    // Adding 0x70 to 000seem0 carries s to the top bit, and a multiply-add also does the shift.
-    const u32 even = word & 0x0F0F0F0F;
-    const u32 odd = lop3_select(0x80808080, word, word >> 3);
-    return {{pair(mad_lo(even, opaque(512), 0x70007000)), pair(odd << 8), pair(mad_lo(even, opaque(2), 0x70007000)),
-             pair(odd)}};
+    // Adding 0x70 to 000seem0 carries s to the top bit. A multiply-add also does the shift, and on another unit than
+    // the masks, so the factors are kept from the compiler.
+    const auto moved = [&](u32 nibbles, u32 factor) { return pair(mad_lo(nibbles, opaque(factor), 0x70007000)); };
+    const u32 even = word & 0x0F0F0F0F, odd = mad_lo(even, opaque(~0u), word);
+    return {{moved(even, 512), moved(odd, 32), moved(even, 2), pair(odd | odd >> 3)}};
   }
 };
 
@@ -112,6 +112,28 @@ DEVICE Octet<Pair> decode(u32 codes, Pair scales, int which) {
   for (Pair& pair : octet.pairs) pair *= scale;
   return octet;
 }
+
+// Eight FP8 codes, in units of UNPACKED_UNIT. They take the order of FP4's pairs, so that x has one form for both.
+DEVICE Octet<half2> decode_fp8(u32 low, u32 high) {
+  const u32 first = NATIVE_FP4 ? low : prmt(low, high, 0x5140), second = NATIVE_FP4 ? high : prmt(low, high, 0x7362);
+  return {{unpack_e4m3(first), unpack_e4m3(first >> 16), unpack_e4m3(second), unpack_e4m3(second >> 16)}};
+}
+
+// The formats of weights. In every kernel four lanes share 256 columns of a row, in chunks of 32. Lane t has two of
+// those, placed so that it always reads 32 adjacent bytes of 128.
+struct Nvfp4 {  // which is also a type of x
+  static constexpr bool HAS_SCALES = true;
+  static constexpr int BLOCK_BYTES = 8;
+  DEVICE static u32 chunk(u32 t, u32 which) { return 2 * t + which; }
+};
+
+struct Fp8 {
+  static constexpr bool HAS_SCALES = false;
+  static constexpr int BLOCK_BYTES = 16;
+  DEVICE static u32 chunk(u32 t, u32 which) { return t + 4 * which; }
+};
+
+constexpr int CHUNK_COLUMNS = 32;
 
 // A tensor core cuts each product to 25 bits below the largest term, or 24 before Hopper. So a run of this
 // many columns loses at most 2^-17 of its terms' magnitudes, which is half of what the accuracy bound allows.

@@ -59,11 +59,15 @@ struct Gemv {
 
   // Only for the ring, whose files explain them.
   int bands, teams, x_warps, stages, in_flight, x_lead, splits, written_at_once;
-  int vectors;  // the most that share a pass over the weights
+  int split_tiles, longer_splits;  // along K in each thread block of a cluster, and how many have one more
+  int vectors;                     // the most that share a pass over the weights
   Batch sizes;
   int window;                     // with ids: how many of them are grouped at a time
   int tables_offset;              // in shared memory
   int wide_scales, wide_results;  // whether 16 bytes, or four results, can be moved at a time
+
+  // Only for persistent, which also has bands, teams, stages, in_flight and sizes.
+  int team_warps, row_stages;
 
   Matrix w[2];
   Matrix x;     // a dense x is in `codes`, whose `step` then goes from a column to the next

@@ -1,5 +1,5 @@
-// One vector times a tile of 16 rows by 256 columns, by one warp. Lane 4g+t has four blocks, from column 64t, of rows g
-// and g+8.
+// One vector times a tile of 16 rows by 256 columns, by one warp. Lane 4g+t has two chunks, which are four blocks, of
+// rows g and g+8.
 //
 // One vector would leave seven of a tensor core's eight columns idle. Here each column has one block of x, and zeros in
 // place of the others. So codes go in without their scales, each result is one block's sum, and it comes back to the
@@ -12,24 +12,48 @@
 //                    t = 3   .   .   .   .   .   .   a   b      their own, and half of each are dropped.
 #pragma once
 
-#include "core/decode.cuh"
+#include "products/vector.cuh"
 
 constexpr int TILE_COLUMNS = 256, TILE_BLOCKS = 16, LANE_BLOCKS = 4;
 
-// A lane's share of one row in one step.
+// A lane's two chunks of one row.
+template <class Format>
 struct Blocks {
-  u32 codes[2 * LANE_BLOCKS];
+  u32 codes[LANE_BLOCKS * Format::BLOCK_BYTES / 4];
   u32 scales;
+
+  // A sum of codes times their scales, and times a piece's unit, is this many times too small.
+  static constexpr float UNIT = (Format::HAS_SCALES ? Decoder<half2>::CODE_UNIT : 1) * UNPACKED_UNIT / DECODED_UNIT;
+
+  DEVICE Octet<half2> octet(int block, int which) const {
+    const int index = 2 * block + which;
+    if constexpr (Format::HAS_SCALES) {
+      return Decoder<half2>::codes(codes[index]);
+    } else {
+      return decode_fp8(codes[2 * index], codes[2 * index + 1]);
+    }
+  }
+
+  DEVICE float2 two_scales(int first) const {
+    return Format::HAS_SCALES ? __half22float2(unpack_e4m3(scales >> 8 * first)) : float2{1, 1};
+  }
 };
 
+// Where lane 4g+t finds its block of x for blocks `first` and `first + 1`, among a tile's as float16. It needs one
+// only if t == g / 2.
+template <class Format>
+DEVICE u32 own_x_offset(u32 g, u32 t, int first) {
+  return 2 * (Format::chunk(t, first / 2) * CHUNK_COLUMNS + g % 2 * BLOCK_COLUMNS);
+}
+
 // Adds the products of blocks `first` and `first + 1` of two rows.
-template <int TERMS>
-DEVICE void multiply_two_blocks(float (&sums)[2], const Blocks (&w)[2], int first, const uint4 (&x)[TERMS][2]) {
+template <class Format, int TERMS>
+DEVICE void multiply_two_blocks(float (&sums)[2], const Blocks<Format> (&w)[2], int first, const uint4 (&x)[TERMS][2]) {
   float products[2][4] = {};
 #pragma unroll
   for (int n = 0; n < 4; n++) {
-    const int block = n % 2, octet = n / 2, word = 2 * (first + block) + octet;
-    const Octet<half2> upper = Decoder<half2>::codes(w[0].codes[word]), lower = Decoder<half2>::codes(w[1].codes[word]);
+    const int block = n % 2, octet = n / 2;
+    const Octet<half2> upper = w[0].octet(first + block, octet), lower = w[1].octet(first + block, octet);
 #pragma unroll
     for (int term = 0; term < TERMS; term++) {
       multiply_add(products[block], upper, lower, bit_cast<Octet<half2>>(x[term][octet]));
@@ -37,7 +61,38 @@ DEVICE void multiply_two_blocks(float (&sums)[2], const Blocks (&w)[2], int firs
   }
 #pragma unroll
   for (int row = 0; row < 2; row++) {
-    const float2 scales = __half22float2(unpack_e4m3(w[row].scales >> 8 * first));
+    const float2 scales = w[row].two_scales(first);
     sums[row] = fmaf(products[0][2 * row], scales.x, fmaf(products[1][2 * row + 1], scales.y, sums[row]));
   }
+}
+
+// The same for one row, whose block b stands in for row g+8. It takes twice the loads of x, but only 8 rows.
+template <class Format, int TERMS>
+DEVICE void multiply_two_blocks(float& sum, const Blocks<Format>& w, int first, const uint4 (&x)[TERMS][2]) {
+  float products[4] = {};
+#pragma unroll
+  for (int octet = 0; octet < 2; octet++) {
+    const Octet<half2> a = w.octet(first, octet), b = w.octet(first + 1, octet);
+#pragma unroll
+    for (int term = 0; term < TERMS; term++) multiply_add(products, a, b, bit_cast<Octet<half2>>(x[term][octet]));
+  }
+  const float2 scales = w.two_scales(first);
+  sum = fmaf(products[0], scales.x, fmaf(products[3], scales.y, sum));
+}
+
+// Turns one octet for each lane of a warp into a tile's x.
+template <class Format, class Element>
+DEVICE auto tile_x(const RawOctet<Element> (&raw)[1]) {
+  if constexpr (!std::is_same_v<Element, half>) {
+    return normalize<WHOLE_WARP>(raw);
+  } else if constexpr (Format::HAS_SCALES) {
+    return reorder(raw);  // a block of FP4 codes spans so few binades that its sum keeps every bit of a subnormal
+  } else {
+    return lift_subnormals<WHOLE_WARP>(raw);
+  }
+}
+
+template <class Format>
+DEVICE VectorPiece<Nvfp4, 1> tile_x(const RawOctet<Nvfp4> (&raw)[1]) {
+  return {{decode(raw[0].codes, Decoder<half2>::scales(raw[0].scale), 0)}};
 }

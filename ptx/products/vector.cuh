@@ -12,8 +12,6 @@
 
 #include "core/decode.cuh"
 
-struct Nvfp4 {};  // as a type of x
-
 enum Lanes { WHOLE_WARP, EVERY_EIGHTH };
 
 template <Lanes LANES>
@@ -43,12 +41,17 @@ struct VectorPiece {
 
 // Eight consecutive values, as they lie in memory.
 template <class Element>
-struct DenseOctet {
+struct RawOctet {
   u32 words[2 * sizeof(Element)];
 };
 
+template <>
+struct RawOctet<Nvfp4> {
+  u32 codes, scale;
+};
+
 template <class Element, int OCTETS>
-DEVICE auto reorder(const DenseOctet<Element> (&raw)[OCTETS]) {
+DEVICE auto reorder(const RawOctet<Element> (&raw)[OCTETS]) {
   VectorPiece<Element, OCTETS, std::conditional_t<std::is_same_v<Element, half>, half2, nv_bfloat162>> x;
 #pragma unroll
   for (int i = 0; i < OCTETS; i++) {
@@ -66,7 +69,7 @@ DEVICE auto reorder(const DenseOctet<Element> (&raw)[OCTETS]) {
 // others: up to 2^-35 of that factor's weight. Times 2^10, no float16 is subnormal. Where that could overflow, some
 // |x| is 2 or more, and the accuracy bound's term of 2^-36 max|x| for each weight covers the loss.
 template <Lanes LANES, int OCTETS>
-DEVICE VectorPiece<half, OCTETS> lift_subnormals(const DenseOctet<half> (&raw)[OCTETS]) {
+DEVICE VectorPiece<half, OCTETS> lift_subnormals(const RawOctet<half> (&raw)[OCTETS]) {
   u32 bits = 0;
 #pragma unroll
   for (int i = 0; i < 4 * OCTETS; i++) bits |= raw[i / 4].words[i % 4];
@@ -81,7 +84,7 @@ DEVICE VectorPiece<half, OCTETS> lift_subnormals(const DenseOctet<half> (&raw)[O
 }
 
 template <Lanes LANES, int OCTETS>
-DEVICE VectorPiece<nv_bfloat16, OCTETS> normalize(const DenseOctet<nv_bfloat16> (&raw)[OCTETS]) {
+DEVICE VectorPiece<nv_bfloat16, OCTETS> normalize(const RawOctet<nv_bfloat16> (&raw)[OCTETS]) {
   VectorPiece<nv_bfloat16, OCTETS> x;
   u32 largest = raw[0].words[0];
 #pragma unroll
@@ -101,7 +104,7 @@ DEVICE VectorPiece<nv_bfloat16, OCTETS> normalize(const DenseOctet<nv_bfloat16> 
 }
 
 template <Lanes LANES, int OCTETS>
-DEVICE VectorPiece<float, OCTETS> normalize(const DenseOctet<float> (&raw)[OCTETS]) {
+DEVICE VectorPiece<float, OCTETS> normalize(const RawOctet<float> (&raw)[OCTETS]) {
   VectorPiece<float, OCTETS> x;
   float values[OCTETS][8], largest = 0;
   memcpy(values, raw, sizeof values);

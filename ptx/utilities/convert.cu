@@ -1,7 +1,9 @@
-// Between dense values and NVFP4. The arithmetic follows
+// Between dense values and weights. The arithmetic follows
 // nvfp4/_cpu/convert.py operation by operation, so that both give the same bytes.
 
 #include <cuda_fp8.h>
+
+#include <type_traits>
 
 #include "core/decode.cuh"
 #include "core/params.cuh"
@@ -67,14 +69,14 @@ DEVICE u32 encode_pair(float low, float high) { return encode(low) | encode(high
 
 DEVICE float scale_value(u8 byte) { return __low2float(unpack_e4m3(byte)) * UNPACKED_UNIT; }
 
-DEVICE void write_octet(const Convert& p, u8* start, u32 codes, float step) {
+// Writes `octet * unit * step`, rounding only the last product.
+DEVICE void write_octet(const Convert& p, u8* start, const Octet<half2>& octet, float unit, float step) {
   float values[2][4];
-  const Octet<half2> octet = Decoder<half2>::codes(codes);
 #pragma unroll
   for (int pair = 0; pair < 4; pair++) {
     const int low = low_column(pair), high = high_column(pair);
-    values[low / 4][low % 4] = __low2float(octet.pairs[pair]) * Decoder<half2>::CODE_UNIT * step;
-    values[high / 4][high % 4] = __high2float(octet.pairs[pair]) * Decoder<half2>::CODE_UNIT * step;
+    values[low / 4][low % 4] = __low2float(octet.pairs[pair]) * unit * step;
+    values[high / 4][high % 4] = __high2float(octet.pairs[pair]) * unit * step;
   }
   const int size = p.dense_type == Type::float32 ? 4 : 2;
   if (p.dense_column_step != size || reinterpret_cast<u64>(start) % 16) {
@@ -124,7 +126,9 @@ extern "C" __global__ void quantize(const __grid_constant__ Convert p) {
 
 // A thread has an octet, so that a warp's stores are adjacent, and several rows, so that their loads are in flight
 // together. Grid x covers octets and y covers rows; z covers matrices.
-extern "C" __global__ void dequantize(const __grid_constant__ Convert p) {
+template <class Format>
+DEVICE void dequantize(const Convert& p) {
+  using Codes = std::conditional_t<Format::HAS_SCALES, u32, u64>;
   constexpr int ROWS = 4;  // as in nvfp4/_runtime/convert.py
   const u32 octet = blockIdx.x * blockDim.x + threadIdx.x;
   if (octet >= 2 * p.blocks) return;
@@ -133,21 +137,30 @@ extern "C" __global__ void dequantize(const __grid_constant__ Convert p) {
     const u8* scales = p.packed.scales.at(batch) + p.packed.scale_column(octet / 2);
     for (u32 first = (blockIdx.y * blockDim.y + threadIdx.y) * ROWS; first < p.rows;
          first += gridDim.y * blockDim.y * ROWS) {
-      u32 codes[ROWS];
+      Codes codes[ROWS];
       u8 scale[ROWS];
       float global_scale[ROWS];
 #pragma unroll
       for (int i = 0; i < ROWS; i++) {
         const u32 row = min(first + i, p.rows - 1);
-        codes[i] = load_unaligned<u32>(p.packed.codes.at(batch, row) + u64{octet} * 4);
-        scale[i] = scales[p.packed.scale_row(row)];
+        codes[i] = load_unaligned<Codes>(p.packed.codes.at(batch, row) + octet * sizeof(Codes));
+        if (Format::HAS_SCALES) scale[i] = scales[p.packed.scale_row(row)];
         global_scale[i] = p.scale.at(batch, row);
       }
 #pragma unroll
       for (int i = 0; i < ROWS; i++) {
         u8* start = p.dense.at(batch, first + i) + 8 * octet * p.dense_column_step;
-        if (first + i < p.rows) write_octet(p, start, codes[i], scale_value(scale[i]) * global_scale[i]);
+        if (first + i >= p.rows) continue;
+        if constexpr (Format::HAS_SCALES) {
+          write_octet(p, start, Decoder<half2>::codes(codes[i]), Decoder<half2>::CODE_UNIT,
+                      scale_value(scale[i]) * global_scale[i]);
+        } else {
+          write_octet(p, start, decode_fp8(codes[i], codes[i] >> 32), UNPACKED_UNIT, global_scale[i]);
+        }
       }
     }
   }
 }
+
+extern "C" __global__ void dequantize_nvfp4(const __grid_constant__ Convert p) { dequantize<Nvfp4>(p); }
+extern "C" __global__ void dequantize_fp8(const __grid_constant__ Convert p) { dequantize<Fp8>(p); }

@@ -35,6 +35,20 @@ DEVICE u32 fresh_thread_y() {
   return index;
 }
 
+// Ids may have gaps, and a thread block may be moved to another SM.
+DEVICE u32 sm_id() {
+  u32 id;
+  asm("mov.u32 %0, %%smid;" : "=r"(id));
+  return id;
+}
+
+// It differs between launches that run at the same time.
+DEVICE u32 grid_id() {
+  u64 id;
+  asm("mov.u64 %0, %%gridid;" : "=l"(id));
+  return id;
+}
+
 DEVICE u32 global_nanoseconds() {
   u32 time;
   asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));

@@ -22,20 +22,27 @@ DEVICE void mbarrier_arrive(u32 barrier) {
 }
 
 // Whether the phase with this parity has ended. On a new barrier, parity 1 counts as ended.
-DEVICE u32 mbarrier_try_wait(u32 barrier, u32 parity) {
+DEVICE u32 mbarrier_test_wait(u32 barrier, u32 parity) {
   u32 done;
-  asm volatile(
-      "{ .reg .pred p;"
-#if __CUDA_ARCH__ >= 900
-      "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
-#else
-      "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
-#endif
-      "selp.b32 %0, 1, 0, p; }"
-      : "=r"(done)
-      : "r"(barrier), "r"(parity)
-      : "memory");
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               : "=r"(done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
   return done;
+}
+
+// The same, but the thread may first sleep a while, until the phase ends.
+DEVICE u32 mbarrier_try_wait(u32 barrier, u32 parity) {
+#if __CUDA_ARCH__ >= 900
+  u32 done;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               : "=r"(done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return done;
+#else
+  return mbarrier_test_wait(barrier, parity);
+#endif
 }
 
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
@@ -108,6 +115,16 @@ DEVICE T ld_shared(u32 address) {
   return value;
 }
 
+DEVICE void st_shared(u32 address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+DEVICE void st_shared(u32 address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z),
+               "r"(words.w)
+               : "memory");
+}
+
 // Lanes 8i to 8i+7 each name a 16-byte row of matrix i. Lane 4r+t gets bytes 4t to 4t+3 of each row r.
 DEVICE uint4 ldmatrix_x4(u32 row) {
   uint4 words;
@@ -133,6 +150,12 @@ DEVICE void fence_proxy_async() {
 #endif
 }
 
+// A kernel's second parameter.
+template <int COUNT>
+struct TensorMaps {
+  CUtensorMap of[COUNT];
+};
+
 #if __CUDA_ARCH__ >= 900
 DEVICE void prefetch_tensormap(const CUtensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
@@ -147,12 +170,25 @@ DEVICE void mbarrier_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 // With a .shared::cluster target instead, sm_120 would call into the driver.
 DEVICE void cp_async_bulk_tensor_4d(u32 target, const CUtensorMap* map, int4 corner, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
       "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+DEVICE void cp_async_bulk_tensor_5d(u32 target, const CUtensorMap* map, int4 corner, int last, u32 barrier,
+                                    u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(target),
+      "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(last), "r"(barrier), "l"(policy)
       : "memory");
 }
 #endif

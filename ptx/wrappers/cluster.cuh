@@ -10,6 +10,13 @@ DEVICE u32 cluster_rank() {
   return rank;
 }
 
+// Along x. A launch without clusters has one for each thread block.
+DEVICE u32 cluster_index() {
+  u32 index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
 // Only this thread's accesses to its own shared memory are ordered before it. Ordering the others takes much longer.
 DEVICE void cluster_arrive() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -30,6 +37,7 @@ DEVICE float4 ld_cluster(u32 address, u32 rank) {
 }
 #else
 DEVICE u32 cluster_rank() { return 0; }
+DEVICE u32 cluster_index() { return blockIdx.x; }
 DEVICE void cluster_arrive() { __trap(); }
 DEVICE void cluster_arrive_relaxed() { __trap(); }
 DEVICE void cluster_wait() { __trap(); }

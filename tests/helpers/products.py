@@ -62,14 +62,14 @@ class Backend:
 
     def tensor(self, sample, scale_layout="rows"):
         least = KERNELS[self.kernel or "direct"].least_alignments
-        scales = (
-            self.array(sample.blocked_scales())
-            if scale_layout == "blocked"
-            else self._rows(sample.scales, least.scales)
-        )
         scale = sample.global_scale
         scale = self.array(scale) if isinstance(scale, np.ndarray) else scale
-        return nvfp4.Tensor(self._rows(sample.codes, least.codes), scales, scale, scale_layout=scale_layout)
+        codes = self._rows(sample.codes, least.codes)
+        if sample.scales is None:
+            return nvfp4.FP8Tensor(codes, scale)
+        is_blocked = scale_layout == "blocked"
+        scales = self.array(sample.blocked_scales()) if is_blocked else self._rows(sample.scales, least.scales)
+        return nvfp4.Tensor(codes, scales, scale, scale_layout=scale_layout)
 
     def _rows(self, array, alignment):
         """Where a kernel needs aligned rows, they are padded with bytes that are NaN as scales."""

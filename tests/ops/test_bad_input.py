@@ -87,7 +87,7 @@ def test_gemv(device, w_shape, x, options, error, message):
 
 
 def test_weights_must_be_a_tensor():
-    with pytest.raises(TypeError, match=r"weights must be an nvfp4\.Tensor, got ndarray"):
+    with pytest.raises(TypeError, match=r"weights must be an nvfp4\.Tensor or FP8Tensor, got ndarray"):
         nvfp4.gemv(floats(4, 32), floats(32))
 
 

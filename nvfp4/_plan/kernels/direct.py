@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ..._core.chips import RESERVED_SHARED_BYTES, Chip, warps_per_sm
-from ..._core.formats import ceil_div
+from ..._core.formats import Format, ceil_div
 from ..launch import GemvPlan
 from ..problem import Matrix, Problem
 from .direct_cost import WEIGHTS, Load
@@ -23,9 +23,12 @@ _FEWEST_INTEGER_WARPS = 4
 FORMS = ("general", "plain", "gated", "weighted")
 
 
-def registers(x_type: str, form: str) -> int:
+def registers(format: Format, x_type: str, form: str) -> int:
     """As in ptx/products/direct/direct.cu."""
-    usual, general = (88, 96) if x_type == "float32" else (64, 80)
+    if x_type == "float32":
+        usual, general = (88, 96) if format.has_scales else (120, 128)
+    else:
+        usual, general = 64 if format.has_scales else 80, 80
     return {"general": general, "weighted": usual + 8}.get(form, usual)
 
 
@@ -64,7 +67,7 @@ def _suits_integers(problem: Problem, chip: Chip) -> bool:
 
 @dataclass(frozen=True)
 class Direct(Config):
-    kernel = "direct"
+    kernel = cubin = "direct"
     least_alignments = Alignments(codes=1, scales=1, x=1)
 
     k_warps: int  # side by side along K
@@ -80,7 +83,7 @@ class Direct(Config):
         return None
 
     @classmethod
-    def is_meant_for(cls, problem: Problem) -> bool:
+    def is_meant_for(cls, problem: Problem, chip: Chip, overlap: bool) -> bool:
         return not problem.is_worth_sharing
 
     @classmethod
@@ -89,7 +92,7 @@ class Direct(Config):
         best = min(loads, key=lambda config: loads[config].cost(WEIGHTS[config.integers, overlap]))
         # A prefetch takes memory's time from the launch before, so it pays only if it brings the whole layer.
         brings_it_all = overlap and loads[best].leaves_room and loads[best].steps == 2
-        return replace(best, prefetch=brings_it_all and not best.integers)
+        return replace(best, prefetch=brings_it_all and problem.format.has_scales and not best.integers)
 
     @classmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
@@ -103,7 +106,7 @@ class Direct(Config):
             all_groups = [problem.inner] if problem.weighted else [n for n in (1, 2, 4) if n == 1 or n * k_warps <= 8]
             if integers:  # whose thread blocks are so short that smaller ones cannot be started fast enough
                 all_groups = [groups for groups in all_groups if groups * k_warps >= _FEWEST_INTEGER_WARPS]
-            prefetches = (False, True) if ceil_div(tiles, k_warps) == 2 else (False,)
+            prefetches = (False, True) if ceil_div(tiles, k_warps) == 2 and problem.format.has_scales else (False,)
             for groups, eighths, prefetch in itertools.product(all_groups, (8, 7, 6, 4), prefetches):
                 config = cls(k_warps, groups, most_rows * eighths // 8, prefetch, integers)
                 if config.fits(problem, chip):
@@ -112,13 +115,14 @@ class Direct(Config):
     def load(self, problem: Problem, chip: Chip) -> Load:
         warps = self.k_warps * self.groups
         shared_bytes = self.shared_bytes(problem) + RESERVED_SHARED_BYTES
+        row_bytes = problem.format.nbytes(problem.columns)
         return Load(
             ctas=math.prod(self.grid(problem)) / chip.sm_count,
             resident=min(self.resident_warps(problem, chip) // warps, _SHARED_BYTES_PER_SM // shared_bytes),
             warps=warps,
             steps=ceil_div(problem.columns, self.k_warps * self.step_columns),
-            width=self.k_warps * self.step_columns // _TILE_COLUMNS,
-            stream=problem.places * len(problem.weights) * problem.rows * problem.columns * 9 / 16 / chip.memory_speed,
+            width=problem.format.code_bytes(self.k_warps * self.step_columns) // 128,
+            stream=problem.places * len(problem.weights) * problem.rows * row_bytes / chip.memory_speed,
         )
 
     def shared_bytes(self, problem: Problem) -> int:
@@ -126,10 +130,10 @@ class Direct(Config):
         return self.k_warps * self.groups * (4 * _TILE_ROWS + x_bytes)
 
     def symbol(self, problem: Problem, chip: Chip) -> str:
-        return "direct_integers" if self.integers else f"direct_{problem.x_type}_{form_of(problem, chip)}"
+        return "direct_integers" if self.integers else f"direct_{problem.types}_{form_of(problem, chip)}"
 
     def resident_warps(self, problem: Problem, chip: Chip) -> int:
-        return warps_per_sm(registers(problem.x_type, form_of(problem, chip)))
+        return warps_per_sm(registers(problem.format, problem.x_type, form_of(problem, chip)))
 
     @property
     def step_columns(self) -> int:
@@ -159,7 +163,7 @@ class Direct(Config):
 
     def plan(self, problem: Problem, chip: Chip) -> GemvPlan:
         return GemvPlan(
-            cubin=self.kernel,
+            cubin=self.cubin,
             symbol=self.symbol(problem, chip),
             grid=self.grid(problem),
             threads=(32 * self.k_warps, self.groups),

@@ -22,7 +22,8 @@ class Alignments(NamedTuple):
 class Config(ABC):
     """A subclass is a kernel, and each of its instances is one way to launch it."""
 
-    kernel: ClassVar[str]  # what users, the tuning file and its cubin call it
+    kernel: ClassVar[str]  # what users call it, by how its weights arrive
+    cubin: ClassVar[str]
     least_alignments: ClassVar[Alignments]
 
     @classmethod
@@ -36,7 +37,7 @@ class Config(ABC):
 
     @classmethod
     @abstractmethod
-    def is_meant_for(cls, problem: Problem) -> bool:
+    def is_meant_for(cls, problem: Problem, chip: Chip, overlap: bool) -> bool:
         """Whether it should get the call unasked, provided that it does not refuse."""
 
     @classmethod
@@ -57,11 +58,11 @@ class Config(ABC):
     def plan(self, problem: Problem, chip: Chip) -> GemvPlan: ...
 
     def stored(self) -> dict[str, Any]:
-        return {"kernel": self.kernel, **asdict(self)}
+        return {"cubin": self.cubin, **asdict(self)}
 
     @classmethod
     def restore(cls, values: dict[str, Any]) -> Self:
-        config = cls(**{name: value for name, value in values.items() if name != "kernel"})
+        config = cls(**{name: value for name, value in values.items() if name != "cubin"})
         if any(type(getattr(config, field.name)) is not field.type for field in fields(config)):
             raise TypeError(f"a field of {config} has the wrong type")
         return config

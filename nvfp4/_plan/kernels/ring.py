@@ -8,19 +8,23 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple, Self
 
 from ..._core.chips import RESERVED_SHARED_BYTES, Chip, warps_per_sm
-from ..._core.formats import ceil_div
+from ..._core.formats import Format, ceil_div
 from ..launch import GemvPlan, TensorMap
 from ..problem import Matrix, Problem
+from . import tensor_maps
 from .interface import Alignments, Config
 from .ring_cost import ALONE, OVERLAPPED, Load
 
 TILE_ROWS, TILE_COLUMNS = 16, 256
 MAX_VECTORS, MAX_STAGES = 64, 16
-_TILE_ROW_BYTES, _TILE_ROW_SCALES, _X_ROW_BYTES = 128, 16, 512
+_BOX_ROW_BYTES, _X_ROW_BYTES = 128, 512
 _TABLES_BYTES, _EXPERT_TABLES_BYTES = 32 * MAX_STAGES + 48 + 24 * MAX_VECTORS, 148
 _MOST_EXPERTS, _WINDOW = 4096, 4096  # ids; both cost shared memory
 
 # From timings on an H100. `nvfp4 tune` shows where they lose on another chip.
+# For each size of cluster that is worth having, the share of the SMs that it is sure to reach. A cluster lies within
+# one group of SMs, the groups differ from card to card, and large clusters leave some of each over.
+_SPLITS = {1: 1.0, 2: 1.0, 4: 0.91, 5: 0.76, 8: 0.91}
 _X_WARPS, _LONGEST_X_LEAD = 3, 4
 _BANDS_IN_FLIGHT = 8  # of 32 rows, for each thread block
 _LONG_PASS = 12  # stages
@@ -30,6 +34,7 @@ _STAYS_IN_L2 = 36 << 20  # bytes of weights, which may then be read in more pass
 class _Outline(NamedTuple):
     """All of a problem that decides which configurations are possible. Prompts of many lengths share one."""
 
+    format: Format
     columns: int
     x_type: str
     shared: bool
@@ -105,7 +110,7 @@ class Ring(Config):
         return None
 
     @classmethod
-    def is_meant_for(cls, problem: Problem) -> bool:
+    def is_meant_for(cls, problem: Problem, chip: Chip, overlap: bool) -> bool:
         return problem.is_worth_sharing
 
     @classmethod
@@ -121,7 +126,7 @@ class Ring(Config):
         if cls.refusal(problem, chip):
             return
         ids = min(problem.places, _WINDOW) if problem.experts else 0
-        outline = _Outline(problem.columns, problem.x_type, problem.shared, problem.experts, ids)
+        outline = _Outline(problem.format, problem.columns, problem.x_type, problem.shared, problem.experts, ids)
         for vectors in dict.fromkeys(vectors_per_pass(problem, most) for most in (64, 32, 16)):
             yield from (found := cls._all_possible(outline, chip, vectors))
             if found and problem.weight_bytes > _STAYS_IN_L2:
@@ -130,7 +135,7 @@ class Ring(Config):
     @classmethod
     @functools.lru_cache(256)
     def _all_possible(cls, problem: _Outline, chip: Chip, vectors: int) -> tuple[Self, ...]:
-        shapes = itertools.product(range(1, 9), (1, 2), (1, 2, 4, 8))  # bands, teams and splits
+        shapes = itertools.product(range(1, 9), (1, 2), _SPLITS)  # bands, teams and splits
         return tuple(filter(None, (cls._deepest(problem, chip, vectors, *shape) for shape in shapes)))
 
     @classmethod
@@ -153,8 +158,7 @@ class Ring(Config):
         passes = ceil_div(problem.places, self.vectors) if problem.experts else math.prod(self.grid(problem, chip)[1:])
         return Load(
             ctas=row_groups * self.splits * passes,
-            # A cluster lies within one group of SMs, and large ones leave some of each group over.
-            sms=chip.sm_count if self.splits <= 2 else chip.sm_count * 10 // 11,
+            sms=int(chip.sm_count * _SPLITS[self.splits]),
             resident=self.ctas_per_sm(problem, chip),
             stream=problem.weight_bytes / chip.memory_speed,
             tiles=ceil_div(problem.columns, TILE_COLUMNS * self.splits),
@@ -188,7 +192,7 @@ class Ring(Config):
     def tables_offset(self, problem: Problem | _Outline) -> int:
         """Past the stages, and past the sums that take their place."""
         rows, vectors = 2 * TILE_ROWS * self.bands, padded_vectors(self.vectors)
-        stage = rows * (_TILE_ROW_BYTES + _TILE_ROW_SCALES) + vectors * (_terms(problem) * _X_ROW_BYTES + 8)
+        stage = rows * problem.format.nbytes(TILE_COLUMNS) + vectors * (_terms(problem) * _X_ROW_BYTES + 8)
         return max(self.stages * stage, self.teams * vectors * (rows + 4) * 4)
 
     def shared_bytes(self, problem: Problem | _Outline) -> int:
@@ -210,7 +214,7 @@ class Ring(Config):
             and self.stages % self.teams == 0
             and 0 < self.in_flight <= self.stages <= MAX_STAGES
             and (self.team_warps % 4 == 0 or not chip.has_warpgroup_mma)
-            and self.splits in ((1, 2, 4, 8) if chip.has_tma and not problem.experts else (1,))
+            and self.splits in (_SPLITS if chip.has_tma and not problem.experts else (1,))
             and self.ctas_per_sm(problem, chip) > 0
         )
 
@@ -221,9 +225,10 @@ class Ring(Config):
         return row_groups * self.splits, ceil_div(problem.inner, self.vectors), problem.outer
 
     def plan(self, problem: Problem, chip: Chip) -> GemvPlan:
+        split_tiles, longer_splits = divmod(ceil_div(problem.columns, TILE_COLUMNS), self.splits)
         return GemvPlan(
-            cubin=self.kernel,
-            symbol=f"{self.kernel}_{self.width}_{problem.x_type}",
+            cubin=self.cubin,
+            symbol=f"{self.cubin}_{self.width}_{problem.types}",
             grid=self.grid(problem, chip),
             threads=(32 * self.warps, 1),
             cluster=self.splits,
@@ -232,6 +237,8 @@ class Ring(Config):
             fields={
                 **asdict(self),
                 "cta_rows": self.cta_rows(problem),
+                "split_tiles": split_tiles,
+                "longer_splits": longer_splits,
                 "window": _WINDOW,
                 "tables_offset": self.tables_offset(problem),
                 "wide_codes": all(w.codes.alignment >= 16 for w in problem.weights),
@@ -248,12 +255,12 @@ class Ring(Config):
 
 
 class CpAsync(Ring):
-    kernel = "cp_async"
+    kernel = cubin = "cp_async"
     least_alignments = Alignments(codes=4, scales=4, x=16)
 
 
 class Tma(Ring):
-    kernel = "tma"
+    kernel = cubin = "tma"
     least_alignments = Alignments(codes=16, scales=4, x=16)
 
     @classmethod
@@ -262,29 +269,9 @@ class Tma(Ring):
 
     @classmethod
     def refusal(cls, problem: Problem, chip: Chip) -> str | None:
-        if not cls.runs_on(chip):
-            return f"it needs sm_90 or later, and this is {chip.target}"
-        for codes in (w.codes for w in problem.weights):
-            if min(codes.outer, codes.inner) < 0 or (problem.rows > 1 and codes.step < problem.columns // 2):
-                return f"codes must run forwards in distinct rows, got strides {codes.outer, codes.inner, codes.step}"
-        return super().refusal(problem, chip)
+        return tensor_maps.refusal(problem, chip) or super().refusal(problem, chip)
 
     def _tensor_maps(self, problem: Problem, chip: Chip) -> tuple[TensorMap, ...]:
-        """The kernel always takes two, for gate and up."""
-        return tuple(self._tensor_map(problem, chip, problem.weights[at]) for at in (0, -1))
-
-    def _tensor_map(self, problem: Problem, chip: Chip, w: Matrix) -> TensorMap:
-        row_bytes = problem.columns // 2
-        shape, strides = [row_bytes], []
-        reach = row_bytes + -row_bytes % 16
-        axes = (
-            (problem.rows, w.codes.step),
-            (problem.inner, w.codes.inner),
-            (problem.experts or problem.outer, w.codes.outer),
-        )
-        for size, stride in axes:
-            # A broadcast axis gets length 1, and a stride as if it held all of the axes before it.
-            shape.append(size if stride else 1)
-            strides.append(stride or reach)
-            reach = max(reach, shape[-1] * strides[-1])
-        return TensorMap.of(tuple(shape), tuple(strides), (_TILE_ROW_BYTES, TILE_ROWS * self.bands, 1, 1), chip)
+        row, box = (problem.format.code_bytes(problem.columns), 1), (_BOX_ROW_BYTES, TILE_ROWS * self.bands)
+        codes = (problem.weights[at].codes for at in (0, -1))
+        return tuple(tensor_maps.of(problem, part, (row, (problem.rows, part.step)), box, chip) for part in codes)

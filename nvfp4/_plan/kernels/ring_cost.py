@@ -3,6 +3,7 @@
 The weights are in nanoseconds, from an H100. `python -m tests.benchmarks.fit_cost` fits them again.
 """
 
+import math
 from typing import NamedTuple
 
 from ..._core.formats import ceil_div
@@ -49,6 +50,6 @@ class Load(NamedTuple):
         sms_time = rounds * self.tiles * stage
         memorys_time = self.stream * w.memory
         finish = self.bands * self.groups * self.teams * (w.finish + w.cluster_finish * (self.splits > 1))
-        ends = w.start + finish + w.cluster * (self.splits.bit_length() - 1)
+        ends = w.start + finish + w.cluster * math.log2(self.splits)
         # The nearer the two times are, the more often each waits for the other.
         return float((sms_time**8 + memorys_time**8) ** (1 / 8)) + ceil_div(rounds, self.resident) * ends

@@ -58,7 +58,7 @@ class Product {
       for (int i = 0; i < BATCH; i++) {
         const int tile = first + i * WARPS;
         if (tile >= x_tiles) break;
-        const DenseOctet<nv_bfloat16> octet[1] = {bit_cast<DenseOctet<nv_bfloat16>>(raw[i])};
+        const RawOctet<nv_bfloat16> octet[1] = {bit_cast<RawOctet<nv_bfloat16>>(raw[i])};
         const auto piece = normalize<WHOLE_WARP>(octet);
         store(x + tile * TILE_X_BYTES + 16 * lane, bit_cast<uint4>(piece.terms[0][0]));
         if (lane == 0) units[tile] = piece.unit * factors[i];
@@ -71,7 +71,7 @@ class Product {
   }
 
   // This lane's blocks, as tile.cuh lays them out, through the swizzles.
-  DEVICE void take_tile(Blocks (&w)[2]) {
+  DEVICE void take_tile(Blocks<Nvfp4> (&w)[2]) {
     const u32 g = lane / 4, t = lane % 4, tile = warp % BOX_TILES;
     const u32 codes = worker.cursor.slot() + tile * TILE_BYTES + 128 * g + 16 * (2 * t ^ g);
     const u32 scales = worker.cursor.slot() + SCALES_OFFSET + 64 * g + 16 * (tile ^ g / 2) + 4 * t;
@@ -86,13 +86,13 @@ class Product {
     // depends on every load, by way of a zero that the compiler cannot see.
     u32 zero = opaque(0);
 #pragma unroll
-    for (const Blocks& row : w) zero &= row.codes[0] & row.codes[4] & row.scales;
+    for (const auto& row : w) zero &= row.codes[0] & row.codes[4] & row.scales;
     __syncwarp();
     if (lane == 0) mbarrier_arrive(worker.cursor.is_free() + zero);
   }
 
   DEVICE void multiply() {
-    const u32 g = lane / 4, t = lane % 4, own_x = shared_address(x) + (LANE_BLOCKS * t + g % 2) * 2 * BLOCK_COLUMNS;
+    const u32 g = lane / 4, t = lane % 4, own_x = shared_address(x) + own_x_offset<Nvfp4>(g, t, 0);
     uint4 own[1][2] = {};
     int& box = worker.cursor.box;
     int first_x_tile = 0;  // which moves on only from one summed expert to the next
@@ -103,7 +103,7 @@ class Product {
         float upper = 0, lower = 0;
 #pragma unroll 1
         do {
-          Blocks w[2];
+          Blocks<Nvfp4> w[2];
           take_tile(w);
           if (const int tile = box * BOX_TILES + warp % BOX_TILES; tile < tiles) {
             const u32 address = own_x + (first_x_tile + tile) * TILE_X_BYTES;
@@ -136,7 +136,7 @@ class Product {
     for (int box = 0; box < count * parts / BOX_TILES; box++, own += BOX_TILES * BAND_ROWS) {
       sum += (own[0] + own[BAND_ROWS]) + (own[2 * BAND_ROWS] + own[3 * BAND_ROWS]);
     }
-    return sum * (Decoder<half2>::CODE_UNIT * UNPACKED_UNIT / DECODED_UNIT);
+    return sum * Blocks<Nvfp4>::UNIT;
   }
 
   DEVICE float norm() const {

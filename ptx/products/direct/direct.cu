@@ -18,30 +18,33 @@ DEVICE Gemv specialize(Gemv p) {
   return p;
 }
 
-template <class Element, Form FORM>
+template <class Format, class Element, Form FORM>
 DEVICE void run(const Gemv& p) {
   const Task<FORM == WEIGHTED> task(p);
-  if (task.expert >= 0) sum_tiles<FORM == GENERAL, Element>(task);
+  if (task.expert >= 0) sum_tiles<FORM == GENERAL, Format, Element>(task);
   task.finish();
 }
 
 }  // namespace
 
-// Named by the type of x and the form. nvfp4/_plan/kernels/direct.py has the same registers.
-#define KERNEL(name, Element, form, registers)                                             \
-  extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) { \
-    form == GENERAL ? run<Element, form>(p) : run<Element, form>(specialize<form>(p));     \
+// Named by the format, the type of x and the form. nvfp4/_plan/kernels/direct.py has the same registers.
+#define KERNEL(name, Format, Element, form, registers)                                                 \
+  extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) {             \
+    form == GENERAL ? run<Format, Element, form>(p) : run<Format, Element, form>(specialize<form>(p)); \
   }
-#define KERNELS(type, Element, registers, general_registers)           \
-  KERNEL(direct_##type##_general, Element, GENERAL, general_registers) \
-  KERNEL(direct_##type##_plain, Element, PLAIN, registers)             \
-  KERNEL(direct_##type##_gated, Element, GATED, registers)             \
-  KERNEL(direct_##type##_weighted, Element, WEIGHTED, registers + 8)
+#define KERNELS(name, Format, Element, registers, general_registers)           \
+  KERNEL(direct_##name##_general, Format, Element, GENERAL, general_registers) \
+  KERNEL(direct_##name##_plain, Format, Element, PLAIN, registers)             \
+  KERNEL(direct_##name##_gated, Format, Element, GATED, registers)             \
+  KERNEL(direct_##name##_weighted, Format, Element, WEIGHTED, registers + 8)
 
-KERNELS(nvfp4, Nvfp4, 64, 80)
-KERNELS(float16, half, 64, 80)
-KERNELS(bfloat16, nv_bfloat16, 64, 80)
-KERNELS(float32, float, 88, 96)
+KERNELS(nvfp4_nvfp4, Nvfp4, Nvfp4, 64, 80)
+KERNELS(nvfp4_float16, Nvfp4, half, 64, 80)
+KERNELS(nvfp4_bfloat16, Nvfp4, nv_bfloat16, 64, 80)
+KERNELS(nvfp4_float32, Nvfp4, float, 88, 96)
+KERNELS(fp8_float16, Fp8, half, 80, 80)
+KERNELS(fp8_bfloat16, Fp8, nv_bfloat16, 80, 80)
+KERNELS(fp8_float32, Fp8, float, 120, 128)
 
 #if __CUDA_ARCH__ < 1000
 extern "C" __global__ __maxnreg__(64) void direct_integers(const __grid_constant__ Gemv p) {

@@ -24,15 +24,21 @@
 #include "wrappers/async_copy.cuh"
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256;
-constexpr int TILE_ROW_BYTES = TILE_COLUMNS / 2, TILE_ROW_SCALES = TILE_COLUMNS / BLOCK_COLUMNS;
-constexpr int RUNS = 2;  // in a stage: every other 32 columns. The sums of each leave the tensor core apart
+constexpr int BOX_ROW_BYTES = 128, TILE_ROW_SCALES = TILE_COLUMNS / BLOCK_COLUMNS;
+constexpr int RUNS = 2;  // in a stage: one for each of a lane's chunks. The sums of each leave the tensor core apart
 constexpr int X_OCTET_BYTES = 512, X_RUN_BYTES = 4 * X_OCTET_BYTES;  // of one term of a group of eight vectors
-constexpr int MAX_VECTORS = 64, MAX_STAGES = 16;
+constexpr int MAX_VECTORS = 64, MAX_STAGES = 16, MAX_CLUSTER = 8;
 
-// What x is converted to. bfloat16 can stay as it is, except where FP4 converts natively, which is only to float16.
-template <class Element>
+// Side by side in a stage.
+template <class Format>
+constexpr int BOXES = TILE_ROW_SCALES * Format::BLOCK_BYTES / BOX_ROW_BYTES;
+
+// What x is converted to. bfloat16 can stay as it is where weights are decoded by shuffling bits, but a native
+// conversion gives only float16.
+template <class Format, class Element>
 struct VectorForm {
-  using Pair = std::conditional_t<std::is_same_v<Element, nv_bfloat16> && !NATIVE_FP4, nv_bfloat162, half2>;
+  static constexpr bool KEEPS_BFLOAT16 = std::is_same_v<Element, nv_bfloat16> && Format::HAS_SCALES && !NATIVE_FP4;
+  using Pair = std::conditional_t<KEEPS_BFLOAT16, nv_bfloat162, half2>;
   using Piece = VectorPiece<Element, 4, Pair>;
   static constexpr bool HAS_UNITS = std::is_same_v<Pair, half2> && !std::is_same_v<Element, Nvfp4>;  // for each run
 };
@@ -61,35 +67,40 @@ struct Tables {
 };
 
 // Shared memory, in order; nvfp4/_plan/kernels/ring.py adds up the same sizes.
-//   codes   [stage][half][row][128 bytes], each row's 16-byte pieces XORed with row % 8
+//   codes   [stage][box][half][row][128 bytes], each row's 16-byte pieces XORed with row % 8
 //   x       [stage][group][run][term][octet][pair][vector of the group][t] Pair
-//   scales  [stage][half][row][16 bytes]
+//   scales  [stage][half][row][16 bytes], if the format has any
 //   units   [stage][run][vector] float
 // At the end of a pass, all of that is overwritten with
 //   sums    [team][vector][half][row] float, with four more after each vector
 // The XORs and the padding keep lanes in different banks.
 struct Ring {
-  u32 half_rows, stages, x_rows, x_bytes;
+  u32 half_rows, stages, x_rows, x_bytes, boxes, row_scales;
   u8* memory;
   Tables& tables;
   u32 thread;
 
   // It is made afresh for each pass, and for its results. If the compiler knew `thread`, it would work out every warp's
   // addresses at the start, and keep them all in registers.
-  DEVICE Ring(const Gemv& p, int terms, u8* memory)
+  template <class Format>
+  DEVICE Ring(const Gemv& p, Format, int terms, u8* memory)
       : half_rows(p.bands * TILE_ROWS),
         stages(p.stages),
         x_rows(padded_vectors(p.vectors)),
         x_bytes(terms * x_rows / 8 * RUNS * X_RUN_BYTES),
+        boxes(BOXES<Format>),
+        row_scales(Format::HAS_SCALES ? TILE_ROW_SCALES : 0),
         memory(memory),
         tables(*reinterpret_cast<Tables*>(memory + p.tables_offset)),
         thread(fresh_thread_x()) {}
 
   DEVICE u32 lane() const { return thread % 32; }
 
-  DEVICE u8* codes(u32 stage) const { return memory + stage * 2 * half_rows * TILE_ROW_BYTES; }
+  DEVICE u8* codes(u32 stage, u32 box = 0) const {
+    return memory + (stage * boxes + box) * 2 * half_rows * BOX_ROW_BYTES;
+  }
   DEVICE u8* x(u32 stage) const { return codes(stages) + stage * x_bytes; }
-  DEVICE u8* scales(u32 stage) const { return x(stages) + stage * 2 * half_rows * TILE_ROW_SCALES; }
+  DEVICE u8* scales(u32 stage) const { return x(stages) + stage * 2 * half_rows * row_scales; }
   DEVICE float* units(u32 stage) const { return reinterpret_cast<float*>(scales(stages)) + stage * RUNS * x_rows; }
 
   DEVICE u32 sum_pitch() const { return 2 * half_rows + 4; }

@@ -1,4 +1,4 @@
-// A warp that empties the ring. Lane 4g+t has columns 64t to 64t+63 of a stage, in rows g and g+8 of each of its tiles.
+// A warp that empties the ring. Lane 4g+t has two chunks of a stage, in rows g and g+8 of each of its tiles.
 // It ends with the sums of those rows for vectors 2t and 2t+1 of each group of eight.
 #pragma once
 
@@ -16,11 +16,38 @@ template <int WIDTH>
 constexpr bool SKIPS_GROUPS = !HAS_WARPGROUP_MMA && WIDTH > 16;
 constexpr int GROUPS_IN_A_BRANCH = NATIVE_FP4 ? 2 : 1;
 
-template <int WIDTH, int GROUPS, class Element>
+// A lane's two blocks of one row in one run.
+template <class Format, class Pair>
+struct Chunk {
+  uint4 codes;
+  Pair scales;
+
+  static constexpr float UNIT = 1;  // of decoded weights, over the one that x allows for
+
+  DEVICE Octet<Pair> octet(int i) const {
+    return decode(i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w, scales, i / 2);
+  }
+  DEVICE void drop_first() { codes.x = codes.z, codes.y = codes.w, scales.x = scales.y; }
+};
+
+template <>
+struct Chunk<Fp8, half2> {
+  uint4 first, second;
+
+  static constexpr float UNIT = UNPACKED_UNIT / DECODED_UNIT;
+
+  DEVICE Octet<half2> octet(int i) const {
+    const uint4& codes = i < 2 ? first : second;
+    return i % 2 ? decode_fp8(codes.z, codes.w) : decode_fp8(codes.x, codes.y);
+  }
+  DEVICE void drop_first() { first = second; }
+};
+
+template <int WIDTH, int GROUPS, class Format, class Element>
 struct Consumer {
-  using Piece = typename VectorForm<Element>::Piece;
-  using Pair = typename VectorForm<Element>::Pair;
-  static constexpr bool HAS_UNITS = VectorForm<Element>::HAS_UNITS;
+  using Piece = typename VectorForm<Format, Element>::Piece;
+  using Pair = typename VectorForm<Format, Element>::Pair;
+  static constexpr bool HAS_UNITS = VectorForm<Format, Element>::HAS_UNITS;
   static constexpr int TERMS = Piece::TERMS, ROWS = 2 * TILES<WIDTH>;
   static constexpr int X_GROUP_BYTES = TERMS * RUNS * X_RUN_BYTES;
 
@@ -35,8 +62,8 @@ struct Consumer {
     const auto once = [&](const void* base, u32 offset) {
       return __shfl_sync(ALL_LANES, shared_address(base) + offset, ring.lane());
     };
-    codes_at = once(ring.codes(0), row * TILE_ROW_BYTES + 16 * (2 * t ^ g));
-    scales_at = once(ring.scales(0), row * TILE_ROW_SCALES + 4 * t);
+    codes_at = once(ring.codes(0), row * BOX_ROW_BYTES + 16 * (2 * t ^ g));
+    scales_at = Format::HAS_SCALES ? once(ring.scales(0), row * TILE_ROW_SCALES + 4 * t) : 0;
     x_at = HAS_WARPGROUP_MMA ? shared_address(ring.x(0)) : once(ring.x(0), 16 * ring.lane());
     units_at = HAS_UNITS ? once(ring.units(0), 2 * t * sizeof(float)) : 0;
   }
@@ -44,21 +71,15 @@ struct Consumer {
   // How far each of a lane's rows is below its first.
   DEVICE u32 row(int i) const { return i / 2 * ring.half_rows + i % 2 * 8; }
 
-  // A lane's two blocks of one row in one run.
-  struct Blocks {
-    uint4 codes;
-    Pair scales;
-
-    DEVICE Octet<Pair> octet(int i) const {
-      return decode(i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w, scales, i / 2);
+  DEVICE Chunk<Format, Pair> read(u32 stage, u32 run, int i) const {
+    if constexpr (Format::HAS_SCALES) {
+      const u32 down = stage * 2 * ring.half_rows + row(i);
+      return {ld_shared<uint4>((codes_at ^ 16 * run) + down * BOX_ROW_BYTES),
+              Decoder<Pair>::scales(ld_shared<u16>(scales_at + 2 * run + down * TILE_ROW_SCALES))};
+    } else {
+      const u32 down = ((stage * RUNS + run) * 2 * ring.half_rows + row(i)) * BOX_ROW_BYTES;
+      return {ld_shared<uint4>(codes_at + down), ld_shared<uint4>((codes_at ^ 16) + down)};
     }
-    DEVICE void drop_first() { codes.x = codes.z, codes.y = codes.w, scales.x = scales.y; }
-  };
-
-  DEVICE Blocks read(u32 stage, u32 run, int i) const {
-    const u32 down = stage * 2 * ring.half_rows + row(i);
-    return {ld_shared<uint4>((codes_at ^ 16 * run) + down * TILE_ROW_BYTES),
-            Decoder<Pair>::scales(ld_shared<u16>(scales_at + 2 * run + down * TILE_ROW_SCALES))};
   }
 
   DEVICE float2 units(u32 stage, u32 run, int group) const {
@@ -75,7 +96,7 @@ struct Consumer {
     // Many vectors have no registers for the products of a whole run, and earlier chips cannot sum its two terms.
     constexpr int OCTETS = WIDTH > 16 || TERMS * TILE_COLUMNS / RUNS > RUN_COLUMNS ? 2 : 4;
     const u32 x = x_at + stage * ring.x_bytes + run * TERMS * X_RUN_BYTES;
-    Blocks blocks[ROWS];
+    Chunk<Format, Pair> blocks[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; i++) blocks[i] = read(stage, run, i);
 #pragma unroll 1
@@ -84,7 +105,7 @@ struct Consumer {
 #pragma unroll
       for (int n = 0; n < OCTETS * ROWS; n++) w[n / ROWS][n % ROWS] = blocks[n % ROWS].octet(n / ROWS);
 #pragma unroll
-      for (Blocks& row : blocks) row.drop_first();
+      for (auto& row : blocks) row.drop_first();
 #pragma unroll
       for (int group = 0; group < GROUPS; group++) {
         if (SKIPS_GROUPS<WIDTH> && group % GROUPS_IN_A_BRANCH == 0 && 8 * group >= vectors) break;
@@ -114,7 +135,7 @@ struct Consumer {
     float products[GROUPS][4];
 #pragma unroll(TERMS == 1 ? RUNS : 1)
     for (int run = 0; run < RUNS; run++) {
-      const Blocks upper_blocks = read(stage, run, 2 * tile), lower_blocks = read(stage, run, 2 * tile + 1);
+      const auto upper_blocks = read(stage, run, 2 * tile), lower_blocks = read(stage, run, 2 * tile + 1);
       Pair w[8][4];
 #pragma unroll
       for (int i = 0; i < 4; i++) {
@@ -162,7 +183,8 @@ struct Consumer {
     for (int n = 0; n < GROUPS * ROWS * 2; n++) {
       const int group = n / 2 / ROWS, i = n / 2 % ROWS, column = n % 2;
       if (SKIPS_GROUPS<WIDTH> && 8 * group >= vectors) break;
-      first[(8 * group + column) * ring.sum_pitch() + row(i)] = sums[i / 2][group][i % 2 * 2 + column];
+      first[(8 * group + column) * ring.sum_pitch() + row(i)] =
+          sums[i / 2][group][i % 2 * 2 + column] * Chunk<Format, Pair>::UNIT;
     }
   }
 };
@@ -173,14 +195,14 @@ DEVICE u32 team_warps(const Gemv& p) {
 }
 
 // Leaves the warp's sums in `ring.sums`.
-template <int WIDTH, class Element, int GROUPS = WIDTH / 8>
+template <int WIDTH, class Format, class Element, int GROUPS = WIDTH / 8>
 DEVICE void consume(const Gemv& p, const Pass& pass, const Ring& ring, u32 warp) {
   if constexpr (!SKIPS_GROUPS<WIDTH> && GROUPS > (WIDTH > 16 ? 2 : 1)) {
     constexpr int FEWER = GROUPS == 2 ? 1 : GROUPS - 2;
-    if (pass.vectors <= 8 * FEWER) return consume<WIDTH, Element, FEWER>(p, pass, ring, warp);
+    if (pass.vectors <= 8 * FEWER) return consume<WIDTH, Format, Element, FEWER>(p, pass, ring, warp);
   }
   const u32 team = __shfl_sync(ALL_LANES, warp / team_warps<WIDTH>(p), 0), member = warp - team * team_warps<WIDTH>(p);
-  Consumer<WIDTH, GROUPS, Element> consumer(ring, pass.vectors, member);
+  Consumer<WIDTH, GROUPS, Format, Element> consumer(ring, pass.vectors, member);
   ring.for_each_turn(pass, team, p.teams, [&](u32, u32 stage, u32 lap) {
     mbarrier_wait(ring.has_x(stage), lap);
     mbarrier_wait(ring.has_weights(stage), lap);

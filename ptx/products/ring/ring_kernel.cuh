@@ -14,18 +14,17 @@ DEVICE Pass pass_without_ids(const Gemv& p, Tables& tables) {
   const Batch first = {p.origin.outer + blockIdx.z, p.origin.inner + blockIdx.y * p.vectors};
   const u32 vectors = min(p.vectors, p.sizes.inner - first.inner);
   if (threadIdx.x < padded_vectors(vectors)) tables.enter(p, threadIdx.x, first.after(threadIdx.x % vectors));
-  const u32 splits_log2 = 31 - __clz(p.splits), tiles = (p.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
-  const u32 first_tile = cluster_rank() * tiles >> splits_log2, end_tile = (cluster_rank() + 1) * tiles >> splits_log2;
+  const u32 rank = cluster_rank(), first_tile = rank * p.split_tiles + min(rank, p.longer_splits);
   return {.weights = first,
-          .first_row = (blockIdx.x >> splits_log2) * p.cta_rows,
+          .first_row = cluster_index() * p.cta_rows,
           .vectors = vectors,
           .first_tile = first_tile,
-          .tiles = end_tile - first_tile,
+          .tiles = u32(p.split_tiles) + (rank < p.longer_splits),
           .expert = 0};
 }
 
 // make_fetcher(pass, ring) gives what fetches the codes.
-template <int WIDTH, class Element, class MakeFetcher>
+template <int WIDTH, class Format, class Element, class MakeFetcher>
 DEVICE void run_pass(const Gemv& p, const Pass& pass, const Ring& ring, MakeFetcher make_fetcher) {
   if (ring.thread < ring.stages) {
     mbarrier_init(ring.has_weights(ring.thread), 2 * 32);  // for copies, and for stores
@@ -41,7 +40,7 @@ DEVICE void run_pass(const Gemv& p, const Pass& pass, const Ring& ring, MakeFetc
   const u32 warp = __shfl_sync(ALL_LANES, ring.thread / 32, 0);  // so the compiler knows that lanes agree
   const u32 consumers = team_warps<WIDTH>(p) * p.teams;
   if (warp == consumers) {
-    produce_weights(p, pass, ring, make_fetcher(pass, ring));
+    produce_weights<Format>(p, pass, ring, make_fetcher(pass, ring));
     // For a pass so short that produce_weights has not done it. Without the wait, several small launches would queue
     // up, spread unevenly over the SMs.
     griddepcontrol_wait();
@@ -49,14 +48,14 @@ DEVICE void run_pass(const Gemv& p, const Pass& pass, const Ring& ring, MakeFetc
     cp_async_wait_all();
   } else if (warp > consumers) {
     griddepcontrol_wait();
-    VectorProducer<Element>{p, pass, ring}.produce(warp - consumers - 1);
+    VectorProducer<Format, Element>{p, pass, ring}.produce(warp - consumers - 1);
   } else {
     const u32 row = pass.first_row + ring.thread;
     if (p.has_epilogue_arrays && pass.tiles && ring.thread < p.cta_rows && row < p.rows) {
       prefetch_epilogue(p, pass.weights, row);
     }
     griddepcontrol_wait();
-    consume<WIDTH, Element>(p, pass, ring, warp);
+    consume<WIDTH, Format, Element>(p, pass, ring, warp);
   }
 }
 
@@ -70,36 +69,39 @@ DEVICE void finish_pass(const Gemv& p, const Ring& ring) {
   }
 }
 
-template <int WIDTH, class Element, class MakeFetcher>
+template <int WIDTH, class Format, class Element, class MakeFetcher>
 DEVICE void run_ring(const Gemv& p, MakeFetcher make_fetcher) {
   extern __shared__ __align__(1024) u8 memory[];  // as the 128-byte swizzle demands
   constexpr int TERMS = VectorPiece<Element, 4>::TERMS;
   if (p.expert_count) {
-    ExpertPasses(p, Ring(p, TERMS, memory)).start();
+    ExpertPasses(p, Ring(p, Format{}, TERMS, memory)).start();
     griddepcontrol_wait();
   }
   do {
-    const Ring ring(p, TERMS, memory);
+    const Ring ring(p, Format{}, TERMS, memory);
     Pass pass;
     if (!p.expert_count) {
       pass = pass_without_ids(p, ring.tables);
     } else if (!ExpertPasses(p, ring).next(pass)) {
       return;
     }
-    run_pass<WIDTH, Element>(p, pass, ring, make_fetcher);
-    finish_pass<WIDTH>(p, Ring(p, TERMS, memory));
+    run_pass<WIDTH, Format, Element>(p, pass, ring, make_fetcher);
+    finish_pass<WIDTH>(p, Ring(p, Format{}, TERMS, memory));
   } while (p.expert_count);
 }
 
 constexpr int NARROW_REGISTERS = HAS_WARPGROUP_MMA ? 80 : 96;
 
-// Named by the most vectors in a pass and the type of x. nvfp4/_plan/kernels/ring.py has the same registers.
-#define RING_KERNELS(KERNEL, name)                              \
-  KERNEL(name##_16_nvfp4, 16, Nvfp4, NARROW_REGISTERS)          \
-  KERNEL(name##_16_float16, 16, half, NARROW_REGISTERS)         \
-  KERNEL(name##_16_bfloat16, 16, nv_bfloat16, NARROW_REGISTERS) \
-  KERNEL(name##_16_float32, 16, float, NARROW_REGISTERS + 16)   \
-  KERNEL(name##_64_nvfp4, 64, Nvfp4, 168)                       \
-  KERNEL(name##_64_float16, 64, half, 168)                      \
-  KERNEL(name##_64_bfloat16, 64, nv_bfloat16, 168)              \
-  KERNEL(name##_64_float32, 64, float, 168)
+// Named by the most vectors in a pass, the format and the type of x. nvfp4/_plan/kernels/ring.py has the same
+// registers.
+#define RING_WIDTHS(KERNEL, name, types, Format, Element, narrow_registers) \
+  KERNEL(name##_16_##types, 16, Format, Element, narrow_registers)          \
+  KERNEL(name##_64_##types, 64, Format, Element, 168)
+#define RING_KERNELS(KERNEL, name)                                                \
+  RING_WIDTHS(KERNEL, name, nvfp4_nvfp4, Nvfp4, Nvfp4, NARROW_REGISTERS)          \
+  RING_WIDTHS(KERNEL, name, nvfp4_float16, Nvfp4, half, NARROW_REGISTERS)         \
+  RING_WIDTHS(KERNEL, name, nvfp4_bfloat16, Nvfp4, nv_bfloat16, NARROW_REGISTERS) \
+  RING_WIDTHS(KERNEL, name, nvfp4_float32, Nvfp4, float, NARROW_REGISTERS + 16)   \
+  RING_WIDTHS(KERNEL, name, fp8_float16, Fp8, half, NARROW_REGISTERS)             \
+  RING_WIDTHS(KERNEL, name, fp8_bfloat16, Fp8, nv_bfloat16, NARROW_REGISTERS)     \
+  RING_WIDTHS(KERNEL, name, fp8_float32, Fp8, float, NARROW_REGISTERS + 16)

@@ -44,16 +44,17 @@ struct ResultWriter {
       return;
     }
 #pragma unroll 1
-    for (u32 part = 0; part < p.teams * p.splits; part += 2) {
-      const u32 team = part >> __popc(p.splits - 1), rank = part & (p.splits - 1);
+    for (u32 part = 0; part < p.teams * MAX_CLUSTER;) {
+      const u32 team = part / MAX_CLUSTER, rank = part % MAX_CLUSTER;
       float4 loaded[2 * VECTORS];
 #pragma unroll
       for (int i = 0; i < 2 * VECTORS; i++) {
-        const bool wanted = first + i / 2 * vector_step < pass.vectors;
+        const bool wanted = first + i / 2 * vector_step < pass.vectors && rank + i % 2 < p.splits;
         loaded[i] = wanted ? ld_cluster(parts[i / 2] + team * team_bytes, rank + i % 2) : float4{};
       }
 #pragma unroll
       for (int i = 0; i < 2 * VECTORS; i++) add(totals[i / 2], loaded[i]);
+      part += rank + 2 < p.splits ? 2 : MAX_CLUSTER - rank;
     }
   }
 

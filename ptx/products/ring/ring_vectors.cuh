@@ -1,16 +1,15 @@
 // The warps that fill stages with x, in the form that a tensor core takes. They copy x as it is, and then convert it
 // where it lies. So no register waits for memory, and x is converted once for all rows.
 //
-// Octet i of a consumer's lane t is octet 8t + i of the stage. A tensor core wants each pair of the four lanes' octets
-// side by side, so one lane here converts all four.
+// A tensor core wants each pair of four consumer lanes' octets side by side, so one lane here converts all four.
 #pragma once
 
 #include "products/ring/ring.cuh"
 #include "wrappers/warpgroup.cuh"
 
-template <class Element>
+template <class Format, class Element>
 struct VectorProducer {
-  using Piece = typename VectorForm<Element>::Piece;
+  using Piece = typename VectorForm<Format, Element>::Piece;
   static constexpr bool PACKED = std::is_same_v<Element, Nvfp4>;
   static constexpr int TERMS = Piece::TERMS, X_GROUP_BYTES = TERMS * RUNS * X_RUN_BYTES;
 
@@ -22,8 +21,10 @@ struct VectorProducer {
   // several times slower, and the XOR puts vectors in different banks. float32 is converted a run at a time, so each
   // run is kept apart.
   DEVICE static u32 raw_offset(u32 vector, u32 piece) {
-    const u32 line = piece / 8, run = line % TERMS;
-    return run * TERMS * X_RUN_BYTES + (line / TERMS * 8 + vector) * 128 + (piece % 8 ^ vector) * 16;
+    constexpr bool INTERLEAVED = BOXES<Format> == 1;  // the chunks of the two runs
+    const u32 line = piece / 8, run = INTERLEAVED ? line % TERMS : line / 4,
+              place = INTERLEAVED ? line / TERMS : line % 4;
+    return run * TERMS * X_RUN_BYTES + (place * 8 + vector) * 128 + (piece % 8 ^ vector) * 16;
   }
   static constexpr int SCALES_PIECE = 8;  // NVFP4's, after its codes
 
@@ -57,13 +58,14 @@ struct VectorProducer {
     }
   }
 
-  DEVICE Piece read(const u8* group, u32 vector, u32 i) const {
+  // Octet `index` of each consumer lane's chunk in a run.
+  DEVICE Piece read(const u8* group, u32 vector, u32 run, u32 index) const {
     if constexpr (PACKED) {
       Piece x;
 #pragma unroll
       for (int t = 0; t < 4; t++) {
-        const u32 codes = load<u32>(group + raw_offset(vector, 2 * t + i / 4) + i % 4 * 4);
-        const u8 scale = group[raw_offset(vector, SCALES_PIECE) + 4 * t + i / 2];
+        const u32 codes = load<u32>(group + raw_offset(vector, Format::chunk(t, run)) + 4 * index);
+        const u8 scale = group[raw_offset(vector, SCALES_PIECE) + 2 * Format::chunk(t, run) + index / 2];
         x.terms[0][t] = decode(codes, Decoder<half2>::scales(scale), 0);
       }
       return x;
@@ -71,13 +73,14 @@ struct VectorProducer {
       uint4 pieces[4 * TERMS];
 #pragma unroll
       for (int n = 0; n < 4 * TERMS; n++) {
-        pieces[n] = load<uint4>(group + raw_offset(vector, (n / TERMS * 8 + i) * TERMS + n % TERMS));
+        const u32 octet = 4 * Format::chunk(n / TERMS, run) + index;
+        pieces[n] = load<uint4>(group + raw_offset(vector, octet * TERMS + n % TERMS));
       }
-      DenseOctet<Element> raw[4];
+      RawOctet<Element> raw[4];
       memcpy(raw, pieces, sizeof raw);
       if constexpr (std::is_same_v<Element, half>) {
         return lift_subnormals<EVERY_EIGHTH>(raw);
-      } else if constexpr (VectorForm<Element>::HAS_UNITS) {
+      } else if constexpr (VectorForm<Format, Element>::HAS_UNITS) {
         return normalize<EVERY_EIGHTH>(raw);
       } else {
         return reorder(raw);
@@ -94,7 +97,7 @@ struct VectorProducer {
     for (u32 run = 0; run < RUNS; run += TOGETHER) {
       Piece x[TOGETHER];
 #pragma unroll
-      for (int n = 0; n < TOGETHER; n++) x[n] = read(group, vector, 4 * (run + n) + octet);
+      for (int n = 0; n < TOGETHER; n++) x[n] = read(group, vector, run + n, octet);
       __syncwarp();
 #pragma unroll
       for (int n = 0; n < TOGETHER; n++) {
@@ -104,7 +107,7 @@ struct VectorProducer {
           store(group + ((run + n) * TERMS + i / 4) * X_RUN_BYTES + octet * X_OCTET_BYTES + i % 4 * 128 + 16 * vector,
                 uint4{pair(0), pair(1), pair(2), pair(3)});
         }
-        if (VectorForm<Element>::HAS_UNITS && octet == 0) units[(run + n) * ring.x_rows + vector] = x[n].unit;
+        if (VectorForm<Format, Element>::HAS_UNITS && octet == 0) units[(run + n) * ring.x_rows + vector] = x[n].unit;
       }
     }
   }

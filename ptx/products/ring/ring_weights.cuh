@@ -69,7 +69,7 @@ struct ScaleFetcher {
 constexpr int TRIGGER_LEAD = 4;  // stages before the last is asked for
 
 // `codes` has a `fetch` like that of the scales.
-template <class CodeFetcher>
+template <class Format, class CodeFetcher>
 DEVICE void produce_weights(const Gemv& p, const Pass& pass, const Ring& ring, const CodeFetcher& codes) {
   const ScaleFetcher scales(p, pass, ring);
   ring.for_each_turn(pass, 0, 1, [&](u32 tile, u32 stage, u32 lap) {
@@ -83,7 +83,7 @@ DEVICE void produce_weights(const Gemv& p, const Pass& pass, const Ring& ring, c
       griddepcontrol_launch_dependents();
     }
     codes.fetch(tile, stage);
-    scales.fetch(tile, stage);
+    if (Format::HAS_SCALES) scales.fetch(tile, stage);
     cp_async_mbarrier_arrive(ring.has_weights(stage));
     mbarrier_arrive(ring.has_weights(stage));
   });
