@@ -13,6 +13,7 @@ PTX = ROOT / "ptx"
 
 BLACKWELL_TARGETS = ("sm_100a", "sm_103a", "sm_120f")
 _TARGETS_WITHOUT_TMA = ("sm_89", "sm_87", "sm_80")
+_NEED_TMA = ("tma", "persistent", "resident")
 TARGETS = (*BLACKWELL_TARGETS, "sm_90a", *_TARGETS_WITHOUT_TMA)
 
 # No fast math: quantize must divide exactly as numpy does.
@@ -50,9 +51,7 @@ def version_in(data: bytes) -> Version:
 def sources(target: str) -> list[Path]:
     """One for each cubin, which has its name."""
     everything = sorted(PTX.rglob("*.cu"))
-    return [
-        source for source in everything if source.stem not in ("tma", "resident") or target not in _TARGETS_WITHOUT_TMA
-    ]
+    return [source for source in everything if source.stem not in _NEED_TMA or target not in _TARGETS_WITHOUT_TMA]
 
 
 def cubins(targets: tuple[str, ...] = TARGETS) -> list[Path]:

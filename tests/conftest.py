@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._plan.kernels import KERNELS, kernels_for
+from nvfp4._plan.kernels import DESIGNS, KERNELS, kernels_for
 from nvfp4._runtime import caches
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._runtime.launches import Prepared
@@ -103,7 +103,7 @@ def launched(monkeypatch):
     products, launch = [], Prepared.launch
 
     def record(self, *arguments):
-        if self.plan.cubin in KERNELS:
+        if self.plan.cubin in DESIGNS:
             products.append(self)
         launch(self, *arguments)
 

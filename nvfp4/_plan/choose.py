@@ -1,22 +1,22 @@
-"""Chooses a kernel and its configuration: from a measurement where there is one, and otherwise by rule."""
+"""Chooses a kernel and its configuration: from the user's tuning where there is any, and otherwise by rule."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.chips import Chip
-from .kernels import KERNELS, Config, Direct, ring
+from .kernels import DESIGNS, KERNELS, Config, Direct, ring
 from .problem import Problem
-from .table import MEASURED
 
 
 class Choice(NamedTuple):
     config: Config
-    source: str  # "tuning", "table" or "rules"
+    source: str  # "tuning" or "rules"
 
 
 def key_of(problem: Problem, overlap: bool) -> str:
     """What a measurement holds for: the shape, vectors in all and in a pass, x's type, and any features."""
     features = {
+        "fp8": not problem.format.has_scales,
         "gated": problem.gated,
         "experts": problem.experts,
         "weighted": problem.weighted,
@@ -28,23 +28,22 @@ def key_of(problem: Problem, overlap: bool) -> str:
 
 
 def choose(problem: Problem, chip: Chip, kernel: str | None, overlap: bool, tuned: Config | None = None) -> Choice:
-    entry = MEASURED.get((chip.target, chip.sm_count), {}).get(key_of(problem, overlap))
-    for config, source in (tuned, "tuning"), (entry, "table"):
-        if config is not None and kernel in (None, config.kernel) and config.fits(problem, chip):
-            return Choice(config, source)
-    return choose_by_rule(problem, chip, kernel, overlap)
+    if tuned is not None and kernel in (None, tuned.kernel) and tuned.fits(problem, chip):
+        return Choice(tuned, "tuning")
+    return Choice(_design_for(problem, chip, kernel, overlap).default(problem, chip, overlap), "rules")
 
 
-def choose_by_rule(problem: Problem, chip: Chip, kernel: str | None, overlap: bool) -> Choice:
+def _design_for(problem: Problem, chip: Chip, kernel: str | None, overlap: bool) -> type[Config]:
     if kernel is None:
-        willing = (each for each in KERNELS.values() if each.is_meant_for(problem) and not each.refusal(problem, chip))
-        kernel = next(willing, Direct).kernel
+        wanted = (design for design in DESIGNS.values() if design.is_meant_for(problem, chip, overlap))
     elif reason := KERNELS[kernel].refusal(problem, chip):
         raise ValueError(f"kernel {kernel!r} cannot serve this call: {reason}")
-    return Choice(KERNELS[kernel].default(problem, chip, overlap), "rules")
+    else:
+        wanted = (design for design in DESIGNS.values() if design.kernel == kernel)
+    return next((design for design in wanted if not design.refusal(problem, chip)), Direct)
 
 
 def candidates(problem: Problem, chip: Chip) -> Iterator[Config]:
     """Everything that is worth timing."""
-    for kernel in KERNELS.values():
-        yield from kernel.candidates(problem, chip)
+    for design in DESIGNS.values():
+        yield from design.candidates(problem, chip)

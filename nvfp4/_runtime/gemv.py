@@ -10,7 +10,7 @@ from typing import Any
 from .. import _driver
 from .._core.chips import MAX_GRID_SIDE
 from .._core.operands import Addresses, Operands
-from .._plan.choose import choose, choose_by_rule, key_of
+from .._plan.choose import choose, key_of
 from .._plan.kernels import Config
 from .._plan.launch import GemvPlan, TensorMap
 from .._plan.problem import Problem
@@ -40,10 +40,7 @@ def _choose(problem: Problem, device: _driver.Device, kernel: str | None, settle
     chip = chip_of(device)
     overlap = settled and chip.has_tma
     key = key_of(problem, overlap)
-    if rules_only():
-        config, source = choose_by_rule(problem, chip, kernel, overlap)
-    else:
-        config, source = choose(problem, chip, kernel, overlap, tuned.winners(device).get(key))
+    config, source = choose(problem, chip, kernel, overlap, None if rules_only() else tuned.winners(device).get(key))
     log(f"{key} on cuda:{device.ordinal}: {config}, from the {source}{' for a forced kernel' if kernel else ''}")
     return PreparedGemv(problem, config, overlap, source)
 
@@ -58,12 +55,13 @@ class PreparedGemv:
         self._has_maps = bool(plan.tensor_maps)
         self._encode = functools.lru_cache(256)(functools.partial(_encode_tensor_maps, device, plan.tensor_maps))
         self._arguments = Arguments(problem, plan.fields)
-        sizes = _GEMV_BYTES, *[_driver.TENSOR_MAP_BYTES] * len(plan.tensor_maps)
+        sizes = (_GEMV_BYTES, _driver.TENSOR_MAP_BYTES * len(plan.tensor_maps)) if self._has_maps else (_GEMV_BYTES,)
         self._pieces = [(origin, Prepared(device, piece, sizes, overlap)) for origin, piece in _split_grid(plan)]
 
     def bind(self, addresses: Addresses) -> Enqueue:
         p = self._arguments.fill(addresses)
-        maps = self._encode(addresses[0][0], addresses[self._up][0]) if self._has_maps else ()
+        w, up = addresses[0], addresses[self._up]
+        maps = (self._encode(w[0], up[0], w[1], up[1]),) if self._has_maps else ()
         if len(self._pieces) == 1:
             return functools.partial(self._pieces[0][1].launch, (p, *maps))
         steps = []
@@ -96,8 +94,8 @@ class PreparedWithScratch:
         return enqueue
 
 
-def _encode_tensor_maps(device: _driver.Device, maps: tuple[TensorMap, ...], *codes: int) -> list[bytes]:
-    return [_encode_tensor_map(device, address, *tiles) for address, tiles in zip(codes, maps, strict=True)]
+def _encode_tensor_maps(device: _driver.Device, maps: tuple[TensorMap, ...], *addresses: int) -> bytes:
+    return b"".join(_encode_tensor_map(device, at, *tiles) for at, tiles in zip(addresses, maps, strict=False))
 
 
 def _split_grid(plan: GemvPlan) -> Iterator[tuple[tuple[int, int], GemvPlan]]:

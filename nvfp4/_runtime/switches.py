@@ -9,7 +9,7 @@ def is_on(name: str) -> bool:
 
 
 def rules_only() -> bool:
-    """Whether to leave out the user's tuning and the table of measured shapes."""
+    """Whether to leave out the user's tuning."""
     return is_on("NVFP4_RULES_ONLY")
 
 

@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 
 from .._driver import Device
-from .._plan.kernels import KERNELS, Config
+from .._plan.kernels import DESIGNS, Config
 from . import caches, cubins
 
 
@@ -34,7 +34,7 @@ def winners(device: Device) -> dict[str, Config]:
     try:
         stored = json.loads(path.read_bytes())
         if stored["made_for"] == made_for(device):
-            return {key: KERNELS[entry["kernel"]].restore(entry) for key, entry in stored["winners"].items()}
+            return {key: DESIGNS[entry["cubin"]].restore(entry) for key, entry in stored["winners"].items()}
         fault = "was made for another chip or another build"
     except (FileNotFoundError, NotADirectoryError):
         return {}

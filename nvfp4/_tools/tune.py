@@ -29,7 +29,12 @@ def _fastest(resident: Resident, timer: Timer, overlap: bool, label: str) -> Con
     problem, chip = resident.problem, chip_of(timer.device)
     default = choose(problem, chip, None, overlap).config
     rough = {}
-    for config in tqdm(dict.fromkeys([default, *candidates(problem, chip)]), desc=label, leave=False, disable=None):
+    # Launches with different shares of shared memory cannot overlap, which a chain of one shape would not show.
+    share = default.plan(problem, chip).shared_percent
+    others = [
+        each for each in candidates(problem, chip) if not overlap or each.plan(problem, chip).shared_percent == share
+    ]
+    for config in tqdm(dict.fromkeys([default, *others]), desc=label, leave=False, disable=None):
         try:
             rough[config] = timer.chain(resident.calls_with(config, overlap=overlap), laps=1, samples=2)
         except WrongResult as error:

@@ -1,7 +1,5 @@
 """Chips and problems to plan for, with no memory behind them."""
 
-import re
-
 import numpy as np
 
 from nvfp4._core.chips import Chip
@@ -33,7 +31,9 @@ def layout(shape, dtype="uint8", alignment=32):
     return Layout(shape, (*contiguous_strides(shape[:-1], pitch), dtype.itemsize), dtype, 0, alignment % 32)
 
 
-def packed(shape, alignment=32, blocked=False):
+def packed(shape, alignment=32, blocked=False, format="nvfp4"):
+    if format == "fp8":
+        return PackedLayout(layout(shape, alignment=alignment), None, None, False)
     *leading, rows, columns = shape
     scales = (*leading, -(-rows // 128), -(-columns // 64), 512) if blocked else (*leading, rows, columns // 16)
     return PackedLayout(
@@ -50,11 +50,3 @@ def problem(rows, columns, matrices=1, vectors=1, x_type="bfloat16", gated=False
     factors = layout(x_shape[:2], "float32") if experts == "weighted" else None
     out = layout((matrices, rows) if factors else (matrices, vectors, rows), "float32")
     return describe(Operands(w, x, w if gated and not factors else None, experts=ids, expert_weights=factors, out=out))
-
-
-def parse_key(key):
-    """From a key of the table of measured shapes to `problem`'s arguments, and whether the launches overlap."""
-    rows, columns, vectors, per_pass = map(int, re.match(r"(\d+)x(\d+) vectors=(\d+)/(\d+)", key).groups())
-    _, _, x_type, *features = key.split()
-    sizes = (rows, columns, 1, vectors) if "experts" in features else (rows, columns, vectors // per_pass, per_pass)
-    return (*sizes, x_type, "gated" in features, "experts" in features), "overlap" in features

@@ -5,25 +5,39 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4._plan.choose import candidates, choose, key_of
-from nvfp4._plan.kernels import KERNELS, direct, kernels_for, ring, ring_cost
+from nvfp4._core.chips import warps_per_sm
+from nvfp4._plan.choose import candidates, choose
+from nvfp4._plan.kernels import KERNELS, direct, kernels_for, persistent, ring, ring_cost
 from nvfp4._plan.slots import in_two_launches, needs_two_launches
-from nvfp4._plan.table import MEASURED
+from nvfp4._tools.cases import TYPES
 
-from tests.helpers.problems import CHIPS, KB, parse_key, problem
+from tests.helpers.problems import CHIPS, KB, problem
 from tests.helpers.products import X_TYPES
 
+
+def problem_of(types, **options):
+    return problem(format=types[0], x_type=types[1], **options)
+
+
 problems = st.builds(
-    problem,
+    problem_of,
     rows=st.integers(1, 300) | st.integers(1, 200_000),
     columns=st.builds(lambda unit, count: unit * count, st.sampled_from([16, 32, 64, 256, 1024]), st.integers(1, 128)),
     matrices=st.integers(1, 9),
     vectors=st.just(1) | st.integers(1, 40) | st.integers(1, 300),
-    x_type=st.sampled_from(X_TYPES),
+    types=st.sampled_from(TYPES),
     gated=st.booleans(),
     experts=st.sampled_from([False, False, True, "weighted"]),
     alignment=st.sampled_from([32, 16, 4, 1]),
     blocked=st.booleans(),
+)
+one_vector_problems = st.builds(
+    problem_of,
+    rows=st.integers(1, 300) | st.integers(1, 70_000),
+    columns=st.integers(1, 128).map(lambda tiles: 256 * tiles),
+    matrices=st.just(1) | st.integers(1, 9),
+    types=st.sampled_from(TYPES),
+    gated=st.booleans(),
 )
 
 
@@ -58,12 +72,12 @@ def check_direct(plan, problem, chip):
         assert (aligned, problem.blocked, problem.columns % 64, problem.gated) == (True, False, 0, form == "gated")
     if form == "integers":
         assert (problem.x_type, rows, problem.rows % 4, chip.is_blackwell) == ("nvfp4", 4, 0, False)
-    return direct.registers(problem.x_type, form)
+    return direct.registers(problem.format, problem.x_type, form)
 
 
 def check_ring(plan, problem, chip):
-    """Follows ptx/products/ring/ likewise. tests/ptx/test_ring_layout.py checks its shared memory."""
-    fields, width = plan.fields, int(plan.symbol.split("_")[-2])
+    """Follows ptx/products/ring/ likewise. tests/ptx/test_layouts.py checks its shared memory."""
+    fields, width = plan.fields, int(plan.symbol.split("_")[-3])
     team = fields["bands"] * (2 if width == 16 else 1)
     assert plan.threads == (32 * (team * fields["teams"] + 1 + fields["x_warps"]), 1)
     assert team % 4 == 0 or not chip.has_warpgroup_mma, "a team is whole warpgroups"
@@ -72,7 +86,8 @@ def check_ring(plan, problem, chip):
     assert fields["vectors"] <= (width if problem.shared or problem.experts else 1)
     assert 0 < fields["in_flight"] <= fields["stages"] <= 16
     assert 0 <= fields["x_lead"] < fields["stages"], "or x would wait for a stage that waits for x"
-    assert plan.cluster == fields["splits"] in ((1, 2, 4, 8) if chip.has_tma and not problem.experts else (1,))
+    assert plan.cluster == fields["splits"] in ((1, 2, 4, 5, 8) if chip.has_tma and not problem.experts else (1,))
+    assert fields["split_tiles"] * plan.cluster + fields["longer_splits"] == -(-problem.columns // 256)
     assert not problem.weighted
     if problem.experts:
         assert plan.grid[0] > 0
@@ -85,27 +100,61 @@ def check_ring(plan, problem, chip):
         assert plan.grid[2] == problem.outer
 
     assert len(plan.tensor_maps) == (2 if plan.cubin == "tma" else 0)
+    for tiles in plan.tensor_maps:
+        assert tiles.box == (128, 16 * fields["bands"], 1, 1) <= (128, 256, 1, 1), (
+            "half a stage, as wide as the swizzle"
+        )
+        assert tiles.shape[:2] == (problem.format.code_bytes(problem.columns), problem.rows), (
+            "zeros must begin where the data ends"
+        )
+        assert tiles.strides[0] >= tiles.shape[0]
+    return ring.registers(width, problem.x_type, chip)
+
+
+def check_persistent(plan, problem, chip):
+    """Follows ptx/products/persistent/ likewise. tests/ptx/test_layouts.py checks its shared memory."""
+    fields, ctas = plan.fields, plan.grid[0]
+    consumers, stages, teams = fields["team_warps"] * fields["teams"], fields["stages"], fields["teams"]
+    assert (plan.grid, plan.threads) == ((chip.sm_count, 1, 1), (32 * consumers + 32, 1))
+    assert problem.places <= ctas
+    assert problem.sharing_vectors == 1
+    assert fields["bands"] == -(-problem.rows // 8) // ctas
+    most_bands = -(-problem.rows // (8 * (ctas // problem.places)))
+    assert 8 * most_bands <= 32 * consumers, "each result needs a thread"
+    row_bytes = problem.format.code_bytes(problem.columns)
+    assert fields["row_stages"] == -(-row_bytes // (256 * fields["team_warps"]))
+    assert 0 < fields["in_flight"] <= stages
+    if most_bands * len(problem.weights) * fields["row_stages"] > stages:
+        assert stages % teams == 0 or fields["in_flight"] + teams <= stages, "or a team could mistake a stage's lap"
+    assert 2 * (plan.shared_bytes + KB) == chip.shared_bytes
+    assert 2 * (consumers + 1) <= warps_per_sm(persistent.registers(problem.x_type)), "room for the next launch"
+
+    assert len(plan.tensor_maps) == (4 if problem.format.has_scales else 2)
+    for tiles in plan.tensor_maps[:2]:
+        assert (tiles.shape[0] * tiles.shape[2], tiles.shape[1]) == (row_bytes, problem.rows)
+    for tiles in plan.tensor_maps[2:]:
+        assert tiles.shape[:2] == (problem.columns // 16, problem.rows)
+        assert tiles.box[0] not in (64, 128), "which would be swizzled"
+    return persistent.registers(problem.x_type)
+
+
+def check_plan(config, problem, chip):
+    plan = config.plan(problem, chip)
+    registers = {"direct": check_direct, "persistent": check_persistent}.get(plan.cubin, check_ring)(
+        plan, problem, chip
+    )
+    assert config.kernel in kernels_for(chip)
+    if plan.cubin == "direct" or not (problem.experts or plan.cubin == "persistent"):
+        assert (plan.grid[0] // plan.cluster - 1) * plan.fields["cta_rows"] < problem.rows, (
+            "no thread block may be empty"
+        )
     for tiles in plan.tensor_maps:  # the rules of cuTensorMapEncodeTiled
         assert problem.weights[0].codes.misalignment % 16 == 0
         assert len(tiles.shape) == len(tiles.box) == len(tiles.strides) + 1 <= 5
         assert all(1 <= size <= 2**32 for size in tiles.shape)
         assert all(0 < stride < 2**40 and stride % 16 == 0 for stride in tiles.strides)
-        assert tiles.box == (128, 16 * fields["bands"], 1, 1) <= (128, 256, 1, 1), (
-            "half a stage, as wide as the swizzle"
-        )
-        assert tiles.shape[:2] == (problem.columns // 2, problem.rows), "zeros must begin where the data ends"
-        assert tiles.strides[0] >= tiles.shape[0]
-    return ring.registers(width, problem.x_type, chip)
-
-
-def check_plan(config, problem, chip):
-    plan = config.plan(problem, chip)
-    registers = (check_direct if plan.cubin == "direct" else check_ring)(plan, problem, chip)
-    assert plan.cubin in kernels_for(chip)
-    if not (problem.experts and plan.cubin != "direct"):
-        assert (plan.grid[0] // plan.cluster - 1) * plan.fields["cta_rows"] < problem.rows, (
-            "no thread block may be empty"
-        )
+        assert max(tiles.box) <= 256
+        assert tiles.box[0] % 16 == 0
     threads = plan.threads[0] * plan.threads[1]
     assert threads % 32 == 0
     assert threads <= 1024
@@ -115,7 +164,7 @@ def check_plan(config, problem, chip):
 
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
 @settings(max_examples=150)
-@given(problems, st.booleans())
+@given(problems | one_vector_problems, st.booleans())
 def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, overlap):
     for kernel in None, *kernels_for(chip):
         call = in_two_launches(problem).products if needs_two_launches(problem, chip, kernel) else problem
@@ -126,8 +175,8 @@ def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, o
 
 
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
-@settings(max_examples=10)
-@given(problems)
+@settings(max_examples=20)
+@given(problems | one_vector_problems)
 def test_so_does_everything_that_tuning_tries(chip, problem):
     for config in candidates(problem, chip):
         check_plan(config, problem, chip)
@@ -136,15 +185,17 @@ def test_so_does_everything_that_tuning_tries(chip, problem):
 @pytest.mark.parametrize(
     ("chip", "options", "symbol"),
     [
-        ("B200", {"x_type": "nvfp4"}, "direct_nvfp4_plain"),
+        ("B200", {"x_type": "nvfp4"}, "direct_nvfp4_nvfp4_plain"),
         ("H100", {"x_type": "nvfp4"}, "direct_integers"),
-        ("B200", {"vectors": 16}, "tma_16_bfloat16"),
-        ("H100", {"vectors": 2, "experts": True, "gated": True}, "direct_bfloat16_gated"),
-        ("H100", {"vectors": 8, "experts": "weighted"}, "direct_bfloat16_weighted"),
-        ("H100", {"matrices": 16, "vectors": 8, "experts": True}, "tma_16_bfloat16"),
-        ("H100", {"vectors": 8, "alignment": 4}, "cp_async_16_bfloat16"),
-        ("H100", {"vectors": 8, "alignment": 1}, "direct_bfloat16_general"),
-        ("A100", {"vectors": 9, "x_type": "float32"}, "cp_async_16_float32"),
+        ("B200", {"vectors": 16}, "tma_16_nvfp4_bfloat16"),
+        ("B200", {"vectors": 64, "format": "fp8"}, "tma_64_fp8_bfloat16"),
+        ("A100", {"format": "fp8"}, "direct_fp8_bfloat16_plain"),
+        ("H100", {"vectors": 2, "experts": True, "gated": True}, "direct_nvfp4_bfloat16_gated"),
+        ("H100", {"vectors": 8, "experts": "weighted"}, "direct_nvfp4_bfloat16_weighted"),
+        ("H100", {"matrices": 16, "vectors": 8, "experts": True}, "tma_16_nvfp4_bfloat16"),
+        ("H100", {"vectors": 8, "alignment": 4}, "cp_async_16_nvfp4_bfloat16"),
+        ("H100", {"vectors": 8, "alignment": 1}, "direct_nvfp4_bfloat16_general"),
+        ("A100", {"vectors": 9, "x_type": "float32"}, "cp_async_16_nvfp4_float32"),
     ],
 )
 def test_the_default_kernel(chip, options, symbol):
@@ -186,11 +237,24 @@ def test_tma_is_refused_by_name_on_ampere():
         choose(problem(64, 256), CHIPS["A100"], "tma", False)
 
 
-def test_every_entry_of_the_table_is_reached():
-    chip = CHIPS["H100"]
-    for key, config in MEASURED[chip.target, chip.sm_count].items():
-        arguments, overlap = parse_key(key)
-        call = problem(*arguments)
-        assert key_of(call, overlap) == key
-        for kernel in None, config.kernel:
-            assert choose(call, chip, kernel, overlap) == (config, "table")
+@pytest.mark.parametrize(
+    ("chip", "shape", "options", "overlap", "cubin"),
+    [
+        ("H100", (4096, 4096), {}, True, "persistent"),
+        ("B200", (14336, 4096), {"gated": True}, True, "persistent"),
+        ("H100", (4096, 4096), {}, False, "direct"),
+        ("H100", (4096, 4304), {}, True, "direct"),
+        ("H100", (4096, 4096), {"blocked": True}, True, "direct"),
+        ("H100", (4096, 65536), {}, True, "direct"),
+        ("H100", (151936, 2048), {}, True, "direct"),
+        ("RTX 5090", (4096, 4096), {}, True, "direct"),
+    ],
+)
+def test_the_default_for_one_vector(chip, shape, options, overlap, cubin):
+    assert choose(problem(*shape, **options), CHIPS[chip], None, overlap).config.cubin == cubin
+
+
+@pytest.mark.parametrize("chip", ["H100", "B200", "RTX 5090"])
+def test_tma_has_a_design_for_one_vector_and_another_for_the_rest(chip):
+    calls = problem(7168, 2048, 4, x_type="nvfp4"), problem(7168, 2048, vectors=2), problem(7168, 2064)
+    assert [choose(call, CHIPS[chip], "tma", False).config.cubin for call in calls] == ["persistent", "tma", "tma"]

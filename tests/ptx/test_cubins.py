@@ -13,19 +13,20 @@ import pytest
 
 from cubin_build import toolchain
 from nvfp4._core.chips import Chip, target_for
-from nvfp4._plan.kernels import direct, ring
+from nvfp4._core.formats import FORMATS, NVFP4
+from nvfp4._plan.kernels import DESIGNS, direct, persistent, ring
 from nvfp4._runtime import params
 from nvfp4._runtime.cubins import CUBINS
+from nvfp4._tools.cases import TYPES
 from nvfp4.llm import _params as decoder_params
 from nvfp4.llm._phases import MOST_SHAPES, SHARED_PERCENT
 
 from tests.helpers.problems import CHIPS, KB, problem
-from tests.helpers.products import X_TYPES
 
 ALL_CUBINS = [(target, source.stem) for target in toolchain.TARGETS for source in toolchain.sources(target)]
 BLACKWELL = [target for target in toolchain.TARGETS if Chip(target, 1, 0, 0).is_blackwell]
 WITH_RESIDENT = [target for target, name in ALL_CUBINS if name == "resident"]
-GEMV_CUBINS = [(target, name) for target, name in ALL_CUBINS if name in ("direct", "tma", "cp_async")]
+GEMV_CUBINS = [(target, name) for target, name in ALL_CUBINS if name in DESIGNS]
 
 
 def cubin_path(target, name):
@@ -122,10 +123,14 @@ def test_memory_descriptors_are_legal(target, name):
 def test_plans_know_every_kernel_and_its_registers(target, name):
     chip = Chip(target, 1, 0, 0)
     if name == "direct":
-        known = {f"direct_{x}_{form}": direct.registers(x, form) for x in X_TYPES for form in direct.FORMS}
-        known |= {} if chip.is_blackwell else {"direct_integers": direct.registers("nvfp4", "plain")}
+        known = {
+            f"direct_{w}_{x}_{form}": direct.registers(FORMATS[w], x, form) for w, x in TYPES for form in direct.FORMS
+        }
+        known |= {} if chip.is_blackwell else {"direct_integers": direct.registers(NVFP4, "nvfp4", "plain")}
+    elif name == "persistent":
+        known = {f"persistent_{w}_{x}": persistent.registers(x) for w, x in TYPES}
     else:
-        known = {f"{name}_{width}_{x}": ring.registers(width, x, chip) for width in (16, 64) for x in X_TYPES}
+        known = {f"{name}_{width}_{w}_{x}": ring.registers(width, x, chip) for width in (16, 64) for w, x in TYPES}
     built = resources(target, name)
     assert built.keys() == known.keys()
     for symbol, used in built.items():
@@ -136,8 +141,8 @@ def test_plans_know_every_kernel_and_its_registers(target, name):
 def test_directs_share_of_shared_memory_holds_the_thread_blocks_that_its_rules_count_on(chip):
     """The driver rounds a share up to the next size that an SM can be split at, and keeps 1 KB of each block."""
     assert {used["SHARED"] for used in resources(chip.target, "direct").values()} <= {0, KB}, "all of it is dynamic"
-    for x_type, columns in itertools.product(X_TYPES, (768, 2048, 4112)):
-        call = problem(4096, columns, x_type=x_type)
+    for (format, x_type), columns in itertools.product(TYPES, (768, 2048, 4112)):
+        call = problem(4096, columns, x_type=x_type, format=format)
         for config in direct.Direct.candidates(call, chip):
             plan = config.plan(call, chip)
             asked = plan.shared_percent * chip.shared_bytes / 100
@@ -149,22 +154,24 @@ def test_directs_share_of_shared_memory_holds_the_thread_blocks_that_its_rules_c
 def test_the_instructions_that_were_meant(target, name):
     chip = Chip(target, 1, 0, 0)
     for symbol, instructions in sass(target, name).items():
-        integer, by_warpgroups = symbol == "direct_integers", name != "direct" and chip.has_warpgroup_mma
+        is_ring = name in ("tma", "cp_async")
+        integer, by_warpgroups = symbol == "direct_integers", is_ring and chip.has_warpgroup_mma
         meant = {
-            r"F2FP\.F16\.E2M1\.UNPACK": chip.is_blackwell,
+            r"F2FP\.F16\.E2M1\.UNPACK": chip.is_blackwell and "fp8" not in symbol,
             r"F2FP\.F16\.E4M3\.UNPACK": target not in ("sm_80", "sm_87"),
             r"IDP\.4A": integer,
             r"HMMA\.16816\.F32": not integer and not by_warpgroups,
             r"HGMMA\.64x\d+x16\.F32": by_warpgroups,
             r"H.?MMA\.\w+\.F16": False,  # which would sum in half precision
             r"LDG\S*\.256": name == "direct" and chip.is_blackwell,
-            r"UTMALDG": name == "tma",
-            r"LDGSTS": name != "direct",
-            r"LDSM": name != "direct" and not by_warpgroups,
+            r"UTMALDG": name in ("tma", "persistent"),
+            r"LDGSTS": is_ring,
+            r"LDSM": is_ring and not by_warpgroups,
             r"ACQBULK": chip.has_tma,
             r"PREEXIT": chip.has_tma,
-            r"UCGABAR_WAIT": name != "direct" and chip.has_tma,
-            r"(^| )(ATOM|RED)(?!S|UX)": False,
+            r"UCGABAR_WAIT": is_ring and chip.has_tma,
+            r"(^| )(ATOM|RED)(?!S|UX|\S*\.CAS)": False,
+            r"ATOMG?\.\S*CAS": name == "persistent",  # for an SM's turn
             r"ATOMS.*(CAS|F32|F16)": False,  # barriers and counts of ids are integers
         }
         assert {pattern: count(instructions, pattern) > 0 for pattern in meant} == meant, symbol
@@ -210,15 +217,15 @@ def test_the_resident_kernel_has_the_instructions_that_were_meant(target):
         assert 2 * order.count("wfcc") == order.count("c") > 0, symbol
 
 
-@pytest.mark.parametrize("target", WITH_RESIDENT)
-def test_the_resident_kernel_frees_a_slot_only_when_its_loads_have_landed(target):
+@pytest.mark.parametrize(("target", "name"), [each for each in ALL_CUBINS if each[1] in ("resident", "persistent")])
+def test_a_slot_is_freed_only_when_its_loads_have_landed(target, name):
     """Loads from shared memory land in order, so a wait for one is a wait for all before it."""
-    for symbol, code in sass(target, "resident").items():
+    for symbol, code in sass(target, name).items():
         [arrival] = [at for at, each in enumerate(code) if re.search(r"SYNCS\.ARRIVE\S* RZ, \[R\d+", each)]
         is_full = max(at for at in range(arrival) if "SYNCS.PHASECHK" in code[at])
         loads = [at for at in range(is_full, arrival) if code[at].startswith("LDS")]
-        boards = scoreboards(target, "resident", symbol)
-        assert len(loads) == 6, symbol
+        boards = scoreboards(target, name, symbol)
+        assert len(loads) == (4 if "fp8" in symbol else 6), symbol
         assert any(boards[loads[-1]][0] in waits for _, waits in boards[loads[-1] + 1 : arrival + 1]), symbol
 
 
@@ -230,12 +237,12 @@ def test_the_resident_kernel_fits_beside_what_its_plans_ask_for(target):
         assert used["SHARED"] - KB <= 99 * KB * (100 - SHARED_PERCENT) // 100, symbol
 
 
-@pytest.mark.parametrize("target", [target for target, name in ALL_CUBINS if name == "tma"])
-def test_a_proxy_fence_stands_between_the_wait_for_a_free_stage_and_each_copy_into_it(target):
+@pytest.mark.parametrize(("target", "name"), [each for each in ALL_CUBINS if each[1] in ("tma", "persistent")])
+def test_a_proxy_fence_stands_between_the_wait_for_a_free_stage_and_each_copy_into_it(target, name):
     steps = {r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG": "c"}
-    for symbol, code in sass(target, "tma").items():
+    for symbol, code in sass(target, name).items():
         order = order_of(steps, code)
-        assert order.count("wfc") == order.count("c") > 0, symbol
+        assert len(re.findall("wfc+", order)) == len(re.findall("c+", order)) > 0, symbol
 
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)
@@ -254,10 +261,12 @@ def test_blackwell_quantizes_natively(target):
 @pytest.mark.parametrize(
     ("target", "name", "symbols", "budget"),
     [
-        ("sm_100a", "direct", r"(fp4|16)_(plain|gated)", 25),
-        ("sm_100a", "tma", r"_16_(?!float32)", 27),
-        ("sm_100a", "cp_async", r"_16_(?!float32)", 27),
-        ("sm_90a", "direct", r"(fp4|16)_(plain|gated)", 35),
+        ("sm_100a", "direct", r"t_nvfp4_(nvfp4|\w+16)_(plain|gated)", 25),
+        ("sm_100a", "tma", r"_16_nvfp4_(?!float32)", 27),
+        ("sm_100a", "cp_async", r"_16_nvfp4_(?!float32)", 27),
+        ("sm_100a", "persistent", r"t_nvfp4_(?!float32)", 23),
+        ("sm_90a", "persistent", r"t_nvfp4_(?!float32)", 34),
+        ("sm_90a", "direct", r"t_nvfp4_(nvfp4|\w+16)_(plain|gated)", 35),
     ],
 )
 def test_the_inner_loops_for_one_vector_keep_to_their_budgets(target, name, symbols, budget):
@@ -275,7 +284,9 @@ def test_parameters_are_those_that_python_passes(target, name):
         "direct": [gemv],
         "cp_async": [gemv],
         "sum_slots": [gemv],
-        "tma": [gemv, 128, 128],
+        "tma": [gemv, 2 * 128],
+        "persistent_nvfp4": [gemv, 4 * 128],
+        "persistent_fp8": [gemv, 2 * 128],
         "convert": [ctypes.sizeof(params.Convert)],
         "copy": [ctypes.sizeof(params.Copy)],
         "read": [8, 8, 8],
@@ -292,7 +303,8 @@ def test_parameters_are_those_that_python_passes(target, name):
     assert set(parts[::2]) == sass(target, name).keys()
     for symbol, text in zip(parts[::2], parts[1::2], strict=True):
         found = re.findall(r"Ordinal\s*: (0x\w+)\s+Offset\s*: 0x\w+\s+Size\s*: (0x\w+)", text)
-        assert [int(size, 16) for _, size in sorted(found)] == passed[symbol if name == "tokens" else name], symbol
+        key = {"tokens": symbol, "persistent": symbol.rpartition("_")[0]}.get(name, name)
+        assert [int(size, 16) for _, size in sorted(found)] == passed[key], symbol
 
 
 def test_python_mirrors_every_field_of_the_structs(tmp_path):

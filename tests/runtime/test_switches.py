@@ -2,11 +2,9 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._plan import table
 from nvfp4._plan.choose import key_of
 from nvfp4._plan.kernels import Direct
 from nvfp4._runtime import caches, tuned
-from nvfp4._runtime.cubins import chip_of
 
 from tests.helpers.problems import problem
 from tests.helpers.products import ones, poison
@@ -33,15 +31,13 @@ def multiply_twice(tmp_path, monkeypatch, capsys):
     caches.reset()
 
 
-def test_the_log_gives_each_choice_once_with_its_source(gpu, multiply_twice, monkeypatch):
-    key, chip = key_of(problem(40, 512), False), chip_of(gpu)
+def test_the_log_gives_each_choice_once_with_its_source(gpu, multiply_twice):
+    key = key_of(problem(40, 512), False)
     assert multiply_twice(NVFP4_LOG="0") == ""
     [by_rule] = multiply_twice(NVFP4_LOG="1").splitlines()
     assert by_rule.startswith(f"nvfp4: {key} on cuda:0: Direct(")
     assert by_rule.endswith("from the rules")
 
-    monkeypatch.setitem(table.MEASURED, (chip.target, chip.sm_count), {key: Direct(1, 1, 3)})
-    assert multiply_twice().endswith(f"{Direct(1, 1, 3)}, from the table\n")
     tuned.save(gpu, {key: Direct(2, 1, 5)})
     assert multiply_twice().endswith(f"{Direct(2, 1, 5)}, from the tuning\n")
     assert multiply_twice(NVFP4_RULES_ONLY="1").splitlines() == [by_rule]

@@ -7,6 +7,7 @@ import pytest
 import nvfp4
 from nvfp4._plan.choose import candidates
 from nvfp4._plan.kernels.direct import Direct
+from nvfp4._plan.kernels.persistent import Persistent
 from nvfp4._plan.kernels.ring import CpAsync, Tma
 from nvfp4._runtime import caches, tuned
 from nvfp4._runtime.cubins import chip_of
@@ -17,7 +18,7 @@ from nvfp4._tools.workload import Resident, Workload
 
 from tests.helpers.products import assert_meets
 
-WINNERS = {"one": Direct(2, 1, 14), "other": Tma(8, 4, 1, 3, 4, 2, 2)}
+WINNERS = {"one": Direct(2, 1, 14), "other": Tma(8, 4, 1, 3, 4, 2, 2), "third": Persistent(4, 3, 11, 5)}
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,9 @@ def test_later_calls_use_what_tune_found_unless_it_cannot_serve_them(gpu, rng, l
         Workload(2500, 2880, tokens=11, x_type="float32", gated=True),
         Workload(3001, 5120, x_type="float16"),
         Workload(1500, 9216, tokens=64, x_type="bfloat16"),
+        Workload(3001, 9472, x_type="bfloat16", gated=True, format="fp8"),
+        Workload(5000, 2816, batches=3, x_type="float32"),
+        Workload(1500, 9216, tokens=40, x_type="bfloat16", format="fp8"),
         Workload(1028, 6144, tokens=45, x_type="float16"),
         Workload(520, 3072, batches=4, tokens=100, x_type="nvfp4", gated=True, experts=12),
     ],

@@ -1,0 +1,182 @@
+"""Plans for ptx/products/persistent/, which is `tma` for one vector."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from ..._core.chips import Chip, warps_per_sm
+from ..._core.formats import ceil_div
+from ..launch import GemvPlan, TensorMap
+from ..problem import Matrix, Problem
+from . import tensor_maps
+from .interface import Alignments, Config
+
+BAND_ROWS, TILE_COLUMNS = 8, 256
+_SLICE_ROW_BYTES, _LINE_BYTES, _SLICE_ROW_SCALES = 256, 128, 32
+_MOST_TEAM_WARPS = 7  # a box of scales has at most 256 bytes in a row
+
+# From timings on an H100 and an H200.
+_TEAMS = (4, 4), (5, 3), (7, 2), (6, 2), (4, 3), (3, 5), (2, 8)  # the warps in each, and how many there are
+_FLIGHTS = 16 << 10, 32 << 10, 48 << 10, 64 << 10  # bytes that an SM has on their way at once
+_LONG_STREAM = 260_000  # bytes for each SM
+_START_UP = 0.3  # what a warp costs, in slices
+_SMALLEST_RING = 60 << 10  # bytes. A smaller one cannot keep memory busy between two launches
+
+
+def registers(x_type: str) -> int:
+    """As in ptx/products/persistent/persistent.cu."""
+    return 72 if x_type == "float32" else 56
+
+
+def _slices(problem: Problem) -> int:
+    return ceil_div(problem.format.code_bytes(problem.columns), _SLICE_ROW_BYTES)
+
+
+def _most_bands(problem: Problem, chip: Chip) -> int:
+    """Of results, in a thread block."""
+    return ceil_div(problem.rows, BAND_ROWS * (chip.sm_count // problem.places))
+
+
+def _suits(problem: Problem, chip: Chip) -> bool:
+    x, scale_bytes = problem.x, problem.format.scale_bytes(problem.columns)
+    if isinstance(x, Matrix):
+        takes_x = x.codes.start_alignment >= 4
+    else:
+        takes_x = x.start_alignment >= 16 and x.step == x.dtype.itemsize
+    return (
+        takes_x
+        and problem.sharing_vectors == 1
+        and problem.places <= chip.sm_count
+        and not (problem.experts or problem.blocked or problem.columns % TILE_COLUMNS)
+        and all(min(w.codes.alignment, w.scale_alignment) >= 16 for w in problem.weights)
+        and all(tensor_maps.runs_forwards(w.scales, problem.rows, scale_bytes) for w in problem.weights)
+        and tensor_maps.refusal(problem, chip) is None
+    )
+
+
+@dataclass(frozen=True)
+class Persistent(Config):
+    kernel, cubin = "tma", "persistent"
+    least_alignments = Alignments(codes=16, scales=16, x=16)
+
+    team_warps: int  # side by side along K
+    teams: int  # of such warps, which take the stages in turn
+    stages: int
+    in_flight: int  # stages that are on their way at once
+
+    @classmethod
+    def runs_on(cls, chip: Chip) -> bool:
+        return chip.has_tma
+
+    @classmethod
+    def refusal(cls, problem: Problem, chip: Chip) -> str | None:
+        if not any(cls.candidates(problem, chip)):
+            return "it takes one aligned vector that fits in shared memory for each matrix, and K a multiple of 256"
+        return None
+
+    @classmethod
+    def is_meant_for(cls, problem: Problem, chip: Chip, overlap: bool) -> bool:
+        """It takes layers of any size, since a launch of `direct` cannot overlap one of these."""
+        ring = chip.shared_bytes_each(2) - problem.columns * (4 if problem.x_type == "float32" else 2)
+        return overlap and problem.places == 1 and problem.x_type != "nvfp4" and ring >= _SMALLEST_RING
+
+    @classmethod
+    def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
+        """The teams that leave the fewest warps idle, with little in flight unless the stream is long."""
+        is_long = problem.weight_bytes > _LONG_STREAM * chip.sm_count
+
+        def cost(config: Self) -> tuple[float, int]:
+            turns = ceil_div(config.all_stages(problem, chip), config.teams) + _START_UP
+            flight = config.in_flight * config.stage_bytes(problem)
+            return turns * config.teams * config.team_warps, abs(flight - _FLIGHTS[2 if is_long else 1])
+
+        return min(cls.candidates(problem, chip), key=cost)
+
+    @classmethod
+    def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
+        if _suits(problem, chip):
+            found = (
+                cls._deepest(problem, chip, *teams, flight) for teams, flight in itertools.product(_TEAMS, _FLIGHTS)
+            )
+            yield from dict.fromkeys(filter(None, found))
+
+    @classmethod
+    def _deepest(cls, problem: Problem, chip: Chip, team_warps: int, teams: int, flight: int) -> Self | None:
+        empty = cls(team_warps, teams, 0, 0)
+        stage, needed = empty.stage_bytes(problem), empty.all_stages(problem, chip)
+        room = (chip.shared_bytes_each(2) - empty.shared_bytes(problem, chip)) // stage
+        stages, in_flight = min(room, needed), max(1, round(flight / stage))
+        if stages < needed and stages - teams < in_flight:
+            stages -= stages % teams
+        config = cls(team_warps, teams, stages, min(in_flight, stages))
+        return config if config._is_possible(problem, chip) else None
+
+    def row_stages(self, problem: Problem) -> int:
+        return ceil_div(_slices(problem), self.team_warps)
+
+    def all_stages(self, problem: Problem, chip: Chip) -> int:
+        """That pass through the busiest thread block's ring."""
+        return _most_bands(problem, chip) * len(problem.weights) * self.row_stages(problem)
+
+    def scale_pitch(self, problem: Problem) -> int:
+        return self.team_warps * _SLICE_ROW_SCALES + 16 if problem.format.has_scales else 0
+
+    def stage_bytes(self, problem: Problem) -> int:
+        """With its barriers."""
+        return BAND_ROWS * (self.team_warps * _SLICE_ROW_BYTES + self.scale_pitch(problem)) + 16
+
+    def shared_bytes(self, problem: Problem, chip: Chip) -> int:
+        tiles = _slices(problem) * _SLICE_ROW_BYTES // problem.format.code_bytes(TILE_COLUMNS)
+        tile = TILE_COLUMNS * (4 if problem.x_type == "float32" else 2) + 4
+        parts = min(self.row_stages(problem), self.teams) * self.team_warps
+        sums = _most_bands(problem, chip) * len(problem.weights) * parts * BAND_ROWS * 4
+        return self.stages * self.stage_bytes(problem) + tiles * tile + 8 + sums
+
+    def fits(self, problem: Problem, chip: Chip) -> bool:
+        return _suits(problem, chip) and self._is_possible(problem, chip)
+
+    def _is_possible(self, problem: Problem, chip: Chip) -> bool:
+        consumers = self.team_warps * self.teams
+        return (
+            0 < self.team_warps <= _MOST_TEAM_WARPS
+            and 3 <= consumers < warps_per_sm(registers(problem.x_type)) // 2  # four warps fetch the tensor maps
+            and 0 < self.in_flight <= self.stages
+            and BAND_ROWS * _most_bands(problem, chip) <= 32 * consumers
+            # A barrier tells only the parity of its lap, so no team may wait for a stage whose last lap is unfinished.
+            and (
+                self.stages % self.teams == 0
+                or self.in_flight + self.teams <= self.stages
+                or self.all_stages(problem, chip) <= self.stages
+            )
+            and self.shared_bytes(problem, chip) <= chip.shared_bytes_each(2)
+        )
+
+    def plan(self, problem: Problem, chip: Chip) -> GemvPlan:
+        return GemvPlan(
+            cubin=self.cubin,
+            symbol=f"{self.cubin}_{problem.types}",
+            # Whatever it needs, it takes half of every SM, so that no SM gets two thread blocks of the next launch.
+            grid=(chip.sm_count, 1, 1),
+            threads=(32 * (self.team_warps * self.teams + 1), 1),
+            shared_bytes=chip.shared_bytes_each(2),
+            shared_percent=100,
+            fields={
+                **asdict(self),
+                "row_stages": self.row_stages(problem),
+                "bands": ceil_div(problem.rows, BAND_ROWS) // chip.sm_count,
+                "vectors": 1,
+            },
+            tensor_maps=tuple(self._tensor_maps(problem, chip)),
+        )
+
+    def _tensor_maps(self, problem: Problem, chip: Chip) -> Iterator[TensorMap]:
+        sides, format = [problem.weights[at] for at in (0, -1)], problem.format
+        lines = format.code_bytes(problem.columns) // _LINE_BYTES
+        for w in sides:
+            axes = (_LINE_BYTES, 1), (problem.rows, w.codes.step), (lines, _LINE_BYTES)
+            box = _LINE_BYTES, BAND_ROWS, self.team_warps * _SLICE_ROW_BYTES // _LINE_BYTES
+            yield tensor_maps.of(problem, w.codes, axes, box, chip)
+        for w in sides if format.has_scales else ():
+            row = (format.scale_bytes(problem.columns), 1), (problem.rows, w.scales.step)
+            yield tensor_maps.of(problem, w.scales, row, (self.scale_pitch(problem), BAND_ROWS), chip)

@@ -1,0 +1,74 @@
+// The warp that fills the ring, by TMA.
+//
+// A map of codes has the axes (128 bytes, rows, lines along a row, inner, outer), and one of scales (bytes of a row,
+// rows, inner, outer). Both are filled with zeros past the last row and column.
+#pragma once
+
+#include "products/persistent/layout.cuh"
+
+// Of gate's and up's codes, and then of any scales.
+template <class Format>
+using Maps = TensorMaps<Format::HAS_SCALES ? 4 : 2>;
+
+// A broadcast axis has length 1 in a map.
+DEVICE int2 place_in_map(const Strided& part, Batch place) {
+  return make_int2(part.inner ? place.inner : 0, part.outer ? place.outer : 0);
+}
+
+constexpr int SMS = 256;
+__device__ u32 turns[SMS][8];  // which launch is asking for weights on each SM, if any. Each has its own sector
+
+// Two launches share an SM. The later should fill its ring while the earlier finishes and memory would stand idle, and
+// no sooner. So they take turns. A turn decides only when things start, and nobody waits for one once the launch before
+// has ended, so other streams and broken launches can do no harm.
+class Turn {
+ public:
+  DEVICE Turn() : word(turns[sm_id() % SMS]), own(grid_id() << 1 | 1), holder(atomicCAS(word, 0, own)) {}
+
+  // The next launch may start as soon as this one has. It then finds room for just one thread block on each SM, where
+  // later it might put two on an SM that had finished early. If that has happened to this launch, another SM is empty,
+  // and it would happen to every launch that follows. So then the next must wait for the end.
+  DEVICE void take(u32 has_x) {
+    if (holder != own) griddepcontrol_launch_dependents();
+    while (holder && holder != own && !mbarrier_test_wait(has_x, 0)) holder = atomicCAS(word, 0, own);
+  }
+
+  DEVICE void pass_on() const { st_relaxed_gpu(word, 0); }
+
+ private:
+  u32* word;
+  u32 own, holder;
+};
+
+// One thread does this. Every instruction delays the stages, so it has as few as can be.
+template <class Format, int TERMS>
+DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format, TERMS>& layout, const Share& share) {
+  Turn turn;
+  const u64 policy = createpolicy_evict_first();
+  u32 stage = 0, lap = 0;
+#pragma unroll 1
+  for (int band = 0; band < share.bands; band++) {
+    const int side = band & p.gated, row = share.first_row + (band >> p.gated) * share.row_step;
+    const int2 codes = place_in_map(p.w[side].codes, share.place), scales = place_in_map(p.w[side].scales, share.place);
+#pragma unroll 1
+    for (int slice = 0; slice < layout.slices; slice += p.team_warps) {
+      const u32 full = layout.full(stage);
+      mbarrier_wait(layout.empty(stage), lap ^ 1);
+      // Loads of x queue behind those of weights, so there are never more of these than memory needs.
+      const bool wraps = stage < p.in_flight;
+      mbarrier_wait(layout.full(stage - p.in_flight + (wraps ? p.stages : 0)), lap ^ wraps);
+      fence_proxy_async();
+      mbarrier_arrive_expect_tx(full, layout.stage_bytes());
+      const int line = slice * (SLICE_ROW_BYTES / LINE_BYTES), block = slice * layout.TILES * TILE_BLOCKS;
+      cp_async_bulk_tensor_5d(layout.codes(stage), maps.of + side, {0, row, line, codes.x}, codes.y, full, policy);
+      if (Format::HAS_SCALES) {
+        cp_async_bulk_tensor_4d(layout.scales(stage), maps.of + 2 + side, {block, row, scales.x, scales.y}, full,
+                                policy);
+      }
+      if (band + slice == 0) turn.take(layout.has_x());  // the first stage hides the flag's latency
+      if (++stage == p.stages) stage = 0, lap ^= 1;
+    }
+  }
+  if (share.bands == 0) griddepcontrol_launch_dependents();
+  turn.pass_on();
+}
