@@ -49,7 +49,8 @@ class Timing:
 class Row:
     workload: Workload
     kernel: str
-    source: str  # of its configurations: "rules", or else whichever of "table" and "tuning" had a say
+    overlapped_kernel: str
+    source: str  # of its configurations: "rules", or "tuning" if that had a say
     timings: dict[str, Timing]
 
 
@@ -71,6 +72,7 @@ def run(workloads: list[Workload], kernel: str | None, *, as_json: bool) -> None
             {
                 **asdict(row.workload),
                 "kernel": row.kernel,
+                "overlapped_kernel": row.overlapped_kernel,
                 "source": row.source,
                 **{way: t.as_json() for way, t in row.timings.items()},
             }
@@ -94,8 +96,8 @@ def time_on_gpu(workload: Workload, timer: Timer, kernel: str | None = None) -> 
             product, min(map(measure, resident.reads(overlap=overlap))), resident.operands.weight_bytes
         )
     alone, overlapped = (prepare(resident.problem, kernel, settled) for settled in (False, True))
-    measured = sorted({alone.source, overlapped.source} - {"rules"})
-    return Row(workload, alone.config.kernel, " and ".join(measured) or "rules", timings)
+    source = "tuning" if "tuning" in (alone.source, overlapped.source) else "rules"
+    return Row(workload, alone.config.kernel, overlapped.config.kernel, source, timings)
 
 
 def _time_on_cpu(workload: Workload) -> Row:
@@ -114,6 +116,7 @@ def _time_on_cpu(workload: Workload) -> Row:
     same_bytes = np.resize(operands.weights[0].codes, operands.weight_bytes)
     return Row(
         workload,
+        "numpy",
         "numpy",
         "rules",
         {"cpu": Timing(_microseconds(product), _microseconds(same_bytes.max), operands.weight_bytes)},
@@ -140,7 +143,8 @@ def _print_table(device_name: str, rows: list[Row], geomeans: dict[str, float]) 
             f"{t.us / scale:>11.1f}{t.gb_per_s * scale:>6.0f}{t.read_us / scale:>9.1f}{t.ratio:>7.2f}"
             for t in row.timings.values()
         )
-        print(f"{row.workload!s:<{width}}{row.kernel:<10}", *cells)
+        kernels = "/".join(dict.fromkeys((row.kernel, row.overlapped_kernel)))
+        print(f"{row.workload!s:<{width}}{kernels:<10}", *cells)
     print(f"{'geomean':<{width + 10}}", *(f"{ratio:>33.3f}" for ratio in geomeans.values()), end="\n\n")
     for way in geomeans:
         print(f"{way}: {_LEGEND[way]}")

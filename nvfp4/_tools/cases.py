@@ -1,16 +1,17 @@
 """Awkward calls, each compared with float64. All but those with a forced configuration use the public interface."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from .. import _driver
 from .._arrays.libraries import NUMPY, OWN
-from .._core.formats import BLOCK_COLUMNS, UINT8, NDArray, Shape
+from .._core.formats import BLOCK_COLUMNS, FORMATS, UINT8, NDArray, Shape
 from .._core.operands import Operands, addresses_of, layouts_of
 from .._ops.gemv import gated_gemv, gemv, read_operands
-from .._ops.tensor import Tensor
+from .._ops.tensor import PackedTensor, from_arrays
+from .._plan.choose import choose
 from .._plan.kernels import KERNELS
 from .._plan.kernels.interface import Alignments
 from .._plan.problem import describe
@@ -20,6 +21,7 @@ from .._runtime.transfer import allocate, copy_into, copy_to, parse_device
 from .reference import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
 
 X_TYPES = ("nvfp4", "float16", "bfloat16", "float32")
+TYPES = [("nvfp4", x_type) for x_type in X_TYPES] + [("fp8", x_type) for x_type in X_TYPES[1:]]  # of weights and x
 
 _FILLER = 0xFF  # NaN as a scale and as every float
 
@@ -27,6 +29,7 @@ _FILLER = 0xFF  # NaN as a scale and as every float
 @dataclass(frozen=True)
 class Case:
     kernel: str | None
+    format: str
     rows: int
     columns: int
     matrices: int
@@ -42,26 +45,37 @@ class Case:
     seed: int
 
     @staticmethod
-    def random(rng: np.random.Generator, kernel: str | None, x_type: str) -> "Case":
+    def random(rng: np.random.Generator, kernel: str | None, format: str, x_type: str) -> "Case":
         def pick(*options: Any) -> Any:
             return options[rng.integers(len(options))]
 
         blocks = pick(1, 2, 4, 16) * int(rng.integers(1, pick(4, 24, 80)))
         return Case(
             kernel=kernel,
+            format=format,
             rows=pick(1, 4) * int(rng.integers(1, pick(5, 40, 150))),
             columns=BLOCK_COLUMNS * blocks,
             matrices=pick(1, 1, 2, 3),
             vectors=pick(1, 1, 1, 2, 3, 7, 8, 9, 16, 19, 33, 64, 70),
             x_type=x_type,
             out_type=pick("float16", "bfloat16", "float32", "float32"),
-            scale_layout=pick("rows", "rows", "blocked"),
+            scale_layout=pick("rows", "rows", "blocked" if format == "nvfp4" else "rows"),
             form=pick("plain", "plain", "bias", "gated", "experts", "gated experts", "weighted experts"),
             residual=pick(None, None, None, "out", *X_TYPES[1:]),
             per_row_scale=pick(False, True),
             alignment=pick(1, 4, 8, 16, 32, 32, 32),
             any_configuration=kernel is not None and pick(False, True),
             seed=int(rng.integers(2**31)),
+        )
+
+    def for_persistent(self) -> "Case":
+        """The nearest that `tma` serves with a thread block on each SM. Some are large enough to go round its ring."""
+        rng = np.random.default_rng(self.seed)
+        rows = self.rows * int(rng.choice([1, 1, 3, 11]))
+        form = "bias" if "experts" in self.form else self.form
+        columns = 256 * int(rng.integers(1, rng.choice([4, 12, 36])))
+        return replace(
+            self, kernel="tma", rows=rows, columns=columns, vectors=1, scale_layout="rows", form=form, alignment=16
         )
 
     @property
@@ -129,19 +143,19 @@ class Case:
         """One of those that take the most vectors in a pass."""
         views, *_ = read_operands(given)
         problem = describe(layouts_of(views))
-        assert self.kernel is not None
         assert problem.device is not None
         chip = chip_of(_driver.get_device(problem.device))
-        configs = list(KERNELS[self.kernel].candidates(problem, chip))
+        configs = list(choose(problem, chip, self.kernel, overlap=False).config.candidates(problem, chip))
         vectors = [config.plan(problem, chip).fields["vectors"] for config in configs]
         config = configs[rng.choice(np.flatnonzero(np.equal(vectors, max(vectors))))]
         PreparedGemv(problem, config, overlap=False).bind(addresses_of(views))(_driver.LEGACY_STREAM)
 
     def _weights(self, rng: np.random.Generator) -> Sample:
         matrices = (self.matrices,) if "experts" in self.form else (self.matrices, 1)
-        scale = 1 / (RANDOM_RMS * np.sqrt(self.columns))
+        format, shape = FORMATS[self.format], (*matrices, self.rows, self.columns)
+        scale = Sample.unit_scale(self.columns, format)
         per_row = (scale * rng.uniform(0.5, 2, (*matrices, self.rows))).astype(np.float32)
-        return Sample.random(rng, (*matrices, self.rows, self.columns), per_row if self.per_row_scale else scale)
+        return Sample.random(rng, shape, per_row if self.per_row_scale else scale, format)
 
 
 class _Placer:
@@ -151,14 +165,15 @@ class _Placer:
         self._rng, self._device, self._case = rng, device, case
         self._buffers: list[Any] = []
 
-    def tensor(self, sample: Sample) -> Tensor:
+    def tensor(self, sample: Sample) -> PackedTensor:
         code_alignment, scale_alignment, _ = self._case.least_alignments
         layout, scale = self._case.scale_layout, sample.global_scale
-        return Tensor(
+        scales = sample.blocked_scales() if layout == "blocked" else sample.scales
+        return from_arrays(
             self.array(sample.codes, code_alignment),
-            self.array(sample.blocked_scales() if layout == "blocked" else sample.scales, scale_alignment),
+            None if scales is None else self.array(scales, scale_alignment),
             self.array(scale) if isinstance(scale, np.ndarray) else scale,
-            scale_layout=layout,
+            layout,
         )
 
     def array(self, values: NDArray, least_alignment: int = 1) -> Any:

@@ -15,7 +15,7 @@ from .._core.formats import ceil_div
 from .._ops.quantize import quantize
 from .._plan.kernels import kernels_for
 from .._runtime.cubins import chip_of
-from .cases import X_TYPES, Case
+from .cases import TYPES, X_TYPES, Case
 from .random_model import decoder_mismatch, random_step, small_config
 
 _SHOWN_FAILURES = 5
@@ -49,7 +49,7 @@ def run(cases_each: int) -> bool:
         except _driver.CudaError as error:  # after a fault, the context is of no further use
             print(f"verdict: FAILED in {name}: {error}")
             return False
-        print(f"  {name:<26}{len(trials) - len(wrong):>4} of {len(trials)} right")
+        print(f"  {name:<38}{len(trials) - len(wrong):>4} of {len(trials)} right")
         failures += wrong
     for failure in failures[:_SHOWN_FAILURES]:
         print(failure)
@@ -58,11 +58,16 @@ def run(cases_each: int) -> bool:
 
 
 def random_cases(rng: np.random.Generator, chip: Chip, count: int) -> dict[str, list[Case]]:
-    return {
-        f"{kernel or 'default'}, {x_type} x": [Case.random(rng, kernel, x_type) for _ in range(count)]
-        for kernel in (*kernels_for(chip), None)
-        for x_type in X_TYPES
-    }
+    def draw(kernel: str | None, types: tuple[str, str]) -> list[Case]:
+        return [Case.random(rng, kernel, *types) for _ in range(count)]
+
+    groups: dict[str, list[Case]] = {}
+    for types in TYPES:
+        name = " · ".join(types)
+        groups |= {f"{kernel or 'default'}, {name}": draw(kernel, types) for kernel in (*kernels_for(chip), None)}
+        if chip.has_tma:
+            groups[f"tma for one vector, {name}"] = [case.for_persistent() for case in draw("tma", types)]
+    return groups
 
 
 def _version(package: str) -> str:

@@ -56,13 +56,13 @@ def _run(arguments: argparse.Namespace) -> int:
     elif arguments.command == "tune":
         tune.run(_workloads(arguments))
     elif arguments.generate:
-        others = arguments.shapes, arguments.gated, arguments.experts, arguments.dtype, arguments.kernel
+        others = arguments.shapes, arguments.fp8, arguments.gated, arguments.experts, arguments.dtype, arguments.kernel
         if arguments.model is None or any(others) or arguments.tokens != 1:
             raise ValueError("--generate needs --model, and takes no other option but --json")
         generation_speed.run(arguments.model, as_json=arguments.json)
     elif arguments.model is None:
         bench.run(_workloads(arguments), arguments.kernel, as_json=arguments.json)
-    elif arguments.shapes or arguments.gated or arguments.experts or arguments.dtype == "nvfp4":
+    elif arguments.shapes or arguments.fp8 or arguments.gated or arguments.experts or arguments.dtype == "nvfp4":
         raise ValueError("--model sets its own shapes, and takes only dense activations")
     else:
         x_type = arguments.dtype or "bfloat16"
@@ -95,7 +95,8 @@ def _parser() -> argparse.ArgumentParser:
         help=f"L matrices of M rows and K columns, or a checkpoint's layers (default: {' '.join(THREE_SHAPES)})",
     )
     shapes.add_argument("--tokens", type=_positive, default=1, help="vectors for each matrix (default: 1)")
-    shapes.add_argument("--dtype", choices=X_TYPES, help="of x (default: nvfp4 for shapes, otherwise bfloat16)")
+    shapes.add_argument("--dtype", choices=X_TYPES, help="of x (default: nvfp4 for NVFP4 shapes, else bfloat16)")
+    shapes.add_argument("--fp8", action="store_true", help="FP8 weights of these shapes, not NVFP4")
     shapes.add_argument("--gated", action="store_true", help="gated_gemv, with two matrices of each shape")
     shapes.add_argument("--experts", type=_positive, metavar="E", help="choose the L matrices by id from a stack of E")
 
@@ -157,6 +158,10 @@ def _workloads(arguments: argparse.Namespace) -> list[Workload]:
             if arguments.experts and workload.batches > arguments.experts:
                 raise ValueError(f"cannot choose L = {workload.batches} of {arguments.experts} experts")
             options = {"tokens": arguments.tokens, "gated": arguments.gated, "experts": arguments.experts or 0}
+            if arguments.fp8:
+                workload = replace(workload, format="fp8", x_type="bfloat16")
+            if workload.format == "fp8" and arguments.dtype == "nvfp4":
+                raise ValueError("FP8 weights take only dense activations, not --dtype nvfp4")
             workloads.append(replace(workload, x_type=arguments.dtype or workload.x_type, **options))
     for workload in workloads:
         if workload.host_bytes > (limit := memory_limit()):

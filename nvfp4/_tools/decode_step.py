@@ -114,7 +114,7 @@ def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: boo
     timer = Timer(_driver.get_device(0))
     step = _Step(name, tokens, x_type, timer)
     filler = step.samples[0][:1]
-    count = ceil_div(step.nbytes, filler[0].codes.nbytes + filler[0].scales.nbytes)
+    count = ceil_div(step.nbytes, sum(array.nbytes for array in filler[0].arrays))
     memory = Copies(filler, count, timer.device.ordinal).memory
     as_one = memory.restride((1, memory.nbytes), (memory.nbytes, 1))
     read = min(timer.chain(calls) for calls in timer.reads(as_one, step.nbytes, overlap=False))

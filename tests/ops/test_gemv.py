@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._tools.cases import Case
+from nvfp4._tools.cases import TYPES, Case
 from nvfp4._tools.reference import Sample, expect_gemv
 
 from tests.helpers.products import BFLOAT16, FLOATS, X_TYPES, assert_meets, ones, poison, put, random_x, to_host
@@ -227,14 +227,27 @@ def test_more_vectors_than_a_grid_has_room_for(rng, kernel):
     assert_meets(expect_gemv(w, x), nvfp4.gemv(w.tensor().to("cuda"), nvfp4.to_device(x), out=out, kernel=kernel))
 
 
-@pytest.mark.parametrize("x_type", X_TYPES)
-def test_random_cases(backend, x_type):
-    """On a GPU, these add up to 2,000."""
-    rng = np.random.default_rng([X_TYPES.index(x_type), *str(backend).encode()])
-    for _ in range(15 if backend.device == "cpu" else 125):
-        case = Case.random(rng, backend.kernel, x_type)
+@pytest.mark.parametrize("types", TYPES, ids="-".join)
+def test_random_cases(backend, types):
+    """On a GPU, these add up to 2,800."""
+    rng = np.random.default_rng([TYPES.index(types), *str(backend).encode()])
+    for _ in range(15 if backend.device == "cpu" else 100):
+        case = Case.random(rng, backend.kernel, *types)
         mismatch = case.mismatch(backend.device)
         assert mismatch is None, f"{case}: {mismatch}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("types", TYPES, ids="-".join)
+def test_random_cases_for_the_persistent_design(kernels, launched, types):
+    if "tma" not in kernels:
+        pytest.skip("this chip cannot run tma")
+    rng = np.random.default_rng(TYPES.index(types))
+    for _ in range(40):
+        case = Case.random(rng, "tma", *types).for_persistent()
+        mismatch = case.mismatch("cuda")
+        assert mismatch is None, f"{case}: {mismatch}"
+    assert sum(launch.plan.cubin == "persistent" for launch in launched) >= 30
 
 
 @pytest.mark.parametrize("vectors", [1, 16, 64])

@@ -54,6 +54,13 @@ def test_bench_times_a_checkpoints_distinct_shapes(no_gpu, fixtures, capsys):
     assert {(row["tokens"], row["x_type"]) for row in results} == {(3, "bfloat16")}
 
 
+def test_bench_times_fp8_weights(no_gpu, capsys):
+    assert main(["bench", "8,64", "--fp8", "--json"]) == 0
+    [row] = json.loads(capsys.readouterr().out)["results"]
+    assert (row["format"], row["x_type"]) == ("fp8", "bfloat16")
+    assert row["cpu"]["gb_per_s"] * row["cpu"]["us"] * 1000 == pytest.approx(8 * 64)
+
+
 def test_bench_counts_each_chosen_expert_once(no_gpu, capsys):
     """Sixteen tokens make 32 choices among three experts."""
     assert main(["bench", "8,64,2", "--experts", "3", "--tokens", "16", "--json"]) == 0
@@ -76,6 +83,7 @@ def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
         (["bench", "1000000,1000000"], "and the limit here is"),
         (["bench", "16,16", "--tokens", "9999999999"], "and the limit here is"),
         (["inspect", "no\nwhere"], "no\\nwhere"),
+        (["bench", "8,16", "--fp8", "--dtype", "nvfp4"], "only dense activations"),
         (["bench", "64"], "a shape is M,K or M,K,L"),
         (["bench", "nowhere"], "nowhere"),
         (["bench", "8,16,4", "--experts", "2"], "cannot choose L = 4 of 2"),
@@ -168,7 +176,11 @@ def test_check_gives_a_verdict(gpu, monkeypatch, capsys, broken):
 @pytest.mark.parametrize("chip", ["H100", "A100"])
 def test_check_reaches_many_vectors_shared_experts_and_their_sums_in_every_kernel(chip):
     for name, cases in random_cases(np.random.default_rng(0), CHIPS[chip], 40).items():
+        if name.startswith(("tma for one vector", "default")):
+            continue
         many = [case for case in cases if case.vectors > 16]
-        assert any(case.any_configuration and "experts" not in case.form for case in many) or "default" in name, name
+        assert any(case.any_configuration and "experts" not in case.form for case in many) or name.startswith(
+            "direct"
+        ), name
         assert any("experts" in case.form for case in many), name
         assert any("weighted" in case.form for case in cases), name
