@@ -1,5 +1,6 @@
 """The module that stands in for a block's stacked experts."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from .._ops.combine import with_row_major_scales
 from .._ops.gemv import gated_gemv, gemv
-from .._ops.tensor import Tensor
+from .._ops.tensor import PackedTensor, require_weights
 from ._dispatch import Product
 from ._weight import BUFFERS, Device, HeldWeight, as_weight, check_input, dequantize
 
@@ -17,7 +18,7 @@ Activation = Callable[[torch.Tensor], torch.Tensor]
 class _Stack(HeldWeight):
     __module__ = "nvfp4.torch"
 
-    def __init__(self, weight: Tensor, device: Device) -> None:
+    def __init__(self, weight: PackedTensor, device: Device) -> None:
         super().__init__()
         # With blocked scales, every sum over experts would take two launches.
         self._keep_copy(with_row_major_scales(weight), device)
@@ -37,9 +38,9 @@ class Experts(torch.nn.Module):
 
     def __init__(
         self,
-        gate: Tensor | None,
-        up: Tensor,
-        down: Tensor,
+        gate: PackedTensor | None,
+        up: PackedTensor,
+        down: PackedTensor,
         *,
         activation: Activation | None = None,
         device: Device = None,
@@ -47,8 +48,7 @@ class Experts(torch.nn.Module):
         super().__init__()
         stacks = [up, down] if gate is None else [gate, up, down]
         for stack in stacks:
-            if not isinstance(stack, Tensor):
-                raise TypeError(f"weights must be nvfp4.Tensors, got {type(stack).__name__}; see nvfp4.stack")
+            require_weights("each of the weights", stack, "; see nvfp4.stack")
         shape, shapes = up.shape, [stack.shape for stack in stacks]
         if len(shape) != 3 or shapes[0] != shape or down.shape != (shape[0], shape[2], shape[1]):
             raise ValueError(f"gate and up must be [E, I, H] and down [E, H, I], got shapes {shapes}")
@@ -68,7 +68,7 @@ class Experts(torch.nn.Module):
             raise ValueError(f"x must be [T, H], and the ids and their weights [T, k], got shapes {shapes}")
         if self.gate_stack is None:
             hidden = activation(_SPREAD.apply(x, ids, *self.up_stack._parts()))
-        elif self.activation is None:
+        elif self.activation is None and (self.gate_stack.scales is None) == (self.up_stack.scales is None):
             hidden = _GATED.apply(x, ids, *self.gate_stack._parts(), *self.up_stack._parts())
         else:
             gate, up = (_SPREAD.apply(x, ids, *stack._parts()) for stack in (self.gate_stack, self.up_stack))
@@ -77,12 +77,12 @@ class Experts(torch.nn.Module):
 
 
 def _spread(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
-    check_input(x, buffers[0])
+    check_input(x, *buffers[:2])
     return gemv(as_weight(*buffers), x.contiguous()[:, None], experts=ids)
 
 
 def _gated(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
-    check_input(x, buffers[0])
+    check_input(x, *buffers[:2])
     return gated_gemv(as_weight(*buffers[:3]), as_weight(*buffers[3:]), x.contiguous()[:, None], experts=ids)
 
 
@@ -90,8 +90,8 @@ def _sum(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, *buffers: tor
     return gemv(as_weight(*buffers), x.contiguous(), experts=ids, expert_weights=shares)
 
 
-def _fake_spread(x: torch.Tensor, ids: torch.Tensor, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-    check_input(x, codes)
+def _fake_spread(x: torch.Tensor, ids: torch.Tensor, codes: torch.Tensor, scales: Any, *_: Any) -> torch.Tensor:
+    check_input(x, codes, scales)
     return x.new_empty((*ids.shape, codes.shape[1]))
 
 
@@ -142,7 +142,7 @@ def _schema(name: str, *weights: str) -> str:
     return f"{name}(Tensor x, Tensor ids, {', '.join(weights)}) -> Tensor"
 
 
-_UP_BUFFERS = BUFFERS.replace("Tensor ", "Tensor up_")
+_UP_BUFFERS = re.sub(r"(Tensor\?? )", r"\1up_", BUFFERS)
 _SPREAD = Product(_schema("experts", BUFFERS), _spread, _fake_spread, _dense_spread, _Backward)
 _GATED = Product(_schema("gated_experts", BUFFERS, _UP_BUFFERS), _gated, _fake_spread, _dense_gated, _Backward)
 _SUM = Product(_schema("sum_of_experts", "Tensor shares", BUFFERS), _sum, _fake_sum, _dense_sum, _Backward)

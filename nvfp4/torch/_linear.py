@@ -12,7 +12,7 @@ from .._core.formats import FLOATS, require_dtype
 from .._core.operands import Operands
 from .._ops import repeats
 from .._ops.gemv import make_and_remember
-from .._ops.tensor import Tensor
+from .._ops.tensor import PackedTensor, require_weights
 from .._runtime.transfer import copy_to
 from ._dispatch import Product
 from ._weight import BUFFERS, Device, HeldWeight, as_dense, as_weight, check_input, dequantize
@@ -27,7 +27,7 @@ TILE_VALUES = 1 << 26  # dequantised at a time
 
 
 class Linear(HeldWeight):
-    """`x @ weight.T + bias` with a copy of an `[M, K]` NVFP4 weight, on `device` or else where the weight is.
+    """`x @ weight.T + bias` with a copy of an `[M, K]` NVFP4 or FP8 weight, on `device` or else where the weight is.
 
     `bias` is any library's array of `[M]`. The result has the dtype of `x`.
     """
@@ -36,10 +36,9 @@ class Linear(HeldWeight):
 
     bias: torch.nn.Parameter | None
 
-    def __init__(self, weight: Tensor, *, bias: Any = None, device: Device = None) -> None:
+    def __init__(self, weight: PackedTensor, *, bias: Any = None, device: Device = None) -> None:
         super().__init__()
-        if not isinstance(weight, Tensor):
-            raise TypeError(f"weight must be an nvfp4.Tensor, got {type(weight).__name__}; see nvfp4.quantize")
+        require_weights("weight", weight, "; see nvfp4.quantize")
         if len(weight.shape) != 2:
             raise ValueError(f"weight must have shape [M, K], got {weight.shape}")
         self.out_features, self.in_features = weight.shape
@@ -65,7 +64,7 @@ class Linear(HeldWeight):
         return torch.nn.Parameter(TORCH.export(copy_to(view, self._held._packed.device)), requires_grad=False)
 
 
-def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: Any, scale: torch.Tensor) -> torch.Tensor:
     """An eager model waits for the host, so a repeat is looked for before anything is checked."""
     weight, x = as_weight(codes, scales, scale), x.contiguous()
     (weight_at, weight_kind), (x_at, x_kind) = weight._fingerprint, TORCH.fingerprint(x)
@@ -75,7 +74,7 @@ def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: torch.Tensor, 
     if result is not None:
         return result
 
-    check_input(x, codes)
+    check_input(x, codes, scales)
     if x.numel() <= MOST_GEMV_TOKENS.get((x.is_cuda, x.dtype), math.inf) * x.shape[-1]:
         return make_and_remember(key, Operands(weight, x, bias=bias))
     with torch._C._DisableAutocast():
@@ -84,7 +83,7 @@ def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: torch.Tensor, 
         return _multiply_by_tiles(weight, x.float(), bias).to(x.dtype)
 
 
-def _multiply_by_tiles(weight: Tensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def _multiply_by_tiles(weight: PackedTensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     (rows, columns), bias = weight.shape, None if bias is None else bias.to(x.dtype)
     step = SCALE_TILE_ROWS * max(1, TILE_VALUES // (SCALE_TILE_ROWS * columns))  # where blocked scales can be cut
     if rows <= step:
@@ -99,8 +98,8 @@ def _multiply_by_tiles(weight: Tensor, x: torch.Tensor, bias: torch.Tensor | Non
     return out.view(*x.shape[:-1], rows)
 
 
-def _fake(x: torch.Tensor, bias: torch.Tensor | None, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-    check_input(x, codes)
+def _fake(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: Any, _: torch.Tensor) -> torch.Tensor:
+    check_input(x, codes, scales)
     return x.new_empty((*x.shape[:-1], codes.shape[0]))
 
 

@@ -13,7 +13,7 @@ from .._core.formats import BLOCK_COLUMNS, FLOAT32, global_scale_for
 from .._ops.combine import stack, with_row_major_scales
 from .._ops.linear import Linear as Layer
 from .._ops.quantize import quantize
-from .._ops.tensor import Tensor
+from .._ops.tensor import PackedTensor
 from ._experts import Experts
 from ._linear import Linear
 from ._matching import Parts
@@ -128,7 +128,7 @@ def _loaded_experts(old: Any, layers: dict[str, Layer], device: Device) -> Exper
     count, width, inner = (old.down_proj.mT if old.is_transposed else old.down_proj).shape
     unused = {part: layer.weight for part, layer in layers.items()}
 
-    def take(part: str, shape: tuple[int, ...]) -> Tensor:
+    def take(part: str, shape: tuple[int, ...]) -> PackedTensor:
         wanted = [part] if part in unused else [f"{at}.{part}" for at in range(count)]
         if lacking := [each for each in wanted if each not in unused]:
             raise ValueError(f"the checkpoint lacks its {lacking[0]}")
@@ -137,7 +137,7 @@ def _loaded_experts(old: Any, layers: dict[str, Layer], device: Device) -> Exper
             raise ValueError(f"the shape of its {part} is {shape}, the checkpoint's {weight.shape}")
         return weight
 
-    gate: Tensor | None
+    gate: PackedTensor | None
     is_gated = hasattr(old, "gate_up_proj")
     if is_gated and any(part.endswith("gate_up") for part in unused):
         both = with_row_major_scales(take("gate_up", (count, 2 * inner, width)))  # which can be cut at any row

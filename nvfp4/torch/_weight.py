@@ -1,4 +1,4 @@
-"""NVFP4 values as a module's buffers."""
+"""NVFP4 or FP8 values as a module's buffers."""
 
 import pickle
 import weakref
@@ -11,37 +11,48 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .._arrays.libraries import FINGERPRINTERS, NUMPY, OWN, TORCH
-from .._core.formats import FLOAT32
+from .._core.formats import FLOAT32, FP8, NVFP4, Shape
 from .._core.packed import Packed
 from .._core.view import View
-from .._ops.tensor import Tensor
+from .._ops.tensor import FP8Tensor, PackedTensor, Tensor, from_arrays, tensor_of
 from .._runtime.transfer import copy_packed, parse_device
 from ._dispatch import define
 from ._saving import wrap_save_pretrained
 
-BUFFERS = "Tensor codes, Tensor scales, Tensor global_scale"  # in an op's schema
+BUFFERS = "Tensor codes, Tensor? scales, Tensor global_scale"  # in an op's schema. FP8 has no scales
 Device = torch.device | str | None
 
-_AS_BYTES = {"codes": torch.float4_e2m1fn_x2, "scales": torch.float8_e4m3fn}
+_AS_BYTES = {
+    NVFP4: {"codes": torch.float4_e2m1fn_x2, "scales": torch.float8_e4m3fn},
+    FP8: {"codes": torch.float8_e4m3fn},
+}
 # What a model's code may ask of a weight that it computes with. `data` and `detach` are how it would write one.
 _READERS = frozenset(("T", "mT", "t", "transpose", "view", "reshape", "unsqueeze", "chunk", "split", "float", "type"))
 # By their addresses, which nothing else can have while they live, and the shape of their codes.
-_remembered: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
+_remembered: weakref.WeakValueDictionary[tuple[object, ...], PackedTensor] = weakref.WeakValueDictionary()
 
 
-def as_weight(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> Tensor:
+def as_weight(codes: torch.Tensor, scales: torch.Tensor | None, global_scale: torch.Tensor) -> PackedTensor:
     """A module's own weight needs no checking. Any other tensors are wrapped."""
-    weight = _remembered.get((codes.data_ptr(), scales.data_ptr(), global_scale.data_ptr(), codes.shape))
-    return weight or Tensor(codes, scales, global_scale, scale_layout="blocked" if scales.ndim > codes.ndim else "rows")
+    key = codes.data_ptr(), 0 if scales is None else scales.data_ptr(), global_scale.data_ptr(), codes.shape
+    if weight := _remembered.get(key):
+        return weight
+    return from_arrays(
+        codes, scales, global_scale, "rows" if scales is None or scales.ndim <= codes.ndim else "blocked"
+    )
 
 
-def as_dense(weight: Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _shape_of(codes: torch.Tensor, scales: torch.Tensor | None) -> Shape:
+    return (*codes.shape[:-1], codes.shape[-1] * (1 if scales is None else 2))
+
+
+def as_dense(weight: PackedTensor, dtype: torch.dtype) -> torch.Tensor:
     """Made by torch, on its current stream."""
-    return Tensor._of(weight._packed, TORCH, [(TORCH, None)]).dequantize(dtype=dtype)
+    return tensor_of(weight._packed, TORCH, [(TORCH, None)]).dequantize(dtype=dtype)
 
 
-def _fake_dequantize(dtype: torch.dtype, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-    return codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=dtype)
+def _fake_dequantize(dtype: torch.dtype, codes: torch.Tensor, scales: Any, _: torch.Tensor) -> torch.Tensor:
+    return codes.new_empty(_shape_of(codes, scales), dtype=dtype)
 
 
 def _dequantize(dtype: torch.dtype, *buffers: torch.Tensor) -> torch.Tensor:
@@ -51,16 +62,17 @@ def _dequantize(dtype: torch.dtype, *buffers: torch.Tensor) -> torch.Tensor:
 dequantize = define(f"dequantize(ScalarType dtype, {BUFFERS}) -> Tensor", _dequantize, _fake_dequantize)
 
 
-def check_input(x: torch.Tensor, codes: torch.Tensor) -> None:
-    if not x.ndim or x.shape[-1] != 2 * codes.shape[-1]:
-        raise ValueError(f"x must have {2 * codes.shape[-1]} features in its last axis, got shape {tuple(x.shape)}")
+def check_input(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor | None) -> None:
+    columns = _shape_of(codes, scales)[-1]
+    if not x.ndim or x.shape[-1] != columns:
+        raise ValueError(f"x must have {columns} features in its last axis, got shape {tuple(x.shape)}")
     if x.device != codes.device:
         raise ValueError(f"x must be on the layer's device, {codes.device}, got {x.device}")
 
 
 class HeldWeight(torch.nn.Module):
     codes: torch.Tensor
-    scales: torch.Tensor
+    scales: torch.Tensor | None
     global_scale: torch.Tensor
     _dtype = torch.float32  # that a dense weight in its place would have
 
@@ -70,7 +82,7 @@ class HeldWeight(torch.nn.Module):
 
     @property
     def weight(self) -> Any:
-        """The buffers as one `nvfp4.Tensor`, without a copy."""
+        """The buffers as one `nvfp4.Tensor` or `FP8Tensor`, without a copy."""
         if torch.compiler.is_compiling():  # which drops the op again if only its dtype or shape is used
             return dequantize(self._dtype, *self._parts())
         return _WeightOfModule.of(as_weight(*self._parts()), self._dtype)
@@ -79,7 +91,7 @@ class HeldWeight(torch.nn.Module):
         buffers = self._buffers  # which is quicker than the attributes
         return buffers["codes"], buffers["scales"], buffers["global_scale"]
 
-    def _keep_copy(self, weight: Tensor, device: Device) -> None:
+    def _keep_copy(self, weight: PackedTensor, device: Device) -> None:
         """Any kernel may write a buffer, unseen by torch, so its launches never read weights early."""
         packed, scale = weight._packed, weight._packed.global_scale
         # A number would be compiled into graphs, where loading new weights could not reach it.
@@ -89,9 +101,9 @@ class HeldWeight(torch.nn.Module):
             scale = scale[0]
         ordinal = parse_device(str(weight.device if device is None else device))
         copy = copy_packed(Packed(packed.codes, packed.scales, scale, packed.blocked), ordinal)
-        for name, view in zip(("codes", "scales", "global_scale"), copy.views, strict=True):
-            self.register_buffer(name, TORCH.export(view))
-        self._held = Tensor._of(copy, NUMPY if ordinal is None else OWN, [(TORCH, self.codes.detach())])
+        for name, view in ("codes", copy.codes), ("scales", copy.scales), ("global_scale", copy.views[-1]):
+            self.register_buffer(name, None if view is None else TORCH.export(view))
+        self._held = tensor_of(copy, NUMPY if ordinal is None else OWN, [(TORCH, self.codes.detach())])
         _remembered[*copy.addresses, self.codes.shape] = self._held
         wrap_save_pretrained(HeldWeight)  # here, since every way of making a layer comes by, unpickling too
 
@@ -106,12 +118,12 @@ class HeldWeight(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Without the padding that rows may have on a GPU."""
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
-        for name in "codes", "scales":
+        for name in _AS_BYTES[self._held._format]:
             destination[prefix + name] = destination[prefix + name].contiguous()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         state = dict(state_dict)
-        for name, narrow in _AS_BYTES.items():  # which torch would convert by value
+        for name, narrow in _AS_BYTES[self._held._format].items():  # which torch would convert by value
             if isinstance(given := state.get(prefix + name), torch.Tensor):
                 if given.dtype not in (torch.uint8, narrow):
                     raise TypeError(f"{prefix}{name} must be torch.uint8 or {narrow}, got {given.dtype}")
@@ -134,17 +146,17 @@ class _DeviceName(str):
         return self.partition(":")[0]
 
 
-class _WeightOfModule(Tensor):
+class _WeightOfModule(PackedTensor):
     """Also answers what a model's code asks of a parameter: its dtype or device, or its values to compute with."""
 
     __slots__ = ("dtype",)
     dtype: torch.dtype
     requires_grad = is_meta = False
 
-    @classmethod
-    def of(cls, tensor: Tensor, dtype: torch.dtype) -> Self:
-        weight = object.__new__(cls)
-        for name in Tensor.__slots__:
+    @staticmethod
+    def of(tensor: PackedTensor, dtype: torch.dtype) -> Any:
+        weight: Any = object.__new__(_Nvfp4OfModule if isinstance(tensor, Tensor) else _Fp8OfModule)
+        for name in PackedTensor.__slots__:
             if name != "__weakref__":
                 setattr(weight, name, getattr(tensor, name))
         weight.dtype = dtype
@@ -168,24 +180,32 @@ class _WeightOfModule(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if (name.endswith("_") and not name.endswith("__")) or isinstance(kwargs.get("out"), cls):
+        if (name.endswith("_") and not name.endswith("__")) or isinstance(kwargs.get("out"), _WeightOfModule):
             return NotImplemented  # a write to a dense copy would be lost
-        args, kwargs = tree_map_only(cls, cls._dense, (args, kwargs))
+        args, kwargs = tree_map_only(_WeightOfModule, cls._dense, (args, kwargs))
         return func(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _READERS:
-            raise AttributeError(f"an NVFP4 layer's weight has no {name}; to keep the layer dense, name it in skip")
+            raise AttributeError(f"a quantised layer's weight has no {name}; to keep the layer dense, name it in skip")
         return getattr(self._dense(), name)
 
     def __matmul__(self, other: Any) -> Any:
         return self._dense() @ other
 
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self, key: Any) -> Any:
         return self.of(super().__getitem__(key), self.dtype)
 
     def to(self, device: Any) -> Any:
         return self._dense().to(device) if isinstance(device, torch.dtype) else super().to(device)
 
 
-FINGERPRINTERS[_WeightOfModule] = FINGERPRINTERS[Tensor]
+class _Nvfp4OfModule(_WeightOfModule, Tensor):
+    __slots__ = ()
+
+
+class _Fp8OfModule(_WeightOfModule, FP8Tensor):
+    __slots__ = ()
+
+
+FINGERPRINTERS[_Nvfp4OfModule] = FINGERPRINTERS[_Fp8OfModule] = FINGERPRINTERS[Tensor]

@@ -83,7 +83,7 @@ def test_copies_and_state(case, rng, device):
 
 def test_bad_input(case):
     gate, up, down = (each.tensor() for each in case.samples)
-    with pytest.raises(TypeError, match=r"must be nvfp4\.Tensors, got Tensor"):
+    with pytest.raises(TypeError, match=r"or FP8Tensor, got Tensor"):
         Experts(gate, torch.zeros(up.shape), down)
     for stacks in (gate, up, up), (gate[:2], up, down), (gate[0], up[0], down[0]):
         with pytest.raises(ValueError, match=r"must be \[E, I, H\]"):
