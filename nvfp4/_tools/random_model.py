@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._core.formats import BFLOAT16, FLOAT32, FLOATS, NDArray, Shape
+from .._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, NDArray, Shape
 from ..llm import Model
 from ..llm._architecture import read_architecture
 from ..llm._step import Step, describe_step
 from ..llm._weights import Checkpoint, Weight
-from .reference import RANDOM_RMS, Sample
+from .reference import Sample
 
 Config = dict[str, Any]
 
@@ -63,7 +63,7 @@ def small_config(rng: np.random.Generator, number: int) -> Config:
 class RandomCheckpoint(Checkpoint):
     """Makes up whatever is asked of it. Every block gets the same values, which a GPU holds a copy of for each.
 
-    dense: which layers of blocks are not NVFP4.
+    dense: which layers of blocks are not NVFP4. With "some", each may also be FP8.
     """
 
     def __init__(self, blocks: int, dense: Literal["router", "some", "all"] = "router") -> None:
@@ -75,8 +75,8 @@ class RandomCheckpoint(Checkpoint):
         return True
 
     def take(self, name: str, shape: Shape) -> Weight:
-        dtype, values = self._make(re.sub(r"\d+", "", name), shape)
-        self.taken[name] = Weight(shape, dtype, lambda: values)
+        format, values = self._make(re.sub(r"\d+", "", name), shape)
+        self.taken[name] = Weight(shape, format, lambda: values)
         return self.taken[name]
 
     def refuse_leftovers(self, modules: Any) -> None:
@@ -89,8 +89,10 @@ class RandomCheckpoint(Checkpoint):
         # All blocks together add about as much as the embedding has. Tokens then stay apart, and choose other experts.
         rms = 1 if "embed" in name else 1 / math.sqrt(shape[-1])
         rms /= self._blocks if name.endswith(("o_proj", "down_proj")) else 1
-        if name.endswith("_proj") and (self._dense == "router" or (self._dense == "some" and rng.integers(2))):
-            return None, Sample.random(rng, shape, rms / RANDOM_RMS).tensor()
+        if name.endswith("_proj") and (self._dense == "router" or (self._dense == "some" and rng.integers(3))):
+            format = FP8 if self._dense == "some" and rng.integers(2) else NVFP4
+            scale = rms * math.sqrt(shape[-1]) * Sample.unit_scale(shape[-1], format)
+            return format, Sample.random(rng, shape, scale, format).tensor()
         dtype = BFLOAT16 if self._dense == "router" else FLOATS[rng.integers(len(FLOATS))]
         return dtype, np.resize(rng.normal(0, rms, min(math.prod(shape), _MOST_DRAWN)).astype(dtype), shape)
 

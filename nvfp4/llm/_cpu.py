@@ -52,7 +52,7 @@ class CpuRunner:
         match operation:
             case Embed(table, out):
                 rows = [self._weights[table][each] for each in ids]
-                buffers[out][:, 0] = [row.dequantize() for row in rows] if table.dtype is None else rows
+                buffers[out][:, 0] = [row.dequantize() for row in rows] if table.is_packed else rows
             case Norm(x, gain, out):
                 buffers[out][:] = self._normed(buffers[x], gain)
             case Product():
@@ -77,7 +77,7 @@ class CpuRunner:
         ids = buffers[product.experts][:, 0] if product.experts else None
         if product.up:
             y = gated_gemv(w, self._weights[product.up], x, experts=ids)
-        elif product.w.dtype is None:
+        elif product.w.is_packed:
             y = gemv(w, x, experts=ids)
         elif ids is None:
             y = _dense_product(w, x[:, 0])[:, None]

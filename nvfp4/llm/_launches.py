@@ -7,7 +7,7 @@ from .._core.formats import ceil_div
 from .._core.operands import Operands, Views, addresses_of, layouts_of
 from .._core.packed import Packed
 from .._core.view import View
-from .._plan.kernels.direct import shared_percent
+from .._plan.kernels.direct import Direct, shared_percent
 from .._plan.launch import Plan
 from .._plan.problem import describe
 from .._runtime import launches
@@ -70,7 +70,7 @@ class Launcher:
             case Embed(table, out):
                 rows = _rows(self._memory.weights[table])
                 p = params.Embed(
-                    self._memory.state.pointer, *rows, at(out), TYPE_NUMBERS.get(str(table.dtype), 0), pitch
+                    self._memory.state.pointer, *rows, at(out), TYPE_NUMBERS.get(table.format.name, 0), pitch
                 )
                 yield self._launch("tokens", "embed", each_token, row_warps, p)
             case Norm(x, gain, out):
@@ -84,7 +84,7 @@ class Launcher:
                 p, warps = params.Route(at(scores), at(ids), at(shares), *sizes, normalize), ceil_div(scores.width, 32)
                 yield self._launch("tokens", "route", each_token, warps, p, shared=32 * warps * 8)
             case Product():
-                yield self._nvfp4(operation) if operation.w.dtype is None else self._dense(operation)
+                yield self._packed(operation) if operation.w.is_packed else self._dense(operation)
             case Attend():
                 yield from self._attend(operation)
 
@@ -107,9 +107,10 @@ class Launcher:
             out=out,
         )
 
-    def _nvfp4(self, product: Product) -> _Launch:
-        operands = self._operands(product)
-        return lambda overlap: prepare(_describe(layouts_of(operands)), None, overlap).bind(addresses_of(operands))
+    def _packed(self, product: Product) -> _Launch:
+        # Only `direct` has the share of shared memory of the kernels around it.
+        operands, kernel = self._operands(product), Direct.kernel if self._tokens == 1 else None
+        return lambda overlap: prepare(_describe(layouts_of(operands)), kernel, overlap).bind(addresses_of(operands))
 
     def _dense(self, product: Product) -> _Launch:
         _, x, _, _, ids, shares, _, out = self._operands(product)

@@ -6,11 +6,11 @@ import math
 import numpy as np
 
 from .. import _driver
-from .._core.formats import FLOAT16, INT32, UINT8, DType, Shape, ceil_div
+from .._core.formats import FLOAT16, INT32, NVFP4, UINT8, DType, Shape, ceil_div
 from .._core.packed import Packed
 from .._core.view import View
 from .._runtime.cubins import chip_of
-from .._runtime.transfer import allocate, copy_to
+from .._runtime.transfer import allocate, copy_packed, copy_to
 from ._attention import TokenAttention
 from ._params import CHUNK_TOKENS, Choice, State
 from ._stacks import Stacks, row_pitches
@@ -31,7 +31,7 @@ class Memory:
         self.device, self.chip, model = device, chip_of(device), step.architecture
         self.attention = TokenAttention(model, self.chip)
         self.context = _fit_context(step, device, context)
-        self.stacks = Stacks([w for w in step.parts(Weight) if w.dtype is None], device)
+        self.stacks = Stacks([w for w in step.parts(Weight) if w.format is NVFP4], device)
         self.weights = read_all(step.parts(Weight), self._upload)
         self.buffers = {
             buffer: self.new_buffer(buffer, 1 if buffer == step.logits else CHUNK_TOKENS)
@@ -56,8 +56,10 @@ class Memory:
         return view
 
     def _upload(self, weight: Weight) -> Packed | View:
-        if weight.dtype is None:
+        if weight.format is NVFP4:
             return self.stacks.upload(weight)
+        if weight.is_packed:
+            return copy_packed(weight.read()._packed, self.device.ordinal)
         values = weight.read()
         if padding := -weight.shape[-1] % 16:
             values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)])
@@ -74,7 +76,7 @@ def _cache_shape(step: Step, positions: int) -> Shape:
 
 def _rounding(w: Weight) -> int:
     """At most what is lost to whole pages, or to the aligned rows of a stack."""
-    if w.dtype is not None:
+    if w.format is not NVFP4:
         return min(w.nbytes, _PAGE_BYTES)
     return math.prod(w.shape[:-1]) * sum(row_pitches(w.shape[-1])) - w.nbytes
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from .._core.chips import Chip
-from .._core.formats import ceil_div
+from .._core.formats import NVFP4, ceil_div
 from .._plan.launch import Plan
 from ._attention import TokenAttention
 from ._params import KINDS
@@ -13,7 +13,7 @@ from ._weights import Weight
 # As in table.cuh and stream.cuh there.
 BAND_ROWS, TILE_COLUMNS, BOX_TILES, MOST_SHAPES = 16, 256, 4, 8
 _WARPS, _THREADS, _GROUPS, _MOST_CHOSEN = 16, 512, 4, 32
-_SLOT_BYTES, _MOST_SLOTS = BOX_TILES * BAND_ROWS * TILE_COLUMNS * 9 // 16, 6
+_SLOT_BYTES, _MOST_SLOTS = NVFP4.nbytes(BOX_TILES * BAND_ROWS * TILE_COLUMNS), 6
 SHARED_PERCENT = 97  # which leaves room for the kernel's own variables
 
 _IN_FLIGHT_NANOSECONDS = 1450  # of the SM's share of memory's speed. With more on their way, its mail is late
@@ -110,14 +110,14 @@ class _Planner:
     def _add_product(self, product: Product) -> None:
         *_, rows, columns = product.w.shape
         mail = self._latest[product.x] | ({} if product.adds else {"out": self._send(product.out)})
-        if product.w.dtype is None:
+        if product.w.format is NVFP4:
             kind = "gated" if product.up else "residual" if product.adds else "plain"
             numbers = self._layer(kind, rows, columns, product.experts.width if product.experts else 0)
             self.phases.append(Phase("product", product, mail, numbers))
-        elif product.out.name == "scores":
+        elif product.out.name == "scores" and not product.w.is_packed:
             self.phases.append(Phase("scores", product, mail, {"rows": rows, "columns": columns}))
         else:
-            raise Unsuitable(f"some of its layers are {product.w.dtype}, not NVFP4")
+            raise Unsuitable(f"some of its layers are {product.w.format.name}, not NVFP4")
 
     def _layer(self, kind: str, rows: int, columns: int, chosen: int = 0) -> dict[str, int]:
         experts, tiles = max(chosen, 1), ceil_div(columns, TILE_COLUMNS)

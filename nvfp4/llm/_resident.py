@@ -84,8 +84,8 @@ class Resident:
     def _bind_weights(self, layer: params.Layer, product: Product) -> None:
         memory = self._memory
         layer.bias = memory.weights[product.bias].pointer if product.bias else 0
-        if product.w.dtype is not None:
-            layer.dense, layer.dense_type = memory.weights[product.w].pointer, TYPE_NUMBERS[product.w.dtype.name]
+        if not product.w.is_packed:
+            layer.dense, layer.dense_type = memory.weights[product.w].pointer, TYPE_NUMBERS[product.w.format.name]
             return
         layer.maps = memory.stacks.number_of(product.w)
         for side, w in enumerate(filter(None, (product.w, product.up))):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from .._core.formats import BFLOAT16, FLOAT32, INT32, DType
+from .._core.formats import BFLOAT16, FLOAT32, FP8, INT32, DType
 from ._architecture import Architecture, Block, Experts
 from ._weights import Checkpoint, Weight, joined, stacked
 
@@ -34,7 +34,7 @@ class Norm(NamedTuple):
 
 
 class Product(NamedTuple):
-    """As `gemv`, or with `up` as `gated_gemv`. Only NVFP4 weights are gated."""
+    """As `gemv`, or with `up` as `gated_gemv`. Only packed weights of one format are gated."""
 
     w: Weight
     x: Buffer
@@ -102,7 +102,7 @@ class _Describer:
     def step(self) -> Step:
         model, take = self.model, self.checkpoint.take
         table = take("model.embed_tokens", (model.vocabulary, model.width))
-        body: list[Operation] = [Embed(table, self.residual)]
+        body: list[Operation] = [Embed(table.widened() if table.format is FP8 else table, self.residual)]
         names = [f"model.layers.{at}" for at in range(len(model.blocks))]
         for at, (name, block) in enumerate(zip(names, model.blocks, strict=True)):
             body += [self.norm(f"{name}.input_layernorm"), *self.attention(f"{name}.self_attn", at, block)]
@@ -130,7 +130,7 @@ class _Describer:
         rows = {"q_proj": model.heads * size, "k_proj": model.kv_heads * size, "v_proj": model.kv_heads * size}
         qkv, attended = Buffer("qkv", sum(rows.values())), Buffer("attended", rows["q_proj"], BFLOAT16)
         layers, start = [self.layer(module, name, count, model.width) for name, count in rows.items()], 0
-        for _, alike in itertools.groupby(layers, key=lambda layer: str(layer[0].dtype)):  # usually all three
+        for _, alike in itertools.groupby(layers, key=lambda layer: layer[0].format.name):  # usually all three
             weights, biases = zip(*alike, strict=True)
             w = joined(weights)
             yield Product(w, self.normed, qkv, bias=biases[0] and joined(biases), start=start)
@@ -165,7 +165,7 @@ class _Describer:
     def gated(
         self, layers: list[tuple[Weight, Weight | None]], out: Buffer, ids: Buffer | None = None
     ) -> Iterator[Operation]:
-        if all(w.dtype is None and bias is None for w, bias in layers):
+        if all(w.is_packed and w.format.name == layers[0][0].format.name and bias is None for w, bias in layers):
             yield Product(layers[0][0], self.normed, out, up=layers[1][0], experts=ids)
             return
         gate, up = (Buffer(name, out.width, slots=out.slots) for name in ("gate", "up"))

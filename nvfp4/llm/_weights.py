@@ -19,9 +19,9 @@ from .._checkpoint.headers import FLOAT_DTYPES
 from .._checkpoint.layers import Layers, load
 from .._checkpoint.selection import Job, is_quantised, select
 from .._checkpoint.shard import StoredTensor
-from .._core.formats import FLOAT32, DType, Shape
+from .._core.formats import FLOAT32, NVFP4, DType, Format, Shape
 from .._ops.combine import concatenate, stack, with_row_major_scales
-from .._ops.tensor import Tensor
+from .._ops.tensor import PackedTensor, Tensor
 
 _READERS = 8
 _BLOCK = re.compile(r"model\.layers\.(\d+)\.")
@@ -31,38 +31,44 @@ _IGNORED = re.compile(rf"\.({HARMLESS.pattern}|inv_freq|prob_output_scale)$")
 @dataclass(frozen=True, eq=False)
 class Weight:
     shape: Shape
-    dtype: DType | None  # None for NVFP4
-    read: Callable[[], Any]  # a Tensor or an array, on the host
+    format: Format | DType
+    read: Callable[[], Any]  # a tensor or an array, on the host
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether `gemv` takes it."""
+        return isinstance(self.format, Format)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (9 if self.dtype is None else 16 * self.dtype.itemsize) // 16
+        values = math.prod(self.shape)
+        return self.format.nbytes(values) if isinstance(self.format, Format) else values * self.format.itemsize
 
     def widened(self) -> "Weight":
-        if self.dtype is None:
+        if self.is_packed:
             return Weight(self.shape, FLOAT32, lambda: self.read().dequantize())
         return Weight(self.shape, FLOAT32, lambda: self.read().astype(FLOAT32))
 
     def rows(self, start: int, stop: int) -> "Weight":
         shape = *self.shape[:-2], stop - start, self.shape[-1]
-        return Weight(shape, self.dtype, lambda: self.read()[..., start:stop, :])
+        return Weight(shape, self.format, lambda: self.read()[..., start:stop, :])
 
 
 def joined(parts: Sequence[Weight]) -> Weight:
-    """Matrices or vectors of one dtype, end to end."""
+    """Matrices or vectors of one format, end to end."""
     if len(parts) == 1:
         return parts[0]
-    join: Any = concatenate if parts[0].dtype is None else np.concatenate
+    join: Any = concatenate if parts[0].is_packed else np.concatenate
     shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
-    return Weight(shape, parts[0].dtype, lambda: join([part.read() for part in parts]))
+    return Weight(shape, parts[0].format, lambda: join([part.read() for part in parts]))
 
 
 def stacked(parts: Sequence[Weight]) -> Weight:
-    """A stack has one dtype, so if a checkpoint left only some experts in 16 bits, all are widened."""
-    if len({str(part.dtype) for part in parts}) > 1:
+    """A stack has one format, so if a checkpoint's experts differ in theirs, all are widened."""
+    if len({part.format.name for part in parts}) > 1:
         parts = [part.widened() for part in parts]
-    join: Any = stack if parts[0].dtype is None else np.stack
-    return Weight((len(parts), *parts[0].shape), parts[0].dtype, lambda: join([part.read() for part in parts]))
+    join: Any = stack if parts[0].is_packed else np.stack
+    return Weight((len(parts), *parts[0].shape), parts[0].format, lambda: join([part.read() for part in parts]))
 
 
 def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weight, Any]:
@@ -91,7 +97,9 @@ class Checkpoint:
             for group in select(tensors, layers.config, skip=[], takes_stacks=True).groups:
                 scale = functools.cache(functools.partial(shared_scale, group))
                 for job in group:
-                    self._weights[job.name] = Weight(job.shape, None, functools.partial(_quantised, job, scale, device))
+                    self._weights[job.name] = Weight(
+                        job.shape, NVFP4, functools.partial(_quantised, job, scale, device)
+                    )
                     tensors.pop(job.tensor.name, None)
         self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
 
@@ -130,10 +138,10 @@ def _of(tensor: StoredTensor) -> Weight:
 
 
 def _of_layer(layers: Layers, name: str) -> Weight:
-    def read() -> Tensor:
+    def read() -> PackedTensor:
         return with_row_major_scales(layers[name].weight)  # which are read faster
 
-    return Weight(layers._stored[name].shape, None, read)
+    return Weight(layers._stored[name].shape, NVFP4, read)
 
 
 def _quantised(job: Job, scale: Callable[[], float], device: str) -> Tensor:

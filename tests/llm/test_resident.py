@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nvfp4
+from nvfp4._core.formats import NVFP4
 from nvfp4._runtime import tuned
 from nvfp4._runtime.transfer import copy_to
 from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, random_step
@@ -29,7 +30,7 @@ WIDE_EXPERTS = WIDE | MOE | {"num_experts": 140, "num_experts_per_tok": 5, "moe_
 
 class Shapes(RandomCheckpoint):
     def take(self, name, shape):
-        return Weight(shape, None if name.endswith("_proj") else np.dtype("float32"), None)
+        return Weight(shape, NVFP4 if name.endswith("_proj") else np.dtype("float32"), None)
 
 
 def plan_of(config, chip):
