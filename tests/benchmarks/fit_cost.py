@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.fit_cost
 
-Times every configuration on random shapes, none of them a benchmark's. The loss of a set of weights is the geometric
+Times every configuration on the layers of real_layers.FITTED. The loss of a set of weights is the geometric
 mean of its choice's time over the fastest. Weights are fitted on half of the shapes and judged on the other half: take
 new ones only if they do better there.
 """
@@ -10,32 +10,33 @@ new ones only if they do better there.
 import argparse
 import collections
 import statistics
+from dataclasses import replace
 
 import numpy as np
 from tqdm import tqdm
 
 from nvfp4 import _driver
-from nvfp4._plan.choose import choose_by_rule
+from nvfp4._plan.choose import choose
 from nvfp4._plan.kernels import Direct, direct_cost, ring_cost
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Resident, Workload
+from nvfp4._tools.workload import Resident
+
+from tests.benchmarks import real_layers
 
 TRIALS = 2000
 
 
-def random_workload(rng):
-    """From 2 to 70 MB."""
-    rows, columns = (256 * round(2 ** rng.uniform(3, 5.45)) for _ in range(2))
-    if rng.random() < 1 / 3:
-        return Workload(rows, columns, tokens=int(rng.choice([8, 16, 32, 64])), x_type="bfloat16")
-    return Workload(rows, columns, x_type=str(rng.choice(["bfloat16", "nvfp4"])))
+def workloads(rng):
+    """Each real layer with one token of either type, and with many."""
+    many = [replace(each, tokens=int(rng.choice([8, 16, 32, 64]))) for each in real_layers.fitted(x_type="bfloat16")]
+    return real_layers.fitted(x_type="bfloat16") + real_layers.fitted(x_type="nvfp4") + many
 
 
 def time_candidates(resident, timer, overlap):
     """The name of the weights that rank them and those weights, then each one's load and time."""
     problem, chip = resident.problem, chip_of(timer.device)
-    rule = choose_by_rule(problem, chip, None, overlap).config
+    rule = choose(problem, chip, "direct" if problem.places == 1 else None, overlap).config
     configs = [config for config in rule.candidates(problem, chip) if not getattr(config, "prefetch", False)]
     timed = [
         (each.load(problem, chip), timer.chain(resident.calls_with(each, overlap=overlap), laps=1)) for each in configs
@@ -65,15 +66,16 @@ def fit(weights, shapes, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", type=int, default=120)
+    parser.parse_args()
     timer, rng, models = Timer(_driver.get_device(0)), np.random.default_rng(0), collections.defaultdict(list)
-    for _ in tqdm(range(parser.parse_args().shapes), leave=False, disable=None):
-        resident = Resident(random_workload(rng), timer)
+    for workload in tqdm(workloads(rng), leave=False, disable=None):
+        resident = Resident(workload, timer)
         for overlap in (False, True) if chip_of(timer.device).has_tma else (False,):
             model, timed = time_candidates(resident, timer, overlap)
             models[model].append(timed)
     for (name, now), shapes in models.items():
         print(name)
+        rng.shuffle(shapes)
         half = len(shapes) // 2
         for label, weights in ("now", now), ("fitted", fit(now, shapes[:half], rng) if half else now):
             print(f"{label:>8}: loss {loss(weights, shapes[half:]):.3f} with {weights}")
