@@ -18,9 +18,10 @@ from nvfp4 import _driver
 from nvfp4._tools.timing import Timer
 from nvfp4._tools.workload import Resident, Workload
 
+from tests.benchmarks.peers import cublas_products, time_peer
+
 SHAPES = ((7168, 16384), (32768, 7168), (28672, 2048), (4096, 4096))
 COLUMNS = ("read", "nvfp4", "overlapped", "Humming", "cuBLAS")
-PEER_TOLERANCE = 1e-2  # of the norm; they round weights or sums to bfloat16
 
 
 def humming_layer(sample):
@@ -44,19 +45,6 @@ def with_positive_scales(sample):
     return type(sample)(sample.codes ^ flips, sample.scales & 0x7F, sample.global_scale)
 
 
-def time_peer(timer, operands, products):
-    """`products` has a function of (x, out) for each copy of the weights."""
-    x = torch.from_numpy(operands.x[0].astype(np.float32)).to("cuda", torch.bfloat16)
-    out = torch.full(operands.expected.values.shape[1:], torch.nan, dtype=torch.bfloat16, device="cuda")
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.ExternalStream(timer.stream)):
-        products[-1](x, out)
-        error = operands.expected.relative_error(out.float().cpu().numpy()[None])
-        if not error <= PEER_TOLERANCE:
-            raise SystemExit(f"a peer's relative error is {error}")
-        return timer.chain([lambda _, product=product: product(x, out) for product in products])
-
-
 def measure(timer, rows, columns, token_counts):
     """Yields the times in COLUMNS for each number of tokens."""
     layers = dense = None
@@ -66,14 +54,13 @@ def measure(timer, rows, columns, token_counts):
         if layers is None:  # the weights do not depend on the tokens
             sample = with_positive_scales(ours.operands.weights[0])
             layers = [humming_layer(sample) for _ in range(timer.copies_for(ours.operands.weight_bytes))]
-            values = torch.from_dlpack(sample.tensor()[0, 0].to("cuda").dequantize(dtype="bfloat16"))
-            dense = [values.clone() for _ in range(timer.copies_for(values.nbytes))]
+            dense = cublas_products(timer, sample)
         yield (
             min(map(timer.chain, ours.reads(overlap=False))),
             timer.chain(ours.calls(overlap=False)),
             timer.chain(ours.calls(overlap=True)),
             time_peer(timer, ours.operands, [lambda x, out, layer=layer: layer(x, out) for layer in layers]),
-            time_peer(timer, ours.operands, [lambda x, out, w=w: torch.mm(x, w.T, out=out) for w in dense]),
+            time_peer(timer, ours.operands, dense),
         )
 
 
