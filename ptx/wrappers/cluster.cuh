@@ -4,16 +4,17 @@
 #include "wrappers/types.cuh"
 
 #if __CUDA_ARCH__ >= 900
+// These two are read again at each call, like fresh_thread_x.
 DEVICE u32 cluster_rank() {
   u32 rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  asm volatile("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 
 // Along x. A launch without clusters has one for each thread block.
 DEVICE u32 cluster_index() {
   u32 index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  asm volatile("mov.u32 %0, %%clusterid.x;" : "=r"(index));
   return index;
 }
 

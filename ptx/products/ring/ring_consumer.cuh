@@ -162,7 +162,7 @@ struct Consumer {
       for (int tile = 0; tile < TILES<WIDTH>; tile++) multiply_by_warpgroup(stage, tile);
     } else {
       // Elsewhere, two runs at once would not fit in the registers.
-#pragma unroll(WIDTH <= 16 && NATIVE_FP4 ? RUNS : 1)
+#pragma unroll(WIDTH <= 16 && NATIVE_FP4 && Format::HAS_SCALES ? RUNS : 1)
       for (u32 run = 0; run < RUNS; run++) multiply_by_warp(stage, run);
     }
   }
