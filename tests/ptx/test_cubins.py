@@ -124,9 +124,11 @@ def test_plans_know_every_kernel_and_its_registers(target, name):
     chip = Chip(target, 1, 0, 0)
     if name == "direct":
         known = {
-            f"direct_{w}_{x}_{form}": direct.registers(FORMATS[w], x, form) for w, x in TYPES for form in direct.FORMS
+            f"direct_{w}_{x}_{form}": direct.registers(FORMATS[w], x, form, chip)
+            for w, x in TYPES
+            for form in direct.FORMS
         }
-        known |= {} if chip.is_blackwell else {"direct_integers": direct.registers(NVFP4, "nvfp4", "plain")}
+        known |= {} if chip.is_blackwell else {"direct_integers": direct.registers(NVFP4, "nvfp4", "plain", chip)}
     elif name == "persistent":
         known = {f"persistent_{w}_{x}": persistent.registers(x) for w, x in TYPES}
     else:

@@ -23,12 +23,15 @@ _FEWEST_INTEGER_WARPS = 4
 FORMS = ("general", "plain", "gated", "weighted")
 
 
-def registers(format: Format, x_type: str, form: str) -> int:
+def registers(format: Format, x_type: str, form: str, chip: Chip) -> int:
     """As in ptx/products/direct/direct.cu."""
+    before_hopper = 0 if chip.has_tma else 8
     if x_type == "float32":
         usual, general = (88, 96) if format.has_scales else (120, 128)
+    elif format.has_scales:
+        usual, general = 64 + (before_hopper if x_type == "nvfp4" else 0), 80
     else:
-        usual, general = 64 if format.has_scales else 80, 80
+        usual, general = 80 + before_hopper, 112
     return {"general": general, "weighted": usual + 8}.get(form, usual)
 
 
@@ -133,7 +136,7 @@ class Direct(Config):
         return "direct_integers" if self.integers else f"direct_{problem.types}_{form_of(problem, chip)}"
 
     def resident_warps(self, problem: Problem, chip: Chip) -> int:
-        return warps_per_sm(registers(problem.format, problem.x_type, form_of(problem, chip)))
+        return warps_per_sm(registers(problem.format, problem.x_type, form_of(problem, chip), chip))
 
     @property
     def step_columns(self) -> int:

@@ -38,12 +38,14 @@ DEVICE void run(const Gemv& p) {
   KERNEL(direct_##name##_gated, Format, Element, GATED, registers)             \
   KERNEL(direct_##name##_weighted, Format, Element, WEIGHTED, registers + 8)
 
-KERNELS(nvfp4_nvfp4, Nvfp4, Nvfp4, 64, 80)
+constexpr int BEFORE_HOPPER = __CUDA_ARCH__ < 900 ? 8 : 0;  // where these would otherwise spill
+
+KERNELS(nvfp4_nvfp4, Nvfp4, Nvfp4, 64 + BEFORE_HOPPER, 80)
 KERNELS(nvfp4_float16, Nvfp4, half, 64, 80)
 KERNELS(nvfp4_bfloat16, Nvfp4, nv_bfloat16, 64, 80)
 KERNELS(nvfp4_float32, Nvfp4, float, 88, 96)
-KERNELS(fp8_float16, Fp8, half, 80, 80)
-KERNELS(fp8_bfloat16, Fp8, nv_bfloat16, 80, 80)
+KERNELS(fp8_float16, Fp8, half, 80 + BEFORE_HOPPER, 112)
+KERNELS(fp8_bfloat16, Fp8, nv_bfloat16, 80 + BEFORE_HOPPER, 112)
 KERNELS(fp8_float32, Fp8, float, 120, 128)
 
 #if __CUDA_ARCH__ < 1000
