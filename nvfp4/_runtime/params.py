@@ -55,6 +55,7 @@ class Gemv(Structure):
         ("wide_results", c_int32),
         ("team_warps", c_int32),
         ("row_stages", c_int32),
+        ("parts", c_int32),
         ("w", Matrix * 2),
         ("x", Matrix),
         ("x_row", Batch),

@@ -67,7 +67,7 @@ struct Gemv {
   int wide_scales, wide_results;  // whether 16 bytes, or four results, can be moved at a time
 
   // Only for persistent, which also has bands, teams, stages, in_flight and sizes.
-  int team_warps, row_stages;
+  int team_warps, row_stages, parts;
 
   Matrix w[2];
   Matrix x;     // a dense x is in `codes`, whose `step` then goes from a column to the next

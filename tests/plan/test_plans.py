@@ -72,7 +72,7 @@ def check_direct(plan, problem, chip):
         assert (aligned, problem.blocked, problem.columns % 64, problem.gated) == (True, False, 0, form == "gated")
     if form == "integers":
         assert (problem.x_type, rows, problem.rows % 4, chip.is_blackwell) == ("nvfp4", 4, 0, False)
-    return direct.registers(problem.format, problem.x_type, form)
+    return direct.registers(problem.format, problem.x_type, form, chip)
 
 
 def check_ring(plan, problem, chip):
@@ -123,6 +123,7 @@ def check_persistent(plan, problem, chip):
     assert 8 * most_bands <= 32 * consumers, "each result needs a thread"
     row_bytes = problem.format.code_bytes(problem.columns)
     assert fields["row_stages"] == -(-row_bytes // (256 * fields["team_warps"]))
+    assert fields["parts"] == min(consumers, fields["row_stages"] * fields["team_warps"])
     assert 0 < fields["in_flight"] <= stages
     if most_bands * len(problem.weights) * fields["row_stages"] > stages:
         assert stages % teams == 0 or fields["in_flight"] + teams <= stages, "or a team could mistake a stage's lap"

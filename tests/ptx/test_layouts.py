@@ -37,7 +37,7 @@ PERSISTENT_PROBE = """
 extern "C" __global__ void probe_{number}() {{
   Gemv p = {{}};
   p.columns = {columns}, p.team_warps = {team_warps}, p.teams = {teams}, p.stages = {stages};
-  p.row_stages = {row_stages};
+  p.row_stages = {row_stages}, p.parts = {parts};
   const Layout<{format}, VectorPiece<{element}, 1>::TERMS> layout(p, 0);
   if (layout.scales(1) % 128 || layout.x(0) % 16 || layout.full(0) % 8) asm volatile("// wrong offset {number}");
   if (layout.sum({all_bands}, 0) != {shared_bytes}) asm volatile("// wrong size {number}");

@@ -17,7 +17,7 @@ _SLICE_ROW_BYTES, _LINE_BYTES, _SLICE_ROW_SCALES = 256, 128, 32
 _MOST_TEAM_WARPS = 7  # a box of scales has at most 256 bytes in a row
 
 # From timings on an H100 and an H200.
-_TEAMS = (4, 4), (5, 3), (7, 2), (6, 2), (4, 3), (3, 5), (2, 8)  # the warps in each, and how many there are
+_TEAMS = (4, 4), (4, 3), (5, 3), (7, 2), (6, 2), (3, 5), (2, 8)  # the warps in each, and how many. The first wins a tie
 _FLIGHTS = 16 << 10, 32 << 10, 48 << 10, 64 << 10  # bytes that an SM has on their way at once
 _LONG_STREAM = 260_000  # bytes for each SM
 _START_UP = 0.3  # what a warp costs, in slices
@@ -86,10 +86,11 @@ class Persistent(Config):
         """The teams that leave the fewest warps idle, with little in flight unless the stream is long."""
         is_long = problem.weight_bytes > _LONG_STREAM * chip.sm_count
 
-        def cost(config: Self) -> tuple[float, int]:
+        def cost(config: Self) -> tuple[float, int, int]:
             turns = ceil_div(config.all_stages(problem, chip), config.teams) + _START_UP
             flight = config.in_flight * config.stage_bytes(problem)
-            return turns * config.teams * config.team_warps, abs(flight - _FLIGHTS[2 if is_long else 1])
+            rank = _TEAMS.index((config.team_warps, config.teams))
+            return turns * config.teams * config.team_warps, rank, abs(flight - _FLIGHTS[2 if is_long else 1])
 
         return min(cls.candidates(problem, chip), key=cost)
 
@@ -115,6 +116,10 @@ class Persistent(Config):
     def row_stages(self, problem: Problem) -> int:
         return ceil_div(_slices(problem), self.team_warps)
 
+    def parts(self, problem: Problem) -> int:
+        """Of each row's sum: one for each warp that has some of it."""
+        return min(self.row_stages(problem), self.teams) * self.team_warps
+
     def all_stages(self, problem: Problem, chip: Chip) -> int:
         """That pass through the busiest thread block's ring."""
         return _most_bands(problem, chip) * len(problem.weights) * self.row_stages(problem)
@@ -129,8 +134,7 @@ class Persistent(Config):
     def shared_bytes(self, problem: Problem, chip: Chip) -> int:
         tiles = _slices(problem) * _SLICE_ROW_BYTES // problem.format.code_bytes(TILE_COLUMNS)
         tile = TILE_COLUMNS * (4 if problem.x_type == "float32" else 2) + 4
-        parts = min(self.row_stages(problem), self.teams) * self.team_warps
-        sums = _most_bands(problem, chip) * len(problem.weights) * parts * BAND_ROWS * 4
+        sums = _most_bands(problem, chip) * len(problem.weights) * self.parts(problem) * BAND_ROWS * 4
         return self.stages * self.stage_bytes(problem) + tiles * tile + 8 + sums
 
     def fits(self, problem: Problem, chip: Chip) -> bool:
@@ -140,7 +144,8 @@ class Persistent(Config):
         consumers = self.team_warps * self.teams
         return (
             0 < self.team_warps <= _MOST_TEAM_WARPS
-            and 3 <= consumers < warps_per_sm(registers(problem.x_type)) // 2  # four warps fetch the tensor maps
+            and consumers >= 3  # four warps fetch the tensor maps
+            and 2 * (consumers + 1) <= warps_per_sm(registers(problem.x_type))
             and 0 < self.in_flight <= self.stages
             and BAND_ROWS * _most_bands(problem, chip) <= 32 * consumers
             # A barrier tells only the parity of its lap, so no team may wait for a stage whose last lap is unfinished.
@@ -164,6 +169,7 @@ class Persistent(Config):
             fields={
                 **asdict(self),
                 "row_stages": self.row_stages(problem),
+                "parts": self.parts(problem),
                 "bands": ceil_div(problem.rows, BAND_ROWS) // chip.sm_count,
                 "vectors": 1,
             },

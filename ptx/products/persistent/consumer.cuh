@@ -117,8 +117,9 @@ struct Consumer {
   DEVICE float total(u32 band, u32 row) const {
     float sum = 0;
 #pragma unroll 4
-    for (u32 part = 0; part < layout.parts; part++)
+    for (u32 part = 0; part < layout.parts; part++) {
       sum += bit_cast<float>(ld_shared<u32>(layout.sum(band, part) + sizeof(float) * row));
+    }
     return sum * Blocks<Format>::UNIT;
   }
 
@@ -136,7 +137,7 @@ struct Consumer {
 
     const u32 index = fresh_thread_x(), row = share.row(index), band = index / BAND_ROWS << p.gated;
     const RowTerms<1> terms(p, share.place, share.place, has_row(index) ? row : 0);
-    bar_sync(1, 32 * warps);
+    bar_sync(1, 32 * warps + fresh_thread_y());  // which is zero, and keeps the count out of a register until now
     if (!has_row(index)) return;
     const float sum = total(band, index % BAND_ROWS);
     float y[1] = {p.gated ? terms.gated(0, sum, total(band + 1, index % BAND_ROWS)) : terms.plain(0, sum)};

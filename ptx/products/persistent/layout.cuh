@@ -61,7 +61,7 @@ struct Layout {
       : start(start),
         slices((u32(p.columns) / TILE_COLUMNS + TILES - 1) / TILES),
         row_stages(p.row_stages),
-        parts(min(p.row_stages, p.teams) * p.team_warps),
+        parts(p.parts),
         stages(p.stages),
         code_bytes(p.team_warps * SLICE_BYTES),
         scale_pitch(Format::HAS_SCALES ? p.team_warps * TILES * TILE_BLOCKS + 16 : 0) {}

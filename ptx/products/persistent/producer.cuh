@@ -46,6 +46,10 @@ DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format
   Turn turn;
   const u64 policy = createpolicy_evict_first();
   u32 stage = 0, lap = 0;
+  const auto wait_for_earlier = [&](u32 stages) {
+    const bool wraps = stage < stages;
+    mbarrier_wait(layout.full(stage - stages + (wraps ? p.stages : 0)), lap ^ wraps);
+  };
 #pragma unroll 1
   for (int band = 0; band < share.bands; band++) {
     const int side = band & p.gated, row = share.first_row + (band >> p.gated) * share.row_step;
@@ -55,8 +59,7 @@ DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format
       const u32 full = layout.full(stage);
       mbarrier_wait(layout.empty(stage), lap ^ 1);
       // Loads of x queue behind those of weights, so there are never more of these than memory needs.
-      const bool wraps = stage < p.in_flight;
-      mbarrier_wait(layout.full(stage - p.in_flight + (wraps ? p.stages : 0)), lap ^ wraps);
+      wait_for_earlier(p.in_flight);
       fence_proxy_async();
       mbarrier_arrive_expect_tx(full, layout.stage_bytes());
       const int line = slice * (SLICE_ROW_BYTES / LINE_BYTES), block = slice * layout.TILES * TILE_BLOCKS;
@@ -65,10 +68,12 @@ DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format
         cp_async_bulk_tensor_4d(layout.scales(stage), maps.of + 2 + side, {block, row, scales.x, scales.y}, full,
                                 policy);
       }
-      if (band + slice == 0) turn.take(layout.has_x());  // the first stage hides the flag's latency
+      if (band + slice == 0) turn.take(layout.has_x());  // the first stage hides the turn's latency
       if (++stage == p.stages) stage = 0, lap ^= 1;
     }
   }
-  if (share.bands == 0) griddepcontrol_launch_dependents();
+  if (share.bands == 0) return griddepcontrol_launch_dependents(), turn.pass_on();
+  // Any sooner, and the next launch's first stages would delay the last of this one.
+  wait_for_earlier((p.in_flight + 1) / 2);
   turn.pass_on();
 }
