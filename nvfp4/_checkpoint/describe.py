@@ -14,12 +14,13 @@ from .shard import StoredTensor
 
 # These describe the KV cache, activations or calibration, and leave the product as it is.
 HARMLESS = re.compile(
-    r"[qkv]_(scale|bias|zero_point)|(input|output)_(global_)?(scale(_2)?|zero_point)|weight_shape|.*_quantizer\._\w*amax"
+    r"[qkv]_(scale|bias|zero_point)|(input|output)_(global_)?(scale(_2)?|zero_point)|activation_scale|weight_shape"
+    r"|.*_quantizer\._\w*amax"
 )
-_KINDS = {"F16": "16-bit (F16)", "BF16": "16-bit (BF16)", "F8_E4M3": "FP8 (F8_E4M3)", "F8_E5M2": "FP8 (F8_E5M2)"}
+_KINDS = {"F16": "16-bit (F16)", "BF16": "16-bit (BF16)"}
 _MXFP4 = "it is MXFP4 (blocks of 32 with power-of-two scales), not NVFP4"
 
-Arrangement = Literal["rows", "blocked", "transposed"]
+Arrangement = Literal["rows", "blocked", "transposed", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,11 @@ class StoredLayer:
     shape: Shape  # [M, K] or [E, M, K], in values
     arrangement: Arrangement
     codes: StoredTensor
-    scales: StoredTensor  # the codes again, where they hold both
+    scales: StoredTensor | None  # the codes again, where they hold both. FP8 has none
     global_scale: StoredTensor | None
     input_scale: StoredTensor | None
     bias: StoredTensor | None
+    span: Shape | None = None  # for FP8, the stored rows and columns that share a value of `global_scale`
 
 
 def own_parts(producer: Producer, parts: Parts) -> list[StoredTensor]:
@@ -42,9 +44,7 @@ def own_parts(producer: Producer, parts: Parts) -> list[StoredTensor]:
 
 def describe(name: str, producer: Producer, parts: Parts) -> StoredLayer:
     _require_nvfp4_dtypes(producer, parts)
-    known = (*producer.parts, COMFY_MARKER)
-    extras = [part for part in sorted(parts) if part not in known and not HARMLESS.fullmatch(part)]
-    if extras and producer.scales and producer.scales not in parts and producer.global_scale not in parts:
+    if _extras(producer, parts) and producer.scales and not parts.keys() & {producer.scales, producer.global_scale}:
         raise Unusable(f"it is not NVFP4: it has {', '.join(sorted(parts))}")
 
     require_parts(producer, parts, [producer.codes, producer.scales])
@@ -52,16 +52,31 @@ def describe(name: str, producer: Producer, parts: Parts) -> StoredLayer:
     shape, arrangement = _find_arrangement(producer, codes, scales)
     if producer.needs_global_scale:
         require_parts(producer, parts, [producer.global_scale])
-    if extras:
+    refuse_extras(producer, parts)
+
+    global_scale, input_scale, bias = (parts.get(part) for part in producer.parts[2:])
+    if global_scale:
+        _check_global_scale(producer, shape, global_scale)
+    check_bias(shape, bias)
+    return StoredLayer(
+        name, producer, shape, arrangement, codes, scales, global_scale, usable_input_scale(input_scale), bias
+    )
+
+
+def _extras(producer: Producer, parts: Parts) -> list[str]:
+    known = (*producer.parts, COMFY_MARKER)
+    return [part for part in sorted(parts) if part not in known and not HARMLESS.fullmatch(part)]
+
+
+def refuse_extras(producer: Producer, parts: Parts) -> None:
+    if extras := _extras(producer, parts):
         need = "a low-rank branch" if any("lora" in part.lower() for part in extras) else "a further step"
         raise Unusable(f"it needs {need} that is not applied ({', '.join(extras)})")
 
-    global_scale, input_scale, bias = (parts.get(part) for part in producer.parts[2:])
-    _check_floats(producer, shape, global_scale, bias)
-    # No product needs it. Experts share x, so a scale for each has no use.
-    if input_scale and (input_scale.size != 1 or input_scale.dtype not in WIDE_FLOATS):
-        input_scale = None
-    return StoredLayer(name, producer, shape, arrangement, codes, scales, global_scale, input_scale, bias)
+
+def usable_input_scale(scale: StoredTensor | None) -> StoredTensor | None:
+    """No product needs it. Experts share x, so a scale for each has no use."""
+    return scale if scale and scale.size == 1 and scale.dtype in WIDE_FLOATS else None
 
 
 def _require_nvfp4_dtypes(producer: Producer, parts: Parts) -> None:
@@ -69,6 +84,9 @@ def _require_nvfp4_dtypes(producer: Producer, parts: Parts) -> None:
         raise Unusable(_MXFP4)
     codes, scales = parts.get(producer.codes) or parts.get("weight"), parts.get(producer.scales)
     if codes and codes.dtype != producer.code_dtype:
+        if codes.is_fp8:
+            kind = "in a layout" if codes.dtype == "F8_E4M3" else f"of a kind, {codes.dtype},"
+            raise Unusable(f"its weights are FP8 {kind} that is not read")
         raise Unusable(f"its weights are {_KINDS.get(codes.dtype, codes.dtype)}, not NVFP4")
     if codes and scales and scales.dtype in ("U8", "F8_E8M0") and codes.size * producer.codes_each == 32 * scales.size:
         raise Unusable(_MXFP4)
@@ -98,15 +116,21 @@ def _find_arrangement(producer: Producer, codes: StoredTensor, scales: StoredTen
     raise Unusable(f"its scales have shape {scales.shape}, which is not {wanted} of weights of shape {shape}")
 
 
-def _check_floats(
-    producer: Producer, shape: Shape, global_scale: StoredTensor | None, bias: StoredTensor | None
-) -> None:
-    for tensor, dtypes in (global_scale, WIDE_FLOATS), (bias, tuple(FLOAT_DTYPES)):
-        if tensor and tensor.dtype not in dtypes:
-            raise Unusable(f"{tensor.name} is {tensor.dtype}, not {' or '.join(dtypes)}")
+def _require_dtype(tensor: StoredTensor, dtypes: tuple[str, ...]) -> None:
+    if tensor.dtype not in dtypes:
+        raise Unusable(f"{tensor.name} is {tensor.dtype}, not {' or '.join(dtypes)}")
+
+
+def _check_global_scale(producer: Producer, shape: Shape, scale: StoredTensor) -> None:
+    _require_dtype(scale, WIDE_FLOATS)
     for_each_expert = [(shape[0], *[1] * axes) for axes in range(3)] if len(shape) == 3 else []
     for_each_row = [shape[:1]] if producer is STATE_DICT else []
-    if global_scale and global_scale.size != 1 and global_scale.shape not in for_each_expert + for_each_row:
-        raise Unusable(f"its global scale has shape {global_scale.shape}, which does not say what rows each is for")
-    if bias and bias.shape != shape[:-1]:
-        raise Unusable(f"its bias must have shape {shape[:-1]}, got {bias.shape}")
+    if scale.size != 1 and scale.shape not in for_each_expert + for_each_row:
+        raise Unusable(f"its global scale has shape {scale.shape}, which does not say what rows each is for")
+
+
+def check_bias(shape: Shape, bias: StoredTensor | None) -> None:
+    if bias:
+        _require_dtype(bias, tuple(FLOAT_DTYPES))
+        if bias.shape != shape[:-1]:
+            raise Unusable(f"its bias must have shape {shape[:-1]}, got {bias.shape}")

@@ -1,6 +1,7 @@
 """Tells which producer wrote a layer. Several use the same names for different layouts, and not every file says."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from .._core.blocked import SCALE_TILE_BLOCKS, SCALE_TILE_ROWS
@@ -9,19 +10,24 @@ from .folder import Contents
 from .json_files import parse_json
 from .names import Parts
 from .producers import (
+    ANY_FP8,
     BLOCKED_TORCHAO,
     COMFYUI,
     COMPRESSED_TENSORS,
+    DEEPSEEK_FP8,
     GGUF,
     MLX,
     MODELOPT,
     QUARK,
     STATE_DICT,
+    STATE_DICT_FP8,
     TORCHAO,
+    TRANSFORMERS_FP8,
     Producer,
     Unusable,
 )
 from .records import Record, settings_of
+from .shard import StoredTensor
 
 COMFY_MARKER = "comfy_quant"
 _COMFY_HEADER = "_quantization_metadata"
@@ -46,6 +52,9 @@ class Identifier:
         self._listed: dict[str, Any] = listed if isinstance(listed, dict) else {}
         # ModelOpt and SGLang write such a list too, but then always beside the other key.
         self._list_is_comfyuis = "quantization_config" not in self._metadata and not self._named
+        is_compressed = any(record.settings.get("quant_method") == COMPRESSED_TENSORS.name for record in records)
+        author = given or self._named or (COMPRESSED_TENSORS if is_compressed else ANY_FP8)
+        self._usual_fp8 = replace(ANY_FP8, name=author.name)
 
     def _find_doubt(self, groups: dict[str, Parts]) -> str | None:
         """A sign that ModelOpt's names may not mean its plain layout here."""
@@ -66,7 +75,9 @@ class Identifier:
         if any(tensor.shard.is_gguf for tensor in parts.values()):
             return GGUF
         if STATE_DICT.codes in parts and STATE_DICT.global_scale in parts:
-            return STATE_DICT
+            return STATE_DICT_FP8 if parts[STATE_DICT.codes].dtype == STATE_DICT_FP8.code_dtype else STATE_DICT
+        if ANY_FP8.codes in parts and parts[ANY_FP8.codes].dtype == ANY_FP8.code_dtype:
+            return self._fp8(name, parts)
         if any(part.startswith("_weight_") for part in parts):
             return self._torchao(name, parts)
         if COMPRESSED_TENSORS.codes in parts or COMPRESSED_TENSORS.global_scale in parts:
@@ -77,15 +88,27 @@ class Identifier:
             return MODELOPT  # whose checks then say what it is instead
         return self._among_modelopts_names(name, parts)
 
+    def _listing_of(self, name: str) -> dict[str, Any] | None:
+        listed = self._listed.get(name) or self._listed.get(name.partition("diffusion_model.")[2])
+        return (listed if isinstance(listed, dict) else {"format": listed}) if listed else None
+
+    def _fp8(self, name: str, parts: Parts) -> Producer:
+        for mark in self._listing_of(name), _read_mark(parts[COMFY_MARKER]) if COMFY_MARKER in parts else None:
+            if mark is not None:
+                _check_mark(mark, ("float8_e4m3fn", "fp8"), {"orig_shape": list(parts[ANY_FP8.codes].shape)})
+        for producer in DEEPSEEK_FP8, TRANSFORMERS_FP8:
+            if producer.global_scale in parts:
+                return producer
+        return self._usual_fp8
+
     def _among_modelopts_names(self, name: str, parts: Parts) -> Producer:
         given = self._given if self._given and self._given.global_scale == MODELOPT.global_scale else None
-        listed = self._listed.get(name) or self._listed.get(name.partition("diffusion_model.")[2])
-        if listed:  # a step that it records is needed whoever wrote it
-            _check_mark(listed if isinstance(listed, dict) else {"format": listed}, parts)
+        if listed := self._listing_of(name):  # a step that it records is needed whoever wrote it
+            _check_nvfp4_mark(listed, parts)
         if marker := parts.get(COMFY_MARKER):
             if given not in (None, COMFYUI):
                 raise Unusable(f"its {COMFY_MARKER} marks it as ComfyUI's, but producer= says otherwise")
-            _check_mark(_parse_or_empty(marker.map().tobytes() if marker.nbytes < _MOST_MARKER_BYTES else ""), parts)
+            _check_nvfp4_mark(_read_mark(marker), parts)
             return COMFYUI
         if listed and self._list_is_comfyuis and not given:
             return COMFYUI
@@ -173,11 +196,19 @@ def _has_padded_tiles(parts: Parts) -> bool:
     return rows % SCALE_TILE_ROWS == 0 and blocks % SCALE_TILE_BLOCKS == 0 and scales.size * BLOCK_BYTES > codes.size
 
 
-def _check_mark(marker: dict[str, Any], parts: Parts) -> None:
-    if marker.get("format") != "nvfp4":
-        raise Unusable(f"its mark gives its format as {marker.get('format')}, not nvfp4")
+def _read_mark(marker: StoredTensor) -> dict[str, Any]:
+    return _parse_or_empty(marker.map().tobytes() if marker.nbytes < _MOST_MARKER_BYTES else "")
+
+
+def _check_nvfp4_mark(mark: dict[str, Any], parts: Parts) -> None:
     *rows, row_bytes = parts[COMFYUI.codes].shape or (0,)
     expected = {"group_size": BLOCK_COLUMNS, "block_size": BLOCK_COLUMNS, "orig_shape": [*rows, 2 * row_bytes]}
-    for key, value in marker.items():
+    _check_mark(mark, ("nvfp4",), expected)
+
+
+def _check_mark(mark: dict[str, Any], formats: tuple[str, ...], expected: dict[str, Any]) -> None:
+    if mark.get("format") not in formats:
+        raise Unusable(f"its mark gives its format as {mark.get('format')}, not {formats[0]}")
+    for key, value in mark.items():
         if value and key not in _COMFY_HARMLESS and value != expected.get(key):
             raise Unusable(f"its mark sets {key} to {value}, which is not applied")

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from .._core.formats import NDArray, Shape
+from .._core.formats import FP8, Format, NDArray, Shape
 from .._ops.linear import Linear
-from .._ops.tensor import Tensor
+from .._ops.tensor import PackedTensor
 from .describe import StoredLayer, describe, own_parts
 from .folder import Contents, absolute, read_config, read_headers
+from .fp8 import block_sizes, describe_fp8, reason_to_widen
 from .identify import Identifier
 from .names import group_by_layer
 from .producers import PRODUCERS, Producer, Unusable
@@ -22,6 +23,7 @@ from .read import read_array, read_input_scale, read_weight
 from .records import Record, read_records
 from .shard import StoredTensor
 from .steps import find_steps
+from .widen import Widened
 
 Stored = TypeVar("Stored")
 Value = TypeVar("Value")
@@ -30,6 +32,7 @@ Value = TypeVar("Value")
 @dataclass(frozen=True)
 class Summary:
     shape: Shape  # in values
+    format: Format
     producer: str
     has_bias: bool
     has_input_scale: bool
@@ -61,14 +64,14 @@ class Tensors(_Lazy[StoredTensor, NDArray]):
         return read_array(self._stored[name])
 
     def __repr__(self) -> str:
-        return f"<{len(self)} tensors that are not part of an NVFP4 layer>"
+        return f"<{len(self)} tensors that are not part of a loaded layer>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (list(self.items()),)
 
 
 class Layers(_Lazy[StoredLayer, Linear]):
-    """The NVFP4 layers of a checkpoint.
+    """The NVFP4 and FP8 layers of a checkpoint.
 
     `skipped` maps the name of each other layer to the reason, `tensors` has the rest of the model, and `config` is
     its config.json.
@@ -78,25 +81,42 @@ class Layers(_Lazy[StoredLayer, Linear]):
         super().__init__({})
         self._path, self._folder, self._given = path, contents.folder, given
         # A weight that is still in use is not scanned or rearranged again; one that is not holds no memory.
-        self._weights: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        self._weights: weakref.WeakValueDictionary[str, PackedTensor] = weakref.WeakValueDictionary()
         self.skipped: dict[str, str] = {}
+        self._to_widen: dict[str, StoredLayer] = {}  # of the skipped, those in FP8 whose values are known
+        self._parts_to_widen: set[str] = set()  # their codes and scales
 
         whole = path.is_dir() or path.suffix.lower() == ".json"
         rest = {name: tensor for name, tensor in contents.tensors.items() if whole or tensor.shard.path == path}
         groups = group_by_layer(contents.tensors)
         identifier, steps = Identifier(contents, groups, records, given), find_steps(contents, groups, records)
+        blocks = block_sizes(records)
         for name in [name for name, parts in groups.items() if any(part.name in rest for part in parts.values())]:
             try:
-                layer = describe(name, identifier.producer_of(name, groups[name]), groups[name])
+                producer = identifier.producer_of(name, groups[name])
+                if producer.format is FP8:
+                    layer = describe_fp8(name, producer, groups[name], blocks, contents.tensors)
+                else:
+                    layer = describe(name, producer, groups[name])
                 if name in steps:
                     raise Unusable(steps[name])
             except Unusable as reason:
                 self.skipped[name] = str(reason)
                 continue
+            own = own_parts(producer, groups[name])
+            if why := reason_to_widen(layer):
+                self.skipped[name], self._to_widen[name] = why, layer
+                self._parts_to_widen |= {tensor.name for tensor in own if tensor is not layer.bias}
+                continue
             self._stored[name] = layer
-            for tensor in own_parts(layer.producer, groups[name]):
+            for tensor in own:
                 rest.pop(tensor.name, None)
         self.tensors = Tensors(rest)
+
+    def _dense_tensors(self, dtype: str = "BF16") -> dict[str, StoredTensor]:
+        """As `tensors`, but each FP8 layer that can be widened is a tensor of `dtype` and has no scales."""
+        rest = {name: tensor for name, tensor in self.tensors._stored.items() if name not in self._parts_to_widen}
+        return rest | {layer.codes.name: Widened.of(layer, dtype) for layer in self._to_widen.values()}
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -127,22 +147,22 @@ class Layers(_Lazy[StoredLayer, Linear]):
         return functools.partial(load, producer=self._given.name.lower() if self._given else None), (str(self._path),)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} NVFP4 layers and {len(self.skipped)} skipped, from {self._path}>"
+        return f"<{len(self)} layers and {len(self.skipped)} skipped, from {self._path}>"
 
     def _summaries(self) -> dict[str, Summary]:
         """From the headers alone."""
         return {
-            name: Summary(layer.shape, layer.producer.name, layer.bias is not None, layer.input_scale is not None)
-            for name, layer in self._stored.items()
+            name: Summary(each.shape, each.producer.format, each.producer.name, bool(each.bias), bool(each.input_scale))
+            for name, each in self._stored.items()
         }
 
 
 def load(path: str | os.PathLike[str], *, producer: str | None = None) -> Layers:
     """Opens a checkpoint: a folder, an index, or a safetensors or GGUF file.
 
-    Gives a mapping from names to `Linear` layers on the host, each read when it is taken. Layers that are not NVFP4,
-    that need a step which `Linear` does not apply, or whose layout is in doubt are left out, and `.skipped` maps their
-    names to the reasons. `.tensors` and `.config` have the rest of the model.
+    Gives a mapping from names to NVFP4 and FP8 `Linear` layers on the host, each read when it is taken. Layers in
+    another format, that need a step which `Linear` does not apply, or whose layout is in doubt are left out, and
+    `.skipped` maps their names to the reasons. `.tensors` and `.config` have the rest of the model.
 
     producer: who wrote it, such as "modelopt" or "comfyui", for a file that does not say.
     """

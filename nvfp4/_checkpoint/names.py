@@ -7,14 +7,17 @@ Our own modules have `P.codes`, `P.scales` and `P.global_scale`.
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from .shard import StoredTensor
 
 Parts = dict[str, StoredTensor]
 
 _OF_MODULE = re.compile(r"q?weight|_?weight_.+")
-_OF_PARAMETER = re.compile(r"_(.+?)_(?:qdata|(?:act_)?per_tensor_scale)|(.+)_(?:weight_scale|weight_scale_2|blocks)")
+_OF_PARAMETER = re.compile(
+    r"_(.+?)_(?:qdata|(?:act_)?per_tensor_scale)|(.+?)_(?:weight_scale(?:_2|_inv)?|scale_inv|blocks)"
+)
+OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")  # for engines that quantise the KV cache
 
 
 class Owners:
@@ -60,6 +63,16 @@ def _looks_like_weights(tensor: StoredTensor) -> bool:
 def _is_vector(parts: Parts) -> bool:
     """A norm has a weight too."""
     return "weight" in parts and len(parts["weight"].shape) < 2 and "weight_scale" not in parts
+
+
+def is_transposed_stack(stack: StoredTensor, tensors: Mapping[str, StoredTensor]) -> bool | None:
+    """Whether it is [E, K, M], if that can be told. Only a pair shows it: gate and up are twice as wide as down."""
+    module = stack.name.rpartition(".")[0]
+    gate_up, down = (tensors.get(f"{module}.{name}") for name in ("gate_up_proj", "down_proj"))
+    if not (gate_up and down and stack in (gate_up, down) and len(gate_up.shape) == len(down.shape) == 3):
+        return None
+    _, rows, columns = down.shape
+    return {(columns, 2 * rows): True, (2 * columns, rows): False}.get((gate_up.shape[1], gate_up.shape[2]))
 
 
 def counting_order(name: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._core.blocked import tiles_shape
-from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, UINT8, NDArray, Shape
+from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, FP8, NVFP4, UINT8, Format, NDArray, Shape
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Producer:
     scale_dtypes: tuple[str, ...] = ("F8_E4M3",)
     blocked_width: int = 0  # if its scales are blocked: their last axis, for each tile across
     unpack: Callable[[NDArray], tuple[NDArray, NDArray | None]] | None = None  # stored codes -> ours, and any scales
+    format: Format = NVFP4
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -36,6 +37,21 @@ class Producer:
             return False
         tiles = tiles_shape(math.prod(codes[:-1]), columns)
         return math.prod(scales) == math.prod(tiles) and scales[-1] == self.blocked_width * tiles[1]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What a config says of a quantised layer."""
+
+    format: Format
+    has_input_scale: bool
+    by_row: bool = False  # FP8 with a scale for each row
+
+    def __str__(self) -> str:
+        if self.format is NVFP4:
+            return "NVFP4"
+        scales = "a scale for each row" if self.by_row else "one scale"
+        return f"FP8 with {scales} and {'an' if self.has_input_scale else 'no'} input scale"
 
 
 class Unusable(Exception):
@@ -79,6 +95,12 @@ GGUF = Producer(
     "GGUF", "weight", "", "scale", "input_scale", False, code_dtype="NVFP4", codes_each=1, unpack=_split_records
 )
 STATE_DICT = Producer("nvfp4.torch", "codes", "scales", "global_scale", "", scale_dtypes=("U8", "F8_E4M3"))
+
+# Most producers of FP8 use the same names, and only a config tells them apart. Every scale multiplies, even an "inv".
+ANY_FP8 = Producer("unknown producer", "weight", "", "weight_scale", "input_scale", code_dtype="F8_E4M3", format=FP8)
+DEEPSEEK_FP8 = replace(ANY_FP8, name="DeepSeek", global_scale="weight_scale_inv")
+TRANSFORMERS_FP8 = replace(ANY_FP8, name="transformers", global_scale="scale_inv")  # of a stack
+STATE_DICT_FP8 = replace(ANY_FP8, name=STATE_DICT.name, codes="codes", global_scale="global_scale", input_scale="")
 
 # By what `producer=` calls them.
 PRODUCERS = {

@@ -7,7 +7,7 @@ import numpy as np
 from .._core.blocked import SCALE_TILE_ROWS, tiles_shape, unblock
 from .._core.extras import import_extra
 from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, UINT8, NDArray, Shape
-from .._ops.tensor import Tensor
+from .._ops.tensor import FP8Tensor, PackedTensor, Tensor
 from .describe import StoredLayer
 from .headers import DTYPES
 from .shard import StoredTensor
@@ -16,7 +16,9 @@ _SCAN_BYTES = 1 << 18  # of scales at a time, so that extra memory does not grow
 _TRANSPOSE_ROWS = 128  # few enough for their cache lines to stay in a core's cache
 
 
-def read_weight(layer: StoredLayer) -> Tensor:
+def read_weight(layer: StoredLayer) -> PackedTensor:
+    if layer.scales is None:
+        return _read_fp8(layer)
     codes, scales = layer.codes.map().view(UINT8), layer.scales.map().view(UINT8)
     if layer.producer.unpack:
         codes, own_scales = layer.producer.unpack(codes)
@@ -30,18 +32,37 @@ def read_weight(layer: StoredLayer) -> Tensor:
 
     global_scale: NDArray | float = 1.0
     if layer.global_scale:
-        factors = _read_factors(layer, layer.global_scale)
-        if not np.isfinite(factors).all():
-            rule = "finite, with a finite reciprocal" if layer.producer.divides else "finite"
-            got = layer.global_scale.map().ravel()[~np.isfinite(factors)][0]
-            raise ValueError(f"layer {layer.name} needs {layer.global_scale.name} to be {rule}, got {got}")
+        factors = read_factors(layer)
         global_scale = factors.item() if factors.size == 1 else factors.reshape(-1, *[1] * (len(layer.shape) - 2))
     return Tensor(codes, scales, global_scale, scale_layout="blocked" if blocked else "rows")
 
 
+def _read_fp8(layer: StoredLayer) -> FP8Tensor:
+    """Scales that repeat are kept once, so a layer comes back as it was if `save` wrote its one scale for each row."""
+    codes, scales = layer.codes.map().view(UINT8), read_factors(layer)
+    if layer.arrangement == "transposed":
+        codes = _transpose(codes)
+    if (scales == scales[0]).all():
+        return FP8Tensor(codes, scales[0].item())
+    if len(layer.shape) == 3:
+        scales = scales.reshape(-1, 1 if layer.span == layer.codes.shape[1:] else layer.shape[1])
+    return FP8Tensor(codes, _frozen(scales[..., :1].copy()) if (scales == scales[..., :1]).all() else scales)
+
+
+def read_factors(layer: StoredLayer) -> NDArray:
+    """Its global scales in one axis, as float32 that multiplies."""
+    assert layer.global_scale
+    factors = _as_factors(layer, layer.global_scale)
+    if not np.isfinite(factors).all():
+        rule = "finite, with a finite reciprocal" if layer.producer.divides else "finite"
+        got = layer.global_scale.map().ravel()[~np.isfinite(factors)][0]
+        raise ValueError(f"layer {layer.name} needs {layer.global_scale.name} to be {rule}, got {got}")
+    return factors
+
+
 def read_input_scale(layer: StoredLayer) -> float | None:
     """None for one that nothing could be quantised with, as an expert that calibration never reached has."""
-    scale: float = _read_factors(layer, layer.input_scale).item() if layer.input_scale else math.nan
+    scale: float = _as_factors(layer, layer.input_scale).item() if layer.input_scale else math.nan
     return scale if scale >= SMALLEST_GLOBAL_SCALE else None
 
 
@@ -57,7 +78,7 @@ def read_array(tensor: StoredTensor) -> NDArray:
 
 
 @np.errstate(all="ignore")
-def _read_factors(layer: StoredLayer, tensor: StoredTensor) -> NDArray:
+def _as_factors(layer: StoredLayer, tensor: StoredTensor) -> NDArray:
     """Global scales, as float32 that multiplies, and NaN for each that is of no use."""
     stored = tensor.map().astype(np.float32).ravel()
     factors = 1 / stored if layer.producer.divides else stored

@@ -10,9 +10,11 @@ from .._core.formats import BLOCK_COLUMNS, Shape
 from .dense import is_of_a_tower, is_of_mtp, is_read_directly
 from .fused import fused_matrix, fused_set
 from .headers import FLOAT_DTYPES, WIDE_FLOATS
-from .names import counting_order
+from .names import counting_order, is_transposed_stack
 from .records import records_in
 from .shard import StoredTensor
+
+QUANTISED_ALREADY = "the model is quantised already; start from its weights in float32, 16 bits or FP8"
 
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _NEVER = re.compile(r"emb|norm|router|lm_head|shared_head|attention_bias|(^|\.)(gate|wg|shared_expert_gate)$")
@@ -47,7 +49,7 @@ class Selection:
 
 def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str], takes_stacks: bool) -> Selection:
     if is_quantised(tensors, config):
-        raise ValueError("the model is quantised already; start from its 16-bit or float32 weights")
+        raise ValueError(QUANTISED_ALREADY)
     if config.get("model_type") in _TRANSPOSED_MODELS:
         raise ValueError(f"a {config['model_type']} model stores its layers transposed, which neither format can hold")
 
@@ -82,7 +84,7 @@ def is_quantised(tensors: dict[str, StoredTensor], config: dict[str, Any]) -> bo
 
 def _holds_codes(tensor: StoredTensor) -> bool:
     is_weights = len(tensor.shape) > 1 and tensor.name.endswith(("weight", "packed", "qdata", "blocks"))
-    return is_weights and tensor.dtype not in WIDE_FLOATS
+    return tensor.is_fp8 or (is_weights and tensor.dtype not in WIDE_FLOATS)
 
 
 def _is_a_blocks_layer(name: str, tensor: StoredTensor) -> bool:
@@ -98,16 +100,12 @@ def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job
     if len(tensor.shape) == 2:
         return [Job(tensor.name.removesuffix(".weight"), tensor, range(tensor.shape[0]))]
     module, _, leaf = tensor.name.rpartition(".")
-    gate_up, down = (tensors.get(f"{module}.{name}") for name in ("gate_up_proj", "down_proj"))
-    if not (gate_up and down and tensor in (gate_up, down) and len(gate_up.shape) == len(down.shape)):
-        return []
-    experts, rows, _ = tensor.shape
-    # Only the pair shows which way round they are: gate and up together are twice as wide as down.
-    if gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
+    (experts, rows, _), is_transposed = tensor.shape, is_transposed_stack(tensor, tensors)
+    if is_transposed:
         return [Job(tensor.name, tensor, range(experts * rows), transposed=True)]
-    if gate_up.shape[1:] != (2 * down.shape[2], down.shape[1]) or f"{gate_up.name}_bias" in tensors:
+    if is_transposed is None or f"{module}.gate_up_proj_bias" in tensors:
         return []
-    leaves = ("gate_proj", "up_proj") if tensor is gate_up else (leaf,)
+    leaves = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
     each = rows // len(leaves)
     names = [f"{module}.{expert}.{part}" for expert in range(experts) for part in leaves]
     return [Job(name, tensor, range(at * each, (at + 1) * each)) for at, name in enumerate(names)]

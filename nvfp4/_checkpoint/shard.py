@@ -25,6 +25,11 @@ class StoredTensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_fp8(self) -> bool:
+        """Of any kind. Such values mean nothing without a scale."""
+        return self.dtype.startswith("F8_")
+
     def map(self) -> NDArray:
         """A dtype that numpy lacks comes as the bytes of each row, or of the whole where rows end within a byte."""
         data = np.frombuffer(self.shard.map(), UINT8, self.nbytes, self.offset)

@@ -8,6 +8,7 @@ import pytest
 
 import nvfp4
 from nvfp4._checkpoint.layers import Summary
+from nvfp4._core.formats import NVFP4
 from nvfp4._tools.reference import Sample, expect_gemv
 
 from tests.helpers.checkpoint_files import (
@@ -203,8 +204,6 @@ HALF_SCALES = W.scales[:, :2]
 SKIPPED = {
     "16-bit": (named("p.", weight=DENSE, bias=DENSE[:, 0]), "16-bit (BF16)"),
     "not compressed": (named("p.", weight=DENSE, weight_scale=DENSE[:, :4], weight_global_scale=ONE), "16-bit"),
-    "FP8": (named("p.", weight=DENSE.astype(E4M3), weight_scale=ONE, input_scale=ONE), "FP8"),
-    "block FP8": (named("p.", weight=DENSE.astype(E4M3), weight_scale_inv=ONE), "FP8"),
     "torchao FP8": (named("p._weight_", qdata=DENSE.astype(E4M3), scale=ONE), "FP8"),
     "packed MXFP4": (named("p.", weight_packed=W.codes, weight_scale=HALF_SCALES), "MXFP4"),
     "ModelOpt MXFP4": (named("p.", weight=W.codes, weight_scale=HALF_SCALES), "MXFP4"),
@@ -289,10 +288,10 @@ def test_listing_reads_no_tensor(load, monkeypatch):
     monkeypatch.delattr("nvfp4._checkpoint.shard.Shard.map")
     layers = load(compressed_tensors("a", W, bias=DENSE[:, 0]) | modelopt_stack("b", ones((2, 4, 16)), input_scale=ONE))
     assert (len(layers), list(layers), "a" in layers, "a" in layers.keys()) == (2, ["a", "b"], True, True)  # noqa: SIM118
-    assert "2 NVFP4 layers" in repr(layers)
+    assert "2 layers" in repr(layers)
     assert layers._summaries() == {
-        "a": Summary((4, 64), "compressed-tensors", has_bias=True, has_input_scale=False),
-        "b": Summary((2, 4, 16), "ModelOpt", has_bias=False, has_input_scale=True),
+        "a": Summary((4, 64), NVFP4, "compressed-tensors", has_bias=True, has_input_scale=False),
+        "b": Summary((2, 4, 16), NVFP4, "ModelOpt", has_bias=False, has_input_scale=True),
     }
 
 
@@ -307,7 +306,7 @@ def test_the_rest_of_the_model(load):
         "norm.weight": DENSE[0],
         "head.weight": DENSE,
         "fp8.weight": DENSE.astype(E4M3),
-        "fp8.weight_scale": ONE,
+        "fp8.scale_weight": ONE,
         "positions": np.arange(3, dtype=np.int32),
         "p.k_scale": ONE,
     }

@@ -19,6 +19,9 @@ _DTYPES = {
     "float32": "F32",
     BFLOAT16.name: "BF16",
     E4M3.name: "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
 }
 
 
@@ -94,6 +97,25 @@ def comfyui(name, w, mark=None):
 
 def mlx(name, w, **extras):
     return named(f"{name}.", weight=w.codes.view(np.uint32), scales=w.scales, **extras)
+
+
+def fp8(name, values, kind, block=(128, 128)):
+    """The tensors of an FP8 layer of about these values, and its exact values in float64.
+
+    `kind` is "tensor", "row", or for blocks "block", "inv" or "4 axes".
+    """
+    rows, columns = values.shape
+    height, width = {"tensor": values.shape, "row": (1, columns)}.get(kind, block)
+    scales = np.empty((-(-rows // height), -(-columns // width)), BFLOAT16 if kind in ("row", "block") else np.float32)
+    codes, exact = np.empty(values.shape, E4M3), np.empty(values.shape)
+    for i, j in np.ndindex(scales.shape):
+        at = np.s_[i * height : (i + 1) * height, j * width : (j + 1) * width]
+        part = values[at].astype(np.float64)
+        scales[i, j] = np.abs(part).max() / (400 / (1 + (2 * i + j) % 5))  # so that neighbours are far apart
+        codes[at] = part / float(scales[i, j])
+        exact[at] = codes[at].astype(np.float64) * float(scales[i, j])
+    stored = {"tensor": scales[0, 0], "4 axes": scales[:, None, :, None]}.get(kind, scales)
+    return {f"{name}.weight": codes, f"{name}.weight_scale{'_inv' * (kind == 'inv')}": stored}, exact
 
 
 def written_by(producer, name, w):

@@ -113,6 +113,34 @@ class Toy:
         return transformers_logits(self.config, dense, ids)
 
 
+class MixedToy(Toy):
+    """`kinds` maps patterns to kinds of FP8, for the layers that are not NVFP4. The first that matches counts."""
+
+    BLOCK = 64, 32  # of which the last are short
+
+    def __init__(self, kinds, quantised="nothing", **config):
+        super().__init__(quantised, **config)
+        self.fp8, self.kinds = {}, {}
+        for name, values in self.values.items():
+            kind = next((kind for pattern, kind in kinds.items() if re.search(pattern, name)), None)
+            if kind and not isinstance(values, Sample) and values.ndim == 2:
+                layer = name.removesuffix(".weight")
+                tensors, self.values[name] = files.fp8(layer, values, kind, self.BLOCK)
+                self.fp8, self.kinds[layer] = self.fp8 | tensors, kind
+        self.widened = [
+            name
+            for name, kind in self.kinds.items()
+            if kind not in ("tensor", "row") or self.values[f"{name}.weight"].shape[1] % 16
+        ]
+
+    def write(self, folder, tensors, metadata=None, **generation):
+        rest = {name: values for name, values in tensors.items() if name not in self.fp8}
+        super().write(folder, rest | self.fp8, metadata, **generation)
+        record = {"quant_method": "fp8", "weight_block_size": self.BLOCK}
+        (folder / "config.json").write_text(json.dumps(self.config | {"quantization_config": record}))
+        return folder
+
+
 def with_logits(logits, folder, device, **generation):
     """A model that expects the same after every token: its blocks add nothing, and its embedding has one row."""
     toy = Toy(
