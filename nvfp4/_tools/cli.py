@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     inspected = commands.add_parser("inspect", parents=[reading], help="list a checkpoint's layers")
     inspected.add_argument("path", metavar="PATH", help="a file, a folder, or a name on the Hugging Face hub")
 
-    quantized = commands.add_parser("quantize", help="write a 16-bit model as an NVFP4 checkpoint")
+    quantized = commands.add_parser("quantize", help="write a 16-bit or FP8 model as an NVFP4 checkpoint")
     quantized.add_argument("source", metavar="SOURCE", help="a folder, or a name on the Hugging Face hub")
     quantized.add_argument("target", metavar="TARGET", help="a folder that is new or empty")
     quantized.add_argument("--format", choices=FORMATS, default="modelopt", help="(default: modelopt)")
@@ -185,7 +185,7 @@ def _parse_shape(text: str) -> Workload:
 
 def _checkpoint_shapes(path: str, producer: str | None) -> list[Workload]:
     """An expert stack counts as one of its matrices."""
-    shapes = [summary.shape for summary in load(path, producer=producer)._summaries().values()]
-    if not shapes:
-        raise ValueError(f"{path} has no NVFP4 layers; `nvfp4 inspect` says why")
-    return [Workload(shape[-2], shape[-1], x_type="bfloat16") for shape in shapes]
+    layers = load(path, producer=producer)._summaries().values()
+    if not layers:
+        raise ValueError(f"{path} has no NVFP4 or FP8 layers; `nvfp4 inspect` says why")
+    return [Workload(each.shape[-2], each.shape[-1], x_type="bfloat16", format=each.format.name) for each in layers]

@@ -1,5 +1,7 @@
 """`nvfp4 inspect`: what a checkpoint holds, from its headers alone."""
 
+from collections import Counter
+
 from .._checkpoint import load
 from .._checkpoint.folder import absolute
 from .._checkpoint.source import find_model
@@ -11,10 +13,12 @@ def run(path: str, producer: str | None) -> None:
     layers = load(path if is_local else find_model(path), producer=producer)
     summaries = layers._summaries()
     width = max((len(printable(name)) for name in (*summaries, *layers.skipped)), default=0)
-    print(f"{len(summaries)} NVFP4 layers")
+    counts = Counter(layer.format.name.upper() for layer in summaries.values())
+    print(" and ".join(f"{count} {format}" for format, count in counts.most_common()) or 0, "layers")
     for name, layer in summaries.items():
         notes = [layer.producer, *["bias"] * layer.has_bias, *["input scale"] * layer.has_input_scale]
-        print(f"  {printable(name):<{width}}  {'x'.join(map(str, layer.shape)):>16}  {', '.join(notes)}")
+        shape = "x".join(map(str, layer.shape))
+        print(f"  {printable(name):<{width}}  {shape:>16}  {layer.format.name.upper():<5}  {', '.join(notes)}")
     print(f"{len(layers.skipped)} skipped")
     for name, reason in layers.skipped.items():
         print(f"  {printable(name):<{width}}  {printable(reason)}")

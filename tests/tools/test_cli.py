@@ -15,7 +15,7 @@ from nvfp4._tools.cli import main
 from nvfp4._tools.random_model import CONFIGS
 from nvfp4._tools.reference import Expected
 
-from tests.helpers.checkpoint_files import comfyui, save
+from tests.helpers.checkpoint_files import E4M3, comfyui, compressed_tensors, save
 from tests.helpers.problems import CHIPS
 from tests.helpers.products import ones
 
@@ -59,6 +59,16 @@ def test_bench_times_fp8_weights(no_gpu, capsys):
     [row] = json.loads(capsys.readouterr().out)["results"]
     assert (row["format"], row["x_type"]) == ("fp8", "bfloat16")
     assert row["cpu"]["gb_per_s"] * row["cpu"]["us"] * 1000 == pytest.approx(8 * 64)
+
+
+def test_each_layer_is_listed_and_timed_in_its_own_format(no_gpu, tmp_path, capsys):
+    fp8 = {"b.weight": np.ones((8, 64), E4M3), "b.weight_scale_inv": np.float32(2)}
+    save(tmp_path / "model.safetensors", compressed_tensors("a", ones((8, 64))) | fp8)
+    assert main(["inspect", str(tmp_path)]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines == ["1 NVFP4 and 1 FP8 layers", "a 8x64 NVFP4 compressed-tensors", "b 8x64 FP8 DeepSeek", "0 skipped"]
+    assert main(["bench", str(tmp_path), "--json"]) == 0
+    assert [row["format"] for row in json.loads(capsys.readouterr().out)["results"]] == ["nvfp4", "fp8"]
 
 
 def test_bench_counts_each_chosen_expert_once(no_gpu, capsys):
@@ -105,7 +115,7 @@ def test_inspect(fixtures):
     command = [sys.executable, "-m", "nvfp4", "inspect", fixtures / "modelopt"]
     lines = [" ".join(line.split()) for line in subprocess.check_output(command, text=True).splitlines()]
     assert lines[0] == "7 NVFP4 layers"
-    assert "model.layers.0.mlp.down_proj 128x384 ModelOpt, input scale" in lines
+    assert "model.layers.0.mlp.down_proj 128x384 NVFP4 ModelOpt, input scale" in lines
     assert "lm_head its weights are 16-bit (BF16), not NVFP4" in lines
 
 
@@ -114,7 +124,7 @@ def test_inspect_escapes_names_and_takes_a_producer_in_an_ascii_locale(tmp_path)
     folder.mkdir()
     save(folder / "model.safetensors", comfyui("diffusion_model.\x1b[2J\né", ones((128, 64))))
     environment = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
-    for options, heading in ([], "0 NVFP4 layers"), (["--producer", "comfyui"], "1 NVFP4 layers"):
+    for options, heading in ([], "0 layers"), (["--producer", "comfyui"], "1 NVFP4 layers"):
         command = [sys.executable, "-m", "nvfp4", "inspect", folder, *options]
         printed = subprocess.check_output(command, env=environment).decode("ascii")
         assert printed.startswith(heading)
