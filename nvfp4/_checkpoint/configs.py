@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from .._core.formats import BLOCK_COLUMNS
-from .producers import MODELOPT, Producer
+from .._core.formats import BLOCK_COLUMNS, FP8
+from .producers import MODELOPT, Producer, Scheme
 from .records import RECORD_KEYS, nested_configs, records_in
 from .steps import recorded_steps
 
@@ -15,7 +15,8 @@ STORAGE_KEYS = *RECORD_KEYS, "transformers_weights"  # of a config: they describ
 
 _FP4 = {"num_bits": 4, "type": "float", "group_size": BLOCK_COLUMNS, "dynamic": False}
 _PACKED_FP4 = _FP4 | {"strategy": "tensor_group", "symmetric": True, "scale_dtype": "torch.float8_e4m3fn"}
-_PACKED_FORMAT = "nvfp4-pack-quantized"
+_FP8 = {"num_bits": 8, "type": "float", "dynamic": False}
+_EACH_TOKEN = {"dynamic": True, "strategy": "token"}
 
 
 def without_records(config: Json | None) -> Json:
@@ -32,14 +33,13 @@ def without_records(config: Json | None) -> Json:
     return plain
 
 
-def config_files(producer: Producer, config: Json, layers: dict[str, bool], dense: list[str]) -> dict[str, Json]:
-    """By file name. `layers` says whether each quantised one has an input scale, and `dense` names the others."""
+def config_files(producer: Producer, config: Json, layers: dict[str, Scheme], dense: list[str]) -> dict[str, Json]:
+    """By file name. `layers` are the quantised ones, and `dense` names the others."""
     if "lm_head" not in layers and "lm_head" not in dense:  # a tied head has no tensor, but is a layer to its readers
         dense = [*dense, "lm_head"]
-    kinds = sorted(set(layers.values()))
+    schemes = sorted(set(layers.values()), key=lambda each: (each.format.name, each.has_input_scale, each.by_row))
     targets = {
-        calibrated: [name for name in layers if layers[name] == calibrated] if kinds[1:] else ["Linear"]
-        for calibrated in kinds
+        scheme: [name for name in layers if layers[name] == scheme] if schemes[1:] else ["Linear"] for scheme in schemes
     }
     if producer is MODELOPT:
         return _modelopt(config, layers, targets, dense)
@@ -47,19 +47,24 @@ def config_files(producer: Producer, config: Json, layers: dict[str, bool], dens
 
 
 def _modelopt(
-    config: Json, layers: dict[str, bool], targets: dict[bool, list[str]], dense: list[str]
+    config: Json, layers: dict[str, Scheme], targets: dict[Scheme, list[str]], dense: list[str]
 ) -> dict[str, Json]:
-    def settings(calibrated: bool) -> Json:
-        return {"quant_algo": "NVFP4" if calibrated else "W4A16_NVFP4", "group_size": BLOCK_COLUMNS}
+    def settings(scheme: Scheme) -> Json:
+        if scheme.format is FP8:
+            return {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN" if scheme.by_row else "FP8"}
+        return {"quant_algo": "NVFP4" if scheme.has_input_scale else "W4A16_NVFP4", "group_size": BLOCK_COLUMNS}
+
+    def group(scheme: Scheme) -> Json:
+        if scheme.by_row:
+            return {"weights": _FP8 | {"strategy": "channel"}, "input_activations": _FP8 | _EACH_TOKEN}
+        values = _FP8 if scheme.format is FP8 else _FP4
+        return {"weights": values, **({"input_activations": values} if scheme.has_input_scale else {})}
 
     common = settings(next(iter(targets)))
     if len(targets) > 1:
-        each = {name: settings(calibrated) for name, calibrated in layers.items()}
+        each = {name: settings(scheme) for name, scheme in layers.items()}
         common = {"quant_algo": "MIXED_PRECISION", "quantized_layers": each}
-    groups = {
-        f"group_{at}": {"targets": names, "weights": _FP4, **({"input_activations": _FP4} if calibrated else {})}
-        for at, (calibrated, names) in enumerate(targets.items())
-    }
+    groups = {f"group_{at}": {"targets": names, **group(scheme)} for at, (scheme, names) in enumerate(targets.items())}
     producer = {"producer": {"name": "modelopt"}}  # by which readers know the format
     record = {"quant_method": "modelopt", **common, "config_groups": groups, "ignore": dense, **producer}
     return {
@@ -69,29 +74,42 @@ def _modelopt(
     }
 
 
-def _compressed_tensors(config: Json, targets: dict[bool, list[str]], dense: list[str]) -> dict[str, Json]:
+def _compressed_tensors(config: Json, targets: dict[Scheme, list[str]], dense: list[str]) -> dict[str, Json]:
+    def spellings(names: list[str]) -> list[str]:
+        """transformers renames the outer modules of a multimodal model as it loads it."""
+        if "text_config" not in config or names == ["Linear"]:
+            return names
+        return [*names, *(rf"re:(.*\.)?{re.escape(_without_outer_modules(name))}$" for name in names)]
+
     groups = {
-        f"group_{at}": {
-            "format": _PACKED_FORMAT,
-            "targets": names,
-            "weights": _PACKED_FP4,
-            "input_activations": _PACKED_FP4 | {"dynamic": "local"} if calibrated else None,
-        }
-        for at, (calibrated, names) in enumerate(targets.items())
+        f"group_{at}": {"targets": spellings(names), **_compressed_group(scheme)}
+        for at, (scheme, names) in enumerate(targets.items())
     }
-    if "text_config" in config:  # transformers renames the outer modules of such a model as it loads it
-        dense = [*dense, *(rf"re:(.*\.)?{re.escape(_without_outer_modules(name))}$" for name in dense)]
+    formats = {group["format"] for group in groups.values()}
     # Engines ask for a dense stack by the names that its experts would have as layers.
     stacks = [name.removesuffix(".gate_up_proj") for name in dense if name.endswith("experts.gate_up_proj")]
     record = {
         "quant_method": "compressed-tensors",
-        "format": _PACKED_FORMAT,
+        "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": [*dense, *(rf"re:(.*\.)?{re.escape(_without_outer_modules(name))}\..*" for name in stacks)],
+        "ignore": [
+            *spellings(dense),
+            *(rf"re:(.*\.)?{re.escape(_without_outer_modules(each))}\..*" for each in stacks),
+        ],
         "kv_cache_scheme": None,
     }
     return {"config.json": config | {"quantization_config": record}}
+
+
+def _compressed_group(scheme: Scheme) -> Json:
+    if scheme.format is FP8:
+        fixed = _FP8 | {"strategy": "tensor", "symmetric": True}
+        weights = fixed | {"strategy": "channel"} if scheme.by_row else fixed
+        inputs = fixed if scheme.has_input_scale else fixed | _EACH_TOKEN
+        return {"format": "float-quantized", "weights": weights, "input_activations": inputs}
+    local = _PACKED_FP4 | {"dynamic": "local"} if scheme.has_input_scale else None
+    return {"format": "nvfp4-pack-quantized", "weights": _PACKED_FP4, "input_activations": local}
 
 
 def _without_outer_modules(name: str) -> str:

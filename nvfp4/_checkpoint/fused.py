@@ -3,6 +3,8 @@
 vLLM and SGLang join q, k and v into one matrix, and keep one of their global scales without rescaling the rest. So the
 parts of such a matrix must share a global scale, and be quantised all or none. A block's experts run in one kernel, so
 they too are quantised all or none, though each has scales of its own.
+
+A set also has one format, since one kernel runs it. FP8 parts may differ in their scales, which engines do respect.
 """
 
 import re
@@ -12,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from .._core.formats import NDArray
+from .producers import Scheme
 
 _MATRICES = (
     ("q_proj", "k_proj", "v_proj"),
@@ -50,14 +53,20 @@ def grouped(names: Iterable[str], key: Callable[[str], str]) -> list[list[str]]:
     return list(groups.values())
 
 
-def refuse_unfusable(global_scales: Mapping[str, NDArray], dense: Iterable[str]) -> None:
-    """Given a model's quantised layers, with one scale or one for each expert, and the names of its other layers."""
+def refuse_unfusable(schemes: Mapping[str, Scheme], global_scales: Mapping[str, NDArray], dense: Iterable[str]) -> None:
+    """Given a model's quantised layers, the scales of those in NVFP4, and the names of its other layers."""
     left = {fused_set(name): name for name in dense}
-    for name in global_scales:
+    for name in schemes:
         if other := left.get(fused_set(name)):
             raise ValueError(
                 f"{name} is quantised and {other} is not, but serving engines fuse them; quantise all of such a set "
                 "or none of it, as `nvfp4 quantize` and nvfp4.torch.swap_linears do"
+            )
+    for first, *others in grouped(schemes, fused_set):
+        if other := next((name for name in others if str(schemes[name]) != str(schemes[first])), None):
+            raise ValueError(
+                f"{first} is {schemes[first]} and {other} is {schemes[other]}, but serving engines fuse them and run "
+                "them with one kernel; store all of such a set in the same way"
             )
     for names in grouped(global_scales, fused_matrix):
         scales = np.broadcast_arrays(*(global_scales[name] for name in names))

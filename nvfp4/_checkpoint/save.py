@@ -9,7 +9,7 @@ from .._core.formats import NDArray
 from .._core.view import View
 from .._ops.combine import row_major_scales
 from .._ops.linear import Linear
-from .._ops.tensor import Tensor
+from .._ops.tensor import PackedTensor
 from .._runtime.transfer import copy_to
 from .writer import HostLayer, writing
 
@@ -23,9 +23,9 @@ def save(
 ) -> None:
     """Writes a checkpoint into `folder`, which must be new or empty. After a failure, nothing is left.
 
-    mapping: from a layer's name to a `Linear` or a `Tensor`, and from any other tensor's name to an array.
+    mapping: from a layer's name to a `Linear`, `Tensor` or `FP8Tensor`, and from any other tensor's name to an array.
     config: the model's config.json. Its record of quantisation is replaced by this checkpoint's. If it names a model,
-        layers that serving engines fuse, such as q, k and v, must share a global scale and be quantised all or none.
+        layers that serving engines fuse, such as q, k and v, must have one format, and in NVFP4 one global scale.
     format: "modelopt" or "compressed-tensors".
     """
     if not isinstance(mapping, Mapping):
@@ -34,7 +34,7 @@ def save(
         for name, value in mapping.items():
             if not isinstance(name, str):
                 raise TypeError(f"names must be strings, got {name!r}")
-            if isinstance(value, Linear | Tensor):
+            if isinstance(value, Linear | PackedTensor):
                 writer.add_layer(name.removesuffix(".weight"), _host_layer(value))
             else:
                 writer.add_arrays({name: _on_host(library_of(name, value).read(value))})
@@ -44,12 +44,12 @@ def _on_host(view: View) -> NDArray:
     return (view if view.device is None else copy_to(view, None)).as_numpy()
 
 
-def _host_layer(value: Linear | Tensor) -> HostLayer:
+def _host_layer(value: Linear | PackedTensor) -> HostLayer:
     layer = value if isinstance(value, Linear) else Linear(value)
     packed, bias = layer.weight._packed, layer.bias
     return HostLayer(
         _on_host(packed.codes),
-        _on_host(row_major_scales(packed)),
+        None if packed.scales is None else _on_host(row_major_scales(packed)),
         _on_host(packed.global_scale) if isinstance(packed.global_scale, View) else packed.global_scale,
         None if bias is None else _on_host(library_of("bias", bias).read(bias)),
         layer.input_scale,

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.formats import E4M3, FLOAT32, NDArray
+from .._core.formats import E4M3, FLOAT32, FP8, NVFP4, NDArray, Shape
 from .configs import Json, config_files, without_records
 from .folder import INDEX, absolute, open_files
 from .fused import refuse_unfusable
 from .headers import DTYPES, WIDE_FLOATS
 from .layers import Layers
 from .names import group_by_layer
-from .producers import COMPRESSED_TENSORS, MODELOPT, Producer
+from .producers import ANY_FP8, COMPRESSED_TENSORS, MODELOPT, Producer, Scheme
 from .read import refuse_nan
 from .staging import Staging, staged
 
@@ -26,8 +26,8 @@ SHARD_BYTES = 2_000_000_000  # a larger tensor gets a shard to itself
 
 
 class HostLayer(NamedTuple):
-    codes: NDArray  # uint8 [M, K/2] or [E, M, K/2]
-    scales: NDArray  # uint8, in rows
+    codes: NDArray  # uint8, of a matrix or a stack
+    scales: NDArray | None  # uint8, in rows. FP8 has none
     global_scale: NDArray | float  # broadcasts to [M] or [E, M]
     bias: NDArray | None = None
     input_scale: float | None = None
@@ -52,8 +52,8 @@ class Writer:
         self._pending_bytes = 0
         self._shards: list[Path] = []
         self._shard_of: dict[str, int] = {}
-        self._layers: dict[str, bool] = {}  # whether each has an input scale
-        self._global_scales: dict[str, NDArray] = {}
+        self._layers: dict[str, Scheme] = {}
+        self._global_scales: dict[str, NDArray] = {}  # of the NVFP4 layers
         self._files: dict[str, Path] = {}
 
     def make_room(self, nbytes: int) -> None:
@@ -74,31 +74,58 @@ class Writer:
             self.nbytes += array.nbytes
 
     def add_layer(self, name: str, layer: HostLayer) -> None:
-        producer, shape = self.producer, (*layer.codes.shape[:-1], 2 * layer.codes.shape[-1])
-        if len(shape) == 3 and producer is not MODELOPT:
-            raise ValueError(f"{name} is a stack, which {producer.name} cannot hold; save each expert as a layer")
+        shape = (FP8 if layer.scales is None else NVFP4).shape_of(layer.codes.shape)
+        if len(shape) == 3 and self.producer is not MODELOPT:
+            raise ValueError(f"{name} is a stack, which {self.producer.name} cannot hold; save each expert as a layer")
         if len(shape) not in (2, 3) or 0 in shape:
             raise ValueError(f"{name} must be a matrix or a stack of them, and not empty, got shape {shape}")
-        refuse_nan(f"layer {name}", shape, layer.scales, blocked=False)
-        parts = {
-            producer.codes: layer.codes,
-            producer.scales: layer.scales.view(E4M3),
-            producer.global_scale: self._stored_scale(name, _one_for_each_matrix(name, layer.global_scale, shape[:-1])),
-        }
-        if layer.input_scale is not None:
-            if not layer.input_scale > 0:
-                raise ValueError(f"the input scale of {name} must be positive, got {layer.input_scale}")
-            parts[producer.input_scale] = self._stored_scale(name, np.array(layer.input_scale, FLOAT32))
+        if layer.input_scale is not None and not layer.input_scale > 0:
+            raise ValueError(f"the input scale of {name} must be positive, got {layer.input_scale}")
+        scheme, parts = self._fp8_parts(name, layer) if layer.scales is None else self._nvfp4_parts(name, layer, shape)
         if layer.bias is not None:
             parts["bias"] = np.broadcast_to(layer.bias, shape[:-1])
 
         if len(shape) == 2:
             self.add_arrays({f"{name}.{part}": array for part, array in parts.items()})
         else:  # a stack is a parameter of its module, and is transposed
-            codes, parts[producer.scales] = (parts.pop(part).swapaxes(1, 2) for part in producer.parts[:2])
+            parts = {part: array.swapaxes(1, 2) if array.ndim == 3 else array for part, array in parts.items()}
+            codes = parts.pop(MODELOPT.codes)
             self.add_arrays({name: codes} | {f"{name}_{part}": array for part, array in parts.items()})
-        self._layers[name] = layer.input_scale is not None
-        self._global_scales[name] = parts[producer.global_scale]
+        self._layers[name] = scheme
+
+    def _nvfp4_parts(self, name: str, layer: HostLayer, shape: Shape) -> tuple[Scheme, dict[str, NDArray]]:
+        assert layer.scales is not None
+        refuse_nan(f"layer {name}", shape, layer.scales, blocked=False)
+        if (scale := _one_for_each_matrix(layer.global_scale, shape[:-1])) is None:
+            raise ValueError(f"{name} has a global scale for each row, which no format can hold; save its parts apart")
+        producer, self._global_scales[name] = self.producer, self._stored_scale(name, scale)
+        parts = {
+            producer.codes: layer.codes,
+            producer.scales: layer.scales.view(E4M3),
+            producer.global_scale: self._global_scales[name],
+        }
+        if layer.input_scale is not None:
+            parts[producer.input_scale] = self._stored_scale(name, np.array(layer.input_scale, FLOAT32))
+        return Scheme(NVFP4, layer.input_scale is not None), parts
+
+    def _fp8_parts(self, name: str, layer: HostLayer) -> tuple[Scheme, dict[str, NDArray]]:
+        """Engines take one scale to come with an input scale, so a layer with none gets its scale for each row."""
+        rows, is_modelopt = layer.codes.shape[:-1], self.producer is MODELOPT
+        scale = None if layer.input_scale is None else _one_for_each_matrix(layer.global_scale, rows)
+        numbers = {ANY_FP8.global_scale: scale, ANY_FP8.input_scale: layer.input_scale}
+        parts = {
+            part: np.array(number, FLOAT32, ndmin=0 if is_modelopt else 1)
+            for part, number in numbers.items()
+            if number is not None
+        }
+        if scale is None:
+            each_row = np.broadcast_to(np.asarray(layer.global_scale, FLOAT32), rows)
+            parts[ANY_FP8.global_scale] = each_row if is_modelopt and len(rows) == 1 else each_row[..., None]
+        for part, values in parts.items():
+            if not np.isfinite(values).all():
+                raise ValueError(f"the {part} of {name} must be finite, got {values[~np.isfinite(values)][0]}")
+        scheme = Scheme(FP8, layer.input_scale is not None, by_row=scale is None)
+        return scheme, {ANY_FP8.codes: layer.codes.view(E4M3), **parts}
 
     def _stored_scale(self, name: str, factor: NDArray) -> NDArray:
         with np.errstate(all="ignore"):
@@ -123,13 +150,13 @@ class Writer:
 
     def finish(self, config: Json) -> None:
         if not self._layers:
-            raise ValueError("a checkpoint must have at least one NVFP4 layer, got none")
+            raise ValueError("a checkpoint must have at least one NVFP4 or FP8 layer, got none")
         self._flush()
         names = [f"model-{at + 1:05}-of-{len(self._shards):05}.safetensors" for at in range(len(self._shards))]
         places = {name: names[at] for name, at in self._shard_of.items()}
         dense = self._read_back()
         if config.keys() & {"model_type", "architectures"}:  # without which no engine opens it
-            refuse_unfusable(self._global_scales, dense)
+            refuse_unfusable(self._layers, self._global_scales, dense)
         files = config_files(self.producer, config, self._layers, dense)
         for name, value in (files | {INDEX: {"metadata": {"total_size": self.nbytes}, "weight_map": places}}).items():
             self._files[name] = self._staging.new_draft()
@@ -144,7 +171,7 @@ class Writer:
         for name in self._layers.keys() - layers.keys():
             raise ValueError(f"layer {name} would not load again: {layers.skipped.get(name, 'its name is ambiguous')}")
         for name in layers.keys() - self._layers.keys():
-            raise ValueError(f"the arrays of {name} are a quantised layer's; pass it as a Linear or a Tensor")
+            raise ValueError(f"the arrays of {name} are a quantised layer's; pass it as a Linear, Tensor or FP8Tensor")
         weights = {name: groups[name].get("weight") for name in layers.skipped}
         for name, weight in weights.items():
             if weight is None or weight.dtype not in WIDE_FLOATS:
@@ -152,9 +179,10 @@ class Writer:
         return list(weights)
 
 
-def _one_for_each_matrix(name: str, scale: Any, rows: tuple[int, ...]) -> NDArray:
+def _one_for_each_matrix(scale: Any, rows: Shape) -> NDArray | None:
+    """None if a matrix's rows differ."""
     each_row = np.broadcast_to(np.asarray(scale, FLOAT32), rows)
     each_matrix: NDArray = each_row[..., 0]
     if not np.array_equal(each_row, np.broadcast_to(each_matrix[..., None], rows), equal_nan=True):
-        raise ValueError(f"{name} has a global scale for each row, which no format can hold; save its parts apart")
+        return None
     return np.array(each_matrix.flat[0] if (each_matrix == each_matrix.flat[0]).all() else each_matrix)

@@ -136,7 +136,7 @@ REFUSED = {
     "name p.weight is taken": ({"p": W, "p.weight": DENSE}, {}),
     "p would not load again: .*pre_quant_scale": ({"p": W, "p.pre_quant_scale": DENSE[0]}, {}),
     "arrays of q are quantised": ({"p": W, "q.weight": DENSE.astype(E4M3)}, {}),
-    "at least one NVFP4 layer": ({"p.weight": DENSE}, {}),
+    "at least one NVFP4 or FP8 layer": ({"p.weight": DENSE}, {}),
     "q has dtype <U1": ({"p": W, "q": np.array(["a"])}, {}),
     "q must be a numpy array": ({"p": W, "q": [1]}, {}),
     "names must be strings": ({0: W}, {}),
