@@ -85,15 +85,18 @@ def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weigh
 
 
 class Checkpoint:
-    """Names leave out ".weight". A 16-bit model is quantised on `device` as it is read."""
+    """Names leave out ".weight". A 16-bit model is quantised on `device` as it is read.
+
+    An FP8 layer that no kernel takes, such as one with a scale for each block, is widened to bfloat16.
+    """
 
     def __init__(self, folder: Path, device: str, producer: str | None = None) -> None:
         self._folder, self._taken = folder, set[str]()
         layers = load(folder, producer=producer)
-        self._skipped, tensors = layers.skipped, dict(layers.tensors._stored)
+        self._skipped, tensors = layers.skipped, layers._dense_tensors()
         self._weights = {name: _of_layer(layers, name) for name in layers}
         self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
-        if not layers and not is_quantised(tensors, layers.config):
+        if not layers and not is_quantised(layers.tensors._stored, layers.config):
             for group in select(tensors, layers.config, skip=[], takes_stacks=True).groups:
                 scale = functools.cache(functools.partial(shared_scale, group))
                 for job in group:
@@ -141,9 +144,10 @@ def _of_layer(layers: Layers, name: str) -> Weight:
     def read() -> PackedTensor:
         return with_row_major_scales(layers[name].weight)  # which are read faster
 
-    return Weight(layers._stored[name].shape, NVFP4, read)
+    return Weight(layers._stored[name].shape, layers._stored[name].producer.format, read)
 
 
 def _quantised(job: Job, scale: Callable[[], float], device: str) -> Tensor:
     layer = encode(job, scale(), device)
+    assert layer.scales is not None
     return Tensor(np.ascontiguousarray(layer.codes), np.ascontiguousarray(layer.scales), layer.global_scale)
