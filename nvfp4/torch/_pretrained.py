@@ -1,8 +1,8 @@
-"""A transformers model from a checkpoint. transformers loads the dense tensors, and the NVFP4 layers go in after."""
+"""A transformers model from a checkpoint. transformers loads the dense tensors, and our layers go in after."""
 
 import copy
+import functools
 import os
-import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from .._checkpoint.configs import STORAGE_KEYS
 from .._checkpoint.dense import is_of_a_tower, is_of_mtp, is_read_directly
 from .._checkpoint.headers import WIDE_FLOATS
 from .._checkpoint.layers import Layers, load
-from .._checkpoint.names import group_by_layer
+from .._checkpoint.names import OF_THE_CACHE, group_by_layer
 from .._checkpoint.source import find_model
+from .._checkpoint.widen import Widened
 from .._core.extras import import_extra
 from .._core.formats import NDArray
 from .._core.view import View
@@ -23,17 +24,17 @@ from .._runtime.transfer import copy_to
 from ._experts import _Stack
 from ._matching import Parts, match
 from ._replacing import listed, refusal, replacement
-from ._saving import UNPLACED
+from ._saving import UNPLACED, wrap_save_pretrained
 from ._swap import modules_with_weights, warn_of_unused
+from ._weight import HeldWeight
 
-_OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")  # which is not quantised here
 _HUB_OPTIONS = "subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download"
 _CODE_OPTIONS = "trust_remote_code", "code_revision"
 _LOADING_OPTIONS = "dtype", "torch_dtype", "attn_implementation", "experts_implementation", "generation_config"
 
 
 def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
-    """A transformers model of the checkpoint's own class, whose NVFP4 layers and experts stay in NVFP4.
+    """A transformers model of the checkpoint's own class, whose NVFP4 and FP8 layers and experts stay as they are.
 
     path: a folder, or a name on the Hugging Face hub.
     options: as `AutoModelForCausalLM.from_pretrained` takes, and `producer` as `nvfp4.load` does. `device_map` must
@@ -47,9 +48,10 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         raise ValueError(f"nvfp4.torch.from_pretrained does not take {name}")
     folder = find_model(os.fspath(path), **_take(options, _HUB_OPTIONS))
     layers, loading = load(folder, **_take(options, ("producer",))), _take(options, _LOADING_OPTIONS)
-    if not layers:
+    if not (layers or layers._to_widen):
         reasons = [f"{name}: {reason}" for name, reason in layers.skipped.items()]
-        raise ValueError(listed(f"{folder} has no NVFP4 layer; `nvfp4 quantize` makes them from 16 bits", reasons))
+        heading = f"{folder} has no NVFP4 or FP8 layer; `nvfp4 quantize` makes NVFP4 from 16 bits"
+        raise ValueError(listed(heading, reasons))
     given = options.keys() - _CODE_OPTIONS
     skeleton, options = _skeleton(transformers, folder, layers, options)
     has_own_config = given <= options.keys()
@@ -84,6 +86,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         model.set_submodule(name, replacement(name, model.get_submodule(name), parts, layers, model.device))
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     if unplaced := _state_of(aside, layers):
+        wrap_save_pretrained(HeldWeight)  # which no layer has done, if all were widened
         setattr(model, UNPLACED, {renamer.tensor(name): tensor for name, tensor in unplaced.items()})
     warn_of_unused(unused)
     if notable := [f"{name}: {why}" for name, why in widened.items() if why]:
@@ -155,11 +158,12 @@ def _sort_layers(model: Any, layers: Layers, renamer: Any) -> tuple[dict[str, Pa
             held[name] = parts
 
     used, widened, unused = {stored for parts in held.values() for stored in parts.values()}, {}, []
-    for name in (name for name in layers if name not in used):
-        parameter, reason = renamer.parameter(name), reasons.get(name, "transformers rearranges it as it loads")
+    for name in (name for name in (*layers, *layers._to_widen) if name not in used):
+        parameter = renamer.parameter(name)
+        reason = reasons.get(name, layers.skipped.get(name, "transformers rearranges it as it loads"))
         if parameter is None and name not in reasons:
             unused.append(name)
-        elif parameter is None or parameter.ndim > 2:
+        elif parameter is None or (parameter.ndim > 2 and name in layers):
             raise ValueError(f"{name} cannot be loaded: {reason}")
         else:
             widened[name] = reason
@@ -174,7 +178,7 @@ def _is_set_aside(name: str, layers: Layers, renamer: Any) -> bool:
 
 def _state_of(names: set[str], layers: Layers) -> dict[str, torch.Tensor]:
     """On the host, as `save_pretrained` writes layers and tensors."""
-    state = {name: _copied(layers.tensors[name]) for name in layers.tensors if name in names}
+    state = {name: _copied(tensor.map()) for name, tensor in layers._dense_tensors().items() if name in names}
     for name in names & layers.keys():
         layer = layers[name]
         state |= _Stack(layer.weight, "cpu").state_dict(prefix=f"{name}.")
@@ -182,22 +186,31 @@ def _state_of(names: set[str], layers: Layers) -> dict[str, torch.Tensor]:
     return state
 
 
-def _dense_tensors(
-    layers: Layers, widened: dict[str, str], aside: set[str]
-) -> tuple[dict[str, torch.Tensor], list[str]]:
+def _dense_tensors(layers: Layers, widened: dict[str, str], aside: set[str]) -> tuple[dict[str, Any], list[str]]:
     """Also the layers that are left out since they are quantised in another way, which transformers would not see."""
-    stored, left_out = {name: tensor for name, tensor in layers.tensors._stored.items() if name not in aside}, []
+    from ._transformers import Deferred
+
+    stored, left_out = {name: tensor for name, tensor in layers._dense_tensors("F32").items() if name not in aside}, []
     for name, parts in group_by_layer(stored).items():
         if name in layers.skipped and ("weight" not in parts or parts["weight"].dtype not in WIDE_FLOATS):
             left_out.append(name)
             for tensor in parts.values():
                 stored.pop(tensor.name, None)
-    tensors = {name: _copied(tensor.map()) for name, tensor in stored.items() if not _OF_THE_CACHE.search(name)}
-    for name in widened:
-        layer = layers[name]
-        tensors[f"{name}.weight"] = torch.from_numpy(layer.weight.dequantize())
-        tensors |= {} if layer.bias is None else {f"{name}.bias": _copied(layer.bias)}
+    tensors: dict[str, Any] = {
+        name: Deferred(tensor.read) if isinstance(tensor, Widened) else _copied(tensor.map())
+        for name, tensor in stored.items()
+        if not (tensor.is_fp8 or OF_THE_CACHE.search(name))  # transformers would cast FP8 without its scale
+    }
+    for name in filter(layers.__contains__, widened):
+        bias = layers._stored[name].bias
+        tensors[f"{name}.weight"] = Deferred(functools.partial(_dequantized, layers, name))
+        tensors |= {} if bias is None else {f"{name}.bias": _copied(bias.map())}
     return tensors, left_out
+
+
+def _dequantized(layers: Layers, name: str) -> NDArray:
+    values: NDArray = layers[name].weight.dequantize()
+    return values
 
 
 def _copied(array: NDArray) -> torch.Tensor:

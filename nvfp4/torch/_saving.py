@@ -1,4 +1,4 @@
-"""What transformers' `save_pretrained` writes for a model that has NVFP4 layers.
+"""What transformers' `save_pretrained` writes for a model that has NVFP4 or FP8 layers.
 
 transformers starts a weight that it does not find at random, so it would open such a folder as a random model. It
 offers no hook for saving, and a layer can be put into any part of a model at any time. So its method is wrapped, and
@@ -28,17 +28,19 @@ def wrap_save_pretrained(layer_type: type[torch.nn.Module]) -> None:
 def _marking(save: Callable[..., Any], layer_type: type[torch.nn.Module]) -> Callable[..., Any]:
     @functools.wraps(save)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(module, layer_type) for module in model.modules()):
+        unplaced = getattr(model, UNPLACED, {})
+        is_quantised = any(isinstance(module, layer_type) for module in model.modules())
+        if not (is_quantised or unplaced):
             return save(model, *args, **kwargs)
         # The config is marked only meanwhile, since a dense model may share it.
-        settings, unplaced = vars(model.config), getattr(model, UNPLACED, {})
+        settings = vars(model.config)
         before = {key: settings[key] for key in settings.keys() & {"quantization_config"}}
-        settings["quantization_config"] = dict(_RECORD)
+        settings.update({"quantization_config": dict(_RECORD)} if is_quantised else {})
         try:
             with model.register_state_dict_post_hook(lambda _, state, *__: state.update(unplaced)):
                 return save(model, *args, **kwargs)
         finally:
-            del settings["quantization_config"]
+            settings.pop("quantization_config", None)
             settings.update(before)
 
     vars(save_pretrained)["marks_nvfp4"] = True

@@ -18,7 +18,7 @@ from ._replacing import Layers, is_stacked, listed, quantized, refusal, replacem
 def swap_linears(
     model: torch.nn.Module, layers: Layers | None = None, /, *, skip: str | Iterable[str] = ()
 ) -> list[str]:
-    """Replaces every nn.Linear in `model` with an NVFP4 `Linear` on the same device, and returns their names.
+    """Replaces every nn.Linear in `model` with a quantised `Linear` on the same device, and returns their names.
 
     layers: what `nvfp4.load` gave, to take weights and biases from by name. Stacked experts that it has are replaced
         too, and a warning names layers of which the model has none. Without it, the model's own weights are quantised.
@@ -86,7 +86,7 @@ def _is_skipped(names: list[str], patterns: list[str]) -> bool:
 
 
 def _wanted(modules: dict[str, torch.nn.Module], matches: dict[str, Parts], offered: set[str]) -> set[str]:
-    """The modules whose weights the checkpoint has in NVFP4. One that was passed over would keep its random ones."""
+    """The modules whose weights the checkpoint has quantised. One that was passed over would stay random."""
     placed = {stored for parts in matches.values() for stored in parts.values()}
     has_stray_experts = any("expert" in name for name in offered - placed)
     return {

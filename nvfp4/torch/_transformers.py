@@ -1,6 +1,8 @@
 """All that reaches into transformers' loader. It is imported only when a model is loaded."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .._core.formats import NDArray
 
 _METHOD = "nvfp4.torch"
 
@@ -45,6 +49,20 @@ class Renamer:
     def _rename(self, key: str, converters: list[WeightConverter]) -> tuple[str, str | None]:
         renamed = rename_source_key(key, self._renamings, converters, self._prefix, self._state)
         return (key, None) if key in self._state and renamed[0] not in self._state else renamed
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Stands for a tensor as a slice of a file does. transformers casts each as it reads it, so few are float32."""
+
+    read: Callable[[], NDArray]  # new float32 values
+    dtype = torch.bfloat16  # for a model whose config and other tensors name none
+
+    def is_floating_point(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return torch.from_numpy(self.read())[index].contiguous()
 
 
 @register_quantization_config(_METHOD)

@@ -120,6 +120,8 @@ class HeldWeight(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
         for name in _AS_BYTES[self._held._format]:
             destination[prefix + name] = destination[prefix + name].contiguous()
+        if self.scales is None and not keep_vars:  # as bytes, a file's reader could not tell them from NVFP4 codes
+            destination[f"{prefix}codes"] = destination[f"{prefix}codes"].view(torch.float8_e4m3fn)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         state = dict(state_dict)

@@ -10,12 +10,13 @@ import nvfp4
 from nvfp4._core.formats import FP8, NVFP4
 from nvfp4._tools.reference import Sample, expect_gemv
 
+from tests.helpers.checkpoint_files import assert_holds
 from tests.helpers.frameworks import Torch
 from tests.helpers.products import assert_meets
 
 torch = pytest.importorskip("torch")
 
-from nvfp4.torch import Experts, Linear  # noqa: E402
+from nvfp4.torch import Experts, Linear, _Stack  # noqa: E402
 
 
 def random_weights(rng, *shape, format=FP8):
@@ -47,9 +48,11 @@ def test_copies_and_state_dicts(rng, device):
     for same in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
         check(w, same, rng)
     state = Linear(other.tensor()).state_dict()
-    assert list(state) == ["codes", "global_scale"]
-    layer.load_state_dict(state | {"codes": state["codes"].view(torch.float8_e4m3fn)})
+    assert (list(state), state["codes"].dtype) == (["codes", "global_scale"], torch.float8_e4m3fn)
+    layer.load_state_dict(state)
     check(other, layer, rng)
+    layer.load_state_dict(Linear(w.tensor()).state_dict() | {"codes": torch.from_numpy(w.codes)})
+    check(w, layer, rng)
     with pytest.raises(RuntimeError, match="scales"):
         layer.load_state_dict(Linear(Sample.random(rng, (20, 96), other.global_scale).tensor()).state_dict())
 
@@ -58,9 +61,20 @@ def test_it_compiles_and_has_a_derivative(rng, device):
     w = random_weights(rng, 20, 48)
     layer = Linear(w.tensor(), device=Torch(device).device)
     check(w, torch.compile(layer, fullgraph=True, backend="aot_eager"), rng)
+    check(w, torch.export.export(layer, (torch.zeros(3, 48, device=layer.codes.device),)).module(), rng)
     x = torch.zeros(2, 48, device=layer.codes.device, requires_grad=True)
     layer(x).sum().backward()
     np.testing.assert_allclose(x.grad.cpu(), np.broadcast_to(w.values().sum(0), (2, 48)), atol=1e-5)
+
+
+@pytest.mark.parametrize("scales", [(), (4,), (1, 4), (4, 1), (4, 4)])
+def test_a_state_dict_is_a_checkpoint(rng, tmp_path, scales):
+    """With as many experts as rows, only broadcasting says what a scale is for."""
+    from safetensors.torch import save_file
+
+    w = Sample.random(rng, (4, 4, 16), rng.uniform(1, 2, scales).astype(np.float32), FP8)
+    save_file(_Stack(w.tensor(), "cpu").state_dict(prefix="p."), tmp_path / "model.safetensors")
+    assert_holds(nvfp4.load(tmp_path)["p"], w)
 
 
 @pytest.mark.parametrize("gate_format", [FP8, NVFP4], ids=["alike", "mixed"])

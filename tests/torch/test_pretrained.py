@@ -254,7 +254,7 @@ def test_bad_options(options, message, tmp_path):
 @pytest.mark.parametrize(
     ("features", "message"),
     [
-        ({"quantised": "nothing"}, "has no NVFP4 layer; `nvfp4 quantize`"),
+        ({"quantised": "nothing"}, "has no NVFP4 or FP8 layer; `nvfp4 quantize`"),
         (MOE | {"quantised": r"experts\.[1-5]"}, "experts.1.down_proj cannot be loaded: its weights are 16-bit"),
     ],
 )
@@ -267,14 +267,6 @@ def test_an_expert_that_is_missing(tmp_path):
     toy = Toy(**MOE)
     del toy.values["model.layers.1.mlp.experts.4.up_proj.weight"]
     with pytest.raises(ValueError, match=r"layers.1.mlp.experts cannot be swapped: the checkpoint lacks its 4.up"):
-        from_pretrained(toy.save(tmp_path))
-
-
-def test_a_layer_in_fp8_is_not_taken_for_a_dense_one(tmp_path):
-    toy, name = Toy(quantised=r"mlp\..*_proj"), "model.layers.0.self_attn.q_proj"
-    toy.values[f"{name}.weight"] = toy.values[f"{name}.weight"].astype(files.E4M3)
-    toy.values[f"{name}.weight_scale"] = np.array(0.5, np.float32)
-    with pytest.raises(ValueError, match=f"{name}: its weights are FP8"):
         from_pretrained(toy.save(tmp_path))
 
 
