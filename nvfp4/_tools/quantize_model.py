@@ -1,4 +1,4 @@
-"""`nvfp4 quantize`: from a 16-bit model to an NVFP4 checkpoint."""
+"""`nvfp4 quantize`: from a 16-bit or FP8 model to an NVFP4 checkpoint."""
 
 import math
 import sys
@@ -7,13 +7,17 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import _driver
+from .._checkpoint.configs import without_records
 from .._checkpoint.encode import Loss, encode, shared_scale
 from .._checkpoint.folder import absolute, read_config, read_headers
+from .._checkpoint.fp8_source import widened_model
 from .._checkpoint.producers import MODELOPT
 from .._checkpoint.selection import Selection, select
 from .._checkpoint.source import companions, find_model
 from .._checkpoint.staging import refuse_occupied
+from .._checkpoint.widen import Widened
 from .._checkpoint.writer import FORMATS, Writer, writing
+from .._core.formats import NVFP4
 from .._runtime.cubins import find_kernel
 from .host import printable
 
@@ -24,23 +28,32 @@ def run(source: str, target: str, format: str, skip: list[str]) -> None:
     refuse_occupied(absolute(target))  # before any download
     folder = find_model(source)
     contents, config = read_headers(folder), read_config(folder)
-    selection = select(contents.tensors, config, skip, takes_stacks=FORMATS[format] is MODELOPT)
+    tensors = contents.tensors
+    if any(tensor.is_fp8 for tensor in tensors.values()):
+        tensors, config = widened_model(contents), without_records(config)
+    selection = select(tensors, config, skip, takes_stacks=FORMATS[format] is MODELOPT)
     for pattern in selection.unmatched:
         print(f"--skip {printable(pattern)} matches nothing in this model", file=sys.stderr)
     on_gpu = _has_gpu()
     with writing(target, format, config) as writer:
         for name, path in companions(folder).items():
             writer.add_file(name, path)
-        with tqdm(total=contents.nbytes, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        with tqdm(total=total, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:
             errors = _write(selection, writer, on_gpu, progress)
 
     print(f"quantised {len(errors)} layers on the {'GPU' if on_gpu else 'CPU'}, into {printable(target)} as {format}")
     for reason, names in selection.left.items():
-        shown = ", ".join(map(printable, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
-        print(f"left {len(names)} as they are, since {reason}: {shown}")
+        print(f"left {len(names)} as they are, since {reason}: {_some(names)}")
+    if widened := [tensor.layer.name for tensor in selection.kept if isinstance(tensor, Widened)]:
+        print(f"wrote {len(widened)} FP8 layers that were left in bfloat16: {_some(widened)}")
     print(f"size: {contents.nbytes / 1e6:,.1f} MB before, {writer.nbytes / 1e6:,.1f} MB after")
     worst = max(errors, key=errors.__getitem__)
     print(f"worst relative error: {errors[worst]:.4f}, in {printable(worst)}")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(printable, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
 
 
 def _has_gpu() -> bool:
@@ -59,12 +72,14 @@ def _write(selection: Selection, writer: Writer, on_gpu: bool, progress: "tqdm[A
         global_scale = shared_scale(group)
         for job in group:
             values = math.prod(job.shape)
-            writer.make_room(values * 9 // 16)
+            writer.make_room(NVFP4.nbytes(values))
             writer.add_layer(job.name, encode(job, global_scale, "cuda:0" if on_gpu else "cpu", loss := Loss()))
             errors[job.name] = loss.relative
             progress.update(values * job.tensor.nbytes // job.tensor.size)
     for tensor in selection.kept:
-        writer.make_room(tensor.nbytes)
-        writer.add_arrays({tensor.name: tensor.read()})
+        # Every reader takes a dense layer, but engines take only some kinds of FP8 beside NVFP4.
+        dense = Widened.of(tensor.layer, "BF16") if isinstance(tensor, Widened) else tensor
+        writer.make_room(tensor.nbytes if dense is tensor else 2 * tensor.size)
+        writer.add_arrays({tensor.name: dense.read()})
         progress.update(tensor.nbytes)
     return errors

@@ -17,9 +17,9 @@ from nvfp4._tools import quantize_model
 from nvfp4._tools.cli import main
 
 from tests.helpers import ROOT
-from tests.helpers.checkpoint_files import E4M3, save, save_shards
+from tests.helpers.checkpoint_files import E4M3, compressed_tensors, fp8, save, save_shards
 from tests.helpers.models import SMOL
-from tests.helpers.products import BFLOAT16
+from tests.helpers.products import BFLOAT16, ones
 from tests.helpers.programs import run_program
 
 BLOCK = "model.layers.0."
@@ -181,7 +181,7 @@ def test_other_dtypes_and_a_layer_of_zeros(quantize, dense, dtype):
     ("weight", "config", "message"),
     [
         (np.full((4, 16), np.nan, BFLOAT16), {}, f"must be finite, and {BLOCK}a.weight has nan"),
-        (np.ones((4, 16), E4M3), {}, "quantised already"),
+        (np.ones((4, 16), E4M3), {}, "a cannot be read: its weights are FP8 with no scale"),
         (np.ones((4, 16), BFLOAT16), {"quantization_config": {}}, "quantised already"),
         (np.ones((4, 16), BFLOAT16), {"model_type": "gpt2"}, "transposed"),
         (np.ones((4, 24), BFLOAT16), {}, "no layer to quantise; 1 left since K is not"),
@@ -189,6 +189,61 @@ def test_other_dtypes_and_a_layer_of_zeros(quantize, dense, dtype):
 )
 def test_refusals(quantize, weight, config, message):
     assert message in quantize({BLOCK + "a.weight": weight}, config=config)
+
+
+BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 48]}}
+
+
+@pytest.mark.parametrize("format", writer.FORMATS)
+@pytest.mark.parametrize("kind", ["tensor", "row", "inv"])
+def test_an_fp8_source(quantize, dense, kind, format):
+    fused, left = [BLOCK + "attn.q_proj", BLOCK + "attn.k_proj"], ["lm_head", BLOCK + "skipped", "visual.0.fc"]
+    tensors, exact = {}, {}
+    for name, columns in {**dict.fromkeys([*fused, *left], 64), BLOCK + "odd": 56}.items():
+        parts, values = fp8(name, dense(40, columns), kind, (16, 48))
+        tensors |= parts | {f"{name}.input_scale": np.float32(3), f"{name}.bias": dense(40)}
+        exact[name] = values.astype(np.float32)
+    tensors[BLOCK + "attn.k_scale"] = np.float32(2)
+
+    layers = quantize(tensors, "--format", format, "--skip", "*.skipped", config=BLOCKS | {"vision_config": {}})
+    assert layers.keys() == set(fused)
+    for name, layer in layers.items():
+        assert_quantises(layer, exact[name], *map(exact.get, fused))
+        assert (layer.input_scale, layer.bias.tobytes()) == (None, tensors[f"{name}.bias"].tobytes())
+    left.append(BLOCK + "odd")
+    assert layers.tensors.keys() == {f"{name}.{part}" for name in left for part in ("weight", "bias")}
+    for name in left:
+        np.testing.assert_array_equal(layers.tensors[f"{name}.weight"], exact[name].astype(BFLOAT16), strict=True)
+    assert "weight_block_size" not in layers.config["quantization_config"]
+    assert "wrote 4 FP8 layers that were left in bfloat16" in quantize.out
+
+
+def test_fp8_stacks_with_a_scale_for_each_block(quantize, dense):
+    tensors, exact = {}, {}
+    for name, shape in ("gate_up_proj", (64, 80)), ("down_proj", (80, 32)):
+        parts, exact[name] = zip(*(fp8("", dense(*shape), "inv", (16, 48)) for _ in range(3)), strict=True)
+        for ours, theirs in ("", ".weight"), ("_scale_inv", ".weight_scale_inv"):
+            tensors[f"{BLOCK}experts.{name}{ours}"] = np.stack([each[theirs] for each in parts])
+    layers = quantize(tensors, config=BLOCKS)
+    assert (len(layers), len(layers.tensors)) == (9, 0)
+    for expert, (gate_up, down) in enumerate(zip(*map(np.float32, exact.values()), strict=True)):
+        for name, values in ("gate", gate_up[:32]), ("up", gate_up[32:]):
+            assert_quantises(layers[f"{BLOCK}experts.{expert}.{name}_proj"], values, gate_up)
+        assert_quantises(layers[f"{BLOCK}experts.{expert}.down_proj"], down)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({BLOCK + "a.weight_scale": np.float32("nan")}, "a.weight_scale to be finite, got nan"),
+        ({BLOCK + "a.weight_scale": np.ones((4, 1), np.uint8)}, "a cannot be read: it is MXFP8"),
+        ({BLOCK + "a.pre_quant_scale": np.ones(32, BFLOAT16)}, "a cannot be read: it needs a further step"),
+        ({"in_proj_weight": np.ones((4, 32), E4M3)}, "quantised already"),
+        (compressed_tensors(BLOCK + "b", ones((4, 32))), "quantised already"),
+    ],
+)
+def test_an_fp8_source_that_is_refused(quantize, dense, change, message):
+    assert message in quantize(fp8(BLOCK + "a", dense(4, 32), "tensor")[0] | change)
 
 
 def test_the_target_is_checked_before_anything_is_fetched(tmp_path, monkeypatch, capsys):
