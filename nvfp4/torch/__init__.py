@@ -1,10 +1,11 @@
-"""NVFP4 layers for torch models. This is the only part of the package that imports torch.
+"""NVFP4 and FP8 layers for torch models. This is the only part of the package that imports torch.
 
 _dispatch                  how a call reaches its kernel: at once, or as an op that torch can trace and differentiate
-_weight                    a module that holds NVFP4 values as buffers
+_weight                    a module that holds NVFP4 or FP8 values as buffers
 _linear, _experts          the layers, each with its ops
 _matching, _replacing      which of a checkpoint's layers are a module's, and the module that is made of them
 _swap, _pretrained         whole models
+_widening                  layers that a model needs dense
 _transformers, _saving     what reaches into transformers, as it loads a model and as it saves one
 """
 

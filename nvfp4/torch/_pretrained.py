@@ -1,11 +1,10 @@
 """A transformers model from a checkpoint. transformers loads the dense tensors, and our layers go in after."""
 
 import copy
-import functools
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,7 +58,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         loading["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
 
     renamer = Renamer(skeleton, options.get("key_mapping"))
-    held, widened, unused = _sort_layers(skeleton, layers, renamer)
+    held, widened, weights, unused = _sort_layers(skeleton, layers, renamer)
     if any(skeleton.get_submodule(name) is skeleton.get_output_embeddings() for name in held):
         skeleton.config.tie_word_embeddings = skeleton.config.get_text_config().tie_word_embeddings = False
     aside = {name for name in (*unused, *layers.tensors) if _is_set_aside(name, layers, renamer)}
@@ -67,7 +66,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     model, info = type(skeleton).from_pretrained(
         None,
         config=skeleton.config,
-        state_dict=tensors,
+        state_dict=tensors | weights,
         quantization_config=Without(list(held)),
         output_loading_info=True,
         **loading,
@@ -142,32 +141,45 @@ def _forget_storage(config: Any) -> None:
         _forget_storage(inner)
 
 
-def _sort_layers(model: Any, layers: Layers, renamer: Any) -> tuple[dict[str, Parts], dict[str, str], list[str]]:
-    """The modules that we replace, the layers that must be dense with any reason to mention, and those of no use."""
-    modules = modules_with_weights(model)
+class _Sorted(NamedTuple):
+    held: dict[str, Parts]  # by the modules that we replace
+    widened: dict[str, str]  # the layers that must be dense, with any reason to mention
+    weights: dict[str, Any]  # of those, where they are not among the checkpoint's dense tensors
+    unused: list[str]
+
+
+def _sort_layers(model: Any, layers: Layers, renamer: Any) -> _Sorted:
+    from ._widening import stacks_of, weights_of
+
+    modules, readable = modules_with_weights(model), dict.fromkeys((*layers, *layers._to_widen))
     matches = match(modules, {name: renamer.layer(name) for name in (*layers, *layers.skipped)})
-    held, reasons = {}, dict[str, str]()
+    held, reasons, stacks, stacked = {}, dict[str, str](), dict[str, Any](), set[str]()
     for name, parts in matches.items():
-        module = modules[name]
+        module, names = modules[name], list(parts.values())
         if "" in parts and renamer.is_rearranged(parts[""]):
             continue
-        if reason := refusal(name, module, parts, layers):
-            is_expected = isinstance(module, torch.nn.Embedding) or is_read_directly(name)
-            reasons |= dict.fromkeys(parts.values(), "" if is_expected else reason)
-        else:
+        if not (reason := refusal(name, module, parts, layers)):
             held[name] = parts
+            continue
+        is_expected = isinstance(module, torch.nn.Embedding) or is_read_directly(name)
+        reasons |= dict.fromkeys(names, "" if is_expected else reason)
+        if (others := [each for each in names if each not in readable]) and len(others) < len(names):
+            raise ValueError(f"only some of {name} can be loaded, and not {others[0]}: {layers.skipped[others[0]]}")
+        if renamer.parameter(names[0]) is None and (joined := stacks_of(name, module, parts, layers)):
+            stacks |= joined
+            stacked.update(names)
 
     used, widened, unused = {stored for parts in held.values() for stored in parts.values()}, {}, []
-    for name in (name for name in (*layers, *layers._to_widen) if name not in used):
-        parameter = renamer.parameter(name)
+    for name in (name for name in readable if name not in used):
         reason = reasons.get(name, layers.skipped.get(name, "transformers rearranges it as it loads"))
-        if parameter is None and name not in reasons:
-            unused.append(name)
-        elif parameter is None or (parameter.ndim > 2 and name in layers):
+        if name in stacked or renamer.parameter(name) is not None:
+            widened[name] = reason
+        elif name in reasons:
             raise ValueError(f"{name} cannot be loaded: {reason}")
         else:
-            widened[name] = reason
-    return held, widened, unused
+            unused.append(name)
+    weights = weights_of((name for name in widened if name in layers and name not in stacked), layers, renamer)
+    return _Sorted(held, widened, weights | stacks, unused)
 
 
 def _is_set_aside(name: str, layers: Layers, renamer: Any) -> bool:
@@ -201,16 +213,8 @@ def _dense_tensors(layers: Layers, widened: dict[str, str], aside: set[str]) -> 
         for name, tensor in stored.items()
         if not (tensor.is_fp8 or OF_THE_CACHE.search(name))  # transformers would cast FP8 without its scale
     }
-    for name in filter(layers.__contains__, widened):
-        bias = layers._stored[name].bias
-        tensors[f"{name}.weight"] = Deferred(functools.partial(_dequantized, layers, name))
-        tensors |= {} if bias is None else {f"{name}.bias": _copied(bias.map())}
-    return tensors, left_out
-
-
-def _dequantized(layers: Layers, name: str) -> NDArray:
-    values: NDArray = layers[name].weight.dequantize()
-    return values
+    biases = (layers._stored[name].bias for name in widened if name in layers)
+    return tensors | {bias.name: _copied(bias.map()) for bias in biases if bias}, left_out
 
 
 def _copied(array: NDArray) -> torch.Tensor:

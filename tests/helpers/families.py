@@ -43,7 +43,7 @@ def quantized_with_twin(config, folder, *arguments):
     for name, layer in layers.items():
         values = layer.weight.dequantize()
         tensors |= {f"{name}.weight": values} if values.ndim == 2 else {name: values.swapaxes(1, 2)}
-        tensors |= {} if layer.bias is None else {f"{name}.bias": layer.bias}
+        tensors |= {} if layer.bias is None else {name + (".bias" if values.ndim == 2 else "_bias"): layer.bias}
     for name, stack in nvfp4.load(folder / "dense").tensors.items():
         if stack.ndim == 3 and name not in tensors:  # the command wrote a layer for each expert
             module, _, leaf = name.rpartition(".")

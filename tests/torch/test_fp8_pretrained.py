@@ -89,6 +89,38 @@ def test_a_layer_that_no_kernel_takes_is_widened(features, device, tmp_path):
     assert_gives(model, IDS, toy.logits(IDS))
 
 
+@pytest.mark.parametrize("kind", ["row", "inv"])
+def test_experts_in_stacks(kind, tmp_path):
+    toy = MixedToy({"experts": kind}, **MOE | {"moe_intermediate_size": 64})
+    wanted, scale = toy.logits(IDS), "weight_scale" + "_inv" * (kind == "inv")
+    for block in "model.layers.0.mlp.experts", "model.layers.1.mlp.experts":
+        for stack, names in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
+            for part, suffix in ("weight", ""), (scale, "_scale_inv"):
+                each = [[toy.fp8.pop(f"{block}.{at}.{name}_proj.{part}") for name in names] for at in range(6)]
+                toy.fp8[f"{block}.{stack}{suffix}"] = np.stack([np.concatenate(rows) for rows in each])
+    toy.values = {name: values for name, values in toy.values.items() if "experts" not in name}
+    with warnings.catch_warnings(action="ignore"):
+        model = load(toy.save(tmp_path))
+    assert len(held_in_fp8(model)) == (6 if kind == "row" else 0)
+    assert_gives(model, IDS, wanted)
+
+
+@pytest.mark.parametrize(
+    ("layer", "part", "error", "message"),
+    [
+        ("up_proj", "weight_scale_inv", ValueError, "4.up_proj: its weights are FP8 with no scale"),
+        ("up_proj", "weight", RuntimeError, "conversion"),
+        ("down_proj", "weight", RuntimeError, "mismatch"),
+    ],
+)
+def test_widened_experts_must_all_be_there(layer, part, error, message, tmp_path):
+    toy, name = MixedToy({"experts": "inv"}, **MOE), f"model.layers.1.mlp.experts.4.{layer}"
+    del toy.values[f"{name}.weight"]
+    toy.fp8 = {key: values for key, values in toy.fp8.items() if not key.startswith(f"{name}.{part}")}
+    with pytest.raises(error, match=message):
+        load(toy.save(tmp_path))
+
+
 def test_widened_layers_are_not_all_in_float32_at_once(tmp_path, monkeypatch):
     toy, read, made, alive = MixedToy({"_proj": "inv"}, num_hidden_layers=4), Widened.read, [], []
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nvfp4
+from nvfp4._ops.tensor import PackedTensor
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model
 
@@ -81,7 +82,7 @@ def load(folder, device="cpu", **options):
 def test_models_from_llm_compressor_and_their_saved_copies(fixtures, name, device, tmp_path, monkeypatch):
     expected, folder = np.load(fixtures / "models" / name / "logits.npz"), fixtures / "models" / name
     with monkeypatch.context() as patch:
-        patch.delattr(nvfp4.Tensor, "dequantize")
+        patch.delattr(PackedTensor, "dequantize")
         model = load(folder, device)
     assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {device}
     experts = count(model, Experts) * getattr(model.config, "num_experts", 0)
@@ -113,6 +114,29 @@ def test_a_family(family, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     for each in model, load(tmp_path / "saved"):
         assert_gives(each, IDS, wanted)
+
+
+OWN_FORMULA = {
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "intermediate_size": 64},
+    "llama4_text": {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 96},
+    "deepseek_v4": {"n_routed_experts": 4, "head_dim": 32, "q_lora_rank": 32, "o_lora_rank": 16, "o_groups": 2}
+    | EXPERTS
+    | {"num_key_value_heads": 1, "index_n_heads": 2, "index_head_dim": 32, "mlp_layer_types": ["moe"] * 2},
+    "minimax_m3_vl_text": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "rotary_dim": 8}
+    | {"dense_intermediate_size": 32, "shared_intermediate_size": 32},
+}
+
+
+@pytest.mark.parametrize("family", OWN_FORMULA)
+def test_experts_with_their_own_formula_are_widened(family, tmp_path):
+    config = transformers.AutoConfig.for_model(family, **SIZES | OWN_FORMULA[family])
+    folder, twin = quantized_with_twin(config, tmp_path)
+    with pytest.warns(UserWarning, match=r"(?s)dequantised:.*experts"):
+        model = load(folder)
+    assert (count(model, Linear) >= 6, count(model, Experts)) == (True, 0)
+    model.save_pretrained(tmp_path / "saved")
+    for each in model, load(tmp_path / "saved"):
+        assert_gives(each, IDS, twin(torch.tensor([IDS]), use_cache=False).logits[0].detach().numpy())
 
 
 def multimodal_config(family):
@@ -255,7 +279,7 @@ def test_bad_options(options, message, tmp_path):
     ("features", "message"),
     [
         ({"quantised": "nothing"}, "has no NVFP4 or FP8 layer; `nvfp4 quantize`"),
-        (MOE | {"quantised": r"experts\.[1-5]"}, "experts.1.down_proj cannot be loaded: its weights are 16-bit"),
+        (MOE | {"quantised": r"experts\.[1-5]"}, "some of .*experts .* not .*0.down_proj: its weights are 16-bit"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_held(features, message, tmp_path):
