@@ -75,6 +75,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     if missing := sorted(info["missing_keys"]):
         reasons = [f"{name}: {layers.skipped[name]}" for name in left_out]
         raise ValueError(listed(f"{folder} has nothing usable for {len(missing)} weight(s):", reasons or missing))
+    _refuse_misshapen(model, skeleton, folder)
     unused = [name for name in (*unused, *left_out) if name not in aside]
     if unused and has_own_config:
         heading = f"{folder} has {len(unused)} layer(s) for which its config has no place; to drop them, pass config="
@@ -91,6 +92,15 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     if notable := [f"{name}: {why}" for name, why in widened.items() if why]:
         warnings.warn(listed(f"{len(notable)} layer(s) were dequantised:", notable), stacklevel=2)
     return (model, info) if wants_info else model
+
+
+def _refuse_misshapen(model: Any, skeleton: Any, folder: Path) -> None:
+    """With a quantiser, transformers 5.17 takes a tensor of any shape, such as a stack that lacks an expert."""
+    wanted = dict(skeleton.named_parameters(remove_duplicate=False))
+    for name, got in model.named_parameters():
+        if name in wanted and got.shape != wanted[name].shape:
+            shapes = f"its config gives {tuple(wanted[name].shape)}, and its tensors {tuple(got.shape)}"
+            raise ValueError(f"{folder} has a mismatch in the shape of {name}: {shapes}")
 
 
 def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

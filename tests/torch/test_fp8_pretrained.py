@@ -110,7 +110,7 @@ def test_experts_in_stacks(kind, tmp_path):
     [
         ("up_proj", "weight_scale_inv", ValueError, "4.up_proj: its weights are FP8 with no scale"),
         ("up_proj", "weight", RuntimeError, "conversion"),
-        ("down_proj", "weight", RuntimeError, "mismatch"),
+        ("down_proj", "weight", (RuntimeError, ValueError), "mismatch"),
     ],
 )
 def test_widened_experts_must_all_be_there(layer, part, error, message, tmp_path):
