@@ -10,6 +10,8 @@ import pytest
 import nvfp4
 import nvfp4.llm
 
+from tests.helpers.models import assert_logits
+
 STORED = Path(__file__).with_name("stored-v1")
 EXPECTED = np.load(STORED / "expected.npz")
 MODEL = STORED / "qwen3-moe"
@@ -74,8 +76,7 @@ def test_a_saved_checkpoint(format):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("folder", ["modelopt", "compressed-tensors"])
 def test_a_quantised_model_in_the_decoder(folder, device):
-    logits = nvfp4.llm.Model(MODEL / folder, device=device).logits(OF_MODEL["tokens"])
-    np.testing.assert_allclose(logits, OF_MODEL["logits"], atol=1e-4 if device == "cpu" else 0.02, strict=True)
+    assert_logits(nvfp4.llm.Model(MODEL / folder, device=device), OF_MODEL["tokens"], OF_MODEL["logits"])
 
 
 @pytest.mark.parametrize("folder", ["modelopt", "compressed-tensors", "save_pretrained"])
