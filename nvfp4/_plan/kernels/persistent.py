@@ -19,8 +19,8 @@ _MOST_TEAM_WARPS = 7  # a box of scales has at most 256 bytes in a row
 # From timings on an H100 and an H200.
 _TEAMS = (4, 4), (4, 3), (5, 3), (7, 2), (6, 2), (3, 5), (2, 8)  # the warps in each, and how many. The first wins a tie
 _FLIGHTS = 16 << 10, 32 << 10, 48 << 10, 64 << 10  # bytes that an SM has on their way at once
-_LONG_STREAM = 260_000  # bytes for each SM
-_START_UP = 0.3  # what a warp costs, in slices
+_LONG_STREAM = 240_000  # bytes for each SM
+_START_UP = 1  # what a warp costs, in slices
 _SMALLEST_RING = 60 << 10  # bytes. A smaller one cannot keep memory busy between two launches
 
 
@@ -86,7 +86,7 @@ class Persistent(Config):
         """The teams that leave the fewest warps idle, with little in flight unless the stream is long."""
         is_long = problem.weight_bytes > _LONG_STREAM * chip.sm_count
 
-        def cost(config: Self) -> tuple[float, int, int]:
+        def cost(config: Self) -> tuple[int, int, int]:
             turns = ceil_div(config.all_stages(problem, chip), config.teams) + _START_UP
             flight = config.in_flight * config.stage_bytes(problem)
             rank = _TEAMS.index((config.team_warps, config.teams))
