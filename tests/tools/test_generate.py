@@ -86,6 +86,7 @@ def test_stdin_as_windows_saves_it_is_the_same_prompt(folder, data, capsys, monk
     "data", [b"caf\xe9", "hi".encode("utf-16"), "hi".encode("utf-16-le"), b"\xff" * 10**5], ids=len
 )
 def test_stdin_that_is_not_text_is_refused_before_loading(data, capsys, monkeypatch):
+    pytest.importorskip("tokenizers")
     piped(monkeypatch, data)
     assert main(["generate", "/nowhere"]) == 1
     assert "stdin is not UTF-8 text" in capsys.readouterr().err
