@@ -11,7 +11,7 @@ from nvfp4._plan.kernels import DESIGNS, KERNELS, kernels_for
 from nvfp4._runtime import caches
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._runtime.launches import Prepared
-from nvfp4.llm import _trial
+from nvfp4.llm._gpu import trial as _trial
 
 from tests.helpers import rehearsal
 from tests.helpers.products import Backend

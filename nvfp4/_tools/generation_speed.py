@@ -11,7 +11,7 @@ from .. import _driver
 from .._core.formats import UINT8
 from .._runtime.transfer import allocate
 from ..llm import Model
-from ..llm._step import Product, Step
+from ..llm._program import Product, Step
 from .random_model import CONFIGS, decoder_mismatch, logprob_mismatch, random_step, sampled
 from .timing import Timer
 from .workload import WrongResult

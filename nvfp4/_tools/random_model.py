@@ -11,7 +11,7 @@ import numpy as np
 from .._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, NDArray, Shape
 from ..llm import Model
 from ..llm._architecture import read_architecture
-from ..llm._step import Step, describe_step
+from ..llm._program import Step, describe_step
 from ..llm._weights import Checkpoint, Weight
 from .reference import Sample
 

@@ -8,8 +8,8 @@ from .._core.formats import FLOAT32, INT32, NDArray
 from .._cpu.rows import piece_rows, runs
 from .._ops.gemv import gated_gemv, gemv
 from ._options import Options
+from ._program import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route, Step
 from ._sampling import Choice, choose
-from ._step import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route, Step
 from ._weights import Weight, read_all
 
 _CHUNK_TOKENS = 128

@@ -19,10 +19,10 @@ from .._runtime.cubins import find_kernel
 from .._runtime.transfer import parse_device
 from ._architecture import LONGEST_CONTEXT, read_architecture
 from ._cpu import CpuRunner
-from ._gpu import GpuRunner
+from ._gpu.runner import GpuRunner
 from ._options import Defaults, Options, read_defaults, resolve, token_ids
+from ._program import Step, describe_step
 from ._sampling import Choice
-from ._step import Step, describe_step
 from ._stream import Token
 from ._template import Message
 from ._text import Text

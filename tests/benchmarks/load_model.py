@@ -11,7 +11,7 @@ import tempfile
 import nvfp4
 from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, model_name
 from nvfp4.llm._architecture import read_architecture
-from nvfp4.llm._step import describe_step
+from nvfp4.llm._program import describe_step
 
 from tests.helpers.programs import run_program
 

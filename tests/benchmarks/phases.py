@@ -19,7 +19,7 @@ from nvfp4 import _driver
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.random_model import CONFIGS, model_name, random_step
 from nvfp4.llm import Model
-from nvfp4.llm._phases import plan_resident
+from nvfp4.llm._gpu.phases import plan_resident
 
 
 def microseconds(model, prompt):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from cubin_build import toolchain
 from nvfp4._runtime import caches, cubins
-from nvfp4.llm import _memory
+from nvfp4.llm._gpu import memory as _memory
 
 from tests.helpers.sources import read_sources, write_sources
 

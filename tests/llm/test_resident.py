@@ -12,10 +12,13 @@ from nvfp4._core.formats import NVFP4
 from nvfp4._runtime import tuned
 from nvfp4._runtime.transfer import copy_to
 from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, random_step
-from nvfp4.llm import Model, _gpu, _resident, _trial
+from nvfp4.llm import Model
 from nvfp4.llm._architecture import read_architecture
-from nvfp4.llm._phases import Unsuitable, plan_resident
-from nvfp4.llm._step import describe_step
+from nvfp4.llm._gpu import resident as _resident
+from nvfp4.llm._gpu import runner as _gpu
+from nvfp4.llm._gpu import trial as _trial
+from nvfp4.llm._gpu.phases import Unsuitable, plan_resident
+from nvfp4.llm._program import describe_step
 from nvfp4.llm._weights import Weight
 
 from tests.helpers import ROOT

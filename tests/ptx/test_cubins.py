@@ -18,8 +18,8 @@ from nvfp4._plan.kernels import DESIGNS, direct, persistent, ring
 from nvfp4._runtime import params
 from nvfp4._runtime.cubins import CUBINS
 from nvfp4._tools.cases import TYPES
-from nvfp4.llm import _params as decoder_params
-from nvfp4.llm._phases import MOST_SHAPES, SHARED_PERCENT
+from nvfp4.llm._gpu import params as decoder_params
+from nvfp4.llm._gpu.phases import MOST_SHAPES, SHARED_PERCENT
 
 from tests.helpers.problems import CHIPS, KB, problem
 

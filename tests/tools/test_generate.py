@@ -16,7 +16,7 @@ import nvfp4
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model, Token, _model, _weights
 from nvfp4.llm._cpu import CpuRunner
-from nvfp4.llm._gpu import GpuRunner
+from nvfp4.llm._gpu.runner import GpuRunner
 
 from tests.helpers import ROOT
 from tests.helpers.models import Toy, byte_tokenizer

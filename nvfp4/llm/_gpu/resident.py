@@ -4,18 +4,18 @@ import ctypes
 
 import numpy as np
 
-from .. import _driver
-from .._core.formats import UINT8
-from .._core.packed import Packed
-from .._core.view import View
-from .._runtime import launches
-from .._runtime.params import TYPE_NUMBERS, GlobalScale, Strided
-from .._runtime.transfer import allocate, copy_to
-from . import _params as params
-from ._launches import attend_params
-from ._memory import Memory
-from ._phases import MOST_SHAPES, Phase, ResidentPlan
-from ._step import Attend, Embed, Product, Route, Step
+from ... import _driver
+from ..._core.formats import UINT8
+from ..._core.packed import Packed
+from ..._core.view import View
+from ..._runtime import launches
+from ..._runtime.params import TYPE_NUMBERS, GlobalScale, Strided
+from ..._runtime.transfer import allocate, copy_to
+from .._program import Attend, Embed, Product, Route, Step
+from . import params
+from .launches import attend_params
+from .memory import Memory
+from .phases import MOST_SHAPES, Phase, ResidentPlan
 
 _PATIENCE = 1 << 23  # rounds of reads, which is some seconds
 _UNSPLIT_KEYS = 0  # joining splits costs no more than one SM reading all of a short context

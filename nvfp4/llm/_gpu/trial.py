@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._checkpoint.json_files import read_json
-from .._core.chips import Chip
-from .._core.formats import NDArray
-from .._driver import CudaError, Device
-from .._runtime import tuned
-from ._phases import ResidentPlan
+from ..._checkpoint.json_files import read_json
+from ..._core.chips import Chip
+from ..._core.formats import NDArray
+from ..._driver import CudaError, Device
+from ..._runtime import tuned
+from .phases import ResidentPlan
 
 _PROVEN = {("sm_90a", 132)}  # an H100 SXM and an H200, by target and number of SMs
 _MOST_ERROR = 0.02  # at the median, since rounding can tip a router's choice

@@ -3,7 +3,7 @@
 from ctypes import Structure, Union, c_float, c_int32, c_uint32, c_uint64
 from typing import Any
 
-from .._runtime.params import GlobalScale, Matrix, Strided
+from ..._runtime.params import GlobalScale, Matrix, Strided
 
 CHUNK_TOKENS = 512
 _POINTER = c_uint64

@@ -8,15 +8,15 @@ import collections
 import math
 from collections.abc import Iterator
 
-from .. import _driver
-from .._core.formats import BLOCK_COLUMNS, UINT8, Shape, ceil_div
-from .._core.packed import Packed
-from .._core.view import WIDEST_LOAD, View, contiguous_strides
-from .._plan.launch import TensorMap
-from .._runtime.cubins import chip_of
-from .._runtime.transfer import allocate, copy_into, copy_to
-from ._phases import BAND_ROWS, BOX_TILES, TILE_COLUMNS
-from ._weights import Weight
+from ... import _driver
+from ..._core.formats import BLOCK_COLUMNS, UINT8, Shape, ceil_div
+from ..._core.packed import Packed
+from ..._core.view import WIDEST_LOAD, View, contiguous_strides
+from ..._plan.launch import TensorMap
+from ..._runtime.cubins import chip_of
+from ..._runtime.transfer import allocate, copy_into, copy_to
+from .._weights import Weight
+from .phases import BAND_ROWS, BOX_TILES, TILE_COLUMNS
 
 _TILE_BYTES = TILE_COLUMNS // 2
 

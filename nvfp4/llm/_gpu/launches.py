@@ -3,23 +3,23 @@
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
 
-from .._core.formats import ceil_div
-from .._core.operands import Operands, Views, addresses_of, layouts_of
-from .._core.packed import Packed
-from .._core.view import View
-from .._plan.kernels.direct import Direct, shared_percent
-from .._plan.launch import Plan
-from .._plan.problem import describe
-from .._runtime import launches
-from .._runtime.caches import memoize
-from .._runtime.gemv import prepare
-from .._runtime.launches import Enqueue
-from .._runtime.params import TYPE_NUMBERS, Matrix, Strided
-from . import _params as params
-from ._architecture import Architecture
-from ._memory import Memory, pitch_of
-from ._step import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route
-from ._weights import Weight
+from ..._core.formats import ceil_div
+from ..._core.operands import Operands, Views, addresses_of, layouts_of
+from ..._core.packed import Packed
+from ..._core.view import View
+from ..._plan.kernels.direct import Direct, shared_percent
+from ..._plan.launch import Plan
+from ..._plan.problem import describe
+from ..._runtime import launches
+from ..._runtime.caches import memoize
+from ..._runtime.gemv import prepare
+from ..._runtime.launches import Enqueue
+from ..._runtime.params import TYPE_NUMBERS, Matrix, Strided
+from .._architecture import Architecture
+from .._program import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route
+from .._weights import Weight
+from . import params
+from .memory import Memory, pitch_of
 
 _PROMPT_WARPS, _TOKEN_WARPS = 4, 8  # as in ptx/decoder/attention.cu
 _DENSE_ROWS, _DENSE_COLUMNS = 16, 128  # of a warp's step in ptx/decoder/dense.cu

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from .._core.chips import Chip
-from .._core.formats import NVFP4, ceil_div
-from .._plan.launch import Plan
-from ._attention import TokenAttention
-from ._params import KINDS
-from ._step import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route, Step
-from ._weights import Weight
+from ..._core.chips import Chip
+from ..._core.formats import NVFP4, ceil_div
+from ..._plan.launch import Plan
+from .._program import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route, Step
+from .._weights import Weight
+from .attention import TokenAttention
+from .params import KINDS
 
 # As in table.cuh and stream.cuh there.
 BAND_ROWS, TILE_COLUMNS, BOX_TILES, MOST_SHAPES = 16, 256, 4, 8

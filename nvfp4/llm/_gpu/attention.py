@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from .._core.chips import Chip
-from .._core.formats import ceil_div
-from ._architecture import Architecture
+from ..._core.chips import Chip
+from ..._core.formats import ceil_div
+from .._architecture import Architecture
 
 _TEAM, _MOST_SPLITS = 8, 32
 

@@ -7,21 +7,21 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from .. import _driver
-from .._core.formats import FLOAT32, NDArray, ceil_div
-from .._core.view import View
-from .._runtime.launches import Enqueue, in_turn
-from .._runtime.switches import is_on, log
-from .._runtime.transfer import copy_into, copy_to
-from . import _trial as trial
-from ._launches import Launcher
-from ._memory import MOST_PADDING, Memory
-from ._options import Options
-from ._params import CHUNK_TOKENS, State
-from ._phases import Unsuitable, plan_resident
-from ._resident import Resident
-from ._sampling import Choice
-from ._step import Step
+from ... import _driver
+from ..._core.formats import FLOAT32, NDArray, ceil_div
+from ..._core.view import View
+from ..._runtime.launches import Enqueue, in_turn
+from ..._runtime.switches import is_on, log
+from ..._runtime.transfer import copy_into, copy_to
+from .._options import Options
+from .._program import Step
+from .._sampling import Choice
+from . import trial
+from .launches import Launcher
+from .memory import MOST_PADDING, Memory
+from .params import CHUNK_TOKENS, State
+from .phases import Unsuitable, plan_resident
+from .resident import Resident
 
 _STEPS_AHEAD = 4  # of the one that Python waits for, so that the GPU never waits for Python
 _TRIAL_PROMPTS = 2, 40, 150, 300, 500  # most of which have attention in several splits

@@ -5,17 +5,17 @@ import math
 
 import numpy as np
 
-from .. import _driver
-from .._core.formats import FLOAT16, INT32, NVFP4, UINT8, DType, Shape, ceil_div
-from .._core.packed import Packed
-from .._core.view import View
-from .._runtime.cubins import chip_of
-from .._runtime.transfer import allocate, copy_packed, copy_to
-from ._attention import TokenAttention
-from ._params import CHUNK_TOKENS, Choice, State
-from ._stacks import Stacks, row_pitches
-from ._step import Buffer, Step
-from ._weights import Weight, read_all
+from ... import _driver
+from ..._core.formats import FLOAT16, INT32, NVFP4, UINT8, DType, Shape, ceil_div
+from ..._core.packed import Packed
+from ..._core.view import View
+from ..._runtime.cubins import chip_of
+from ..._runtime.transfer import allocate, copy_packed, copy_to
+from .._program import Buffer, Step
+from .._weights import Weight, read_all
+from .attention import TokenAttention
+from .params import CHUNK_TOKENS, Choice, State
+from .stacks import Stacks, row_pitches
 
 MOST_PADDING = 64  # tokens after a prompt's last, which have places in the cache too
 _SPARE_BYTES = 256 << 20  # for kernels, graphs, and the scratch memory of sums over experts
