@@ -3,12 +3,14 @@
 from .device import Device, current_ordinal, get_device, has_gpu
 from .holding import hold_until
 from .in_use import in_use
+from .kernel_graph import KernelGraph
 from .launch import Launch, load_kernel
 from .memory import Allocation, download, enqueue_upload, fill_words, free_bytes, is_pinned, pinned, upload
 from .scratch import scratch
 from .status import CudaError
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
 from .tensor_map import TENSOR_MAP_BYTES, encode_tensor_map
+from .work_queue import WorkQueue
 
 __all__ = [
     "LEGACY_STREAM",
@@ -18,8 +20,10 @@ __all__ = [
     "Device",
     "Event",
     "Graph",
+    "KernelGraph",
     "Launch",
     "Stream",
+    "WorkQueue",
     "current_ordinal",
     "download",
     "encode_tensor_map",

@@ -9,6 +9,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from .device import Device
+from .kernel_graph import KernelGraph
 from .status import CudaError, call, failure
 
 
@@ -83,8 +84,10 @@ class Launch:
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)
 
-    def enqueue(self, stream: int) -> None:
+    def enqueue(self, stream: int | KernelGraph) -> None:
         if stream != self._stream:
+            if isinstance(stream, KernelGraph):
+                return stream.add(self._kernel, self._config, self._pointers_address)
             self._config.hStream = self._stream = stream
         if not self._device.is_current():
             with self._device.current():

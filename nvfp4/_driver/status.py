@@ -28,3 +28,11 @@ def failure(function: Callable[..., Any], status: Any) -> CudaError:
         )
     _, meaning = driver.cuGetErrorString(status)
     return CudaError(f"{function.__name__} failed with {status.name}: {(meaning or b'unknown').decode()}")
+
+
+def address_of(name: str) -> int:
+    """Of one of the driver's own functions, for ctypes."""
+    status, address, _ = driver.cuGetProcAddress(name.encode(), 12000, 0)
+    if status or not address:
+        raise CudaError(f"this NVIDIA driver has no {name}")
+    return int(address)

@@ -75,6 +75,7 @@ class Event:
             self._handle = call(driver.cuEventCreate, flags.CU_EVENT_DEFAULT if timed else untimed)
             release_with(self, device, driver.cuEventDestroy, self._handle)
             self.record(stream)
+        self.handle = int(self._handle)
 
     def record(self, stream: int) -> None:
         """Moves it to the present end of `stream`. The GPU must be current."""
@@ -87,7 +88,10 @@ class Event:
 
     def wait(self) -> None:
         with self._device.current():
-            call(driver.cuEventSynchronize, self._handle)
+            self.wait_while_current()
+
+    def wait_while_current(self) -> None:
+        call(driver.cuEventSynchronize, self._handle)
 
     def microseconds_since(self, start: "Event") -> float:
         self.wait()
@@ -96,18 +100,12 @@ class Event:
 
 
 class Graph:
-    """Whatever `enqueue` puts on `stream`, captured for replay.
+    """Whatever `enqueue` puts on `stream`, captured for replay."""
 
-    If it `minds_other_threads`, as torch's captures do, a call that is unsafe during a capture fails on any thread.
-    """
-
-    def __init__(
-        self, device: Device, stream: int, enqueue: Callable[[], object], *, minds_other_threads: bool = True
-    ) -> None:
+    def __init__(self, device: Device, stream: int, enqueue: Callable[[], object]) -> None:
         self._device, self._stream = device, stream
-        mode = f"CU_STREAM_CAPTURE_MODE_{'GLOBAL' if minds_other_threads else 'THREAD_LOCAL'}"
         with device.current():
-            call(driver.cuStreamBeginCapture, stream, getattr(driver.CUstreamCaptureMode, mode))
+            call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
             try:
                 enqueue()
             finally:

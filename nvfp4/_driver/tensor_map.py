@@ -8,7 +8,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from .device import Device
-from .status import CudaError, failure
+from .status import address_of, failure
 
 TENSOR_MAP_BYTES = 128
 _ALIGNMENT = 64
@@ -17,11 +17,8 @@ _ALIGNMENT = 64
 @functools.cache
 def _encoder() -> Any:
     """The driver's own function. The bindings' encodes into an object that is not aligned as the driver asks."""
-    status, address, _ = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
-    if status or not address:
-        raise CudaError("this NVIDIA driver has no cuTensorMapEncodeTiled")
     prototype = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
-    return prototype(int(address))
+    return prototype(address_of("cuTensorMapEncodeTiled"))
 
 
 def encode_tensor_map(

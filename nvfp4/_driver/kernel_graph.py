@@ -1,0 +1,47 @@
+"""Graphs that are built node by node. During a capture, no other thread may wait for the whole GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver
+
+from .device import Device
+from .status import call
+from .streams import release_with
+
+# Before version 13, the bindings have the form that takes an edge's type under its longer name.
+_add_edges = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDependencies)
+
+
+class KernelGraph:
+    """The launches of `enqueue`, in order. It is given this graph in place of a stream, and may only launch kernels."""
+
+    def __init__(self, device: Device, enqueue: Callable[[Any], object]) -> None:
+        self._last = None
+        with device.current():
+            self._graph = call(driver.cuGraphCreate, 0)
+            try:
+                enqueue(self)
+                executable = call(driver.cuGraphInstantiate, self._graph, 0)
+            finally:
+                call(driver.cuGraphDestroy, self._graph)
+        self.handle = int(executable)
+        release_with(self, device, driver.cuGraphExecDestroy, executable)
+
+    def add(self, kernel: Any, config: Any, arguments: int) -> None:
+        """Takes what cuLaunchKernelEx would. The arguments' values are copied."""
+        params = driver.CUDA_KERNEL_NODE_PARAMS()
+        params.func, params.kernelParams = kernel, arguments
+        for name in "gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes":
+            setattr(params, name, getattr(config, name))
+        node, edge = call(driver.cuGraphAddKernelNode, self._graph, None, 0, params), driver.CUgraphEdgeData()
+        for attribute in config.attrs if config.numAttrs else ():
+            if attribute.id == driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
+                edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+                edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+            else:
+                value = driver.CUkernelNodeAttrValue(attribute.value.getPtr())
+                call(driver.cuGraphKernelNodeSetAttribute, node, driver.CUkernelNodeAttrID(int(attribute.id)), value)
+        if self._last is not None:
+            call(_add_edges, self._graph, [self._last], [node], [edge], 1)
+        self._last = node
