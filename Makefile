@@ -2,6 +2,7 @@
 # make run        compile them for the GPU that is present, if any, and run the benchmark
 # make test       compile them for every chip, and run the tests
 # make lint       ruff and mypy
+# make mirrors    write the Python side of the structs and sizes that kernels share with it
 # make rehearse   on a Hopper GPU: the GPU tests, with other chips' code and plans
 # make rehearsal-cubins   only compile those, into build/rehearsal, to copy to a machine with an older nvcc
 # make sanitize   on a GPU: `nvfp4 check` under compute-sanitizer
@@ -14,7 +15,7 @@ ifeq ($(MAKELEVEL),0)
 MAKEFLAGS += --jobs=$(shell nproc) --no-print-directory
 endif
 .DELETE_ON_ERROR:
-.PHONY: build build-present setup run test lint rehearse rehearsal-cubins sanitize clean
+.PHONY: build build-present setup run test lint mirrors rehearse rehearsal-cubins sanitize clean
 
 ifdef PYTHON
 BASE_PYTHON := $(PYTHON)
@@ -49,6 +50,9 @@ lint: $(TOOLS)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+mirrors:
+	$(BASE_PYTHON) -m cubin_build mirrors
 
 rehearse: setup
 	for chip in sm_100a sm_120f sm_80; do $(PYTHON) -m pytest -m gpu --rehearse $$chip $(ARGS) || exit; done

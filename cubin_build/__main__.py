@@ -4,9 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from . import mirror
 from .toolchain import TARGETS, UnsoundCompiler, cubins, missing_packages, run_nvcc, sources
 
-USAGE = "list [TARGET ...] | present-target | missing-packages | compile nvfp4/_cubins/TARGET/NAME.cubin"
+USAGE = "list [TARGET ...] | present-target | missing-packages | mirrors | compile nvfp4/_cubins/TARGET/NAME.cubin"
 
 
 def present_target() -> str:
@@ -29,6 +30,8 @@ match sys.argv[1:]:
         print(present_target())
     case ["missing-packages"]:
         print(*missing_packages())
+    case ["mirrors"]:
+        mirror.write_all()
     case ["compile", name]:
         cubin = Path(name)
         [source] = (source for source in sources(cubin.parent.name) if source.stem == cubin.stem)

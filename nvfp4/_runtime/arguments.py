@@ -39,6 +39,13 @@ class Arguments:
         return p
 
 
+def _fields_of_tensor(p: params.Gemv, operand: str) -> tuple[params.Matrix, params.GlobalScale] | None:
+    """Any operand that cannot be a tensor has a `Strided` of its own name."""
+    if operand in ("w", "up"):
+        return p.w[operand == "up"], p.w_scale[operand == "up"]
+    return (p.x, p.x_scale) if operand == "x" else None
+
+
 def _pack(p: params.Gemv, role: Role, operand: Matrix | Strided) -> tuple[list[int], int | None]:
     """Writes an operand's strides and type into `p`, and returns where its addresses and its number will go."""
 
@@ -49,7 +56,7 @@ def _pack(p: params.Gemv, role: Role, operand: Matrix | Strided) -> tuple[list[i
         field.outer, field.inner, field.step = strides.outer, strides.inner, strides.step
         return offset(field) + params.Strided.data.offset
 
-    packed_fields = p.matrix(role.name)
+    packed_fields = _fields_of_tensor(p, role.name)
     if packed_fields is None:
         assert isinstance(operand, Strided)
         address = put(getattr(p, role.name), operand)

@@ -75,7 +75,7 @@ class PreparedWithScratch:
     """A sum over experts in two launches. The memory between them is taken and given back in the stream's order."""
 
     def __init__(self, problem: Problem, device: _driver.Device, kernel: str | None) -> None:
-        products, sums, plan, self._scratch_bytes = in_two_launches(problem)
+        products, sums, plan, self.scratch_bytes = in_two_launches(problem)
         self._device = device
         # It follows an allocation, which it cannot overlap.
         self._products = _choose(products, device, kernel, settled=False)
@@ -84,14 +84,17 @@ class PreparedWithScratch:
         self._sums = Prepared(device, plan, (_GEMV_BYTES,), chip_of(device).has_tma)
 
     def bind(self, addresses: Addresses) -> Enqueue:
-        operands: Operands[Any, Any] = Operands._make(addresses)
-
         def enqueue(stream: int) -> None:
-            with _driver.scratch(self._device, self._scratch_bytes, stream) as address:
-                self._products.bind(operands._replace(out=(address,)))(stream)
-                self._sums.launch((self._sum_arguments.fill(operands._replace(x=(address,))),), stream)
+            with _driver.scratch(self._device, self.scratch_bytes, stream) as scratch:
+                self.bind_with(addresses, scratch)(stream)
 
         return enqueue
+
+    def bind_with(self, addresses: Addresses, scratch: int) -> Enqueue:
+        """With scratch memory of the caller's."""
+        operands: Operands[Any, Any] = Operands._make(addresses)
+        sums = self._sums.bind(bytes(self._sum_arguments.fill(operands._replace(x=(scratch,)))))
+        return in_turn([self._products.bind(operands._replace(out=(scratch,))), sums])
 
 
 def _encode_tensor_maps(device: _driver.Device, maps: tuple[TensorMap, ...], *addresses: int) -> bytes:

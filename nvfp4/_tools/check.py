@@ -16,7 +16,7 @@ from .._ops.quantize import quantize
 from .._plan.kernels import kernels_for
 from .._runtime.cubins import chip_of
 from .cases import TYPES, X_TYPES, Case
-from .random_model import decoder_mismatch, random_step, small_config
+from .random_model import decoder_mismatch, random_program, small_config
 
 _SHOWN_FAILURES = 5
 
@@ -84,7 +84,7 @@ def _gemv_trial(case: Case) -> str | None:
 
 def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool) -> str | None:
     config, dense = small_config(rng, number), "router" if is_resident else ("router", "some", "all")[number % 3]
-    mismatch = decoder_mismatch(random_step(config, dense), int(rng.choice([40, 150, 560])), is_resident)
+    mismatch = decoder_mismatch(random_program(config, dense), int(rng.choice([40, 150, 560])), is_resident)
     return mismatch and f"{config}, with {dense} dense: {mismatch}"
 
 

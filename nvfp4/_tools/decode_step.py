@@ -18,24 +18,28 @@ from .._core.packed import Packed
 from .._core.view import View
 from .._ops.call import Call
 from .._runtime.transfer import copy_into, copy_to
-from ..llm._architecture import Architecture, read_architecture
+from ..llm._program import Linear
 from .bench import Timing
-from .random_model import CONFIGS
+from .random_model import CONFIGS, random_program
 from .reference import Expected
 from .timing import Timer
 from .workload import Copies, Workload, WrongResult, expect, random_ids, random_weights, upload
 
 
-def _layers_of(model: Architecture) -> tuple[Workload, ...]:
+def _layers_of(name: str) -> list[Workload]:
     """Of a block: fused qkv, o, gate and up, down."""
-    attended, experts = model.heads * model.head_size, model.blocks[0].experts
-    total, chosen, hidden = (experts.total, experts.chosen, experts.width) if experts else (0, 1, model.mlp_width)
-    return (
-        Workload(attended + 2 * model.kv_heads * model.head_size, model.width),
-        Workload(model.width, attended),
-        Workload(hidden, model.width, chosen, gated=True, experts=total),
-        Workload(model.width, hidden, chosen, experts=total),
-    )
+    block = random_program(CONFIGS[name] | {"num_hidden_layers": 1, "vocab_size": 16}).body
+    return [
+        Workload(
+            rows=each.w.shape[-2],
+            columns=each.w.shape[-1],
+            batches=each.experts.width if each.experts else 1,
+            gated=bool(each.up),
+            experts=each.w.shape[0] if each.experts else 0,
+        )
+        for each in block
+        if isinstance(each, Linear) and each.w.is_packed
+    ]
 
 
 @dataclass
@@ -71,8 +75,7 @@ def _download(view: View) -> NDArray:
 
 class _Step:
     def __init__(self, name: str, tokens: int, x_type: str, timer: Timer) -> None:
-        model = read_architecture(CONFIGS[name])
-        block_count, workloads = len(model.blocks), _layers_of(model)
+        block_count, workloads = CONFIGS[name]["num_hidden_layers"], _layers_of(name)
         rng, device = np.random.default_rng(0), timer.device.ordinal
         self.samples = [
             random_weights(rng, workload) for workload in tqdm(workloads, desc="making weights", leave=False)

@@ -63,9 +63,8 @@ class _Conversation:
     def answer(self, question: str) -> None:
         model, messages = self._model, [*self._messages, {"role": "user", "content": question}]
         prompt = messages if self._is_chat else "".join(message["content"] for message in messages)
-        ids, options = model._request(prompt, self._given)
         texts, times = [], [time.perf_counter()]
-        with closing(model._generate(ids, options, reuses_cache=True)) as tokens:
+        with closing(model.generate(prompt, **self._given)) as tokens:
             try:
                 for token in tokens:
                     times.append(time.perf_counter())
@@ -77,8 +76,8 @@ class _Conversation:
 
         first = f", the first after {times[1] - times[0]:.2f} s" if texts else ""
         speed = f", then {(len(texts) - 1) / (times[-1] - times[1]):.1f} tokens a second" if texts[1:] else ""
-        _note(f"{len(ids)} tokens read and {len(texts)} written{first}{speed}")
-        if len(texts) == options.max_tokens:
-            _note(f"stopped at the limit of {options.max_tokens} tokens, which --max-tokens sets")
-        elif len(ids) + len(texts) == model.context:
+        _note(f"{tokens.prompt_tokens} tokens read and {len(texts)} written{first}{speed}")
+        if tokens.prompt_tokens + len(texts) == model.context:
             _note(f"stopped because the context of {model.context} tokens is full; --context sets it")
+        elif tokens.finish_reason == "length":
+            _note(f"stopped at the limit of {len(texts)} tokens, which --max-tokens sets")

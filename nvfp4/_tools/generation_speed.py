@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import threading
 import time
 from typing import Any
 
@@ -11,51 +12,47 @@ from .. import _driver
 from .._core.formats import UINT8
 from .._runtime.transfer import allocate
 from ..llm import Model
-from ..llm._program import Product, Step
-from .random_model import CONFIGS, decoder_mismatch, logprob_mismatch, random_step, sampled
+from ..llm._program import Linear, Program
+from .random_model import CONFIGS, decoder_mismatch, logprob_mismatch, random_program, sampled
 from .timing import Timer
 from .workload import WrongResult
 
 _ANSWER, _SAMPLES, _CHECKED_TOKENS = 128, 5, 40
-_SHORT, _TIMED, _LONG = 128, 512, 4096  # prompts
+_SHORT, _TIMED, _LONG, _LONGEST, _CHAT = 128, 512, 4096, 32768, 32000  # prompts
 _SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
+_SPEED = "tokens a second"
 
 
 def run(name: str, *, as_json: bool) -> None:
     timer = Timer(_driver.get_device(0))
     # The CPU would take minutes over the whole model, so it checks one block, and the whole must agree with itself.
-    if mismatch := decoder_mismatch(random_step(CONFIGS[name] | {"num_hidden_layers": 1}), _CHECKED_TOKENS):
+    if mismatch := decoder_mismatch(random_program(CONFIGS[name] | {"num_hidden_layers": 1}), _CHECKED_TOKENS):
         raise WrongResult(f"with one block, {mismatch}")
-    step = random_step(CONFIGS[name])
-    limit = 1e6 / _read_time(timer, nbytes := _touched_bytes(step))
-    model = Model._of(step, "cuda:0", _LONG + _ANSWER + 1)
+    program = random_program(CONFIGS[name])
+    limit = 1e6 / _read_time(timer, nbytes := _touched_bytes(program))
+    model = Model._of(program, "cuda:0", _LONGEST + _ANSWER + 1)
     ids, logprobs = sampled(model, _TIMED)
     if mismatch := logprob_mismatch(ids, logprobs, model.logits(ids)):
         raise WrongResult(mismatch)
 
-    speeds = {
-        f"after a prompt of {_SHORT}": _speeds(model, _SHORT)[1],
-        "the same with top-k and top-p": _speeds(model, _SHORT, **_SAMPLING)[1],
-        f"after a prompt of {_LONG}": (long := _speeds(model, _LONG))[1],
-        f"reading a prompt of {_TIMED}": _speeds(model, _TIMED)[0],
-        f"reading a prompt of {_LONG}": long[0],
-    }
+    figures = _Client(model, program.vocabulary).measure()
     if as_json:
         facts = {"device": timer.device.name, "model": name, "bytes": nbytes, "limit": limit, "way": model._runner.way}
-        print(json.dumps(facts | {"tokens_per_second": speeds}, indent=1))
+        print(json.dumps(facts | {unit.replace(" ", "_"): each for unit, each in figures.items()}, indent=1))
         return
-    print(f"{timer.device.name}: {name} with random weights, checked against the CPU, in tokens a second")
-    print(f"a token touches {nbytes / 1e9:.2f} GB of weights; one plain read of as much allows {limit:,.0f}")
-    print(f"it runs by {model._runner.way}")
-    for what, speed in speeds.items():
-        print(f"{what:>30}: {speed:7,.0f}" + ("" if what.startswith("reading") else f"  {speed / limit:.0%} of that"))
+    print(f"{timer.device.name}: {name} with random weights, checked against the CPU")
+    print(f"a token touches {nbytes / 1e9:.2f} GB of weights; one plain read of as much allows {limit:,.0f} {_SPEED}")
+    print(f"a lone token runs by {model._runner.way}")
+    for unit, each in figures.items():
+        for what, figure in each.items():
+            print(f"{what:>42}: {figure:9,.{2 if unit == 'seconds' else 1}f} {unit}")
 
 
-def _touched_bytes(step: Step) -> int:
-    products = [each for each in (*step.body, *step.head) if isinstance(each, Product)]
+def _touched_bytes(program: Program) -> int:
+    layers = [each for each in (*program.body, *program.head) if isinstance(each, Linear)]
     return sum(
         w.nbytes * each.experts.width // w.shape[0] if each.experts else w.nbytes
-        for each in products
+        for each in layers
         for w in filter(None, (each.w, each.up))
     )
 
@@ -65,13 +62,76 @@ def _read_time(timer: Timer, nbytes: int) -> float:
     return min(timer.chain(calls) for calls in timer.reads(memory, nbytes, overlap=False))
 
 
-def _speeds(model: Model, length: int, **options: Any) -> tuple[float, float]:
-    """Medians: of the prompt, up to the first token, and of the tokens after that."""
-    rng, reading, writing = np.random.default_rng(0), [], []
-    for seed in range(_SAMPLES):
-        prompt = rng.integers(model._vocabulary, size=length).tolist()
-        start = time.perf_counter()
-        times = [time.perf_counter() for _ in model.generate(prompt, max_tokens=_ANSWER + 1, seed=seed, **options)]
-        reading.append(length / (times[0] - start))
-        writing.append(_ANSWER / (times[_ANSWER] - times[0]))
-    return statistics.median(reading), statistics.median(writing)
+class _Client:
+    """Uses only the public interface. Every prompt is new, so only the chat finds anything in the cache."""
+
+    def __init__(self, model: Model, vocabulary: int) -> None:
+        self._model, self._vocabulary, self._rng = model, vocabulary, np.random.default_rng(1)
+
+    def measure(self) -> dict[str, dict[str, float]]:
+        alone = {
+            length: self._alone(length, 1 if length == _LONGEST else _SAMPLES)
+            for length in (_SHORT, _TIMED, _LONG, _LONGEST)
+        }
+        return {
+            _SPEED: {
+                **{f"after a prompt of {length}": alone[length][1] for length in (_SHORT, _LONG, _LONGEST)},
+                f"after {_SHORT}, with top-k and top-p": self._alone(_SHORT, _SAMPLES, **_SAMPLING)[1],
+                f"after {_SHORT}, beside a busy Python thread": self._beside_a_busy_thread(),
+                "32 sequences at once, in all": statistics.median(self._together(32) for _ in range(3)),
+                **{f"reading a prompt of {length}": alone[length][0] for length in (_TIMED, _LONG, _LONGEST)},
+            },
+            "milliseconds": {f"first token of a turn of 30 after {_CHAT}": 1e3 * self._next_turn()},
+            "seconds": {f"200 prompts of {_SHORT}, with answers of 32": self._many()},
+        }
+
+    def _prompt(self, length: int) -> list[int]:
+        return self._rng.integers(self._vocabulary, size=length).tolist()
+
+    def _alone(self, length: int, samples: int, **options: Any) -> tuple[float, float]:
+        """Medians: of the prompt, up to the first token, and of the tokens after that."""
+        reading, writing = [], []
+        for seed in range(samples):
+            prompt, start = self._prompt(length), time.perf_counter()
+            answer = self._model.generate(prompt, max_tokens=_ANSWER + 1, seed=seed, **options)
+            times = [time.perf_counter() for _ in answer]
+            reading.append(length / (times[0] - start))
+            writing.append(_ANSWER / (times[_ANSWER] - times[0]))
+        return statistics.median(reading), statistics.median(writing)
+
+    def _beside_a_busy_thread(self) -> float:
+        is_done = threading.Event()
+
+        def spin() -> None:
+            while not is_done.is_set():
+                pass
+
+        (thread := threading.Thread(target=spin)).start()
+        try:
+            return self._alone(_SHORT, _SAMPLES)[1]
+        finally:
+            is_done.set()
+            thread.join()
+
+    def _together(self, count: int) -> float:
+        """From when each has its first token."""
+        answers = [self._model.generate(self._prompt(_SHORT), max_tokens=_ANSWER + 1) for _ in range(count)]
+        rounds = [time.perf_counter() for _ in zip(*answers, strict=True)]
+        return count * _ANSWER / (rounds[_ANSWER] - rounds[0])
+
+    def _next_turn(self) -> float:
+        chat, times = self._prompt(_CHAT - 100), []
+        for _ in range(1 + _SAMPLES):
+            start = time.perf_counter()
+            answer = self._model.generate(chat, max_tokens=100)
+            chat = [*chat, next(answer).id]
+            times.append(time.perf_counter() - start)
+            chat = [*chat, *(token.id for token in answer)][:_CHAT] + self._prompt(30)
+        return statistics.median(times[1:])
+
+    def _many(self) -> float:
+        prompts, start = [self._prompt(_SHORT) for _ in range(200)], time.perf_counter()
+        answers = [self._model.generate(prompt, max_tokens=32) for prompt in prompts]
+        if any(len(list(answer)) != 32 for answer in answers):
+            raise WrongResult("an answer ended early")
+        return time.perf_counter() - start

@@ -10,8 +10,8 @@ import numpy as np
 
 from .._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, NDArray, Shape
 from ..llm import Model
-from ..llm._architecture import read_architecture
-from ..llm._program import Step, describe_step
+from ..llm._families import build_program
+from ..llm._program import Program
 from ..llm._weights import Checkpoint, Weight
 from .reference import Sample
 
@@ -79,6 +79,9 @@ class RandomCheckpoint(Checkpoint):
         self.taken[name] = Weight(shape, format, lambda: values)
         return self.taken[name]
 
+    def refuse_further_blocks(self, blocks: int, mtp_blocks: int) -> None:
+        """It has only what was taken."""
+
     def refuse_leftovers(self, modules: Any) -> None:
         """It has only what was taken."""
 
@@ -97,16 +100,15 @@ class RandomCheckpoint(Checkpoint):
         return dtype, np.resize(rng.normal(0, rms, min(math.prod(shape), _MOST_DRAWN)).astype(dtype), shape)
 
 
-def random_step(config: Config, dense: Any = "router") -> Step:
-    architecture = read_architecture(config)
-    return describe_step(architecture, RandomCheckpoint(len(architecture.blocks), dense))
+def random_program(config: Config, dense: Any = "router") -> Program:
+    return build_program(config, lambda: RandomCheckpoint(config["num_hidden_layers"], dense))
 
 
-def decoder_mismatch(step: Step, tokens: int, is_resident: bool | None = None) -> str | None:
+def decoder_mismatch(program: Program, tokens: int, is_resident: bool | None = None) -> str | None:
     """Describes how the GPU differs from the CPU, if it does, over a prompt and what it generates to make `tokens`."""
-    on_gpu = Model._of(step, "cuda:0", tokens, is_resident)
+    on_gpu = Model._of(program, "cuda:0", tokens, is_resident)
     ids, logprobs = sampled(on_gpu, tokens)
-    wanted = Model._of(step, "cpu", tokens).logits(ids)
+    wanted = Model._of(program, "cpu", tokens).logits(ids)
     errors = np.linalg.norm(on_gpu.logits(ids) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     mismatch = _excess("logits", errors) or logprob_mismatch(ids, logprobs, wanted)
     return mismatch and f"{mismatch}, by {on_gpu._runner.way}"

@@ -1,12 +1,10 @@
 """From a checkpoint to text, with no framework.
 
-_settings, _architecture, _rope   what config.json says, or why it is refused
-_weights                          a checkpoint's tensors, checked at once and read when they are needed
-_step                             a model's step, as a list of operations on weights and buffers
-_cpu, _gpu                        run that list
-_memory, _stacks, _launches       where it lies on a GPU, and its launches of ptx/decoder/
-_params, _attention               the structs and sizes of those kernels
-_phases, _resident, _trial        the same for the resident kernel: its plan, its binding, and whether to use it
+_settings, _rope, _weights        a checkpoint's config, and its tensors, checked at once and read when they are needed
+_families, _program               a model's forward pass, as a list of operations on weights and buffers
+_runner, _cpu, _gpu               what runs that list for a batch of tokens: numpy, or ptx/decoder/
+_scheduler, _pages                what each step holds, and the pages of the KV cache
+_requests, _answer                the scheduler's side of an answer, and the caller's
 _options, _sampling               how a token is chosen
 _tokenizer_files, _tokenizer      what a checkpoint's files say of its tokenizer, and text as ids
 _template, _renderer              its chat template, and the child process that runs it within limits
@@ -14,7 +12,8 @@ _stream                           ids as text, a token at a time
 _text, _model                     all that concerns text, and the public class
 """
 
+from ._answer import Answer
 from ._model import Model
 from ._stream import Token
 
-__all__ = ["Model", "Token"]
+__all__ = ["Answer", "Model", "Token"]

@@ -1,83 +1,108 @@
-"""Runs a step with numpy. Activations and the cache are float32."""
+"""Runs a program with numpy. Activations and the KV cache are float32."""
 
-from collections.abc import Generator
+import sys
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from .._core.formats import FLOAT32, INT32, NDArray
 from .._cpu.rows import piece_rows, runs
 from .._ops.gemv import gated_gemv, gemv
-from ._options import Options
-from ._program import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route, Step
-from ._sampling import Choice, choose
+from ._program import Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SiluAndMul, TopK
+from ._runner import Segment
+from ._sampling import Choice, choose, score
 from ._weights import Weight, read_all
 
-_CHUNK_TOKENS = 128
+_IDLE_BYTES = 2 << 30
 
 
 class CpuRunner:
-    way = "numpy"
+    way, page_tokens, max_sequences = "numpy", 128, 64
+    out_of_memory: type[Exception] = MemoryError
 
-    def __init__(self, step: Step, context: int | None) -> None:
-        self._step, self._model = step, step.architecture
-        self.context = context or self._model.limit
-        self._weights = read_all(step.parts(Weight), lambda w: w.read())
-        # Each block's keys and values, which grow as they are written.
-        self._cache = [np.empty((2, self._model.kv_heads, 0, self._model.head_size), FLOAT32)] * len(self._model.blocks)
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._weights = read_all(program.parts(Weight), lambda w: w.read())
+        self.max_idle_pages = _IDLE_BYTES // self.new_page().nbytes
+        self._batch: list[Segment] = []
+        self._buffers: dict[Buffer, NDArray] = {}  # as the last batch's body left them
 
-    def logits(self, ids: list[int]) -> NDArray:
-        chunks = runs(len(ids), _CHUNK_TOKENS)
-        return np.concatenate([self._run(ids[chunk], chunk.start, has_head=True) for chunk in chunks])
+    def room(self) -> int:
+        return sys.maxsize
 
-    def generate(self, ids: list[int], cached: int, count: int, options: Options) -> Generator[Choice, None, None]:
-        """`count` tokens after `ids`, of which the first `cached` are in the cache already."""
-        *before, token = ids
-        for start in range(cached, len(before), _CHUNK_TOKENS):
-            self._run(before[start : start + _CHUNK_TOKENS], start, has_head=False)
-        for position in range(len(before), len(before) + count):
-            yield (choice := choose(self._run([token], position, has_head=True)[0], options, position))
-            token = choice.id
+    def new_page(self) -> NDArray:
+        return np.empty(self.page_tokens * self._program.cached_values, FLOAT32)
+
+    def run(self, batch: list[Segment], steps: int, goes_on: Callable[[], bool]) -> Iterator[list[Choice]]:
+        for step in range(steps):
+            if step and not goes_on():
+                return
+            self._batch = [each._replace(start=each.start + step, stop=each.stop + step) for each in batch]
+            ends = np.cumsum([each.stop - each.start for each in batch])
+            self._buffers = self._new_buffers(ends[-1])
+            self._apply_all(self._program.body, self._buffers, [])
+            sampled = {end - 1: each.sequence for end, each in zip(ends, batch, strict=True) if each.samples}
+            rows = list(self._head(list(sampled))) if sampled else []
+            yield [
+                choose(row, each.options, each.ids, each.prompt_tokens)
+                for row, each in zip(rows, sampled.values(), strict=True)
+            ]
+
+    def logits(self, tokens: int) -> NDArray:
+        return self._head(list(range(tokens)))
+
+    def score(self, next_ids: list[int]) -> list[Choice]:
+        return list(map(score, self.logits(len(next_ids)), next_ids))
+
+    def _new_buffers(self, tokens: int) -> dict[Buffer, NDArray]:
+        return {
+            each: np.empty((tokens, each.slots, each.width), INT32 if each.dtype == INT32 else FLOAT32)
+            for each in self._program.parts(Buffer)
+        }
+
+    def _head(self, tokens: list[int]) -> NDArray:
+        buffers = self._new_buffers(len(tokens))
+        self._apply_all(self._program.head, buffers, tokens)
+        return buffers[self._program.logits][:, 0]
 
     @np.errstate(all="ignore")  # what goes wrong shows as NaN in the logits
-    def _run(self, ids: list[int], position: int, *, has_head: bool) -> NDArray:
-        buffers = {
-            buffer: np.empty((len(ids), buffer.slots, buffer.width), INT32 if buffer.dtype == INT32 else FLOAT32)
-            for buffer in self._step.parts(Buffer)
-        }
-        for operation in self._step.body + self._step.head * has_head:
-            self._apply(operation, buffers, ids, position)
-        return buffers[self._step.logits][:, 0]
+    def _apply_all(self, operations: list[Operation], buffers: dict[Buffer, NDArray], gathered: list[int]) -> None:
+        for operation in operations:
+            match operation:
+                case Embed(table, out):
+                    ids = [token for each in self._batch for token in each.sequence.ids[each.start : each.stop]]
+                    rows = [self._weights[table][each] for each in ids]
+                    buffers[out][:, 0] = [row.dequantize() for row in rows] if table.is_packed else rows
+                case RmsNorm(x, weight, out, epsilon, gathers):
+                    buffers[out][:] = self._normed(
+                        self._buffers[x][gathered] if gathers else buffers[x], weight, epsilon
+                    )
+                case Linear():
+                    self._multiply(operation, buffers)
+                case SiluAndMul(gate, up, out):
+                    buffers[out][:] = buffers[gate] / (1 + np.exp(-buffers[gate])) * buffers[up]
+                case TopK(logits, experts, topk_weights, normalize):
+                    buffers[experts][:] = best = np.argsort(-buffers[logits], kind="stable")[..., : experts.width]
+                    weights = np.take_along_axis(_softmax(buffers[logits]), best, axis=-1)
+                    buffers[topk_weights][:] = weights / weights.sum(axis=-1, keepdims=True) if normalize else weights
+                case Attention(qkv, out):
+                    first = 0
+                    for segment in self._batch:
+                        own = slice(first, first := first + segment.stop - segment.start)
+                        buffers[out][own, 0] = self._attend(operation, buffers[qkv][own], segment)
 
-    def _apply(self, operation: Operation, buffers: dict[Buffer, NDArray], ids: list[int], position: int) -> None:
-        match operation:
-            case Embed(table, out):
-                rows = [self._weights[table][each] for each in ids]
-                buffers[out][:, 0] = [row.dequantize() for row in rows] if table.is_packed else rows
-            case Norm(x, gain, out):
-                buffers[out][:] = self._normed(buffers[x], gain)
-            case Product():
-                self._multiply(operation, buffers)
-            case Gate(gate, up, out):
-                buffers[out][:] = buffers[gate] / (1 + np.exp(-buffers[gate])) * buffers[up]
-            case Route(scores, experts, shares, normalize):
-                buffers[experts][:] = best = np.argsort(-buffers[scores], kind="stable")[..., : experts.width]
-                odds = np.take_along_axis(_softmax(buffers[scores]), best, axis=-1)
-                buffers[shares][:] = odds / odds.sum(axis=-1, keepdims=True) if normalize else odds
-            case Attend():
-                buffers[operation.out][:, 0] = self._attend(operation, buffers[operation.qkv], position)
-
-    def _normed(self, x: NDArray, gain: Weight | None) -> NDArray:
-        if gain is None:
+    def _normed(self, x: NDArray, weight: Weight | None, epsilon: float) -> NDArray:
+        if weight is None:
             return x
         squares = np.square(x, dtype=np.float64).mean(axis=-1, keepdims=True)
-        return x / np.sqrt(squares + self._model.epsilon) * self._weights[gain]
+        return x / np.sqrt(squares + epsilon) * self._weights[weight]
 
-    def _multiply(self, product: Product, buffers: dict[Buffer, NDArray]) -> None:
-        w, x = self._weights[product.w], buffers[product.x]
-        ids = buffers[product.experts][:, 0] if product.experts else None
-        if product.up:
-            y = gated_gemv(w, self._weights[product.up], x, experts=ids)
-        elif product.w.is_packed:
+    def _multiply(self, linear: Linear, buffers: dict[Buffer, NDArray]) -> None:
+        w, x = self._weights[linear.w], buffers[linear.x]
+        ids = buffers[linear.experts][:, 0] if linear.experts else None
+        if linear.up:
+            y = gated_gemv(w, self._weights[linear.up], x, experts=ids)
+        elif linear.w.is_packed:
             y = gemv(w, x, experts=ids)
         elif ids is None:
             y = _dense_product(w, x[:, 0])[:, None]
@@ -85,36 +110,39 @@ class CpuRunner:
             y, x = np.empty((*ids.shape, w.shape[1]), FLOAT32), np.broadcast_to(x, (*ids.shape, w.shape[2]))
             for expert in np.unique(ids):
                 y[ids == expert] = _dense_product(w[expert], x[ids == expert])
-        if product.shares:
-            y = buffers[product.shares] @ y
-        if product.bias:
-            y += self._weights[product.bias]
-        out = buffers[product.out][..., product.start : product.start + y.shape[-1]]
-        out[:] = out + y if product.adds else y
+        if linear.topk_weights:
+            y = buffers[linear.topk_weights] @ y
+        if linear.bias:
+            y += self._weights[linear.bias]
+        out = buffers[linear.out][..., linear.start : linear.start + y.shape[-1]]
+        out[:] = out + y if linear.adds else y
 
-    def _attend(self, attend: Attend, qkv: NDArray, start: int) -> NDArray:
-        model, positions = self._model, np.arange(start, start + len(qkv))
-        heads = qkv.reshape(len(qkv), -1, model.head_size).swapaxes(0, 1)  # [head, token, column]
-        queries, keys, values = np.split(heads, [model.heads, model.heads + model.kv_heads])
-        rotation = model.rope.gain * np.exp(2j * np.pi * np.outer(positions, model.rope.turns))
+    def _attend(self, op: Attention, qkv: NDArray, segment: Segment) -> NDArray:
+        positions = np.arange(segment.start, segment.stop)
+        heads = qkv.reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)  # [head, token, column]
+        queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv_heads])
+        factors = op.rope.factors(positions)
+        queries = op.rope.rotate(self._normed(queries, op.query_norm, op.epsilon), factors)
+        keys = op.rope.rotate(self._normed(keys, op.key_norm, op.epsilon), factors)
+        if op.key_offset:
+            keys -= self._weights[op.key_offset].reshape(op.kv_heads, 1, -1)
 
-        def rotated(x: NDArray, gain: Weight | None) -> NDArray:
-            first, second = np.split(self._normed(x, gain), 2, axis=-1)
-            pairs = (first + 1j * second) * rotation
-            return np.concatenate([pairs.real, pairs.imag], axis=-1, dtype=FLOAT32)
+        size, new = self.page_tokens, np.stack([keys, values])
+        own = slice(size * op.cache_offset, size * (op.cache_offset + op.cached_values))
+        pages = [page[own].reshape(2, op.kv_heads, size, op.head_size) for page in segment.pages]
+        for at, position in enumerate(positions):
+            pages[position // size][:, :, position % size] = new[:, :, at]
+        keys, values = np.concatenate(pages[: positions[-1] // size + 1], axis=2)[:, :, None, : segment.stop]
 
-        new = np.stack([rotated(keys, attend.key_gain), values])
-        cache = self._cache[attend.block] = np.concatenate([self._cache[attend.block][:, :, :start], new], axis=2)
-        groups = rotated(queries, attend.query_gain).reshape(model.kv_heads, -1, *queries.shape[1:])
-        scores = groups @ cache[0, :, None].swapaxes(2, 3) * model.head_size**-0.5
-        ages = positions[:, None] - np.arange(cache.shape[2])
-        odds = _softmax(np.where((ages >= 0) & (ages < attend.window), scores, -np.inf))
-        return (odds @ cache[1, :, None]).transpose(2, 0, 1, 3).reshape(len(qkv), -1)
+        scores = queries.reshape(op.kv_heads, -1, *queries.shape[1:]) @ keys.swapaxes(2, 3) * op.head_size**-0.5
+        ages = positions[:, None] - np.arange(segment.stop)
+        weights = _softmax(np.where((ages >= 0) & (ages < op.window), scores, -np.inf))
+        return (weights @ values).transpose(2, 0, 1, 3).reshape(len(qkv), -1)
 
 
 def _softmax(scores: NDArray) -> NDArray:
-    odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return odds / odds.sum(axis=-1, keepdims=True)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
 
 
 def _dense_product(w: NDArray, x: NDArray) -> NDArray:

@@ -2,9 +2,9 @@
 
 import numbers
 import os
-import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import closing, contextmanager
+import weakref
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from contextlib import closing
 from typing import Any, Self
 
 import numpy as np
@@ -13,30 +13,34 @@ from .. import _driver
 from .._checkpoint.folder import read_config
 from .._checkpoint.source import find_model
 from .._core.extras import LLM_PACKAGES, MissingExtra, missing_extra
-from .._core.formats import NDArray
+from .._core.formats import FLOAT32, NDArray
 from .._core.view import device_name
 from .._runtime.cubins import find_kernel
 from .._runtime.transfer import parse_device
-from ._architecture import LONGEST_CONTEXT, read_architecture
+from ._answer import Answer, Results
 from ._cpu import CpuRunner
+from ._families import build_program
 from ._gpu.runner import GpuRunner
-from ._options import Defaults, Options, read_defaults, resolve, token_ids
-from ._program import Step, describe_step
-from ._sampling import Choice
-from ._stream import Token
+from ._options import Defaults, read_defaults, resolve, token_ids
+from ._program import Program
+from ._requests import End, Evaluation, Generation, not_numbers
+from ._scheduler import Scheduler
 from ._template import Message
 from ._text import Text
 from ._weights import Checkpoint
+
+LONGEST_CONTEXT = 2**29  # kernels count positions in 32 bits
 
 Prompt = str | Sequence[Message] | Iterable[int]
 
 
 class Model:
-    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model, for one sequence at a time.
+    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model. Any thread may use it, and open answers share its steps.
 
     path: a folder, or a name on the Hugging Face hub. A 16-bit model is quantised as it loads.
     device: "cpu", "cuda" or "cuda:N". By default, the GPU if there is one.
     context: the most tokens in a prompt and its answer. By default, the model's own limit, or what fits on the GPU.
+        It reserves nothing.
     revision: a branch, tag or commit of a name on the hub.
     producer: as for `nvfp4.load`, for a checkpoint that does not say who wrote it.
     """
@@ -62,26 +66,28 @@ class Model:
             raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
         if not (config := read_config(folder)):
             raise ValueError(f"{folder} has no config.json, which says what model it holds")
-        architecture, checkpoint = read_architecture(config), Checkpoint(folder, device_name(ordinal), producer)
-        checkpoint.refuse_further_blocks(len(architecture.blocks), architecture.mtp_blocks)
-        step = describe_step(architecture, checkpoint)
-        self._text, self._defaults = Text(folder, config), read_defaults(folder, config, architecture.vocabulary)
-        self._start(step, ordinal, context and int(context))
+        program = build_program(config, lambda: Checkpoint(folder, device_name(ordinal), producer))
+        self._text, self._defaults = Text(folder, config), read_defaults(folder, config, program.vocabulary)
+        self._start(program, ordinal, context and int(context))
 
     @classmethod
-    def _of(cls, step: Step, device: str, context: int, is_resident: bool | None = None) -> Self:
+    def _of(cls, program: Program, device: str, context: int | None, is_resident: bool | None = None) -> Self:
         """A model that is in no file."""
         model = object.__new__(cls)
         model._text, model._defaults = Text(None, {}), Defaults({})
-        model._start(step, _usable(device), context, is_resident)
+        model._start(program, _usable(device), context, is_resident)
         return model
 
-    def _start(self, step: Step, ordinal: int | None, context: int | None, is_resident: bool | None = None) -> None:
-        self._ordinal, self._vocabulary = ordinal, step.logits.width
+    def _start(
+        self, program: Program, ordinal: int | None, context: int | None, is_resident: bool | None = None
+    ) -> None:
+        self._ordinal, self._vocabulary = ordinal, program.vocabulary
         gpu = None if ordinal is None else _driver.get_device(ordinal)
-        self._runner = GpuRunner(step, gpu, context, is_resident) if gpu else CpuRunner(step, context)
-        self._cached: list[int] = []  # the ids whose keys and values the cache holds
-        self._in_use = threading.Lock()
+        self._runner = GpuRunner(program, gpu, is_resident) if gpu else CpuRunner(program)
+        fitting = max(self._runner.room(), 1) * self._runner.page_tokens
+        self._context = context or min(program.max_positions, fitting, LONGEST_CONTEXT)
+        self._scheduler = Scheduler(self._runner)
+        weakref.finalize(self, self._scheduler.stop)
 
     @property
     def device(self) -> str:
@@ -89,7 +95,7 @@ class Model:
 
     @property
     def context(self) -> int:
-        return self._runner.context
+        return self._context
 
     def generate(
         self,
@@ -101,37 +107,75 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         stop_ids: Iterable[int] | None = None,
-    ) -> Generator[Token, None, None]:
-        """Yields tokens until a stop id (which is left out), `max_tokens`, or a full context.
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        stop: str | Sequence[str] | None = None,
+        top_logprobs: int = 0,
+    ) -> Answer:
+        """Its tokens end at a stop id or a stop string (which is left out), `max_tokens`, or a full context.
 
         prompt: a string to continue, chat messages for the checkpoint's template, or token ids.
         Options left at None come from generation_config.json. `temperature=0` is greedy.
         """
-        given = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        return self._generate(*self._request(prompt, given | {"stop_ids": stop_ids}), reuses_cache=False)
+        given = {
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "seed": seed,
+            "stop_ids": stop_ids,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+            "logit_bias": logit_bias,
+            "stop": stop,
+            "top_logprobs": top_logprobs,
+        }
+        ids, defaults = self.encode(prompt), self._defaults.options
+        if _is_text(prompt):
+            defaults = defaults | {"stop_ids": defaults["stop_ids"] | self._text.end_ids(self._defaults.model_stop_ids)}
+        options, room = resolve(given, defaults, self._vocabulary), self.context - len(ids)
+        count = room if options.max_tokens is None else min(options.max_tokens, room)
+        request = Generation(ids, options, count, self._text.writer(ids, options.stop))
+        if not count:
+            request.end(End("length"))
+        return Answer(request, self._scheduler, self)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The ids that `generate` would read."""
+        given: Any = prompt
+        if _is_text(given):  # to an empty string, a tokenizer might add a BOS
+            given = self._text.encode(given, self.context) if given else []
+        return self._fitting("the prompt", given)
 
     def logits(self, ids: Iterable[int]) -> NDArray:
         """float32 `[len(ids), vocabulary]`: what the model expects after each id, from an empty cache."""
         checked = self._fitting("ids", ids)
-        with self._exclusive():
-            self._cached = []
-            logits = self._runner.logits(checked)
+        logits, done = np.empty((len(checked), self._vocabulary), FLOAT32), 0
+        with closing(Results(Evaluation(checked), self._scheduler, self)) as chunks:
+            for chunk in chunks:
+                logits[done : (done := done + len(chunk))] = chunk
         if len(bad := np.flatnonzero(~np.isfinite(logits.max(axis=1)))):
-            raise _not_numbers(bad[0])
+            raise not_numbers(bad[0])
         return logits
+
+    def score(self, ids: Iterable[int]) -> NDArray:
+        """float32 `[len(ids) - 1]`: the logprob of each id after those before it."""
+        checked, choices = self._fitting("ids", ids), []
+        if checked[1:]:
+            with closing(Results(Evaluation(checked[:-1], checked[1:]), self._scheduler, self)) as chunks:
+                choices = [choice for chunk in chunks for choice in chunk]
+        for position, choice in enumerate(choices):
+            if choice.id < 0:
+                raise not_numbers(position)
+        return np.array([choice.logprob for choice in choices], FLOAT32)
 
     def __repr__(self) -> str:
         return f"<nvfp4.llm.Model on {self.device}, with a context of {self.context}>"
-
-    def _request(self, prompt: Any, given: dict[str, Any]) -> tuple[list[int], Options]:
-        is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        defaults = self._defaults.options
-        if isinstance(prompt, str) and not prompt:  # to which a tokenizer might add a BOS
-            prompt = []
-        elif is_chat or isinstance(prompt, str):
-            prompt = self._text.encode(prompt, self.context)
-            defaults = defaults | {"stop_ids": defaults["stop_ids"] | self._text.end_ids(self._defaults.model_stop_ids)}
-        return self._fitting("the prompt", prompt), resolve(given, defaults, self._vocabulary)
 
     def _fitting(self, name: str, given: Any) -> list[int]:
         ids = token_ids(name, given, self._vocabulary, most=self.context + 1)
@@ -142,35 +186,11 @@ class Model:
             raise ValueError(f"the prompt has {count} tokens, and the context holds {self.context}")
         return ids
 
-    def _generate(self, ids: list[int], options: Options, *, reuses_cache: bool) -> Generator[Token, None, None]:
-        """A cache that another prompt filled was rounded in other chunks, so a seed may give other tokens with it."""
-        with self._exclusive(), closing(self._choices(ids, options, reuses_cache)) as choices:
-            yield from self._text.tokens(ids, choices)
 
-    def _choices(self, ids: list[int], options: Options, reuses_cache: bool) -> Generator[Choice, None, None]:
-        known = self._cached[: len(ids) - 1] if reuses_cache else []
-        cached = next((at for at, each in enumerate(known) if each != ids[at]), len(known))
-        self._cached, unread = ids[:cached], ids[cached:]
-        room = self.context - len(ids)
-        count = room if options.max_tokens is None else min(options.max_tokens, room)
-        with closing(self._runner.generate(ids, cached, count, options)) as choices:
-            for choice in choices:
-                if choice.id < 0:
-                    raise _not_numbers(len(self._cached) + len(unread) - 1)
-                self._cached += unread
-                unread = [choice.id]
-                if choice.id in options.stop_ids:
-                    return
-                yield choice
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        if not self._in_use.acquire(blocking=False):
-            raise RuntimeError("this model is already generating; finish or close that generator first")
-        try:
-            yield
-        finally:
-            self._in_use.release()
+def _is_text(prompt: Any) -> bool:
+    return isinstance(prompt, str) or (
+        isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    )
 
 
 def _usable(device: str | None) -> int | None:
@@ -179,7 +199,3 @@ def _usable(device: str | None) -> int | None:
     if ordinal is not None:
         find_kernel(_driver.get_device(ordinal), "convert", "quantize")
     return ordinal
-
-
-def _not_numbers(position: int) -> ValueError:
-    return ValueError(f"the logits at position {position} are NaN or infinite: a weight is, or the model overflowed")

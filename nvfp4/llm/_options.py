@@ -6,6 +6,7 @@ import numbers
 import secrets
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,9 @@ from typing import Any, NamedTuple
 from ._settings import Settings
 
 _FILE, _EOS = "generation_config.json", "eos_token_id"
-_USED = {"do_sample", "temperature", "top_k", "top_p", _EOS, "max_new_tokens"}
+MAX_TOP_LOGPROBS, _MAX_STOP_STRINGS, _LONGEST_STOP_STRING = 20, 256, 1024
+_ALIKE = "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"  # in that file
+_USED = {*_ALIKE, "do_sample", "temperature", _EOS, "max_new_tokens", "stop_strings"}
 _BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "use_cache", "output_", "return_dict")
 # Settings with which transformers would choose other tokens, and the value of each that changes nothing.
 _REFUSED: dict[str, Any] = {
@@ -22,11 +25,10 @@ _REFUSED: dict[str, Any] = {
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"), 0),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "dola_layers"), None),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "constraints", "stop_strings"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "constraints"), None),
 }
 _REFUSED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
-_WARNED_OF = {"repetition_penalty": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
-_NEUTRAL = _REFUSED | _REFUSED_IN_SAMPLING | _WARNED_OF
+_NEUTRAL = _REFUSED | _REFUSED_IN_SAMPLING
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,17 @@ class Options:
     top_p: float = 1
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
+    min_p: float = 0
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop: tuple[str, ...] = ()
+    top_logprobs: int = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
 
 class Defaults(NamedTuple):
@@ -60,8 +73,8 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
     options = {
         "max_tokens": settings.get("max_new_tokens"),
         "temperature": settings.get("temperature", 1) if is_sampling else 0,
-        "top_k": settings.get("top_k"),
-        "top_p": settings.get("top_p"),
+        **{name: settings.get(name) for name in _ALIKE},
+        "stop": settings.get("stop_strings"),
         "stop_ids": stop_ids,
     }
     return Defaults(options, model_settings.indices(_EOS))
@@ -70,14 +83,36 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
 def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) -> Options:
     chosen = {name: value for source in (defaults, given) for name, value in source.items() if value is not None}
 
-    def number(name: str, default: Any, kind: type, most: float = math.inf) -> Any:
+    def refusal(name: str, rule: str) -> ValueError:
+        source = f" in {_FILE}" * (given.get(name) is None)
+        return ValueError(f"{name}{source} must be {rule}, got {chosen[name]!r:.100}")
+
+    def number(name: str, default: Any, kind: type, most: float = math.inf, least: float = 0) -> Any:
         value = chosen.get(name, default)
-        if name in chosen and not (_is_a(value, kind) and 0 <= value <= most and value <= sys.float_info.max):
-            rule = (
-                f"{'an integer' if kind is numbers.Integral else 'a number'} from 0{f' to {most}' * (most < math.inf)}"
-            )
-            raise ValueError(f"{name}{f' in {_FILE}' * (given.get(name) is None)} must be {rule}, got {value!r:.100}")
+        if name in chosen and not (_is_a(value, kind) and least <= value <= min(most, sys.float_info.max)):
+            noun = "an integer" if kind is numbers.Integral else "a number"
+            raise refusal(name, f"{noun} from {least}{f' to {most}' * (most < math.inf)}")
         return value
+
+    def stop_strings() -> tuple[str, ...]:
+        stop = chosen.get("stop", ())
+        stop = [stop] if isinstance(stop, str) else stop
+        are_strings = isinstance(stop, list | tuple | set | frozenset) and all(isinstance(each, str) for each in stop)
+        if not (
+            are_strings and len(stop) <= _MAX_STOP_STRINGS and all(0 < len(s) <= _LONGEST_STOP_STRING for s in stop)
+        ):
+            raise refusal(
+                "stop", f"a string of 1 to {_LONGEST_STOP_STRING:,} characters, or up to {_MAX_STOP_STRINGS} of them"
+            )
+        return tuple(stop)
+
+    def logit_bias() -> tuple[tuple[int, float], ...]:
+        biases = chosen.get("logit_bias", {})
+        if not (isinstance(biases, Mapping) and all(_is_a(b, numbers.Real) and abs(b) <= 100 for b in biases.values())):
+            raise refusal("logit_bias", "a mapping from ids to numbers from -100 to 100")
+        # JSON, and so OpenAI's API, has the ids as strings.
+        keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in biases]
+        return tuple(zip(token_ids("logit_bias", keys, vocabulary), map(float, biases.values()), strict=True))
 
     stop_ids = chosen.get("stop_ids", ())
     stop_ids = [stop_ids] if _is_a(stop_ids, numbers.Integral) else stop_ids
@@ -89,6 +124,13 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
         top_p=float(number("top_p", 1, numbers.Real, most=1)),
         seed=int(number("seed", secrets.randbits(64), numbers.Integral, most=2**64 - 1)),
         stop_ids=frozenset(stop_ids if given.get("stop_ids") is None else token_ids("stop_ids", stop_ids, vocabulary)),
+        min_p=float(number("min_p", 0, numbers.Real, most=1)),
+        repetition_penalty=float(number("repetition_penalty", 1, numbers.Real, most=1e6, least=1e-6)),
+        presence_penalty=float(number("presence_penalty", 0, numbers.Real, most=2, least=-2)),
+        frequency_penalty=float(number("frequency_penalty", 0, numbers.Real, most=2, least=-2)),
+        logit_bias=logit_bias(),
+        stop=stop_strings(),
+        top_logprobs=min(int(number("top_logprobs", 0, numbers.Integral, most=MAX_TOP_LOGPROBS)), vocabulary),
     )
 
 
@@ -98,12 +140,13 @@ def token_ids(name: str, given: Any, vocabulary: int, most: int = sys.maxsize) -
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__iter__"):
         raise TypeError(f"{name} must be a sequence of token ids, got {type(given).__name__}")
-    checked = []
-    for at, each in enumerate(itertools.islice(ids, most)):
+    checked = list(itertools.islice(ids, most))
+    if set(map(type, checked)) == {int} and min(checked) >= 0 and max(checked) < vocabulary:  # at a tenth of the cost
+        return checked
+    for at, each in enumerate(checked):
         if not (_is_a(each, numbers.Integral) and 0 <= each < vocabulary):
             raise ValueError(f"{name} must have ids in the vocabulary of {vocabulary}, got {each!r:.60} at index {at}")
-        checked.append(int(each))
-    return checked
+    return list(map(int, checked))
 
 
 def _is_a(value: Any, kind: type) -> bool:

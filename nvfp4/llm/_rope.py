@@ -1,7 +1,7 @@
-"""The frequencies of RoPE, which turns each pair of a head's values by an angle that grows with the position."""
+"""The frequencies of RoPE, which rotates each pair of a head's values by an angle that grows with the position."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,12 +9,29 @@ from .._core.formats import NDArray
 from ._settings import Settings
 
 _ORIGINAL = "original_max_position_embeddings"
+_TYPICAL_CONTEXT = 2048
 _KINDS = "default", "linear", "llama3", "yarn"
 
 
-class Rope(NamedTuple):
-    turns: NDArray  # that each pair makes for each position, in float64
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: NDArray  # of each pair, in cycles for each position, in float64
     gain: float = 1.0  # of queries and of keys
+
+    def rotate(self, heads: NDArray, factors: NDArray) -> NDArray:
+        """Multiplies each pair by a complex factor, and by the gain. A head's halves are paired."""
+        first, second = np.split(heads, 2, axis=-1)
+        pairs = (first + 1j * second) * (self.gain * factors)
+        return np.concatenate([pairs.real, pairs.imag], axis=-1, dtype=np.float32)
+
+    def factors(self, positions: NDArray) -> NDArray:
+        return np.exp(2j * np.pi * np.outer(positions, self.frequencies))
+
+
+def steady_part(bias: NDArray, rope: Rope) -> NDArray:
+    """The mean of the keys' bias after RoPE, over a typical context. Only pairs that rotate slowly keep much of it."""
+    cycles = _TYPICAL_CONTEXT * rope.frequencies
+    return rope.rotate(bias.reshape(-1, 2 * len(cycles)), np.exp(1j * np.pi * cycles) * np.sinc(cycles)).ravel()
 
 
 def read_rope(config: Settings, head_size: int, limit: int) -> Rope:
@@ -35,36 +52,36 @@ def read_rope(config: Settings, head_size: int, limit: int) -> Rope:
             raise holder.refusal("partial_rotary_factor")
 
     base = rope.positive("rope_theta", config.get("rope_theta", 10000))
-    turns = base ** -(np.arange(0, head_size, 2) / head_size) / math.tau
+    frequencies = base ** -(np.arange(0, head_size, 2) / head_size) / math.tau
     if kind == "default":
-        return Rope(turns)
+        return Rope(frequencies)
     if kind == "linear":
-        return Rope(turns / rope.positive("factor"))
+        return Rope(frequencies / rope.positive("factor"))
     original = config.positive(_ORIGINAL, rope.get(_ORIGINAL, limit))
     if kind == "llama3":
         factor, low, high = map(rope.positive, ("factor", "low_freq_factor", "high_freq_factor"))
-        return Rope(_slowed(turns, factor, 1 - _ramp(original * turns, low, high)))
+        return Rope(_slowed(frequencies, factor, 1 - _ramp(original * frequencies, low, high)))
 
     if base == 1:
         raise rope.invalid("rope_theta", "other than 1 for YaRN", base)
 
-    def pair_that_turns(times: float) -> float:
+    def pair_that_circles(times: float) -> float:
         return head_size / 2 * math.log(original / (times * math.tau), base)
 
-    low, high = pair_that_turns(rope.positive("beta_fast", 32)), pair_that_turns(rope.positive("beta_slow", 1))
+    low, high = pair_that_circles(rope.positive("beta_fast", 32)), pair_that_circles(rope.positive("beta_slow", 1))
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     factor = rope.positive("factor", limit / original)
-    shares = _ramp(np.arange(len(turns)), max(low, 0), min(high, head_size - 1))
-    return Rope(_slowed(turns, factor, shares), _yarn_gain(rope, factor))
+    fractions = _ramp(np.arange(len(frequencies)), max(low, 0), min(high, head_size - 1))
+    return Rope(_slowed(frequencies, factor, fractions), _yarn_gain(rope, factor))
 
 
 def _ramp(values: NDArray, low: float, high: float) -> NDArray:
     return ((values - low) / (high - low or 1e-9)).clip(0, 1)
 
 
-def _slowed(turns: NDArray, factor: float, shares: NDArray) -> NDArray:
-    return turns * (1 - shares + shares / factor)
+def _slowed(frequencies: NDArray, factor: float, fractions: NDArray) -> NDArray:
+    return frequencies * (1 - fractions + fractions / factor)
 
 
 def _yarn_gain(rope: Settings, factor: float) -> float:

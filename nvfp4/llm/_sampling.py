@@ -7,32 +7,62 @@ import numpy as np
 from .._core.formats import NDArray
 from ._options import Options
 
+NOT_SEEN, IN_PROMPT, IN_ANSWER = range(3)
+
 
 class Choice(NamedTuple):
     id: int  # -1 if the logits are not numbers
     logprob: float
+    top: tuple[tuple[int, float], ...] = ()
 
 
-def choose(logits: NDArray, options: Options, position: int) -> Choice:
-    logits = logits.astype(np.float64)
+def penalties(options: Options, ids: list[int], prompt_tokens: int, vocabulary: int) -> tuple[NDArray, NDArray]:
+    """For each id: what is added to its logit, and where it has been seen."""
+    counts = np.bincount(np.array(ids[prompt_tokens:], np.intp), minlength=vocabulary)
+    offsets = -options.frequency_penalty * counts - options.presence_penalty * (counts > 0)
+    for token, bias in options.logit_bias:
+        offsets[token] += bias
+    seen = np.full(vocabulary, NOT_SEEN)
+    seen[ids[:prompt_tokens]], seen[counts > 0] = IN_PROMPT, IN_ANSWER
+    return offsets, seen
+
+
+def score(logits: NDArray, token: int) -> Choice:
+    return Choice(token, float(_logprobs(logits)[token])) if np.isfinite(logits.max()) else Choice(-1, np.nan)
+
+
+def choose(logits: NDArray, options: Options, ids: list[int], prompt_tokens: int) -> Choice:
+    """The token after `ids`."""
     if not np.isfinite(logits.max()):
         return Choice(-1, np.nan)
+    logprobs, logits = _logprobs(logits), logits.astype(np.float64)
+    if options.has_penalties:
+        offsets, seen = penalties(options, ids, prompt_tokens, len(logits))
+        factors = np.where(logits < 0, options.repetition_penalty, 1 / options.repetition_penalty)
+        logits = logits * np.where(seen == NOT_SEEN, 1, factors) + offsets
     logits -= logits.max()
-    token = int(logits.argmax() if options.temperature == 0 else _draw(logits / options.temperature, options, position))
-    return Choice(token, float(logits[token] - np.log(np.exp(logits).sum())))
+    token = logits.argmax() if options.temperature == 0 else _draw(logits / options.temperature, options, len(ids) - 1)
+    best = np.argsort(-logprobs, kind="stable")[: options.top_logprobs].tolist() if options.top_logprobs else []
+    return Choice(int(token), float(logprobs[token]), tuple(zip(best, logprobs[best].tolist(), strict=True)))
+
+
+def _logprobs(logits: NDArray) -> NDArray:
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
 
 
 def _draw(logits: NDArray, options: Options, position: int) -> np.intp:
-    """Each token waits an exponential time, at a rate of its odds, and the first to arrive is drawn."""
+    """Each token waits an exponential time, at a rate of its probability, and the first to arrive is drawn."""
     ranked = np.sort(logits)[::-1]
     kept = ranked[ranked >= ranked[options.top_k - 1]]
     if options.top_p < 1:
         totals = np.exp(kept).cumsum()
         kept = kept[: np.searchsorted(totals, options.top_p * totals[-1]) + 1]
+    least = max(kept[-1], np.log(options.min_p) if options.min_p else -np.inf)
     stream = _scramble(_scramble(np.array([options.seed], np.uint64)) + position)
     bits = _scramble(stream + np.arange(1, len(logits) + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15)
     waits = -np.log1p(-np.minimum((bits | 1) * 2.0**-64, 1 - 2.0**-24))
-    return np.where(logits >= kept[-1], logits - np.log(waits), -np.inf).argmax()
+    return np.where(logits >= least, logits - np.log(waits), -np.inf).argmax()
 
 
 def _scramble(bits: NDArray) -> NDArray:

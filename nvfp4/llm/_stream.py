@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ._sampling import Choice
@@ -22,7 +22,11 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
 class Token(NamedTuple):
     id: int
     text: str  # empty if it only begins a character, which then comes with a later token
-    logprob: float  # the model's own, before temperature, top-k and top-p
+    logprob: float  # the model's own, before any penalty, temperature or filter
+    top: list[tuple[int, float]]  # the likeliest ids with their logprobs, likewise
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
 
 Token.__module__ = "nvfp4.llm"
@@ -77,23 +81,69 @@ class Detokenizer:
         return tokenizer.decode([*self._previous, token_id])[len(tokenizer.decode(self._previous)) :].encode()
 
 
-def with_text(choices: Iterable[Choice], detokenizer: Detokenizer) -> Iterator[Token]:
-    """A token that ends within a character waits for the next, so that the last can bring what is left over."""
-    held = None
-    for choice in choices:
-        if held:
-            yield held
-        held = Token(choice.id, detokenizer.step(choice.id), choice.logprob)
-        if not detokenizer.is_within_a_character:
-            yield held
-            held = None
-    if held:
-        yield held._replace(text=held.text + detokenizer.finish())
+Emit = Callable[[Token], None]
 
 
-def without_text(choices: Iterable[Choice], reason: str) -> Iterator[Token]:
-    """Ids need no tokenizer, so one that cannot be read is an error only for whoever takes `text`."""
-    for choice in choices:
-        token = _TokenWithoutText(choice.id, None, choice.logprob)  # type: ignore[arg-type]
-        token.reason = reason
-        yield token
+class TokenWriter:
+    """Makes Tokens of an answer's choices. This one is for a model with no tokenizer.
+
+    Ids need no tokenizer, so one that cannot be read, for a `reason`, is an error only for whoever takes `text`.
+    """
+
+    has_stopped = False
+
+    def __init__(self, reason: str | None = None) -> None:
+        self._reason = reason
+
+    def write(self, choice: Choice, emit: Emit) -> None:
+        token = (_TokenWithoutText if self._reason else Token)(choice.id, "", choice.logprob, list(choice.top))
+        if isinstance(token, _TokenWithoutText):
+            token.reason = str(self._reason)
+        emit(token)
+
+    def finish(self, emit: Emit) -> None:
+        """It holds nothing back."""
+
+
+class TextWriter(TokenWriter):
+    """Holds a token back while it ends within a character, or while its text may be the start of a stop string."""
+
+    def __init__(self, detokenizer: Detokenizer, stop: Sequence[str] = ()) -> None:
+        self._detokenizer, self._stop = detokenizer, stop
+        self._held: list[Token] = []
+
+    def write(self, choice: Choice, emit: Emit) -> None:
+        self._held.append(Token(choice.id, self._detokenizer.step(choice.id), choice.logprob, list(choice.top)))
+        text = self._cut_at_a_stop()
+        starts = (at for at in range(len(text)) if any(each.startswith(text[at:]) for each in self._stop))
+        sure = next(starts, len(text))
+        # With stop strings, the bytes of a character wait for it, since it may begin one.
+        waiting = self._detokenizer.is_within_a_character and not self.has_stopped
+        while len(self._held) > waiting and len(self._held[0].text) <= sure:
+            if self._stop and not sure and (text or waiting):
+                return
+            sure -= len(self._held[0].text)
+            emit(self._held.pop(0))
+
+    def finish(self, emit: Emit) -> None:
+        """The last token brings any bytes that are left over."""
+        if self._held and not self.has_stopped:
+            self._held[-1] = self._held[-1]._replace(text=self._held[-1].text + self._detokenizer.finish())
+            self._cut_at_a_stop()
+        for token in self._held:
+            emit(token)
+        self._held = []
+
+    def _cut_at_a_stop(self) -> str:
+        """Gives the text that is still held. Tokens that lie wholly within a stop string or after it are dropped."""
+        text = "".join(token.text for token in self._held)
+        found = [at for each in self._stop if (at := text.find(each)) >= 0]
+        if not found:
+            return text
+        self.has_stopped, left, kept = True, min(found), []
+        for token in self._held:
+            if left > 0:
+                kept.append(token._replace(text=token.text[:left]))
+            left -= len(token.text)
+        self._held = kept
+        return text[: min(found)]

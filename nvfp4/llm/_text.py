@@ -2,12 +2,11 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._sampling import Choice
-from ._stream import Detokenizer, Token, with_text, without_text
+from ._stream import Detokenizer, TextWriter, TokenWriter
 from ._template import MOST_CHARACTERS, Message, Template, plain_messages, read_template
 from ._tokenizer import Tokenizer
 from ._tokenizer_files import has_tokenizer
@@ -56,13 +55,15 @@ class Text:
         eos_id = self.tokenizer.eos_id
         return (model_stop_ids & self.tokenizer.special_ids).union(() if eos_id is None else [eos_id])
 
-    def tokens(self, prompt: Sequence[int], choices: Iterable[Choice]) -> Iterator[Token]:
-        if self._folder is None or not has_tokenizer(self._folder):
-            return (Token(choice.id, "", choice.logprob) for choice in choices)
+    def writer(self, prompt: Sequence[int], stop: Sequence[str] = ()) -> TokenWriter:
+        if not stop and (self._folder is None or not has_tokenizer(self._folder)):
+            return TokenWriter()
         try:
-            return with_text(choices, Detokenizer(self.tokenizer, prompt))
+            return TextWriter(Detokenizer(self.tokenizer, prompt), stop)
         except ValueError as error:
-            return without_text(choices, str(error))
+            if stop:
+                raise ValueError(f"stop strings need a tokenizer: {error}") from error
+            return TokenWriter(str(error))
 
     def _check_tokens(self, text: str, context: int) -> None:
         """A cut between chunks can add a few tokens to the count, so the exact one is left to the caller."""

@@ -1,4 +1,4 @@
-// Kernel parameters. nvfp4/_runtime/params.py mirrors these structs, field for field.
+// Kernel parameters. After a change, `make mirrors` writes Python's side of them.
 #pragma once
 
 #include "wrappers/types.cuh"

@@ -1,4 +1,4 @@
-// Products with weights that are not NVFP4: the head, routers, and layers that a checkpoint left in 16 bits.
+// Products with dense weights: the head, routers, and layers that a checkpoint left in 16 bits.
 //
 //   grid x: tokens, up to 8 * GROUPS at a time, or one with experts     y: 16 rows each     z: unsummed slots
 //
@@ -13,7 +13,7 @@ extern __shared__ float shared_sums[];
 
 namespace {
 
-constexpr int ROWS = 16, OCTETS = 4, STEP_COLUMNS = 32 * OCTETS;
+constexpr int ROWS = DENSE_ROWS, STEP_COLUMNS = DENSE_COLUMNS, OCTETS = STEP_COLUMNS / 32;
 using Values = Octet<nv_bfloat162>;
 
 template <class Element>
@@ -48,7 +48,7 @@ struct Weights {
 };
 
 template <class Element, int GROUPS>
-DEVICE void add_products(float (&sums)[GROUPS][4], const Dense& p, Batch first, u32 vectors, u32 expert) {
+DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, Batch first, u32 vectors, u32 expert) {
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = blockIdx.y * ROWS + g;
   const u8 *upper = p.w.at({expert, 0}, min(row, p.rows - 1)), *lower = p.w.at({expert, 0}, min(row + 8, p.rows - 1));
 #pragma unroll 1
@@ -76,7 +76,7 @@ DEVICE void add_products(float (&sums)[GROUPS][4], const Dense& p, Batch first, 
 
 // Every warp has some of K.
 template <class Element, int GROUPS>
-DEVICE void run(const Dense& p) {
+DEVICE void run(const DenseParams& p) {
   const auto of_warps = reinterpret_cast<float (*)[8 * GROUPS][ROWS]>(shared_sums);
   const u32 most = p.experts.data ? 1 : 8 * GROUPS, token = blockIdx.x * most, vectors = min(most, p.tokens - token);
   if (p.experts.data) griddepcontrol_wait();
@@ -85,10 +85,12 @@ DEVICE void run(const Dense& p) {
 #pragma unroll 1
   for (u32 slot = blockIdx.z; slot < blockIdx.z + p.summed_slots; slot++) {
     float sums[GROUPS][4] = {};
-    add_products<Element>(sums, p, {token, slot}, vectors, p.experts.data ? load<int>(p.experts.at({token, slot})) : 0);
-    const float share = p.shares.data ? load<float>(p.shares.at({token, slot})) : 1;
+    const int expert = p.experts.data ? load<int>(p.experts.at({token, slot})) : 0;
+    if (expert < 0) continue;
+    add_products<Element>(sums, p, {token, slot}, vectors, expert);
+    const float weight = p.topk_weights.data ? load<float>(p.topk_weights.at({token, slot})) : 1;
 #pragma unroll
-    for (int n = 0; n < 4 * GROUPS; n++) totals[n / 4][n % 4] += share * sums[n / 4][n % 4];
+    for (int n = 0; n < 4 * GROUPS; n++) totals[n / 4][n % 4] += weight * sums[n / 4][n % 4];
   }
 
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -109,12 +111,12 @@ DEVICE void run(const Dense& p) {
 }  // namespace
 
 // Named by the most tokens in a pass and the type of the weights.
-#define KERNELS(type, Element)                                                                         \
-  extern "C" __global__ __launch_bounds__(512) void dense_8_##type(const __grid_constant__ Dense p) {  \
-    run<Element, 1>(p);                                                                                \
-  }                                                                                                    \
-  extern "C" __global__ __launch_bounds__(128) void dense_32_##type(const __grid_constant__ Dense p) { \
-    run<Element, 4>(p);                                                                                \
+#define KERNELS(type, Element)                                                                               \
+  extern "C" __global__ __launch_bounds__(512) void dense_8_##type(const __grid_constant__ DenseParams p) {  \
+    run<Element, 1>(p);                                                                                      \
+  }                                                                                                          \
+  extern "C" __global__ __launch_bounds__(128) void dense_32_##type(const __grid_constant__ DenseParams p) { \
+    run<Element, 4>(p);                                                                                      \
   }
 
 KERNELS(float16, half)

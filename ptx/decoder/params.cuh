@@ -1,25 +1,64 @@
-// The parameters of the decoder's kernels. nvfp4/llm/_params.py mirrors these structs, field for field.
+// The parameters and sizes of the decoder's kernels. After a change, `make mirrors` writes Python's side of them.
 //
-// Each row of an activation, and of a weight that is not NVFP4, is padded with zeros to a `pitch` that is a multiple of
-// 16 values. The residual stream and what products give are float32. What products take is bfloat16.
+// Each row of an activation, and of a dense weight, is padded with zeros to a `pitch` that is a multiple of 16 values.
+// The residual stream and what products give are float32. What products take is bfloat16.
 #pragma once
 
 #include "core/params.cuh"
 
-constexpr int CHUNK_TOKENS = 512;
+constexpr int PAGE_TOKENS = 512;  // in a page of the KV cache, which is also the most in a step
+constexpr int MAX_SEQUENCES = 64, MAX_TOP_LOGPROBS = 20, MAX_STOP_IDS = 16;
+constexpr int MAX_QUEUED_STEPS = 16;  // whose tokens the host has not yet read
 
-// In GPU memory, so that one graph serves every step. Only the last kernel of a step writes it, and the first does not
-// overlap what came before. So any kernel may read it before griddepcontrol_wait.
-struct State {
-  int position;  // of ids[0]
-  int top_k;     // 0 for no limit
-  float temperature, top_p;
-  u64 seed;
-  int ids[CHUNK_TOKENS];
+constexpr int DECODE_WARPS = 8, PREFILL_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
+constexpr int TEAM = 8;                              // the most queries of one token that share a pass over its keys
+constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;  // of a warp's step
+
+struct BatchToken {
+  int id;
+  int position;    // negative for padding, and once its sequence has stopped
+  int first_page;  // where its sequence's pages start in the page table
 };
 
-struct Embed {
-  const State* state;
+// Consecutive tokens of one sequence.
+struct BatchSegment {
+  int first_token, tokens;
+};
+
+// What one id's logit is changed by.
+struct Penalty {
+  float offset;  // the bias, less the penalties for presence and frequency
+  int seen;      // 0 if never, 1 if in the prompt, and 2 if in the answer
+};
+
+// A token whose logits are wanted, and how to choose the next from them.
+struct BatchOutput {
+  int token;     // negative for padding
+  int given_id;  // whose logprob is wanted in place of a choice, or negative
+  int steps;     // that have been sampled since the batch was uploaded
+  int top_k;     // 0 for no limit
+  float temperature, top_p, min_p;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  Penalty* penalties;  // for each id, or null
+  u64 seed;
+  int top_logprobs;
+  int stop_ids[MAX_STOP_IDS];  // padded with -1
+};
+
+// In GPU memory, so that one graph serves every batch of a size. The sampler moves each sequence on by a token, so
+// decode steps follow each other with no word from the host.
+//
+// Only the sampler writes it, and the first kernel of a step does not overlap what came before. So any kernel may read
+// it before griddepcontrol_wait.
+struct StepInputs {
+  int segment_count;
+  BatchSegment segments[MAX_SEQUENCES];
+  BatchToken tokens[PAGE_TOKENS];
+  BatchOutput outputs[MAX_SEQUENCES];
+};
+
+struct EmbedParams {
+  const StepInputs* step;
   Matrix table;  // with no scales, its `codes` are values of `type`
   float global_scale;
   float* out;
@@ -27,62 +66,77 @@ struct Embed {
   int pitch;
 };
 
-struct Norm {
-  const float *x, *gain;
+struct NormParams {
+  const StepInputs* gathered;  // if not null, row i of `out` is for the token of its output i
+  const float *x, *weight;
   u8* out;
   int width, pitch;
   float epsilon;
 };
 
-struct Gate {
+struct SiluAndMulParams {
   const float *gate, *up;
   nv_bfloat16* out;
   int count;
 };
 
-struct Route {
-  const u32* scores;  // float32
-  int* ids;
-  float* shares;
-  int experts, scores_pitch, slots, slots_pitch;
-  int normalize;  // whether the chosen experts' shares add up to 1
+struct RouterParams {
+  const StepInputs* step;
+  const u32* logits;  // float32
+  int* ids;           // negative for padding
+  float* topk_weights;
+  int experts, logits_pitch, slots, slots_pitch;
+  int normalize;  // whether a token's top-k weights add up to 1
 };
 
-// The outer axis of x, out, experts and shares is the token, and the inner the slot. That of w is the expert.
-struct Dense {
-  Strided w, x, out, experts, shares;
+// The outer axis of x, out, experts and topk_weights is the token, and the inner the slot. That of w is the expert.
+struct DenseParams {
+  Strided w, x, out, experts, topk_weights;
   const float* bias;
   int rows, pitch, tokens;
-  int summed_slots;  // 1 without shares
+  int summed_slots;  // 1 without top-k weights
   int adds;          // to what `out` holds
 };
 
 // Queries and keys are float16, whose three more bits matter in an exponent. Values are bfloat16, for its range.
-struct Attend {
-  const State* state;
+// A layer's part of a page is [keys, values][kv head][PAGE_TOKENS][head_size].
+struct AttentionParams {
+  const StepInputs* step;
+  u16* const* page_table;
+  i64 cache_offset;                    // of this layer in each page, in values
   const u32* qkv;                      // float32 [token][all heads of queries, then of keys, then of values]
-  u16 *keys, *values;                  // [kv head][capacity][head_size]
   u32* out;                            // pairs of bfloat16
-  const float *query_gain, *key_gain;  // of their RMS norms, or null
-  const double* turns;                 // that each pair of a head makes for each position
-  u16* queries;                        // scratch for a prompt: [token][head][head_size]
-  u32* parts;                          // scratch for one token: [head][most_splits] parts
-  u32* arrivals;                       // of splits, for each head; zero between launches
-  int heads, kv_heads, head_size, capacity;
+  const float *query_norm, *key_norm;  // the weights of their RMS norms, or null
+  const float* key_offset;             // [kv head][head_size], which is taken off each key after RoPE, or null
+  const double* frequencies;           // of each pair of a head, in cycles for each position
+  u16* queries;                        // scratch for prefill: [token][head][head_size]
+  u32* parts;                          // scratch for the splits' results
+  u32* counts;                         // of splits: in decode those that have arrived, and in prefill each token's
+  int heads, kv_heads, head_size;
   int window;  // how many positions a token sees, its own among them
-  int tokens;
-  int most_splits, unsplit_keys;  // one token's keys are split if there are more than this
+  int most_splits;
+  int unsplit_keys, split_tiles;  // in decode: the most keys that are not split, and then the fewest tiles in a split
   float epsilon, rope_gain;
+  float score_scale;  // turns the product of a query and a key into a power of two
 };
 
-struct Choice {
+struct SampledToken {
   int id;  // -1 if the logits are not numbers
   float logprob;
+  int top_ids[MAX_TOP_LOGPROBS];
+  float top_logprobs[MAX_TOP_LOGPROBS];
 };
 
-struct Sample {
-  State* state;
+struct SamplerParams {
+  StepInputs* step;
   const float* logits;
-  Choice* choices;  // in the host's memory, one for each position
-  int vocabulary;
+  float* penalized;       // scratch of the same shape
+  SampledToken* results;  // in the host's memory: [MAX_QUEUED_STEPS][MAX_SEQUENCES]
+  int vocabulary, pitch;
+};
+
+struct FillParams {
+  uint4* target;
+  int count;
+  u32 word;
 };

@@ -1,5 +1,6 @@
-// Chooses the next token, and makes it the next step's input. One thread block passes over the logits twice if it is
-// greedy, once more to draw, and twice more for each of top-k and top-p. Nothing is sorted.
+// Chooses each sequence's next token, and makes it the next step's input. A thread block has one row of logits. It
+// passes over them once if it is greedy, twice more to draw, and twice more for each of top-k and top-p. Nothing is
+// sorted.
 
 #include "decoder/params.cuh"
 #include "decoder/reduce.cuh"
@@ -7,13 +8,18 @@
 
 namespace {
 
-constexpr int THREADS = 1024, DIGIT_BITS = 12, BINS = 1 << DIGIT_BITS, BINS_EACH = BINS / THREADS;
+constexpr int THREADS = 32 * SAMPLER_WARPS, DIGIT_BITS = 12, BINS = 1 << DIGIT_BITS, BINS_EACH = BINS / THREADS;
 constexpr float FILTERED_RANGE = 32;  // top-k and top-p drop any token under e^-32 times as likely as the best
 
 __shared__ u32 bins[BINS], of_warps[32], found_digit, still_wanted;  // for Filter::narrow
 
+struct Row {
+  const float* logits;
+  int vocabulary;
+};
+
 template <class Visit>
-DEVICE void for_each_logit(const Sample& p, Visit visit) {
+DEVICE void for_each_logit(const Row& p, Visit visit) {
   constexpr int QUADS = 4;  // whose loads are in flight together
   for (int first = 4 * threadIdx.x; first < p.vocabulary; first += 4 * THREADS * QUADS) {
     float logits[QUADS][4];
@@ -40,7 +46,7 @@ struct Filter {
   // Keeps the fewest whose weights reach wanted(their present total). Weights are integers, so the order in which
   // they are added cannot matter.
   template <class Weight, class Wanted>
-  DEVICE void narrow(const Sample& p, Weight weight, Wanted wanted) {
+  DEVICE void narrow(const Row& p, Weight weight, Wanted wanted) {
     u32 digits = 0, *own = bins + BINS_EACH * threadIdx.x;
 #pragma unroll 1
     for (int shift = DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
@@ -79,56 +85,120 @@ DEVICE u64 scramble(u64 bits) {
   return bits ^ bits >> 31;
 }
 
-// Each token waits an exponential time, at a rate of its odds, and the first to arrive is drawn.
-DEVICE int draw(const Sample& p, const State& state, const Filter& filter, float sharpness) {
-  const u64 stream = scramble(scramble(state.seed) + state.position);
+// The largest logit, and the sum of exp(logit - largest), which is NaN if any logit is NaN or infinitely large.
+struct Softmax {
+  int best;
+  float largest, total;
+
+  DEVICE explicit Softmax(const Row& row) {
+    float own_largest = -3e38f, own_total = 0;
+    int own_best = 0;
+    for_each_logit(row, [&](int id, float logit) {
+      const float ratio = __expf(-fabsf(logit - own_largest));
+      const bool is_larger = logit > own_largest;
+      own_total = is_larger ? fmaf(own_total, ratio, 1) : own_total + ratio;
+      if (is_larger) own_largest = logit, own_best = id;
+    });
+    best = index_of(across_block(ranked(own_largest, own_best), Largest{}));
+    largest = row.logits[best];
+    total = across_block(own_total * __expf(own_largest - largest), Sum{});
+  }
+
+  DEVICE float logprob(float logit) const { return logit - largest - logf(total); }
+};
+
+// Each token waits an exponential time, at a rate of its probability, and the first to arrive is drawn.
+DEVICE int draw(const Row& row, const BatchOutput& options, int position, float largest) {
+  const float sharpness = 1 / options.temperature;
+  const auto weight = [&](float logit) { return __expf((logit - largest) * sharpness); };
+  float total = 0, range = 0;
+  for_each_logit(row, [&](int, float logit) { total += weight(logit), range = fmaxf(range, largest - logit); });
+  range = 1.001f * across_block(range, Largest{}) + 1e-20f;
+  Filter filter = {largest, BINS * BINS / fminf(range, FILTERED_RANGE * options.temperature)};
+  const float unit = 0x1p31f / across_block(total, Sum{});
+  if (options.top_k) filter.narrow(row, [](float) { return 1u; }, [&](u32) { return u32(options.top_k); });
+  if (options.top_p < 1) {
+    filter.narrow(
+        row, [&](float logit) { return __float2uint_rn(unit * weight(logit)); },
+        [&](u32 kept) { return __float2uint_ru(options.top_p * kept); });
+  }
+
+  const u64 stream = scramble(scramble(options.seed) + position);
+  const float least = logf(options.min_p);
   u64 first = 0;
-  for_each_logit(p, [&](int id, float logit) {
-    if (!filter.keeps(logit)) return;
+  for_each_logit(row, [&](int id, float logit) {
+    const float sharpened = (logit - largest) * sharpness;
+    if (!filter.keeps(logit) || sharpened < least) return;
     const float uniform = fminf((scramble(stream + (id + 1) * 0x9E3779B97F4A7C15) | 1) * 0x1p-64f, 1 - 0x1p-24f);
-    first = Largest{}(first, ranked((logit - filter.largest) * sharpness - __logf(-log1pf(-uniform)), id));
+    first = Largest{}(first, ranked(sharpened - __logf(-log1pf(-uniform)), id));
   });
   return index_of(across_block(first, Largest{}));
 }
 
+DEVICE void penalize(const Row& row, const BatchOutput& options, float* out) {
+  const float factor = options.repetition_penalty;
+  for_each_logit(row, [&](int id, float logit) {
+    const Penalty penalty = options.penalties[id];
+    out[id] = (!penalty.seen ? logit : logit < 0 ? logit * factor : logit / factor) + penalty.offset;
+  });
+  __syncthreads();
+}
+
+// Each thread offers its best that has not been taken, and only the one whose offer is taken looks again.
+DEVICE void find_top(const Row& row, const Softmax& softmax, int count, SampledToken& result) {
+  u64 own = UINT64_MAX, taken = UINT64_MAX;
+#pragma unroll 1
+  for (int n = 0; n < count; n++) {
+    if (own == taken) {
+      own = 0;
+      for_each_logit(row, [&](int id, float logit) {
+        if (const u64 rank = ranked(logit, id); rank < taken) own = Largest{}(own, rank);
+      });
+    }
+    taken = across_block(own, Largest{});
+    if (threadIdx.x > 0) continue;
+    result.top_ids[n] = index_of(taken), result.top_logprobs[n] = softmax.logprob(row.logits[index_of(taken)]);
+  }
+}
+
 }  // namespace
 
-extern "C" __global__ __launch_bounds__(THREADS) void sample(const __grid_constant__ Sample p) {
-  State& state = *p.state;
-  const bool is_greedy = state.temperature == 0;
-  const float sharpness = is_greedy ? 1 : 1 / state.temperature;
+extern "C" __global__ __launch_bounds__(THREADS) void sample(const __grid_constant__ SamplerParams p) {
+  BatchOutput& options = p.step->outputs[blockIdx.x];
+  BatchToken& token = p.step->tokens[max(options.token, 0)];
+  const int position = options.token < 0 ? -1 : token.position;
   griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
+  if (position < 0) return;
 
-  float own_largest = -INFINITY, smallest = INFINITY;
-  int own_best = 0;
-  for_each_logit(p, [&](int id, float logit) {
-    if (logit > own_largest) own_largest = logit, own_best = id;
-    smallest = fminf(smallest, logit);
-  });
-  int id = index_of(across_block(ranked(own_largest, own_best), Largest{}));
-  const float largest = p.logits[id];
-
-  float total = 0, sharpened_total = 0;
-  for_each_logit(p, [&](int, float logit) {
-    total += __expf(logit - largest);
-    if (!is_greedy) sharpened_total += __expf((logit - largest) * sharpness);
-  });
-  total = across_block(total, Sum{});
-
-  if (!is_greedy && !isnan(total)) {
-    const float range = 1.001f * across_block(largest - smallest, Largest{}) + 1e-20f;
-    Filter filter = {largest, BINS * BINS / fminf(range, FILTERED_RANGE * state.temperature)};
-    const float unit = 0x1p31f / across_block(sharpened_total, Sum{});
-    if (state.top_k) filter.narrow(p, [](float) { return 1u; }, [&](u32) { return u32(state.top_k); });
-    if (state.top_p < 1) {
-      filter.narrow(
-          p, [&](float logit) { return __float2uint_rn(unit * __expf((logit - largest) * sharpness)); },
-          [&](u32 kept) { return __float2uint_ru(state.top_p * kept); });
+  SampledToken& result = p.results[options.steps % MAX_QUEUED_STEPS * MAX_SEQUENCES + blockIdx.x];
+  const Row own = {p.logits + i64{p.pitch} * blockIdx.x, p.vocabulary};
+  const Softmax softmax(own);
+  int id = isnan(softmax.total) ? -1 : options.given_id < 0 ? softmax.best : options.given_id;
+  if (id >= 0) {
+    find_top(own, softmax, options.top_logprobs, result);
+    Row row = own;
+    float largest = softmax.largest;
+    if (options.penalties) {
+      float* penalized = p.penalized + i64{p.pitch} * blockIdx.x;
+      penalize(own, options, penalized);
+      row.logits = penalized;
+      const Softmax after(row);
+      id = isnan(after.total) ? -1 : after.best, largest = after.largest;
     }
-    id = draw(p, state, filter, sharpness);
+    if (id >= 0 && options.temperature > 0) id = draw(row, options, position, largest);
   }
 
+  __syncthreads();  // others may still be reading what follows
+  if (threadIdx.x >= 32) return;
+  const bool stops = __any_sync(ALL_LANES, id < 0 || id == options.stop_ids[threadIdx.x % MAX_STOP_IDS]);
   if (threadIdx.x > 0) return;
-  state.ids[0] = isnan(total) ? -1 : id;
-  p.choices[state.position++] = {state.ids[0], p.logits[id] - largest - logf(total)};
+  result.id = id, result.logprob = softmax.logprob(own.logits[max(id, 0)]);
+  options.steps++;
+  if (options.given_id >= 0) return;
+  token.id = max(id, 0), token.position = stops ? -1 : position + 1;
+  if (options.penalties && id >= 0) {
+    Penalty& penalty = options.penalties[id];
+    penalty = {penalty.offset - options.frequency_penalty - (penalty.seen < 2 ? options.presence_penalty : 0), 2};
+  }
 }

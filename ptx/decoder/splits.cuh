@@ -2,27 +2,27 @@
 //
 // A team is up to 8 queries that share a head of keys. A long context is split among several thread blocks for each
 // team, and each split among their warps. Each of those gives a "part" for each query: its attention over just its own
-// keys in bfloat16, and then its weight, the log2 of the sum of their odds. Parts are joined in a fixed order.
+// keys in bfloat16, and then its weight, the log2 of its softmax's denominator. Parts are joined in a fixed order.
 #pragma once
 
 #include "decoder/attention.cuh"
 
-constexpr int TEAM = 8, FEWEST_TILES = 4;  // nvfp4/llm/_attention.py has the same sizes
-
 // Which queries and keys a thread block has.
 struct Split {
+  u16* const* pages;  // of the token's sequence
   int position, kv_head, first_head, queries, number, count, first_key, last_key;
 
   // `block` counts teams, and then splits.
-  DEVICE static Split of(const Attend& p, int position, u32 block) {
+  DEVICE static Split of(const AttentionParams& p, u16* const* pages, int position, u32 block) {
     const u32 group = u32(p.heads) / p.kv_heads, teams_each = (group - 1) / TEAM + 1, teams = p.kv_heads * teams_each;
     const u32 team = block % teams, in_group = team % teams_each * TEAM;
-    const u32 seen = min(position + 1, p.window), tiles = (seen - 1) / TILE_KEYS + 1;
-    Split split = {position, int(team / teams_each)};
+    const u32 first_tile = u32(max(0, position + 1 - p.window)) / TILE_KEYS,
+              tiles = u32(position) / TILE_KEYS + 1 - first_tile;
+    Split split = {pages, position, int(team / teams_each)};
     split.first_head = split.kv_head * group + in_group, split.queries = min(TEAM, group - in_group);
     split.number = block / teams;
-    split.count = seen <= p.unsplit_keys ? 1 : min((tiles - 1) / FEWEST_TILES + 1, p.most_splits);
-    const auto start = [&](u32 number) { return int(position + 1 - seen + number * tiles / split.count * TILE_KEYS); };
+    split.count = tiles * TILE_KEYS <= p.unsplit_keys ? 1 : min((tiles - 1) / p.split_tiles + 1, p.most_splits);
+    const auto start = [&](u32 number) { return int((first_tile + number * tiles / split.count) * TILE_KEYS); };
     split.first_key = start(split.number), split.last_key = min(start(split.number + 1) - 1, position);
     return split;
   }
@@ -55,9 +55,9 @@ struct Joined {
     total *= factor, low *= factor, high *= factor;
 #pragma unroll
     for (int i = 0; i < MOST; i++) {
-      const float odds = ex2_approx(weight(i) - largest);
+      const float ratio = ex2_approx(weight(i) - largest);
       const float2 values = __bfloat1622float2(bit_cast<nv_bfloat162>(words[i]));
-      total += odds, low += odds * values.x, high += odds * values.y;
+      total += ratio, low += ratio * values.x, high += ratio * values.y;
     }
   }
 

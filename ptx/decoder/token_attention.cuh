@@ -30,7 +30,7 @@ struct TokenAttention {
   // In shared memory: the new key and value and the queries, and then for each query the parts of all warps.
   using Heads = u16[2 + TEAM][SIZE];
 
-  const Attend& p;
+  const AttentionParams& p;
   const Split& split;
 
   // Sends the result if there is one split, and else this split's parts.
@@ -40,26 +40,25 @@ struct TokenAttention {
     u32* parts = reinterpret_cast<u32*>(scratch + sizeof(Heads));
     const int start = split.first_key + fresh_thread_x() / 32 * TILE_KEYS;
     if (first_prepared() < 2 + split.queries) prefetch(start);  // other warps load it at once
-    prefetch(start + STEP);
     prepare_heads(link, heads);
 
     // Warps keep no sums from one round to the next, which leaves their registers to the loads.
     Joined<SIZE> joined[PAIRS_EACH];
 #pragma unroll 1
     for (int round = split.first_key; round <= split.last_key; round += STEP) {
-      const Tile tile = {p, split.kv_head, int(round + fresh_thread_x() / 32 * TILE_KEYS)};
-      const HeldTile<SIZE> held(tile, min(split.last_key + 1, split.position));
-      prefetch(tile.first + 2 * STEP);
+      prefetch(own_tile(round).first + STEP);
+      const HeldTile<SIZE> held(own_tile(round), min(split.last_key + 1, split.position));
       bar_sync(0, THREADS);
+      const Tile tile = own_tile(round);
 #pragma unroll 1
       for (int run = 0; run < SIZE / 64 && tile.first <= split.last_key; run += PIECES) {
-        const Query query = {heads[2 + min(tile.g, split.queries - 1)], split.position};
-        Attention<SIZE, 1, PIECES> attention;
-        attention.take({query}, tile, [&](bool is_value, int n, int own_run) {
-          own_run += SIZE > 128 && is_value ? run : 0;
-          if (tile.key(is_value, n) != split.position) return held.read(tile, is_value, n, own_run, split.position);
-          return ld_shared<uint4>(shared_address(heads[is_value] + tile.column(is_value, own_run)));
-        });
+        const u16* query = heads[2 + min(tile.g, split.queries - 1)];
+        const TileAttention<SIZE, PIECES> attention(
+            query, split.position, tile, [&](bool is_value, int n, int own_run) {
+              own_run += SIZE > 128 && is_value ? run : 0;
+              if (tile.key(is_value, n) != split.position) return held.read(tile, is_value, n, own_run, split.position);
+              return ld_shared<uint4>(shared_address(heads[is_value] + tile.column(is_value, own_run)));
+            });
         write_part(attention, parts, run);
       }
       bar_sync(0, THREADS);
@@ -90,6 +89,13 @@ struct TokenAttention {
   }
 
  private:
+  DEVICE KvCache cache() const { return {p, split.pages}; }
+
+  DEVICE Tile own_tile(int round) const {
+    const int first = round + fresh_thread_x() / 32 * TILE_KEYS;
+    return {p, first, cache().at(split.kv_head, min(first, split.last_key))};
+  }
+
   DEVICE u32* result(int query) const { return p.out + (split.first_head + query) * (p.head_size / 2); }
   DEVICE u32* parts_of(int query) const { return p.parts + (split.first_head + query) * p.most_splits * PART_WORDS; }
 
@@ -105,10 +111,11 @@ struct TokenAttention {
   // Only a hint, so it may come before the step's inputs are there.
   DEVICE void prefetch(int first) const {
     const int lane = fresh_thread_x() % 32, key = first + lane % TILE_KEYS;
-    const u16* row = (lane < TILE_KEYS ? p.keys : p.values) + cache_offset(p, split.kv_head, key);
+    if (key > split.last_key) return;
+    const u16* row = cache().at(split.kv_head + (lane < TILE_KEYS ? 0 : p.kv_heads), key);
 #pragma unroll
     for (int column = 0; column < SIZE; column += 64) {
-      if (key <= split.last_key && column < p.head_size) prefetch_l2(reinterpret_cast<const u8*>(row + column));
+      if (column < p.head_size) prefetch_l2(reinterpret_cast<const u8*>(row + column));
     }
   }
 
@@ -125,25 +132,26 @@ struct TokenAttention {
     for (int i = first_prepared(); i < 2 + split.queries; i += WARPS) {
       const int head = i < 2 ? p.heads + i * p.kv_heads + split.kv_head : split.first_head + i - 2;
       const bool is_cached = i < 2 && split.first_head * p.kv_heads == split.kv_head * p.heads;
+      u16* cached = is_cached ? cache().at(head - p.heads, split.position) : nullptr;
       prepare_head<SIZE>(p, link, 0, head, split.position, [&](int column, u16 bits) {
         heads[i][column] = bits;
-        if (is_cached) cached_head(p, head, split.position)[column] = bits;
+        if (is_cached) cached[column] = bits;
       });
     }
   }
 
-  DEVICE void write_part(Attention<SIZE, 1, PIECES>& attention, u32* parts, int run) const {
+  DEVICE void write_part(const TileAttention<SIZE, PIECES>& attention, u32* parts, int run) const {
     const int g = fresh_thread_x() % 32 / 4, t = fresh_thread_x() % 4;
-    const float total = across_lanes<4>(attention.total[0], Sum{}), scale = __fdividef(1, total);
+    const float total = across_lanes<4>(attention.total, Sum{}), scale = __fdividef(1, total);
     if (g >= split.queries) return;
     u32* part = parts + (g * WARPS + fresh_thread_x() / 32) * PART_WORDS;
-    if (t == 0) part[SIZE / 2] = bit_cast<u32>(attention.largest[0] + __log2f(total));
+    if (t == 0) part[SIZE / 2] = bit_cast<u32>(attention.largest + __log2f(total));
 #pragma unroll
     for (int n = 0; n < 2 * PIECES; n++) {
       u32 words[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const auto value = [&](int half) { return attention.sum(0, n / 2, n % 2 * 8 + 2 * i + half) * scale; };
+        const auto value = [&](int half) { return attention.sum(n / 2, n % 2 * 8 + 2 * i + half) * scale; };
         words[i] = bit_cast<u32>(__floats2bfloat162_rn(value(0), value(1)));
       }
       const int pair = (run + n / 2) * 32 + 8 * t + n % 2 * 4;

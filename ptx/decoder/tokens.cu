@@ -1,4 +1,4 @@
-// The small steps between products. Each but `gate` has a thread block for each token.
+// The small steps between products. Most have a thread block for each token.
 //
 // They let the next launch start at once, so that its weights arrive while the product before them is still running.
 
@@ -6,9 +6,9 @@
 #include "decoder/route.cuh"
 #include "products/epilogue.cuh"
 
-extern "C" __global__ void embed(const __grid_constant__ Embed p) {
+extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
   griddepcontrol_launch_dependents();
-  const u32 row = max(p.state->ids[blockIdx.x], 0);  // steps are already queued when one fails
+  const u32 row = p.step->tokens[blockIdx.x].id;
   const u8* values = p.table.codes.at({}, row);
   float* out = p.out + blockIdx.x * p.pitch;
   if (!p.table.scales.data) {
@@ -29,18 +29,18 @@ extern "C" __global__ void embed(const __grid_constant__ Embed p) {
   }
 }
 
-extern "C" __global__ void rms_norm(const __grid_constant__ Norm p) {
+extern "C" __global__ void rms_norm(const __grid_constant__ NormParams p) {
   constexpr int HELD = 2;  // quads that a thread keeps in registers. It reads any others twice
   const auto quad = [&](const float* values, int turn) {
     const int i = 4 * (turn * blockDim.x + threadIdx.x);
     return i < p.pitch ? *reinterpret_cast<const float4*>(values + i) : float4{};
   };
   const auto squares = [](float4 x) { return x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w; };
-  const float* row = p.x + blockIdx.x * p.pitch;
+  const float* row = p.x + (p.gathered ? max(p.gathered->outputs[blockIdx.x].token, 0) : blockIdx.x) * p.pitch;
   const int turns = (p.pitch / 4 + blockDim.x - 1) / blockDim.x;
 
   griddepcontrol_launch_dependents();
-  const float4 gains[HELD] = {quad(p.gain, 0), quad(p.gain, 1)};
+  const float4 gains[HELD] = {quad(p.weight, 0), quad(p.weight, 1)};
   griddepcontrol_wait();
   const float4 held[HELD] = {quad(row, 0), quad(row, 1)};
   float sum = squares(held[0]) + squares(held[1]);
@@ -55,11 +55,11 @@ extern "C" __global__ void rms_norm(const __grid_constant__ Norm p) {
   };
   write(0, held[0], gains[0]), write(1, held[1], gains[1]);
 #pragma unroll 1
-  for (int turn = HELD; turn < turns; turn++) write(turn, quad(row, turn), quad(p.gain, turn));
+  for (int turn = HELD; turn < turns; turn++) write(turn, quad(row, turn), quad(p.weight, turn));
 }
 
 // For a pair of layers that gated_gemv cannot take.
-extern "C" __global__ void gate(const __grid_constant__ Gate p) {
+extern "C" __global__ void silu_and_mul(const __grid_constant__ SiluAndMulParams p) {
   griddepcontrol_launch_dependents();
   griddepcontrol_wait();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -67,10 +67,24 @@ extern "C" __global__ void gate(const __grid_constant__ Gate p) {
 }
 
 // Shared memory has a u64 for each thread.
-extern "C" __global__ void route(const __grid_constant__ Route p) {
+extern "C" __global__ void route(const __grid_constant__ RouterParams p) {
   extern __shared__ __align__(16) u64 ranks[];
   griddepcontrol_launch_dependents();
   Launches link;
   const u32 first = blockIdx.x * p.slots_pitch;
-  choose_experts(p, link, blockDim.x, p.scores + blockIdx.x * p.scores_pitch, ranks, p.ids + first, p.shares + first);
+  if (p.step->tokens[blockIdx.x].position < 0) {  // so that no expert is read for it
+    griddepcontrol_wait();
+    if (threadIdx.x < p.slots) p.ids[first + threadIdx.x] = -1;
+    return;
+  }
+  choose_experts(p, link, blockDim.x, p.logits + blockIdx.x * p.logits_pitch, ranks, p.ids + first,
+                 p.topk_weights + first);
+}
+
+// It runs beside the kernel before, which must let it start only once nothing else uses the target.
+extern "C" __global__ void fill(const __grid_constant__ FillParams p) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < p.count; i += gridDim.x * blockDim.x) {
+    p.target[i] = {p.word, p.word, p.word, p.word};
+  }
+  griddepcontrol_wait();
 }

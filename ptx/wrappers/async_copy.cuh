@@ -135,6 +135,16 @@ DEVICE uint4 ldmatrix_x4(u32 row) {
   return words;
 }
 
+// The same, transposed: lane 4r+t gets element r of rows 2t and 2t+1.
+DEVICE uint4 ldmatrix_x4_trans(u32 row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(row)
+               : "memory");
+  return words;
+}
+
 // Makes new barriers visible to the copy engine.
 DEVICE void fence_mbarrier_init() {
 #if __CUDA_ARCH__ >= 900

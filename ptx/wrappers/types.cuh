@@ -18,7 +18,6 @@ constexpr int BLOCK_COLUMNS = 16;  // columns that share a scale
 constexpr int BLOCK_BYTES = 8;     // their codes
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
-// The same numbers as in nvfp4/_runtime/params.py.
 enum class Type : int { float16, bfloat16, float32, int32, int64 };
 
 template <class To, class From>

@@ -10,12 +10,10 @@ import tempfile
 
 import nvfp4
 from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, model_name
-from nvfp4.llm._architecture import read_architecture
-from nvfp4.llm._program import describe_step
+from nvfp4.llm._families import build_program
 
 from tests.helpers.programs import run_program
 
-CONTEXT = 4096
 LOAD = """
 import time
 start = time.perf_counter()
@@ -23,27 +21,26 @@ from nvfp4 import _driver
 from nvfp4.llm import Model
 gpu = _driver.get_device(0)
 free, ready = _driver.free_bytes(gpu), time.perf_counter()
-model = Model({folder!r}, context={context})
+model = Model({folder!r})
 loaded = time.perf_counter()
 next(model.generate(range(600)))
 answered, used = time.perf_counter(), free - _driver.free_bytes(gpu)
 print(f"{{gpu.name}}: imports and the driver {{ready - start:.2f}} s, loading {{loaded - ready:.2f}} s, "
       f"the first prompt {{answered - loaded:.2f}} s; {{used / 1e9:.3f}} GB, "
-      f"{{used / {needed}:.3f}} of the weights and cache")
+      f"{{used / {needed}:.3f}} of the weights")
 """
 
 
 def main(name="Llama-3.1-8B"):
     config = CONFIGS[model_name(name)]
-    model = read_architecture(config)
-    describe_step(model, checkpoint := RandomCheckpoint(len(model.blocks)))
-    cache = len(model.blocks) * model.kv_heads * CONTEXT * model.head_size * 4
-    needed = cache + sum(w.nbytes for w in checkpoint.taken.values())
+    checkpoint = RandomCheckpoint(config["num_hidden_layers"])
+    build_program(config, lambda: checkpoint)
+    needed = sum(w.nbytes for w in checkpoint.taken.values())
     tensors = {key if key.endswith("bias") else f"{key}.weight": w.read() for key, w in checkpoint.taken.items()}
     with tempfile.TemporaryDirectory() as folder:
         nvfp4.save(folder, tensors, config=config)
         for _ in range(3):
-            print(run_program(LOAD.format(folder=folder, context=CONTEXT, needed=needed)), end="")
+            print(run_program(LOAD.format(folder=folder, needed=needed)), end="")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import numpy as np
 import nvfp4
 from nvfp4 import _driver
 from nvfp4._runtime.cubins import chip_of
-from nvfp4._tools.random_model import CONFIGS, model_name, random_step
+from nvfp4._tools.random_model import CONFIGS, model_name, random_program
 from nvfp4.llm import Model
 from nvfp4.llm._gpu.phases import plan_resident
 
@@ -33,7 +33,7 @@ def report(model, step, length):
     phases, prompt = plan_resident(step, chip_of(gpu)).phases, range(length)
     clocks = nvfp4.to_device(np.zeros((len(phases) + 1, gpu.sm_count, 4), np.int32), "cuda")
     runner._resident.params.clocks = clocks.__cuda_array_interface__["data"][0]
-    runner._capture(runner._resident)
+    runner._use(runner._resident)
     token = statistics.median(microseconds(model, prompt) for _ in range(3))
 
     # Each moment of each phase, as the median over the SMs that have a part in it.
@@ -51,7 +51,7 @@ def report(model, step, length):
 
 
 def main(name="Llama-3.1-8B", length="128"):
-    step = random_step(CONFIGS[model_name(name)])
+    step = random_program(CONFIGS[model_name(name)])
     report(Model._of(step, "cuda:0", int(length) + 65, is_resident=True), step, int(length))
 
 

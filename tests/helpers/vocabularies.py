@@ -91,3 +91,16 @@ def spellings(text, prompt):
 
 def user(content):
     return {"role": "user", "content": content}
+
+
+def tokens_of(text, prompt, choices, stop=()):
+    """As an answer gives them, taking each choice only when it needs to."""
+    writer, tokens = text.writer(prompt, stop), []
+    for choice in choices:
+        writer.write(choice, tokens.append)
+        yield from tokens
+        tokens.clear()
+        if writer.has_stopped:
+            break
+    writer.finish(tokens.append)
+    yield from tokens

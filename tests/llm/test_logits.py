@@ -11,7 +11,7 @@ import pytest
 
 import nvfp4
 from nvfp4._tools.cli import main
-from nvfp4._tools.random_model import decoder_mismatch, random_step, small_config
+from nvfp4._tools.random_model import decoder_mismatch, random_program, small_config
 from nvfp4._tools.reference import Sample
 from nvfp4.llm import Model
 
@@ -157,7 +157,7 @@ def test_a_16_bit_model_is_quantised_as_the_command_does_it(config, decoder_devi
 def test_random_models_agree_with_the_cpu(number, is_resident):
     config = small_config(np.random.default_rng(number), number)
     dense = "router" if is_resident else ("router", "some", "all")[number // 4]
-    assert decoder_mismatch(random_step(config, dense), 450, is_resident) is None
+    assert decoder_mismatch(random_program(config, dense), 450, is_resident) is None
 
 
 def test_smollm_matches_its_dequantised_twin(decoder_device, tmp_path, capsys):

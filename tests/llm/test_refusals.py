@@ -8,7 +8,8 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4.llm import Model, _cpu, _memory
+from nvfp4.llm import Model, _cpu
+from nvfp4.llm._gpu import memory as _memory
 
 from tests.helpers.checkpoint_files import E4M3
 from tests.helpers.models import BASE, MOE, Toy, random_ids
@@ -175,18 +176,6 @@ def test_generation_stops_when_the_context_is_full(model):
     assert model.logits(random_ids(50)).shape == (50, 211)
 
 
-def test_one_generator_at_a_time_and_a_dropped_one_does_no_harm(model):
-    whole = list(model.generate([5, 6], max_tokens=9))
-    first = model.generate([5, 6], max_tokens=9)
-    assert next(first) == whole[0]
-    for other in lambda: next(model.generate([7])), lambda: model.logits([7]):
-        with pytest.raises(RuntimeError, match="already generating"):
-            other()
-    assert next(first) == whole[1]
-    del first
-    assert list(model.generate([5, 6], max_tokens=9)) == whole
-
-
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("config", [{}, MOE], ids=["dense", "experts"])
 def test_logits_that_are_not_numbers_are_an_error_and_leave_the_model_usable(config, value, decoder_device, tmp_path):
@@ -210,9 +199,10 @@ def test_one_logit_that_is_not_a_number_is_an_error(device, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_model_that_is_too_large_says_so_before_uploading(tmp_path, unread):
-    with pytest.raises(ValueError, match=r"needs 27\d\.\d\d GB and cuda:0 has \d+\.\d\d GB free.*would fit"):
-        Model(Toy().save(tmp_path), context=2**29)
+def test_a_model_that_is_too_large_says_so_before_uploading(tmp_path, unread, monkeypatch):
+    monkeypatch.setattr(_driver, "free_bytes", lambda _: 100_000_000)
+    with pytest.raises(ValueError, match=r"needs 0\.2\d GB and cuda:0 has 0\.10 GB free"):
+        Model(Toy().save(tmp_path))
 
 
 @pytest.mark.gpu
@@ -220,18 +210,18 @@ def test_the_default_context_is_the_models_or_what_fits(tmp_path, monkeypatch):
     assert Model(Toy().save(tmp_path)).context == 2048
     monkeypatch.setattr(_driver, "free_bytes", lambda _: 300_000_000)
     assert 40_000 < Model(Toy(max_position_embeddings=2**20).save(tmp_path)).context < 60_000
-    monkeypatch.setattr(_driver, "free_bytes", lambda _: 100_000_000)
-    with pytest.raises(ValueError, match=r"has 0\.10 GB free"):
-        Model(tmp_path)
 
 
 @pytest.mark.gpu
-def test_a_model_gives_its_memory_back_when_it_is_dropped(gpu, tmp_path):
-    folder = Toy().save(tmp_path)
-    list(Model(folder).generate([1, 2], max_tokens=2))  # which loads the kernels
-    before = _driver.free_bytes(gpu)
-    generator = Model(folder, context=2**21).generate([1, 2])
-    next(generator)
-    assert _driver.free_bytes(gpu) < before - 2**30
-    del generator
+def test_memory_follows_use_and_comes_back_when_the_model_is_dropped(gpu, tmp_path):
+    """A position takes 64 KB, so the context would take 64 GB."""
+    sizes = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 256}
+    folder = Toy(**sizes).save(tmp_path)
+    list(Model(folder).generate(random_ids(600), max_tokens=2))  # which loads the kernels
+    before, model = _driver.free_bytes(gpu), Model(folder, context=2**20)
+    assert _driver.free_bytes(gpu) > before - 2**28
+    answer = model.generate(random_ids(17_000))
+    next(answer)
+    assert before - 2**31 < _driver.free_bytes(gpu) < before - 2**30
+    del answer, model
     assert _driver.free_bytes(gpu) > before - 2**25

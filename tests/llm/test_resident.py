@@ -8,17 +8,16 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._core.formats import NVFP4
+from nvfp4._core.formats import BFLOAT16, NVFP4
 from nvfp4._runtime import tuned
-from nvfp4._runtime.transfer import copy_to
-from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, random_step
+from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, random_program
 from nvfp4.llm import Model
-from nvfp4.llm._architecture import read_architecture
+from nvfp4.llm._families import build_program
 from nvfp4.llm._gpu import resident as _resident
 from nvfp4.llm._gpu import runner as _gpu
 from nvfp4.llm._gpu import trial as _trial
 from nvfp4.llm._gpu.phases import Unsuitable, plan_resident
-from nvfp4.llm._program import describe_step
+from nvfp4.llm._program import Buffer
 from nvfp4.llm._weights import Weight
 
 from tests.helpers import ROOT
@@ -37,7 +36,7 @@ class Shapes(RandomCheckpoint):
 
 
 def plan_of(config, chip):
-    return plan_resident(describe_step(read_architecture(config), Shapes(1)), chip)
+    return plan_resident(build_program(config, lambda: Shapes(1)), chip)
 
 
 @pytest.fixture
@@ -69,7 +68,7 @@ def test_a_plan_fits_the_chip_and_reads_only_mail_that_was_sent_once(config, chi
 @pytest.mark.parametrize(
     ("config", "changes", "reason"),
     [
-        (BASE, {"target": "sm_89"}, "no copy engine"),
+        (BASE, {"target": "sm_89"}, "no TMA"),
         (BASE, {"sm_count": 1}, "attention needs 2 SMs"),
         (BASE | {"mlp_bias": True}, {}, "have biases"),
         (BASE | MOE | {"num_experts": 600}, {}, "among more than 512"),
@@ -83,10 +82,10 @@ def test_what_it_does_not_suit(config, changes, reason):
 
 
 def next_logits(model, ids):
-    """By the graph for one token, which `Model.logits` does not use."""
-    [_] = model.generate(ids, max_tokens=1)
-    runner = model._runner
-    return copy_to(runner._memory.buffers[runner._step.logits], None).as_numpy()[0, 0, : model._vocabulary]
+    """By the graph for one token, which `Model.logits` does not use. The bias makes the last id the first answer."""
+    options = {"max_tokens": 2, "logit_bias": {ids[-1]: 100}} if ids[1:] else {"max_tokens": 1}
+    assert len(list(model.generate(ids[:-1] or ids, **options))) == options["max_tokens"]
+    return model._runner.last_logits()
 
 
 @pytest.mark.gpu
@@ -97,7 +96,7 @@ def next_logits(model, ids):
 )
 def test_its_logits_are_the_launches_at_every_number_of_splits(config, has_resident):
     """Splits grow in number by one for each 64 keys, up to 32, and then in length. Each 256 of theirs is a round."""
-    step, ids = random_step(config), random_ids(17_000)
+    step, ids = random_program(config), random_ids(17_000)
     models = [Model._of(step, "cuda", len(ids) + 1, is_resident) for is_resident in (True, False)]
     if "leaves no ring" in models[0]._runner.way and models[0]._runner._memory.chip.shared_bytes < 128 * 1024:
         pytest.skip("this chip has too little shared memory for the model")
@@ -122,7 +121,7 @@ while True:
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [WIDE, WIDE_EXPERTS], ids=["dense", "experts"])
 def test_bits_repeat_over_10000_steps_even_while_another_process_uses_the_gpu(config, has_resident):
-    model = Model._of(random_step(config), "cuda", 10_001, is_resident=True)
+    model = Model._of(random_program(config), "cuda", 10_001, is_resident=True)
     alone = list(model.generate([1], temperature=1, seed=0))
     assert len(alone) == 10_000
     with subprocess.Popen([sys.executable, "-c", BUSY], cwd=ROOT, stdout=subprocess.PIPE) as other:
@@ -159,11 +158,11 @@ def lost_mail(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_wait_that_runs_out_is_an_error_and_spoils_nothing(has_resident, lost_mail):
-    model = Model._of(random_step(BASE), "cuda", 50, is_resident=True)
+    model = Model._of(random_program(BASE), "cuda", 50, is_resident=True)
     before = model.logits([1, 2])
     for _ in range(2):
         with pytest.raises(nvfp4.CudaError, match="gave up waiting"):
-            next(model.generate([1, 2]))
+            next(model.generate([1]))
     np.testing.assert_array_equal(model.logits([1, 2]), before)
 
 
@@ -213,7 +212,7 @@ def test_a_trial_keeps_it_only_if_it_agrees_and_is_faster(gain, seconds, is_kept
     monkeypatch.setattr(tuned, "cache_path", lambda device: tmp_path / "chip.json")
     monkeypatch.setattr(tuned, "made_for", lambda device: {})
     plan, logits = plan_of(BASE, CHIPS["H100"]), np.ones((5, 9))
-    samples = {False: _trial.Sample(logits, 1), True: _trial.Sample(gain * logits, seconds)}
+    samples = {False: _trial.Outcome(logits, 1), True: _trial.Outcome(gain * logits, seconds)}
     assert _trial.verdict(None, plan, samples.get).is_resident == is_kept
     assert _trial.verdict(None, plan, lambda _: pytest.fail("it was tried again")).is_resident == is_kept
 
@@ -222,3 +221,37 @@ def test_a_trial_keeps_it_only_if_it_agrees_and_is_faster(gain, seconds, is_kept
     with pytest.raises(SystemExit):
         _trial.verdict(None, plan, lambda is_resident: sys.exit() if is_resident else samples[False])
     assert "did not finish" in _trial.verdict(None, plan, samples.get).reason
+
+
+def edited(config, edit):
+    program = build_program(config, lambda: Shapes(1))
+    return replace(program, body=edit(program.body))
+
+
+def changed(index, **fields):
+    return lambda body: [each._replace(**fields) if at == index else each for at, each in enumerate(body)]
+
+
+BIAS, OTHER = Weight((96,), np.dtype("float32"), None), Buffer("other", 96, BFLOAT16)
+
+
+# A dense block is: 1 norm, 2 qkv, 3 attention, 4 o, 5 norm, 6 gate and up, 7 down. With experts, 6 is the router.
+@pytest.mark.parametrize(
+    ("config", "edit", "reason"),
+    [
+        (BASE, lambda body: [*body[:5], ("new",), *body[5:]], "no phase for tuple"),
+        (BASE, lambda body: [*body[:2], body[1]._replace(out=OTHER), *body[2:]], "a norm does not directly follow"),
+        (BASE, lambda body: [body[0], body[2]._replace(x=body[0].out), *body[3:]], "no phase sends residual"),
+        (BASE, lambda body: [*body[:3], body[2]._replace(start=16), *body[3:]], "in several parts"),
+        (BASE, changed(4, x=Buffer("normed", 96, BFLOAT16)), "without a norm"),
+        (BASE, changed(4, out=Buffer("other", 96)), "adds to something else"),
+        (BASE, changed(3, head_size=128), "not all of one size"),
+        (BASE, changed(6, bias=BIAS), "a gated layer is unusual"),
+        (BASE | MOE, changed(6, bias=BIAS), "a router has a bias"),
+        (BASE | MOE, changed(9, bias=BIAS), "its experts have biases"),
+        (BASE | MOE, changed(9, topk_weights=None), "not those of the router before"),
+    ],
+)
+def test_it_refuses_a_program_that_it_does_not_wholly_recognise(config, edit, reason):
+    with pytest.raises(Unsuitable, match=reason):
+        plan_resident(edited(config, edit), CHIPS["H100"])

@@ -12,15 +12,16 @@ from nvfp4.llm import Model
 from tests.helpers.models import Toy, random_ids, with_logits
 
 
-def distribution(logits, temperature, top_k=None, top_p=1):
+def distribution(logits, temperature, top_k=None, top_p=1, min_p=0):
     """Written as the options are defined, a token at a time."""
     best = sorted(range(len(logits)), key=lambda token: -logits[token])[:top_k]
-    odds = [math.exp((logits[token] - logits[best[0]]) / temperature) for token in best]
-    kept, total, wanted = np.zeros(len(logits)), 0, top_p * sum(odds)
-    for token, each in zip(best, odds, strict=True):
+    weights = [math.exp((logits[token] - logits[best[0]]) / temperature) for token in best]
+    kept, total, wanted = np.zeros(len(logits)), 0, top_p * sum(weights)
+    for token, each in zip(best, weights, strict=True):
         kept[token], total = each, total + each
         if total >= wanted:
             break
+    kept[kept < min_p] = 0
     return kept / kept.sum()
 
 
@@ -33,6 +34,7 @@ def distribution(logits, temperature, top_k=None, top_p=1):
         {"temperature": 2.5, "top_k": 7},
         {"temperature": 0.8, "top_p": 0.7},
         {"temperature": 1.5, "top_k": 12, "top_p": 0.8},
+        {"temperature": 1.3, "top_p": 0.95, "min_p": 0.2},
     ],
     ids=str,
 )
@@ -148,7 +150,6 @@ def test_a_stop_id_beyond_the_vocabulary_is_harmless_beside_one_that_can_come(tm
         {"num_beams": 4},
         {"suppress_tokens": [1]},
         {"typical_p": 0.9, "do_sample": True},
-        {"stop_strings": ["a"]},
         {"min_new_tokens": 5},
         {"do_sample": "false"},
     ],
@@ -172,12 +173,10 @@ def test_settings_that_change_nothing_pass_in_silence(tmp_path):
 
 
 def test_other_settings_are_ignored_with_one_warning(tmp_path):
-    folder = Toy().save(
-        tmp_path, "compressed-tensors", repetition_penalty=1.1, min_p=0.1, bos_token_id=1, use_cache=True
-    )
+    folder = Toy().save(tmp_path, "compressed-tensors", length_penalty=1.1, novel=1, bos_token_id=1, use_cache=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         list(Model(folder, device="cpu").generate([1], max_tokens=2))
     assert [(str(each.message).split(": ")[1], each.filename) for each in caught] == [
-        ("min_p, repetition_penalty", __file__)
+        ("length_penalty, novel", __file__)
     ]

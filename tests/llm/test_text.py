@@ -12,14 +12,14 @@ from nvfp4.llm._sampling import Choice
 from nvfp4.llm._tokenizer import Tokenizer
 
 from tests.helpers.models import Toy, byte_tokenizer, with_logits
-from tests.helpers.vocabularies import byte_level, sentencepiece, user, write
+from tests.helpers.vocabularies import byte_level, sentencepiece, tokens_of, user, write
 
 CHAT = [user("é<")]
 SPECS = {"byte-level": byte_level(), "SentencePiece": sentencepiece()}
 
 
 def texts(text, ids, prompt=()):
-    tokens = list(text.tokens(prompt, (Choice(each, -1.0) for each in ids)))
+    tokens = list(tokens_of(text, prompt, (Choice(each, -1.0) for each in ids)))
     assert [token.id for token in tokens] == list(ids)
     return [token.text for token in tokens]
 
@@ -46,7 +46,7 @@ def test_a_long_run_of_bytes_streams_with_the_same_work_for_each(style, tmp_path
     monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: decoded.extend(ids) or decode(self, ids))
     ids = byte_ids(style, "🙂".encode() * 2000)
     choices = iter([Choice(each, 0) for each in ids])
-    tokens = text.tokens(ids, choices)
+    tokens = tokens_of(text, ids, choices)
     assert [token.text for token in itertools.islice(tokens, 4)] == ["", "", "", "🙂"]
     assert choices.__length_hint__() == len(ids) - 4
     assert [token.text for token in tokens] == ["", "", "", "🙂"] * 1999

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cubin_build import toolchain
+from cubin_build import mirror, toolchain
 from nvfp4._core.chips import Chip, target_for
 from nvfp4._core.formats import FORMATS, NVFP4
 from nvfp4._plan.kernels import DESIGNS, direct, persistent, ring
@@ -19,7 +19,8 @@ from nvfp4._runtime import params
 from nvfp4._runtime.cubins import CUBINS
 from nvfp4._tools.cases import TYPES
 from nvfp4.llm._gpu import params as decoder_params
-from nvfp4.llm._gpu.phases import MOST_SHAPES, SHARED_PERCENT
+from nvfp4.llm._gpu import resident_params
+from nvfp4.llm._gpu.phases import SHARED_PERCENT
 
 from tests.helpers.problems import CHIPS, KB, problem
 
@@ -255,6 +256,15 @@ def test_sums_leave_the_tensor_core_before_they_lose_too_much(target, name):
         assert 16 * count(code, "H.?MMA") <= longest * count(code, r"H.?MMA.*, RZ(, !UPT)?$"), symbol
 
 
+@pytest.mark.parametrize("target", toolchain.TARGETS)
+def test_prefill_attention_runs_on_tensor_cores_from_shared_memory(target):
+    kernels = [code for symbol, code in sass(target, "prefill_attention").items() if symbol.startswith("prefill")]
+    assert len(kernels) == 3
+    for code in kernels:
+        for pattern in r"HMMA\.16816\.F32 ", r"HMMA\.16816\.F32\.BF16", r"LDSM\.16\.MT88\.4", "LDGSTS":
+            assert count(code, pattern), pattern
+
+
 @pytest.mark.parametrize("target", BLACKWELL)
 def test_blackwell_quantizes_natively(target):
     assert count(sass(target, "convert")["quantize"], r"F2FP\.SATFINITE\.E2M1\.F32\.PACK") >= 8
@@ -292,14 +302,16 @@ def test_parameters_are_those_that_python_passes(target, name):
         "convert": [ctypes.sizeof(params.Convert)],
         "copy": [ctypes.sizeof(params.Copy)],
         "read": [8, 8, 8],
-        "attention": [ctypes.sizeof(decoder_params.Attend)],
-        "resident": [ctypes.sizeof(decoder_params.Resident), 2 * MOST_SHAPES * 128],
-        "dense": [ctypes.sizeof(decoder_params.Dense)],
-        "sample": [ctypes.sizeof(decoder_params.Sample)],
-        "embed": [ctypes.sizeof(decoder_params.Embed)],
-        "rms_norm": [ctypes.sizeof(decoder_params.Norm)],
-        "gate": [ctypes.sizeof(decoder_params.Gate)],
-        "route": [ctypes.sizeof(decoder_params.Route)],
+        "attention": [ctypes.sizeof(decoder_params.AttentionParams)],
+        "prefill_attention": [ctypes.sizeof(decoder_params.AttentionParams)],
+        "resident": [ctypes.sizeof(resident_params.ResidentParams), 2 * resident_params.MOST_SHAPES * 128],
+        "dense": [ctypes.sizeof(decoder_params.DenseParams)],
+        "sample": [ctypes.sizeof(decoder_params.SamplerParams)],
+        "embed": [ctypes.sizeof(decoder_params.EmbedParams)],
+        "rms_norm": [ctypes.sizeof(decoder_params.NormParams)],
+        "silu_and_mul": [ctypes.sizeof(decoder_params.SiluAndMulParams)],
+        "route": [ctypes.sizeof(decoder_params.RouterParams)],
+        "fill": [ctypes.sizeof(decoder_params.FillParams)],
     }
     _, *parts = re.split(r"^\.nv\.info\.(\w+)$", cuobjdump("-elf", target, name), flags=re.MULTILINE)
     assert set(parts[::2]) == sass(target, name).keys()
@@ -309,21 +321,28 @@ def test_parameters_are_those_that_python_passes(target, name):
         assert [int(size, 16) for _, size in sorted(found)] == passed[key], symbol
 
 
-def test_python_mirrors_every_field_of_the_structs(tmp_path):
+@pytest.mark.parametrize("module", mirror.MODULES)
+def test_pythons_side_of_the_headers_is_up_to_date(module):
+    assert (toolchain.ROOT / module).read_text() == mirror.text_of(module), "run make mirrors"
+
+
+def test_the_compiler_confirms_every_field_and_constant(tmp_path):
     if toolchain.find_nvcc() is None:
         pytest.skip("needs nvcc 13")
     lines = ['#include "decoder/resident/table.cuh"']
-    structs = [each for each in (vars(params) | vars(decoder_params)).values() if hasattr(each, "_fields_")]
-    assert {params.Gemv, decoder_params.Attend} < set(structs)
+    shared = vars(params) | vars(decoder_params) | vars(resident_params)
+    structs = [each for each in shared.values() if hasattr(each, "_fields_")]
+    assert {params.Gemv, decoder_params.AttentionParams, resident_params.Phase} < set(structs)
+    lines += [f"static_assert({name} == {value});" for name, value in shared.items() if type(value) is int]
     for struct in structs:
         name = struct.__name__
         lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
         for field, kind in struct._fields_:
             lines.append(f"static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset});")
             lines.append(f"static_assert(sizeof({name}::{field}) == {ctypes.sizeof(kind)});")
-    lines += [f"static_assert(int(Type::{name}) == {number});" for name, number in params.TYPE_NUMBERS.items()]
-    for enum, names in ("Kind", decoder_params.KINDS), ("Work", decoder_params.WORKS):
-        lines += [f"static_assert(int({enum}::{name}) == {number});" for number, name in enumerate(names)]
+    for enum in "Type", "Kind", "Work":
+        numbers = shared[f"{enum.upper()}_NUMBERS"]
+        lines += [f"static_assert(int({enum}::{name}) == {number});" for name, number in numbers.items()]
     (tmp_path / "mirror.cu").write_text("\n".join(lines))
     toolchain.run_nvcc(tmp_path / "mirror.cu", tmp_path / "mirror.ptx", "sm_100a")  # which raises if any is false
     assert (tmp_path / "mirror.ptx").exists()

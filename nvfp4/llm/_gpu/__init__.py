@@ -1,1 +1,9 @@
-"""Runs a program on a GPU."""
+"""Runs a program on a GPU.
+
+memory, stacks            where its weights and buffers lie
+inputs                    a batch, as the kernels read it
+launches, attention       its operations as launches of ptx/decoder/, and the sizes of attention's
+phases, resident, trial   the resident kernel's plan, its binding, and whether to use it
+runner                    graphs of those, and the queue of steps
+params, resident_params   the structs and sizes that the kernels share with these
+"""

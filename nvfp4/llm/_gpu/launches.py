@@ -1,6 +1,7 @@
-"""A step's operations as launches, for some number of tokens."""
+"""A program's operations as launches, for some number of tokens."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 from ..._core.formats import ceil_div
@@ -12,148 +13,196 @@ from ..._plan.launch import Plan
 from ..._plan.problem import describe
 from ..._runtime import launches
 from ..._runtime.caches import memoize
-from ..._runtime.gemv import prepare
+from ..._runtime.gemv import PreparedWithScratch, prepare
 from ..._runtime.launches import Enqueue
 from ..._runtime.params import TYPE_NUMBERS, Matrix, Strided
-from .._architecture import Architecture
-from .._program import Attend, Buffer, Embed, Gate, Norm, Operation, Product, Route
+from .._program import Attention, Buffer, Embed, Linear, Operation, RmsNorm, SiluAndMul, TopK
 from .._weights import Weight
 from . import params
+from .attention import Decode, Prefill, size_class
 from .memory import Memory, pitch_of
+from .params import DECODE_WARPS, DENSE_COLUMNS, DENSE_ROWS, PAGE_TOKENS, PREFILL_WARPS, ROPE_WARPS, SAMPLER_WARPS, TEAM
 
-_PROMPT_WARPS, _TOKEN_WARPS = 4, 8  # as in ptx/decoder/attention.cu
-_DENSE_ROWS, _DENSE_COLUMNS = 16, 128  # of a warp's step in ptx/decoder/dense.cu
-_SAMPLE_WARPS = 32
 _UNSPLIT_KEYS = 384  # joining splits takes about as long as that many
+_SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH = 4, 16  # the fewest, of 16 keys
 _describe = memoize(1024)(describe)
 
-_Launch = Callable[[bool], Enqueue]  # given whether it may overlap the launch before
+Launch = Callable[[bool], Enqueue]  # given whether it may overlap the launch before
+
+
+def in_order(steps: Iterable[Launch]) -> Enqueue:
+    """The first of them waits for whatever came before to end."""
+    return launches.in_turn([step(at > 0) for at, step in enumerate(steps)])
 
 
 class Launcher:
-    """`instead` has buffers to use in place of the model's own."""
+    """With `is_decode`, every segment is one token, and `is_long` says whether any has a long context."""
 
-    def __init__(
-        self, model: Architecture, memory: Memory, tokens: int, instead: dict[Buffer, View] | None = None
-    ) -> None:
-        self._model, self._memory, self._tokens, self._chip = model, memory, tokens, memory.chip
-        self._buffers = {buffer: view[:tokens] for buffer, view in (memory.buffers | (instead or {})).items()}
+    def __init__(self, memory: Memory, tokens: int, *, is_decode: bool = False, is_long: bool = False) -> None:
+        self._memory, self._chip, self._tokens = memory, memory.chip, tokens
+        self._is_decode, self._is_long = is_decode, is_long
 
-    def run(self, operations: Iterable[Operation]) -> Enqueue:
-        """The first of them waits for whatever came before to end."""
-        steps = (step for operation in operations for step in self._bind(operation))
-        return launches.in_turn([step(at > 0) for at, step in enumerate(steps)])
+    def of(self, operations: Iterable[Operation]) -> Iterator[Launch]:
+        for operation in operations:
+            yield from self._bind(operation)
 
-    def sample(self, logits: Buffer) -> Enqueue:
-        memory = self._memory
-        p = params.Sample(memory.state.pointer, self._at(logits), ctypes.addressof(memory.choices), logits.width)
-        return self._launch("sample", "sample", (1, 1, 1), _SAMPLE_WARPS, p)(True)
+    def sample(self, logits: Buffer) -> Launch:
+        memory, sizes = self._memory, (logits.width, pitch_of(logits.width))
+        penalized, results = memory.scratch["penalized"].pointer, ctypes.addressof(memory.results)
+        p = params.SamplerParams(memory.step, self._at(logits), penalized, results, *sizes)
+        return self._launch("sample", "sample", (self._tokens, 1, 1), SAMPLER_WARPS, p)
+
+    def fill_beside_sample(self, target: View, word: int) -> Launch:
+        p = params.FillParams(target.pointer, target.nbytes // 16, word)
+        return self._launch("tokens", "fill", (self._chip.sm_count, 1, 1), 16, p)
 
     def _at(self, part: Buffer | Weight | None) -> int:
         if part is None:
             return 0
-        return (self._buffers[part] if isinstance(part, Buffer) else self._memory.weights[part]).pointer
+        return (self._memory.buffers[part] if isinstance(part, Buffer) else self._memory.weights[part]).pointer
 
     def _launch(
-        self, cubin: str, symbol: str, grid: tuple[int, int, int], warps: int, p: ctypes.Structure, shared: int = 0
-    ) -> _Launch:
-        # With another share of shared memory than the products around it, an SM would drain before and after.
-        percent = max(shared_percent(self._chip), ceil_div(100 * shared, self._chip.shared_bytes_each(1)))
+        self,
+        cubin: str,
+        symbol: str,
+        grid: tuple[int, int, int],
+        warps: int,
+        p: ctypes.Structure,
+        shared: int = 0,
+        percent: int = 0,
+    ) -> Launch:
+        """A kernel has one `percent` for all models. If its neighbours' differs, an SM drains between them."""
+        percent = max(percent, shared_percent(self._chip))
         plan = Plan(cubin, symbol, grid, (32 * warps, 1), shared_bytes=shared, shared_percent=percent)
         return lambda overlap: launches.bind(self._memory.device, plan, p, overlap=overlap and self._chip.has_tma)
 
-    def _bind(self, operation: Operation) -> Iterator[_Launch]:
-        at, each_token, pitch = self._at, (self._tokens, 1, 1), pitch_of(self._model.width)
-        row_warps = min(ceil_div(pitch, 256), 16)
+    def _bind(self, operation: Operation) -> Iterator[Launch]:
+        at, step, each_token = self._at, self._memory.step, (self._tokens, 1, 1)
         p: ctypes.Structure
         match operation:
             case Embed(table, out):
-                rows = _rows(self._memory.weights[table])
-                p = params.Embed(
-                    self._memory.state.pointer, *rows, at(out), TYPE_NUMBERS.get(table.format.name, 0), pitch
+                rows, pitch = _rows(self._memory.weights[table]), pitch_of(out.width)
+                p = params.EmbedParams(step, *rows, at(out), TYPE_NUMBERS.get(table.format.name, 0), pitch)
+                yield self._launch("tokens", "embed", each_token, min(ceil_div(pitch, 256), 16), p)
+            case RmsNorm(x, weight, out, epsilon, gathers):
+                p = params.NormParams(
+                    step if gathers else 0, at(x), at(weight), at(out), x.width, pitch_of(x.width), epsilon
                 )
-                yield self._launch("tokens", "embed", each_token, row_warps, p)
-            case Norm(x, gain, out):
-                p = params.Norm(at(x), at(gain), at(out), x.width, pitch, self._model.epsilon)
-                yield self._launch("tokens", "rms_norm", each_token, row_warps, p)
-            case Gate(gate, up, out):
-                p = params.Gate(at(gate), at(up), at(out), count := self._tokens * out.slots * pitch_of(out.width))
-                yield self._launch("tokens", "gate", (ceil_div(count, 256), 1, 1), 8, p)
-            case Route(scores, ids, shares, normalize):
-                sizes = scores.width, pitch_of(scores.width), ids.width, pitch_of(ids.width)
-                p, warps = params.Route(at(scores), at(ids), at(shares), *sizes, normalize), ceil_div(scores.width, 32)
+                yield self._launch("tokens", "rms_norm", each_token, min(ceil_div(x.width, 256), 16), p)
+            case SiluAndMul(gate, up, out):
+                count = self._tokens * out.slots * pitch_of(out.width)
+                p = params.SiluAndMulParams(at(gate), at(up), at(out), count)
+                yield self._launch("tokens", "silu_and_mul", (ceil_div(count, 256), 1, 1), 8, p)
+            case TopK(logits, ids, topk_weights, normalize):
+                sizes, warps = (
+                    (logits.width, pitch_of(logits.width), ids.width, pitch_of(ids.width)),
+                    ceil_div(logits.width, 32),
+                )
+                p = params.RouterParams(step, at(logits), at(ids), at(topk_weights), *sizes, normalize)
                 yield self._launch("tokens", "route", each_token, warps, p, shared=32 * warps * 8)
-            case Product():
+            case Linear():
                 yield self._packed(operation) if operation.w.is_packed else self._dense(operation)
-            case Attend():
-                yield from self._attend(operation)
+            case Attention():
+                yield from [self._decode(operation)] if self._is_decode else self._prefill(operation)
 
-    def _operands(self, product: Product) -> Views:
+    def _operands(self, linear: Linear) -> Views:
         """Vectors are [token, slot, column]."""
-        weights, rows = self._memory.weights, product.w.shape[-2]
-        out = self._buffers[product.out][..., product.start : product.start + rows]
-        out = out[:, 0] if product.shares else out
-        ids, shares = (
-            self._buffers[each][:, 0, : each.width] if each else None for each in (product.experts, product.shares)
+        weights, rows = self._memory.weights, linear.w.shape[-2]
+
+        def view(buffer: Buffer) -> View:
+            return self._memory.buffers[buffer][: self._tokens]
+
+        out = view(linear.out)[..., linear.start : linear.start + rows]
+        out = out[:, 0] if linear.topk_weights else out
+        ids, topk_weights = (
+            view(each)[:, 0, : each.width] if each else None for each in (linear.experts, linear.topk_weights)
         )
         return Operands(
-            w=weights[product.w],
-            x=self._buffers[product.x],
-            up=weights[product.up] if product.up else None,
-            bias=weights[product.bias][:rows] if product.bias else None,
+            w=weights[linear.w],
+            x=view(linear.x),
+            up=weights[linear.up] if linear.up else None,
+            bias=weights[linear.bias][:rows] if linear.bias else None,
             experts=ids,
-            expert_weights=shares,
-            residual=out if product.adds else None,
+            expert_weights=topk_weights,
+            residual=out if linear.adds else None,
             out=out,
         )
 
-    def _packed(self, product: Product) -> _Launch:
+    def _packed(self, linear: Linear) -> Launch:
         # Only `direct` has the share of shared memory of the kernels around it.
-        operands, kernel = self._operands(product), Direct.kernel if self._tokens == 1 else None
-        return lambda overlap: prepare(_describe(layouts_of(operands)), kernel, overlap).bind(addresses_of(operands))
+        operands, kernel = self._operands(linear), Direct.kernel if self._tokens == 1 else None
 
-    def _dense(self, product: Product) -> _Launch:
-        _, x, _, _, ids, shares, _, out = self._operands(product)
-        w: View = self._memory.weights[product.w]
+        def bind(overlap: bool) -> Enqueue:
+            prepared = prepare(_describe(layouts_of(operands)), kernel, overlap)
+            if not isinstance(prepared, PreparedWithScratch):
+                return prepared.bind(addresses_of(operands))
+            scratch = self._memory.scratch["experts' products"]
+            assert prepared.scratch_bytes <= scratch.nbytes
+            return prepared.bind_with(addresses_of(operands), scratch.pointer)
+
+        return bind
+
+    def _dense(self, linear: Linear) -> Launch:
+        _, x, _, _, ids, topk_weights, _, out = self._operands(linear)
+        w: View = self._memory.weights[linear.w]
         *_, rows, pitch = w.shape
-        slots = product.experts.width if product.experts else 1
+        slots = linear.experts.width if linear.experts else 1
         assert isinstance(x, View)
         assert out is not None
-        p = params.Dense(
+        p = params.DenseParams(
             Strided(w.pointer, w.strides[0], 0, w.strides[-2]),
-            *map(_by_token_and_slot, (x, out[:, None] if shares else out, ids, shares)),
-            *(self._at(product.bias), rows, pitch, self._tokens, slots if shares else 1, product.adds),
+            *map(_by_token_and_slot, (x, out[:, None] if topk_weights else out, ids, topk_weights)),
+            *(self._at(linear.bias), rows, pitch, self._tokens, slots if topk_weights else 1, linear.adds),
         )
         vectors = 8 if ids or self._tokens <= 8 else 32
-        grid = ceil_div(self._tokens, 1 if ids else vectors), ceil_div(rows, _DENSE_ROWS), 1 if shares else slots
+        grid = ceil_div(self._tokens, 1 if ids else vectors), ceil_div(rows, DENSE_ROWS), 1 if topk_weights else slots
         is_small = vectors == 8 and grid[0] * grid[1] * grid[2] < 2 * self._chip.sm_count
-        warps = min(ceil_div(pitch, _DENSE_COLUMNS), 16 if is_small else 4)
-        return self._launch("dense", f"dense_{vectors}_{w.dtype}", grid, warps, p, warps * vectors * _DENSE_ROWS * 4)
+        warps = min(ceil_div(pitch, DENSE_COLUMNS), 16 if is_small else 4)
+        return self._launch("dense", f"dense_{vectors}_{w.dtype}", grid, warps, p, warps * vectors * DENSE_ROWS * 4)
 
-    def _attend(self, attend: Attend) -> Iterator[_Launch]:
-        model, tokens, sizes = self._model, self._tokens, self._memory.attention
-        p = attend_params(model, self._memory, attend, tokens, _UNSPLIT_KEYS)
-        if tokens == 1:
-            grid, scratch = (sizes.teams * sizes.most_splits, 1, 1), sizes.scratch_bytes(_TOKEN_WARPS)
-            yield self._launch("attention", f"attend_token_{sizes.size}", grid, _TOKEN_WARPS, p, scratch)
-            return
-        grid = tokens, ceil_div(model.heads + 2 * model.kv_heads, _PROMPT_WARPS), 1
-        yield self._launch("attention", f"cache_prompt_{sizes.size}", grid, _PROMPT_WARPS, p)
-        grid = model.kv_heads, ceil_div(tokens * sizes.group, 16 * _PROMPT_WARPS), 1
-        yield self._launch("attention", f"attend_prompt_{sizes.size}", grid, _PROMPT_WARPS, p)
+    def _decode(self, op: Attention) -> Launch:
+        sizes, p = Decode(op, self._chip), attention_params(op, self._memory)
+        p.counts, p.most_splits = (
+            self._memory.scratch["arrivals"].pointer,
+            sizes.most_splits(self._tokens, self._is_long),
+        )
+        p.unsplit_keys, p.split_tiles = _UNSPLIT_KEYS, _SPLIT_TILES if self._tokens == 1 else _SPLIT_TILES_IN_A_BATCH
+        grid, shared = (sizes.teams * p.most_splits, self._tokens, 1), sizes.shared_bytes(DECODE_WARPS)
+        percent = ceil_div(100 * sizes.shared_bytes(DECODE_WARPS, TEAM), self._chip.shared_bytes_each(1))
+        return self._launch("attention", f"decode_attention_{size_class(op)}", grid, DECODE_WARPS, p, shared, percent)
+
+    def _prefill(self, op: Attention) -> Iterator[Launch]:
+        sizes, p, cubin = Prefill(op, self._chip), attention_params(op, self._memory), "prefill_attention"
+        p.counts, p.most_splits = self._memory.scratch["split counts"].pointer, sizes.most_splits(self._tokens)
+        # All three take the share of shared memory of the products around them.
+        for name, grid, warps, shared in (
+            ("rope_and_cache", (self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1), ROPE_WARPS, 0),
+            ("prefill_attention", (sizes.ctas, 1, 1), PREFILL_WARPS, sizes.shared_bytes),
+            ("join_splits", (self._tokens, ceil_div(op.heads, ROPE_WARPS), 1), ROPE_WARPS, 0),
+        ):
+            yield self._launch(cubin, f"{name}_{size_class(op)}", grid, warps, p, shared, percent=97)
 
 
-def attend_params(model: Architecture, memory: Memory, attend: Attend, tokens: int, unsplit_keys: int) -> params.Attend:
-    keys, values = (memory.cache[attend.block, kind] for kind in range(2))
-    return params.Attend(
-        *(
-            view.pointer
-            for view in (memory.state, memory.buffers[attend.qkv], keys, values, memory.buffers[attend.out])
-        ),
-        *(memory.weights[gain].pointer if gain else 0 for gain in (attend.query_gain, attend.key_gain)),
-        *(view.pointer for view in (memory.turns, memory.queries, memory.parts, memory.arrivals)),
-        *(model.heads, model.kv_heads, model.head_size, keys.shape[1], attend.window, tokens),
-        *(memory.attention.most_splits, unsplit_keys, model.epsilon, model.rope.gain),
+def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
+    """All but how its keys are split."""
+    vectors = {"query_norm": op.query_norm, "key_norm": op.key_norm, "key_offset": op.key_offset}
+    return params.AttentionParams(
+        step=memory.step,
+        page_table=memory.page_table,
+        cache_offset=op.cache_offset * PAGE_TOKENS,
+        qkv=memory.buffers[op.qkv].pointer,
+        out=memory.buffers[op.out].pointer,
+        **{name: memory.weights[weight].pointer for name, weight in vectors.items() if weight},
+        frequencies=memory.frequencies[op.rope].pointer,
+        queries=memory.scratch["queries"].pointer,
+        parts=memory.scratch["parts"].pointer,
+        heads=op.heads,
+        kv_heads=op.kv_heads,
+        head_size=op.head_size,
+        window=op.window,
+        epsilon=op.epsilon,
+        rope_gain=op.rope.gain,
+        score_scale=math.log2(math.e) / math.sqrt(op.head_size),
     )
 
 

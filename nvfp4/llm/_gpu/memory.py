@@ -1,4 +1,4 @@
-"""All that a model keeps on a GPU, and whether it fits there."""
+"""All that a model keeps on a GPU but its KV cache, and whether it fits there."""
 
 import ctypes
 import math
@@ -11,43 +11,62 @@ from ..._core.packed import Packed
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, copy_packed, copy_to
-from .._program import Buffer, Step
+from .._program import Buffer, Linear, Program
 from .._weights import Weight, read_all
-from .attention import TokenAttention
-from .params import CHUNK_TOKENS, Choice, State
+from .attention import scratch_bytes
+from .params import MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken, StepInputs
 from .stacks import Stacks, row_pitches
 
-MOST_PADDING = 64  # tokens after a prompt's last, which have places in the cache too
-_SPARE_BYTES = 256 << 20  # for kernels, graphs, and the scratch memory of sums over experts
-_PAGE_BYTES = 2 << 20  # the driver rounds each large allocation up to these
+SPARE_BYTES = 256 << 20  # for kernels, graphs and penalties
+TABLE_PAGES = 1 << 18  # of all the sequences in a batch, counting a shared page for each
+_ALLOCATION_UNIT = 2 << 20  # the driver rounds each large allocation up to this
+
+
+class Inputs(ctypes.Structure):
+    """What the host uploads for a batch, as far as the page table is used."""
+
+    _fields_ = (("step", StepInputs), ("page_table", ctypes.c_uint64 * TABLE_PAGES))
 
 
 def pitch_of(width: int) -> int:
     return 16 * ceil_div(width, 16)
 
 
-class Memory:
-    def __init__(self, step: Step, device: _driver.Device, context: int | None) -> None:
-        self.device, self.chip, model = device, chip_of(device), step.architecture
-        self.attention = TokenAttention(model, self.chip)
-        self.context = _fit_context(step, device, context)
-        self.stacks = Stacks([w for w in step.parts(Weight) if w.format is NVFP4], device)
-        self.weights = read_all(step.parts(Weight), self._upload)
-        self.buffers = {
-            buffer: self.new_buffer(buffer, 1 if buffer == step.logits else CHUNK_TOKENS)
-            for buffer in step.parts(Buffer)
-        }
-        # Keys, then values, whose bytes are bfloat16.
-        self.cache = allocate(_cache_shape(step, self.context + MOST_PADDING), FLOAT16, device.ordinal)
-        self.turns = copy_to(View.of_numpy(model.rope.turns), device.ordinal)
-        self.queries = self._zeros((CHUNK_TOKENS, model.heads, model.head_size), FLOAT16)
-        self.parts = self._zeros((self.attention.parts_bytes,), UINT8)
-        self.arrivals = self._zeros((model.heads,), INT32)
-        self.state = self._zeros((ctypes.sizeof(State),), UINT8)
-        self.choices = _driver.pinned(device, Choice * (self.context + MOST_PADDING))
+def page_bytes(program: Program) -> int:
+    nbytes = PAGE_TOKENS * program.cached_values * FLOAT16.itemsize
+    return nbytes if nbytes < _ALLOCATION_UNIT // 2 else nbytes + -nbytes % _ALLOCATION_UNIT
 
-    def new_buffer(self, buffer: Buffer, tokens: int) -> View:
-        return self._zeros(_buffer_shape(buffer, tokens), buffer.dtype)
+
+class Memory:
+    def __init__(self, program: Program, device: _driver.Device) -> None:
+        self.device, self.chip, attentions = device, chip_of(device), program.attentions
+        most_heads = max(each.heads for each in attentions)
+        summed = [each for each in program.body if isinstance(each, Linear) and each.experts and each.topk_weights]
+        # Each has one use at a time, so all layers share it.
+        sizes = {
+            "penalized": _nbytes(program, program.logits),
+            "queries": PAGE_TOKENS * max(each.out.width for each in attentions) * FLOAT16.itemsize,
+            "parts": max(
+                scratch_bytes(each, self.chip)
+                for each in {(a.heads, a.kv_heads, a.head_size): a for a in attentions}.values()
+            ),
+            "arrivals": MAX_SEQUENCES * most_heads * INT32.itemsize,
+            "split counts": PAGE_TOKENS * INT32.itemsize,
+            "experts' products": max((_nbytes(program, each.out) * each.x.slots for each in summed), default=16),
+            "inputs": ctypes.sizeof(Inputs),
+        }
+        _check_fit(program, device, sum(sizes.values()))
+        self.scratch = {name: self._zeros((nbytes,), UINT8) for name, nbytes in sizes.items()}
+        self.step, self.page_table = (
+            self.scratch["inputs"].pointer + each.offset for each in (Inputs.step, Inputs.page_table)
+        )
+        self.results = _driver.pinned(device, SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS)
+
+        self.stacks = Stacks([w for w in program.parts(Weight) if w.format is NVFP4], device)
+        self.weights = read_all(program.parts(Weight), self._upload)
+        self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in program.parts(Buffer)}
+        ropes = {each.rope for each in attentions}
+        self.frequencies = {rope: copy_to(View.of_numpy(rope.frequencies), device.ordinal) for rope in ropes}
 
     def _zeros(self, shape: Shape, dtype: DType) -> View:
         view = allocate(shape, dtype, self.device.ordinal)
@@ -66,34 +85,27 @@ class Memory:
         return copy_to(View.of_numpy(values), self.device.ordinal)
 
 
-def _buffer_shape(buffer: Buffer, tokens: int) -> Shape:
-    return tokens, buffer.slots, pitch_of(buffer.width)
+def _shape(program: Program, buffer: Buffer) -> Shape:
+    return MAX_SEQUENCES if buffer == program.logits else PAGE_TOKENS, buffer.slots, pitch_of(buffer.width)
 
 
-def _cache_shape(step: Step, positions: int) -> Shape:
-    return len(step.architecture.blocks), 2, step.architecture.kv_heads, positions, step.architecture.head_size
+def _nbytes(program: Program, buffer: Buffer) -> int:
+    return math.prod(_shape(program, buffer)) * buffer.dtype.itemsize
 
 
 def _rounding(w: Weight) -> int:
-    """At most what is lost to whole pages, or to the aligned rows of a stack."""
+    """At most what is lost to whole allocations, or to the aligned rows of a stack."""
     if w.format is not NVFP4:
-        return min(w.nbytes, _PAGE_BYTES)
+        return min(w.nbytes, _ALLOCATION_UNIT)
     return math.prod(w.shape[:-1]) * sum(row_pitches(w.shape[-1])) - w.nbytes
 
 
-def _fit_context(step: Step, device: _driver.Device, wanted: int | None) -> int:
-    weights = sum(w.nbytes for w in step.parts(Weight))
-    rounding = sum(map(_rounding, step.parts(Weight)))
-    buffers = sum(math.prod(_buffer_shape(each, CHUNK_TOKENS)) * each.dtype.itemsize for each in step.parts(Buffer))
-    each_position = math.prod(_cache_shape(step, 1)) * FLOAT16.itemsize
-    working, free = rounding + buffers + MOST_PADDING * each_position + _SPARE_BYTES, _driver.free_bytes(device)
-    room = (free - weights - working) // each_position
-    context = wanted or min(step.architecture.limit, max(room, MOST_PADDING))
-    if context > room:
-        cache, advice = context * each_position, f"; a context of {room:,} would fit" if room > 0 else ""
+def _check_fit(program: Program, device: _driver.Device, scratch: int) -> None:
+    weights, free = sum(w.nbytes for w in program.parts(Weight)), _driver.free_bytes(device)
+    buffers = sum(_nbytes(program, each) for each in program.parts(Buffer))
+    working = sum(map(_rounding, program.parts(Weight))) + buffers + scratch + page_bytes(program) + SPARE_BYTES
+    if weights + working > free:
         raise ValueError(
-            f"the model needs {(weights + cache + working) / 1e9:,.2f} GB and cuda:{device.ordinal} has "
-            f"{free / 1e9:,.2f} GB free: {weights / 1e9:,.2f} for weights, {cache / 1e9:,.2f} for a context of "
-            f"{context:,} tokens, and {working / 1e9:,.2f} to work in{advice}"
+            f"the model needs {(weights + working) / 1e9:,.2f} GB and cuda:{device.ordinal} has {free / 1e9:,.2f} GB "
+            f"free: {weights / 1e9:,.2f} for weights and {working / 1e9:,.2f} to work in"
         )
-    return context

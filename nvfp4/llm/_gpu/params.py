@@ -1,91 +1,199 @@
-"""The structs of ptx/decoder/params.cuh and ptx/decoder/resident/table.cuh, field for field."""
+"""Made by `make mirrors` from ptx/decoder/params.cuh, where the comments are."""
 
-from ctypes import Structure, Union, c_float, c_int32, c_uint32, c_uint64
-from typing import Any
+import ctypes
 
-from ..._runtime.params import GlobalScale, Matrix, Strided
+from ..._runtime.params import Matrix, Strided
 
-CHUNK_TOKENS = 512
-_POINTER = c_uint64
+PAGE_TOKENS = 512
+MAX_SEQUENCES = 64
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_IDS = 16
+MAX_QUEUED_STEPS = 16
+DECODE_WARPS = 8
+PREFILL_WARPS = 4
+ROPE_WARPS = 4
+SAMPLER_WARPS = 32
+TEAM = 8
+DENSE_ROWS = 16
+DENSE_COLUMNS = 128
 
 
-def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
-    return [(name, kind) for kind, names in runs for name in names.split()]
-
-
-class State(Structure):
-    _fields_ = _fields(
-        (c_int32, "position top_k"), (c_float, "temperature top_p"), (c_uint64, "seed"), (c_int32 * CHUNK_TOKENS, "ids")
+class BatchToken(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("id", ctypes.c_int32),
+        ("position", ctypes.c_int32),
+        ("first_page", ctypes.c_int32),
     )
 
 
-class Embed(Structure):
-    _fields_ = _fields(
-        (_POINTER, "state"), (Matrix, "table"), (c_float, "global_scale"), (_POINTER, "out"), (c_int32, "type pitch")
+class BatchSegment(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("first_token", ctypes.c_int32),
+        ("tokens", ctypes.c_int32),
     )
 
 
-class Norm(Structure):
-    _fields_ = _fields((_POINTER, "x gain out"), (c_int32, "width pitch"), (c_float, "epsilon"))
-
-
-class Gate(Structure):
-    _fields_ = _fields((_POINTER, "gate up out"), (c_int32, "count"))
-
-
-class Route(Structure):
-    _fields_ = _fields((_POINTER, "scores ids shares"), (c_int32, "experts scores_pitch slots slots_pitch normalize"))
-
-
-class Dense(Structure):
-    _fields_ = _fields(
-        (Strided, "w x out experts shares"), (_POINTER, "bias"), (c_int32, "rows pitch tokens summed_slots adds")
+class Penalty(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("offset", ctypes.c_float),
+        ("seen", ctypes.c_int32),
     )
 
 
-class Attend(Structure):
-    _fields_ = _fields(
-        (_POINTER, "state qkv keys values out query_gain key_gain turns queries parts arrivals"),
-        (c_int32, "heads kv_heads head_size capacity window tokens most_splits unsplit_keys"),
-        (c_float, "epsilon rope_gain"),
+class BatchOutput(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("token", ctypes.c_int32),
+        ("given_id", ctypes.c_int32),
+        ("steps", ctypes.c_int32),
+        ("top_k", ctypes.c_int32),
+        ("temperature", ctypes.c_float),
+        ("top_p", ctypes.c_float),
+        ("min_p", ctypes.c_float),
+        ("repetition_penalty", ctypes.c_float),
+        ("presence_penalty", ctypes.c_float),
+        ("frequency_penalty", ctypes.c_float),
+        ("penalties", ctypes.c_uint64),
+        ("seed", ctypes.c_uint64),
+        ("top_logprobs", ctypes.c_int32),
+        ("stop_ids", ctypes.c_int32 * MAX_STOP_IDS),
     )
 
 
-class Choice(Structure):
-    _fields_ = _fields((c_int32, "id"), (c_float, "logprob"))
-
-
-class Sample(Structure):
-    _fields_ = _fields((_POINTER, "state logits choices"), (c_int32, "vocabulary"))
-
-
-KINDS = ("plain", "gated", "residual")
-WORKS = ("product", "scores", "route", "attend")
-
-
-class Layer(Structure):
-    _fields_ = _fields(
-        (_POINTER, "x x_squares out out_squares bias gain dense"),
-        (GlobalScale * 2, "scale"),
-        (c_int32, "kind dense_type maps"),
-        (c_int32 * 2, "matrices"),
-        (c_int32, "rows columns has_experts bands bands_each terms tiles boxes"),
-        (c_float, "epsilon"),
+class StepInputs(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("segment_count", ctypes.c_int32),
+        ("segments", BatchSegment * MAX_SEQUENCES),
+        ("tokens", BatchToken * PAGE_TOKENS),
+        ("outputs", BatchOutput * MAX_SEQUENCES),
     )
 
 
-class Task(Union):
-    _fields_ = _fields((Layer, "layer"), (Route, "route"), (Attend, "attend"))
+class EmbedParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("table", Matrix),
+        ("global_scale", ctypes.c_float),
+        ("out", ctypes.c_uint64),
+        ("type", ctypes.c_int32),
+        ("pitch", ctypes.c_int32),
+    )
 
 
-class Phase(Structure):
-    _fields_ = _fields((Task, "task"), (c_int32, "work"))
+class NormParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("gathered", ctypes.c_uint64),
+        ("x", ctypes.c_uint64),
+        ("weight", ctypes.c_uint64),
+        ("out", ctypes.c_uint64),
+        ("width", ctypes.c_int32),
+        ("pitch", ctypes.c_int32),
+        ("epsilon", ctypes.c_float),
+    )
 
 
-class Resident(Structure):
-    _fields_ = _fields(
-        (_POINTER, "table state residual failure clocks"),
-        (c_int32, "phases slots"),
-        (c_int32 * 2, "in_flight"),
-        (c_uint32, "patience"),
+class SiluAndMulParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("gate", ctypes.c_uint64),
+        ("up", ctypes.c_uint64),
+        ("out", ctypes.c_uint64),
+        ("count", ctypes.c_int32),
+    )
+
+
+class RouterParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("logits", ctypes.c_uint64),
+        ("ids", ctypes.c_uint64),
+        ("topk_weights", ctypes.c_uint64),
+        ("experts", ctypes.c_int32),
+        ("logits_pitch", ctypes.c_int32),
+        ("slots", ctypes.c_int32),
+        ("slots_pitch", ctypes.c_int32),
+        ("normalize", ctypes.c_int32),
+    )
+
+
+class DenseParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("w", Strided),
+        ("x", Strided),
+        ("out", Strided),
+        ("experts", Strided),
+        ("topk_weights", Strided),
+        ("bias", ctypes.c_uint64),
+        ("rows", ctypes.c_int32),
+        ("pitch", ctypes.c_int32),
+        ("tokens", ctypes.c_int32),
+        ("summed_slots", ctypes.c_int32),
+        ("adds", ctypes.c_int32),
+    )
+
+
+class AttentionParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("page_table", ctypes.c_uint64),
+        ("cache_offset", ctypes.c_int64),
+        ("qkv", ctypes.c_uint64),
+        ("out", ctypes.c_uint64),
+        ("query_norm", ctypes.c_uint64),
+        ("key_norm", ctypes.c_uint64),
+        ("key_offset", ctypes.c_uint64),
+        ("frequencies", ctypes.c_uint64),
+        ("queries", ctypes.c_uint64),
+        ("parts", ctypes.c_uint64),
+        ("counts", ctypes.c_uint64),
+        ("heads", ctypes.c_int32),
+        ("kv_heads", ctypes.c_int32),
+        ("head_size", ctypes.c_int32),
+        ("window", ctypes.c_int32),
+        ("most_splits", ctypes.c_int32),
+        ("unsplit_keys", ctypes.c_int32),
+        ("split_tiles", ctypes.c_int32),
+        ("epsilon", ctypes.c_float),
+        ("rope_gain", ctypes.c_float),
+        ("score_scale", ctypes.c_float),
+    )
+
+
+class SampledToken(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("id", ctypes.c_int32),
+        ("logprob", ctypes.c_float),
+        ("top_ids", ctypes.c_int32 * MAX_TOP_LOGPROBS),
+        ("top_logprobs", ctypes.c_float * MAX_TOP_LOGPROBS),
+    )
+
+
+class SamplerParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("logits", ctypes.c_uint64),
+        ("penalized", ctypes.c_uint64),
+        ("results", ctypes.c_uint64),
+        ("vocabulary", ctypes.c_int32),
+        ("pitch", ctypes.c_int32),
+    )
+
+
+class FillParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("target", ctypes.c_uint64),
+        ("count", ctypes.c_int32),
+        ("word", ctypes.c_uint32),
     )

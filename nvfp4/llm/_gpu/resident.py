@@ -11,34 +11,38 @@ from ..._core.view import View
 from ..._runtime import launches
 from ..._runtime.params import TYPE_NUMBERS, GlobalScale, Strided
 from ..._runtime.transfer import allocate, copy_to
-from .._program import Attend, Embed, Product, Route, Step
-from . import params
-from .launches import attend_params
+from .._program import Attention, Embed, Linear, Program, TopK
+from .launches import attention_params
 from .memory import Memory
-from .phases import MOST_SHAPES, Phase, ResidentPlan
+from .phases import Phase, ResidentPlan
+from .resident_params import MOST_SHAPES, WORK_NUMBERS, Layer, ResidentParams
+from .resident_params import Phase as BoundPhase
 
 _PATIENCE = 1 << 23  # rounds of reads, which is some seconds
-_UNSPLIT_KEYS = 0  # joining splits costs no more than one SM reading all of a short context
-_MISSING = 0xFFFFFFFF
+MISSING = 0xFFFFFFFF  # what every word of the mail must be before a launch
 
 
-class Resident:
-    """Runs all of a step's body but its embedding, for one token."""
+class ResidentKernel:
+    """Runs all of a program's body but its embedding, for one token."""
 
-    def __init__(self, step: Step, memory: Memory, plan: ResidentPlan) -> None:
-        self._model, self._memory, self._launch = step.architecture, memory, plan.launch
-        self._mail = allocate((plan.mail_bytes,), UINT8, memory.device.ordinal)
+    def __init__(self, program: Program, memory: Memory, plan: ResidentPlan) -> None:
+        self._memory, self._launch, device = memory, plan.launch, memory.device
+        self.mail = allocate((plan.mail_bytes,), UINT8, device.ordinal)
+        _driver.fill_words(device, self.mail.pointer, MISSING, plan.mail_bytes // 4, _driver.LEGACY_STREAM)
         maps = b"".join(memory.stacks.tensor_maps())
         self._maps = ctypes.create_string_buffer(maps, 2 * MOST_SHAPES * _driver.TENSOR_MAP_BYTES)
         table = b"".join(bytes(self._bind(phase)) for phase in plan.phases)
-        self._table = copy_to(View.of_numpy(np.frombuffer(table, UINT8)), memory.device.ordinal)
-        self._failure = _driver.pinned(memory.device, ctypes.c_uint32)
+        self._table = copy_to(View.of_numpy(np.frombuffer(table, UINT8)), device.ordinal)
+        self._failure = _driver.pinned(device, ctypes.c_uint32)
         self._failure.value = 0
 
-        embed = step.body[0]
+        embed = program.body[0]
         assert isinstance(embed, Embed)
-        self.params = params.Resident(
-            *(view.pointer for view in (self._table, memory.state, memory.buffers[embed.out])),
+        self.params = ResidentParams(
+            table=self._table.pointer,
+            step=memory.step,
+            page_table=memory.page_table,
+            residual=memory.buffers[embed.out].pointer,
             failure=ctypes.addressof(self._failure),
             phases=len(plan.phases),
             slots=plan.slots,
@@ -47,14 +51,7 @@ class Resident:
         )
 
     def bind(self) -> launches.Enqueue:
-        device, mail = self._memory.device, self._mail
-        launch = launches.bind(device, self._launch, self.params, self._maps)
-
-        def enqueue(stream: int) -> None:
-            _driver.fill_words(device, mail.pointer, _MISSING, mail.nbytes // 4, stream)
-            launch(stream)
-
-        return enqueue
+        return launches.bind(self._memory.device, self._launch, self.params, self._maps)
 
     def check(self, stream: int) -> None:
         if self._failure.value:
@@ -65,30 +62,30 @@ class Resident:
                 "to run without it"
             )
 
-    def _bind(self, phase: Phase) -> params.Phase:
-        bound, operation = params.Phase(work=params.WORKS.index(phase.work)), phase.operation
-        if isinstance(operation, Attend):
-            bound.task.attend = attend_params(self._model, self._memory, operation, 1, _UNSPLIT_KEYS)
+    def _bind(self, phase: Phase) -> BoundPhase:
+        bound, operation = BoundPhase(work=WORK_NUMBERS[phase.work]), phase.operation
+        if isinstance(operation, Attention):
+            bound.task.attend = attention_params(operation, self._memory)
             task = bound.task.attend
-        elif isinstance(operation, Route):
+        elif isinstance(operation, TopK):
             task = bound.task.route
         else:
             task = bound.task.layer
-            task.epsilon, task.gain = self._model.epsilon, self._memory.weights[phase.gain].pointer if phase.gain else 0
-            if isinstance(operation, Product):
+            task.gain = self._memory.weights[phase.norm_weight].pointer if phase.norm_weight else 0
+            if isinstance(operation, Linear):
                 self._bind_weights(task, operation)
-        for name, value in (phase.numbers | {name: self._mail.pointer + at for name, at in phase.mail.items()}).items():
+        for name, value in (phase.numbers | {name: self.mail.pointer + at for name, at in phase.mail.items()}).items():
             setattr(task, name, value)
         return bound
 
-    def _bind_weights(self, layer: params.Layer, product: Product) -> None:
+    def _bind_weights(self, layer: Layer, linear: Linear) -> None:
         memory = self._memory
-        layer.bias = memory.weights[product.bias].pointer if product.bias else 0
-        if not product.w.is_packed:
-            layer.dense, layer.dense_type = memory.weights[product.w].pointer, TYPE_NUMBERS[product.w.format.name]
+        layer.bias = memory.weights[linear.bias].pointer if linear.bias else 0
+        if not linear.w.is_packed:
+            layer.dense, layer.dense_type = memory.weights[linear.w].pointer, TYPE_NUMBERS[linear.w.format.name]
             return
-        layer.maps = memory.stacks.number_of(product.w)
-        for side, w in enumerate(filter(None, (product.w, product.up))):
+        layer.maps = memory.stacks.number_of(linear.w)
+        for side, w in enumerate(filter(None, (linear.w, linear.up))):
             layer.matrices[side], layer.scale[side] = memory.stacks.first_matrix[w], _global_scale(memory.weights[w])
 
 

@@ -1,139 +1,211 @@
-"""Runs a step on a GPU: a prompt in chunks of launches, and then each token as a replay of one graph."""
+"""Runs batches on a GPU. Each is a replay of a graph for its size, and decode steps are queued ahead of the host."""
 
-import ctypes
+import functools
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from ... import _driver
 from ..._core.formats import FLOAT32, NDArray, ceil_div
-from ..._core.view import View
+from ..._cpu.rows import runs
 from ..._runtime.launches import Enqueue, in_turn
 from ..._runtime.switches import is_on, log
-from ..._runtime.transfer import copy_into, copy_to
+from ..._runtime.transfer import copy_to
 from .._options import Options
-from .._program import Step
+from .._program import Program
+from .._runner import Segment, Sequence
 from .._sampling import Choice
 from . import trial
-from .launches import Launcher
-from .memory import MOST_PADDING, Memory
-from .params import CHUNK_TOKENS, State
+from .inputs import InputWriter
+from .launches import Launcher, in_order
+from .memory import SPARE_BYTES, Memory, page_bytes
+from .params import MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS
 from .phases import Unsuitable, plan_resident
-from .resident import Resident
+from .resident import MISSING, ResidentKernel
 
-_STEPS_AHEAD = 4  # of the one that Python waits for, so that the GPU never waits for Python
-_TRIAL_PROMPTS = 2, 40, 150, 300, 500  # most of which have attention in several splits
+_FEWEST_QUEUED, _CALM_STEPS = 2, 256  # after that many steps in which the GPU never ran dry, one fewer is queued
+_LONG_CONTEXT = 1024
+_MOST_IDLE_BYTES = 8 << 30
+_TRIAL_PROMPTS = 2, 40, 150, 300, 480  # most of which have attention in several splits
 
 
 class GpuRunner:
-    """`way` says how a token runs, and why. `is_resident` chooses that, as far as the model and the chip allow."""
+    """`is_resident` chooses how a lone token runs, as far as the model and the chip allow."""
 
-    def __init__(
-        self, step: Step, device: _driver.Device, context: int | None, is_resident: bool | None = None
-    ) -> None:
-        self._step, self._device = step, device
-        self._memory = Memory(step, device, context)
-        self.context = self._memory.context
-        self._stream = _driver.Stream(device)
-        self._bodies: dict[int, Enqueue] = {}  # by the number of tokens
-        self._events = [_driver.Event(device, self._stream.handle) for _ in range(_STEPS_AHEAD + 1)]
+    page_tokens, max_sequences = PAGE_TOKENS, MAX_SEQUENCES
+    out_of_memory: type[Exception] = _driver.CudaError
+
+    def __init__(self, program: Program, device: _driver.Device, is_resident: bool | None = None) -> None:
+        self._program, self._device, self._page_bytes = program, device, page_bytes(program)
+        self._memory = Memory(program, device)
+        self._inputs = InputWriter(self._memory, program.vocabulary)
+        self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
+        self._ahead, self._calm_steps = _FEWEST_QUEUED, 0  # how many steps to queue, and since when that has sufficed
+        self._uses_graphs = not is_on("NVFP4_NO_GRAPHS")
+        self._steps: dict[tuple[object, ...], _driver.KernelGraph | Enqueue] = {}
+        self._resident: ResidentKernel | None = None
 
         resident, reason = self._choose(is_resident)
-        self._capture(resident)
+        self._use(resident)
         self.way = f"{'one resident kernel' if resident else 'launches'}, since {reason}"
+        self.max_idle_pages = min(self.room() // 4, _MOST_IDLE_BYTES // self._page_bytes)
         log(f"a token on cuda:{device.ordinal} runs by {self.way}")
 
-    def _choose(self, is_resident: bool | None) -> tuple[Resident | None, str]:
+    def room(self) -> int:
+        with self._current():
+            return max(0, _driver.free_bytes(self._device) - SPARE_BYTES) // self._page_bytes
+
+    def new_page(self) -> _driver.Allocation:
+        with self._current():
+            return _driver.Allocation(self._device, self._page_bytes)
+
+    def run(self, batch: list[Segment], steps: int, goes_on: Callable[[], bool]) -> Iterator[list[Choice]]:
+        tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
+        with self._current():
+            self._inputs.write_batch(batch)
+            if tokens == outputs:
+                is_long = tokens > 1 and max(each.stop for each in batch) + min(steps, PAGE_TOKENS) > _LONG_CONTEXT
+                parts = [self._step(self._decode, _padded(tokens), is_long)]
+            else:
+                parts = [self._step(self._prefill, _padded(max(tokens, 16)))]
+                parts += [self._step(self._head, _padded(outputs))] if outputs else []
+            for step in self._repeat(parts, steps, goes_on):
+                yield self._choices(step, [each.sequence.options.top_logprobs for each in batch if each.samples])
+
+    def logits(self, tokens: int) -> NDArray:
+        logits, view = np.empty((tokens, self._program.vocabulary), FLOAT32), self._memory.buffers[self._program.logits]
+        with self._current():
+            for part in self._heads([0] * tokens):
+                logits[part] = copy_to(view[: len(logits[part])], None).as_numpy()[:, 0, : logits.shape[1]]
+        return logits
+
+    def score(self, next_ids: list[int]) -> list[Choice]:
+        with self._current():
+            return [choice for part in self._heads(next_ids) for choice in self._choices(0, [0] * len(next_ids[part]))]
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Another thread may be capturing a graph of its own."""
+        with self._device.current(), _driver.relaxed_capture():
+            yield
+
+    def _heads(self, next_ids: list[int]) -> Iterator[slice]:
+        """Runs the head for as many of the last batch's tokens at a time as it takes."""
+        for part in runs(len(next_ids), MAX_SEQUENCES):
+            self._inputs.write_given(part.start, next_ids[part])
+            list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))], 1, bool))
+            yield part
+
+    def _repeat(
+        self, parts: list[_driver.KernelGraph | Enqueue], steps: int, goes_on: Callable[[], bool]
+    ) -> Iterator[int]:
+        """Uploads the inputs, and gives the number of each step once it has ended."""
+        queue, queued, done = self._queue, 0, 0
+        try:
+            queue.upload(self._memory.step, self._inputs.address, self._inputs.nbytes)
+            while done < steps:
+                if queued and not goes_on():
+                    steps = queued
+                while queued < min(steps, done + self._ahead):
+                    for part in parts:
+                        queue.replay(part) if isinstance(part, _driver.KernelGraph) else part(queue.stream)
+                    queue.mark()
+                    queued += 1
+                if done < queued:
+                    queue.wait_for_oldest()
+                    if self._resident:
+                        self._resident.check(queue.stream)
+                    if queued < steps:
+                        self._adapt()
+                    yield done
+                    done += 1
+        except BaseException:  # the inputs and the pages may be reused next
+            queue.forget_marks()
+            raise
+
+    def _adapt(self) -> None:
+        """Queued steps delay whatever comes next, so there are only as many as cover the waits for the GIL."""
+        self._calm_steps += 1
+        if self._queue.has_reached(self._queue.marks - 1):
+            self._ahead, self._calm_steps = min(2 * self._ahead, MAX_QUEUED_STEPS), 0
+        elif self._calm_steps > _CALM_STEPS:
+            self._ahead, self._calm_steps = max(self._ahead - 1, _FEWEST_QUEUED), 0
+
+    def _choices(self, step: int, top_counts: list[int]) -> list[Choice]:
+        results = self._memory.results[step % MAX_QUEUED_STEPS]
+        return [
+            Choice(
+                each.id,
+                each.logprob,
+                tuple(zip(each.top_ids[:count], each.top_logprobs, strict=False)) if count else (),
+            )
+            for each, count in zip(results, top_counts, strict=False)
+        ]
+
+    def _step(self, build: Callable[..., Enqueue], *sizes: object) -> _driver.KernelGraph | Enqueue:
+        key = build.__name__, *sizes
+        if key not in self._steps:
+            enqueue = build(*sizes)
+            self._steps[key] = _driver.KernelGraph(self._device, enqueue) if self._uses_graphs else enqueue
+        return self._steps[key]
+
+    def _prefill(self, tokens: int) -> Enqueue:
+        return in_order(Launcher(self._memory, tokens).of(self._program.body))
+
+    def _head(self, outputs: int) -> Enqueue:
+        launcher = Launcher(self._memory, outputs)
+        return in_order([*launcher.of(self._program.head), launcher.sample(self._program.logits)])
+
+    def _decode(self, tokens: int, is_long: bool) -> Enqueue:
+        program, launcher = self._program, Launcher(self._memory, tokens, is_decode=True, is_long=is_long)
+        head = [*launcher.of(program.head), launcher.sample(program.logits)]
+        if tokens > 1 or not self._resident:
+            return in_order([*launcher.of(program.body), *head])
+        head.append(launcher.fill_beside_sample(self._resident.mail, MISSING))
+        return in_turn([in_order(launcher.of(program.body[:1])), self._resident.bind(), in_order(head)])
+
+    def _use(self, resident: ResidentKernel | None) -> None:
+        self._resident, self._steps = resident, {}
+        with self._current():
+            self._step(self._decode, 1, False)
+
+    def _choose(self, is_resident: bool | None) -> tuple[ResidentKernel | None, str]:
         if is_resident is False or (is_resident is None and is_on("NVFP4_LAUNCHES")):
             return None, "NVFP4_LAUNCHES is set" if is_resident is None else "they were asked for"
         try:
-            plan = plan_resident(self._step, self._memory.chip)
+            plan = plan_resident(self._program, self._memory.chip)
         except Unsuitable as reason:
             return None, str(reason)
-        resident = Resident(self._step, self._memory, plan)
-        if is_resident or trial.is_proven(self._memory.chip):
-            return (
-                resident,
-                "it was asked for" if is_resident else "it suits the model and has been run on this kind of chip",
-            )
-        verdict = trial.verdict(self._device, plan, lambda wanted: self._sample(resident if wanted else None))
+        resident = ResidentKernel(self._program, self._memory, plan)
+        if is_resident:
+            return resident, "it was asked for"
+        if trial.is_proven(self._memory.chip):
+            return resident, "it suits the model and has been run on this kind of chip"
+        verdict = trial.verdict(self._device, plan, lambda wanted: self._attempt(resident if wanted else None))
         return resident if verdict.is_resident else None, verdict.reason
 
-    def _capture(self, resident: Resident | None) -> None:
-        step, stream = self._step, self._stream.handle
-        one = Launcher(step.architecture, self._memory, tokens=1)
-        if resident:
-            token = in_turn([one.run(step.body[:1]), resident.bind(), one.run(step.head), one.sample(step.logits)])
-        else:
-            token = in_turn([one.run(step.body + step.head), one.sample(step.logits)])
-        self._resident = resident
-        self._graph = _driver.Graph(self._device, stream, lambda: token(stream), minds_other_threads=False)
-
-    def _sample(self, resident: Resident | None) -> trial.Sample:
-        self._capture(resident)
-        logits, seconds, width = [], math.inf, self._step.logits.width
-        ids, greedy = (
-            np.random.default_rng(0).integers(width, size=min(self.context, max(_TRIAL_PROMPTS))).tolist(),
-            Options(),
-        )
-        for length in _TRIAL_PROMPTS:
-            list(self.generate(ids[:length], 0, 1, greedy))
-            logits.append(copy_to(self._memory.buffers[self._step.logits], None).as_numpy()[0, 0, :width])
+    def _attempt(self, resident: ResidentKernel | None) -> trial.Outcome:
+        self._use(resident)
+        ids = np.random.default_rng(0).integers(self._program.vocabulary, size=max(_TRIAL_PROMPTS)).tolist()
+        segment = functools.partial(Segment, Sequence(ids, Options()), pages=[self.new_page()])
+        logits, seconds = [], math.inf
+        list(self.run([segment(0, len(ids), samples=False)], 1, bool))
+        for length in reversed(_TRIAL_PROMPTS):
+            list(self.run([segment(length - 1, length, samples=True)], 1, bool))
+            logits.append(self.last_logits())
         for _ in range(3):
-            times = [time.perf_counter() for _ in self.generate(ids[:128], 0, 4 * _STEPS_AHEAD, greedy)]
+            times = [time.perf_counter() for _ in self.run([segment(127, 128, samples=True)], 16, lambda: True)]
             seconds = min(seconds, times[-1] - times[0])
-        return trial.Sample(np.stack(logits), seconds)
+        return trial.Outcome(np.stack(logits), seconds)
 
-    def logits(self, ids: list[int]) -> NDArray:
-        step, result = self._step, np.empty((len(ids), self._step.logits.width), FLOAT32)
-        logits = self._memory.new_buffer(step.logits, _padded(min(len(ids), CHUNK_TOKENS)))
-        for chunk, tokens in self._read_chunks(ids, 0):
-            Launcher(step.architecture, self._memory, tokens, {step.logits: logits}).run(step.head)(self._stream.handle)
-            padded = np.empty((chunk.stop - chunk.start, *logits.shape[1:]), FLOAT32)
-            copy_into(View.of_numpy(padded), logits[: len(padded)])
-            result[chunk] = padded[:, 0, : step.logits.width]
-        return result
-
-    def generate(self, ids: list[int], cached: int, count: int, options: Options) -> Generator[Choice, None, None]:
-        """`count` tokens after `ids`, of which the first `cached` are in the cache already."""
-        first, queued, events = len(ids) - 1, 0, self._events
-        try:
-            list(self._read_chunks(ids[:first], cached))
-            self._upload(State(first, options.top_k, options.temperature, options.top_p, options.seed, (ids[-1],)))
-            for at in range(count):
-                with self._device.current():
-                    while queued < min(at + len(events), count):
-                        self._graph.replay()
-                        events[queued % len(events)].record(self._stream.handle)
-                        queued += 1
-                events[at % len(events)].wait()
-                if self._resident:
-                    self._resident.check(self._stream.handle)
-                choice = self._memory.choices[first + at]
-                yield Choice(choice.id, choice.logprob)
-        finally:  # steps are still queued, and the memory may be freed next
-            with self._device.current(), _driver.relaxed_capture():
-                _driver.synchronize(self._device, self._stream.handle)
-
-    def _read_chunks(self, ids: list[int], cached: int) -> Iterator[tuple[slice, int]]:
-        """Enqueues the body for each chunk, and gives it with the number of tokens that it was padded to."""
-        for start in range(cached, len(ids), CHUNK_TOKENS):
-            chunk = ids[start : start + CHUNK_TOKENS]
-            tokens = _padded(len(chunk))
-            if tokens not in self._bodies:
-                self._bodies[tokens] = Launcher(self._step.architecture, self._memory, tokens).run(self._step.body)
-            self._upload(State(position=start, ids=(*chunk, *chunk[-1:] * (tokens - len(chunk)))))
-            with self._device.current():
-                self._bodies[tokens](self._stream.handle)
-            yield slice(start, start + len(chunk)), tokens
-
-    def _upload(self, state: State) -> None:
-        target, stream = self._memory.state, self._stream.handle
-        _driver.enqueue_upload(self._device, target.pointer, ctypes.addressof(state), target.nbytes, stream, state)
+    def last_logits(self) -> NDArray:
+        """From which the first of the last step's tokens was chosen."""
+        return copy_to(self._memory.buffers[self._program.logits][0, 0], None).as_numpy()[: self._program.vocabulary]
 
 
 def _padded(tokens: int) -> int:
-    """Planning takes longer than the extra tokens do, so there are few sizes of chunk."""
-    return next((size for size in (16, 32) if tokens <= size), MOST_PADDING * ceil_div(tokens, MOST_PADDING))
+    """Building a graph takes longer than the extra tokens do, so there are few sizes."""
+    return 1 << (tokens - 1).bit_length() if tokens <= 32 else 48 if tokens <= 48 else 64 * ceil_div(tokens, 64)

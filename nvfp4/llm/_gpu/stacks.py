@@ -16,7 +16,8 @@ from ..._plan.launch import TensorMap
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, copy_into, copy_to
 from .._weights import Weight
-from .phases import BAND_ROWS, BOX_TILES, TILE_COLUMNS
+from .phases import TILE_COLUMNS
+from .resident_params import BAND_ROWS, BOX_TILES
 
 _TILE_BYTES = TILE_COLUMNS // 2
 

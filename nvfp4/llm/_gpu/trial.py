@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
     reason: str
 
 
-class Sample(NamedTuple):
+class Outcome(NamedTuple):
     logits: NDArray  # after each of some prompts
     seconds: float
 
@@ -34,18 +34,18 @@ def is_proven(chip: Chip) -> bool:
     return (chip.target, chip.sm_count) in _PROVEN
 
 
-def verdict(device: Device, plan: ResidentPlan, sample: Callable[[bool], Sample]) -> Verdict:
-    """`sample` runs the model, with the resident kernel or without. Keeping the verdict makes a seed repeat."""
+def verdict(device: Device, plan: ResidentPlan, attempt: Callable[[bool], Outcome]) -> Verdict:
+    """`attempt` runs the model, with the resident kernel or without. Keeping the verdict makes a seed repeat."""
     shape = tuned.made_for(device), plan.launch, [phase.numbers for phase in plan.phases]
     path = tuned.cache_path(device).with_suffix(f".trial-{hashlib.sha256(repr(shape).encode()).hexdigest()[:16]}.json")
     with suppress(OSError, ValueError, TypeError):
         kept = Verdict(**read_json(path))
         return Verdict(kept.is_resident is True, f"{kept.reason} (delete {path} to try again)")
 
-    by_launches = sample(False)
+    by_launches = attempt(False)
     _keep(path, Verdict(False, "a trial of the resident kernel did not finish"))  # in case it ends the process
     try:
-        found = _judge(sample(True), by_launches)
+        found = _judge(attempt(True), by_launches)
     except CudaError as error:
         found = Verdict(False, f"the resident kernel failed in a trial: {error}")
     except KeyboardInterrupt:
@@ -56,7 +56,7 @@ def verdict(device: Device, plan: ResidentPlan, sample: Callable[[bool], Sample]
     return found
 
 
-def _judge(resident: Sample, by_launches: Sample) -> Verdict:
+def _judge(resident: Outcome, by_launches: Outcome) -> Verdict:
     errors = np.linalg.norm(resident.logits - by_launches.logits, axis=1) / np.linalg.norm(by_launches.logits, axis=1)
     error, ratio = np.median(errors), resident.seconds / by_launches.seconds
     if not error <= _MOST_ERROR:  # which any NaN makes NaN

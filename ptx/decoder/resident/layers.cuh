@@ -40,7 +40,7 @@ class Product {
         octets[i] = slot * (layer.columns / 8) + in_row, is_wanted[i] = tile < x_tiles && 8 * in_row < layer.columns;
         factors[i] = 1;
         if (layer.is_summed() && tile < x_tiles) {
-          factors[i] = expert_shares[slot] * layer.scale[0].at({u32(chosen_experts[slot]), 0}, 0);
+          factors[i] = topk_weights[slot] * layer.scale[0].at({u32(chosen_experts[slot]), 0}, 0);
         }
       }
       uint4 raw[BATCH];

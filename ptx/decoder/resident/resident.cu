@@ -10,9 +10,12 @@
 
 namespace {
 
-__shared__ int position;
+constexpr int NEAR_PAGES = 32;
+__shared__ BatchToken token;
+__shared__ u16*
+    near_pages[NEAR_PAGES];  // the page table of a short context, whose loads would be much of its attention
 
-DEVICE void fetch(const Resident& p, const Maps& maps, u32 group) {
+DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
   __shared__ Phase copies[2];
   Cursor cursor(p, group);
   const auto synchronize = [] { bar_sync(3, 32 * GROUPS); };
@@ -24,9 +27,12 @@ DEVICE void fetch(const Resident& p, const Maps& maps, u32 group) {
 
 // The last thread blocks have the least of the products, so they come first here.
 template <int SIZE>
-DEVICE void attend(Worker& worker, const Attend& p) {
+DEVICE void attend(Worker& worker, const AttentionParams& p) {
   __shared__ Split split;  // which leaves registers for the keys and values
-  if (threadIdx.x == 0) split = Split::of(p, position, gridDim.x - 1 - blockIdx.x);
+  if (threadIdx.x == 0) {
+    u16* const* pages = token.position < NEAR_PAGES * PAGE_TOKENS ? near_pages : p.page_table + token.first_page;
+    split = Split::of(p, pages, token.position, gridDim.x - 1 - blockIdx.x);
+  }
   bar_sync(0, THREADS);
   if (!split.has_work()) return;
   const TokenAttention<SIZE, WARPS> attention = {p, split};
@@ -35,7 +41,7 @@ DEVICE void attend(Worker& worker, const Attend& p) {
 }
 
 template <int SIZE>
-DEVICE void compute(const Resident& p, u32 warp) {
+DEVICE void compute(const ResidentParams& p, u32 warp) {
   __shared__ Phase copies[2];
   Worker worker = {p, {p.failure, p.patience}, {p, warp / BOX_TILES}};
   const auto synchronize = [] { bar_sync(0, THREADS); };
@@ -55,20 +61,26 @@ DEVICE void compute(const Resident& p, u32 warp) {
 }
 
 template <int SIZE>
-DEVICE void resident(const Resident& p, const Maps& maps) {
+DEVICE void resident(const ResidentParams& p, const Maps& maps) {
   if (threadIdx.x < GROUPS * MOST_SLOTS) {
     const u32 is_full = shared_address(ring_barriers) + 16 * threadIdx.x;
     mbarrier_init(is_full, 1), mbarrier_init(is_full + 8, BOX_TILES);
     fence_mbarrier_init();
   }
-  if (threadIdx.x == 32) position = p.state->position, multiplied_phase = -1;
+  if (const u32 page = threadIdx.x - 32; page < NEAR_PAGES) {
+    const BatchToken own = p.step->tokens[0];
+    if (page == 0) token = own, multiplied_phase = -1;
+    if (int(page) * PAGE_TOKENS <= own.position) near_pages[page] = p.page_table[own.first_page + page];
+  }
   __syncthreads();
+  // Steps are still queued when a sequence stops. A return here would make ptxas spill registers.
+  const auto is_running = [] { return __shfl_sync(ALL_LANES, token.position, 0) >= 0; };
   if (const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); warp < WARPS) {
     setmaxnreg_inc<112>();
-    compute<SIZE>(p, warp);
+    if (is_running()) compute<SIZE>(p, warp);
   } else {
     setmaxnreg_dec<32>();
-    fetch(p, maps, warp - WARPS);
+    if (is_running()) fetch(p, maps, warp - WARPS);
   }
 }
 
@@ -77,7 +89,7 @@ DEVICE void resident(const Resident& p, const Maps& maps) {
 // Named by the head size.
 #define KERNEL(size)                                                                      \
   extern "C" __global__ __launch_bounds__(THREADS + 32 * GROUPS, 1) void resident_##size( \
-      const __grid_constant__ Resident p, const __grid_constant__ Maps maps) {            \
+      const __grid_constant__ ResidentParams p, const __grid_constant__ Maps maps) {      \
     resident<size>(p, maps);                                                              \
   }
 

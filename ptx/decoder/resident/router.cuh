@@ -34,10 +34,10 @@ DEVICE void find_scores(Worker& worker, const Layer& layer) {
   }
 }
 
-DEVICE void route(Worker& worker, const Route& p) {
+DEVICE void route(Worker& worker, const RouterParams& p) {
   if (const u32 threads = (p.experts + 31) / 32 * 32; threadIdx.x < threads) {
-    choose_experts(p, worker.mail, threads, p.scores, reinterpret_cast<u64*>(worker.scratch()), chosen_experts,
-                   expert_shares);
+    choose_experts(p, worker.mail, threads, p.logits, reinterpret_cast<u64*>(worker.scratch()), chosen_experts,
+                   topk_weights);
   }
   meet_after_routing();
 }

@@ -7,13 +7,15 @@
 
 #include "decoder/resident/table.cuh"
 
-constexpr int TILE_BYTES = BAND_ROWS * 128, SCALES_OFFSET = BOX_TILES * TILE_BYTES, SLOT_BYTES = SCALES_OFFSET * 9 / 8;
-constexpr int MOST_SLOTS = 6;
+// Of the codes and the scales of all matrices with one shape. Their axes are (bytes, rows, tiles, matrices).
+struct Maps {
+  CUtensorMap of_shape[MOST_SHAPES][2];
+};
 
 extern __shared__ __align__(1024) u8 dynamic_memory[];  // the rings, and then each phase's scratch
 __shared__ u64 ring_barriers[GROUPS][MOST_SLOTS][2];
 __shared__ int chosen_experts[MOST_CHOSEN];
-__shared__ float expert_shares[MOST_CHOSEN];
+__shared__ float topk_weights[MOST_CHOSEN];
 __shared__ int multiplied_phase;  // only ever touched by atomics
 
 // Only a fault could keep a thread block's own barrier from opening, and nothing can go on after it. So after about a
@@ -32,7 +34,7 @@ struct Cursor {
   u32 number = 0, lap = 0;
 
   // The shuffles keep the compiler from working out each address again wherever it is used.
-  DEVICE Cursor(const Resident& p, u32 group)
+  DEVICE Cursor(const ResidentParams& p, u32 group)
       : slots(__shfl_sync(ALL_LANES, shared_address(dynamic_memory) + group * p.slots * SLOT_BYTES, 0)),
         barriers(__shfl_sync(ALL_LANES, shared_address(ring_barriers[group]), 0)),
         box(group) {}
@@ -41,7 +43,7 @@ struct Cursor {
   DEVICE u32 is_full() const { return barriers + 16 * number; }
   DEVICE u32 is_free() const { return is_full() + 8; }
 
-  DEVICE void advance(const Resident& p) {
+  DEVICE void advance(const ResidentParams& p) {
     box += GROUPS;
     if (++number == p.slots) number = 0, lap ^= 1;
   }
@@ -52,7 +54,7 @@ DEVICE void meet_after_routing() { bar_sync(1, THREADS + 32 * GROUPS); }
 
 // Every request that waits for DRAM also delays this SM's mail, so few are on their way at a time. An SM that is still
 // multiplying expects no mail, and the others are waiting for it, so it may have more.
-DEVICE void fetch_box(const Resident& p, const Cursor& next, const CUtensorMap (&maps)[2], int matrix, int row,
+DEVICE void fetch_box(const ResidentParams& p, const Cursor& next, const CUtensorMap (&maps)[2], int matrix, int row,
                       int phase) {
   wait_or_trap(next.is_free(), next.lap ^ 1);
   const bool is_awaited = __any_sync(ALL_LANES, threadIdx.x % 32 == 0 && atomicOr(&multiplied_phase, 0) == phase);
@@ -69,7 +71,7 @@ DEVICE void fetch_box(const Resident& p, const Cursor& next, const CUtensorMap (
   mbarrier_arrive(next.is_full());
 }
 
-DEVICE void fetch_layer(const Resident& p, const Maps& maps, Cursor& next, const Layer& layer, int phase) {
+DEVICE void fetch_layer(const ResidentParams& p, const Maps& maps, Cursor& next, const Layer& layer, int phase) {
 #pragma unroll 1
   for (int band = 0; band < layer.own_bands(); band++) {
     const auto [slot, row] = layer.place(band);

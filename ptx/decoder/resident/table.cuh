@@ -1,4 +1,4 @@
-// The table that drives the resident kernel. nvfp4/llm/_params.py mirrors these structs, field for field.
+// The table that drives the resident kernel. After a change, `make mirrors` writes Python's side of it.
 //
 // Whatever one phase gives another goes by Mail: see decoder/links.cuh.
 #pragma once
@@ -7,10 +7,10 @@
 #include "wrappers/arithmetic.cuh"
 #include "wrappers/async_copy.cuh"
 
-// nvfp4/llm/_phases.py has the same sizes.
 constexpr int WARPS = 16, THREADS = 32 * WARPS;           // that compute
 constexpr int BOX_TILES = 4, GROUPS = WARPS / BOX_TILES;  // of warps, each with a ring and a warp that fills it
-constexpr int BAND_ROWS = 16, MOST_CHOSEN = 32, MOST_SHAPES = 8;
+constexpr int BAND_ROWS = 16, MOST_CHOSEN = 32, MOST_SHAPES = 8, MOST_SLOTS = 6;
+constexpr int TILE_BYTES = BAND_ROWS * 128, SCALES_OFFSET = BOX_TILES * TILE_BYTES, SLOT_BYTES = SCALES_OFFSET * 9 / 8;
 
 enum class Kind : int { plain, gated, residual };
 enum class Work : int { product, scores, route, attend };
@@ -52,8 +52,8 @@ struct Layer {
 
 union Task {
   Layer layer;
-  Route route;
-  Attend attend;
+  RouterParams route;
+  AttentionParams attend;
 };
 
 struct Phase {
@@ -61,14 +61,10 @@ struct Phase {
   Work work;
 };
 
-// Of the codes and the scales of all matrices with one shape. Their axes are (bytes, rows, tiles, matrices).
-struct Maps {
-  CUtensorMap of_shape[MOST_SHAPES][2];
-};
-
-struct Resident {
+struct ResidentParams {
   const Phase* table;
-  const State* state;
+  const StepInputs* step;
+  u16* const* page_table;
   float* residual;  // of which each row is only ever touched by one thread
   u32* failure;
   u32* clocks;  // if not null, [phase][thread block][4]: when it started, had its x, and had its sums
@@ -80,7 +76,8 @@ struct Resident {
 
 // A warp that `carries` copies each phase into shared memory during the one before.
 template <class Synchronize, class Run>
-DEVICE void for_each_phase(const Resident& p, Phase (&copies)[2], bool carries, Synchronize synchronize, Run run) {
+DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], bool carries, Synchronize synchronize,
+                           Run run) {
   const auto copy = [&](int n) {
     if (!carries || n == p.phases) return;
 #pragma unroll 1

@@ -8,7 +8,7 @@
 #include "decoder/resident/stream.cuh"
 
 struct Worker {
-  const Resident& p;
+  const ResidentParams& p;
   Mail mail;
   Cursor cursor;
 

@@ -1,0 +1,68 @@
+"""The caller's side of a request."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from ._requests import End, Request
+from ._scheduler import Scheduler
+from ._stream import Token
+
+
+class Results:
+    """An iterator over a request's results. Dropping it closes the request."""
+
+    def __init__(self, request: Request, scheduler: Scheduler, owner: object) -> None:
+        self._request, self._scheduler = request, scheduler
+        self._owner = owner  # whose end would stop the scheduler
+        self.finish_reason: str | None = None
+        scheduler.submit(request, self)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self.finish_reason:
+            raise StopIteration
+        self._request.is_being_read = True
+        self._scheduler.wake(self._request)
+        result = self._request.results.get()
+        if isinstance(result, End | BaseException):
+            self._request.results.put(result)  # for any other thread that is waiting
+            self.finish_reason = self.finish_reason or (result.reason if isinstance(result, End) else "closed")
+        if isinstance(result, BaseException):
+            raise result
+        if self.finish_reason:
+            raise StopIteration
+        return result
+
+    def close(self) -> None:
+        """Ends it, and drops what has not been read. Any thread may call this, at any time."""
+        if not self.finish_reason:
+            self._request.end(End("closed"))
+            self._scheduler.wake(self._request)
+            self.finish_reason = "closed"
+
+
+class Answer(Results, Iterator[Token]):
+    """An iterator over the tokens of one answer.
+
+    finish_reason: None until it ends, and then "stop", "length" or "closed".
+    steps: the forward passes that gave the tokens read so far.
+    """
+
+    __module__ = "nvfp4.llm"
+    steps = 0
+
+    def __next__(self) -> Token:
+        token: Token = super().__next__()
+        self.steps += 1
+        return token
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._request.prompt_tokens
+
+    @property
+    def cached_tokens(self) -> int:
+        """Of the prompt, those that were not read again. It is known once a token has come."""
+        return self._request.cached_tokens or 0

@@ -1,0 +1,23 @@
+"""Llama and Mistral."""
+
+from .._program import Program
+from .blocks import Blocks
+
+LLAMA_DEFAULTS = {"max_position_embeddings": 2048}
+MISTRAL_DEFAULTS = {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8}
+
+
+def llama(blocks: Blocks) -> Program:
+    config = blocks.config
+    if "sliding_window" in config:  # which transformers applies only when it has a cache
+        raise config.refusal("sliding_window", " in a Llama")
+    windows, bias, mlp_bias = blocks.windows(False), config.flag("attention_bias"), config.flag("mlp_bias")
+    return blocks.decoder(
+        lambda at: blocks.attention(at, windows[at], qkv_bias=bias, o_bias=bias),
+        lambda at: blocks.mlp(at, bias=mlp_bias),
+    )
+
+
+def mistral(blocks: Blocks) -> Program:
+    windows = blocks.windows("sliding_window" in blocks.config)
+    return blocks.decoder(lambda at: blocks.attention(at, windows[at]), blocks.mlp)

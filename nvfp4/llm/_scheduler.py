@@ -1,0 +1,208 @@
+"""Owns the device, the open requests and the KV cache, and decides what each step holds.
+
+It has a thread of its own, which no Ctrl-C reaches. It runs while anyone is reading, and every open request then
+shares its steps. A step is one of these:
+
+    a whole page of one prompt   alone, so that its bits can be reused
+    the ends of some prompts     with any answers that there is room for
+    a token of each answer       repeated until something changes
+"""
+
+import queue
+import threading
+import weakref
+from contextlib import suppress
+
+from .._core.formats import ceil_div
+from ._pages import Page, PagePool, page_names
+from ._requests import Evaluation, Generation, Request
+from ._runner import Runner, Segment
+
+
+class Scheduler:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._start()
+
+    def _start(self) -> None:
+        self.pool = PagePool(self.runner)
+        self._open: dict[Request, None] = {}  # in the order of their arrival
+        self._inbox = queue.SimpleQueue[object]()  # a request, None to wake it, or anything else as news
+        self._is_stopping = self._has_read_a_page = False
+        self._thread = threading.Thread(target=self._serve, name="nvfp4 scheduler", daemon=True)
+        self._thread.start()
+
+    # Any thread may call these three.
+
+    def submit(self, request: Request, reader: object) -> None:
+        """The request lasts no longer than its reader."""
+        if not self._thread.is_alive():  # in a process made by fork
+            self._start()
+        # The callback runs no Python code, so unlike a __del__ it cannot be cut short by Ctrl-C.
+        request.reader = weakref.ref(reader, self._inbox.put)
+        self._inbox.put(request)
+
+    def wake(self, request: Request) -> None:
+        """After a result has been read, or the request has been closed."""
+        self._inbox.put(request if request.is_over else None)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._inbox.put(None)
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while not self._is_stopping:
+            self._read_inbox()
+            for request in [each for each in self._open if each.is_over or each.reader() is None]:
+                self.pool.release(request.pages)
+                del self._open[request]
+            if any(each.is_wanted for each in self._open):
+                self._step()
+            elif not self._is_stopping:
+                self.pool.free_blank()
+                self._note(self._inbox.get())
+
+    def _note(self, message: object) -> bool:
+        if isinstance(message, Request):
+            self._open[message] = None
+        return message is not None
+
+    def _read_inbox(self) -> bool:
+        """Whether any request has come, or been closed or dropped."""
+        has_news = False
+        with suppress(queue.Empty):
+            while True:
+                has_news |= self._note(self._inbox.get_nowait())
+        return has_news
+
+    def _step(self) -> None:
+        """A failure ends only the requests that it touched."""
+        touched = list(self._open)
+        try:
+            touched, steps = self._choose_batch(self._admit())
+            if touched:
+                self._run(touched, steps)
+        except Exception as error:
+            for request in touched:
+                request.end(error)
+
+    def _admit(self) -> list[Request]:
+        """Those that have the pages for their next step. Those being read come first, and then the oldest."""
+        wanted = {each: each.is_wanted for each in self._open if not each.is_over}
+        ranked, admitted = sorted(wanted, key=lambda each: not wanted[each]), list[Request]()
+        is_full = False
+        for at, request in enumerate(ranked):
+            if len(admitted) == self.runner.max_sequences:
+                break
+            if request.pages:
+                victims = ranked[:at:-1]
+            elif is_full:
+                continue
+            else:  # two readers must not take each other's pages in turn
+                victims = [each for each in ranked[:at:-1] if not wanted[each]] if wanted[request] else []
+            try:
+                if self._must_follow(request, admitted):
+                    continue
+                if self._reserve(request, victims):
+                    admitted.append(request)
+                else:
+                    is_full = True
+            except self.runner.out_of_memory as error:
+                request.end(error)
+        return admitted
+
+    def _must_follow(self, request: Request, admitted: list[Request]) -> bool:
+        """Long prompts start one at a time, so that those which begin alike find each other's pages."""
+        if (
+            request.pages
+            or len(request.ids) < self.runner.page_tokens
+            or not any(map(self._has_a_whole_page, admitted))
+        ):
+            return False
+        return len(request.ids) >= (len(self._reusable(request)) + 1) * self.runner.page_tokens
+
+    def _has_a_whole_page(self, request: Request) -> bool:
+        """Still to be read."""
+        return len(request.ids) - request.position >= self.runner.page_tokens
+
+    def _reusable(self, request: Request) -> list[Page]:
+        """Its last token is always read, for its logits."""
+        size = self.runner.page_tokens
+        if len(request.page_names) < len(request.ids) // size:
+            request.page_names = list(page_names(request.ids, size))
+        return self.pool.cached(request.page_names[: (len(request.ids) - 1) // size * request.reuses_cache])
+
+    def _reserve(self, request: Request, victims: list[Request]) -> bool:
+        """Victims lose their pages if need be, and start again later."""
+        needed = ceil_div(len(request.ids), self.runner.page_tokens)
+        if len(request.pages) >= needed:
+            return True
+        reused = [] if request.pages else self._reusable(request)
+        holders = (each for each in victims if each.pages)
+        while shortage := self.pool.shortage(needed - len(request.pages) - len(reused), reused):
+            own = len(request.pages) + sum(page.holders > 0 for page in reused)
+            if shortage > self.pool.held - own:
+                most = (needed - shortage + self.pool.held - own) * self.runner.page_tokens
+                raise self.runner.out_of_memory(
+                    f"the KV cache of {len(request.ids):,} tokens does not fit in the free memory, which holds {most:,}"
+                )
+            if (victim := next(holders, None)) is None:
+                return False
+            self.pool.release(victim.pages)
+            victim.position = 0
+
+        if not request.pages:
+            request.pages, request.position = list(map(self.pool.hold, reused)), len(reused) * self.runner.page_tokens
+            if request.cached_tokens is None:
+                request.cached_tokens = request.position
+        while len(request.pages) < needed:
+            request.pages.append(self.pool.take())
+        return True
+
+    def _choose_batch(self, admitted: list[Request]) -> tuple[list[Request], int]:
+        """With how many steps it may take. Pages and other steps take turns, so that neither holds up the other."""
+        size = self.runner.page_tokens
+        alone = [each for each in admitted if self._has_a_whole_page(each) or not isinstance(each, Generation)]
+        others = [each for each in admitted if isinstance(each, Generation) and each not in alone]
+        self._has_read_a_page = bool(alone) and not (others and self._has_read_a_page)
+        if self._has_read_a_page:
+            return alone[:1], 1
+
+        batch, room = list[Request](), size
+        for request in sorted(others, key=lambda each: len(each.ids) - each.position == 1):
+            if len(request.ids) - request.position <= room:
+                batch.append(request)
+                room -= len(request.ids) - request.position
+        if alone or not others or len(batch) < len(others) or size - room > len(batch):
+            return batch, 1
+        return batch, min(min(each.tokens_left, len(each.pages) * size - each.position) for each in others)
+
+    def _run(self, batch: list[Request], steps: int) -> None:
+        size, segments = self.runner.page_tokens, []
+        for request in batch:
+            stop = min(request.position + size, len(request.ids))
+            samples = isinstance(request, Generation) and stop == len(request.ids)
+            segments.append(Segment(request, request.position, stop, [page.memory for page in request.pages], samples))
+        sampling = [each for each, segment in zip(batch, segments, strict=True) if segment.samples]
+
+        def goes_on() -> bool:
+            is_changed = self._read_inbox() or self._is_stopping or any(each.is_over for each in batch)
+            return not is_changed and any(each.is_wanted for each in batch)
+
+        for step, choices in enumerate(self.runner.run(segments, steps, goes_on)):
+            for request, segment in zip(batch, segments, strict=True):
+                request.position = segment.stop + step
+            for request, choice in zip(sampling, choices, strict=True):
+                if isinstance(request, Generation) and not request.is_over:
+                    try:
+                        request.accept(choice)
+                    except Exception as error:
+                        request.end(error)
+
+        first, (_, start, stop, *_) = batch[0], segments[0]
+        if stop - start == size:
+            self.pool.name(first.pages[start // size], first.page_names[start // size])
+        if isinstance(first, Evaluation):
+            first.report(self.runner)

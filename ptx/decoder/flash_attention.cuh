@@ -1,0 +1,198 @@
+// What a thread block does for prefill: FlashAttention-2 for a tile of queries that share a head of keys.
+//
+// A segment's queries for one head of keys are rows, token by token, and within a token head by head. Each warp has
+// 16 or 32 of a tile's rows. Keys come in blocks that start at a multiple of their size, and so lie within a page.
+// Values are fetched while scores are found, and the next keys while the values are summed.
+#pragma once
+
+#include "core/decode.cuh"
+#include "decoder/kv_cache.cuh"
+
+// The rows and the keys that a thread block has at one time. It lies in shared memory and is read afresh each time,
+// since the sums leave no registers for it.
+struct QueryTile {
+  u16* const* pages;
+  int first_token, first_position, rows;  // of the segment
+  int kv_head, group, first_row;
+  int earliest, latest;  // of its rows' positions
+  int split, splits, first_key, end_key;
+  int item;  // which of all the tiles and splits this is
+};
+
+template <int SIZE>
+struct FlashAttention {
+  static constexpr int THREADS = 32 * PREFILL_WARPS, BANDS = SIZE > 128 ? 1 : 2;  // of 16 rows, in each warp
+  static constexpr int ROWS = 16 * BANDS * PREFILL_WARPS, KEYS = 32 * BANDS;
+  static constexpr int ROW_BYTES = 2 * SIZE, PIECES = ROW_BYTES / 16;
+  static constexpr int PART_WORDS = SIZE + 4;  // a split's sums, and then its largest score and its denominator
+
+  const AttentionParams& p;
+  const volatile QueryTile& tile;
+  // Shared memory has queries, keys and values, with each row's 16-byte pieces XORed with row % 8.
+  const u32 queries, keys = queries + ROWS * ROW_BYTES, values = keys + KEYS * ROW_BYTES;
+
+  // Lane 4g+t has rows g and g+8 of each band. Scores are powers of two once multiplied by p.score_scale.
+  float sums[BANDS][SIZE / 8][4] = {}, largest[BANDS][2], total[BANDS][2] = {};
+
+  DEVICE static u32 first_own_row() { return fresh_thread_x() / 32 * 16 * BANDS; }
+  DEVICE u32 own_row(int band, int half) const {
+    return tile.first_row + first_own_row() + 16 * band + 8 * half + fresh_thread_x() % 32 / 4;
+  }
+  // Among the heads of all tokens.
+  DEVICE int head_of(u32 row) const {
+    const u32 group = tile.group;
+    return (tile.first_token + row / group) * p.heads + tile.kv_head * group + row % group;
+  }
+
+  // Zeros fill in past the head, and for rows from `count` on, where a page may hold anything.
+  template <int COUNT, class Source>
+  DEVICE void fetch(u32 target, int count, Source source) const {
+    const u32 piece = fresh_thread_x() % PIECES, first = fresh_thread_x() / PIECES;
+    const bool has_columns = 8 * piece < p.head_size;
+    const int own_count = has_columns ? count - first : 0, column = has_columns ? 8 * piece : 0;
+#pragma unroll
+    for (int step = 0; step < COUNT; step += THREADS / PIECES) {
+      const u32 row = first + step;
+      cp_async<16>(target + row * ROW_BYTES + 16 * (piece ^ row % 8),
+                   reinterpret_cast<const u8*>(source(first, step) + column), step < own_count ? 16 : 0);
+    }
+  }
+
+  DEVICE void fetch_queries() const {
+    const int first_row = tile.first_row, rows = tile.rows;
+    fetch<ROWS>(queries, rows - first_row, [&](int first, int step) {
+      return p.queries + head_of(min(first_row + first + step, rows - 1)) * p.head_size;
+    });
+  }
+
+  DEVICE void fetch_block(bool is_values, int first_key) const {
+    const u16* start = KvCache{p, tile.pages}.at(tile.kv_head + (is_values ? p.kv_heads : 0), first_key);
+    fetch<KEYS>(is_values ? values : keys, tile.latest + 1 - first_key,
+                [&](u32 first, u32 step) { return start + first * p.head_size + u64{step} * u32(p.head_size); });
+  }
+
+  DEVICE void find_scores(float (&scores)[BANDS][KEYS / 8][4]) const {
+    const u32 lane = fresh_thread_x() % 32;
+    const u32 query = queries + (first_own_row() + lane % 16) * ROW_BYTES + 16 * (lane / 16 ^ lane % 8);
+    const u32 key = keys + (lane / 16 * 8 + lane % 8) * ROW_BYTES + 16 * (lane / 8 % 2 ^ lane % 8);
+#pragma unroll
+    for (u32 step = 0; step < SIZE / 16; step++) {
+      const auto at_step = [&](u32 address) { return (address ^ step % 4 * 32) + step / 4 * 128; };
+      Octet<half2> a[BANDS];
+#pragma unroll
+      for (int band = 0; band < BANDS; band++)
+        a[band] = bit_cast<Octet<half2>>(ldmatrix_x4(at_step(query) + 16 * band * ROW_BYTES));
+#pragma unroll
+      for (int n = 0; n < KEYS / 8; n += 2) {
+        const auto b = bit_cast<Octet<half2>>(ldmatrix_x4(at_step(key) + 8 * n * ROW_BYTES));
+#pragma unroll
+        for (int band = 0; band < BANDS; band++) {
+          mma_m16n8k16(scores[band][n], a[band].pairs, {b.pairs[0], b.pairs[1]});
+          mma_m16n8k16(scores[band][n + 1], a[band].pairs, {b.pairs[2], b.pairs[3]});
+        }
+      }
+    }
+  }
+
+  DEVICE void mask(float (&scores)[BANDS][KEYS / 8][4], int first_key) const {
+#pragma unroll
+    for (int row = 0; row < 2 * BANDS; row++) {
+      const int position = tile.first_position + own_row(row / 2, row % 2) / tile.group;
+      const int age = position - first_key - 2 * (fresh_thread_x() % 4);
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i++) {
+        if (u32(age - i / 2 * 8 - i % 2) >= u32(p.window)) scores[row / 2][i / 2][row % 2 * 2 + i % 2] = -INFINITY;
+      }
+    }
+  }
+
+  // Turns scores into weights, relative to the largest score so far.
+  DEVICE void exponentiate(float (&scores)[BANDS][KEYS / 8][4]) {
+#pragma unroll
+    for (int row = 0; row < 2 * BANDS; row++) {
+      const int band = row / 2, half = row % 2;
+      const auto score = [&](int i) -> float& { return scores[band][i / 2][2 * half + i % 2]; };
+      float raised = largest[band][half];
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i++) raised = fmaxf(raised, score(i));
+      raised = across_lanes<4>(raised, Largest{});
+      const float factor = ex2_approx((largest[band][half] - raised) * p.score_scale);
+      largest[band][half] = raised, total[band][half] *= factor;
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i++)
+        total[band][half] += score(i) = ex2_approx(fmaf(score(i), p.score_scale, -raised * p.score_scale));
+#pragma unroll
+      for (int i = 0; i < SIZE / 4; i++) sums[band][i / 2][2 * half + i % 2] *= factor;
+    }
+  }
+
+  DEVICE void add_values(const float (&weights)[BANDS][KEYS / 8][4]) {
+    const u32 lane = fresh_thread_x() % 32, value = values + lane % 16 * ROW_BYTES + 16 * (lane / 16 ^ lane % 8);
+#pragma unroll
+    for (int step = 0; step < KEYS / 16; step++) {
+      nv_bfloat162 a[BANDS][4];
+#pragma unroll
+      for (int i = 0; i < 4 * BANDS; i++) {
+        const float* pair = &weights[i / 4][2 * step + i / 2 % 2][i % 2 * 2];
+        a[i / 4][i % 4] = __floats2bfloat162_rn(pair[0], pair[1]);
+      }
+#pragma unroll
+      for (u32 n = 0; n < SIZE / 8; n += 2) {
+        const u32 address = (value ^ n % 8 * 16) + n / 8 * 128 + 16 * step * ROW_BYTES;
+        const auto b = bit_cast<Octet<nv_bfloat162>>(ldmatrix_x4_trans(address));
+#pragma unroll
+        for (int band = 0; band < BANDS; band++) {
+          mma_m16n8k16(sums[band][n], a[band], {b.pairs[0], b.pairs[1]});
+          mma_m16n8k16(sums[band][n + 1], a[band], {b.pairs[2], b.pairs[3]});
+        }
+      }
+    }
+  }
+
+  DEVICE void write_results() const {
+#pragma unroll
+    for (int i = 0; i < 2 * BANDS; i++) {
+      const int band = i / 2, half = i % 2, row = own_row(band, half), t = fresh_thread_x() % 4;
+      const float denominator = across_lanes<4>(total[band][half], Sum{}), factor = 1 / denominator;
+      if (row >= tile.rows) continue;
+      const int head = head_of(row), split = tile.split, splits = tile.splits;
+      u32* out = p.out + head * (p.head_size / 2) + t;
+      float2* part = reinterpret_cast<float2*>(p.parts + (head * p.most_splits + split) * PART_WORDS);
+#pragma unroll
+      for (int n = 0; n < SIZE / 8; n++) {
+        const float low = sums[band][n][2 * half], high = sums[band][n][2 * half + 1];
+        if (8 * n >= p.head_size) break;
+        if (splits == 1) out[4 * n] = bit_cast<u32>(__floats2bfloat162_rn(low * factor, high * factor));
+        if (splits > 1) part[4 * n + t] = {low, high};
+      }
+      if (splits > 1 && t == 0) part[SIZE / 2] = {largest[band][half] * p.score_scale, denominator};
+      if (split + t + head % p.heads == 0) p.counts[head / p.heads] = splits;
+    }
+  }
+
+  DEVICE void run() {
+    const auto has_rows = [&] { return tile.first_row + first_own_row() < tile.rows; };
+#pragma unroll
+    for (auto& halves : largest) halves[0] = halves[1] = -1e30f;
+    int first_key = tile.first_key;
+    fetch_queries();
+    if (first_key < tile.end_key) fetch_block(false, first_key);
+#pragma unroll 1
+    for (; first_key < tile.end_key; first_key += KEYS) {
+      cp_async_wait_all();
+      __syncthreads();
+      fetch_block(true, first_key);
+      float scores[BANDS][KEYS / 8][4] = {};
+      if (has_rows()) find_scores(scores);
+      cp_async_wait_all();
+      __syncthreads();
+      if (first_key + KEYS < tile.end_key) fetch_block(false, first_key + KEYS);
+      if (!has_rows()) continue;
+      if (first_key + KEYS - 1 > tile.earliest || tile.latest - first_key >= p.window) mask(scores, first_key);
+      exponentiate(scores);
+      add_values(scores);
+    }
+    cp_async_wait_all();  // a split may have no blocks
+    write_results();
+  }
+};
