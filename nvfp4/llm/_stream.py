@@ -1,6 +1,8 @@
 """Turns an answer's ids into text as they arrive."""
 
+import bisect
 import codecs
+import collections
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -106,44 +108,53 @@ class TokenWriter:
 
 
 class TextWriter(TokenWriter):
-    """Holds a token back while it ends within a character, or while its text may be the start of a stop string."""
+    """Holds tokens back while they end within a character, or while their text may be the start of a stop string.
+
+    A token with no text belongs to the next character, so none of a stop string's bytes is ever given.
+    """
 
     def __init__(self, detokenizer: Detokenizer, stop: Sequence[str] = ()) -> None:
-        self._detokenizer, self._stop = detokenizer, stop
-        self._held: list[Token] = []
+        self._detokenizer, self._stop = detokenizer, sorted(stop)
+        self._held = collections.deque[Token]()
+        self._sure = 0  # how many of the held tokens' characters come before any match
+        self._unsure = ""  # the rest of them
 
     def write(self, choice: Choice, emit: Emit) -> None:
-        self._held.append(Token(choice.id, self._detokenizer.step(choice.id), choice.logprob, list(choice.top)))
-        text = self._cut_at_a_stop()
-        starts = (at for at in range(len(text)) if any(each.startswith(text[at:]) for each in self._stop))
-        sure = next(starts, len(text))
-        # With stop strings, the bytes of a character wait for it, since it may begin one.
-        waiting = self._detokenizer.is_within_a_character and not self.has_stopped
-        while len(self._held) > waiting and len(self._held[0].text) <= sure:
-            if self._stop and not sure and (text or waiting):
-                return
-            sure -= len(self._held[0].text)
-            emit(self._held.pop(0))
+        text = self._detokenizer.step(choice.id)
+        self._held.append(Token(choice.id, text, choice.logprob, list(choice.top)))
+        self._scan(text)
+        if self.has_stopped or not (self._unsure or self._detokenizer.is_within_a_character):
+            return self._release(emit)
+        # The last token stays, to bring any bytes that are left over at the end.
+        while len(self._held) > 1 and max(len(self._held[0].text), 1) <= self._sure:
+            self._sure -= len(self._held[0].text)
+            emit(self._held.popleft())
 
     def finish(self, emit: Emit) -> None:
-        """The last token brings any bytes that are left over."""
-        if self._held and not self.has_stopped:
-            self._held[-1] = self._held[-1]._replace(text=self._held[-1].text + self._detokenizer.finish())
-            self._cut_at_a_stop()
-        for token in self._held:
-            emit(token)
-        self._held = []
+        if self._held:
+            rest, last = self._detokenizer.finish(), self._held.pop()
+            self._held.append(last._replace(text=last.text + rest))
+            self._scan(rest)
+            self._release(emit)
 
-    def _cut_at_a_stop(self) -> str:
-        """Gives the text that is still held. Tokens that lie wholly within a stop string or after it are dropped."""
-        text = "".join(token.text for token in self._held)
-        found = [at for each in self._stop if (at := text.find(each)) >= 0]
-        if not found:
-            return text
-        self.has_stopped, left, kept = True, min(found), []
+    def _scan(self, new: str) -> None:
+        text = self._unsure + new
+        matches = [at for each in self._stop if (at := text.find(each)) >= 0]
+        starts = (at for at in range(len(text)) if self._begins_a_stop(text[at:]))
+        sure = min(matches) if matches else next(starts, len(text))
+        self.has_stopped, self._sure, self._unsure = bool(matches), self._sure + sure, text[sure:]
+
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect.bisect_left(self._stop, text)
+        return at < len(self._stop) and self._stop[at].startswith(text)
+
+    def _release(self, emit: Emit) -> None:
+        """After a match, the token in which it starts is cut, and the later ones are dropped."""
         for token in self._held:
-            if left > 0:
-                kept.append(token._replace(text=token.text[:left]))
-            left -= len(token.text)
-        self._held = kept
-        return text[: min(found)]
+            if not self.has_stopped:
+                emit(token)
+            elif self._sure > 0:
+                emit(token._replace(text=token.text[: self._sure]))
+                self._sure -= len(token.text)
+        self._held.clear()
+        self._sure = 0
