@@ -21,7 +21,7 @@ from ._answer import Answer, Results
 from ._cpu import CpuRunner
 from ._families import build_program
 from ._gpu.runner import GpuRunner
-from ._options import Defaults, read_defaults, resolve, token_ids
+from ._options import Defaults, is_a, read_defaults, resolve, token_ids
 from ._program import Program
 from ._requests import End, Evaluation, Generation, not_numbers
 from ._scheduler import Scheduler
@@ -43,6 +43,7 @@ class Model:
         It reserves nothing.
     revision: a branch, tag or commit of a name on the hub.
     producer: as for `nvfp4.load`, for a checkpoint that does not say who wrote it.
+    drafts: None or 0. No tokens are drafted.
     """
 
     __module__ = "nvfp4.llm"
@@ -55,8 +56,11 @@ class Model:
         context: int | None = None,
         revision: str | None = None,
         producer: str | None = None,
+        drafts: int | None = None,
     ) -> None:
-        if context is not None and not (isinstance(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
+        if drafts is not None and not (is_a(drafts, numbers.Integral) and drafts == 0):
+            raise ValueError(f"drafts must be None or 0, since there is no speculative decoding, got {drafts!r:.100}")
+        if context is not None and not (is_a(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
             raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
         ordinal = _usable(device)
         try:

@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ._settings import Settings
 
 _FILE, _EOS = "generation_config.json", "eos_token_id"
 MAX_TOP_LOGPROBS, _MAX_STOP_STRINGS, _LONGEST_STOP_STRING = 20, 256, 1024
+_MOST_IDS = 2**23  # where nothing else bounds them
 _ALIKE = "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"  # in that file
 _USED = {*_ALIKE, "do_sample", "temperature", _EOS, "max_new_tokens", "stop_strings"}
 _BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "use_cache", "output_", "return_dict")
@@ -82,6 +85,8 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
 
 def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) -> Options:
     chosen = {name: value for source in (defaults, given) for name, value in source.items() if value is not None}
+    if given.get("top_logprobs", 0) is None:  # elsewhere None means the file's value, and this has none
+        raise ValueError(f"top_logprobs must be an integer from 0 to {MAX_TOP_LOGPROBS}, got None")
 
     def refusal(name: str, rule: str) -> ValueError:
         source = f" in {_FILE}" * (given.get(name) is None)
@@ -89,7 +94,8 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
 
     def number(name: str, default: Any, kind: type, most: float = math.inf, least: float = 0) -> Any:
         value = chosen.get(name, default)
-        if name in chosen and not (_is_a(value, kind) and least <= value <= min(most, sys.float_info.max)):
+        value = value.item() if isinstance(value, np.number) else value  # in whose type the bounds may overflow
+        if name in chosen and not (is_a(value, kind) and least <= value <= min(most, sys.float_info.max)):
             noun = "an integer" if kind is numbers.Integral else "a number"
             raise refusal(name, f"{noun} from {least}{f' to {most}' * (most < math.inf)}")
         return value
@@ -108,14 +114,23 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
 
     def logit_bias() -> tuple[tuple[int, float], ...]:
         biases = chosen.get("logit_bias", {})
-        if not (isinstance(biases, Mapping) and all(_is_a(b, numbers.Real) and abs(b) <= 100 for b in biases.values())):
+        if not (isinstance(biases, Mapping) and all(is_a(b, numbers.Real) and abs(b) <= 100 for b in biases.values())):
             raise refusal("logit_bias", "a mapping from ids to numbers from -100 to 100")
         # JSON, and so OpenAI's API, has the ids as strings.
         keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in biases]
-        return tuple(zip(token_ids("logit_bias", keys, vocabulary), map(float, biases.values()), strict=True))
+        ids = all_token_ids("logit_bias", keys, vocabulary)
+        if len(set(ids)) < len(ids):
+            raise refusal("logit_bias", "a mapping that has each id once")
+        return tuple(zip(ids, map(float, biases.values()), strict=True))
 
-    stop_ids = chosen.get("stop_ids", ())
-    stop_ids = [stop_ids] if _is_a(stop_ids, numbers.Integral) else stop_ids
+    def stop_ids() -> frozenset[int]:
+        if (ids := given.get("stop_ids")) is None:
+            return frozenset(defaults.get("stop_ids", ()))
+        try:
+            return frozenset(all_token_ids("stop_ids", [ids] if is_a(ids, numbers.Integral) else ids, vocabulary))
+        except TypeError:
+            raise refusal("stop_ids", "a token id, or a sequence of them") from None
+
     temperature, top_k = float(number("temperature", 0, numbers.Real)), int(number("top_k", 0, numbers.Integral))
     return Options(
         max_tokens=number("max_tokens", None, numbers.Integral),
@@ -123,7 +138,7 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
         top_k=top_k if top_k < vocabulary else 0,
         top_p=float(number("top_p", 1, numbers.Real, most=1)),
         seed=int(number("seed", secrets.randbits(64), numbers.Integral, most=2**64 - 1)),
-        stop_ids=frozenset(stop_ids if given.get("stop_ids") is None else token_ids("stop_ids", stop_ids, vocabulary)),
+        stop_ids=stop_ids(),
         min_p=float(number("min_p", 0, numbers.Real, most=1)),
         repetition_penalty=float(number("repetition_penalty", 1, numbers.Real, most=1e6, least=1e-6)),
         presence_penalty=float(number("presence_penalty", 0, numbers.Real, most=2, least=-2)),
@@ -134,7 +149,13 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
     )
 
 
-def token_ids(name: str, given: Any, vocabulary: int, most: int = sys.maxsize) -> list[int]:
+def all_token_ids(name: str, given: Any, vocabulary: int) -> list[int]:
+    if len(ids := token_ids(name, given, vocabulary, _MOST_IDS + 1)) > _MOST_IDS:
+        raise ValueError(f"{name} has more than the limit of {_MOST_IDS:,} ids")
+    return ids
+
+
+def token_ids(name: str, given: Any, vocabulary: int, most: int) -> list[int]:
     """Takes only the first `most`, since an iterable need not end."""
     ids = given[:most] if getattr(given, "ndim", 0) else given
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -144,10 +165,10 @@ def token_ids(name: str, given: Any, vocabulary: int, most: int = sys.maxsize) -
     if set(map(type, checked)) == {int} and min(checked) >= 0 and max(checked) < vocabulary:  # at a tenth of the cost
         return checked
     for at, each in enumerate(checked):
-        if not (_is_a(each, numbers.Integral) and 0 <= each < vocabulary):
+        if not (is_a(each, numbers.Integral) and 0 <= each < vocabulary):
             raise ValueError(f"{name} must have ids in the vocabulary of {vocabulary}, got {each!r:.60} at index {at}")
     return list(map(int, checked))
 
 
-def _is_a(value: Any, kind: type) -> bool:
+def is_a(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
