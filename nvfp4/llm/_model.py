@@ -25,7 +25,7 @@ from ._options import Defaults, is_a, read_defaults, resolve, token_ids
 from ._program import Program
 from ._requests import End, Evaluation, Generation, not_numbers
 from ._scheduler import Scheduler
-from ._template import Message
+from ._template import Message, Tool, check_template_inputs
 from ._text import Text
 from ._weights import Checkpoint
 
@@ -118,10 +118,13 @@ class Model:
         logit_bias: Mapping[int, float] | None = None,
         stop: str | Sequence[str] | None = None,
         top_logprobs: int = 0,
+        tools: Sequence[Tool] | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Answer:
         """Its tokens end at a stop id or a stop string (which is left out), `max_tokens`, or a full context.
 
         prompt: a string to continue, chat messages for the checkpoint's template, or token ids.
+        tools, template_options: for the template, the JSON schemas of functions and its own variables.
         Options left at None come from generation_config.json. `temperature=0` is greedy.
         """
         given = {
@@ -139,7 +142,7 @@ class Model:
             "stop": stop,
             "top_logprobs": top_logprobs,
         }
-        ids, defaults = self.encode(prompt), self._defaults.options
+        ids, defaults = self.encode(prompt, tools=tools, template_options=template_options), self._defaults.options
         if _is_text(prompt):
             defaults = defaults | {"stop_ids": defaults["stop_ids"] | self._text.end_ids(self._defaults.model_stop_ids)}
         options, room = resolve(given, defaults, self._vocabulary), self.context - len(ids)
@@ -149,11 +152,16 @@ class Model:
             request.end(End("length"))
         return Answer(request, self._scheduler, self)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, tools: Sequence[Tool] | None = None, template_options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """The ids that `generate` would read."""
+        check_template_inputs(tools, template_options)
+        if (tools or template_options) and (isinstance(prompt, str) or not _is_text(prompt)):
+            raise ValueError("tools and template_options need chat messages, since a string or ids use no template")
         given: Any = prompt
         if _is_text(given):  # to an empty string, a tokenizer might add a BOS
-            given = self._text.encode(given, self.context) if given else []
+            given = self._text.encode(given, self.context, tools, template_options) if given else []
         return self._fitting("the prompt", given)
 
     def logits(self, ids: Iterable[int]) -> NDArray:

@@ -4,8 +4,8 @@ A template is code from a checkpoint. jinja2's sandbox keeps it from the machine
 taking all time or memory. Each line of stdin is a request, and gets a line on stdout; both are JSON.
 
 Only the template may write control tokens, but its output does not say who wrote what. So the chat is also rendered
-with a mask for each character of the messages that could start or end one. The control tokens that are still there
-are the template's own.
+with a mask for each character of the messages, tools and options that could start or end one. The control tokens that
+are still there are the template's own.
 """
 
 import functools
@@ -47,8 +47,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 
 @functools.lru_cache(4)
-def _compile(source: str) -> tuple[Template, set[str]]:
-    """With what transformers gives a template. Also returns the words that it may look up or compare."""
+def _compile(source: str) -> tuple[Template, set[str], set[str]]:
+    """With what transformers gives a template. Also the words that it may look up or compare, and its variables."""
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
@@ -56,7 +56,8 @@ def _compile(source: str) -> tuple[Template, set[str]]:
     jinja.globals |= {"raise_exception": _raise, "strftime_now": time.strftime}
     tree = jinja.parse(source)
     words = {node.attr for node in tree.find_all(nodes.Getattr)} | {node.value for node in tree.find_all(nodes.Const)}
-    return jinja.from_string(tree), {word for word in words if str(word).isidentifier()} | _ROLES
+    variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+    return jinja.from_string(tree), {word for word in words if str(word).isidentifier()} | _ROLES, variables
 
 
 class _Masks:
@@ -113,7 +114,9 @@ def _bounded(parts: Iterator[str], most: int) -> Iterator[str]:
 
 def _render(request: dict[str, Any], most_characters: int) -> list[str]:
     """Text and control tokens in turn."""
-    template, words = _compile(request["template"])
+    template, words, variables = _compile(request["template"])
+    if request["inputs"]["tools"] and "tools" not in variables:
+        raise ValueError("it never uses tools, so the model would not see them")
     masks = _Masks(request, words)
 
     def pieces(change: Callable[[str], str]) -> list[str]:

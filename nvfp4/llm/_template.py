@@ -18,30 +18,50 @@ from ._settings import Settings
 from ._tokenizer_files import CONFIG, read_text
 
 Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
 
 MOST_CHARACTERS = 2**23  # of a prompt. A tokenizer can take over 100 bytes of memory for each
 _CPU_SECONDS, _MEMORY_BYTES = 3, 2**30  # for one chat
 _REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
+# Arguments of transformers' apply_chat_template that change the prompt, and that a template's options cannot stand for.
+_NOT_OPTIONS = "messages", "tools", "chat_template", "continue_final_message"
 
 
-def read_template(folder: Path) -> str | None:
-    """From the first file that has one. One that is there but unusable is an error, and never means "none"."""
-    if path := find_file(folder, "chat_template.jinja"):
+def read_template(folder: Path, name: str = "default") -> str | None:
+    """From the first file that has one: that of this name, or else the default.
+
+    One that is there but unusable is an error, and never means "none".
+    """
+    named = folder / "additional_chat_templates" / f"{name}.jinja"
+    if path := named if named.is_file() else find_file(folder, "chat_template.jinja"):
         if not (source := read_text(path)).strip():
             raise ValueError(f"{path} is empty; restore the chat_template in it, or delete it")
         return source
-    for name in CONFIG, "chat_template.json":
-        config = Settings.read(folder, name)
-        if "chat_template" in config or (name != CONFIG and find_file(folder, name)):
+    for file in CONFIG, "chat_template.json":
+        config = Settings.read(folder, file)
+        if "chat_template" in config or (file != CONFIG and find_file(folder, file)):
             given = template = config.get("chat_template")
             if isinstance(template, list):
                 template = {str(each.get("name")): each.get("template") for each in template if isinstance(each, dict)}
             if isinstance(template, dict):
-                template = template.get("default")
+                template = template.get(name, template.get("default"))
             if not (isinstance(template, str) and template.strip()):
                 raise config.invalid("chat_template", 'a template, or a list that has one named "default"', given)
             return template
     return None
+
+
+def check_template_inputs(tools: Any, options: Any) -> None:
+    if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(it, Mapping) for it in tools)):
+        raise ValueError(f"tools must be a list of dicts, each the JSON schema of a function, got {tools!r:.100}")
+    if options is None:
+        return
+    if not (isinstance(options, Mapping) and all(isinstance(name, str) and name.isidentifier() for name in options)):
+        raise ValueError(f"template_options must be a dict from variables' names to values, got {options!r:.100}")
+    if taken := [name for name in _NOT_OPTIONS if name in options]:
+        raise ValueError(f"template_options must be the template's own variables, and cannot set {taken[0]}")
+    if not isinstance(adds := options.get("add_generation_prompt", True), bool):
+        raise ValueError(f"template_options must have True or False for add_generation_prompt, got {adds!r:.100}")
 
 
 def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ._stream import Detokenizer, TextWriter, TokenWriter
-from ._template import MOST_CHARACTERS, Message, Template, plain_messages, read_template
+from ._template import MOST_CHARACTERS, Message, Template, Tool, plain_messages, read_template
 from ._tokenizer import Tokenizer
 from ._tokenizer_files import has_tokenizer
 
@@ -28,23 +28,33 @@ class Text:
 
     @functools.cached_property
     def template(self) -> Template | None:
-        if self._folder is None or (source := read_template(self._folder)) is None:
-            return None
-        return Template(source, self._folder)
+        return self._read_template("default")
 
-    def encode(self, prompt: str | Sequence[Message], context: int) -> list[int]:
+    @functools.cached_property
+    def _tool_template(self) -> Template | None:
+        return self._read_template("tool_use")
+
+    def encode(
+        self,
+        prompt: str | Sequence[Message],
+        context: int,
+        tools: Sequence[Tool] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """A prompt that is far longer than `context` is refused before it has all been encoded."""
         if isinstance(prompt, str):
             _check_characters(prompt, context)
             self._check_tokens(prompt, context)
             return self.tokenizer.encode(prompt)
-        if not self.template:
+        if not (template := self.template if tools is None else self._tool_template):
             raise ValueError(f"{self._folder} has no chat template, so a prompt must be a string or token ids")
-        _check_characters(messages := _to_json(plain_messages(prompt)), context)
-        control_tokens = self.tokenizer.control_tokens(self.template.source)
-        inputs = {"messages": json.loads(messages), "tools": None, "documents": None}
-        variables = {**self.tokenizer.named_tokens, "add_generation_prompt": True}
-        pieces = self.template.render(inputs, variables, control_tokens)
+        given = {"messages": plain_messages(prompt), "tools": tools, "template_options": options or {}}
+        texts = [_to_json(name, value) for name, value in given.items()]
+        _check_characters("".join(texts), context)
+        messages, schemas, chosen = map(json.loads, texts)
+        control_tokens = self.tokenizer.control_tokens(template.source)
+        variables = {**self.tokenizer.named_tokens, "add_generation_prompt": True, "documents": None}
+        pieces = template.render({**chosen, "messages": messages, "tools": schemas}, variables, control_tokens)
         self._check_tokens("".join(pieces), context)
         return self.tokenizer.encode_chat(pieces, control_tokens)
 
@@ -64,6 +74,11 @@ class Text:
             if stop:
                 raise ValueError(f"stop strings need a tokenizer: {error}") from error
             return TokenWriter(str(error))
+
+    def _read_template(self, name: str) -> Template | None:
+        if self._folder is None or (source := read_template(self._folder, name)) is None:
+            return None
+        return Template(source, self._folder)
 
     def _check_tokens(self, text: str, context: int) -> None:
         """A cut between chunks can add a few tokens to the count, so the exact one is left to the caller."""
@@ -88,13 +103,13 @@ def _check_characters(text: str, context: int) -> None:
         ) from None
 
 
-def _to_json(messages: list[dict[str, Any]]) -> str:
+def _to_json(name: str, given: Any) -> str:
     def as_dict(value: Any) -> dict[Any, Any]:
         if not isinstance(value, Mapping):
             raise TypeError(f"got {type(value).__name__}")
         return dict(value)
 
     try:
-        return json.dumps(messages, ensure_ascii=False, default=as_dict)
+        return json.dumps(given, ensure_ascii=False, allow_nan=False, default=as_dict)
     except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"messages may hold only strings, numbers, lists and dicts: {error}") from None
+        raise ValueError(f"{name} may hold only strings, numbers, lists and dicts: {error}") from None
