@@ -21,7 +21,7 @@ from ._answer import Answer, Results
 from ._cpu import CpuRunner
 from ._families import build_program
 from ._gpu.runner import GpuRunner
-from ._options import Defaults, is_a, read_defaults, resolve, token_ids
+from ._options import Defaults, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import Program
 from ._requests import End, Evaluation, Generation, not_numbers
 from ._scheduler import Scheduler
@@ -163,6 +163,10 @@ class Model:
         if _is_text(given):  # to an empty string, a tokenizer might add a BOS
             given = self._text.encode(given, self.context, tools, template_options) if given else []
         return self._fitting("the prompt", given)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text that an answer of these ids has, which leaves out special tokens."""
+        return self._text.decode(all_token_ids("ids", ids, self._vocabulary))
 
     def logits(self, ids: Iterable[int]) -> NDArray:
         """float32 `[len(ids), vocabulary]`: what the model expects after each id, from an empty cache."""

@@ -23,7 +23,7 @@ class Text:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         if self._folder is None:
-            raise ValueError("this model has no tokenizer, so a prompt must be token ids")
+            raise ValueError("this model has no tokenizer, so it takes and gives only token ids")
         return Tokenizer(self._folder, self._model_config)
 
     @functools.cached_property
@@ -57,6 +57,12 @@ class Text:
         pieces = template.render({**chosen, "messages": messages, "tools": schemas}, variables, control_tokens)
         self._check_tokens("".join(pieces), context)
         return self.tokenizer.encode_chat(pieces, control_tokens)
+
+    def decode(self, ids: list[int]) -> str:
+        """Without a BOS they continue some text, as an answer does, and so keep their first space."""
+        before = [] if self.tokenizer.starts_with_bos(ids) else self.tokenizer.encode("a")
+        detokenizer = Detokenizer(self.tokenizer, before)
+        return "".join(map(detokenizer.step, ids)) + detokenizer.finish()
 
     def end_ids(self, model_stop_ids: frozenset[int]) -> frozenset[int]:
         """Often only one file names the end of a turn. config.json may also have kept its class's default, such as

@@ -54,6 +54,9 @@ class Tokenizer:
         start, end = self._ends
         return ids + end if ids[: len(start)] == start else start + ids + end
 
+    def starts_with_bos(self, ids: list[int]) -> bool:
+        return bool(ids) and ids[0] in (*self._ends[0][:1], self._added.get(self.named_tokens.get("bos_token", "")))
+
     def encode_chat(self, pieces: list[str], control_tokens: frozenset[str]) -> list[int]:
         """`pieces` has text and control tokens in turn, starting with text."""
         text = "".join(pieces)

@@ -63,6 +63,24 @@ def test_the_texts_of_any_ids_continue_the_text_of_the_prompt(style, tmp_path, r
         assert text.tokenizer.decode(prompt) + "".join(texts(text, ids, prompt)) == text.tokenizer.decode(prompt + ids)
 
 
+@pytest.mark.parametrize("style", SPECS)
+def test_decode_gives_the_text_of_an_answer_or_of_a_prompt(style, tmp_path):
+    with_logits(np.repeat(np.float32([0, 2]), [260, 140]), tmp_path, "cpu")  # words as well as bytes
+    write(tmp_path, SPECS[style])
+    model, starts = Model(tmp_path, device="cpu"), set()
+    for seed in range(60):
+        tokens = list(model.generate("Hi", max_tokens=6, temperature=1, seed=seed, stop_ids=()))
+        text = "".join(token.text for token in tokens)
+        assert model.decode(token.id for token in tokens) == text
+        starts.add(text[:1])
+    assert starts >= {" ", "\ufffd"}
+    for prompt in "the sky", " is é🙂\n":
+        assert model.decode(model.encode(f"{prompt}</s>")) == prompt
+    assert model.decode([]) == ""
+    with pytest.raises(ValueError, match="vocabulary of 400, got 400"):
+        model.decode([1, 400])
+
+
 def always(token_id, folder, **generation):
     """Writes a model that gives one token for ever."""
     with_logits(np.eye(400, dtype=np.float32)[token_id], folder, "cpu", **generation)
