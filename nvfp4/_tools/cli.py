@@ -1,11 +1,14 @@
 """The `nvfp4` command."""
 
 import argparse
+import json
 import re
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from .._checkpoint import load
 from .._checkpoint.producers import PRODUCERS
@@ -13,6 +16,7 @@ from .._checkpoint.writer import FORMATS
 from .._core.packed import check_shape
 from .._driver import CudaError
 from .._plan.kernels import KERNELS
+from ..llm import Model
 from . import bench, check, decode_step, generate, generation_speed, inspect, quantize_model, tune
 from .cases import X_TYPES
 from .host import memory_limit, printable, tolerate_any_locale
@@ -50,9 +54,7 @@ def _run(arguments: argparse.Namespace) -> int:
     elif arguments.command == "quantize":
         quantize_model.run(arguments.source, arguments.target, arguments.format, arguments.skip)
     elif arguments.command == "generate":
-        options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
-        model_options = {name: getattr(arguments, name) for name in ("device", "context", "revision", "producer")}
-        generate.run(arguments.path, arguments.prompt, arguments.raw, model_options, options)
+        _generate(arguments)
     elif arguments.command == "tune":
         tune.run(_workloads(arguments))
     elif arguments.generate:
@@ -68,6 +70,17 @@ def _run(arguments: argparse.Namespace) -> int:
         x_type = arguments.dtype or "bfloat16"
         decode_step.run(arguments.model, arguments.tokens, x_type, arguments.kernel, as_json=arguments.json)
     return 0
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    def named(*names: str) -> dict[str, Any]:
+        return {name: getattr(arguments, name) for name in names}
+
+    options = named("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "tools", "template_options")
+    options |= named("repetition_penalty", "presence_penalty", "frequency_penalty")
+    options["logit_bias"] = dict(arguments.logit_bias)
+    model_options = named("device", "context", "revision", "producer")
+    generate.run(arguments.path, arguments.prompt, model_options, options, **named("system", "raw", "no_graphs"))
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -132,20 +145,61 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: stdin, or in a terminal a conversation")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    parser.add_argument("--system", metavar="TEXT", help="a system message, before the prompt")
+    parser.add_argument("--tools", type=_json_file, metavar="FILE", help="a JSON list of functions' schemas")
+    parser.add_argument(
+        "--template-options", type=_json, metavar="JSON", help="""such as '{"enable_thinking": false}'"""
+    )
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
     parser.add_argument("--max-tokens", type=_positive, metavar="N", help="in an answer")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw only from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="and only from the fewest that have this probability")
+    parser.add_argument("--min-p", type=float, metavar="P", help="and only from those P times as likely as the best")
+    parser.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, against tokens already seen")
+    parser.add_argument("--presence-penalty", type=float, metavar="X", help="off the logits of tokens in the answer")
+    parser.add_argument("--frequency-penalty", type=float, metavar="X", help="the same, for each time they came")
+    parser.add_argument(
+        "--logit-bias", type=_bias, action="append", default=[], metavar="ID=X", help="add to a logit; may be repeated"
+    )
     parser.add_argument("--seed", type=int, help="makes the draws repeat")
     parser.add_argument("--context", type=_positive, metavar="N", help="the most tokens in the prompt and its answer")
     parser.add_argument("--revision", help="a branch, tag or commit of a name on the hub")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    parser.add_argument("--no-graphs", action="store_true", help="run without CUDA graphs, as NVFP4_NO_GRAPHS=1 does")
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    with suppress(ValueError):
+        if token.isdecimal():
+            return int(token), float(bias)
+    raise argparse.ArgumentTypeError(f"must be a token id and a number, as in 13=-100, got {text!r}")
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"must be JSON: {error}") from None
+
+
+def _json_file(path: str) -> Any:
+    most = Model.max_prompt_characters
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(most + 1)
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"must be a file of UTF-8 text: {error}") from None
+    if len(text) > most:
+        raise argparse.ArgumentTypeError(f"is longer than the limit of {most:,} characters for a prompt")
+    return _json(text)
 
 
 def _workloads(arguments: argparse.Namespace) -> list[Workload]:

@@ -8,27 +8,45 @@ from typing import Any
 
 from .. import _driver
 from .._core.extras import import_extra
+from .._runtime.transfer import parse_device
 from ..llm import Model
-from ..llm._options import resolve
-from ..llm._template import MOST_CHARACTERS
 from .host import for_stdout, printable, read_stdin
 
+_CHAT_OPTIONS = "--system, --tools and --template-options"
 
-def run(path: str, prompt: str | None, raw: bool, model_options: dict[str, Any], given: dict[str, Any]) -> None:
-    resolve(given, {}, vocabulary=0)  # a bad option or a missing package is refused before a long download
+
+def run(
+    path: str,
+    prompt: str | None,
+    model_options: dict[str, Any],
+    given: dict[str, Any],
+    *,
+    system: str | None,
+    raw: bool,
+    no_graphs: bool,
+) -> None:
+    Model.check_options(**given)  # a bad option or a missing package is refused before a long download
+    needs_chat = system is not None or given["tools"] or given["template_options"]
+    if raw and needs_chat:
+        raise ValueError(f"{_CHAT_OPTIONS} need the chat template, which --raw leaves out")
     for package in ["tokenizers"] if raw else ["tokenizers", "jinja2"]:
         import_extra(package, "text")
     if prompt is None and sys.stdin is None:
         raise ValueError("there is no prompt, and stdin is closed")
     if prompt is None and not sys.stdin.isatty():
-        prompt = read_stdin(MOST_CHARACTERS)
+        prompt = read_stdin(Model.max_prompt_characters)
     if prompt == "":
         raise ValueError("the prompt is empty")
+    if no_graphs:
+        os.environ["NVFP4_NO_GRAPHS"] = "1"
     start = time.perf_counter()
     model = Model(path, **model_options)
-    gpu = "" if model._ordinal is None else f" ({_driver.get_device(model._ordinal).name})"
+    gpu = "" if (ordinal := parse_device(model.device)) is None else f" ({_driver.get_device(ordinal).name})"
     _note(f"loaded on {model.device}{gpu} in {time.perf_counter() - start:.1f} s, with a context of {model.context:,}")
-    conversation = _Conversation(model, given, is_chat=not raw and bool(model._text.template))
+    is_chat = not raw and model.has_chat_template
+    if needs_chat and not is_chat:
+        raise ValueError(f"{_CHAT_OPTIONS} need a chat template, and {path} has none")
+    conversation = _Conversation(model, given, is_chat, system)
     try:
         if prompt is None:
             _converse(conversation)
@@ -56,9 +74,9 @@ def _converse(conversation: "_Conversation") -> None:
 
 
 class _Conversation:
-    def __init__(self, model: Model, given: dict[str, Any], is_chat: bool) -> None:
+    def __init__(self, model: Model, given: dict[str, Any], is_chat: bool, system: str | None) -> None:
         self._model, self._given, self._is_chat = model, given, is_chat
-        self._messages: list[dict[str, str]] = []
+        self._messages = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(self, question: str) -> None:
         model, messages = self._model, [*self._messages, {"role": "user", "content": question}]
@@ -76,8 +94,9 @@ class _Conversation:
 
         first = f", the first after {times[1] - times[0]:.2f} s" if texts else ""
         speed = f", then {(len(texts) - 1) / (times[-1] - times[1]):.1f} tokens a second" if texts[1:] else ""
-        _note(f"{tokens.prompt_tokens} tokens read and {len(texts)} written{first}{speed}")
-        if tokens.prompt_tokens + len(texts) == model.context:
+        read = f"{tokens.prompt_tokens} tokens read ({tokens.cached_tokens} of them cached)"
+        _note(f"{read} and {len(texts)} written{first}{speed}")
+        if tokens.finish_reason == "length" and tokens.prompt_tokens + len(texts) == model.context:
             _note(f"stopped because the context of {model.context} tokens is full; --context sets it")
         elif tokens.finish_reason == "length":
             _note(f"stopped at the limit of {len(texts)} tokens, which --max-tokens sets")

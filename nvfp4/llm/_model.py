@@ -1,5 +1,6 @@
 """The public class."""
 
+import dataclasses
 import numbers
 import os
 import weakref
@@ -21,15 +22,16 @@ from ._answer import Answer, Results
 from ._cpu import CpuRunner
 from ._families import build_program
 from ._gpu.runner import GpuRunner
-from ._options import Defaults, all_token_ids, is_a, read_defaults, resolve, token_ids
+from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import Program
 from ._requests import End, Evaluation, Generation, not_numbers
 from ._scheduler import Scheduler
-from ._template import Message, Tool, check_template_inputs
+from ._template import MOST_CHARACTERS, Message, Tool, check_template_inputs
 from ._text import Text
 from ._weights import Checkpoint
 
 LONGEST_CONTEXT = 2**29  # kernels count positions in 32 bits
+_ANY_VOCABULARY = 2**31
 
 Prompt = str | Sequence[Message] | Iterable[int]
 
@@ -47,6 +49,7 @@ class Model:
     """
 
     __module__ = "nvfp4.llm"
+    max_prompt_characters = MOST_CHARACTERS
 
     def __init__(
         self,
@@ -100,6 +103,18 @@ class Model:
     @property
     def context(self) -> int:
         return self._context
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._text.template is not None
+
+    @staticmethod
+    def check_options(**options: Any) -> None:
+        """Refuses options that `generate` would refuse for any model, without the wait for one to load."""
+        check_template_inputs(options.pop("tools", None), options.pop("template_options", None))
+        if unknown := options.keys() - {each.name for each in dataclasses.fields(Options)}:
+            raise TypeError(f"generate has no option {min(unknown)}")
+        resolve(options, {}, _ANY_VOCABULARY)
 
     def generate(
         self,

@@ -40,6 +40,15 @@ def test_a_bad_option_is_refused(model, name):
             model.generate([1], **{name: value})
 
 
+def test_options_can_be_checked_without_a_model():
+    Model.check_options(top_p=0.5, stop="a", logit_bias={200_000: 1}, tools=[{}], seed=None)
+    for name in (*BAD, "tools", "template_options"):
+        with pytest.raises(ValueError, match=f"^{name} must"):
+            Model.check_options(**{name: math.nan})
+    with pytest.raises(TypeError, match="no option top_q"):
+        Model.check_options(top_q=1)
+
+
 @pytest.mark.filterwarnings("error")
 def test_numpys_numbers_are_numbers(model):
     options = {"max_tokens": np.uint8(5), "temperature": np.float32(0.5), "top_p": np.float16(0.5), "seed": np.int64(1)}

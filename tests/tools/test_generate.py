@@ -1,6 +1,8 @@
 """`nvfp4 generate`."""
 
+import ast
 import io
+import json
 import os
 import re
 import resource
@@ -13,20 +15,26 @@ from pathlib import Path
 import pytest
 
 import nvfp4
+from nvfp4._tools import generate
 from nvfp4._tools.cli import main
-from nvfp4.llm import Model, Token, _model, _weights
-from nvfp4.llm._cpu import CpuRunner
-from nvfp4.llm._gpu.runner import GpuRunner
+from nvfp4.llm import Model, _model, _weights
+from nvfp4.llm._stream import Detokenizer
 
 from tests.helpers import ROOT
 from tests.helpers.models import Toy, byte_tokenizer
 from tests.helpers.vocabularies import user
 
-TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}a:"
+TEMPLATE = "{{ tools or '' }}{{ note }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}a:"
 
 
 @pytest.fixture
-def folder(tmp_path):
+def packages():
+    for package in "tokenizers", "jinja2":
+        pytest.importorskip(package)
+
+
+@pytest.fixture
+def folder(tmp_path, packages):
     toy = Toy(vocab_size=260, max_position_embeddings=2**17)
     toy.values["lm_head.weight"][90:] = 0  # so that it answers in ASCII, which comes back as the same ids
     byte_tokenizer(toy.save(tmp_path, "compressed-tensors"), chat_template=TEMPLATE)
@@ -53,6 +61,74 @@ def test_the_answer_alone_goes_to_stdout(folder, device, capsys, monkeypatch):
         out, err = capsys.readouterr()
         assert out == answer(folder, device, prompt, **options)
         assert [part for part in (f"on {device}", "tokens a second", "limit of 12") if part not in err] == []
+
+
+def test_each_option_reaches_the_model(folder, capsys, monkeypatch):
+    numbers = {"min_p": 0.1, "repetition_penalty": 1.5, "presence_penalty": -1, "frequency_penalty": 0.5}
+    others = {
+        "logit_bias": {5: -2.5, 6: 1},
+        "stop": ["zz", "y,"],
+        "tools": [{"a": "é"}],
+        "template_options": {"note": 1},
+    }
+    (tools := Path(folder, "tools.json")).write_text(json.dumps(others["tools"], ensure_ascii=False), "utf-8")
+    arguments = [each for name, value in numbers.items() for each in (f"--{name.replace('_', '-')}", str(value))]
+    arguments += ["--logit-bias", "5=-2.5", "--logit-bias", "6=1", "--stop", "zz", "--stop", "y,", "--system", "be"]
+    arguments += ["--tools", str(tools), "--template-options", '{"note": 1}', "--max-tokens", "12", "--device", "cpu"]
+    chat = [{"role": "system", "content": "be"}, user("hi")]
+    wanted, calls, real = answer(folder, "cpu", chat, **numbers, **others), [], Model.generate
+    monkeypatch.setattr(
+        Model, "generate", lambda *given, **more: calls.append((given[1], more)) or real(*given, **more)
+    )
+    assert main(["generate", folder, *arguments, "hi"]) == 0
+    assert capsys.readouterr().out == wanted
+    ((prompt, options),) = calls
+    assert (prompt, {name: options[name] for name in numbers | others}) == (chat, numbers | others)
+
+
+def test_no_graphs_is_set_before_the_model_loads(folder, monkeypatch):
+    monkeypatch.setenv("NVFP4_NO_GRAPHS", "0")
+    seen = []
+    monkeypatch.setattr(
+        _model, "find_model", lambda path, **_: seen.append(os.environ["NVFP4_NO_GRAPHS"]) or Path(path)
+    )
+    for arguments in [], ["--no-graphs"]:
+        assert main(["generate", folder, "hi", "--max-tokens", "2", *arguments]) == 0
+    assert seen == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--min-p", "nan"], "min_p must be"),
+        (["--stop", ""], "stop must be"),
+        (["--logit-bias", "1=101"], "logit_bias must be"),
+        (["--logit-bias", "1"], "a token id and a number"),
+        (["--template-options", "{"], "must be JSON"),
+        (["--template-options", "[]"], "template_options must be"),
+        (["--tools", "/nowhere"], "No such file"),
+        (["--tools", "/dev/zero"], "longer than the limit"),
+        (["--raw", "--system", "a"], "--raw leaves out"),
+    ],
+)
+def test_a_bad_option_is_refused_before_loading(arguments, message, capsys):
+    with pytest.raises(SystemExit, match=r"[12]"):
+        sys.exit(main(["generate", "/nowhere", "hi", *arguments]))
+    assert message in capsys.readouterr().err
+
+
+def test_a_system_message_needs_a_template(folder, capsys):
+    byte_tokenizer(Path(folder))
+    assert main(["generate", folder, "hi", "--max-tokens", "1"]) == 0
+    assert main(["generate", folder, "hi", "--system", "a"]) == 1
+    assert "need a chat template" in capsys.readouterr().err
+
+
+def test_it_uses_only_the_public_interface():
+    nodes = list(ast.walk(ast.parse(Path(generate.__file__).read_text())))
+    assert [it.module for it in nodes if isinstance(it, ast.ImportFrom) and "llm" in (it.module or "")] == ["llm"]
+    private = [ast.unparse(it.value) for it in nodes if isinstance(it, ast.Attribute) and it.attr.startswith("_")]
+    assert set(private) == {"self"}
 
 
 def test_it_says_when_the_context_is_full(folder, capsys):
@@ -85,6 +161,7 @@ def test_stdin_as_windows_saves_it_is_the_same_prompt(folder, data, capsys, monk
 @pytest.mark.parametrize(
     "data", [b"caf\xe9", "hi".encode("utf-16"), "hi".encode("utf-16-le"), b"\xff" * 10**5], ids=len
 )
+@pytest.mark.usefixtures("packages")
 def test_stdin_that_is_not_text_is_refused_before_loading(data, capsys, monkeypatch):
     pytest.importorskip("tokenizers")
     piped(monkeypatch, data)
@@ -120,9 +197,10 @@ def test_huge_stdin_is_refused_within_3_gb(folder, size, message):
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_only_a_terminal_gets_control_characters_escaped(folder, is_terminal, capsys, monkeypatch):
     texts = ["\x1b", "]52;c;QQ==\x07", "\x1b[2J\x9b\r\x08\x7f", "\n\té\u200d\xa0"]
-    monkeypatch.setattr(Model, "_generate", lambda *_, **__: (Token(0, each, 0) for each in texts))
+    steps = iter(texts)
+    monkeypatch.setattr(Detokenizer, "step", lambda _, token_id: next(steps) if token_id == 7 else "")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
-    assert main(["generate", folder, "hi", "--device", "cpu"]) == 0
+    assert main(["generate", folder, "hi", "--device", "cpu", "--max-tokens", "4", "--logit-bias", "7=100"]) == 0
     escaped = r"\x1b]52;c;QQ==\x07\x1b[2J\x9b\r\x08\x7f" + texts[-1]
     assert capsys.readouterr().out == (escaped if is_terminal else "".join(texts)) + "\n"
 
@@ -153,23 +231,19 @@ def test_the_producer_and_the_revision_reach_the_reader(folder, monkeypatch):
     assert asked == {"revision": "v2", "producer": "modelopt"}
 
 
-def test_a_conversation_reads_each_message_once(folder, device, capsys, monkeypatch):
-    first = answer(folder, device, [user("one")])
-    second = answer(folder, device, [user("one"), {"role": "assistant", "content": first[:-1]}, user("two")])
-    terminal, runner, calls = (
-        io.StringIO(f"one\n\n{'long' * 99}\ntwo\n"),
-        CpuRunner if device == "cpu" else GpuRunner,
-        [],
-    )
-    terminal.isatty, generate = lambda: True, runner.generate
+def test_a_conversation_goes_on_from_its_cache(folder, device, capsys, monkeypatch):
+    chat = [{"role": "system", "content": "s" * 512}, user("one")]
+    first = answer(folder, device, chat)
+    second = answer(folder, device, [*chat, {"role": "assistant", "content": first[:-1]}, user("two")])
+    terminal = io.StringIO(f"one\n\n{'long' * 99}\ntwo\n")
+    terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", terminal)
-    monkeypatch.setattr(runner, "generate", lambda *given: calls.append((len(given[1]), given[2])) or generate(*given))
-    assert main(["generate", folder, "--device", device, "--max-tokens", "12", "--context", "99"]) == 0
+    arguments = ["--device", device, "--max-tokens", "12", "--context", "600", "--system", chat[0]["content"]]
+    assert main(["generate", folder, *arguments]) == 0
     out, err = capsys.readouterr()
-    # A GPU has rounded the cache another way than for one long prompt, which may tip a later token.
-    assert out.startswith(first + second[: None if device == "cpu" else 4])
-    assert "the context holds 99" in err
-    assert calls == [(8, 0), (29, 19)]
+    assert out == first + second
+    assert "the context holds 600" in err
+    assert re.findall(r"(\d+) of them cached", err) == ["0", "512"]
 
 
 @pytest.mark.parametrize(("end", "status"), [("pipe", 0), ("interrupt", 130)])
