@@ -53,6 +53,7 @@ class Generation(Request):
 
     def accept(self, choice: Choice) -> None:
         if choice.id < 0:
+            self._writer.finish(self.results.put)
             return self.end(not_numbers(len(self.ids) - 1))
         is_stop_id = choice.id in self.options.stop_ids
         if not is_stop_id:

@@ -109,7 +109,7 @@ class Scheduler:
                     admitted.append(request)
                 else:
                     is_full = True
-            except self.runner.out_of_memory as error:
+            except Exception as error:
                 request.end(error)
         return admitted
 

@@ -195,6 +195,21 @@ def test_a_failed_step_ends_its_answers_and_leaves_the_model_usable(model):
     assert list(model.generate([1, 2], max_tokens=3)) == wanted
 
 
+def test_a_request_that_fails_to_get_a_page_ends_no_other(model):
+    new_page, failures = model._runner.new_page, [RuntimeError("once")]
+
+    def fail_once():
+        if failures:
+            raise failures.pop()
+        return new_page()
+
+    model._runner.new_page = fail_once
+    failing, other = (model.generate([1, 2], max_tokens=3) for _ in range(2))
+    with pytest.raises(RuntimeError, match="once"):
+        next(failing)
+    assert len(list(other)) == 3
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_moment_leaves_the_model_usable(tmp_path, device, rng):
     if threading.current_thread() is not threading.main_thread():
