@@ -1,4 +1,4 @@
-"""Encodes tensor maps, which tell the copy engine how to cut an array into tiles."""
+"""Encodes tensor maps, which tell TMA how to cut an array into tiles."""
 
 import ctypes
 import functools

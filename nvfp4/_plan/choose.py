@@ -8,7 +8,7 @@ from .kernels import DESIGNS, KERNELS, Config, Direct, ring
 from .problem import Problem
 
 
-class Choice(NamedTuple):
+class Decision(NamedTuple):
     config: Config
     source: str  # "tuning" or "rules"
 
@@ -27,10 +27,10 @@ def key_of(problem: Problem, overlap: bool) -> str:
     return " ".join([sizes, problem.x_type, *(name for name, present in features.items() if present)])
 
 
-def choose(problem: Problem, chip: Chip, kernel: str | None, overlap: bool, tuned: Config | None = None) -> Choice:
+def choose(problem: Problem, chip: Chip, kernel: str | None, overlap: bool, tuned: Config | None = None) -> Decision:
     if tuned is not None and kernel in (None, tuned.kernel) and tuned.fits(problem, chip):
-        return Choice(tuned, "tuning")
-    return Choice(_design_for(problem, chip, kernel, overlap).default(problem, chip, overlap), "rules")
+        return Decision(tuned, "tuning")
+    return Decision(_design_for(problem, chip, kernel, overlap).default(problem, chip, overlap), "rules")
 
 
 def _design_for(problem: Problem, chip: Chip, kernel: str | None, overlap: bool) -> type[Config]:

@@ -15,7 +15,7 @@ from .._ops.gemv import gated_gemv, gemv
 from .._runtime.gemv import prepare
 from .reference import Sample
 from .timing import Timer
-from .workload import HostOperands, Resident, Workload
+from .workload import HostOperands, Uploaded, Workload
 
 _LEGEND = {
     "chain": "each call in a CUDA graph of calls on cold weights",
@@ -84,18 +84,18 @@ def run(workloads: list[Workload], kernel: str | None, *, as_json: bool) -> None
 
 
 def time_on_gpu(workload: Workload, timer: Timer, kernel: str | None = None) -> Row:
-    resident = Resident(workload, timer)
+    uploaded = Uploaded(workload, timer)
     timings = {}
     for way, measure, overlap in (
         ("chain", timer.chain, False),
         ("overlapped", timer.chain, True),
         ("lone", timer.lone, False),
     ):
-        product = measure(resident.calls(overlap=overlap, kernel=kernel))
+        product = measure(uploaded.calls(overlap=overlap, kernel=kernel))
         timings[way] = Timing(
-            product, min(map(measure, resident.reads(overlap=overlap))), resident.operands.weight_bytes
+            product, min(map(measure, uploaded.reads(overlap=overlap))), uploaded.operands.weight_bytes
         )
-    alone, overlapped = (prepare(resident.problem, kernel, settled) for settled in (False, True))
+    alone, overlapped = (prepare(uploaded.problem, kernel, settled) for settled in (False, True))
     source = "tuning" if "tuning" in (alone.source, overlapped.source) else "rules"
     return Row(workload, alone.config.kernel, overlapped.config.kernel, source, timings)
 

@@ -10,7 +10,7 @@ from .._plan.kernels import Config
 from .._runtime import tuned
 from .._runtime.cubins import chip_of
 from .timing import Timer
-from .workload import Resident, Workload, WrongResult
+from .workload import Uploaded, Workload, WrongResult
 
 _FINALISTS = 4  # are timed again with care, since the first round is quick and so noisy
 
@@ -18,15 +18,15 @@ _FINALISTS = 4  # are timed again with care, since the first round is quick and 
 def run(workloads: list[Workload]) -> None:
     timer = Timer(_driver.get_device(0))
     for workload in workloads:
-        resident = Resident(workload, timer)
+        uploaded = Uploaded(workload, timer)
         for overlap in (False, True) if chip_of(timer.device).has_tma else (False,):
-            key = key_of(resident.problem, overlap)
-            path = tuned.save(timer.device, {key: _fastest(resident, timer, overlap, key)})
+            key = key_of(uploaded.problem, overlap)
+            path = tuned.save(timer.device, {key: _fastest(uploaded, timer, overlap, key)})
     print(f"saved in {path}")
 
 
-def _fastest(resident: Resident, timer: Timer, overlap: bool, label: str) -> Config:
-    problem, chip = resident.problem, chip_of(timer.device)
+def _fastest(uploaded: Uploaded, timer: Timer, overlap: bool, label: str) -> Config:
+    problem, chip = uploaded.problem, chip_of(timer.device)
     default = choose(problem, chip, None, overlap).config
     rough = {}
     # Launches with different shares of shared memory cannot overlap, which a chain of one shape would not show.
@@ -36,14 +36,14 @@ def _fastest(resident: Resident, timer: Timer, overlap: bool, label: str) -> Con
     ]
     for config in tqdm(dict.fromkeys([default, *others]), desc=label, leave=False, disable=None):
         try:
-            rough[config] = timer.chain(resident.calls_with(config, overlap=overlap), laps=1, samples=2)
+            rough[config] = timer.chain(uploaded.calls_with(config, overlap=overlap), laps=1, samples=2)
         except WrongResult as error:
             print(f"{label}: please report that {config} is wrong: {error}", file=sys.stderr)
     if not rough:
         raise WrongResult(f"no configuration gave the right answer for {label}")
 
     finalists = {*sorted(rough, key=rough.__getitem__)[:_FINALISTS], default} & rough.keys()
-    times = {config: timer.chain(resident.calls_with(config, overlap=overlap)) for config in finalists}
+    times = {config: timer.chain(uploaded.calls_with(config, overlap=overlap)) for config in finalists}
     best = min(times, key=times.__getitem__)
     gain = f" (the default takes {times[default]:.1f})" if default in times else ""
     print(f"{label}: {times[best]:.1f} µs{gain} with {best}")

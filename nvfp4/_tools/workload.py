@@ -128,7 +128,7 @@ class Copies:
         ]
 
 
-class Resident:
+class Uploaded:
     """A workload on a GPU."""
 
     def __init__(self, workload: Workload, timer: Timer) -> None:

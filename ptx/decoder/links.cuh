@@ -32,7 +32,7 @@ struct SharedMemory {
 // Each word is MISSING when the launch starts, and is sent at most once. Both sides use relaxed accesses of 32 bits at
 // the GPU's scope, so a word that is not MISSING is the one that was sent. Nothing else is concluded from its arrival,
 // so no fence is needed.
-struct Mail {
+struct Handoff {
   static constexpr u32 MISSING = 0xFFFFFFFF;
 
   u32* failure;  // in the host's memory

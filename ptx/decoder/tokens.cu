@@ -31,13 +31,13 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
 
 extern "C" __global__ void rms_norm(const __grid_constant__ NormParams p) {
   constexpr int HELD = 2;  // quads that a thread keeps in registers. It reads any others twice
-  const auto quad = [&](const float* values, int turn) {
-    const int i = 4 * (turn * blockDim.x + threadIdx.x);
+  const auto quad = [&](const float* values, int pass) {
+    const int i = 4 * (pass * blockDim.x + threadIdx.x);
     return i < p.pitch ? *reinterpret_cast<const float4*>(values + i) : float4{};
   };
   const auto squares = [](float4 x) { return x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w; };
   const float* row = p.x + (p.gathered ? max(p.gathered->outputs[blockIdx.x].token, 0) : blockIdx.x) * p.pitch;
-  const int turns = (p.pitch / 4 + blockDim.x - 1) / blockDim.x;
+  const int passes = (p.pitch / 4 + blockDim.x - 1) / blockDim.x;
 
   griddepcontrol_launch_dependents();
   const float4 gains[HELD] = {quad(p.weight, 0), quad(p.weight, 1)};
@@ -45,17 +45,17 @@ extern "C" __global__ void rms_norm(const __grid_constant__ NormParams p) {
   const float4 held[HELD] = {quad(row, 0), quad(row, 1)};
   float sum = squares(held[0]) + squares(held[1]);
 #pragma unroll 1
-  for (int turn = HELD; turn < turns; turn++) sum += squares(quad(row, turn));
+  for (int pass = HELD; pass < passes; pass++) sum += squares(quad(row, pass));
   const float scale = inverse_rms(across_block(sum, Sum{}), p.width, p.epsilon);
 
-  const auto write = [&](int turn, float4 x, float4 gain) {
-    const int i = 4 * (turn * blockDim.x + threadIdx.x);
+  const auto write = [&](int pass, float4 x, float4 gain) {
+    const int i = 4 * (pass * blockDim.x + threadIdx.x);
     const float y[4] = {x.x * scale * gain.x, x.y * scale * gain.y, x.z * scale * gain.z, x.w * scale * gain.w};
     if (i < p.pitch) store_floats(p.out + 2 * (blockIdx.x * p.pitch + i), Type::bfloat16, y);
   };
   write(0, held[0], gains[0]), write(1, held[1], gains[1]);
 #pragma unroll 1
-  for (int turn = HELD; turn < turns; turn++) write(turn, quad(row, turn), quad(p.weight, turn));
+  for (int pass = HELD; pass < passes; pass++) write(pass, quad(row, pass), quad(p.weight, pass));
 }
 
 // For a pair of layers that gated_gemv cannot take.

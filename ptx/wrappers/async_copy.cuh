@@ -145,14 +145,14 @@ DEVICE uint4 ldmatrix_x4_trans(u32 row) {
   return words;
 }
 
-// Makes new barriers visible to the copy engine.
+// Makes new barriers visible to TMA.
 DEVICE void fence_mbarrier_init() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
 }
 
-// Ordinary accesses to shared memory that are ordered before this come before the later ones of the copy engine and
+// Ordinary accesses to shared memory that are ordered before this come before the later ones of TMA and
 // of wgmma. A barrier alone does not order the two.
 DEVICE void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900

@@ -16,7 +16,7 @@ from humming.layer import HummingLayer
 
 from nvfp4 import _driver
 from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Resident, Workload
+from nvfp4._tools.workload import Uploaded, Workload
 
 from tests.benchmarks.peers import cublas_products, time_peer
 
@@ -50,7 +50,7 @@ def measure(timer, rows, columns, token_counts):
     layers = dense = None
     for tokens in token_counts:
         workload = Workload(rows, columns, tokens=tokens, x_type="bfloat16")
-        ours = Resident(workload, timer)
+        ours = Uploaded(workload, timer)
         if layers is None:  # the weights do not depend on the tokens
             sample = with_positive_scales(ours.operands.weights[0])
             layers = [humming_layer(sample) for _ in range(timer.copies_for(ours.operands.weight_bytes))]

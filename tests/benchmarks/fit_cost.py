@@ -20,7 +20,7 @@ from nvfp4._plan.choose import choose
 from nvfp4._plan.kernels import Direct, direct_cost, ring_cost
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Resident
+from nvfp4._tools.workload import Uploaded
 
 from tests.benchmarks import real_layers
 
@@ -33,13 +33,13 @@ def workloads(rng):
     return real_layers.fitted(x_type="bfloat16") + real_layers.fitted(x_type="nvfp4") + many
 
 
-def time_candidates(resident, timer, overlap):
+def time_candidates(uploaded, timer, overlap):
     """The name of the weights that rank them and those weights, then each one's load and time."""
-    problem, chip = resident.problem, chip_of(timer.device)
+    problem, chip = uploaded.problem, chip_of(timer.device)
     rule = choose(problem, chip, "direct" if problem.places == 1 else None, overlap).config
     configs = [config for config in rule.candidates(problem, chip) if not getattr(config, "prefetch", False)]
     timed = [
-        (each.load(problem, chip), timer.chain(resident.calls_with(each, overlap=overlap), laps=1)) for each in configs
+        (each.load(problem, chip), timer.chain(uploaded.calls_with(each, overlap=overlap), laps=1)) for each in configs
     ]
     if isinstance(rule, Direct):
         return (f"direct_cost.WEIGHTS[{rule.integers}, {overlap}]", direct_cost.WEIGHTS[rule.integers, overlap]), timed
@@ -69,9 +69,9 @@ def main():
     parser.parse_args()
     timer, rng, models = Timer(_driver.get_device(0)), np.random.default_rng(0), collections.defaultdict(list)
     for workload in tqdm(workloads(rng), leave=False, disable=None):
-        resident = Resident(workload, timer)
+        uploaded = Uploaded(workload, timer)
         for overlap in (False, True) if chip_of(timer.device).has_tma else (False,):
-            model, timed = time_candidates(resident, timer, overlap)
+            model, timed = time_candidates(uploaded, timer, overlap)
             models[model].append(timed)
     for (name, now), shapes in models.items():
         print(name)

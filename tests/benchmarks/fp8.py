@@ -10,7 +10,7 @@ import torch
 
 from nvfp4 import _driver
 from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Resident, Workload
+from nvfp4._tools.workload import Uploaded, Workload
 
 from tests.benchmarks.peers import cublas_products, time_peer
 
@@ -26,7 +26,7 @@ def main():
     )
     for rows, columns in SHAPES:
         for tokens in 1, 8, 64:
-            ours = Resident(Workload(rows, columns, tokens=tokens, x_type="bfloat16", format="fp8"), timer)
+            ours = Uploaded(Workload(rows, columns, tokens=tokens, x_type="bfloat16", format="fp8"), timer)
             read = min(map(timer.chain, ours.reads(overlap=True)))
             alone, overlapped = (timer.chain(ours.calls(overlap=overlap)) for overlap in (False, True))
             cublas = time_peer(timer, ours.operands, cublas_products(timer, ours.operands.weights[0]))

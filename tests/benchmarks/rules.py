@@ -12,7 +12,7 @@ from nvfp4 import _driver
 from nvfp4._plan.choose import candidates, choose
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Resident
+from nvfp4._tools.workload import Uploaded
 
 from tests.benchmarks import real_layers
 
@@ -21,13 +21,13 @@ FINALISTS = 3
 
 def measure(timer, workload):
     """The read's time, the rules' choice and its time, and the best configuration and its time."""
-    resident, chip = Resident(workload, timer), chip_of(timer.device)
-    rule = choose(resident.problem, chip, None, overlap=True).config
-    calls = {each: resident.calls_with(each, overlap=True) for each in {rule, *candidates(resident.problem, chip)}}
+    uploaded, chip = Uploaded(workload, timer), chip_of(timer.device)
+    rule = choose(uploaded.problem, chip, None, overlap=True).config
+    calls = {each: uploaded.calls_with(each, overlap=True) for each in {rule, *candidates(uploaded.problem, chip)}}
     ranked = sorted(calls, key=lambda each: timer.chain(calls[each], laps=1, samples=1))
     times = {each: timer.chain(calls[each]) for each in {rule, *ranked[:FINALISTS]}}
     best = min(times, key=times.get)
-    return min(map(timer.chain, resident.reads(overlap=True))), rule, times[rule], best, times[best]
+    return min(map(timer.chain, uploaded.reads(overlap=True))), rule, times[rule], best, times[best]
 
 
 def main():

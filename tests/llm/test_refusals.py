@@ -209,7 +209,7 @@ def test_a_model_that_is_too_large_says_so_before_uploading(tmp_path, unread, mo
 def test_the_default_context_is_the_models_or_what_fits(tmp_path, monkeypatch):
     assert Model(Toy().save(tmp_path)).context == 2048
     monkeypatch.setattr(_driver, "free_bytes", lambda _: 300_000_000)
-    assert 40_000 < Model(Toy(max_position_embeddings=2**20).save(tmp_path)).context < 60_000
+    assert 55_000 < Model(Toy(max_position_embeddings=2**20).save(tmp_path)).context < 65_000
 
 
 @pytest.mark.gpu

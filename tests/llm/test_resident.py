@@ -47,7 +47,7 @@ def has_resident(gpu, kernels):
 
 @pytest.mark.parametrize("chip", [name for name, chip in CHIPS.items() if chip.has_tma])
 @pytest.mark.parametrize("config", [*CONFIGS.values(), BASE, WIDE, WIDE_EXPERTS], ids=lambda each: each["hidden_size"])
-def test_a_plan_fits_the_chip_and_reads_only_mail_that_was_sent_once(config, chip):
+def test_a_plan_fits_the_chip_and_reads_only_what_was_sent_once(config, chip):
     chip = CHIPS[chip]
     plan = plan_of(config, chip)
     assert plan.launch.grid == (chip.sm_count, 1, 1)
@@ -55,13 +55,13 @@ def test_a_plan_fits_the_chip_and_reads_only_mail_that_was_sent_once(config, chi
     assert 1 <= plan.in_flight[0] <= plan.in_flight[1] <= plan.slots
     sent = set()
     for phase in plan.phases:
-        outputs = [at for name, at in phase.mail.items() if name in ("out", "out_squares", "parts")]
-        assert {at for at in phase.mail.values() if at not in outputs} <= sent
+        outputs = [at for name, at in phase.handoffs.items() if name in ("out", "out_squares", "parts")]
+        assert {at for at in phase.handoffs.values() if at not in outputs} <= sent
         assert len(sent | set(outputs)) == len(sent) + len(outputs)
         sent |= set(outputs)
         if phase.work == "product":
             assert phase.numbers["bands"] <= phase.numbers["bands_each"] * chip.sm_count
-    assert max(sent) < plan.mail_bytes
+    assert max(sent) < plan.handoff_bytes
     assert [phase.work for phase in plan.phases].count("attend") == config["num_hidden_layers"]
 
 
@@ -95,7 +95,7 @@ def next_logits(model, ids):
     ids=["wide", "wide experts", "large heads and groups", "a window"],
 )
 def test_its_logits_are_the_launches_at_every_number_of_splits(config, has_resident):
-    """Splits grow in number by one for each 64 keys, up to 32, and then in length. Each 256 of theirs is a round."""
+    """There is a split for each 64 keys, up to 32. In one of over 256 keys, a warp has several tiles."""
     step, ids = random_program(config), random_ids(17_000)
     models = [Model._of(step, "cuda", len(ids) + 1, is_resident) for is_resident in (True, False)]
     if "leaves no ring" in models[0]._runner.way and models[0]._runner._memory.chip.shared_bytes < 128 * 1024:
@@ -135,7 +135,7 @@ def test_bits_repeat_over_10000_steps_even_while_another_process_uses_the_gpu(co
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_nan_with_the_bits_of_missing_mail_is_not_waited_for(dtype, has_resident, tmp_path, monkeypatch):
+def test_a_nan_with_the_bits_of_a_missing_word_is_not_waited_for(dtype, has_resident, tmp_path, monkeypatch):
     monkeypatch.setattr(_trial, "is_proven", lambda chip: True)
     toy = Toy(dtype=dtype)
     toy.values["model.embed_tokens.weight"][7].view(np.uint8)[:] = 0xFF
@@ -144,12 +144,12 @@ def test_a_nan_with_the_bits_of_missing_mail_is_not_waited_for(dtype, has_reside
 
 
 @pytest.fixture
-def lost_mail(monkeypatch):
+def lost_handoff(monkeypatch):
     """The first attention sends its results to the wrong place."""
 
     def plan(step, chip):
         plan = plan_resident(step, chip)
-        plan.phases[2].mail["out"] = plan.phases[2].mail["parts"]
+        plan.phases[2].handoffs["out"] = plan.phases[2].handoffs["parts"]
         return plan
 
     monkeypatch.setattr(_gpu, "plan_resident", plan)
@@ -157,7 +157,7 @@ def lost_mail(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_wait_that_runs_out_is_an_error_and_spoils_nothing(has_resident, lost_mail):
+def test_a_wait_that_runs_out_is_an_error_and_spoils_nothing(has_resident, lost_handoff):
     model = Model._of(random_program(BASE), "cuda", 50, is_resident=True)
     before = model.logits([1, 2])
     for _ in range(2):
@@ -195,7 +195,7 @@ def test_the_log_says_which_way_and_why(way, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_trial_that_fails_leaves_launches(way, lost_mail):
+def test_a_trial_that_fails_leaves_launches(way, lost_handoff):
     assert way().startswith("launches, since the resident kernel failed in a trial: the resident kernel gave up")
 
 

@@ -73,7 +73,7 @@ def errors_of(model, prompt, tokens):
 
 
 def test_open_answers_share_steps(model):
-    batches, prompts = watch(model), [random_ids(1 + length % 7)[::-1] + [length] for length in range(70)]
+    batches, prompts = watch(model), [[*random_ids(1 + length % 7), length] for length in range(70)]
     answers = [model.generate(prompt, max_tokens=5, temperature=1, seed=at) for at, prompt in enumerate(prompts)]
     assert batches == [], "nothing runs until something is read"
     tokens = [list(answer) for answer in answers]

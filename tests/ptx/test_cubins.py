@@ -209,7 +209,7 @@ def test_the_resident_kernel_has_the_instructions_that_were_meant(target):
         meant = {
             r"F2FP\.F16\.E2M1\.UNPACK": chip.is_blackwell,
             r"H.?MMA\.\w+\.F16": False,
-            r"LDG\.E\.128\.STRONG\.GPU": True,  # mail, which a weak load could find stale for ever
+            r"LDG\.E\.128\.STRONG\.GPU": True,  # a hand-off, which a weak load could find stale for ever
             r"STG\.E\.STRONG\.GPU": True,
             r"MEMBAR\.\w+\.(GPU|SYS)|(^| )(ATOM|RED)(?!S|UX)": False,
             r"BPT\.TRAP": True,

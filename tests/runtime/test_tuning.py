@@ -14,7 +14,7 @@ from nvfp4._runtime.cubins import chip_of
 from nvfp4._tools.cli import main
 from nvfp4._tools.reference import Sample, expect_gemv
 from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Resident, Workload
+from nvfp4._tools.workload import Uploaded, Workload
 
 from tests.helpers.products import assert_meets
 
@@ -120,8 +120,8 @@ def test_later_calls_use_what_tune_found_unless_it_cannot_serve_them(gpu, rng, l
 def test_every_configuration_is_right_on_a_busy_gpu(gpu, workload, monkeypatch):
     """Rings wrap many times here, and a stage that is freed too soon shows."""
     monkeypatch.setattr(Timer, "copies_for", lambda *_: 2)
-    resident = Resident(workload, Timer(gpu))
-    configs = list(candidates(resident.problem, chip_of(gpu)))
+    uploaded = Uploaded(workload, Timer(gpu))
+    configs = list(candidates(uploaded.problem, chip_of(gpu)))
     assert len(configs) > 5
     for config in configs:
-        resident.calls_with(config, overlap=False)  # which raises if any result is wrong
+        uploaded.calls_with(config, overlap=False)  # which raises if any result is wrong

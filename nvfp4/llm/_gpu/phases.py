@@ -28,8 +28,8 @@ from .resident_params import (
 TILE_COLUMNS = 256
 SHARED_PERCENT = 97  # which leaves room for the kernel's own variables
 
-_IN_FLIGHT_NANOSECONDS = 1450  # of the SM's share of memory's speed. With more on their way, its mail is late
-_MAIL_ALIGNMENT = 128
+_IN_FLIGHT_NANOSECONDS = 1450  # of the SM's share of memory's speed. With more on their way, hand-offs are late
+_HANDOFF_ALIGNMENT = 128
 
 
 class Unsuitable(Exception):
@@ -45,7 +45,7 @@ def _require(condition: object, reason: str) -> None:
 class Phase:
     work: str
     operation: Operation
-    mail: dict[str, int] = field(default_factory=dict)  # fields that point into the mail, by their offsets
+    handoffs: dict[str, int] = field(default_factory=dict)  # fields that point into the hand-offs, by their offsets
     numbers: dict[str, float] = field(default_factory=dict)
     norm_weight: Weight | None = None  # of the norm that follows
 
@@ -54,7 +54,7 @@ class Phase:
 class ResidentPlan:
     phases: list[Phase]
     launch: Plan
-    mail_bytes: int
+    handoff_bytes: int
     slots: int  # of each ring
     in_flight: tuple[int, int]  # boxes for each ring: of a later layer, and of the one being multiplied
 
@@ -64,7 +64,7 @@ class _Value:
     """What a buffer holds at present."""
 
     maker: Operation
-    mail: dict[str, int]  # where its readers find it
+    handoffs: dict[str, int]  # where its readers find it
 
 
 def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
@@ -97,7 +97,9 @@ def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
         cooperative=True,
     )
     ahead = max(round(_IN_FLIGHT_NANOSECONDS * chip.memory_speed / chip.sm_count / (GROUPS * SLOT_BYTES)), 1)
-    return ResidentPlan(planner.phases, launch, planner.mail_bytes, slots, (min(ahead, slots), min(ahead + 1, slots)))
+    return ResidentPlan(
+        planner.phases, launch, planner.handoff_bytes, slots, (min(ahead, slots), min(ahead + 1, slots))
+    )
 
 
 def _is_dense_router(linear: Linear) -> bool:
@@ -109,7 +111,7 @@ class _Planner:
         self._chip, self._residual = chip, embed.out
         self._values: dict[Buffer, _Value] = {}
         self._router: TopK | None = None  # whose choice the kernel holds
-        self.mail_bytes, self.scratch_bytes, self.head_sizes = 0, 8 * THREADS, set[int]()
+        self.handoff_bytes, self.scratch_bytes, self.head_sizes = 0, 8 * THREADS, set[int]()
         # A launch before has written the residual stream, so the first phase is a layer that adds nothing.
         self.phases = [Phase("product", embed, numbers=self._layer("residual", embed.out.width, 0))]
 
@@ -130,15 +132,17 @@ class _Planner:
             case _:
                 raise Unsuitable(f"it has no phase for {type(operation).__name__}")
 
-    def _new_mail(self, nbytes: int) -> int:
+    def _new_handoff(self, nbytes: int) -> int:
         """No word of it is used twice in a step."""
-        offset, self.mail_bytes = self.mail_bytes, self.mail_bytes + nbytes + -nbytes % _MAIL_ALIGNMENT
+        offset, self.handoff_bytes = self.handoff_bytes, self.handoff_bytes + nbytes + -nbytes % _HANDOFF_ALIGNMENT
         return offset
 
     def _send(self, maker: Operation, buffer: Buffer) -> int:
         _require(buffer != self._residual, "a layer overwrites the residual stream")
-        self._values[buffer] = _Value(maker, {"x": self._new_mail(buffer.slots * buffer.width * buffer.dtype.itemsize)})
-        return self._values[buffer].mail["x"]
+        self._values[buffer] = _Value(
+            maker, {"x": self._new_handoff(buffer.slots * buffer.width * buffer.dtype.itemsize)}
+        )
+        return self._values[buffer].handoffs["x"]
 
     def _value(self, buffer: Buffer) -> _Value:
         _require(buffer in self._values, f"no phase sends {buffer.name}")
@@ -147,7 +151,7 @@ class _Planner:
     def _plain_result(self, buffer: Buffer) -> int:
         value = self._value(buffer)
         _require(isinstance(value.maker, Linear) and not value.maker.up, f"{buffer.name} is not a layer's own result")
-        return value.mail["x"]
+        return value.handoffs["x"]
 
     def _add_norm(self, norm: RmsNorm) -> None:
         """The phase before sends the residual stream times the weight, and each reader finishes the norm."""
@@ -157,8 +161,10 @@ class _Planner:
             norm.x == self._residual and is_fresh, "a norm does not directly follow a change of the residual stream"
         )
         _require(norm.out.dtype == BFLOAT16 and norm.out.slots == 1 and not norm.gathers, "a norm's result is unusual")
-        last.norm_weight, last.mail["out"] = norm.weight, self._send(norm, norm.out)
-        last.mail["out_squares"] = self._values[norm.out].mail["x_squares"] = self._new_mail(norm.out.width // 2)
+        last.norm_weight, last.handoffs["out"] = norm.weight, self._send(norm, norm.out)
+        last.handoffs["out_squares"] = self._values[norm.out].handoffs["x_squares"] = self._new_handoff(
+            norm.out.width // 2
+        )
 
     def _add_product(self, linear: Linear) -> None:
         *_, rows, columns = linear.w.shape
@@ -185,10 +191,10 @@ class _Planner:
         else:
             _require(linear.out.dtype == FLOAT32 and linear.out.slots == 1, "a layer's result is unusual")
 
-        mail = x.mail | ({} if linear.adds else {"out": self._send(linear, linear.out)})
+        handoffs = x.handoffs | ({} if linear.adds else {"out": self._send(linear, linear.out)})
         epsilon = x.maker.epsilon if isinstance(x.maker, RmsNorm) else 0
         self.phases.append(
-            Phase("product", linear, mail, self._layer(kind, rows, columns, chosen) | {"epsilon": epsilon})
+            Phase("product", linear, handoffs, self._layer(kind, rows, columns, chosen) | {"epsilon": epsilon})
         )
 
     def _add_router(self, linear: Linear) -> None:
@@ -198,7 +204,7 @@ class _Planner:
         if not (is_plain and isinstance(x.maker, RmsNorm) and columns % 16 == 0):
             raise Unsuitable("a router has a bias, or takes x without a norm")
         numbers = {"rows": rows, "columns": columns, "epsilon": x.maker.epsilon}
-        self.phases.append(Phase("scores", linear, x.mail | {"out": self._send(linear, linear.out)}, numbers))
+        self.phases.append(Phase("scores", linear, x.handoffs | {"out": self._send(linear, linear.out)}, numbers))
 
     def _add_top_k(self, top_k: TopK) -> None:
         total, chosen = top_k.logits.width, top_k.experts.width
@@ -213,14 +219,14 @@ class _Planner:
         _require(sizes.teams <= sms, f"attention needs {sizes.teams} SMs, and the chip has {sms}")
         self.head_sizes.add(size_class(op))
         self.scratch_bytes = max(self.scratch_bytes, sizes.shared_bytes(WARPS))
-        mail = {
+        handoffs = {
             "qkv": self._plain_result(op.qkv),
-            "parts": self._new_mail(sizes.parts_bytes()),
+            "parts": self._new_handoff(sizes.parts_bytes()),
             "out": self._send(op, op.out),
         }
         # Joining splits costs no more than one SM reading all of a short context.
         numbers = {"most_splits": sizes.most_splits(), "unsplit_keys": 0, "split_tiles": 4}
-        self.phases.append(Phase("attend", op, mail, dict(numbers)))
+        self.phases.append(Phase("attend", op, handoffs, dict(numbers)))
 
     def _layer(self, kind: str, rows: int, columns: int, chosen: int = 0) -> dict[str, float]:
         experts, tiles = max(chosen, 1), ceil_div(columns, TILE_COLUMNS)

@@ -19,7 +19,7 @@ from .resident_params import MOST_SHAPES, WORK_NUMBERS, Layer, ResidentParams
 from .resident_params import Phase as BoundPhase
 
 _PATIENCE = 1 << 23  # rounds of reads, which is some seconds
-MISSING = 0xFFFFFFFF  # what every word of the mail must be before a launch
+MISSING = 0xFFFFFFFF  # what every word of the hand-offs must be before a launch
 
 
 class ResidentKernel:
@@ -27,8 +27,8 @@ class ResidentKernel:
 
     def __init__(self, program: Program, memory: Memory, plan: ResidentPlan) -> None:
         self._memory, self._launch, device = memory, plan.launch, memory.device
-        self.mail = allocate((plan.mail_bytes,), UINT8, device.ordinal)
-        _driver.fill_words(device, self.mail.pointer, MISSING, plan.mail_bytes // 4, _driver.LEGACY_STREAM)
+        self.handoffs = allocate((plan.handoff_bytes,), UINT8, device.ordinal)
+        _driver.fill_words(device, self.handoffs.pointer, MISSING, plan.handoff_bytes // 4, _driver.LEGACY_STREAM)
         maps = b"".join(memory.stacks.tensor_maps())
         self._maps = ctypes.create_string_buffer(maps, 2 * MOST_SHAPES * _driver.TENSOR_MAP_BYTES)
         table = b"".join(bytes(self._bind(phase)) for phase in plan.phases)
@@ -74,7 +74,9 @@ class ResidentKernel:
             task.gain = self._memory.weights[phase.norm_weight].pointer if phase.norm_weight else 0
             if isinstance(operation, Linear):
                 self._bind_weights(task, operation)
-        for name, value in (phase.numbers | {name: self.mail.pointer + at for name, at in phase.mail.items()}).items():
+        for name, value in (
+            phase.numbers | {name: self.handoffs.pointer + at for name, at in phase.handoffs.items()}
+        ).items():
             setattr(task, name, value)
         return bound
 

@@ -164,7 +164,7 @@ class GpuRunner:
         head = [*launcher.of(program.head), launcher.sample(program.logits)]
         if tokens > 1 or not self._resident:
             return in_order([*launcher.of(program.body), *head])
-        head.append(launcher.fill_beside_sample(self._resident.mail, MISSING))
+        head.append(launcher.fill_beside_sample(self._resident.handoffs, MISSING))
         return in_turn([in_order(launcher.of(program.body[:1])), self._resident.bind(), in_order(head)])
 
     def _use(self, resident: ResidentKernel | None) -> None:

@@ -24,7 +24,7 @@ class Product {
   float* const sums = reinterpret_cast<float*>(x + x_tiles * TILE_X_BYTES);
   float* const units = sums + bands * terms * parts * BAND_ROWS;
 
-  // Each tile is scaled to fit float16. Its unit undoes that, and has any expert's share and global scale too.
+  // Each tile is scaled to fit float16. Its unit undoes that, and has any top-k weight and global scale too.
   DEVICE void receive_x() {
     constexpr int BATCH = 4;
     float squares = 0;
@@ -46,11 +46,11 @@ class Product {
       uint4 raw[BATCH];
       const uint4* values = layer.x;
       const u32* x_squares = layer.x_squares;
-      worker.mail.receive([&] {
+      worker.handoff.receive([&] {
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-          raw[i] = worker.mail.read(values + octets[i], is_wanted[i]);
-          own_squares[i] = worker.mail.read(x_squares + octets[i], is_wanted[i] && x_squares);
+          raw[i] = worker.handoff.read(values + octets[i], is_wanted[i]);
+          own_squares[i] = worker.handoff.read(x_squares + octets[i], is_wanted[i] && x_squares);
         }
       });
       __syncwarp();
@@ -152,7 +152,7 @@ class Product {
   // Two neighbouring threads' values.
   DEVICE void send_pair(u32 index, float value, u32 lanes) const {
     const u32 word = bit_cast<u32>(__floats2bfloat162_rn(value, __shfl_xor_sync(lanes, value, 1)));
-    if (index % 2 == 0) worker.mail.send(layer.out + index / 2, word);
+    if (index % 2 == 0) worker.handoff.send(layer.out + index / 2, word);
   }
 
  public:
@@ -182,7 +182,7 @@ class Product {
     const u32 lanes = __ballot_sync(ALL_LANES, has_row);
     if (!has_row) return;
     if (layer.kind == Kind::plain) {
-      worker.mail.send(layer.out + index, bit_cast<u32>(sum_of(0, 1) * norm() * scale + bias));
+      worker.handoff.send(layer.out + index, bit_cast<u32>(sum_of(0, 1) * norm() * scale + bias));
     } else if (layer.kind == Kind::gated) {
       const float factor = norm();
       send_pair(index, silu(sum_of(0, 1) * factor * scale) * (sum_of(1, 1) * factor * up_scale), lanes);
@@ -193,7 +193,7 @@ class Product {
       float squares = residual * residual;
 #pragma unroll
       for (int bit = 1; bit < 8; bit *= 2) squares += __shfl_xor_sync(lanes, squares, bit);
-      if (index % 8 == 0) worker.mail.send(layer.out_squares + index / 8, bit_cast<u32>(squares));
+      if (index % 8 == 0) worker.handoff.send(layer.out_squares + index / 8, bit_cast<u32>(squares));
     }
   }
 };

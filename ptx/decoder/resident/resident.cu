@@ -36,8 +36,8 @@ DEVICE void attend(Worker& worker, const AttentionParams& p) {
   bar_sync(0, THREADS);
   if (!split.has_work()) return;
   const TokenAttention<SIZE, WARPS> attention = {p, split};
-  attention.run(worker.mail, worker.scratch());
-  if (split.count > 1 && split.number == 0) attention.join_splits(worker.mail);
+  attention.run(worker.handoff, worker.scratch());
+  if (split.count > 1 && split.number == 0) attention.join_splits(worker.handoff);
 }
 
 template <int SIZE>

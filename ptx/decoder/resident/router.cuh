@@ -19,8 +19,9 @@ DEVICE void find_scores(Worker& worker, const Layer& layer) {
       const float4 w[2] = {load_floats(address, layer.dense_type), load_floats(address + 4 * size, layer.dense_type)};
       uint4 raw;
       u32 own_squares;
-      worker.mail.receive(
-          [&] { raw = worker.mail.read(layer.x + octet), own_squares = worker.mail.read(layer.x_squares + octet); });
+      worker.handoff.receive([&] {
+        raw = worker.handoff.read(layer.x + octet), own_squares = worker.handoff.read(layer.x_squares + octet);
+      });
       squares += bit_cast<float>(own_squares);
 #pragma unroll
       for (int i = 0; i < 2; i++) {
@@ -30,13 +31,13 @@ DEVICE void find_scores(Worker& worker, const Layer& layer) {
     }
     sum = across_threads(threads, sum, Sum{}), squares = across_threads(threads, squares, Sum{});
     if (fresh_thread_x() == 0)
-      worker.mail.send(layer.out + row, bit_cast<u32>(sum * inverse_rms(squares, layer.columns, layer.epsilon)));
+      worker.handoff.send(layer.out + row, bit_cast<u32>(sum * inverse_rms(squares, layer.columns, layer.epsilon)));
   }
 }
 
 DEVICE void route(Worker& worker, const RouterParams& p) {
   if (const u32 threads = (p.experts + 31) / 32 * 32; threadIdx.x < threads) {
-    choose_experts(p, worker.mail, threads, p.logits, reinterpret_cast<u64*>(worker.scratch()), chosen_experts,
+    choose_experts(p, worker.handoff, threads, p.logits, reinterpret_cast<u64*>(worker.scratch()), chosen_experts,
                    topk_weights);
   }
   meet_after_routing();

@@ -1,6 +1,6 @@
 // The stream of weights, which runs on across the ends of layers.
 //
-// It comes in boxes: 4 tiles of 16 rows by 256 columns, and then their scales. The copy engine swizzles both, and fills
+// It comes in boxes: 4 tiles of 16 rows by 256 columns, and then their scales. TMA swizzles both, and fills
 // with zeros past the last row and column. A thread block's boxes are dealt in turn to four rings in shared memory.
 // Each ring has a thread that fills it, and a group of four warps that empties it.
 #pragma once
@@ -52,8 +52,8 @@ struct Cursor {
 // All warps pass this once the experts have been chosen.
 DEVICE void meet_after_routing() { bar_sync(1, THREADS + 32 * GROUPS); }
 
-// Every request that waits for DRAM also delays this SM's mail, so few are on their way at a time. An SM that is still
-// multiplying expects no mail, and the others are waiting for it, so it may have more.
+// Every request that waits for DRAM also delays the hand-offs to this SM, so few are on their way at a time. An SM that
+// is still multiplying expects no hand-off, and the others are waiting for it, so it may have more.
 DEVICE void fetch_box(const ResidentParams& p, const Cursor& next, const CUtensorMap (&maps)[2], int matrix, int row,
                       int phase) {
   wait_or_trap(next.is_free(), next.lap ^ 1);

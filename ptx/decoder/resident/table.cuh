@@ -1,6 +1,6 @@
 // The table that drives the resident kernel. After a change, `make mirrors` writes Python's side of it.
 //
-// Whatever one phase gives another goes by Mail: see decoder/links.cuh.
+// Whatever one phase gives another goes by Handoff: see decoder/links.cuh.
 #pragma once
 
 #include "decoder/params.cuh"

@@ -9,7 +9,7 @@
 
 struct Worker {
   const ResidentParams& p;
-  Mail mail;
+  Handoff handoff;
   Cursor cursor;
 
   DEVICE u8* scratch() const { return dynamic_memory + GROUPS * p.slots * SLOT_BYTES; }

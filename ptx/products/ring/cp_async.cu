@@ -1,4 +1,4 @@
-// The ring of ring.cuh, with codes fetched by cp.async: for chips without a copy engine, and for
+// The ring of ring.cuh, with codes fetched by cp.async: for chips without TMA, and for
 // rows that are aligned to 4 bytes but not to 16.
 
 #include "products/ring/ring_kernel.cuh"

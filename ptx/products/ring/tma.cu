@@ -1,4 +1,4 @@
-// The ring of ring.cuh, with codes fetched by the copy engine.
+// The ring of ring.cuh, with codes fetched by TMA.
 //
 // A tensor map's axes are (bytes of a row, rows, inner, outer), and its box is 128 bytes of half of a stage's rows. The
 // engine swizzles the box, and fills with zeros past the last row and column.
@@ -30,7 +30,7 @@ struct BoxFetcher {
   DEVICE void fetch(u32 tile, u32 stage) const {
     if (!has_box) return;
     const u32 bytes = ring.half_rows * BOX_ROW_BYTES;
-    // This lane has seen the consumers free the stage, and the fence carries that order over to the copy engine.
+    // This lane has seen the consumers free the stage, and the fence carries that order over to TMA.
     // In the consumers it would be as right, but cost up to 2%.
     fence_proxy_async();
     mbarrier_expect_tx(ring.has_weights(stage), bytes);
