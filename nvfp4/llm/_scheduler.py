@@ -8,6 +8,7 @@ shares its steps. A step is one of these:
     a token of each answer       repeated until something changes
 """
 
+import os
 import queue
 import threading
 import weakref
@@ -31,12 +32,14 @@ class Scheduler:
         self._is_stopping = self._has_read_a_page = False
         self._thread = threading.Thread(target=self._serve, name="nvfp4 scheduler", daemon=True)
         self._thread.start()
+        self._process = os.getpid()
 
     # Any thread may call these three.
 
     def submit(self, request: Request, reader: object) -> None:
         """The request lasts no longer than its reader."""
-        if not self._thread.is_alive():  # in a process made by fork
+        # After a fork. Thread.is_alive would not do: interrupted by Ctrl-C, it takes a live thread for dead.
+        if self._process != os.getpid():
             self._start()
         # The callback runs no Python code, so unlike a __del__ it cannot be cut short by Ctrl-C.
         request.reader = weakref.ref(reader, self._inbox.put)
