@@ -23,6 +23,8 @@ _ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_t
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Combining marks stay with their letters.
+_QWEN3_5_WORDS = _QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 
 
 class TokenizerFiles(NamedTuple):
@@ -63,7 +65,7 @@ def read_tokenizer_files(folder: Path, model_config: Json) -> TokenizerFiles:
 
     named, unnamed = _special_tokens(config)
     tokens = _added_tokens(folder, spec, config, named, unnamed)
-    if rebuild is _QWEN:  # which resets the flags of its special tokens
+    if rebuild in (_QWEN, _QWEN3_5):  # which reset the flags of their special tokens
         tokens |= {each["content"]: _token(each["content"], CONFIG) for each in (*named.values(), *unnamed)}
     spec |= {"added_tokens": _numbered(tokens, spec["model"]["vocab"]), "truncation": None, "padding": None}
     names = {role: token["content"] for role, token in named.items()}
@@ -108,8 +110,8 @@ def _gpt2_parts(config: Settings) -> Json:
     return {"normalizer": None, "pre_tokenizer": _byte_level(config.flag("add_prefix_space")), "decoder": _byte_level()}
 
 
-def _qwen_parts(config: Settings) -> Json:
-    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+def _qwen_parts(config: Settings, pattern: str = _QWEN_WORDS) -> Json:
+    words = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     steps = [words, _byte_level(config.flag("add_prefix_space"), use_regex=False)]
     pre_tokenizer = {"type": "Sequence", "pretokenizers": steps}
     return {"normalizer": {"type": "NFC"}, "pre_tokenizer": pre_tokenizer, "decoder": _byte_level()}
@@ -133,21 +135,28 @@ def _llama_parts(config: Settings) -> Json:
 
 
 _QWEN = _Class(_qwen_parts, True, dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"))
+_QWEN3_5 = _QWEN._replace(parts=lambda config: _qwen_parts(config, _QWEN3_5_WORDS))
 _CLASSES = {
     "Qwen2Tokenizer": _QWEN,
+    "Qwen3_5Tokenizer": _QWEN3_5,
     "GPT2Tokenizer": _Class(_gpt2_parts, True, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
     "LlamaTokenizer": _Class(_llama_parts, False, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+}
+# Many checkpoints of these families name the wrong class, so transformers does not trust them.
+_FORCED_CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mistral", "mistral3", "llava", "llava_next", "smolvlm"), ""),
 }
 
 
 def _class_name(config: Settings, model_config: Json) -> str:
-    """transformers does not trust the class that a Mistral or a Qwen2 names."""
-    family = model_config.get("model_type")
-    usual = "Qwen2Tokenizer" if str(family).startswith("qwen") else ""
+    family = str(model_config.get("model_type"))
+    usual = "Qwen2Tokenizer" if family.startswith(("qwen", "internvl")) else ""
     name = config.get("tokenizer_class") or model_config.get("tokenizer_class") or usual
     if not isinstance(name, str):
         raise config.invalid("tokenizer_class", "a string", name)
-    return usual if family in ("mistral", "qwen2") else name.removesuffix("Fast")
+    return _FORCED_CLASSES.get(family, name.removesuffix("Fast"))
 
 
 def _is_for(rebuild: _Class, spec: Json) -> bool:

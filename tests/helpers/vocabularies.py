@@ -6,7 +6,7 @@ import pytest
 
 from nvfp4.llm._text import Text
 
-WORDS = "the sky is blue Hi system user assistant 12 345 é 's".split()  # noqa: SIM905
+WORDS = "the sky is blue Hi system user assistant 12 345 é 's x\u0321".split()  # noqa: SIM905
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
