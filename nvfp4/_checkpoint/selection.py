@@ -18,6 +18,7 @@ QUANTISED_ALREADY = "the model is quantised already; start from its weights in f
 
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _NEVER = re.compile(r"emb|norm|router|lm_head|shared_head|attention_bias|(^|\.)(gate|wg|shared_expert_gate)$")
+_RECURRENT_GATES = ".in_proj_a", ".in_proj_b", ".in_proj_ba"
 # These keep their layers as Conv1D, whose weights are transposed and which no reader of NVFP4 takes.
 _TRANSPOSED_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
@@ -116,6 +117,8 @@ def _reason_to_leave(name: str, jobs: list[Job], config: dict[str, Any], skip: l
         return "--skip names them"
     if is_of_mtp(name, config):
         return "they are of the MTP head, which its readers take dense"
+    if name.endswith(_RECURRENT_GATES):
+        return "they are DeltaNet's small gates, whose errors would stay in its state"
     if is_read_directly(name):
         return "the model's code needs their weights dense"
     if not jobs:

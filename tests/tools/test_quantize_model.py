@@ -115,12 +115,12 @@ def test_what_is_quantised_left_shared_and_copied(quantize, dense, tmp_path, for
     ("skip", "named", "fused"),
     [
         ("*.v_proj", ["attn.v_proj"], ["attn.k_proj", "attn.q_proj"]),
-        ("*.in_proj_a", ["attn.in_proj_a"], ["attn.in_proj_b"]),
+        ("*.in_proj_z", ["attn.in_proj_z"], ["attn.in_proj_qkv"]),
         ("*.1.w2", ["experts.1.w2"], ["experts.0.w1", "experts.0.w2", "experts.1.w1"]),
     ],
 )
 def test_a_skip_leaves_the_whole_set_that_engines_fuse(quantize, dense, skip, named, fused):
-    names = [f"attn.{leaf}" for leaf in ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_a", "in_proj_b")]
+    names = [f"attn.{leaf}" for leaf in ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z")]
     names += [f"{expert}.{leaf}" for expert in ("experts.0", "experts.1", "shared_experts") for leaf in ("w1", "w2")]
     layers = quantize({f"{BLOCK}{name}.weight": dense(8, 32) for name in names}, "--skip", skip)
     assert set(layers) == {BLOCK + name for name in names if name not in named + fused}
