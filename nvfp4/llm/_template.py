@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,6 +24,7 @@ Tool = Mapping[str, Any]
 MOST_CHARACTERS = 2**23  # of a prompt. A tokenizer can take over 100 bytes of memory for each
 _CPU_SECONDS, _MEMORY_BYTES = 3, 2**30  # for one chat
 _REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
+_MEDIA = re.compile(r"(input_)?(image|video|audio|file)(s|_url|_embeds|_pil)?")
 # Arguments of transformers' apply_chat_template that change the prompt, and that a template's options cannot stand for.
 _NOT_OPTIONS = "messages", "tools", "chat_template", "continue_final_message"
 
@@ -71,11 +73,21 @@ def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
         has_content = isinstance(message, Mapping) and message.keys() & {"content", "tool_calls"}
         if not (has_content and isinstance(message.get("role"), str)):
             raise ValueError(f'each message must be a dict with a "role" and a "content", got {message!r:.100}')
+        _refuse_media(message)
         fields = {key: value for key, value in message.items() if value is not None}
         if reasoning := [fields[key] for key in _REASONING_FIELDS if key in fields]:
             fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
         plain.append(fields)
     return plain
+
+
+def _refuse_media(message: Message) -> None:
+    """A template would write a placeholder for an image, and the model would then make up what it shows."""
+    parts = content if isinstance(content := message.get("content"), list | tuple) else [content]
+    for part in (message, *(each for each in parts if isinstance(each, Mapping))):
+        names = [part.get("type"), *(key for key, value in part.items() if value)]
+        if name := next((each for each in names if _MEDIA.fullmatch(str(each))), None):
+            raise ValueError(f"a message has {name!r}, and nvfp4.llm takes only text: no image, video, sound or file")
 
 
 class Template:
