@@ -47,6 +47,12 @@ class WorkQueue:
             target, source, nbytes, self.stream
         )
 
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Within the GPU."""
+        _holding_the_gil("cuMemcpyDtoDAsync", c_void_p, c_void_p, c_size_t, c_void_p)(
+            target, source, nbytes, self.stream
+        )
+
     def replay(self, graph: KernelGraph) -> None:
         _holding_the_gil("cuGraphLaunch", c_void_p, c_void_p)(graph.handle, self.stream)
 

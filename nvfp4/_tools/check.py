@@ -41,6 +41,10 @@ def run(cases_each: int) -> bool:
         groups[f"decoder, {'resident' if is_resident else 'launches'}"] = [
             functools.partial(_decoder_trial, rng, number, is_resident) for number in range(ceil_div(cases_each, 5))
         ]
+    groups["decoder, DeltaNet"] = [
+        functools.partial(_decoder_trial, rng, number, False, is_hybrid=True)
+        for number in range(ceil_div(cases_each, 5))
+    ]
 
     failures = []
     for name, trials in groups.items():
@@ -82,8 +86,9 @@ def _gemv_trial(case: Case) -> str | None:
     return mismatch and f"{case}: {mismatch}"
 
 
-def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool) -> str | None:
-    config, dense = small_config(rng, number), "router" if is_resident else ("router", "some", "all")[number % 3]
+def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, is_hybrid: bool = False) -> str | None:
+    config = small_config(rng, number, is_hybrid=is_hybrid)
+    dense = "router" if is_resident else ("attention" if is_hybrid else "router", "some", "all")[number % 3]
     mismatch = decoder_mismatch(random_program(config, dense), int(rng.choice([40, 150, 560])), is_resident)
     return mismatch and f"{config}, with {dense} dense: {mismatch}"
 

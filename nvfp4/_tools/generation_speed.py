@@ -25,9 +25,10 @@ _SPEED = "tokens a second"
 
 def run(name: str, *, as_json: bool) -> None:
     timer = Timer(_driver.get_device(0))
-    # The CPU would take minutes over the whole model, so it checks one block, and the whole must agree with itself.
-    if mismatch := decoder_mismatch(random_program(CONFIGS[name] | {"num_hidden_layers": 1}), _CHECKED_TOKENS):
-        raise WrongResult(f"with one block, {mismatch}")
+    # The CPU would take minutes over the whole model, so it checks two blocks, and the whole must agree with itself.
+    small = CONFIGS[name] | {"num_hidden_layers": 2, "full_attention_interval": 2}
+    if mismatch := decoder_mismatch(random_program(small), _CHECKED_TOKENS):
+        raise WrongResult(f"with two blocks, {mismatch}")
     program = random_program(CONFIGS[name])
     limit = 1e6 / _read_time(timer, nbytes := _touched_bytes(program))
     model = Model._of(program, "cuda:0", _LONGEST + _ANSWER + 1)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, NDArray, Shape
+from .._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, Format, NDArray, Shape
 from ..llm import Model
 from ..llm._families import build_program
 from ..llm._program import Program
@@ -18,6 +18,7 @@ from .reference import Sample
 Config = dict[str, Any]
 
 _MOST_DRAWN = 4_000_037  # values of a dense matrix, which then repeat. It is prime, so rows do not
+_STACK = re.compile(r"switch_mlp|experts\.\D")
 _MEDIAN_ERROR, _HIGH_ERROR = 0.02, 0.06  # of ‖error‖ / ‖logits‖ over tokens: the median and the 90th percentile
 
 
@@ -27,10 +28,15 @@ def _config(family: str, blocks: int, width: int, heads: int, kv_heads: int, voc
 
 
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_QWEN3_6: Config = {"head_dim": 256, "max_position_embeddings": 262144}
 CONFIGS = {
     "Llama-3.1-8B": _config("llama", 32, 4096, 32, 8, 128256, intermediate_size=14336, max_position_embeddings=131072),
     "Qwen2.5-14B": _config("qwen2", 48, 5120, 40, 8, 152064, intermediate_size=13824),
     "Qwen3-30B-A3B": _config("qwen3_moe", 48, 2048, 32, 4, 151936, **_EXPERTS),
+    "Qwen3.6-27B": _config(
+        "qwen3_5_text", 64, 5120, 24, 4, 248320, **_QWEN3_6, intermediate_size=17408, linear_num_value_heads=48
+    ),
+    "Qwen3.6-35B-A3B": _config("qwen3_5_moe_text", 40, 2048, 16, 2, 248320, **_QWEN3_6),  # the rest is its defaults
 }
 
 
@@ -41,13 +47,23 @@ def model_name(text: str) -> str:
     raise argparse.ArgumentTypeError(f"must be {' or '.join(CONFIGS)}, got {text!r}")
 
 
-def small_config(rng: np.random.Generator, number: int) -> Config:
-    """Four in a row have each family, and each kernel's size of head."""
+def small_config(rng: np.random.Generator, number: int, *, is_hybrid: bool = False) -> Config:
+    """Four in a row have each family, and each kernel's size of head. A hybrid has DeltaNet in its first block."""
 
     def pick(*values: Any) -> Any:
         return values[rng.integers(len(values))]
 
-    kv_heads, family = pick(1, 2, 3), ("qwen3_moe", "llama", "mistral", "qwen2")[number % 4]
+    families = ("qwen3_5_moe_text", "qwen3_5_text") if is_hybrid else ("qwen3_moe", "llama", "mistral", "qwen2")
+    kv_heads, family, hybrid = pick(1, 2, 3), families[number % len(families)], {}
+    if is_hybrid:
+        hybrid = {
+            "full_attention_interval": 2,
+            "linear_num_key_heads": (key_heads := pick(1, 2)),
+            "linear_num_value_heads": key_heads * pick(1, 2, 3),
+            "linear_key_head_dim": pick(24, 128),
+            "linear_value_head_dim": pick(48, 128),
+            "shared_expert_intermediate_size": pick(48, 128),
+        }
     return _config(
         *(family, 2, pick(96, 144, 256), kv_heads * pick(1, 2, 5, 11), kv_heads, pick(101, 1000, 5003)),
         head_dim=pick(*((16, 48, 64), (80, 128), (144, 256))[number % 3]),
@@ -57,29 +73,31 @@ def small_config(rng: np.random.Generator, number: int) -> Config:
         num_experts=pick(4, 37),
         num_experts_per_tok=pick(3, 4),
         moe_intermediate_size=pick(48, 128),
+        **hybrid,
     )
 
 
 class RandomCheckpoint(Checkpoint):
     """Makes up whatever is asked of it. Every block gets the same values, which a GPU holds a copy of for each.
 
-    dense: which layers of blocks are not NVFP4. With "some", each may also be FP8.
+    dense: which layers of blocks are not NVFP4. With "some", each may also be FP8. With "attention", the
+        types are those that NVIDIA publishes: FP8 in attention and DeltaNet, and NVFP4 in MLPs and the head.
     """
 
-    def __init__(self, blocks: int, dense: Literal["router", "some", "all"] = "router") -> None:
+    def __init__(self, blocks: int, dense: Literal["router", "attention", "some", "all"] = "router") -> None:
         self._blocks, self._dense, self._rng = blocks, dense, np.random.default_rng(0)
         self._make = functools.cache(self._random)
         self.taken: dict[str, Weight] = {}
 
     def __contains__(self, name: str) -> bool:
-        return True
+        return not _STACK.search(name)  # so experts come one by one, as most producers store them
 
     def take(self, name: str, shape: Shape) -> Weight:
         format, values = self._make(re.sub(r"\d+", "", name), shape)
         self.taken[name] = Weight(shape, format, lambda: values)
         return self.taken[name]
 
-    def refuse_further_blocks(self, blocks: int, mtp_blocks: int) -> None:
+    def refuse_further_blocks(self, prefix: str, blocks: int, mtp_blocks: int) -> None:
         """It has only what was taken."""
 
     def refuse_leftovers(self, modules: Any) -> None:
@@ -87,21 +105,35 @@ class RandomCheckpoint(Checkpoint):
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         rng = self._rng
+        if name.endswith("dt_bias"):  # so that heads forget within a few tokens, or over thousands
+            return FLOAT32, rng.uniform(-9, -1, shape).astype(FLOAT32)
         if len(shape) == 1:
             return FLOAT32, rng.normal(0 if name.endswith("bias") else 1, 0.2, shape).astype(FLOAT32)
         # All blocks together add about as much as the embedding has. Tokens then stay apart, and choose other experts.
         rms = 1 if "embed" in name else 1 / math.sqrt(shape[-1])
-        rms /= self._blocks if name.endswith(("o_proj", "down_proj")) else 1
-        if name.endswith("_proj") and (self._dense == "router" or (self._dense == "some" and rng.integers(3))):
-            format = FP8 if self._dense == "some" and rng.integers(2) else NVFP4
+        rms /= self._blocks if name.endswith(("o_proj", "out_proj", "down_proj")) else 1
+        if format := self._packed_format(name):
             scale = rms * math.sqrt(shape[-1]) * Sample.unit_scale(shape[-1], format)
             return format, Sample.random(rng, shape, scale, format).tensor()
-        dtype = BFLOAT16 if self._dense == "router" else FLOATS[rng.integers(len(FLOATS))]
+        dtype = FLOATS[rng.integers(len(FLOATS))] if self._dense in ("some", "all") else BFLOAT16
         return dtype, np.resize(rng.normal(0, rms, min(math.prod(shape), _MOST_DRAWN)).astype(dtype), shape)
 
+    def _packed_format(self, name: str) -> Format | None:
+        if not name.endswith(("_proj", "_proj_qkv", "_proj_z")):
+            return NVFP4 if self._dense == "attention" and name == "lm_head" else None
+        if self._dense == "some":
+            return (None, NVFP4, FP8)[self._rng.integers(3)]
+        return None if self._dense == "all" else FP8 if self._dense == "attention" and "_attn." in name else NVFP4
 
-def random_program(config: Config, dense: Any = "router") -> Program:
-    return build_program(config, lambda: RandomCheckpoint(config["num_hidden_layers"], dense))
+
+def published_checkpoint(config: Config) -> RandomCheckpoint:
+    """With the types that such a model usually has."""
+    return RandomCheckpoint(config["num_hidden_layers"], "attention" if "qwen3_5" in config["model_type"] else "router")
+
+
+def random_program(config: Config, dense: Any = None) -> Program:
+    checkpoint = RandomCheckpoint(config["num_hidden_layers"], dense) if dense else published_checkpoint(config)
+    return build_program(config, lambda: checkpoint)
 
 
 def decoder_mismatch(program: Program, tokens: int, is_resident: bool | None = None) -> str | None:

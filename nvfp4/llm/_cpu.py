@@ -1,15 +1,30 @@
-"""Runs a program with numpy. Activations and the KV cache are float32."""
+"""Runs a program with numpy. Activations, the KV cache and any recurrent state are float32."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from .._core.formats import FLOAT32, INT32, NDArray
+from .._core.formats import FLOAT32, INT32, NDArray, Shape
 from .._cpu.rows import piece_rows, runs
 from .._ops.gemv import gated_gemv, gemv
-from ._program import Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SiluAndMul, TopK
-from ._runner import Segment
+from ._program import (
+    Attention,
+    Buffer,
+    DeltaNet,
+    Embed,
+    Linear,
+    Operation,
+    Program,
+    RmsNorm,
+    SigmoidGate,
+    SiluAndMul,
+    TopK,
+)
+from ._runner import PageLayout, Segment
 from ._sampling import Choice, choose, score
 from ._weights import Weight, read_all
 
@@ -23,7 +38,9 @@ class CpuRunner:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._weights = read_all(program.parts(Weight), lambda w: w.read())
-        self.max_idle_pages = _IDLE_BYTES // self.new_page().nbytes
+        states = [FLOAT32.itemsize * sum(map(math.prod, _state_shapes(each))) for each in program.delta_nets]
+        self.layout = PageLayout(FLOAT32.itemsize * self.page_tokens * program.cached_values, states)
+        self.max_idle_pages = _IDLE_BYTES // self.layout.page_bytes
         self._batch: list[Segment] = []
         self._buffers: dict[Buffer, NDArray] = {}  # as the last batch's body left them
 
@@ -31,7 +48,10 @@ class CpuRunner:
         return sys.maxsize
 
     def new_page(self) -> NDArray:
-        return np.empty(self.page_tokens * self._program.cached_values, FLOAT32)
+        return np.empty(self.layout.page_bytes // FLOAT32.itemsize, FLOAT32)
+
+    def copy_page(self, target: NDArray, source: NDArray) -> None:
+        target[:] = source
 
     def run(self, batch: list[Segment], steps: int, goes_on: Callable[[], bool]) -> Iterator[list[Choice]]:
         for step in range(steps):
@@ -80,16 +100,17 @@ class CpuRunner:
                 case Linear():
                     self._multiply(operation, buffers)
                 case SiluAndMul(gate, up, out):
-                    buffers[out][:] = buffers[gate] / (1 + np.exp(-buffers[gate])) * buffers[up]
-                case TopK(logits, experts, topk_weights, normalize):
-                    buffers[experts][:] = best = np.argsort(-buffers[logits], kind="stable")[..., : experts.width]
-                    weights = np.take_along_axis(_softmax(buffers[logits]), best, axis=-1)
-                    buffers[topk_weights][:] = weights / weights.sum(axis=-1, keepdims=True) if normalize else weights
-                case Attention(qkv, out):
+                    buffers[out][:] = _silu(buffers[gate]) * buffers[up]
+                case SigmoidGate(x, gates):
+                    buffers[x] *= _sigmoid(buffers[gates][..., : x.width])
+                case TopK(logits, experts, topk_weights):
+                    buffers[experts][:], buffers[topk_weights][:] = _route(operation, buffers[logits])
+                case Attention(x, out) | DeltaNet(x, out):
+                    mix: Any = self._attend if isinstance(operation, Attention) else self._recur
                     first = 0
                     for segment in self._batch:
                         own = slice(first, first := first + segment.stop - segment.start)
-                        buffers[out][own, 0] = self._attend(operation, buffers[qkv][own], segment)
+                        buffers[out][own, 0] = mix(operation, buffers[x][own, 0], segment)
 
     def _normed(self, x: NDArray, weight: Weight | None, epsilon: float) -> NDArray:
         if weight is None:
@@ -119,7 +140,7 @@ class CpuRunner:
 
     def _attend(self, op: Attention, qkv: NDArray, segment: Segment) -> NDArray:
         positions = np.arange(segment.start, segment.stop)
-        heads = qkv.reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)  # [head, token, column]
+        heads = qkv[:, op.start :].reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)  # [head, token, column]
         queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv_heads])
         factors = op.rope.factors(positions)
         queries = op.rope.rotate(self._normed(queries, op.query_norm, op.epsilon), factors)
@@ -138,6 +159,58 @@ class CpuRunner:
         ages = positions[:, None] - np.arange(segment.stop)
         weights = _softmax(np.where((ages >= 0) & (ages < op.window), scores, -np.inf))
         return (weights @ values).transpose(2, 0, 1, 3).reshape(len(qkv), -1)
+
+    def _recur(self, op: DeltaNet, inputs: NDArray, segment: Segment) -> NDArray:
+        (state, past), tokens = self._state(op, segment), len(inputs)
+        qkv, z, b, a = np.split(inputs, np.cumsum([past.shape[1], op.out.width, op.value_heads]), axis=1)
+        window = np.concatenate([past, qkv])
+        past[:] = window[tokens:]
+        mixed = _silu(
+            np.einsum("tcn,nc->tc", sliding_window_view(window, len(past) + 1, 0), self._weights[op.convolution])
+        )
+        both, values = np.split(mixed, [2 * op.key_heads * op.key_size], axis=1)
+        both = both.reshape(tokens, -1, 1, op.key_size)
+        both = both / np.sqrt(np.square(both).sum(axis=-1, keepdims=True) + 1e-6)
+        queries, keys = np.split(both.repeat(op.value_heads // op.key_heads, axis=1), 2, axis=1)
+        decays = np.exp(-self._weights[op.rates] * np.logaddexp(0, a + self._weights[op.dt_bias]))
+
+        out = np.empty((tokens, op.value_heads, 1, op.value_size), FLOAT32)
+        steps = queries, keys, values.reshape(out.shape), decays[..., None, None], _sigmoid(b)[..., None, None]
+        for at, (query, key, value, decay, beta) in enumerate(zip(*steps, strict=True)):
+            state *= decay
+            state += key.swapaxes(1, 2) * (beta * (value - key @ state))
+            out[at] = query @ state
+        return self._normed(out * op.key_size**-0.5, op.norm, op.epsilon).reshape(tokens, -1) * _silu(z)
+
+    def _state(self, op: DeltaNet, segment: Segment) -> tuple[NDArray, NDArray]:
+        (page, offset), shapes = self.layout.place_of_state(op.number), _state_shapes(op)
+        values = segment.state[page][offset // FLOAT32.itemsize :][: sum(map(math.prod, shapes))]
+        if segment.start == 0:
+            values[:] = 0
+        state, past = np.split(values, [math.prod(shapes[0])])
+        return state.reshape(shapes[0]), past.reshape(shapes[1])
+
+
+def _state_shapes(op: DeltaNet) -> tuple[Shape, Shape]:
+    taps, channels = op.convolution.shape
+    return (op.value_heads, op.key_size, op.value_size), (taps - 1, channels)
+
+
+def _route(op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:
+    total, chosen = op.logits.width - op.has_shared, op.experts.width - op.has_shared
+    scores, shared = np.split(logits, [total], axis=-1)
+    best = np.argsort(-scores, kind="stable")[..., :chosen]
+    weights = np.take_along_axis(_softmax(scores), best, axis=-1)
+    weights = weights / weights.sum(axis=-1, keepdims=True) if op.normalize else weights
+    return np.append(best, np.full(shared.shape, total), axis=-1), np.append(weights, _sigmoid(shared), axis=-1)
+
+
+def _sigmoid(x: NDArray) -> NDArray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _silu(x: NDArray) -> NDArray:
+    return x * _sigmoid(x)
 
 
 def _softmax(scores: NDArray) -> NDArray:

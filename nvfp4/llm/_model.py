@@ -21,6 +21,7 @@ from .._runtime.transfer import parse_device
 from ._answer import Answer, Results
 from ._cpu import CpuRunner
 from ._families import build_program
+from ._families.wrappers import text_settings
 from ._gpu.runner import GpuRunner
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import Program
@@ -37,7 +38,7 @@ Prompt = str | Sequence[Message] | Iterable[int]
 
 
 class Model:
-    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model. Any thread may use it, and open answers share its steps.
+    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3.5 model. Any thread may use it, and open answers share its steps.
 
     path: a folder, or a name on the Hugging Face hub. A 16-bit model is quantised as it loads.
     device: "cpu", "cuda" or "cuda:N". By default, the GPU if there is one.
@@ -74,7 +75,8 @@ class Model:
         if not (config := read_config(folder)):
             raise ValueError(f"{folder} has no config.json, which says what model it holds")
         program = build_program(config, lambda: Checkpoint(folder, device_name(ordinal), producer))
-        self._text, self._defaults = Text(folder, config), read_defaults(folder, config, program.vocabulary)
+        self._text = Text(folder, config)
+        self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
         self._start(program, ordinal, context and int(context))
 
     @classmethod
@@ -91,7 +93,7 @@ class Model:
         self._ordinal, self._vocabulary = ordinal, program.vocabulary
         gpu = None if ordinal is None else _driver.get_device(ordinal)
         self._runner = GpuRunner(program, gpu, is_resident) if gpu else CpuRunner(program)
-        fitting = max(self._runner.room(), 1) * self._runner.page_tokens
+        fitting = max(self._runner.room() - self._runner.layout.state_pages, 1) * self._runner.page_tokens
         self._context = context or min(program.max_positions, fitting, LONGEST_CONTEXT)
         self._scheduler = Scheduler(self._runner)
         weakref.finalize(self, self._scheduler.stop)

@@ -59,6 +59,13 @@ class SiluAndMul(NamedTuple):
     out: Buffer
 
 
+class SigmoidGate(NamedTuple):
+    """Multiplies x in place by the sigmoid of the first values of `gates`, or of its only one."""
+
+    x: Buffer
+    gates: Buffer
+
+
 class TopK(NamedTuple):
     """A router's softmax, and its choice of experts."""
 
@@ -66,6 +73,7 @@ class TopK(NamedTuple):
     experts: Buffer
     topk_weights: Buffer
     normalize: bool  # whether a token's top-k weights add up to 1
+    has_shared: bool = False  # whether the last expert always takes the last slot, with the sigmoid of the last logit
 
 
 class Attention(NamedTuple):
@@ -83,6 +91,7 @@ class Attention(NamedTuple):
     key_norm: Weight | None = None
     epsilon: float = 0  # of those norms
     key_offset: Weight | None = None  # is taken off every key after RoPE, which a softmax does not notice
+    start: int = 0  # of the queries, in each row of `qkv`
 
     @property
     def cached_values(self) -> int:
@@ -90,7 +99,32 @@ class Attention(NamedTuple):
         return 2 * self.kv_heads * self.head_size
 
 
-Operation = Embed | RmsNorm | Linear | SiluAndMul | TopK | Attention
+class DeltaNet(NamedTuple):
+    """Gated DeltaNet. q, k and v pass a causal convolution and SiLU, and q and k are scaled to unit length. Then, in
+    each head of values:
+
+        S *= exp(-rate · softplus(a + dt_bias))
+        S += k ⊗ sigmoid(b) (v - k S)
+        out = rms_norm(q S / √key_size) · silu(z)
+
+    A sequence's state is each S, and the convolution's last inputs. It is float32.
+    """
+
+    inputs: Buffer  # q, k, v and z, and then b and a, of which each head of values has one
+    out: Buffer
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution: Weight  # [taps, channels], with the present token's last
+    rates: Weight
+    dt_bias: Weight
+    norm: Weight
+    epsilon: float
+    number: int  # among the layers that have a state
+
+
+Operation = Embed | RmsNorm | Linear | SiluAndMul | SigmoidGate | TopK | Attention | DeltaNet
 
 
 @dataclass(frozen=True)
@@ -107,6 +141,10 @@ class Program:
     @cached_property
     def attentions(self) -> list[Attention]:
         return [each for each in self.body if isinstance(each, Attention)]
+
+    @cached_property
+    def delta_nets(self) -> list[DeltaNet]:
+        return [each for each in self.body if isinstance(each, DeltaNet)]
 
     @property
     def cached_values(self) -> int:

@@ -32,6 +32,7 @@ class Request(Sequence):
         self.cached_tokens: int | None = None  # as it first started
 
         self.pages: list[Page] = []
+        self.state: list[Page] = []
         self.page_names: list[bytes] = []
         self.position = 0  # before which its pages hold every token
 

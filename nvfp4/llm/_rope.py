@@ -1,6 +1,7 @@
 """The frequencies of RoPE, which rotates each pair of a head's values by an angle that grows with the position."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from .._core.formats import NDArray
 from ._settings import Settings
 
-_ORIGINAL = "original_max_position_embeddings"
+_ORIGINAL, _PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 _TYPICAL_CONTEXT = 2048
 _KINDS = "default", "linear", "llama3", "yarn"
 
@@ -34,22 +35,43 @@ def steady_part(bias: NDArray, rope: Rope) -> NDArray:
     return rope.rotate(bias.reshape(-1, 2 * len(cycles)), np.exp(1j * np.pi * cycles) * np.sinc(cycles)).ravel()
 
 
-def read_rope(config: Settings, head_size: int, limit: int) -> Rope:
-    """transformers 4 has `rope_scaling` beside `rope_theta`, and 5 has all of it in `rope_parameters`."""
+def over_a_whole_head(rope: Rope, head_size: int) -> tuple[Rope, NDArray, NDArray]:
+    """Turns RoPE on a head's first columns into RoPE on all of them, in which the other pairs stand still.
+
+    Also gives the order that the columns of queries and keys must then have, which a score does not mind, and the gain
+    that each must be given.
+    """
+    pairs = len(rope.frequencies)
+    if 2 * pairs == head_size:
+        return rope, np.arange(head_size), np.ones(head_size)
+    rotated, still = np.split(np.arange(head_size), [2 * pairs])
+    order = np.hstack([rotated.reshape(2, -1), still.reshape(2, -1)]).ravel()
+    return Rope(np.pad(rope.frequencies, (0, len(still) // 2))), order, np.where(order < 2 * pairs, rope.gain, 1)
+
+
+def read_rope(config: Settings, head_size: int, limit: int, extras: Collection[str]) -> Rope:
+    """transformers 4 has `rope_scaling` beside `rope_theta`, and 5 has all of it in `rope_parameters`.
+
+    extras: which of "mrope_section" and "partial_rotary_factor" the family has. For text, M-RoPE's axes are all equal.
+    """
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = Settings(config.get(key, {}), f"{key} of {config.source}")
     kind_key = "rope_type" if "rope_type" in rope else "type"
     kind = str(rope.get(kind_key, "default"))
+    kind = "default" if kind == "mrope" and "mrope_section" in extras else kind
     if kind not in _KINDS:
         raise rope.refusal(kind_key, f"; it runs {', '.join(_KINDS)}")
     # These belong to other architectures: positions with several axes, and a RoPE for each type of layer.
     # Any other key that the kind does not use is ignored, as transformers ignores it.
     for name, value in rope.items():
-        if name == "mrope_section" or isinstance(value, dict):
+        if (name == "mrope_section" and name not in extras) or isinstance(value, dict):
             raise rope.refusal(name)
     for holder in rope, config:
-        if holder.get("partial_rotary_factor", 1) != 1:
-            raise holder.refusal("partial_rotary_factor")
+        if holder.get(_PARTIAL, 1) != 1 and _PARTIAL not in extras:
+            raise holder.refusal(_PARTIAL)
+    holder = rope if _PARTIAL in rope else config
+    if (fraction := holder.positive(_PARTIAL, 1)) > 1 or (head_size := int(head_size * fraction)) % 2 or not head_size:
+        raise holder.invalid(_PARTIAL, "a fraction that gives an even number of a head's columns", fraction)
 
     base = rope.positive("rope_theta", config.get("rope_theta", 10000))
     frequencies = base ** -(np.arange(0, head_size, 2) / head_size) / math.tau

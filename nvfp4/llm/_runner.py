@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from .._core.formats import NDArray
+from .._core.formats import NDArray, ceil_div
 from ._options import Options
 from ._sampling import Choice
+
+_SNAPSHOT_BYTES = 5 << 28  # eight of the 27B's
 
 
 @dataclass(eq=False)
@@ -20,17 +22,39 @@ class Sequence:
 
 
 class Segment(NamedTuple):
-    """A sequence's part of a batch. Its pages hold the keys and values of all positions before `start`."""
+    """A sequence's part of a batch.
+
+    `pages` hold the keys and values of all positions before `start`, and `state` any recurrent state after those.
+    At position 0, neither is read.
+    """
 
     sequence: Sequence
     start: int
     stop: int
     pages: list[Any]
     samples: bool  # whether the token after `stop - 1` is chosen
+    state: tuple[Any, ...] = ()
+
+
+class PageLayout:
+    """A sequence's recurrent state lies in pages too, so that all memory has one pool. A layer's is within a page."""
+
+    def __init__(self, cache_bytes: int, state_bytes: list[int]) -> None:
+        """Given the bytes of a page's keys and values, and those of each layer's state."""
+        self._slot_bytes = max(state_bytes, default=1)
+        self.page_bytes = max(cache_bytes, self._slot_bytes)
+        self._slots = self.page_bytes // self._slot_bytes
+        self.state_pages = ceil_div(len(state_bytes), self._slots)
+        self.max_snapshots = max(2, _SNAPSHOT_BYTES // (max(self.state_pages, 1) * self.page_bytes))
+
+    def place_of_state(self, number: int) -> tuple[int, int]:
+        """Its page, and its offset there in bytes."""
+        return number // self._slots, number % self._slots * self._slot_bytes
 
 
 class Runner(Protocol):
     way: str  # how a lone token runs, and why
+    layout: PageLayout
     page_tokens: int  # which is also the most in a batch
     max_sequences: int  # in a batch
     max_idle_pages: int  # that finished answers may leave cached
@@ -41,6 +65,9 @@ class Runner(Protocol):
 
     def new_page(self) -> Any:
         """It is freed when it is dropped."""
+
+    def copy_page(self, target: Any, source: Any) -> None:
+        """In order with the steps."""
 
     def run(self, batch: list[Segment], steps: int, goes_on: Callable[[], bool]) -> Iterator[list[Choice]]:
         """Gives each step's choices, for the segments that sample. All of it must be read.

@@ -19,6 +19,8 @@ from ._pages import Page, PagePool, page_names
 from ._requests import Evaluation, Generation, Request
 from ._runner import Runner, Segment
 
+_REWRITTEN_TOKENS = 32  # at the end of a prompt, which a template may write otherwise in the next turn
+
 
 class Scheduler:
     def __init__(self, runner: Runner) -> None:
@@ -59,13 +61,18 @@ class Scheduler:
         while not self._is_stopping:
             self._read_inbox()
             for request in [each for each in self._open if each.is_over or each.reader() is None]:
-                self.pool.release(request.pages)
+                self._release(request)
                 del self._open[request]
             if any(each.is_wanted for each in self._open):
                 self._step()
             elif not self._is_stopping:
                 self.pool.free_blank()
                 self._note(self._inbox.get())
+
+    def _release(self, request: Request) -> None:
+        self.pool.release(request.pages)
+        self.pool.release(request.state)
+        request.position = 0
 
     def _note(self, message: object) -> bool:
         if isinstance(message, Request):
@@ -139,29 +146,34 @@ class Scheduler:
 
     def _reserve(self, request: Request, victims: list[Request]) -> bool:
         """Victims lose their pages if need be, and start again later."""
-        needed = ceil_div(len(request.ids), self.runner.page_tokens)
+        size, state_pages = self.runner.page_tokens, self.runner.layout.state_pages
+        needed, holders = ceil_div(len(request.ids), size), (each for each in victims if each.pages)
         if len(request.pages) >= needed:
             return True
-        reused = [] if request.pages else self._reusable(request)
-        holders = (each for each in victims if each.pages)
-        while shortage := self.pool.shortage(needed - len(request.pages) - len(reused), reused):
-            own = len(request.pages) + sum(page.holders > 0 for page in reused)
-            if shortage > self.pool.held - own:
-                most = (needed - shortage + self.pool.held - own) * self.runner.page_tokens
+        while True:
+            reused, own = [] if request.pages else self._reusable(request), len(request.pages) + len(request.state)
+            if not (shortage := self.pool.shortage(needed + state_pages - own - len(reused), reused)):
+                break
+            of_others = self.pool.held - own - sum(page.holders > 0 for page in reused)
+            if shortage > of_others:
                 raise self.runner.out_of_memory(
-                    f"the KV cache of {len(request.ids):,} tokens does not fit in the free memory, which holds {most:,}"
+                    f"the KV cache of {len(request.ids):,} tokens does not fit in the free memory, which holds "
+                    f"{max(needed - shortage + of_others, 0) * size:,}"
                 )
             if (victim := next(holders, None)) is None:
                 return False
-            self.pool.release(victim.pages)
-            victim.position = 0
+            self._release(victim)
 
-        if not request.pages:
-            request.pages, request.position = list(map(self.pool.hold, reused)), len(reused) * self.runner.page_tokens
-            if request.cached_tokens is None:
-                request.cached_tokens = request.position
-        while len(request.pages) < needed:
-            request.pages.append(self.pool.take())
+        if reused:
+            request.pages, request.position = list(map(self.pool.hold, reused)), len(reused) * size
+            request.state = self.pool.take_snapshot(reused[-1])
+        if request.cached_tokens is None:
+            request.cached_tokens = request.position
+        for pages, count in (request.pages, needed), (request.state, state_pages):
+            while len(pages) < count:
+                pages.append(self.pool.take())
+        if reused:
+            self.pool.keep_snapshot(reused[-1], request.state, is_likely=True)
         return True
 
     def _choose_batch(self, admitted: list[Request]) -> tuple[list[Request], int]:
@@ -187,7 +199,8 @@ class Scheduler:
         for request in batch:
             stop = min(request.position + size, len(request.ids))
             samples = isinstance(request, Generation) and stop == len(request.ids)
-            segments.append(Segment(request, request.position, stop, [page.memory for page in request.pages], samples))
+            pages, state = ([page.memory for page in each] for each in (request.pages, request.state))
+            segments.append(Segment(request, request.position, stop, pages, samples, tuple(state)))
         sampling = [each for each, segment in zip(batch, segments, strict=True) if segment.samples]
 
         def goes_on() -> bool:
@@ -206,6 +219,16 @@ class Scheduler:
 
         first, (_, start, stop, *_) = batch[0], segments[0]
         if stop - start == size:
-            self.pool.name(first.pages[start // size], first.page_names[start // size])
+            self._cache(first, start // size)
         if isinstance(first, Evaluation):
             first.report(self.runner)
+
+    def _cache(self, request: Request, number: int) -> None:
+        """A page that has just been read. A later prompt is likely to go on from near this one's end, as a chat's next
+        turn does, or from where this one parts from an earlier one.
+        """
+        name, *later = request.page_names[number : number + 2]
+        is_near_the_end = len(request.ids) - request.position <= self.runner.page_tokens + _REWRITTEN_TOKENS
+        is_a_fork = self.pool.has(name) and not any(map(self.pool.has, later))
+        request.pages[number] = self.pool.name(request.pages[number], name)
+        self.pool.keep_snapshot(request.pages[number], request.state, is_likely=is_near_the_end or is_a_fork)

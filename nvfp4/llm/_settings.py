@@ -51,6 +51,12 @@ class Settings(dict[str, Any]):
             raise self.invalid(key, f"an integer from 0 to {limit - 1:,}, or a list of them", value)
         return frozenset(values)
 
+    def require(self, values: dict[str, Any]) -> None:
+        """Each of these settings must be left out, or have this value."""
+        for key, value in values.items():
+            if self.get(key, value) != value:
+                raise self.refusal(key)
+
     def invalid(self, key: str, rule: str, value: Any) -> ValueError:
         return ValueError(f"{key} in {self.source} must be {rule}, got {value!r:.100}")
 

@@ -19,12 +19,11 @@ from .._checkpoint.headers import FLOAT_DTYPES
 from .._checkpoint.layers import Layers, load
 from .._checkpoint.selection import Job, is_quantised, select
 from .._checkpoint.shard import StoredTensor
-from .._core.formats import FLOAT32, NVFP4, DType, Format, Shape
+from .._core.formats import FLOAT32, NVFP4, DType, Format, NDArray, Shape
 from .._ops.combine import concatenate, stack, with_row_major_scales
 from .._ops.tensor import PackedTensor, Tensor
 
 _READERS = 8
-_BLOCK = re.compile(r"model\.layers\.(\d+)\.")
 _IGNORED = re.compile(rf"\.({HARMLESS.pattern}|inv_freq|prob_output_scale)$")
 
 
@@ -48,6 +47,22 @@ class Weight:
         if self.is_packed:
             return Weight(self.shape, FLOAT32, lambda: self.read().dequantize())
         return Weight(self.shape, FLOAT32, lambda: self.read().astype(FLOAT32))
+
+    def mapped(self, function: Callable[[NDArray], NDArray], shape: Shape | None = None) -> "Weight":
+        """A function of its values in float32."""
+        return Weight(shape or self.shape, FLOAT32, lambda: function(self.widened().read()).astype(FLOAT32, order="C"))
+
+    def reordered(self, order: NDArray) -> "Weight":
+        """With the rows, or a vector's values, of these numbers."""
+
+        def read() -> Any:
+            values = self.read()
+            if not self.is_packed:
+                return values[order]
+            runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+            return concatenate([values[int(run[0]) : int(run[-1]) + 1] for run in runs])
+
+        return self if np.array_equal(order, range(self.shape[0])) else Weight(self.shape, self.format, read)
 
     def rows(self, start: int, stop: int) -> "Weight":
         shape = *self.shape[:-2], stop - start, self.shape[-1]
@@ -123,9 +138,10 @@ class Checkpoint:
             raise ValueError(f"{name} must have shape {shape} by config.json, got {weight.shape}")
         return weight
 
-    def refuse_further_blocks(self, blocks: int, mtp_blocks: int) -> None:
+    def refuse_further_blocks(self, prefix: str, blocks: int, mtp_blocks: int) -> None:
+        pattern = re.compile(rf"{re.escape(prefix)}\.layers\.(\d+)\.")
         for name in (*self._weights, *self._others):
-            if (block := _BLOCK.match(name)) and int(block[1]) >= blocks + mtp_blocks:
+            if (block := pattern.match(name)) and int(block[1]) >= blocks + mtp_blocks:
                 raise ValueError(f"{self._folder} has {name}, but num_hidden_layers in its config.json is {blocks}")
 
     def refuse_leftovers(self, modules: Iterable[str]) -> None:

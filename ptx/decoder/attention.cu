@@ -17,7 +17,7 @@ DEVICE void decode_attention(AttentionParams p) {
   if (token.position < 0 || !split.has_work()) return blockIdx.x + blockIdx.y ? void() : griddepcontrol_wait();
 
   const u32 heads_before = blockIdx.y * p.heads;
-  p.qkv += blockIdx.y * (p.heads + 2 * p.kv_heads) * p.head_size, p.out += heads_before * (p.head_size / 2);
+  p.qkv += blockIdx.y * p.qkv_pitch, p.out += heads_before * (p.head_size / 2);
   p.parts += heads_before * p.most_splits * Joined<SIZE>::PART_WORDS;
   const TokenAttention<SIZE, DECODE_WARPS> attention = {p, split};
   Launches link;

@@ -38,7 +38,7 @@ DEVICE void prepare_head(const AttentionParams& p, Link& link, int token, int he
     rotations[n] = is_value ? float2{1, 0} : float2{p.rope_gain * __cosf(angle), p.rope_gain * __sinf(angle)};
   }
 
-  const u32* words = p.qkv + (token * (p.heads + 2 * p.kv_heads) + head) * p.head_size + lane;
+  const u32* words = p.qkv + token * p.qkv_pitch + head * p.head_size + lane;
   link.receive([&] {
 #pragma unroll
     for (int n = 0; n < SIZE / 64; n++) {

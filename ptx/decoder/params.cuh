@@ -13,11 +13,13 @@ constexpr int MAX_QUEUED_STEPS = 16;  // whose tokens the host has not yet read
 constexpr int DECODE_WARPS = 8, PREFILL_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
 constexpr int TEAM = 8;                              // the most queries of one token that share a pass over its keys
 constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;  // of a warp's step
+constexpr int STATE_SIZE = 128;                      // to which DeltaNet's heads are padded
+constexpr int STATE_WARPS = 16, SCAN_WARPS = 4;      // that hold a head's state, and a part of it in prefill
 
 struct BatchToken {
   int id;
   int position;    // negative for padding, and once its sequence has stopped
-  int first_page;  // where its sequence's pages start in the page table
+  int first_page;  // where its sequence's KV cache starts in the page table. Any recurrent state lies just before
 };
 
 // Consecutive tokens of one sequence.
@@ -80,13 +82,21 @@ struct SiluAndMulParams {
   int count;
 };
 
+struct SigmoidGateParams {
+  nv_bfloat162* x;
+  const float* gates;
+  int width, pitch, gates_pitch;
+  int is_shared;  // whether a token has one gate, and not one for each value
+};
+
 struct RouterParams {
   const StepInputs* step;
   const u32* logits;  // float32
   int* ids;           // negative for padding
   float* topk_weights;
   int experts, logits_pitch, slots, slots_pitch;
-  int normalize;  // whether a token's top-k weights add up to 1
+  int normalize;   // whether a token's top-k weights add up to 1
+  int has_shared;  // whether a further expert takes a further slot, with the sigmoid of a further logit
 };
 
 // The outer axis of x, out, experts and topk_weights is the token, and the inner the slot. That of w is the expert.
@@ -112,12 +122,30 @@ struct AttentionParams {
   u16* queries;                        // scratch for prefill: [token][head][head_size]
   u32* parts;                          // scratch for the splits' results
   u32* counts;                         // of splits: in decode those that have arrived, and in prefill each token's
-  int heads, kv_heads, head_size;
+  int heads, kv_heads, head_size, qkv_pitch;
   int window;  // how many positions a token sees, its own among them
   int most_splits;
   int unsplit_keys, split_tiles;  // in decode: the most keys that are not split, and then the fewest tiles in a split
   float epsilon, rope_gain;
   float score_scale;  // turns the product of a query and a key into a power of two
+};
+
+// A layer's state is [value head][column of values][column of keys], padded to STATE_SIZE. Then come the convolution's
+// last inputs, as [position % taps][channel].
+struct DeltaNetParams {
+  const StepInputs* step;
+  u16* const* page_table;
+  i64 state_offset;          // in its page, in bytes
+  const float* inputs;       // [token][all heads of q, then of k, v and z, and then b and a]
+  const float* convolution;  // [taps][convolution_pitch]
+  const float *rates, *dt_bias, *norm;
+  float* mixed;   // scratch for prefill: [token][head of q, k or v][STATE_SIZE]. Each v is replaced by its result
+  float2* gates;  // scratch for prefill: [token][value head], the decay and beta
+  nv_bfloat16* out;
+  int state_page;  // from a token's first_page, so it is negative
+  int key_heads, value_heads, key_size, value_size, taps;
+  int inputs_pitch, convolution_pitch, out_pitch;
+  float epsilon;
 };
 
 struct SampledToken {

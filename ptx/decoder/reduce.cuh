@@ -38,6 +38,8 @@ DEVICE T across_block(T value, Combine combine) {
   return across_threads(blockDim.x, value, combine);
 }
 
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
+
 // After an overflow it would be zero, and so would every result.
 DEVICE float inverse_rms(float squares, int count, float epsilon) {
   return isfinite(squares) ? rsqrtf(__fdividef(squares, count) + epsilon) : not_a_number();

@@ -66,6 +66,17 @@ extern "C" __global__ void silu_and_mul(const __grid_constant__ SiluAndMulParams
   if (i < p.count) p.out[i] = silu(p.gate[i]) * p.up[i];
 }
 
+// grid x: tokens     y: pairs of values, one for each thread
+extern "C" __global__ void sigmoid_gate(const __grid_constant__ SigmoidGateParams p) {
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  const int i = 2 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (i >= p.width) return;
+  const float* gates = p.gates + blockIdx.x * p.gates_pitch + (p.is_shared ? 0 : i);
+  nv_bfloat162& x = p.x[(blockIdx.x * p.pitch + i) / 2];
+  x = __floats2bfloat162_rn(__low2float(x) * sigmoid(gates[0]), __high2float(x) * sigmoid(gates[!p.is_shared]));
+}
+
 // Shared memory has a u64 for each thread.
 extern "C" __global__ void route(const __grid_constant__ RouterParams p) {
   extern __shared__ __align__(16) u64 ranks[];
@@ -74,11 +85,15 @@ extern "C" __global__ void route(const __grid_constant__ RouterParams p) {
   const u32 first = blockIdx.x * p.slots_pitch;
   if (p.step->tokens[blockIdx.x].position < 0) {  // so that no expert is read for it
     griddepcontrol_wait();
-    if (threadIdx.x < p.slots) p.ids[first + threadIdx.x] = -1;
+    for (int slot = threadIdx.x; slot < p.slots + p.has_shared; slot += blockDim.x) p.ids[first + slot] = -1;
     return;
   }
-  choose_experts(p, link, blockDim.x, p.logits + blockIdx.x * p.logits_pitch, ranks, p.ids + first,
-                 p.topk_weights + first);
+  const u32* logits = p.logits + blockIdx.x * p.logits_pitch;
+  if (p.has_shared && threadIdx.x == 0) {
+    link.receive([&] { p.topk_weights[first + p.slots] = sigmoid(bit_cast<float>(link.read(logits + p.experts))); });
+    p.ids[first + p.slots] = p.experts;
+  }
+  choose_experts(p, link, blockDim.x, logits, ranks, p.ids + first, p.topk_weights + first);
 }
 
 // It runs beside the kernel before, which must let it start only once nothing else uses the target.

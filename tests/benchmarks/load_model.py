@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 import nvfp4
-from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, model_name
+from nvfp4._tools.random_model import CONFIGS, model_name, published_checkpoint
 from nvfp4.llm._families import build_program
 
 from tests.helpers.programs import run_program
@@ -33,10 +33,12 @@ print(f"{{gpu.name}}: imports and the driver {{ready - start:.2f}} s, loading {{
 
 def main(name="Llama-3.1-8B"):
     config = CONFIGS[model_name(name)]
-    checkpoint = RandomCheckpoint(config["num_hidden_layers"])
+    checkpoint = published_checkpoint(config)
     build_program(config, lambda: checkpoint)
     needed = sum(w.nbytes for w in checkpoint.taken.values())
-    tensors = {key if key.endswith("bias") else f"{key}.weight": w.read() for key, w in checkpoint.taken.items()}
+    tensors = {
+        key if key.endswith(("bias", "A_log")) else f"{key}.weight": w.read() for key, w in checkpoint.taken.items()
+    }
     with tempfile.TemporaryDirectory() as folder:
         nvfp4.save(folder, tensors, config=config)
         for _ in range(3):

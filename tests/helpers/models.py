@@ -26,6 +26,31 @@ BASE = {
     "max_position_embeddings": 2048,
 }
 MOE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+    "linear_conv_kernel_dim": 4,
+}
+HYBRID_MOE = HYBRID | MOE | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 48}
+PROJECTIONS = r"_proj(_qkv|_z)?\.weight"
+
+
+def delta_net_shapes(config):
+    heads, width = config["linear_num_value_heads"], config["hidden_size"]
+    values = heads * config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    rows = {"qkv": channels, "z": values, "b": heads, "a": heads}
+    return {f"in_proj_{name}.weight": (count, width) for name, count in rows.items()} | {
+        "conv1d.weight": (channels, 1, config["linear_conv_kernel_dim"]),
+        "A_log": (heads,),
+        "dt_bias": (heads,),
+        "norm.weight": (config["linear_value_head_dim"],),
+        "out_proj.weight": (width, values),
+    }
 
 
 def shapes(config):
@@ -54,10 +79,17 @@ def shapes(config):
         block, biased = f"model.layers.{at}", config.get("attention_bias")
         attention = f"{block}.self_attn"
         add(block, False, input_layernorm=(width,), post_attention_layernorm=(width,))
-        add(attention, biased or family == "qwen2", q_proj=(queries, width), k_proj=(keys, width), v_proj=(keys, width))
-        add(attention, biased, o_proj=(width, queries))
-        if family.startswith("qwen3"):
-            add(attention, False, q_norm=(size,), k_norm=(size,))
+        if config.get("layer_types", {at: None})[at] == "linear_attention":
+            found |= {f"{block}.linear_attn.{name}": shape for name, shape in delta_net_shapes(config).items()}
+        else:
+            q_proj = (1 + family.startswith("qwen3_5")) * queries, width
+            add(attention, biased or family == "qwen2", q_proj=q_proj, k_proj=(keys, width), v_proj=(keys, width))
+            add(attention, biased, o_proj=(width, queries))
+            if family.startswith("qwen3"):
+                add(attention, False, q_norm=(size,), k_norm=(size,))
+        if shared := config.get("shared_expert_intermediate_size"):
+            add(f"{block}.mlp", False, shared_expert_gate=(1, width))
+            add_mlp(f"{block}.mlp.shared_expert", shared)
         is_dense = at in config.get("mlp_only_layers", ()) or (at + 1) % config.get("decoder_sparse_step", 1)
         experts = 0 if is_dense else config.get("num_experts") or config.get("num_local_experts", 0)
         if not experts:
@@ -72,13 +104,16 @@ def shapes(config):
 class Toy:
     """`values` maps each tensor's name to an array, or to a Sample if its name matches `quantised`."""
 
-    def __init__(self, quantised=r"_proj\.weight", dtype=BFLOAT16, **config):
+    def __init__(self, quantised=PROJECTIONS, dtype=BFLOAT16, **config):
         self.config, self.values, rng = BASE | config, {}, np.random.default_rng(1)
         for name, shape in shapes(self.config).items():
-            if len(shape) == 1:
-                values = rng.normal(0 if name.endswith("bias") else 1, 0.3, shape)
+            if name.endswith("dt_bias"):  # so that heads forget within a few tokens, or over a thousand
+                values = np.linspace(-8, -1, *shape)
+            elif len(shape) == 1:
+                is_offset = "qwen3_5" in self.config["model_type"] and "linear_attn" not in name
+                values = rng.normal(0 if name.endswith("bias") or is_offset else 1, 0.3, shape)
             else:  # attention is sharp, so that a wrong position shows
-                values = rng.standard_normal(shape) * (1.5 if re.search("[qk]_proj", name) else 1) / np.sqrt(shape[1])
+                values = rng.standard_normal(shape) * (1.5 if re.search("[qk]_proj", name) else 1) / np.sqrt(shape[-1])
             self.values[name] = values.astype(dtype)
             if re.search(quantised, name) and shape[-1] % 16 == 0:
                 w = nvfp4.quantize(self.values[name])

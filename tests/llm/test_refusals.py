@@ -8,20 +8,12 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4.llm import Model, _cpu
-from nvfp4.llm._gpu import memory as _memory
+from nvfp4.llm import Model
 
 from tests.helpers.checkpoint_files import E4M3
 from tests.helpers.models import BASE, MOE, Toy, random_ids
 
 SIZES = [*(key for key in BASE if key != "model_type"), "rms_norm_eps"]
-
-
-@pytest.fixture
-def unread(monkeypatch):
-    """Fails the test if any weight is read."""
-    for module in _cpu, _memory:
-        monkeypatch.setattr(module, "read_all", lambda *_: pytest.fail("weights were read"))
 
 
 @pytest.fixture

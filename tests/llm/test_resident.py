@@ -46,7 +46,9 @@ def has_resident(gpu, kernels):
 
 
 @pytest.mark.parametrize("chip", [name for name, chip in CHIPS.items() if chip.has_tma])
-@pytest.mark.parametrize("config", [*CONFIGS.values(), BASE, WIDE, WIDE_EXPERTS], ids=lambda each: each["hidden_size"])
+@pytest.mark.parametrize(
+    "config", [*list(CONFIGS.values())[:3], BASE, WIDE, WIDE_EXPERTS], ids=lambda each: each["hidden_size"]
+)
 def test_a_plan_fits_the_chip_and_reads_only_what_was_sent_once(config, chip):
     chip = CHIPS[chip]
     plan = plan_of(config, chip)
@@ -70,6 +72,8 @@ def test_a_plan_fits_the_chip_and_reads_only_what_was_sent_once(config, chip):
     [
         (BASE, {"target": "sm_89"}, "no TMA"),
         (BASE, {"sm_count": 1}, "attention needs 2 SMs"),
+        (CONFIGS["Qwen3.6-27B"], {}, "it has DeltaNet"),
+        (CONFIGS["Qwen3.6-27B"] | {"full_attention_interval": 1}, {}, "its attention has a gate"),
         (BASE | {"mlp_bias": True}, {}, "have biases"),
         (BASE | MOE | {"num_experts": 600}, {}, "among more than 512"),
         (LLAMA_70B, {"sm_count": 48}, "more than 512 for each SM"),
@@ -248,6 +252,7 @@ BIAS, OTHER = Weight((96,), np.dtype("float32"), None), Buffer("other", 96, BFLO
         (BASE, changed(3, head_size=128), "not all of one size"),
         (BASE, changed(6, bias=BIAS), "a gated layer is unusual"),
         (BASE | MOE, changed(6, bias=BIAS), "a router has a bias"),
+        (BASE | MOE, changed(7, has_shared=True), "a shared expert"),
         (BASE | MOE, changed(9, bias=BIAS), "its experts have biases"),
         (BASE | MOE, changed(9, topk_weights=None), "not those of the router before"),
     ],

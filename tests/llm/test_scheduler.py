@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from nvfp4 import _driver
-from nvfp4.llm import Model
+from nvfp4.llm import Model, _scheduler
 from nvfp4.llm._cpu import CpuRunner
 from nvfp4.llm._pages import page_names
 
-from tests.helpers.models import MOE, Toy, assert_close, random_ids
+from tests.helpers.models import HYBRID, HYBRID_MOE, MOE, Toy, assert_close, random_ids
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +26,14 @@ def load(tmp_path, device, **config):
     return Model(Toy(max_position_embeddings=8192, **config).save(tmp_path), device=device)
 
 
+@pytest.fixture(params=[{}, HYBRID], ids=["attention", "hybrid"])
+def model(request, tmp_path, decoder_device):
+    return load(tmp_path, decoder_device, **request.param)
+
+
 @pytest.fixture
-def model(tmp_path, decoder_device):
-    return load(tmp_path, decoder_device)
+def hybrid(tmp_path, device):
+    return load(tmp_path, device, **HYBRID)
 
 
 def page(model):
@@ -48,8 +53,11 @@ def watch(model):
 
 
 def limit_memory(model, pages):
-    pool = model._scheduler.pool
-    model._runner.room = lambda: pages - pool.held - len(pool._idle) - len(pool._blank)
+    """To that many pages beside one sequence's state."""
+    pool, state = model._scheduler.pool, model._runner.layout.state_pages
+    model._runner.room = lambda: (
+        pages + state * (1 - len(pool._snapshots)) - pool.held - len(pool._idle) - len(pool._blank)
+    )
 
 
 def assert_no_page_is_held(model):
@@ -61,7 +69,9 @@ def assert_no_page_is_held(model):
         time.sleep(0.001)
     assert (len(model._scheduler._open), pool.held) == (0, 0)
     assert all(each.holders == 0 for each in (*pool._named.values(), *pool._blank))
-    assert set(pool._idle) == set(pool._named.values())
+    assert set(pool._snapshots) <= set(pool._idle) == set(pool._named.values())
+    pages = [*pool._idle, *pool._blank, *itertools.chain(*pool._snapshots.values())]
+    assert len(set(pages)) == len(pages)
 
 
 def errors_of(model, prompt, tokens):
@@ -131,6 +141,43 @@ def test_what_finished_answers_leave_cached_is_bounded_and_the_oldest_goes_first
     assert cached == [1, 2, 2]
 
 
+def cached_tokens(model, prompt):
+    answer = model.generate(prompt, max_tokens=1)
+    assert len(list(answer)) == 1
+    return answer.cached_tokens
+
+
+def test_few_snapshots_serve_several_long_chats(hybrid, monkeypatch):
+    monkeypatch.setattr(_scheduler, "_REWRITTEN_TOKENS", 2)
+    hybrid._runner.layout.max_snapshots, size = 3, page(hybrid)
+    chats = [random_ids(5 * size + 4 + at) for at in range(3)]
+    assert [cached_tokens(hybrid, chat) for chat in chats] == [0] * 3
+    assert [cached_tokens(hybrid, [*chat, 1]) for chat in chats] == [5 * size] * 3
+    assert len(hybrid._scheduler.pool._snapshots) == 3
+
+
+def test_a_turn_whose_end_is_rewritten_goes_on_from_the_page_before(hybrid, monkeypatch):
+    """As when a template drops the last turn's thinking, whose opening the prompt had."""
+    monkeypatch.setattr(_scheduler, "_REWRITTEN_TOKENS", 3)
+    hybrid._runner.layout.max_snapshots, size = 2, page(hybrid)
+    first = random_ids(5 * size + 1)
+    second, options = [*first[:-3], *random_ids(7)], {"max_tokens": 5, "temperature": 1, "seed": 0}
+    list(hybrid.generate(first, max_tokens=3))
+    answer = hybrid.generate(second, **options)
+    tokens = list(answer)
+    assert answer.cached_tokens == 4 * size
+    assert_close(errors_of(hybrid, second, tokens), hybrid.device)
+
+
+def test_a_start_that_lost_its_snapshot_is_read_once_more_and_kept_once(hybrid, monkeypatch):
+    monkeypatch.setattr(_scheduler, "_REWRITTEN_TOKENS", 0)
+    hybrid._runner.layout.max_snapshots, size = 2, page(hybrid)
+    prompts = [random_ids(3 * size) + random_ids(2 * size + 1 + at) for at in range(3)]
+    assert [cached_tokens(hybrid, prompt) for prompt in prompts] == [0, size, 3 * size]
+    assert_no_page_is_held(hybrid)
+    assert len(hybrid._scheduler.pool._idle) == 3 + 3 * 2
+
+
 def test_only_an_answer_that_could_not_fit_alone_fails_for_memory(model):
     size = page(model)
     limit_memory(model, 2)
@@ -174,7 +221,7 @@ def test_an_answer_that_nobody_reads_stops_running_and_a_dropped_one_lets_go(mod
     assert_no_page_is_held(model)
 
 
-@pytest.mark.parametrize("config", [{}, MOE], ids=["dense", "experts"])
+@pytest.mark.parametrize("config", [{}, MOE, HYBRID_MOE], ids=["dense", "experts", "hybrid"])
 def test_a_nan_in_one_answer_reaches_no_other_and_not_the_next_user_of_its_page(config, decoder_device, tmp_path):
     toy = Toy(**config)
     toy.values["model.embed_tokens.weight"][7] = np.nan
@@ -233,11 +280,11 @@ def test_ctrl_c_at_any_moment_leaves_the_model_usable(tmp_path, device, rng):
     assert_no_page_is_held(model)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_prompts_closes_and_threads_in_little_memory(seed, decoder_device, tmp_path):
     rng = np.random.default_rng(seed)
-    model = load(tmp_path, decoder_device, **({}, {"model_type": "mistral", "sliding_window": 21})[seed % 2])
-    size, pages = page(model), int(rng.choice([5, 7, 40]))
+    model = load(tmp_path, decoder_device, **({}, {"model_type": "mistral", "sliding_window": 21}, HYBRID)[seed % 3])
+    size, pages = page(model), (5, 7, 40, 40, 5, 9)[seed]
     starts = [rng.integers(211, size=3 * size).tolist() for _ in range(2)]
 
     def random_job():

@@ -310,6 +310,8 @@ def test_parameters_are_those_that_python_passes(target, name):
         "embed": [ctypes.sizeof(decoder_params.EmbedParams)],
         "rms_norm": [ctypes.sizeof(decoder_params.NormParams)],
         "silu_and_mul": [ctypes.sizeof(decoder_params.SiluAndMulParams)],
+        "sigmoid_gate": [ctypes.sizeof(decoder_params.SigmoidGateParams)],
+        "delta_net": [ctypes.sizeof(decoder_params.DeltaNetParams)],
         "route": [ctypes.sizeof(decoder_params.RouterParams)],
         "fill": [ctypes.sizeof(decoder_params.FillParams)],
     }

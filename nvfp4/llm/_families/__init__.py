@@ -6,22 +6,33 @@ from typing import Any, NamedTuple
 from .._program import Program
 from .._settings import Settings
 from .._weights import Checkpoint
-from . import llama, qwen
+from . import llama, qwen, qwen3_5
 from .blocks import Blocks
+from .wrappers import WRAPPERS, text_settings
 
 
 class Family(NamedTuple):
     class_name: str  # in transformers
     defaults: dict[str, Any]  # the settings that it has when its config does not give them
     build: Callable[[Blocks], Program]
+    extras: tuple[str, ...] = ()  # settings that it has, and that are refused in other families
 
 
+_MROPE = ("mrope_section",)
+_OF_QWEN3_5 = *_MROPE, "partial_rotary_factor", "shared_expert_intermediate_size"
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", llama.LLAMA_DEFAULTS, llama.llama),
     "mistral": Family("MistralForCausalLM", llama.MISTRAL_DEFAULTS, llama.mistral),
     "qwen2": Family("Qwen2ForCausalLM", qwen.QWEN2_DEFAULTS, qwen.qwen2),
     "qwen3": Family("Qwen3ForCausalLM", qwen.QWEN3_DEFAULTS, qwen.qwen3),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.QWEN3_MOE_DEFAULTS, qwen.qwen3_moe),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5.DEFAULTS, qwen3_5.qwen3_5, _OF_QWEN3_5),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5.MOE_DEFAULTS, qwen3_5.qwen3_5_moe, _OF_QWEN3_5),
+    # These come only in wrappers.
+    "qwen2_vl_text": Family("", qwen.QWEN2_VL_DEFAULTS, qwen.qwen2, _MROPE),
+    "qwen2_5_vl_text": Family("", qwen.QWEN2_VL_DEFAULTS, qwen.qwen2, _MROPE),
+    "qwen3_vl_text": Family("", qwen.QWEN3_VL_DEFAULTS, qwen.qwen3_vl, _MROPE),
+    "qwen3_vl_moe_text": Family("", qwen.QWEN3_VL_MOE_DEFAULTS, qwen.qwen3_vl_moe, _MROPE),
 }
 
 # Settings that models which borrow these families' names have added, with the value that changes nothing.
@@ -37,16 +48,16 @@ _NEUTRAL: dict[str, Any] = {
 
 def build_program(values: dict[str, Any], open_checkpoint: Callable[[], Checkpoint]) -> Program:
     """Refuses whatever would give other logits than transformers'. It checks every tensor's shape, and reads none."""
-    config = Settings(values, "config.json")
+    text, source = text_settings(values)
+    config = Settings(text, source)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
-        raise config.refusal("model_type", f"; it runs {', '.join(FAMILIES)}")
-    config = Settings(family.defaults | values, config.source)
+        names = [name for name, each in FAMILIES.items() if each.class_name]
+        raise config.refusal("model_type", f"; it runs {', '.join(names)}, and the text of {', '.join(WRAPPERS)}")
+    config = Settings(family.defaults | text, source)
     if config.get("architectures", []) not in ([], [family.class_name]):
         raise config.refusal("architectures")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise config.refusal("hidden_act")
-    for key, neutral in _NEUTRAL.items():
-        if config.get(key, neutral) != neutral:
-            raise config.refusal(key)
-    return family.build(Blocks(config, open_checkpoint))
+    config.require({key: value for key, value in _NEUTRAL.items() if key not in family.extras})
+    return family.build(Blocks(config, open_checkpoint, family.extras))

@@ -1,25 +1,31 @@
 """The parts that families are built from, with the settings and the tensors' names that transformers gives them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 
-from ..._checkpoint.dense import MTP_COUNTS
-from ..._core.formats import BFLOAT16, FLOAT32, FP8, INT32
-from .._program import NO_WINDOW, Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SiluAndMul, TopK
-from .._rope import read_rope, steady_part
-from .._settings import Settings
-from .._weights import Checkpoint, Weight, joined, stacked
+import numpy as np
 
-MAX_BLOCKS, MAX_EXPERTS, _LARGEST_HEAD = 1024, 1024, 256
+from ..._checkpoint.dense import MTP_COUNTS
+from ..._core.formats import BFLOAT16, FP8
+from .._program import NO_WINDOW, Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SigmoidGate, SiluAndMul
+from .._rope import over_a_whole_head, read_rope, steady_part
+from .._settings import Settings
+from .._weights import Checkpoint, Weight, joined
+
+MAX_BLOCKS, _LARGEST_HEAD = 1024, 256
 _MOST_POSITIONS = 2**63 - 1  # which some configs give for "no limit"
+# Where the text model lies in a checkpoint: by itself, or in a multimodal wrapper as transformers 5 or 4 names it.
+_PREFIXES = "model", "model.language_model", "language_model.model", "model.text_model"
 
 Half = Callable[[int], Iterable[Operation]]  # of the block with that number: from `normed`, added to `residual`
-_Layer = tuple[Weight, Weight | None]  # with its bias
+Layer = tuple[Weight, Weight | None]  # with its bias
 
 
 class Blocks:
-    def __init__(self, config: Settings, open_checkpoint: Callable[[], Checkpoint]) -> None:
+    norm_offset = 0  # which is added to the weights of RMS norms
+
+    def __init__(self, config: Settings, open_checkpoint: Callable[[], Checkpoint], extras: Collection[str]) -> None:
         self.config, self._open_checkpoint = config, open_checkpoint
         self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
@@ -31,7 +37,8 @@ class Blocks:
         self.count = config.count("num_hidden_layers", most=MAX_BLOCKS)
         self.max_positions = config.count("max_position_embeddings", most=_MOST_POSITIONS)
         self.epsilon = config.positive("rms_norm_eps", 1e-6)
-        self.rope = read_rope(config, self.head_size, self.max_positions)
+        rope = read_rope(config, self.head_size, self.max_positions, extras)
+        self._rope, self._column_order, self._column_gains = over_a_whole_head(rope, self.head_size)
         self.residual, self.normed = Buffer("residual", self.width), Buffer("normed", self.width, BFLOAT16)
         self._cached_values = 0
 
@@ -39,6 +46,19 @@ class Blocks:
     def checkpoint(self) -> Checkpoint:
         """It is opened late, so that a model which does not run is refused for its config."""
         return self._open_checkpoint()
+
+    @cached_property
+    def _prefix(self) -> str:
+        return next((each for each in _PREFIXES if f"{each}.embed_tokens" in self.checkpoint), _PREFIXES[0])
+
+    def block(self, at: int) -> str:
+        return f"{self._prefix}.layers.{at}"
+
+    def layer_types(self, known: Collection[str], default: list[str]) -> list[str]:
+        kinds = self.config.get("layer_types", default)
+        if not (isinstance(kinds, list) and len(kinds) == self.count and all(str(kind) in known for kind in kinds)):
+            raise self.config.refusal("layer_types", f"; each of its {self.count} blocks may have {' or '.join(known)}")
+        return kinds
 
     def windows(self, has_window: bool, first: int = 0, *, is_for_every_block: bool = False) -> list[int]:
         """Of each block. `first` is the first to have one, unless the config lists the blocks' types."""
@@ -49,95 +69,98 @@ class Blocks:
         known = {"sliding_attention": window} if has_window else {}
         if not (has_window and is_for_every_block):
             known["full_attention"] = NO_WINDOW
-        kinds = config["layer_types"]
-        if not (isinstance(kinds, list) and len(kinds) == self.count and all(str(kind) in known for kind in kinds)):
-            raise config.refusal("layer_types", f"; each of its {self.count} blocks may have {' or '.join(known)}")
-        return [known[kind] for kind in kinds]
+        return [known[kind] for kind in self.layer_types(known, [])]
 
     def decoder(self, attention: Half, mlp: Half) -> Program:
         """An embedding, blocks with a norm before each half, and a head."""
         vocabulary, is_tied = self.config.count("vocab_size"), self.config.flag("tie_word_embeddings")
         # A checkpoint may number blocks for multi-token prediction after the others. They are not run.
         mtp_blocks = max(self.config.count(key, 0, least=0, most=MAX_BLOCKS) for key in MTP_COUNTS)
-        checkpoint, names = self.checkpoint, [f"model.layers.{at}" for at in range(self.count)]
-        checkpoint.refuse_further_blocks(self.count, mtp_blocks)
+        checkpoint, prefix, names = self.checkpoint, self._prefix, list(map(self.block, range(self.count)))
+        checkpoint.refuse_further_blocks(prefix, self.count, mtp_blocks)
 
-        table = checkpoint.take("model.embed_tokens", (vocabulary, self.width))
+        table = checkpoint.take(f"{prefix}.embed_tokens", (vocabulary, self.width))
         body: list[Operation] = [Embed(table.widened() if table.format is FP8 else table, self.residual)]
         for at, name in enumerate(names):
             body += [self._norm(f"{name}.input_layernorm"), *attention(at)]
             body += [self._norm(f"{name}.post_attention_layernorm"), *mlp(at)]
 
-        w = table if is_tied and "lm_head" not in checkpoint else checkpoint.take("lm_head", table.shape)
-        logits = Buffer("logits", vocabulary)
-        head: list[Operation] = [self._norm("model.norm")._replace(gathers=True), Linear(w, self.normed, logits)]
-        checkpoint.refuse_leftovers([*names, "model.embed_tokens", "model.norm", "lm_head"])
-        return Program(body, head, logits, self.max_positions)
+        last = "language_model.lm_head" if prefix == "language_model.model" else "lm_head"
+        w = table if is_tied and last not in checkpoint else checkpoint.take(last, table.shape)
+        logits, norm = Buffer("logits", vocabulary), self._norm(f"{prefix}.norm")._replace(gathers=True)
+        checkpoint.refuse_leftovers([*names, f"{prefix}.embed_tokens", f"{prefix}.norm", last])
+        return Program(body, [norm, Linear(w, self.normed, logits)], logits, self.max_positions)
 
     def attention(
-        self, at: int, window: int, *, qkv_bias: bool = False, o_bias: bool = False, has_qk_norms: bool = False
+        self,
+        at: int,
+        window: int,
+        *,
+        qkv_bias: bool = False,
+        o_bias: bool = False,
+        has_qk_norms: bool = False,
+        is_gated: bool = False,
     ) -> Iterator[Operation]:
-        module, size = f"model.layers.{at}.self_attn", self.head_size
-        rows = {"q_proj": self.heads * size, "k_proj": self.kv_heads * size, "v_proj": self.kv_heads * size}
-        qkv, attended = Buffer("qkv", sum(rows.values())), Buffer("attended", rows["q_proj"], BFLOAT16)
-        layers, start = (
-            [self._layer(f"{module}.{name}", count, self.width, qkv_bias) for name, count in rows.items()],
-            0,
-        )
-        for _, alike in itertools.groupby(layers, key=lambda layer: layer[0].format.name):  # usually all three
-            weights, biases = zip(*alike, strict=True)
-            w = joined(weights)
-            yield Linear(w, self.normed, qkv, bias=biases[0] and joined(biases), start=start)
-            start += w.shape[0]
+        """With `is_gated`, each head's rows of q_proj are followed by those of its gate. The gates are put first."""
+        module, size, columns = f"{self.block(at)}.self_attn", self.head_size, self._column_order
+        queries = np.arange(self.heads * (1 + is_gated) * size).reshape(self.heads, -1)
+        keys = np.arange(self.kv_heads * size).reshape(self.kv_heads, -1)
+        orders = {
+            "q": np.append(queries[:, size:], queries[:, columns]),
+            "k": keys[:, columns].ravel(),
+            "v": keys.ravel(),
+        }
+        layers: list[Layer] = []
+        for name, order in orders.items():
+            w, bias = self.layer(f"{module}.{name}_proj", len(order), self.width, qkv_bias)
+            layers.append((w.reordered(order), bias and bias.reordered(order)))
+        qkv, attended = Buffer("qkv", sum(map(len, orders.values()))), Buffer("attended", self.heads * size, BFLOAT16)
+        yield from self.side_by_side(layers, qkv)
 
-        attention = Attention(qkv, attended, self.heads, self.kv_heads, size, self.rope, self._cached_values, window)
+        rope, start = self._rope, attended.width * is_gated
+        attention = Attention(qkv, attended, self.heads, self.kv_heads, size, rope, self._cached_values, window)
         self._cached_values += attention.cached_values
         if has_qk_norms:
-            query_norm, key_norm = (self._vector(f"{module}.{name}", size) for name in ("q_norm", "k_norm"))
+            query_norm, key_norm = (
+                self._gains(f"{module}.{name}_norm", size).mapped(lambda gains: gains[columns] * self._column_gains)
+                for name in "qk"
+            )
             attention = attention._replace(query_norm=query_norm, key_norm=key_norm, epsilon=self.epsilon)
         elif key_bias := layers[1][1]:  # which can be so large that float16 would keep little of the rest
-            rope = self.rope
-            attention = attention._replace(
-                key_offset=Weight(key_bias.shape, FLOAT32, lambda: steady_part(key_bias.read(), rope))
-            )
-        yield attention
-        w, bias = self._layer(f"{module}.o_proj", self.width, attended.width, o_bias)
+            attention = attention._replace(key_offset=key_bias.mapped(lambda bias: steady_part(bias, rope)))
+        yield attention._replace(start=start)
+        if is_gated:
+            yield SigmoidGate(attended, qkv)
+        w, bias = self.layer(f"{module}.o_proj", self.width, attended.width, o_bias)
         yield Linear(w, attended, self.residual, bias=bias, adds=True)
 
-    def mlp(self, at: int, *, bias: bool = False) -> Iterator[Operation]:
-        module, hidden = f"model.layers.{at}.mlp", Buffer("hidden", self.config.count("intermediate_size"), BFLOAT16)
-        gate, up = (self._layer(f"{module}.{name}_proj", hidden.width, self.width, bias) for name in ("gate", "up"))
-        yield from self._gated(gate, up, hidden)
-        w, down_bias = self._layer(f"{module}.down_proj", self.width, hidden.width, bias)
-        yield Linear(w, hidden, self.residual, bias=down_bias, adds=True)
+    def mlp(self, at: int, *, bias: bool = False) -> list[Operation]:
+        return self.swiglu(f"{self.block(at)}.mlp", self.config.count("intermediate_size"), bias=bias)
 
-    def experts(self, total: int) -> Half:
-        """Reads their settings at once."""
-        chosen, inner = self.config.count("num_experts_per_tok"), self.config.count("moe_intermediate_size")
-        if chosen > total:
-            raise ValueError(f"num_experts_per_tok must be at most the number of experts, got {chosen} of {total}")
-        return lambda at: self._experts(f"model.layers.{at}.mlp", total, chosen, inner)
+    def swiglu(self, module: str, inner: int, *, bias: bool = False, gates: Buffer | None = None) -> list[Operation]:
+        """With `gates`, what it adds is multiplied by their sigmoid."""
+        hidden = Buffer("hidden", inner, BFLOAT16)
+        gate, up = (self.layer(f"{module}.{name}_proj", inner, self.width, bias) for name in ("gate", "up"))
+        w, down_bias = self.layer(f"{module}.down_proj", self.width, inner, bias)
+        down = Linear(w, hidden, self.residual, bias=down_bias, adds=True)
+        return [*self.gated(gate, up, hidden), *([SigmoidGate(hidden, gates)] if gates else []), down]
 
-    def _experts(self, module: str, total: int, chosen: int, inner: int) -> Iterator[Operation]:
-        logits, hidden = Buffer("router logits", total), Buffer("hidden", inner, BFLOAT16, chosen)
-        ids, topk_weights = Buffer("experts", chosen, INT32), Buffer("top-k weights", chosen)
-        yield Linear(self.checkpoint.take(f"{module}.gate", (total, self.width)), self.normed, logits)
-        yield TopK(logits, ids, topk_weights, self.config.flag("norm_topk_prob"))
-        gate, up = (self._stack(module, name, total, inner, self.width) for name in ("gate_proj", "up_proj"))
-        yield from self._gated((gate, None), (up, None), hidden, ids)
-        down = self._stack(module, "down_proj", total, self.width, inner)
-        yield Linear(down, hidden, self.residual, experts=ids, topk_weights=topk_weights, adds=True)
-
-    def _vector(self, name: str, length: int) -> Weight:
+    def vector(self, name: str, length: int) -> Weight:
         return self.checkpoint.take(name, (length,)).widened()
 
-    def _norm(self, name: str) -> RmsNorm:
-        return RmsNorm(self.residual, self._vector(name, self.width), self.normed, self.epsilon)
+    def layer(self, name: str, rows: int, columns: int, has_bias: bool = False) -> Layer:
+        return self.checkpoint.take(name, (rows, columns)), self.vector(f"{name}.bias", rows) if has_bias else None
 
-    def _layer(self, name: str, rows: int, columns: int, has_bias: bool) -> _Layer:
-        return self.checkpoint.take(name, (rows, columns)), self._vector(f"{name}.bias", rows) if has_bias else None
+    def side_by_side(self, layers: list[Layer], out: Buffer) -> Iterator[Operation]:
+        """Their products with `normed`. Neighbours of one format are joined."""
+        start = 0
+        for _, alike in itertools.groupby(layers, key=lambda layer: layer[0].format.name):
+            weights, biases = zip(*alike, strict=True)
+            w = joined(weights)
+            yield Linear(w, self.normed, out, bias=biases[0] and joined(biases), start=start)
+            start += w.shape[0]
 
-    def _gated(self, gate: _Layer, up: _Layer, out: Buffer, ids: Buffer | None = None) -> Iterator[Operation]:
+    def gated(self, gate: Layer, up: Layer, out: Buffer, ids: Buffer | None = None) -> Iterator[Operation]:
         if all(w.is_packed and w.format.name == gate[0].format.name and bias is None for w, bias in (gate, up)):
             yield Linear(gate[0], self.normed, out, up=up[0], experts=ids)
             return
@@ -146,13 +169,8 @@ class Blocks:
             yield Linear(w, self.normed, half, bias=bias, experts=ids)
         yield SiluAndMul(halves[0], halves[1], out)
 
-    def _stack(self, module: str, name: str, total: int, rows: int, columns: int) -> Weight:
-        """Producers store experts as stacks, with gate and up apart or together, or one by one."""
-        checkpoint = self.checkpoint
-        for whole in f"experts.{name}", f"experts.{name.replace('_proj', '_stack')}", f"switch_mlp.{name}":
-            if f"{module}.{whole}" in checkpoint:
-                return checkpoint.take(f"{module}.{whole}", (total, rows, columns))
-        if name != "down_proj" and (both := f"{module}.experts.gate_up_proj") in checkpoint:
-            start = rows if name == "up_proj" else 0
-            return checkpoint.take(both, (total, 2 * rows, columns)).rows(start, start + rows)
-        return stacked([checkpoint.take(f"{module}.experts.{at}.{name}", (rows, columns)) for at in range(total)])
+    def _gains(self, name: str, length: int) -> Weight:
+        return self.vector(name, length).mapped(lambda weight: weight + self.norm_offset)
+
+    def _norm(self, name: str) -> RmsNorm:
+        return RmsNorm(self.residual, self._gains(name, self.width), self.normed, self.epsilon)

@@ -3,8 +3,15 @@
 from .._program import Program
 from .blocks import Blocks
 
-LLAMA_DEFAULTS = {"max_position_embeddings": 2048}
-MISTRAL_DEFAULTS = {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8}
+# A wrapper's config may leave out any size that is the first model's.
+_SIZES = {"vocab_size": 32000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+LLAMA_DEFAULTS = _SIZES | {"intermediate_size": 11008, "max_position_embeddings": 2048}
+MISTRAL_DEFAULTS = _SIZES | {
+    "intermediate_size": 14336,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+    "num_key_value_heads": 8,
+}
 
 
 def llama(blocks: Blocks) -> Program:

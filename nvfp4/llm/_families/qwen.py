@@ -1,9 +1,8 @@
-"""Qwen2, Qwen3 and Qwen3-MoE."""
+"""Qwen2, Qwen3 and Qwen3-MoE, and the text models of Qwen's VL models."""
 
-from collections.abc import Callable, Iterable
-
-from .._program import Operation, Program
-from .blocks import MAX_BLOCKS, MAX_EXPERTS, Blocks
+from .._program import Program
+from .blocks import MAX_BLOCKS, Blocks, Half
+from .experts import MAX_EXPERTS, Experts
 
 QWEN2_DEFAULTS = {
     "max_position_embeddings": 32768,
@@ -13,6 +12,14 @@ QWEN2_DEFAULTS = {
 }
 QWEN3_DEFAULTS = QWEN2_DEFAULTS | {"head_dim": 128}
 QWEN3_MOE_DEFAULTS = QWEN2_DEFAULTS | {"num_key_value_heads": 4}
+QWEN2_VL_DEFAULTS = QWEN2_DEFAULTS | {
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-5,
+    "max_window_layers": 80,
+    "num_key_value_heads": 8,
+}
+QWEN3_VL_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5, "num_key_value_heads": 32, "head_dim": 128}
+QWEN3_VL_MOE_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5, "num_key_value_heads": 16}
 
 
 def qwen2(blocks: Blocks) -> Program:
@@ -25,14 +32,29 @@ def qwen3(blocks: Blocks) -> Program:
 
 
 def qwen3_moe(blocks: Blocks) -> Program:
+    windows = blocks.windows(_has_window(blocks), is_for_every_block=True)
+    return _with_experts(blocks, windows, normalize=blocks.config.flag("norm_topk_prob"))
+
+
+def qwen3_vl(blocks: Blocks) -> Program:
+    return blocks.decoder(_qwen3_attention(blocks, blocks.windows(False)), blocks.mlp)
+
+
+def qwen3_vl_moe(blocks: Blocks) -> Program:
+    blocks.config.require({"norm_topk_prob": True})  # which transformers takes for granted, and engines do not
+    return _with_experts(blocks, blocks.windows(False), normalize=True)
+
+
+def _with_experts(blocks: Blocks, windows: list[int], *, normalize: bool) -> Program:
     config = blocks.config
     total = config.count("num_local_experts" if "num_local_experts" in config else "num_experts", None, 0, MAX_EXPERTS)
     dense_blocks, step = config.indices("mlp_only_layers", MAX_BLOCKS), config.count("decoder_sparse_step", 1)
-    mlps = [
-        blocks.mlp if not total or at in dense_blocks or (at + 1) % step else blocks.experts(total)
+    mlps: list[Half] = [
+        blocks.mlp
+        if not total or at in dense_blocks or (at + 1) % step
+        else Experts(blocks, total, normalize=normalize)
         for at in range(blocks.count)
     ]
-    windows = blocks.windows(_has_window(blocks), is_for_every_block=True)
     return blocks.decoder(_qwen3_attention(blocks, windows), lambda at: mlps[at](at))
 
 
@@ -45,6 +67,6 @@ def _later_windows(blocks: Blocks) -> list[int]:
     return blocks.windows(_has_window(blocks), first)
 
 
-def _qwen3_attention(blocks: Blocks, windows: list[int]) -> Callable[[int], Iterable[Operation]]:
+def _qwen3_attention(blocks: Blocks, windows: list[int]) -> Half:
     bias = blocks.config.flag("attention_bias")
     return lambda at: blocks.attention(at, windows[at], qkv_bias=bias, o_bias=bias, has_qk_norms=True)

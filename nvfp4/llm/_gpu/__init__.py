@@ -2,7 +2,8 @@
 
 memory, stacks            where its weights and buffers lie
 inputs                    a batch, as the kernels read it
-launches, attention       its operations as launches of ptx/decoder/, and the sizes of attention's
+launches                  its operations as launches of ptx/decoder/
+attention, delta_net      the sizes of those two's kernels
 phases, resident, trial   the resident kernel's plan, its binding, and whether to use it
 runner                    graphs of those, and the queue of steps
 params, resident_params   the structs and sizes that the kernels share with these

@@ -31,6 +31,7 @@ class InputWriter:
         for at, segment in enumerate(batch):
             first, count = len(tokens) // len(_PADDING), segment.stop - segment.start
             step.segments[at] = first, count
+            pages += [page.pointer for page in segment.state]
             own = array.array("i", (0, 0, len(pages))) * count
             own[0::3] = array.array("i", segment.sequence.ids[segment.start : segment.stop])
             own[1::3] = array.array("i", range(segment.start, segment.stop))

@@ -16,15 +16,28 @@ from ..._runtime.caches import memoize
 from ..._runtime.gemv import PreparedWithScratch, prepare
 from ..._runtime.launches import Enqueue
 from ..._runtime.params import TYPE_NUMBERS, Matrix, Strided
-from .._program import Attention, Buffer, Embed, Linear, Operation, RmsNorm, SiluAndMul, TopK
+from .._program import Attention, Buffer, DeltaNet, Embed, Linear, Operation, RmsNorm, SigmoidGate, SiluAndMul, TopK
 from .._weights import Weight
 from . import params
 from .attention import Decode, Prefill, size_class
+from .delta_net import convolved_heads
 from .memory import Memory, pitch_of
-from .params import DECODE_WARPS, DENSE_COLUMNS, DENSE_ROWS, PAGE_TOKENS, PREFILL_WARPS, ROPE_WARPS, SAMPLER_WARPS, TEAM
+from .params import (
+    DECODE_WARPS,
+    DENSE_COLUMNS,
+    DENSE_ROWS,
+    PAGE_TOKENS,
+    PREFILL_WARPS,
+    ROPE_WARPS,
+    SAMPLER_WARPS,
+    SCAN_WARPS,
+    STATE_WARPS,
+    TEAM,
+)
 
 _UNSPLIT_KEYS = 384  # joining splits takes about as long as that many
 _SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH = 4, 16  # the fewest, of 16 keys
+_BESIDE_RINGS = 97  # the percentage of shared memory that prefill's products have, and so the kernels between them
 _describe = memoize(1024)(describe)
 
 Launch = Callable[[bool], Enqueue]  # given whether it may overlap the launch before
@@ -93,17 +106,24 @@ class Launcher:
                 count = self._tokens * out.slots * pitch_of(out.width)
                 p = params.SiluAndMulParams(at(gate), at(up), at(out), count)
                 yield self._launch("tokens", "silu_and_mul", (ceil_div(count, 256), 1, 1), 8, p)
-            case TopK(logits, ids, topk_weights, normalize):
-                sizes, warps = (
-                    (logits.width, pitch_of(logits.width), ids.width, pitch_of(ids.width)),
-                    ceil_div(logits.width, 32),
+            case SigmoidGate(x, gates):
+                sizes = x.width, pitch_of(x.width), pitch_of(gates.width)
+                p = params.SigmoidGateParams(at(x), at(gates), *sizes, gates.width == 1)
+                yield self._launch("tokens", "sigmoid_gate", (self._tokens, ceil_div(x.width, 512), 1), 8, p)
+            case TopK(logits, ids, topk_weights, normalize, has_shared):
+                total, chosen = logits.width - has_shared, ids.width - has_shared
+                p = params.RouterParams(
+                    *(step, at(logits), at(ids), at(topk_weights)),
+                    *(total, pitch_of(logits.width), chosen, pitch_of(ids.width), normalize, has_shared),
                 )
-                p = params.RouterParams(step, at(logits), at(ids), at(topk_weights), *sizes, normalize)
+                warps = ceil_div(total, 32)
                 yield self._launch("tokens", "route", each_token, warps, p, shared=32 * warps * 8)
             case Linear():
                 yield self._packed(operation) if operation.w.is_packed else self._dense(operation)
             case Attention():
                 yield from [self._decode(operation)] if self._is_decode else self._prefill(operation)
+            case DeltaNet():
+                yield from self._delta_net(operation)
 
     def _operands(self, linear: Linear) -> Views:
         """Vectors are [token, slot, column]."""
@@ -174,13 +194,34 @@ class Launcher:
     def _prefill(self, op: Attention) -> Iterator[Launch]:
         sizes, p, cubin = Prefill(op, self._chip), attention_params(op, self._memory), "prefill_attention"
         p.counts, p.most_splits = self._memory.scratch["split counts"].pointer, sizes.most_splits(self._tokens)
-        # All three take the share of shared memory of the products around them.
         for name, grid, warps, shared in (
             ("rope_and_cache", (self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1), ROPE_WARPS, 0),
             ("prefill_attention", (sizes.ctas, 1, 1), PREFILL_WARPS, sizes.shared_bytes),
             ("join_splits", (self._tokens, ceil_div(op.heads, ROPE_WARPS), 1), ROPE_WARPS, 0),
         ):
-            yield self._launch(cubin, f"{name}_{size_class(op)}", grid, warps, p, shared, percent=97)
+            yield self._launch(cubin, f"{name}_{size_class(op)}", grid, warps, p, shared, _BESIDE_RINGS)
+
+    def _delta_net(self, op: DeltaNet) -> list[Launch]:
+        memory, (page, offset) = self._memory, self._memory.layout.place_of_state(op.number)
+        p = params.DeltaNetParams(
+            *(memory.step, memory.page_table, offset),
+            self._at(op.inputs),
+            *map(self._at, (op.convolution, op.rates, op.dt_bias, op.norm)),
+            *(memory.scratch["mixed"].pointer, memory.scratch["gates"].pointer, self._at(op.out)),
+            page - memory.layout.state_pages,
+            *(op.key_heads, op.value_heads, op.key_size, op.value_size, op.convolution.shape[0]),
+            *map(pitch_of, (op.inputs.width, op.convolution.shape[1], op.out.width)),
+            op.epsilon,
+        )
+        if self._is_decode:
+            return [self._launch("delta_net", "delta_step", (op.value_heads, self._tokens, 1), STATE_WARPS, p)]
+        each_head = self._tokens, ceil_div(convolved_heads(op), SCAN_WARPS), 1
+        grids = {"convolve": each_head, "scan": (op.value_heads, STATE_WARPS // SCAN_WARPS, 1), "finish": each_head}
+        convolve, scan, finish = (
+            self._launch("delta_net", f"delta_{name}", grid, SCAN_WARPS, p, percent=_BESIDE_RINGS)
+            for name, grid in grids.items()
+        )
+        return [convolve, lambda _: scan(False), finish]
 
 
 def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
@@ -190,7 +231,7 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
         step=memory.step,
         page_table=memory.page_table,
         cache_offset=op.cache_offset * PAGE_TOKENS,
-        qkv=memory.buffers[op.qkv].pointer,
+        qkv=memory.buffers[op.qkv].pointer + op.start * op.qkv.dtype.itemsize,
         out=memory.buffers[op.out].pointer,
         **{name: memory.weights[weight].pointer for name, weight in vectors.items() if weight},
         frequencies=memory.frequencies[op.rope].pointer,
@@ -199,6 +240,7 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
         heads=op.heads,
         kv_heads=op.kv_heads,
         head_size=op.head_size,
+        qkv_pitch=pitch_of(op.qkv.width),
         window=op.window,
         epsilon=op.epsilon,
         rope_gain=op.rope.gain,

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from ..._core.view import View
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, copy_packed, copy_to
 from .._program import Buffer, Linear, Program
+from .._runner import PageLayout
 from .._weights import Weight, read_all
 from .attention import scratch_bytes
+from .delta_net import gates_bytes, mixed_bytes, state_bytes
 from .params import MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken, StepInputs
 from .stacks import Stacks, row_pitches
 
@@ -32,30 +35,30 @@ def pitch_of(width: int) -> int:
     return 16 * ceil_div(width, 16)
 
 
-def page_bytes(program: Program) -> int:
-    nbytes = PAGE_TOKENS * program.cached_values * FLOAT16.itemsize
-    return nbytes if nbytes < _ALLOCATION_UNIT // 2 else nbytes + -nbytes % _ALLOCATION_UNIT
+def page_layout(program: Program) -> PageLayout:
+    states = list(map(state_bytes, program.delta_nets))
+    nbytes = max([PAGE_TOKENS * program.cached_values * FLOAT16.itemsize, *states])
+    return PageLayout(nbytes if nbytes < _ALLOCATION_UNIT // 2 else nbytes + -nbytes % _ALLOCATION_UNIT, states)
 
 
 class Memory:
     def __init__(self, program: Program, device: _driver.Device) -> None:
-        self.device, self.chip, attentions = device, chip_of(device), program.attentions
-        most_heads = max(each.heads for each in attentions)
+        self.device, self.chip, self.layout = device, chip_of(device), page_layout(program)
+        attentions = {(each.heads, each.kv_heads, each.head_size): each for each in program.attentions}.values()
         summed = [each for each in program.body if isinstance(each, Linear) and each.experts and each.topk_weights]
         # Each has one use at a time, so all layers share it.
         sizes = {
             "penalized": _nbytes(program, program.logits),
-            "queries": PAGE_TOKENS * max(each.out.width for each in attentions) * FLOAT16.itemsize,
-            "parts": max(
-                scratch_bytes(each, self.chip)
-                for each in {(a.heads, a.kv_heads, a.head_size): a for a in attentions}.values()
-            ),
-            "arrivals": MAX_SEQUENCES * most_heads * INT32.itemsize,
+            "queries": _most(PAGE_TOKENS * each.out.width * FLOAT16.itemsize for each in attentions),
+            "parts": _most(scratch_bytes(each, self.chip) for each in attentions),
+            "arrivals": _most(MAX_SEQUENCES * each.heads * INT32.itemsize for each in attentions),
+            "mixed": _most(map(mixed_bytes, program.delta_nets)),
+            "gates": _most(map(gates_bytes, program.delta_nets)),
             "split counts": PAGE_TOKENS * INT32.itemsize,
-            "experts' products": max((_nbytes(program, each.out) * each.x.slots for each in summed), default=16),
+            "experts' products": _most(_nbytes(program, each.out) * each.x.slots for each in summed),
             "inputs": ctypes.sizeof(Inputs),
         }
-        _check_fit(program, device, sum(sizes.values()))
+        _check_fit(program, device, sum(sizes.values()) + (1 + self.layout.state_pages) * self.layout.page_bytes)
         self.scratch = {name: self._zeros((nbytes,), UINT8) for name, nbytes in sizes.items()}
         self.step, self.page_table = (
             self.scratch["inputs"].pointer + each.offset for each in (Inputs.step, Inputs.page_table)
@@ -65,7 +68,7 @@ class Memory:
         self.stacks = Stacks([w for w in program.parts(Weight) if w.format is NVFP4], device)
         self.weights = read_all(program.parts(Weight), self._upload)
         self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in program.parts(Buffer)}
-        ropes = {each.rope for each in attentions}
+        ropes = {each.rope for each in program.attentions}
         self.frequencies = {rope: copy_to(View.of_numpy(rope.frequencies), device.ordinal) for rope in ropes}
 
     def _zeros(self, shape: Shape, dtype: DType) -> View:
@@ -83,6 +86,10 @@ class Memory:
         if padding := -weight.shape[-1] % 16:
             values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)])
         return copy_to(View.of_numpy(values), self.device.ordinal)
+
+
+def _most(sizes: Iterable[int]) -> int:
+    return max(sizes, default=16)
 
 
 def _shape(program: Program, buffer: Buffer) -> Shape:
@@ -103,7 +110,7 @@ def _rounding(w: Weight) -> int:
 def _check_fit(program: Program, device: _driver.Device, scratch: int) -> None:
     weights, free = sum(w.nbytes for w in program.parts(Weight)), _driver.free_bytes(device)
     buffers = sum(_nbytes(program, each) for each in program.parts(Buffer))
-    working = sum(map(_rounding, program.parts(Weight))) + buffers + scratch + page_bytes(program) + SPARE_BYTES
+    working = sum(map(_rounding, program.parts(Weight))) + buffers + scratch + SPARE_BYTES
     if weights + working > free:
         raise ValueError(
             f"the model needs {(weights + working) / 1e9:,.2f} GB and cuda:{device.ordinal} has {free / 1e9:,.2f} GB "

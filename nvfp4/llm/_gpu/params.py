@@ -16,6 +16,9 @@ SAMPLER_WARPS = 32
 TEAM = 8
 DENSE_ROWS = 16
 DENSE_COLUMNS = 128
+STATE_SIZE = 128
+STATE_WARPS = 16
+SCAN_WARPS = 4
 
 
 class BatchToken(ctypes.Structure):
@@ -108,6 +111,18 @@ class SiluAndMulParams(ctypes.Structure):
     )
 
 
+class SigmoidGateParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("x", ctypes.c_uint64),
+        ("gates", ctypes.c_uint64),
+        ("width", ctypes.c_int32),
+        ("pitch", ctypes.c_int32),
+        ("gates_pitch", ctypes.c_int32),
+        ("is_shared", ctypes.c_int32),
+    )
+
+
 class RouterParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
@@ -120,6 +135,7 @@ class RouterParams(ctypes.Structure):
         ("slots", ctypes.c_int32),
         ("slots_pitch", ctypes.c_int32),
         ("normalize", ctypes.c_int32),
+        ("has_shared", ctypes.c_int32),
     )
 
 
@@ -158,6 +174,7 @@ class AttentionParams(ctypes.Structure):
         ("heads", ctypes.c_int32),
         ("kv_heads", ctypes.c_int32),
         ("head_size", ctypes.c_int32),
+        ("qkv_pitch", ctypes.c_int32),
         ("window", ctypes.c_int32),
         ("most_splits", ctypes.c_int32),
         ("unsplit_keys", ctypes.c_int32),
@@ -165,6 +182,33 @@ class AttentionParams(ctypes.Structure):
         ("epsilon", ctypes.c_float),
         ("rope_gain", ctypes.c_float),
         ("score_scale", ctypes.c_float),
+    )
+
+
+class DeltaNetParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("page_table", ctypes.c_uint64),
+        ("state_offset", ctypes.c_int64),
+        ("inputs", ctypes.c_uint64),
+        ("convolution", ctypes.c_uint64),
+        ("rates", ctypes.c_uint64),
+        ("dt_bias", ctypes.c_uint64),
+        ("norm", ctypes.c_uint64),
+        ("mixed", ctypes.c_uint64),
+        ("gates", ctypes.c_uint64),
+        ("out", ctypes.c_uint64),
+        ("state_page", ctypes.c_int32),
+        ("key_heads", ctypes.c_int32),
+        ("value_heads", ctypes.c_int32),
+        ("key_size", ctypes.c_int32),
+        ("value_size", ctypes.c_int32),
+        ("taps", ctypes.c_int32),
+        ("inputs_pitch", ctypes.c_int32),
+        ("convolution_pitch", ctypes.c_int32),
+        ("out_pitch", ctypes.c_int32),
+        ("epsilon", ctypes.c_float),
     )
 
 

@@ -72,7 +72,8 @@ def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
     embed, *rest = program.body
     if not isinstance(embed, Embed):
         raise Unsuitable("it does not start with an embedding")
-    for each in rest:  # first, since it is the usual reason
+    _require(not program.delta_nets, "it has DeltaNet")
+    for each in rest:  # before the rest, since it is the usual reason
         if isinstance(each, Linear) and each.w.format is not NVFP4 and not _is_dense_router(each):
             raise Unsuitable(f"some of its layers are {each.w.format.name}, not NVFP4")
     planner = _Planner(chip, embed)
@@ -207,6 +208,7 @@ class _Planner:
         self.phases.append(Phase("scores", linear, x.handoffs | {"out": self._send(linear, linear.out)}, numbers))
 
     def _add_top_k(self, top_k: TopK) -> None:
+        _require(not top_k.has_shared, "it has a shared expert")
         total, chosen = top_k.logits.width, top_k.experts.width
         fits = total <= THREADS and chosen <= MOST_CHOSEN
         _require(fits, f"it chooses more than {MOST_CHOSEN} experts, or among more than {THREADS}")
@@ -216,6 +218,7 @@ class _Planner:
 
     def _add_attention(self, op: Attention) -> None:
         sizes, sms = Decode(op, self._chip), self._chip.sm_count
+        _require(not op.start, "its attention has a gate")
         _require(sizes.teams <= sms, f"attention needs {sizes.teams} SMs, and the chip has {sms}")
         self.head_sizes.add(size_class(op))
         self.scratch_bytes = max(self.scratch_bytes, sizes.shared_bytes(WARPS))

@@ -21,7 +21,7 @@ from .._sampling import Choice
 from . import trial
 from .inputs import InputWriter
 from .launches import Launcher, in_order
-from .memory import SPARE_BYTES, Memory, page_bytes
+from .memory import SPARE_BYTES, Memory
 from .params import MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS
 from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
@@ -39,8 +39,8 @@ class GpuRunner:
     out_of_memory: type[Exception] = _driver.CudaError
 
     def __init__(self, program: Program, device: _driver.Device, is_resident: bool | None = None) -> None:
-        self._program, self._device, self._page_bytes = program, device, page_bytes(program)
-        self._memory = Memory(program, device)
+        self._program, self._device, self._memory = program, device, Memory(program, device)
+        self.layout = self._memory.layout
         self._inputs = InputWriter(self._memory, program.vocabulary)
         self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
         self._ahead, self._calm_steps = _FEWEST_QUEUED, 0  # how many steps to queue, and since when that has sufficed
@@ -51,16 +51,20 @@ class GpuRunner:
         resident, reason = self._choose(is_resident)
         self._use(resident)
         self.way = f"{'one resident kernel' if resident else 'launches'}, since {reason}"
-        self.max_idle_pages = min(self.room() // 4, _MOST_IDLE_BYTES // self._page_bytes)
+        self.max_idle_pages = min(self.room() // 4, _MOST_IDLE_BYTES // self.layout.page_bytes)
         log(f"a token on cuda:{device.ordinal} runs by {self.way}")
 
     def room(self) -> int:
         with self._current():
-            return max(0, _driver.free_bytes(self._device) - SPARE_BYTES) // self._page_bytes
+            return max(0, _driver.free_bytes(self._device) - SPARE_BYTES) // self.layout.page_bytes
 
     def new_page(self) -> _driver.Allocation:
         with self._current():
-            return _driver.Allocation(self._device, self._page_bytes)
+            return _driver.Allocation(self._device, self.layout.page_bytes)
+
+    def copy_page(self, target: _driver.Allocation, source: _driver.Allocation) -> None:
+        with self._current():
+            self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
     def run(self, batch: list[Segment], steps: int, goes_on: Callable[[], bool]) -> Iterator[list[Choice]]:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)

@@ -1,0 +1,70 @@
+"""A mixture of experts, in place of a block's MLP."""
+
+from collections.abc import Iterator
+
+from ..._core.formats import BFLOAT16, INT32, Shape
+from .._program import Buffer, Linear, Operation, TopK
+from .._weights import Checkpoint, Weight, stacked
+from .blocks import Blocks
+
+MAX_EXPERTS = 1024
+
+
+class Experts:
+    """`shared_inner` is the size of an expert that every token has, behind a sigmoid gate."""
+
+    def __init__(self, blocks: Blocks, total: int, *, normalize: bool, shared_inner: int = 0) -> None:
+        self._blocks, self._total, self._normalize, self._shared_inner = blocks, total, normalize, shared_inner
+        self._chosen, self._inner = map(blocks.config.count, ("num_experts_per_tok", "moe_intermediate_size"))
+        if self._chosen > total:
+            raise ValueError(
+                f"num_experts_per_tok must be at most the number of experts, got {self._chosen} of {total}"
+            )
+
+    def __call__(self, at: int) -> Iterator[Operation]:
+        blocks, width, module = self._blocks, self._blocks.width, f"{self._blocks.block(at)}.mlp"
+        shapes = {"gate": (self._inner, width), "up": (self._inner, width), "down": (width, self._inner)}
+        parts = {
+            name: _parts(blocks.checkpoint, module, f"{name}_proj", (self._total, *shapes[name])) for name in shapes
+        }
+        routers, is_joined = [blocks.layer(f"{module}.gate", self._total, width)], False
+        if self._shared_inner:
+            shared_gate = blocks.layer(f"{module}.shared_expert_gate", 1, width)
+            # As one more of the stack, the shared expert needs no launches of its own.
+            if is_joined := self._join_shared(f"{module}.shared_expert", parts):
+                routers.append(shared_gate)
+            else:
+                yield from blocks.side_by_side([shared_gate], gates := Buffer("shared gate", 1))
+                yield from blocks.swiglu(f"{module}.shared_expert", self._shared_inner, gates=gates)
+
+        slots, logits = self._chosen + is_joined, Buffer("router logits", self._total + is_joined)
+        ids, topk_weights = Buffer("experts", slots, INT32), Buffer("top-k weights", slots)
+        hidden = Buffer("hidden", self._inner, BFLOAT16, slots)
+        gate, up, down = (each[0] if len(each[0].shape) == 3 else stacked(each) for each in parts.values())
+        yield from blocks.side_by_side(routers, logits)
+        yield TopK(logits, ids, topk_weights, self._normalize, has_shared=is_joined)
+        yield from blocks.gated((gate, None), (up, None), hidden, ids)
+        yield Linear(down, hidden, blocks.residual, experts=ids, topk_weights=topk_weights, adds=True)
+
+    def _join_shared(self, module: str, parts: dict[str, list[Weight]]) -> bool:
+        """Appends its matrices to the others', if they are alike."""
+        if self._shared_inner != self._inner or any(len(each[0].shape) == 3 for each in parts.values()):
+            return False
+        own = {name: self._blocks.checkpoint.take(f"{module}.{name}_proj", parts[name][0].shape) for name in parts}
+        if any(own[name].format.name != parts[name][0].format.name for name in parts):
+            return False
+        for name in parts:
+            parts[name].append(own[name])
+        return True
+
+
+def _parts(checkpoint: Checkpoint, module: str, name: str, shape: Shape) -> list[Weight]:
+    """One stack, or each expert's matrix. Producers store them in both ways, and gate and up apart or together."""
+    total, rows, columns = shape
+    for whole in f"experts.{name}", f"experts.{name.replace('_proj', '_stack')}", f"switch_mlp.{name}":
+        if f"{module}.{whole}" in checkpoint:
+            return [checkpoint.take(f"{module}.{whole}", shape)]
+    if name != "down_proj" and (both := f"{module}.experts.gate_up_proj") in checkpoint:
+        start = rows if name == "up_proj" else 0
+        return [checkpoint.take(both, (total, 2 * rows, columns)).rows(start, start + rows)]
+    return [checkpoint.take(f"{module}.experts.{at}.{name}", (rows, columns)) for at in range(total)]

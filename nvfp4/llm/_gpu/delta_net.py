@@ -1,0 +1,24 @@
+"""The sizes of DeltaNet's kernels, as in ptx/decoder/delta_net.cu."""
+
+import math
+
+from ..._core.formats import FLOAT32
+from .._program import DeltaNet
+from .params import PAGE_TOKENS, STATE_SIZE
+
+
+def convolved_heads(op: DeltaNet) -> int:
+    return 2 * op.key_heads + op.value_heads
+
+
+def state_bytes(op: DeltaNet) -> int:
+    nbytes = FLOAT32.itemsize * (op.value_heads * STATE_SIZE**2 + math.prod(op.convolution.shape))
+    return nbytes + -nbytes % 256
+
+
+def mixed_bytes(op: DeltaNet) -> int:
+    return FLOAT32.itemsize * PAGE_TOKENS * convolved_heads(op) * STATE_SIZE
+
+
+def gates_bytes(op: DeltaNet) -> int:
+    return FLOAT32.itemsize * PAGE_TOKENS * op.value_heads * 2

@@ -1,0 +1,152 @@
+// Gated DeltaNet: one launch for a batch with one token of each sequence, and three for any batch.
+
+#include "decoder/delta_net.cuh"
+
+// grid x: value heads     y: tokens
+//
+// All warps hold the state, which is loaded before the inputs are there. Three of them also convolve q, k and v, and a
+// fourth has the output's gate.
+extern "C" __global__ __maxnreg__(88) void delta_step(const __grid_constant__ DeltaNetParams p) {
+  __shared__ __align__(16) float vectors[4][STATE_SIZE];  // q, k, v and the result
+  __shared__ float2 gates;
+  griddepcontrol_launch_dependents();
+  const BatchToken token = p.step->tokens[blockIdx.y];
+  if (token.position < 0) return griddepcontrol_wait();
+  const int warp = threadIdx.x / 32, group = p.value_heads / p.key_heads, column = threadIdx.x / 8 * 2;
+  float4* stored = StateColumns::place(state_of(p, token), blockIdx.x, column);
+  StateColumns state(stored, token.position == 0);
+
+  OutputGate output = {p, int(blockIdx.y), int(blockIdx.x)};
+  if (warp < 3) {
+    const int head = warp * p.key_heads + (warp < 2 ? blockIdx.x / group : blockIdx.x);
+    Convolution convolution = {p, int(blockIdx.y), token, head};
+    convolution.add_earlier_inputs(0);
+    griddepcontrol_wait();
+    HeadVector x;
+    convolution.read_input(x);
+    if (warp == 2 || blockIdx.x % group == 0) convolution.keep(x);
+    convolution.finish(x, vectors[warp]);
+  } else {
+    griddepcontrol_wait();
+    if (warp == 3) output.read();
+    if (threadIdx.x == 32 * 4) gates = gates_of(p, blockIdx.y, blockIdx.x);
+  }
+  __syncthreads();
+  const float2 result = state.advance(vectors[0], vectors[1], reinterpret_cast<float2&>(vectors[2][column]), gates);
+  if (threadIdx.x % 8 == 0) reinterpret_cast<float2&>(vectors[3][column]) = result;
+  __syncthreads();
+  if (warp == 3) output.write(vectors[3]);
+  state.store(stored);
+}
+
+namespace {
+
+DEVICE float* mixed_at(const DeltaNetParams& p, int token, int head) {
+  return p.mixed + (token * convolved_heads(p) + head) * STATE_SIZE;
+}
+
+DEVICE bool is_of_sequence(const DeltaNetParams& p, int index, const BatchToken& token) {
+  return u32(index) < PAGE_TOKENS && p.step->tokens[index].first_page == token.first_page;
+}
+
+// What a thread block of the scan needs of some tokens.
+struct ScanTile {
+  static constexpr int TOKENS = 16, COLUMNS = SCAN_WARPS * StateColumns::WARP_COLUMNS, THREADS = 32 * SCAN_WARPS;
+  float queries_and_keys[TOKENS][2][STATE_SIZE], values[TOKENS][COLUMNS];
+  float2 gates[TOKENS];
+
+  DEVICE void fetch(const DeltaNetParams& p, int first, int end) {
+    const auto copy = [](const float* target, const float* source) {
+      cp_async<16>(shared_address(target), reinterpret_cast<const u8*>(source));
+    };
+    const int key_head = blockIdx.x / (p.value_heads / p.key_heads), count = min(TOKENS, end - first);
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count * STATE_SIZE / 2; i += THREADS) {
+      const int token = i / (STATE_SIZE / 2), which = i / (STATE_SIZE / 4) % 2, column = i % (STATE_SIZE / 4) * 4;
+      copy(queries_and_keys[token][which] + column,
+           mixed_at(p, first + token, which * p.key_heads + key_head) + column);
+    }
+    static_assert(TOKENS * COLUMNS == 4 * THREADS);
+    const int token = threadIdx.x / (COLUMNS / 4), piece = threadIdx.x % (COLUMNS / 4);
+    if (token >= count) return;
+    const float* own = mixed_at(p, first + token, 2 * p.key_heads + blockIdx.x) + blockIdx.y * COLUMNS;
+    copy(values[token] + 4 * piece, own + 4 * piece);
+    const float2* source = p.gates + (first + token) * p.value_heads + blockIdx.x;
+    if (piece < 2)
+      cp_async<4>(shared_address(gates + token) + 4 * piece, reinterpret_cast<const u8*>(source) + 4 * piece);
+  }
+};
+
+}  // namespace
+
+// grid x: tokens     y: heads of q, k and v, a warp for each
+extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_convolve(const __grid_constant__ DeltaNetParams p) {
+  const BatchToken token = p.step->tokens[blockIdx.x];
+  const int head = blockIdx.y * SCAN_WARPS + threadIdx.x / 32, value_head = head - 2 * p.key_heads;
+  griddepcontrol_wait();
+  if (token.position < 0 || head >= convolved_heads(p)) return;
+  int batched = 0;
+  while (batched < p.taps - 1 && is_of_sequence(p, blockIdx.x - batched - 1, token)) batched++;
+  Convolution convolution = {p, int(blockIdx.x), token, head};
+  HeadVector x;
+  convolution.read_input(x);
+  convolution.add_earlier_inputs(batched);
+  convolution.finish(x, mixed_at(p, blockIdx.x, head));
+  if (value_head >= 0 && threadIdx.x % 32 == 0) {
+    p.gates[blockIdx.x * p.value_heads + value_head] = gates_of(p, blockIdx.x, value_head);
+  }
+}
+
+// grid x: value heads     y: their columns
+//
+// A thread block keeps its columns of the state in registers, and takes each segment's tokens in turn. It does not
+// overlap the launch before, whose stragglers would crowd its few thread blocks onto some of the SMs.
+extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_scan(const __grid_constant__ DeltaNetParams p) {
+  __shared__ __align__(16) ScanTile tiles[2];
+  const int own = threadIdx.x / 8 * 2, column = blockIdx.y * ScanTile::COLUMNS + own;
+  int buffer = 0;
+#pragma unroll 1
+  for (int segment = 0; segment < p.step->segment_count; segment++) {
+    const auto [start, tokens] = p.step->segments[segment];
+    const BatchToken token = p.step->tokens[start];
+    const int end = start + tokens;
+    tiles[buffer].fetch(p, start, end);
+    float4* stored = StateColumns::place(state_of(p, token), blockIdx.x, column);
+    StateColumns state(stored, token.position == 0);
+#pragma unroll 1
+    for (int first = start; first < end; first += ScanTile::TOKENS, buffer ^= 1) {
+      cp_async_wait_all();
+      __syncthreads();
+      tiles[buffer ^ 1].fetch(p, first + ScanTile::TOKENS, end);
+      const ScanTile& tile = tiles[buffer];
+      float* out = mixed_at(p, first, 2 * p.key_heads + blockIdx.x) + column;
+#pragma unroll 2
+      for (int i = 0; i < min(ScanTile::TOKENS, end - first); i++, out += convolved_heads(p) * STATE_SIZE) {
+        const auto& [query, key] = tile.queries_and_keys[i];
+        const float2 result =
+            state.advance(query, key, reinterpret_cast<const float2&>(tile.values[i][own]), tile.gates[i]);
+        if (threadIdx.x % 8 == 0) *reinterpret_cast<float2*>(out) = result;
+      }
+    }
+    state.store(stored);
+  }
+}
+
+// The grid is delta_convolve's, all of which has now read the convolution's last inputs. So they can be replaced.
+extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_finish(const __grid_constant__ DeltaNetParams p) {
+  griddepcontrol_launch_dependents();
+  const BatchToken token = p.step->tokens[blockIdx.x];
+  const int head = blockIdx.y * SCAN_WARPS + threadIdx.x / 32;
+  griddepcontrol_wait();
+  if (token.position < 0 || head >= convolved_heads(p)) return;
+  if (!is_of_sequence(p, blockIdx.x + p.taps, token)) {
+    const Convolution convolution = {p, int(blockIdx.x), token, head};
+    HeadVector x;
+    convolution.read_input(x);
+    convolution.keep(x);
+  }
+  if (head < 2 * p.key_heads) return;
+  OutputGate output = {p, int(blockIdx.x), head - 2 * p.key_heads};
+  output.read();
+  output.write(mixed_at(p, blockIdx.x, head));
+}
