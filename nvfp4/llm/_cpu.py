@@ -64,7 +64,7 @@ class CpuRunner:
             sampled = {end - 1: each.sequence for end, each in zip(ends, batch, strict=True) if each.samples}
             rows = list(self._head(list(sampled))) if sampled else []
             yield [
-                choose(row, each.options, each.ids, each.prompt_tokens)
+                choose(row, each.options, each.ids, each.prompt_tokens, each.mask)
                 for row, each in zip(rows, sampled.values(), strict=True)
             ]
 

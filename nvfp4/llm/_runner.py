@@ -16,6 +16,8 @@ class Sequence:
     ids: list[int]  # the prompt, and then the answer so far
     options: Options
     prompt_tokens: int = field(init=False)
+    # Which ids may come next, as bit id % 32 of int32 id // 32. A sequence that has a mask takes a step at a time.
+    mask: NDArray | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.ids)

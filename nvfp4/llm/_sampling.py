@@ -31,7 +31,9 @@ def score(logits: NDArray, token: int) -> Choice:
     return Choice(token, float(_logprobs(logits)[token])) if np.isfinite(logits.max()) else Choice(-1, np.nan)
 
 
-def choose(logits: NDArray, options: Options, ids: list[int], prompt_tokens: int) -> Choice:
+def choose(
+    logits: NDArray, options: Options, ids: list[int], prompt_tokens: int, mask: NDArray | None = None
+) -> Choice:
     """The token after `ids`."""
     if not np.isfinite(logits.max()):
         return Choice(-1, np.nan)
@@ -40,6 +42,10 @@ def choose(logits: NDArray, options: Options, ids: list[int], prompt_tokens: int
         offsets, seen = penalties(options, ids, prompt_tokens, len(logits))
         factors = np.where(logits < 0, options.repetition_penalty, 1 / options.repetition_penalty)
         logits = logits * np.where(seen == NOT_SEEN, 1, factors) + offsets
+    if mask is not None:
+        logits[np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
+        if not np.isfinite(logits.max()):
+            return Choice(-1, np.nan)
     logits -= logits.max()
     token = logits.argmax() if options.temperature == 0 else _draw(logits / options.temperature, options, len(ids) - 1)
     best = np.argsort(-logprobs, kind="stable")[: options.top_logprobs].tolist() if options.top_logprobs else []

@@ -190,7 +190,8 @@ class Scheduler:
             if len(request.ids) - request.position <= room:
                 batch.append(request)
                 room -= len(request.ids) - request.position
-        if alone or not others or len(batch) < len(others) or size - room > len(batch):
+        has_masks = any(each.mask is not None for each in others)
+        if alone or has_masks or not others or len(batch) < len(others) or size - room > len(batch):
             return batch, 1
         return batch, min(min(each.tokens_left, len(each.pages) * size - each.position) for each in others)
 

@@ -42,6 +42,7 @@ struct BatchOutput {
   float temperature, top_p, min_p;
   float repetition_penalty, presence_penalty, frequency_penalty;
   Penalty* penalties;  // for each id, or null
+  const u32* mask;     // in the host's memory: a bit for each id that may be chosen, or null
   u64 seed;
   int top_logprobs;
   int stop_ids[MAX_STOP_IDS];  // padded with -1

@@ -135,12 +135,32 @@ DEVICE int draw(const Row& row, const BatchOutput& options, int position, float 
   return index_of(across_block(first, Largest{}));
 }
 
+// `out` may be the row itself.
 DEVICE void penalize(const Row& row, const BatchOutput& options, float* out) {
   const float factor = options.repetition_penalty;
   for_each_logit(row, [&](int id, float logit) {
     const Penalty penalty = options.penalties[id];
     out[id] = (!penalty.seen ? logit : logit < 0 ? logit * factor : logit / factor) + penalty.offset;
   });
+  __syncthreads();
+}
+
+// Each word of the mask is read once, and ahead of its use, since it comes over PCIe.
+DEVICE void apply_mask(const Row& row, const u32* mask, float* __restrict__ out) {
+  const auto word_at = [&](int first) {
+    return 32 * (first + threadIdx.x) < row.vocabulary ? mask[first + threadIdx.x] : 0;
+  };
+  u32 next = word_at(0);
+  for (int first = 0; 32 * first < row.vocabulary; first += THREADS) {
+    const u32 own = next;
+    next = word_at(first + THREADS);
+#pragma unroll 8
+    for (int lane = 0; lane < 32; lane++) {
+      const int id = 32 * (first + threadIdx.x / 32 * 32 + lane) + threadIdx.x % 32;
+      const bool is_allowed = __shfl_sync(ALL_LANES, own, lane) >> id % 32 & 1;
+      if (id < row.vocabulary) out[id] = is_allowed ? row.logits[id] : -INFINITY;
+    }
+  }
   __syncthreads();
 }
 
@@ -179,9 +199,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const __grid_consta
     find_top(own, softmax, options.top_logprobs, result);
     Row row = own;
     float largest = softmax.largest;
-    if (options.penalties) {
+    if (options.penalties || options.mask) {
       float* penalized = p.penalized + i64{p.pitch} * blockIdx.x;
-      penalize(own, options, penalized);
+      if (options.mask) apply_mask(own, options.mask, penalized);
+      if (options.penalties) penalize({options.mask ? penalized : own.logits, p.vocabulary}, options, penalized);
       row.logits = penalized;
       const Softmax after(row);
       id = isnan(after.total) ? -1 : after.best, largest = after.largest;

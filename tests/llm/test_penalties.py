@@ -91,3 +91,24 @@ def test_a_score_that_is_not_a_number_is_an_error(device, tmp_path):
     toy.values["model.embed_tokens.weight"][7, 3] = np.nan
     with pytest.raises(ValueError, match="NaN"):
         Model(toy.save(tmp_path), device=device).score([1, 2, 7, 3])
+
+
+@pytest.mark.parametrize("vocabulary", [37, 70_001])
+def test_a_mask_leaves_only_its_ids_and_only_for_its_answer(vocabulary, device, tmp_path, rng):
+    logits = rng.normal(0, 0.5, vocabulary).astype(np.float32)
+    logits[1] = 20
+    model, allowed = with_logits(logits, tmp_path, device), [0, 5, 31, 32, vocabulary // 2, vocabulary - 1]
+    ranked = sorted(allowed, key=lambda each: -logits[each])
+    for options, wanted in (
+        ({}, ranked[:1]),
+        ({"temperature": 1}, allowed),
+        ({"temperature": 1, "top_k": 2}, ranked[:2]),
+        ({"temperature": 1, "top_k": 20, "top_p": 0.999}, allowed),
+        ({"logit_bias": {1: 100, ranked[0]: -50}}, ranked[1:2]),
+    ):
+        free, masked = model.generate([0], max_tokens=3), model.generate([0], max_tokens=70, seed=0, **options)
+        bits = np.isin(np.arange(vocabulary + -vocabulary % 32), allowed)
+        masked._request.mask = np.packbits(bits, bitorder="little").view(np.int32)
+        tokens = list(masked)
+        assert ({token.id for token in tokens}, [token.id for token in free]) == (set(wanted), [1] * 3)
+        assert tokens[0].logprob < -15

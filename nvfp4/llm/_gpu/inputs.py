@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import UINT8
+from ..._core.formats import UINT8, ceil_div
 from ..._core.view import View
 from ..._runtime.transfer import allocate, copy_into
 from .._runner import Segment, Sequence
@@ -23,6 +23,7 @@ class InputWriter:
         self._device, self._vocabulary = memory.device, vocabulary
         self._inputs = _driver.pinned(memory.device, Inputs)
         self.address, self.nbytes = ctypes.addressof(self._inputs), 0
+        self._masks = _driver.pinned(memory.device, ctypes.c_int32 * ceil_div(vocabulary, 32) * MAX_SEQUENCES)
         self._penalties = weakref.WeakKeyDictionary[Sequence, View]()  # which the sampler keeps up to date
         self._spare_penalties: list[View] = []
 
@@ -38,7 +39,7 @@ class InputWriter:
             tokens += own
             pages += [page.pointer for page in segment.pages]
             if segment.samples:
-                outputs.append(self._sampled(first + count - 1, segment.sequence))
+                outputs.append(self._sampled(first + count - 1, segment.sequence, len(outputs)))
         if len(pages) > TABLE_PAGES:
             raise _driver.CudaError(f"a step can see {TABLE_PAGES * PAGE_TOKENS:,} tokens, and this would see more")
         tokens += _PADDING * (PAGE_TOKENS - len(tokens) // len(_PADDING))
@@ -54,8 +55,10 @@ class InputWriter:
     def _write_outputs(self, outputs: list[BatchOutput]) -> None:
         self._inputs.step.outputs[:] = outputs + [BatchOutput(token=-1)] * (MAX_SEQUENCES - len(outputs))
 
-    def _sampled(self, token: int, sequence: Sequence) -> BatchOutput:
+    def _sampled(self, token: int, sequence: Sequence, number: int) -> BatchOutput:
         options = sequence.options
+        if sequence.mask is not None:
+            memoryview(self._masks[number]).cast("B")[:] = sequence.mask.tobytes()
         stop_ids = [*options.stop_ids, *[-1] * MAX_STOP_IDS][:MAX_STOP_IDS]  # any others stop it on the host
         return BatchOutput(
             token=token,
@@ -68,6 +71,7 @@ class InputWriter:
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             penalties=self._penalties_of(sequence).pointer if options.has_penalties else 0,
+            mask=0 if sequence.mask is None else ctypes.addressof(self._masks[number]),
             seed=options.seed,
             top_logprobs=options.top_logprobs,
             stop_ids=tuple(stop_ids),

@@ -60,6 +60,7 @@ class BatchOutput(ctypes.Structure):
         ("presence_penalty", ctypes.c_float),
         ("frequency_penalty", ctypes.c_float),
         ("penalties", ctypes.c_uint64),
+        ("mask", ctypes.c_uint64),
         ("seed", ctypes.c_uint64),
         ("top_logprobs", ctypes.c_int32),
         ("stop_ids", ctypes.c_int32 * MAX_STOP_IDS),
