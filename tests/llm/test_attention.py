@@ -13,9 +13,9 @@ from tests.helpers.models import Toy, assert_close, assert_runs_as, random_ids
     "config",
     [
         {"head_dim": 64, "num_attention_heads": 3, "num_key_value_heads": 3},
-        {"head_dim": 80, "num_attention_heads": 10},
+        {"head_dim": 80, "num_attention_heads": 10, "hidden_size": 80},
         {"head_dim": 128, "num_attention_heads": 8, "model_type": "mistral", "sliding_window": 700},
-        {"head_dim": 256, "num_attention_heads": 11, "num_key_value_heads": 1},
+        {"head_dim": 256, "num_attention_heads": 11, "num_key_value_heads": 1, "hidden_size": 176},
     ],
     ids=lambda config: config["head_dim"],
 )

@@ -37,7 +37,7 @@ def test_a_model_gives_transformers_logits(name, decoder_device, tmp_path):
         assert checkpoint.take(layer, exact.shape).format is (BFLOAT16 if layer in toy.widened else FP8)
         if layer in toy.widened:
             toy.values[f"{layer}.weight"] = exact.astype(np.float32).astype(BFLOAT16)
-    assert_runs_as(Model(tmp_path, device=decoder_device, context=256), toy.logits, random_ids(70))
+    assert_runs_as(Model(tmp_path, device=decoder_device, context=256), toy.logits, random_ids(70), count=80)
 
 
 @pytest.mark.parametrize(
