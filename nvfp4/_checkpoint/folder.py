@@ -134,10 +134,15 @@ def _open_indexed(index: Path) -> Contents:
     """A tensor that the index leaves out still counts, unless it is a leftover: its layer is wholly elsewhere."""
     places = _read_index(index)
     shards = {path: _open_shard(path) for path in sorted(set(places.values()))}
-    owners, files_of_layer = Owners(places), defaultdict(set)
     for name, path in places.items():
         if name not in shards[path].tensors:
             raise ValueError(f"{path} lacks the tensor {name}, which {index.name} places there")
+    tensors = [tensor for shard in shards.values() for tensor in shard.tensors.values()]
+    if len(tensors) == len(places):  # as is usual. A model with experts has over 100,000, so the rest takes a while
+        return _merge(index.parent, list(shards.values()), tensors)
+
+    owners, files_of_layer = Owners(places), defaultdict(set)
+    for name, path in places.items():
         for layer, _ in owners.of(name):
             files_of_layer[layer].add(path)
 
@@ -147,8 +152,7 @@ def _open_indexed(index: Path) -> Contents:
         layers = owners.of(tensor.name)
         return not layers or any(tensor.shard.path in files_of_layer[layer] for layer, _ in layers)
 
-    tensors = [tensor for shard in shards.values() for tensor in shard.tensors.values() if counts(tensor)]
-    return _merge(index.parent, list(shards.values()), tensors)
+    return _merge(index.parent, list(shards.values()), list(filter(counts, tensors)))
 
 
 def open_files(paths: list[Path]) -> Contents:

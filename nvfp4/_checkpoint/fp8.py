@@ -7,7 +7,7 @@ from .describe import Arrangement, StoredLayer, check_bias, refuse_extras, usabl
 from .headers import WIDE_FLOATS
 from .names import Parts, is_transposed_stack
 from .producers import MODELOPT, STATE_DICT_FP8, Producer, Unusable
-from .records import Record, settings_of
+from .records import Record
 from .shard import StoredTensor
 
 _MODELOPT_BLOCK = 128, 128  # which its FP8_PB_WO implies, and its config does not give
@@ -18,7 +18,7 @@ def block_sizes(records: Iterable[Record]) -> set[Shape]:
     return {
         tuple(value)
         for record in records
-        for key, value in settings_of(record)
+        for key, value in record.at_any_depth
         if key in ("weight_block_size", "block_structure") and isinstance(value, list) and len(value) == 2
         if all(isinstance(size, int) and size > 0 for size in value)
     }

@@ -26,7 +26,7 @@ from .producers import (
     Producer,
     Unusable,
 )
-from .records import Record, settings_of
+from .records import Record
 from .shard import StoredTensor
 
 COMFY_MARKER = "comfy_quant"
@@ -62,7 +62,7 @@ class Identifier:
             if key in self._metadata:
                 return f"the header has {key}, as a diffusion export's does"
         for record in self._records:
-            for key, value in settings_of(record):
+            for key, value in record.at_any_depth:
                 if _LAYOUT_SETTING.search(key) and value not in ("linear", "plain", "rows"):
                     return f"{record.source} sets {key}"
         if any(COMFY_MARKER in parts for parts in groups.values()):

@@ -1,16 +1,18 @@
 """Reads a stored layer's values, and checks them."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from .._core.blocked import SCALE_TILE_ROWS, tiles_shape, unblock
 from .._core.extras import import_extra
-from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, UINT8, NDArray, Shape
+from .._core.formats import BLOCK_COLUMNS, FLOAT32, SMALLEST_GLOBAL_SCALE, UINT8, NDArray, Shape
+from .._ops.combine import stack
 from .._ops.tensor import FP8Tensor, PackedTensor, Tensor
 from .describe import StoredLayer
 from .headers import DTYPES
-from .shard import StoredTensor
+from .shard import StoredTensor, end_to_end
 
 _SCAN_BYTES = 1 << 18  # of scales at a time, so that extra memory does not grow with the layer
 _TRANSPOSE_ROWS = 128  # few enough for their cache lines to stay in a core's cache
@@ -37,6 +39,24 @@ def read_weight(layer: StoredLayer) -> PackedTensor:
     return Tensor(codes, scales, global_scale, scale_layout="blocked" if blocked else "rows")
 
 
+def read_stack(layers: Sequence[StoredLayer]) -> PackedTensor:
+    """Matrices of one shape and format. A model has tens of thousands, so the usual kind are read as one."""
+    first, shape = layers[0], (len(layers), layers[0].shape[0], -1)
+    if all(_is_plain(each) and each.producer is first.producer for each in layers):
+        codes, scales, stored = (
+            end_to_end([getattr(each, part) for each in layers]) for part in ("codes", "scales", "global_scale")
+        )
+        factors = _factors_of(first, stored.view(FLOAT32))
+        if np.isfinite(factors).all() and (scales & 0x7F).max() < 0x7F:  # or else the layer is found and named below
+            return Tensor(codes.reshape(shape), scales.reshape(shape), factors[:, None])
+    return stack(map(read_weight, layers))
+
+
+def _is_plain(layer: StoredLayer) -> bool:
+    has_one_scale = layer.global_scale and (layer.global_scale.dtype, layer.global_scale.size) == ("F32", 1)
+    return bool(layer.scales and has_one_scale and layer.arrangement == "rows" and not layer.producer.unpack)
+
+
 def _read_fp8(layer: StoredLayer) -> FP8Tensor:
     """Scales that repeat are kept once, so a layer comes back as it was if `save` wrote its one scale for each row."""
     codes, scales = layer.codes.map().view(UINT8), read_factors(layer)
@@ -52,7 +72,7 @@ def _read_fp8(layer: StoredLayer) -> FP8Tensor:
 def read_factors(layer: StoredLayer) -> NDArray:
     """Its global scales in one axis, as float32 that multiplies."""
     assert layer.global_scale
-    factors = _as_factors(layer, layer.global_scale)
+    factors = _factors_of(layer, layer.global_scale.map())
     if not np.isfinite(factors).all():
         rule = "finite, with a finite reciprocal" if layer.producer.divides else "finite"
         got = layer.global_scale.map().ravel()[~np.isfinite(factors)][0]
@@ -62,7 +82,7 @@ def read_factors(layer: StoredLayer) -> NDArray:
 
 def read_input_scale(layer: StoredLayer) -> float | None:
     """None for one that nothing could be quantised with, as an expert that calibration never reached has."""
-    scale: float = _as_factors(layer, layer.input_scale).item() if layer.input_scale else math.nan
+    scale: float = _factors_of(layer, layer.input_scale.map()).item() if layer.input_scale else math.nan
     return scale if scale >= SMALLEST_GLOBAL_SCALE else None
 
 
@@ -78,9 +98,9 @@ def read_array(tensor: StoredTensor) -> NDArray:
 
 
 @np.errstate(all="ignore")
-def _as_factors(layer: StoredLayer, tensor: StoredTensor) -> NDArray:
+def _factors_of(layer: StoredLayer, values: NDArray) -> NDArray:
     """Global scales, as float32 that multiplies, and NaN for each that is of no use."""
-    stored = tensor.map().astype(np.float32).ravel()
+    stored = values.astype(np.float32).ravel()
     factors = 1 / stored if layer.producer.divides else stored
     return _frozen(np.where(np.isfinite(stored) & np.isfinite(factors), factors, np.float32(np.nan)))
 

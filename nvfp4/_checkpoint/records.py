@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from .folder import Contents, find_file
 from .json_files import parse_json, read_json
@@ -13,9 +15,28 @@ CONFIG_FILES = ("config.json", *_RECORD_FILES)  # any of which can hide a rotati
 MODELOPT_FILE = "hf_quant_config.json"  # which cannot, since ModelOpt's further steps all show in the tensors
 
 
-class Record(NamedTuple):
+@dataclass(frozen=True)
+class Record:
     source: str
     settings: dict[str, Any]
+
+    @cached_property
+    def at_any_depth(self) -> list[tuple[str, Any]]:
+        """Every key that is set to something. One with a dot is a layer's name, and is left out.
+
+        So is the inside of the two settings that steps.py reads for itself.
+        """
+        found: list[tuple[str, Any]] = []
+        waiting: list[Any] = [self.settings]
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, list):
+                waiting += value
+            elif isinstance(value, dict):
+                items = sorted(value.items())
+                found += [(key, item) for key, item in items if item and "." not in key]
+                waiting += [item for key, item in items if key not in ("transform_config", "algo_config")]
+        return found
 
 
 def records_in(config: dict[str, Any], source: str) -> Iterator[Record]:
@@ -47,18 +68,3 @@ def read_records(contents: Contents, *, forgiving: bool) -> list[Record]:
     with suppress(KeyError, ValueError):  # that the header has this key at all is already a reason for doubt
         records.append(Record("the header", parse_json(contents.metadata["quantization_config"], "the header")))
     return records
-
-
-def settings_of(record: Record) -> Iterator[tuple[str, Any]]:
-    """Every key that is set to something, at any depth. One with a dot is a layer's name, and is left out.
-
-    So is the inside of the two settings that steps.py reads for itself.
-    """
-    waiting: list[Any] = [record.settings]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, list):
-            waiting += value
-        elif isinstance(value, dict):
-            yield from ((key, item) for key, item in sorted(value.items()) if item and "." not in key)
-            waiting += [item for key, item in sorted(value.items()) if key not in ("transform_config", "algo_config")]

@@ -72,6 +72,12 @@ class Shard:
         return mapped
 
 
+def end_to_end(tensors: list[StoredTensor]) -> NDArray:
+    """A copy of their bytes."""
+    maps = {shard: shard.map() for shard in {tensor.shard for tensor in tensors}}
+    return np.concatenate([np.frombuffer(maps[each.shard], UINT8, each.nbytes, each.offset) for each in tensors])
+
+
 def _version(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns

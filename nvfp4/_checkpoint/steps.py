@@ -6,7 +6,7 @@ from typing import Any
 
 from .folder import Contents
 from .names import Parts
-from .records import Record, settings_of
+from .records import Record
 
 _STEP = re.compile(r"rotat(e|ion)|hadamard|transform(?!er)|quarot|spinquant|convrot", re.IGNORECASE)
 _STEP_TENSOR = re.compile(r"(rotation|hadamard|pre_quant_scale)[^.]*(\.weight)?$", re.IGNORECASE)
@@ -32,7 +32,7 @@ def find_steps(contents: Contents, groups: dict[str, Parts], records: list[Recor
 
 
 def recorded_steps(record: Record, names: Collection[str]) -> Iterator[Step]:
-    for key, value in settings_of(record):
+    for key, value in record.at_any_depth:
         if key == "transform_config":
             try:
                 yield from list(_transforms(value, record.source, names))

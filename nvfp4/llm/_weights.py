@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from .._checkpoint.describe import HARMLESS
+from .._checkpoint.describe import HARMLESS, StoredLayer
 from .._checkpoint.encode import encode, shared_scale
 from .._checkpoint.headers import FLOAT_DTYPES
 from .._checkpoint.layers import Layers, load
+from .._checkpoint.read import read_stack
 from .._checkpoint.selection import Job, is_quantised, select
 from .._checkpoint.shard import StoredTensor
 from .._core.formats import FLOAT32, NVFP4, DType, Format, NDArray, Shape
@@ -32,6 +33,7 @@ class Weight:
     shape: Shape
     format: Format | DType
     read: Callable[[], Any]  # a tensor or an array, on the host
+    layer: StoredLayer | None = None  # which it is, unchanged
 
     @property
     def is_packed(self) -> bool:
@@ -82,8 +84,11 @@ def stacked(parts: Sequence[Weight]) -> Weight:
     """A stack has one format, so if a checkpoint's experts differ in theirs, all are widened."""
     if len({part.format.name for part in parts}) > 1:
         parts = [part.widened() for part in parts]
+    shape, layers = (len(parts), *parts[0].shape), [part.layer for part in parts if part.layer]
+    if len(layers) == len(parts):
+        return Weight(shape, parts[0].format, lambda: read_stack(layers))
     join: Any = stack if parts[0].is_packed else np.stack
-    return Weight((len(parts), *parts[0].shape), parts[0].format, lambda: join([part.read() for part in parts]))
+    return Weight(shape, parts[0].format, lambda: join([part.read() for part in parts]))
 
 
 def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weight, Any]:
@@ -160,7 +165,8 @@ def _of_layer(layers: Layers, name: str) -> Weight:
     def read() -> PackedTensor:
         return with_row_major_scales(layers[name].weight)  # which are read faster
 
-    return Weight(layers._stored[name].shape, layers._stored[name].producer.format, read)
+    stored = layers._stored[name]
+    return Weight(stored.shape, stored.producer.format, read, stored)
 
 
 def _quantised(job: Job, scale: Callable[[], float], device: str) -> Tensor:

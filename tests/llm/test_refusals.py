@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -83,6 +84,15 @@ def test_a_tensor_is_refused_by_name(name, values, message, tmp_path, unread):
     toy.values = {key: each for key, each in (toy.values | {name: values}).items() if each is not None}
     with pytest.raises(ValueError, match=re.escape(message)):
         Model(toy.save(tmp_path))
+
+
+@pytest.mark.parametrize(("part", "message"), [("scales", "has a NaN scale"), ("global_scale", "needs")])
+def test_an_expert_with_a_scale_that_is_not_a_number_is_named(part, message, tmp_path):
+    toy, name = Toy(**MOE), "model.layers.1.mlp.experts.4.up_proj"
+    w = toy.values[f"{name}.weight"]
+    toy.values[f"{name}.weight"] = replace(w, **{part: w.scales | 0x7F if part == "scales" else np.nan})
+    with pytest.raises(ValueError, match=f"layer {name} {message}"):
+        Model(toy.save(tmp_path), device="cpu")
 
 
 @pytest.mark.parametrize("quantised", [r"_proj\.weight", "nothing"])
