@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.load_model [NAME]
 
-It writes a checkpoint of random weights into a temporary folder, and loads it in new processes.
+It writes a checkpoint of random weights into a temporary folder, and loads it in a new process.
 """
 
 import sys
@@ -21,28 +21,36 @@ from nvfp4 import _driver
 from nvfp4.llm import Model
 gpu = _driver.get_device(0)
 free, ready = _driver.free_bytes(gpu), time.perf_counter()
-model = Model({folder!r})
+model = Model({folder!r}, context=32768)
 loaded = time.perf_counter()
 next(model.generate(range(600)))
 answered, used = time.perf_counter(), free - _driver.free_bytes(gpu)
 print(f"{{gpu.name}}: imports and the driver {{ready - start:.2f}} s, loading {{loaded - ready:.2f}} s, "
       f"the first prompt {{answered - loaded:.2f}} s; {{used / 1e9:.3f}} GB, "
-      f"{{used / {needed}:.3f}} of the weights")
+      f"{{used / {needed}:.3f}} of the weights", flush=True)
+next(answer := model.generate(range(32700)))
+print(f"with a full context of 32,768: {{(free - _driver.free_bytes(gpu)) / 1e9:.3f}} GB")
 """
 
 
-def main(name="Llama-3.1-8B"):
-    config = CONFIGS[model_name(name)]
+def write(name, folder):
+    """As ModelOpt does, with a scale for each layer's input. Gives the bytes of the weights."""
+    config, tensors = CONFIGS[model_name(name)], {}
     checkpoint = published_checkpoint(config)
     build_program(config, lambda: checkpoint)
-    needed = sum(w.nbytes for w in checkpoint.taken.values())
-    tensors = {
-        key if key.endswith(("bias", "A_log")) else f"{key}.weight": w.read() for key, w in checkpoint.taken.items()
-    }
+    for key, w in checkpoint.taken.items():
+        if w.is_packed:
+            tensors[key] = nvfp4.Linear(w.read(), input_scale=0.5)
+        else:
+            tensors[key if key.endswith(("bias", "A_log")) else f"{key}.weight"] = w.read()
+    nvfp4.save(folder, tensors, config=config)
+    return sum(w.nbytes for w in checkpoint.taken.values())
+
+
+def main(name="Llama-3.1-8B"):
     with tempfile.TemporaryDirectory() as folder:
-        nvfp4.save(folder, tensors, config=config)
-        for _ in range(3):
-            print(run_program(LOAD.format(folder=folder, needed=needed)), end="")
+        needed = write(name, folder)
+        print(run_program(LOAD.format(folder=folder, needed=needed)), end="")
 
 
 if __name__ == "__main__":
