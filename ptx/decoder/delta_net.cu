@@ -51,7 +51,8 @@ DEVICE bool is_of_sequence(const DeltaNetParams& p, int index, const BatchToken&
 
 // What a thread block of the scan needs of some tokens.
 struct ScanTile {
-  static constexpr int TOKENS = 16, COLUMNS = SCAN_WARPS * StateColumns::WARP_COLUMNS, THREADS = 32 * SCAN_WARPS;
+  static constexpr int TOKENS = SCAN_TOKENS, COLUMNS = SCAN_WARPS * StateColumns::WARP_COLUMNS,
+                       THREADS = 32 * SCAN_WARPS;
   float queries_and_keys[TOKENS][2][STATE_SIZE], values[TOKENS][COLUMNS];
   float2 gates[TOKENS];
 
@@ -102,7 +103,8 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_convolve(con
 // A thread block keeps its columns of the state in registers, and takes each segment's tokens in turn. It does not
 // overlap the launch before, whose stragglers would crowd its few thread blocks onto some of the SMs.
 extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_scan(const __grid_constant__ DeltaNetParams p) {
-  __shared__ __align__(16) ScanTile tiles[2];
+  extern __shared__ __align__(16) ScanTile tiles[];
+  static_assert(2 * sizeof(ScanTile) == SCAN_SHARED_BYTES);
   const int own = threadIdx.x / 8 * 2, column = blockIdx.y * ScanTile::COLUMNS + own;
   int buffer = 0;
 #pragma unroll 1

@@ -15,6 +15,7 @@ constexpr int TEAM = 8;                              // the most queries of one 
 constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;  // of a warp's step
 constexpr int STATE_SIZE = 128;                      // to which DeltaNet's heads are padded
 constexpr int STATE_WARPS = 16, SCAN_WARPS = 4;      // that hold a head's state, and a part of it in prefill
+constexpr int SCAN_TOKENS = 16, SCAN_SHARED_BYTES = 2 * SCAN_TOKENS * (2 * STATE_SIZE + 8 * SCAN_WARPS + 2) * 4;
 
 struct BatchToken {
   int id;

@@ -348,3 +348,10 @@ def test_the_compiler_confirms_every_field_and_constant(tmp_path):
     (tmp_path / "mirror.cu").write_text("\n".join(lines))
     toolchain.run_nvcc(tmp_path / "mirror.cu", tmp_path / "mirror.ptx", "sm_100a")  # which raises if any is false
     assert (tmp_path / "mirror.ptx").exists()
+
+
+@pytest.mark.parametrize("target", toolchain.TARGETS)
+@pytest.mark.parametrize("name", ["prefill_attention", "delta_net"])
+def test_prefills_kernels_fit_beside_the_shared_memory_that_they_are_allowed(target, name):
+    for symbol, used in resources(target, name).items():
+        assert used["SHARED"] - KB <= 99 * KB * (100 - SHARED_PERCENT) // 100, symbol

@@ -216,10 +216,13 @@ class Launcher:
         if self._is_decode:
             return [self._launch("delta_net", "delta_step", (op.value_heads, self._tokens, 1), STATE_WARPS, p)]
         each_head = self._tokens, ceil_div(convolved_heads(op), SCAN_WARPS), 1
-        grids = {"convolve": each_head, "scan": (op.value_heads, STATE_WARPS // SCAN_WARPS, 1), "finish": each_head}
         convolve, scan, finish = (
-            self._launch("delta_net", f"delta_{name}", grid, SCAN_WARPS, p, percent=_BESIDE_RINGS)
-            for name, grid in grids.items()
+            self._launch("delta_net", symbol, grid, SCAN_WARPS, p, shared, _BESIDE_RINGS)
+            for symbol, grid, shared in (
+                ("delta_convolve", each_head, 0),
+                ("delta_scan", (op.value_heads, STATE_WARPS // SCAN_WARPS, 1), params.SCAN_SHARED_BYTES),
+                ("delta_finish", each_head, 0),
+            )
         )
         return [convolve, lambda _: scan(False), finish]
 
