@@ -28,7 +28,9 @@ from .workload import Copies, Workload, WrongResult, expect, random_ids, random_
 
 def _layers_of(name: str) -> list[Workload]:
     """Of a block: fused qkv, o, gate and up, down."""
-    block = random_program(CONFIGS[name] | {"num_hidden_layers": 1, "vocab_size": 16}).body
+    program = random_program(CONFIGS[name] | {"num_hidden_layers": 1, "vocab_size": 16})
+    if program.delta_nets:
+        raise ValueError(f"the blocks of {name} are not all alike, so it is timed only with --generate")
     return [
         Workload(
             rows=each.w.shape[-2],
@@ -37,7 +39,7 @@ def _layers_of(name: str) -> list[Workload]:
             gated=bool(each.up),
             experts=each.w.shape[0] if each.experts else 0,
         )
-        for each in block
+        for each in program.body
         if isinstance(each, Linear) and each.w.is_packed
     ]
 
@@ -74,8 +76,7 @@ def _download(view: View) -> NDArray:
 
 
 class _Step:
-    def __init__(self, name: str, tokens: int, x_type: str, timer: Timer) -> None:
-        block_count, workloads = CONFIGS[name]["num_hidden_layers"], _layers_of(name)
+    def __init__(self, workloads: list[Workload], block_count: int, tokens: int, x_type: str, timer: Timer) -> None:
         rng, device = np.random.default_rng(0), timer.device.ordinal
         self.samples = [
             random_weights(rng, workload) for workload in tqdm(workloads, desc="making weights", leave=False)
@@ -114,8 +115,8 @@ class _Step:
 
 
 def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: bool) -> None:
-    timer = Timer(_driver.get_device(0))
-    step = _Step(name, tokens, x_type, timer)
+    workloads, timer = _layers_of(name), Timer(_driver.get_device(0))
+    step = _Step(workloads, CONFIGS[name]["num_hidden_layers"], tokens, x_type, timer)
     filler = step.samples[0][:1]
     count = ceil_div(step.nbytes, sum(array.nbytes for array in filler[0].arrays))
     memory = Copies(filler, count, timer.device.ordinal).memory

@@ -20,7 +20,7 @@ from .workload import WrongResult
 _ANSWER, _SAMPLES, _CHECKED_TOKENS = 128, 3, 40
 _SHORT, _TIMED, _LONG, _LONGEST, _CHAT = 128, 512, 4096, 32768, 32000  # prompts
 _SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
-_SPEED = "tokens a second"
+_SPEED = "tokens per second"
 
 
 def run(name: str, *, as_json: bool) -> None:

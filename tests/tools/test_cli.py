@@ -100,6 +100,7 @@ def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
         (["bench", "8,16", "--kernel", "tma"], "no NVIDIA driver"),
         (["bench", "8,16", "--model", "llama-3.1-8b"], "sets its own shapes"),
         (["bench", "--generate"], "needs --model"),
+        (["bench", "--model", "qwen3.6-35b-a3b"], "only with --generate"),
         (["bench", "--generate", "--model", "llama-3.1-8b"], "no NVIDIA driver"),
         (["check"], "no NVIDIA driver"),
         (["tune"], "no NVIDIA driver"),
