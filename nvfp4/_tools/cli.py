@@ -77,7 +77,7 @@ def _generate(arguments: argparse.Namespace) -> None:
         return {name: getattr(arguments, name) for name in names}
 
     options = named("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "tools", "template_options")
-    options |= named("repetition_penalty", "presence_penalty", "frequency_penalty")
+    options |= named("repetition_penalty", "presence_penalty", "frequency_penalty", "json_schema")
     options["logit_bias"] = dict(arguments.logit_bias)
     model_options = named("device", "context", "revision", "producer")
     generate.run(arguments.path, arguments.prompt, model_options, options, **named("system", "raw", "no_graphs"))
@@ -150,6 +150,7 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--template-options", type=_json, metavar="JSON", help="""such as '{"enable_thinking": false}'"""
     )
+    parser.add_argument("--json-schema", type=_json_file, metavar="FILE", help="a schema that the answer must follow")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
     parser.add_argument("--max-tokens", type=_positive, metavar="N", help="in an answer")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")

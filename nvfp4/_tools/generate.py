@@ -31,6 +31,8 @@ def run(
         raise ValueError(f"{_CHAT_OPTIONS} need the chat template, which --raw leaves out")
     for package in ["tokenizers"] if raw else ["tokenizers", "jinja2"]:
         import_extra(package, "text")
+    if given["json_schema"] is not None:
+        import_extra("llguidance", "a JSON schema")
     if prompt is None and sys.stdin is None:
         raise ValueError("there is no prompt, and stdin is closed")
     if prompt is None and not sys.stdin.isatty():

@@ -6,6 +6,7 @@ _runner, _cpu, _gpu               what runs that list for a batch of tokens: num
 _scheduler, _pages                what each step holds, and the pages of the KV cache
 _requests, _answer                the scheduler's side of an answer, and the caller's
 _options, _sampling               how a token is chosen
+_grammar                          which tokens a JSON schema or a grammar allows
 _tokenizer_files, _tokenizer      what a checkpoint's files say of its tokenizer, and text as ids
 _template, _renderer              its chat template, and the child process that runs it within limits
 _stream                           ids as text, a token at a time

@@ -23,6 +23,7 @@ from ._cpu import CpuRunner
 from ._families import build_program
 from ._families.wrappers import text_settings
 from ._gpu.runner import GpuRunner
+from ._grammar import THINK, grammar_source
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import Program
 from ._requests import End, Evaluation, Generation, not_numbers
@@ -110,10 +111,16 @@ class Model:
     def has_chat_template(self) -> bool:
         return self._text.template is not None
 
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """Those at which the answer to a string or a chat stops by default."""
+        return self._defaults.options.get("stop_ids", frozenset()) | self._text.end_ids(self._defaults.model_stop_ids)
+
     @staticmethod
     def check_options(**options: Any) -> None:
         """Refuses options that `generate` would refuse for any model, without the wait for one to load."""
         check_template_inputs(options.pop("tools", None), options.pop("template_options", None))
+        grammar_source(options.pop("json_schema", None), options.pop("grammar", None))
         if unknown := options.keys() - {each.name for each in dataclasses.fields(Options)}:
             raise TypeError(f"generate has no option {min(unknown)}")
         resolve(options, {}, _ANY_VOCABULARY)
@@ -137,11 +144,14 @@ class Model:
         top_logprobs: int = 0,
         tools: Sequence[Tool] | None = None,
         template_options: Mapping[str, Any] | None = None,
+        json_schema: dict[str, Any] | None = None,
+        grammar: str | None = None,
     ) -> Answer:
         """Its tokens end at a stop id or a stop string (which is left out), `max_tokens`, or a full context.
 
         prompt: a string to continue, chat messages for the checkpoint's template, or token ids.
         tools, template_options: for the template, the JSON schemas of functions and its own variables.
+        json_schema, grammar: what the text must follow after any thinking. A grammar is in llguidance's Lark syntax.
         Options left at None come from generation_config.json. `temperature=0` is greedy.
         """
         given = {
@@ -161,10 +171,12 @@ class Model:
         }
         ids, defaults = self.encode(prompt, tools=tools, template_options=template_options), self._defaults.options
         if _is_text(prompt):
-            defaults = defaults | {"stop_ids": defaults["stop_ids"] | self._text.end_ids(self._defaults.model_stop_ids)}
+            defaults = defaults | {"stop_ids": self.stop_ids}
         options, room = resolve(given, defaults, self._vocabulary), self.context - len(ids)
         count = room if options.max_tokens is None else min(options.max_tokens, room)
-        request = Generation(ids, options, count, self._text.writer(ids, options.stop))
+        source = grammar_source(json_schema, grammar)
+        constraint = self._text.constraint(source, ids, options.stop_ids, self._vocabulary) if source else None
+        request = Generation(ids, options, count, self._text.writer(ids, options.stop), constraint)
         if not count:
             request.end(End("length"))
         return Answer(request, self._scheduler, self)
@@ -184,6 +196,14 @@ class Model:
     def decode(self, ids: Iterable[int]) -> str:
         """The text that an answer of these ids has, which leaves out special tokens."""
         return self._text.decode(all_token_ids("ids", ids, self._vocabulary))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What it adds to a text, which may be part of a character, or the spelling of a special token."""
+        return self._text.token_bytes(*all_token_ids("token_id", [token_id], self._vocabulary))
+
+    def is_thinking(self, ids: Iterable[int]) -> bool:
+        """Whether a prompt ends by opening a thought, which its answer then continues up to `</think>`."""
+        return self._text.ends_with(self._fitting("ids", ids), THINK)
 
     def logits(self, ids: Iterable[int]) -> NDArray:
         """float32 `[len(ids), vocabulary]`: what the model expects after each id, from an empty cache."""

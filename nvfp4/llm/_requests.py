@@ -8,6 +8,7 @@ import queue
 import weakref
 from typing import Any, NamedTuple
 
+from ._grammar import Constraint
 from ._options import Options
 from ._pages import Page
 from ._runner import Runner, Sequence
@@ -48,22 +49,28 @@ class Request(Sequence):
 class Generation(Request):
     """Its results are Tokens."""
 
-    def __init__(self, ids: list[int], options: Options, max_tokens: int, writer: TokenWriter) -> None:
+    def __init__(
+        self, ids: list[int], options: Options, max_tokens: int, writer: TokenWriter, constraint: Constraint | None
+    ) -> None:
         super().__init__(ids, options)
-        self.tokens_left, self._writer = max_tokens, writer
+        self.tokens_left, self._writer, self._constraint = max_tokens, writer, constraint
+        self.mask = constraint.mask if constraint else None
 
     def accept(self, choice: Choice) -> None:
         if choice.id < 0:
             self._writer.finish(self.results.put)
             return self.end(not_numbers(len(self.ids) - 1))
-        is_stop_id = choice.id in self.options.stop_ids
-        if not is_stop_id:
+        has_stopped = choice.id in self.options.stop_ids
+        if not has_stopped:
             self.ids.append(choice.id)
             self.tokens_left -= 1
             self._writer.write(choice, self.results.put)
-        if is_stop_id or self._writer.has_stopped or not self.tokens_left:
+            if self._constraint:
+                self._constraint.advance(choice.id)
+                has_stopped = self._constraint.is_complete
+        if has_stopped or self._writer.has_stopped or not self.tokens_left:
             self._writer.finish(self.results.put)
-            self.end(End("stop" if is_stop_id or self._writer.has_stopped else "length"))
+            self.end(End("stop" if has_stopped or self._writer.has_stopped else "length"))
 
 
 class Evaluation(Request):

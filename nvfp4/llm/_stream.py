@@ -42,6 +42,24 @@ class _TokenWithoutText(Token):
         raise ValueError(f"this token has no text: {self.reason}")
 
 
+def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
+    """What it adds to some text, or the spelling of a special token."""
+    spelling = tokenizer.spelling(token_id) or ""
+    if token_id in tokenizer.special_ids or not spelling:
+        return spelling.encode()
+    return _bytes_after(tokenizer, tokenizer.some_text, token_id, spelling)
+
+
+def _bytes_after(tokenizer: Tokenizer, previous: list[int], token_id: int, spelling: str) -> bytes:
+    if tokenizer.is_byte_level:
+        is_in_bytes = all(letter in _BYTE_OF_LETTER for letter in spelling)  # an added token need not be
+        return bytes(_BYTE_OF_LETTER[letter] for letter in spelling) if is_in_bytes else spelling.encode()
+    byte = tokenizer.has_byte_fallback and _BYTE_TOKEN.fullmatch(spelling)
+    if byte and (previous or byte[1] != "20"):  # a first space is the decoder's to keep or drop
+        return bytes.fromhex(byte[1])
+    return tokenizer.decode([*previous, token_id])[len(tokenizer.decode(previous)) :].encode()
+
+
 class Detokenizer:
     """Takes constant time for each token. Bytes that are not UTF-8 become U+FFFD."""
 
@@ -62,7 +80,7 @@ class Detokenizer:
         """The characters whose last byte this token has."""
         if not (spelling := self._spelling(token_id)):
             return ""
-        text = self._utf8.decode(self._bytes(token_id, spelling))
+        text = self._utf8.decode(_bytes_after(self._tokenizer, self._previous, token_id, spelling))
         self._previous = [token_id]
         return text
 
@@ -71,16 +89,6 @@ class Detokenizer:
 
     def _spelling(self, token_id: int) -> str | None:
         return None if token_id in self._tokenizer.special_ids else self._tokenizer.spelling(token_id)
-
-    def _bytes(self, token_id: int, spelling: str) -> bytes:
-        tokenizer = self._tokenizer
-        if tokenizer.is_byte_level:
-            is_in_bytes = all(letter in _BYTE_OF_LETTER for letter in spelling)  # an added token need not be
-            return bytes(_BYTE_OF_LETTER[letter] for letter in spelling) if is_in_bytes else spelling.encode()
-        byte = tokenizer.has_byte_fallback and _BYTE_TOKEN.fullmatch(spelling)
-        if byte and (self._previous or byte[1] != "20"):  # a first space is the decoder's to keep or drop
-            return bytes.fromhex(byte[1])
-        return tokenizer.decode([*self._previous, token_id])[len(tokenizer.decode(self._previous)) :].encode()
 
 
 Emit = Callable[[Token], None]

@@ -2,11 +2,12 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._stream import Detokenizer, TextWriter, TokenWriter
+from ._grammar import END_THINK, THINK, Constraint, Vocabulary
+from ._stream import Detokenizer, TextWriter, TokenWriter, token_bytes
 from ._template import MOST_CHARACTERS, Message, Template, Tool, plain_messages, read_template
 from ._tokenizer import Tokenizer
 from ._tokenizer_files import has_tokenizer
@@ -19,6 +20,7 @@ class Text:
 
     def __init__(self, folder: Path | None, model_config: dict[str, Any]) -> None:
         self._folder, self._model_config = folder, model_config
+        self._vocabulary: Vocabulary | None = None
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -60,7 +62,7 @@ class Text:
 
     def decode(self, ids: list[int]) -> str:
         """Without a BOS they continue some text, as an answer does, and so keep their first space."""
-        before = [] if self.tokenizer.starts_with_bos(ids) else self.tokenizer.encode("a")
+        before = [] if self.tokenizer.starts_with_bos(ids) else self.tokenizer.some_text
         detokenizer = Detokenizer(self.tokenizer, before)
         return "".join(map(detokenizer.step, ids)) + detokenizer.finish()
 
@@ -80,6 +82,22 @@ class Text:
             if stop:
                 raise ValueError(f"stop strings need a tokenizer: {error}") from error
             return TokenWriter(str(error))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return token_bytes(self.tokenizer, token_id)
+
+    def ends_with(self, ids: Sequence[int], marker: bytes) -> bool:
+        """But for a few tokens of whitespace."""
+        return b"".join(map(self.token_bytes, ids[-2 * len(marker) :])).rstrip().endswith(marker)
+
+    def constraint(self, source: str, prompt: Sequence[int], stop_ids: Collection[int], vocabulary: int) -> Constraint:
+        """A model may think if its template knows of thoughts, and has not already closed one for it."""
+        if self._vocabulary is None:
+            self._vocabulary = Vocabulary(list(map(self.token_bytes, range(vocabulary))), self.tokenizer.special_ids)
+        knows_thoughts = self.template is not None and END_THINK.decode() in self.template.source
+        may_think = knows_thoughts and not self.ends_with(prompt, END_THINK)
+        is_thinking = self.ends_with(prompt, THINK)
+        return Constraint(self._vocabulary, source, stop_ids, is_thinking=is_thinking, may_think=may_think)
 
     def _read_template(self, name: str) -> Template | None:
         if self._folder is None or (source := read_template(self._folder, name)) is None:

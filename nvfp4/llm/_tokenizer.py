@@ -71,6 +71,11 @@ class Tokenizer:
         return ids
 
     @functools.cached_property
+    def some_text(self) -> list[int]:
+        """Ids after which a token keeps its first space."""
+        return self._ids(self._backend, "a")
+
+    @functools.cached_property
     def _ends(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before and after a text."""
         bare, whole = (self._ids(self._backend, "a", add_special_tokens=adds) for adds in (False, True))
