@@ -1,5 +1,8 @@
 """The caller's side of a request."""
 
+import asyncio
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -57,6 +60,18 @@ class Answer(Results, Iterator[Token]):
         token: Token = super().__next__()
         self.steps += 1
         return token
+
+    async def read(self) -> list[Token]:
+        """For one asyncio task: waits for a token, and gives all that have come. It is empty at the end."""
+        request = self._request
+        while request.results.empty() and not self.finish_reason:
+            has_come, request.is_being_read = asyncio.Event(), True
+            request.waiters.append(functools.partial(asyncio.get_running_loop().call_soon_threadsafe, has_come.set))
+            self._scheduler.wake(request)
+            if request.results.empty():
+                await has_come.wait()
+        # The last result may be an error, which must not take the tokens before it along.
+        return list(itertools.islice(self, max(request.results.qsize() - request.is_over, 1)))
 
     @property
     def prompt_tokens(self) -> int:

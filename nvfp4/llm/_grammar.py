@@ -18,7 +18,7 @@ _STACK_BYTES = 2048 * _MOST_CHARACTERS
 _STACK_LOCK = threading.Lock()
 # Whitespace is bounded, or a model could write it for ever. A schema cannot ask for its own keywords to be ignored.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \n\t]{1,40}"}}
-# A blank line follows a thought. Forcing would allow only one way to split fixed text, and need a call to the tokenizer.
+# A blank line follows a thought. Forcing would split fixed text in one way only, by a call to the tokenizer.
 _START = '%llguidance {"no_forcing": true}\nstart: /[ \\n]{1,2}/? @answer'
 
 

@@ -26,8 +26,9 @@ from ._gpu.runner import GpuRunner
 from ._grammar import THINK, grammar_source
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import Program
-from ._requests import End, Evaluation, Generation, not_numbers
+from ._requests import Echo, End, Evaluation, Generation, not_numbers
 from ._scheduler import Scheduler
+from ._stream import TokenWriter
 from ._template import MOST_CHARACTERS, Message, Tool, check_template_inputs
 from ._text import Text
 from ._weights import Checkpoint
@@ -218,14 +219,13 @@ class Model:
 
     def score(self, ids: Iterable[int]) -> NDArray:
         """float32 `[len(ids) - 1]`: the logprob of each id after those before it."""
-        checked, choices = self._fitting("ids", ids), []
-        if checked[1:]:
-            with closing(Results(Evaluation(checked[:-1], checked[1:]), self._scheduler, self)) as chunks:
-                choices = [choice for chunk in chunks for choice in chunk]
-        for position, choice in enumerate(choices):
-            if choice.id < 0:
-                raise not_numbers(position)
-        return np.array([choice.logprob for choice in choices], FLOAT32)
+        with closing(Results(Echo(self._fitting("ids", ids), 0, TokenWriter()), self._scheduler, self)) as tokens:
+            return np.array([token.logprob for token in tokens][1:], FLOAT32)
+
+    def echo(self, ids: Iterable[int], *, top_logprobs: int = 0) -> Answer:
+        """These ids as the tokens of an answer, with the logprobs that `score` gives. That of the first is NaN."""
+        count = resolve({"top_logprobs": top_logprobs}, {}, self._vocabulary).top_logprobs
+        return Answer(Echo(self._fitting("ids", ids), count, self._text.writer([])), self._scheduler, self)
 
     def __repr__(self) -> str:
         return f"<nvfp4.llm.Model on {self.device}, with a context of {self.context}>"

@@ -4,10 +4,19 @@ The scheduler's thread writes a request's results to a queue. The caller's threa
 takes no lock, so it can be interrupted anywhere.
 """
 
+import collections
+import math
 import queue
+import re
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from .._core.formats import NDArray
+from .._driver import CudaError
 from ._grammar import Constraint
 from ._options import Options
 from ._pages import Page
@@ -16,6 +25,11 @@ from ._sampling import Choice
 from ._stream import TokenWriter
 
 _READ_AHEAD = 32  # results that a reader may fall behind by, before its request no longer calls for steps
+_NO_ROOM = re.compile("does not fit in the free memory|CUDA_ERROR_OUT_OF_MEMORY|a step can see")
+
+
+class OutOfGpuMemory(CudaError, MemoryError):
+    """Unlike after a fault, the GPU is still usable."""
 
 
 class End(NamedTuple):
@@ -29,6 +43,7 @@ class Request(Sequence):
     def __init__(self, ids: list[int], options: Options) -> None:
         super().__init__(ids, options)
         self.results = queue.SimpleQueue[Any]()  # and at last an End, or an exception
+        self.waiters = collections.deque[Callable[[], object]]()  # each is called once, at the next result
         self.is_being_read = self.is_over = False
         self.cached_tokens: int | None = None  # as it first started
 
@@ -41,9 +56,17 @@ class Request(Sequence):
     def is_wanted(self) -> bool:
         return self.is_being_read and self.results.qsize() < _READ_AHEAD
 
+    def put(self, result: Any) -> None:
+        self.results.put(result)
+        while self.waiters:
+            with suppress(IndexError, RuntimeError):  # another thread took it, or its event loop has closed
+                self.waiters.popleft()()
+
     def end(self, last: End | BaseException) -> None:
+        if isinstance(last, CudaError) and _NO_ROOM.search(str(last)):
+            last = OutOfGpuMemory(*last.args)
         self.is_over = True
-        self.results.put(last)
+        self.put(last)
 
 
 class Generation(Request):
@@ -58,39 +81,71 @@ class Generation(Request):
 
     def accept(self, choice: Choice) -> None:
         if choice.id < 0:
-            self._writer.finish(self.results.put)
+            self._writer.finish(self.put)
             return self.end(not_numbers(len(self.ids) - 1))
         has_stopped = choice.id in self.options.stop_ids
         if not has_stopped:
             self.ids.append(choice.id)
             self.tokens_left -= 1
-            self._writer.write(choice, self.results.put)
+            self._writer.write(choice, self.put)
             if self._constraint:
                 self._constraint.advance(choice.id)
                 has_stopped = self._constraint.is_complete
         if has_stopped or self._writer.has_stopped or not self.tokens_left:
-            self._writer.finish(self.results.put)
+            self._writer.finish(self.put)
             self.end(End("stop" if has_stopped or self._writer.has_stopped else "length"))
 
 
 class Evaluation(Request):
-    """Its results are the logits of each chunk, or with `next_ids` the logprobs of those."""
+    """Its results are the logits of each chunk."""
 
     reuses_cache = False
 
-    def __init__(self, ids: list[int], next_ids: list[int] | None = None) -> None:
+    def __init__(self, ids: list[int]) -> None:
         super().__init__(ids, Options())
-        self._next_ids, self._reported = next_ids, 0
+        self._reported = 0
 
     def report(self, runner: Runner) -> None:
         """After a chunk has been read, unless it is being read again."""
         start, stop = self._reported, self.position
         if stop > start:
             self._reported = stop
-            ids = self._next_ids
-            self.results.put(runner.logits(stop - start) if ids is None else runner.score(ids[start:stop]))
+            self._report(runner, start, stop)
         if stop == len(self.ids):
             self.end(End("length"))
+
+    def _report(self, runner: Runner, start: int, stop: int) -> None:
+        self.put(runner.logits(stop - start))
+
+
+class Echo(Evaluation):
+    """Its results are its own ids as Tokens. Nothing comes before the first, so that has no logprob."""
+
+    def __init__(self, ids: list[int], top_logprobs: int, writer: TokenWriter) -> None:
+        super().__init__(ids[:-1])
+        self._next_ids, self._top_logprobs, self._writer = ids[1:], top_logprobs, writer
+        writer.write(Choice(ids[0], math.nan), self.put)
+        if not self._next_ids:
+            writer.finish(self.put)
+            self.end(End("length"))
+
+    def _report(self, runner: Runner, start: int, stop: int) -> None:
+        choices = runner.score(self._next_ids[start:stop])
+        logits = runner.logits(stop - start) if self._top_logprobs else None
+        for at, choice in enumerate(choices):
+            if choice.id < 0:
+                raise not_numbers(start + at)
+            self._writer.write(choice if logits is None else self._with_top(choice, logits[at]), self.put)
+        if stop == len(self.ids):
+            self._writer.finish(self.put)
+
+    def _with_top(self, choice: Choice, logits: NDArray) -> Choice:
+        """Logprobs differ as logits do, so the one that is known gives the others."""
+        count = self._top_logprobs
+        best = logits.argmax(keepdims=True) if count == 1 else np.argpartition(logits, -count)[-count:]
+        best = best[np.argsort(-logits[best], kind="stable")]
+        logprobs = logits[best].astype(np.float64) - float(logits[choice.id]) + choice.logprob
+        return choice._replace(top=tuple(zip(best.tolist(), logprobs.tolist(), strict=True)))
 
 
 def not_numbers(position: int) -> ValueError:
