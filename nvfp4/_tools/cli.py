@@ -17,7 +17,7 @@ from .._core.packed import check_shape
 from .._driver import CudaError
 from .._plan.kernels import KERNELS
 from ..llm import Model
-from . import bench, check, decode_step, generate, generation_speed, inspect, quantize_model, tune
+from . import bench, check, decode_step, generate, generation_speed, inspect, quantize_model, serve, tune
 from .cases import X_TYPES
 from .host import memory_limit, printable, tolerate_any_locale
 from .random_model import CONFIGS, model_name
@@ -55,6 +55,9 @@ def _run(arguments: argparse.Namespace) -> int:
         quantize_model.run(arguments.source, arguments.target, arguments.format, arguments.skip)
     elif arguments.command == "generate":
         _generate(arguments)
+    elif arguments.command == "serve":
+        address = {name: getattr(arguments, name) for name in ("host", "port", "api_key")}
+        serve.run(arguments.path, _model_options(arguments), **address)
     elif arguments.command == "tune":
         tune.run(_workloads(arguments))
     elif arguments.generate:
@@ -72,6 +75,10 @@ def _run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("device", "context", "revision", "producer", "drafts")}
+
+
 def _generate(arguments: argparse.Namespace) -> None:
     def named(*names: str) -> dict[str, Any]:
         return {name: getattr(arguments, name) for name in names}
@@ -79,7 +86,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     options = named("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "tools", "template_options")
     options |= named("repetition_penalty", "presence_penalty", "frequency_penalty", "json_schema")
     options["logit_bias"] = dict(arguments.logit_bias)
-    model_options = named("device", "context", "revision", "producer")
+    model_options = _model_options(arguments)
     generate.run(arguments.path, arguments.prompt, model_options, options, **named("system", "raw", "no_graphs"))
 
 
@@ -136,13 +143,24 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="layers to leave, such as '*.down_proj'",
     )
-    _add_generate(commands.add_parser("generate", parents=[reading], help="answer a prompt with a language model"))
+
+    model = argparse.ArgumentParser(add_help=False, parents=[reading])
+    model.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
+    model.add_argument("--context", type=_positive, metavar="N", help="the most tokens in a prompt and its answer")
+    model.add_argument("--revision", help="a branch, tag or commit of a name on the hub")
+    model.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    model.add_argument("--drafts", type=int, metavar="N", help="tokens to draft in each step; 0 is none")
+    _add_generate(commands.add_parser("generate", parents=[model], help="answer a prompt with a language model"))
+
+    served = commands.add_parser("serve", parents=[model], help="serve a language model with the OpenAI API")
+    served.add_argument("--host", default="127.0.0.1", help="any but loopback needs a key (default: 127.0.0.1)")
+    served.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
+    served.add_argument("--api-key", metavar="KEY", help="that requests must bear (default: NVFP4_API_KEY)")
     return parser
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The defaults for choosing tokens come from the model's generation_config.json."
-    parser.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: stdin, or in a terminal a conversation")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system message, before the prompt")
@@ -164,9 +182,6 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
         "--logit-bias", type=_bias, action="append", default=[], metavar="ID=X", help="add to a logit; may be repeated"
     )
     parser.add_argument("--seed", type=int, help="makes the draws repeat")
-    parser.add_argument("--context", type=_positive, metavar="N", help="the most tokens in the prompt and its answer")
-    parser.add_argument("--revision", help="a branch, tag or commit of a name on the hub")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--no-graphs", action="store_true", help="run without CUDA graphs, as NVFP4_NO_GRAPHS=1 does")
 
 

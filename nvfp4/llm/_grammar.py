@@ -1,5 +1,6 @@
 """Keeps an answer to a JSON schema or a grammar, after any thinking. llguidance says which ids may come next."""
 
+import functools
 import json
 import threading
 from collections.abc import Collection
@@ -12,7 +13,7 @@ from .._core.extras import import_extra
 from .._core.formats import INT32, NDArray, ceil_div
 
 THINK, END_THINK = b"<think>", b"</think>"
-_MOST_CHARACTERS = 2**18
+_MOST_CHARACTERS, _KEPT_GRAMMARS = 2**18, 8
 # The compiler recurses through each $ref, with some 500 bytes of stack for each character of the schema.
 _STACK_BYTES = 2048 * _MOST_CHARACTERS
 _STACK_LOCK = threading.Lock()
@@ -28,6 +29,7 @@ def grammar_source(json_schema: Any, grammar: Any) -> str | None:
         return None
     if json_schema is not None and grammar is not None:
         raise ValueError("an answer can have json_schema or grammar, but not both")
+    answer: dict[str, Any]
     if grammar is None:
         if not isinstance(json_schema, dict):
             raise ValueError(f"json_schema must be a dict, got {json_schema!r:.100}")
@@ -68,8 +70,12 @@ class Vocabulary:
         special = [*(each for each in special_ids if each < self.end_id), self.end_id]
         wrapper = self._llguidance.TokenizerWrapper(_Tokens([*tokens, b"<end>"], special, self.end_id))
         self.tokenizer = self._llguidance.LLTokenizer(wrapper)
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
 
-    def compile(self, source: str) -> Any:
+    def matcher(self, source: str) -> Any:
+        return self._compiled(source).deep_copy()
+
+    def _compile(self, source: str) -> Any:
         limits = self._llguidance.LLParserLimits(verbose_errors=False)
         with ThreadPoolExecutor(1) as thread:
             with _STACK_LOCK:
@@ -90,10 +96,10 @@ class Constraint:
     def __init__(
         self, vocabulary: Vocabulary, source: str, stop_ids: Collection[int], *, is_thinking: bool, may_think: bool
     ) -> None:
-        self._vocabulary, self._matcher = vocabulary, vocabulary.compile(source)
+        self._vocabulary, self._matcher = vocabulary, vocabulary.matcher(source)
         self._stop_ids = [each for each in stop_ids if each < vocabulary.end_id]
         self._words = np.empty(ceil_div(vocabulary.end_id + 1, 32), INT32)
-        self._bits = memoryview(self._words).cast("B")
+        self._bits = self._words.data.cast("B")
         self.mask: NDArray = self._words[: ceil_div(vocabulary.end_id, 32)]
         self._thought: bytes | None = None  # its last few bytes, while it lasts
         self._openers = vocabulary.think_ids if may_think and not is_thinking else []

@@ -142,7 +142,7 @@ class Echo(Evaluation):
     def _with_top(self, choice: Choice, logits: NDArray) -> Choice:
         """Logprobs differ as logits do, so the one that is known gives the others."""
         count = self._top_logprobs
-        best = logits.argmax(keepdims=True) if count == 1 else np.argpartition(logits, -count)[-count:]
+        best = logits.argmax(0, keepdims=True) if count == 1 else np.argpartition(logits, -count)[-count:]
         best = best[np.argsort(-logits[best], kind="stable")]
         logprobs = logits[best].astype(np.float64) - float(logits[choice.id]) + choice.logprob
         return choice._replace(top=tuple(zip(best.tolist(), logprobs.tolist(), strict=True)))

@@ -10,7 +10,10 @@ import pytest
 from tests.helpers import ROOT
 
 # Each may import those before it.
-LAYERS = "_core _driver _plan _cpu _runtime _arrays _ops _checkpoint _tensor gpumode llm torch __init__ _tools __main__"
+LAYERS = (
+    "_core _driver _plan _cpu _runtime _arrays _ops _checkpoint _tensor gpumode llm _server torch __init__ _tools "
+    "__main__"
+)
 ALLOWED = {name: set(LAYERS.split()[:at]) for at, name in enumerate(LAYERS.split())} | {
     "_plan": {"_core"},
     "_cpu": {"_core"},
@@ -63,6 +66,13 @@ def test_no_files_import_each_other_in_a_circle():
     }
     assert "nvfp4._arrays.copying" in needs["nvfp4._arrays.device_array"]
     graphlib.TopologicalSorter(needs).prepare()  # which raises for a circle
+
+
+def test_the_server_uses_only_the_public_face_of_the_decoder():
+    names = {
+        name for path in (ROOT / "nvfp4" / "_server").glob("*.py") for name in imports(path) if "nvfp4.llm" in name
+    }
+    assert names == {"nvfp4.llm.Answer", "nvfp4.llm.Model", "nvfp4.llm.Token"}
 
 
 def test_only_a_name_that_pickles_hold_lies_loose():

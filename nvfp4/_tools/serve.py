@@ -1,0 +1,58 @@
+"""`nvfp4 serve`: the address goes to stdout, and failures to stderr."""
+
+import json
+import os
+import signal
+import socket
+from typing import Any
+
+from .._core.extras import SERVE_PACKAGES, import_extra
+from ..llm import Model
+from .host import printable
+
+_KEY_VARIABLE = "NVFP4_API_KEY"
+
+
+def run(path: str, model_options: dict[str, Any], *, host: str, port: int, api_key: str | None) -> None:
+    """A missing package or key, or a port that is taken, is refused before a long download."""
+    for package in "tokenizers", "jinja2", "llguidance", "pydantic", "starlette", "uvicorn":
+        import_extra(package, "the server", SERVE_PACKAGES)
+    from .._server.app import Server
+    from .._server.guard import is_loopback
+
+    key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
+    if key is not None and not (key and all("!" <= each <= "~" for each in key)):
+        raise ValueError(f"the key in --api-key or {_KEY_VARIABLE} must be ASCII, with no spaces, and not empty")
+    if key is None and not is_loopback(host):
+        raise ValueError(f"other machines could reach {host!r}, so it needs a key: give --api-key or {_KEY_VARIABLE}")
+    with bind(host, port) as listener:
+        model = Model(path, **model_options)
+        server = Server(model, printable(path), listener, key)
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())  # uvicorn passes it on once it has stopped
+        listener.listen()
+        print(_greeting(model, path, listener, has_key=key is not None), flush=True)
+        server.run()
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so that clients are refused, and not kept waiting, while the model loads."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise ValueError(f"cannot listen on port {port} of {host}: {error}") from None
+    return listener
+
+
+def _greeting(model: Model, path: str, listener: socket.socket, *, has_key: bool) -> str:
+    host, port, *_ = listener.getsockname()
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    chat = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
+    route, body = chat if model.has_chat_template else ("completions", {"prompt": "Hello"})
+    key = f' -H "Authorization: Bearer ${_KEY_VARIABLE}"' * has_key
+    return (
+        f"serving {printable(path)} on {model.device}, with a context of {model.context:,}, at {url}\n"
+        f"try: curl {url}/{route}{key} -d '{json.dumps(body | {'max_tokens': 64})}'"
+    )
