@@ -51,9 +51,16 @@ class Server:
         ]
         app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
         guarded = Guard(app, key, is_loopback(listener.getsockname()[0]))
-        quiet: Json = {"log_level": "warning", "access_log": False, "proxy_headers": False}
-        # It outlasts the idle connections of clients and load balancers, or they would send into one that is closing.
-        config = uvicorn.Config(guarded, ws="none", lifespan="off", timeout_keep_alive=75, **quiet)
+        config = uvicorn.Config(
+            guarded,
+            loop="asyncio",  # these are named so that nothing depends on what else is installed
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=75,  # longer than a load balancer's, or it would send into a connection that is closing
+        )
         self._uvicorn = uvicorn.Server(config)
 
     def run(self) -> None:

@@ -3,6 +3,7 @@
 The values of `generate`'s options are left for it to check.
 """
 
+import functools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -28,6 +29,8 @@ _IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention
 _NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"], "functions": [], "verbosity": "medium"}
 _OPTIONS = {"temperature", "top_k", "top_p", "min_p", "stop", "logit_bias", "max_tokens"}
 _OPTIONS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+
+_from_json = functools.partial(from_json, allow_inf_nan=False, cache_strings=False)  # its cache would keep prompts
 
 _T = TypeVar("_T")
 _List = Annotated[list[_T], Field(fail_fast=True)]  # or a long list would have an error for each item
@@ -62,7 +65,7 @@ def _text_of_parts(content: Any) -> Any:
 
 def _parsed(arguments: Any) -> Any:
     """Templates take a call's arguments as an object, and the API has them as a string."""
-    return from_json(arguments or "{}", allow_inf_nan=False) if isinstance(arguments, str) else arguments
+    return _from_json(arguments or "{}") if isinstance(arguments, str) else arguments
 
 
 class _CalledFunction(_Part):
@@ -145,7 +148,7 @@ class Body(_Part):
     @classmethod
     def parse(cls, text: bytes | bytearray) -> Self:
         try:
-            body = cls.model_validate(from_json(text, allow_inf_nan=False))
+            body = cls.model_validate(_from_json(text))
         except ValidationError as errors:
             error = max(errors.errors(include_input=False), key=lambda each: len(each["loc"]))
             param = ".".join(str(each) for each in error["loc"] if "[" not in str(each))  # not a union's member

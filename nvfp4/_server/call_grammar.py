@@ -31,11 +31,9 @@ class CallGrammar:
         with suppress(ValueError):  # a request that has tools gets the reason
             ids = model.encode(_CHAT, tools=[{"type": "function", "function": _TOOL}])
         shown = b"".join(map(model.token_bytes, ids)).decode(errors="replace")
-        self._markers = {each: _text(each) for each in MARKERS}
-        for marker in MARKERS:  # no text in a grammar matches a special token
-            for each in model.encode(marker):
-                if model.token_bytes(each) == marker.encode() and not model.decode([each]):
-                    self._markers[marker] = f"<[{each}]>"
+        # No text in a grammar matches a special token.
+        special = {model.token_bytes(each): f"<[{each}]>" for each in set(ids) if not model.decode([each])}
+        self._markers = {each: special.get(each.encode(), _text(each)) for each in MARKERS}
         self._is_xml, self._is_mistral = "<function=probe>" in shown, "[TOOL_CALLS]" in shown
         self._is_named, self._has_id = self._is_mistral and "[ARGS]" in shown, "[CALL_ID]" in shown
         self._is_bare = '"parameters": {"key"' in shown and "<tool_call>" not in shown
@@ -79,8 +77,9 @@ class CallGrammar:
             return f"{_text(name)} {call_id} {self._markers['[ARGS]']} {_json(schema)}"
         if self._is_xml and (parameters := _xml_parameters(schema)) is not None:
             return rf'{_text(f"<function={name}>")} "\n" {parameters} "</function>"'
-        start = f'{{"name": {_text(name)}, "{"parameters" if self._is_bare else "arguments"}": '
-        return f'{_text(start)} {_json(schema)} "}}"'
+        # In JSON's own lexemes, since a longer one would win, and rule out a JSON answer that starts alike.
+        start = "{", '"name"', ": ", _text(name), ", ", '"parameters"' if self._is_bare else '"arguments"', ": "
+        return f'{" ".join(map(_text, start))} {_json(schema)} "}}"'
 
 
 def _xml_parameters(schema: Json) -> str | None:

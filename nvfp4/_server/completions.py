@@ -45,10 +45,10 @@ class Completion(Reply):
         at = 0
         while echo and (tokens := await echo.read()):
             offsets = []
-            for token in tokens:  # a special token is in the text only if the prompt spells it
+            for token in tokens:  # the tokenizer may have added a special token or a space, which the text lacks
                 offsets.append(at)
                 piece = token.text or self.served.spelling(token.id)
-                at += len(piece) * prompt.startswith(piece, at)
+                at += next(len(each) for each in (piece, piece.removeprefix(" "), "") if prompt.startswith(each, at))
             yield part("", tokens, offsets)
         at = len(prompt)
         while tokens := await self._read(answer):
