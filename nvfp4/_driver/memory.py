@@ -21,7 +21,7 @@ def allocate_with(device: Device, function: Any, nbytes: int, *arguments: Any) -
     try:
         return int(call(function, max(nbytes, 1), *arguments))
     except CudaError as error:
-        raise CudaError(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
+        raise type(error)(f"could not allocate {nbytes:,} bytes on cuda:{device.ordinal}: {error}") from None
 
 
 class Allocation:

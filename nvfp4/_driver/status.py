@@ -12,6 +12,10 @@ class CudaError(RuntimeError):
     __module__ = "nvfp4"
 
 
+class OutOfGpuMemory(CudaError, MemoryError):
+    """Unlike after a fault, the GPU is still usable."""
+
+
 def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
     """Calls the driver, and returns what follows the status, if anything does."""
     result = function(*args)
@@ -27,7 +31,8 @@ def failure(function: Callable[..., Any], status: Any) -> CudaError:
             'start processes with spawn, as in multiprocessing.get_context("spawn")'
         )
     _, meaning = driver.cuGetErrorString(status)
-    return CudaError(f"{function.__name__} failed with {status.name}: {(meaning or b'unknown').decode()}")
+    kind = OutOfGpuMemory if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else CudaError
+    return kind(f"{function.__name__} failed with {status.name}: {(meaning or b'unknown').decode()}")
 
 
 def address_of(name: str) -> int:

@@ -7,7 +7,6 @@ takes no lock, so it can be interrupted anywhere.
 import collections
 import math
 import queue
-import re
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.formats import NDArray
-from .._driver import CudaError
 from ._grammar import Constraint
 from ._options import Options
 from ._pages import Page
@@ -25,11 +23,6 @@ from ._sampling import Choice
 from ._stream import TokenWriter
 
 _READ_AHEAD = 32  # results that a reader may fall behind by, before its request no longer calls for steps
-_NO_ROOM = re.compile("does not fit in the free memory|CUDA_ERROR_OUT_OF_MEMORY|a step can see")
-
-
-class OutOfGpuMemory(CudaError, MemoryError):
-    """Unlike after a fault, the GPU is still usable."""
 
 
 class End(NamedTuple):
@@ -63,8 +56,6 @@ class Request(Sequence):
                 self.waiters.popleft()()
 
     def end(self, last: End | BaseException) -> None:
-        if isinstance(last, CudaError) and _NO_ROOM.search(str(last)):
-            last = OutOfGpuMemory(*last.args)
         self.is_over = True
         self.put(last)
 

@@ -57,12 +57,12 @@ def test_the_tokens_before_an_error_are_read_first(tmp_path):
     assert not isinstance(raised.value, MemoryError)
 
 
-def test_a_gpu_with_no_room_raises_a_memory_error_too(tmp_path):
-    model = text_model(tmp_path)
-    model._runner.out_of_memory, model._runner.room = nvfp4.CudaError, lambda: 0
+def test_no_room_raises_a_memory_error_which_on_a_gpu_is_a_cuda_error_too(device, tmp_path):
+    model = text_model(tmp_path, device=device)
+    model._runner.room = lambda: 0
     with pytest.raises(MemoryError, match="does not fit") as raised:
         next(model.generate("Hi"))
-    assert isinstance(raised.value, nvfp4.CudaError)
+    assert isinstance(raised.value, nvfp4.CudaError) == (device != "cpu")
 
 
 @pytest.mark.parametrize(("length", "count"), [(1, 1), (2, 0), (130, 1), (600, 5)])

@@ -41,7 +41,9 @@ class InputWriter:
             if segment.samples:
                 outputs.append(self._sampled(first + count - 1, segment.sequence, len(outputs)))
         if len(pages) > TABLE_PAGES:
-            raise _driver.CudaError(f"a step can see {TABLE_PAGES * PAGE_TOKENS:,} tokens, and this would see more")
+            raise _driver.OutOfGpuMemory(
+                f"a step can see {TABLE_PAGES * PAGE_TOKENS:,} tokens, and this would see more"
+            )
         tokens += _PADDING * (PAGE_TOKENS - len(tokens) // len(_PADDING))
         memoryview(step.tokens).cast("B")[:] = tokens.tobytes()
         step.segment_count, self._inputs.page_table[: len(pages)] = len(batch), pages

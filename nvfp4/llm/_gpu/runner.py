@@ -36,7 +36,7 @@ class GpuRunner:
     """`is_resident` chooses how a lone token runs, as far as the model and the chip allow."""
 
     page_tokens, max_sequences = PAGE_TOKENS, MAX_SEQUENCES
-    out_of_memory: type[Exception] = _driver.CudaError
+    out_of_memory: type[Exception] = _driver.OutOfGpuMemory
 
     def __init__(self, program: Program, device: _driver.Device, is_resident: bool | None = None) -> None:
         self._program, self._device, self._memory = program, device, Memory(program, device)
