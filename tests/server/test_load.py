@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import nvfp4
+from nvfp4._driver import OutOfGpuMemory
 
 from tests.helpers.servers import CHAT, COMPLETIONS, PATIENCE, parrot, read, serving, wait_until
 from tests.helpers.vocabularies import user
@@ -76,7 +77,7 @@ def test_a_client_that_stalls_holds_up_nobody_and_stops_its_own_steps(tmp_path):
 @pytest.mark.parametrize(
     ("error", "status"),
     [
-        (nvfp4.CudaError("cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY"), 503),
+        (OutOfGpuMemory("full"), 503),
         (MemoryError("full"), 503),
         (ValueError("private words"), 500),
     ],
