@@ -102,7 +102,7 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_convolve(con
 //
 // A thread block keeps its columns of the state in registers, and takes each segment's tokens in turn. It does not
 // overlap the launch before, whose stragglers would crowd its few thread blocks onto some of the SMs.
-extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_scan(const __grid_constant__ DeltaNetParams p) {
+extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 4) void delta_scan(const __grid_constant__ DeltaNetParams p) {
   extern __shared__ __align__(16) ScanTile tiles[];
   static_assert(2 * sizeof(ScanTile) == SCAN_SHARED_BYTES);
   const int own = threadIdx.x / 8 * 2, column = blockIdx.y * ScanTile::COLUMNS + own;

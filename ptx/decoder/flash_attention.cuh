@@ -190,6 +190,9 @@ struct FlashAttention {
       if (!has_rows()) continue;
       if (first_key + KEYS - 1 > tile.earliest || tile.latest - first_key >= p.window) mask(scores, first_key);
       exponentiate(scores);
+#if __CUDA_ARCH__ == 800
+      __syncwarp();  // ptxas would overlap the two, and spill a register
+#endif
       add_values(scores);
     }
     cp_async_wait_all();  // a split may have no blocks
