@@ -10,10 +10,11 @@
 
 namespace {
 
-constexpr int NEAR_PAGES = 32;
 __shared__ BatchToken token;
-__shared__ u16*
-    near_pages[NEAR_PAGES];  // the page table of a short context, whose loads would be much of its attention
+
+// The page table of a short context, whose loads would be much of its attention.
+constexpr int NEAR_PAGES = 16;
+__shared__ u16* near_pages[NEAR_PAGES];
 
 DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
   __shared__ Phase copies[2];
