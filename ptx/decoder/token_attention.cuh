@@ -36,6 +36,7 @@ struct TokenAttention {
       // With no barrier in this loop, some warps' loads are always on their way while others multiply.
 #pragma unroll 1
       for (int first = own_start() - STEP; first >= split.first_key; first -= STEP) {
+        __syncwarp();  // or the compiler would keep all that it reads of `p` and `split` in registers
         const Tile tile = tile_at(first);
         attention.template add<false>(query(heads, tile), split.position, tile, [&](bool is_value, int start) {
           return tile.read<PIECES>(is_value, is_value ? own_column() : start, [](int) { return true; });
