@@ -17,7 +17,7 @@ from .random_model import CONFIGS, decoder_mismatch, logprob_mismatch, random_pr
 from .timing import Timer
 from .workload import WrongResult
 
-_ANSWER, _SAMPLES, _CHECKED_TOKENS = 128, 3, 40
+_ANSWER, _SAMPLES, _CHECKED_TOKENS = 128, 5, 40
 _SHORT, _TIMED, _LONG, _LONGEST, _CHAT = 128, 512, 4096, 32768, 32000  # prompts
 _SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
 _SPEED = "tokens per second"
@@ -79,7 +79,7 @@ class _Client:
                 **{f"after a prompt of {length}": alone[length][1] for length in (_SHORT, _LONG, _LONGEST)},
                 f"after {_SHORT}, with top-k and top-p": self._alone(_SHORT, _SAMPLES, **_SAMPLING)[1],
                 f"after {_SHORT}, beside a busy Python thread": self._beside_a_busy_thread(),
-                "32 sequences at once, in all": statistics.median(self._together(32) for _ in range(_SAMPLES)),
+                "32 sequences at once, in all": statistics.median(self._together(32) for _ in range(3)),
                 **{f"reading a prompt of {length}": alone[length][0] for length in (_TIMED, _LONG, _LONGEST)},
             },
             "milliseconds": {f"first token of a turn of 30 after {_CHAT}": 1e3 * self._next_turn()},
