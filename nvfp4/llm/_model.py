@@ -42,12 +42,13 @@ Prompt = str | Sequence[Message] | Iterable[int]
 class Model:
     """A Llama, Mistral, Qwen2, Qwen3 or Qwen3.5 model. Any thread may use it, and open answers share its steps.
 
-    path: a folder, or a name on the Hugging Face hub. A 16-bit model is quantised as it loads.
+    path: a folder, or a name on the Hugging Face hub.
     device: "cpu", "cuda" or "cuda:N". By default, the GPU if there is one.
     context: the most tokens in a prompt and its answer. By default, the model's own limit, or what fits on the GPU.
         It reserves nothing.
     revision: a branch, tag or commit of a name on the hub.
     producer: as for `nvfp4.load`, for a checkpoint that does not say who wrote it.
+    quantize: whether a 16-bit model is quantised as it loads, or else runs as it is.
     drafts: None or 0. No tokens are drafted.
     """
 
@@ -62,8 +63,11 @@ class Model:
         context: int | None = None,
         revision: str | None = None,
         producer: str | None = None,
+        quantize: bool = True,
         drafts: int | None = None,
     ) -> None:
+        if not isinstance(quantize, bool):
+            raise ValueError(f"quantize must be True or False, got {quantize!r:.100}")
         if drafts is not None and not (is_a(drafts, numbers.Integral) and drafts == 0):
             raise ValueError(f"drafts must be None or 0, since there is no speculative decoding, got {drafts!r:.100}")
         if context is not None and not (is_a(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
@@ -76,7 +80,7 @@ class Model:
             raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
         if not (config := read_config(folder)):
             raise ValueError(f"{folder} has no config.json, which says what model it holds")
-        program = build_program(config, lambda: Checkpoint(folder, device_name(ordinal), producer))
+        program = build_program(config, lambda: Checkpoint(folder, device_name(ordinal), producer, quantize=quantize))
         self._text = Text(folder, config)
         self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
         self._start(program, ordinal, context and int(context))

@@ -105,18 +105,18 @@ def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weigh
 
 
 class Checkpoint:
-    """Names leave out ".weight". A 16-bit model is quantised on `device` as it is read.
+    """Names leave out ".weight". With `quantize`, a 16-bit model is quantised on `device` as it is read.
 
     An FP8 layer that no kernel takes, such as one with a scale for each block, is widened to bfloat16.
     """
 
-    def __init__(self, folder: Path, device: str, producer: str | None = None) -> None:
+    def __init__(self, folder: Path, device: str, producer: str | None = None, *, quantize: bool = True) -> None:
         self._folder, self._taken = folder, set[str]()
         layers = load(folder, producer=producer)
         self._skipped, tensors = layers.skipped, layers._dense_tensors()
         self._weights = {name: _of_layer(layers, name) for name in layers}
         self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
-        if not layers and not is_quantised(layers.tensors._stored, layers.config):
+        if quantize and not layers and not is_quantised(layers.tensors._stored, layers.config):
             for group in select(tensors, layers.config, skip=[], takes_stacks=True).groups:
                 scale = functools.cache(functools.partial(shared_scale, group))
                 for job in group:

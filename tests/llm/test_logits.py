@@ -151,6 +151,14 @@ def test_a_16_bit_model_is_quantised_as_the_command_does_it(config, decoder_devi
     np.testing.assert_array_equal(Model(source, device=decoder_device).logits(ids), wanted)
 
 
+@pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, MOE], ids=["dense", "experts"])
+def test_a_16_bit_model_can_run_as_it_is(config, device, tmp_path):
+    toy = Toy(quantised="nothing", **config)
+    assert_runs_as(Model(toy.save(tmp_path), device=device, quantize=False), toy.logits, random_ids(20))
+    with pytest.raises(ValueError, match="quantize must be True or False, got 'no'"):
+        Model(tmp_path, quantize="no")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range(12))
 @pytest.mark.parametrize("is_resident", [False, True])
