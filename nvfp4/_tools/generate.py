@@ -10,7 +10,7 @@ from .. import _driver
 from .._core.extras import import_extra
 from .._runtime.transfer import parse_device
 from ..llm import Model
-from .host import for_stdout, printable, read_stdin
+from .host import for_stdout, printable, read_text
 
 _CHAT_OPTIONS = "--system, --tools and --template-options"
 
@@ -36,7 +36,7 @@ def run(
     if prompt is None and sys.stdin is None:
         raise ValueError("there is no prompt, and stdin is closed")
     if prompt is None and not sys.stdin.isatty():
-        prompt = read_stdin(Model.max_prompt_characters)
+        prompt = read_text(sys.stdin, "stdin", Model.max_prompt_characters)
     if prompt == "":
         raise ValueError("the prompt is empty")
     if no_graphs:

@@ -7,6 +7,7 @@ import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -27,18 +28,18 @@ def for_stdout(text: str) -> str:
     return _CONTROL.sub(lambda found: printable(found[0]), text) if sys.stdout.isatty() else text
 
 
-def read_stdin(most: int) -> str:
+def read_text(stream: TextIO, name: str, most: int) -> str:
     """The same text however the system saved it, without its last newline. It need not end to be refused."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     try:
-        text = sys.stdin.read(most + 2).removesuffix("\n")
+        text = stream.read(most + 2).removesuffix("\n")
     except UnicodeDecodeError as error:
-        raise ValueError(f"stdin is not UTF-8 text: it has the byte {error.object[error.start]:#04x}") from None
+        raise ValueError(f"{name} is not UTF-8 text: it has the byte {error.object[error.start]:#04x}") from None
     if len(text) > most:
-        raise ValueError(f"stdin is longer than the limit of {most:,} characters for a prompt, whatever the context")
+        raise ValueError(f"{name} is longer than the limit of {most:,} characters, whatever the context")
     if "\0" in text:
-        raise ValueError("stdin is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do")
+        raise ValueError(f"{name} is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do")
     return text
 
 
