@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-LLM_PACKAGES = "tokenizers jinja2 huggingface-hub"
-SERVE_PACKAGES = f"{LLM_PACKAGES} llguidance pydantic starlette uvicorn"
+LLM_PACKAGES = "tokenizers jinja2 huggingface-hub llguidance"
+SERVE_PACKAGES = f"{LLM_PACKAGES} pydantic starlette uvicorn"
 # An extra of several packages is named whole, so that one `pip install` is enough.
 _WHOLE_EXTRAS = {"tokenizers": LLM_PACKAGES, "jinja2": LLM_PACKAGES, "transformers": "transformers torch"}
 
