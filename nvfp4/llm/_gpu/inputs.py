@@ -28,7 +28,7 @@ class InputWriter:
         self._spare_penalties: list[View] = []
 
     def write_batch(self, batch: list[Segment]) -> None:
-        step, tokens, pages, outputs = self._inputs.step, array.array("i"), list[int](), []
+        step, tokens, pages, outputs = self._inputs.step, array.array("i"), list[int](), list[BatchOutput]()
         for at, segment in enumerate(batch):
             first, count = len(tokens) // len(_PADDING), segment.stop - segment.start
             step.segments[at] = first, count
