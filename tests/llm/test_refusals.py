@@ -121,7 +121,7 @@ def test_a_path_a_device_or_a_context_that_will_not_do(tmp_path):
 
 def test_a_name_with_no_hub_package_asks_for_the_whole_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ValueError, match=r"pip install tokenizers jinja2 huggingface-hub$"):
+    with pytest.raises(ValueError, match=r"pip install tokenizers jinja2 huggingface-hub llguidance$"):
         Model("some/name", device="cpu")
 
 
