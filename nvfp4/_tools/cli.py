@@ -17,7 +17,7 @@ from .._core.packed import check_shape
 from .._driver import CudaError
 from .._plan.kernels import KERNELS
 from ..llm import Model
-from . import bench, check, decode_step, generate, generation_speed, inspect, quantize_model, serve, tune
+from . import bench, check, compare, decode_step, generate, generation_speed, inspect, quantize_model, serve, tune
 from .cases import X_TYPES
 from .host import memory_limit, printable, tolerate_any_locale
 from .random_model import CONFIGS, model_name
@@ -53,6 +53,8 @@ def _run(arguments: argparse.Namespace) -> int:
         inspect.run(arguments.path, arguments.producer)
     elif arguments.command == "quantize":
         quantize_model.run(arguments.source, arguments.target, arguments.format, arguments.skip)
+    elif arguments.command == "compare":
+        compare.run((arguments.a, arguments.b), arguments.text, arguments.device)
     elif arguments.command == "generate":
         _generate(arguments)
     elif arguments.command == "serve":
@@ -144,11 +146,18 @@ def _parser() -> argparse.ArgumentParser:
         help="layers to leave, such as '*.down_proj'",
     )
 
-    model = argparse.ArgumentParser(add_help=False, parents=[reading])
+    running = argparse.ArgumentParser(add_help=False)
+    running.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+    compared = commands.add_parser("compare", parents=[running], help="measure what quantising a model has lost")
+    compared.add_argument("a", metavar="A", help="the reference: a folder, or a name on the Hugging Face hub")
+    compared.add_argument("b", metavar="B", help="a model with the same vocabulary")
+    compared.add_argument("--text", metavar="FILE", help="UTF-8 text to predict (default: text that A samples)")
+
+    model = argparse.ArgumentParser(add_help=False, parents=[reading, running])
     model.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
     model.add_argument("--context", type=_positive, metavar="N", help="the most tokens in a prompt and its answer")
     model.add_argument("--revision", help="a branch, tag or commit of a name on the hub")
-    model.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     model.add_argument("--drafts", type=int, metavar="N", help="tokens to draft in each step; 0 is none")
     _add_generate(commands.add_parser("generate", parents=[model], help="answer a prompt with a language model"))
 

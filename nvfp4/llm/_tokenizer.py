@@ -54,6 +54,11 @@ class Tokenizer:
         start, end = self._ends
         return ids + end if ids[: len(start)] == start else start + ids + end
 
+    @property
+    def start_ids(self) -> list[int]:
+        """What it puts before every text, which is a BOS or nothing."""
+        return self._ends[0]
+
     def starts_with_bos(self, ids: list[int]) -> bool:
         return bool(ids) and ids[0] in (*self._ends[0][:1], self._added.get(self.named_tokens.get("bos_token", "")))
 
