@@ -8,8 +8,10 @@ from nvfp4._checkpoint.source import find_model
 
 from tests.helpers import ROOT
 from tests.helpers.models import SMOL
+from tests.helpers.servers import parrot, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SERVING = ROOT / "docs/serve.md"
 CHECKPOINT = "Qwen3-8B-NVFP4"  # as the examples name it
 
 
@@ -17,7 +19,9 @@ def examples(page):
     return re.findall(r"(?:<!-- ([^\n]*) -->\n)?```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != SERVING and examples(page)], ids=lambda page: page.name
+)
 def test_examples(page, device, request, tmp_path, monkeypatch):
     blocks = [code for note, code in examples(page) if not note or (note == "needs a GPU" and device == "cuda")]
     program = "\n".join(blocks)
@@ -34,6 +38,13 @@ def test_examples(page, device, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert blocks
     exec(compile(program, page.name, "exec"), {"__name__": "example"})
+
+
+def test_the_servers_example(tmp_path, capsys):
+    [(_, program)] = examples(SERVING)
+    with serving(parrot(tmp_path)) as server:
+        exec(program.replace(":8000/", f":{server.port}/"), {})
+    assert capsys.readouterr().out == "Hello\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
