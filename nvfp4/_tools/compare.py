@@ -1,6 +1,5 @@
 """`nvfp4 compare`: how far one language model's predictions are from another's."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from .._checkpoint.folder import read_config
 from .._checkpoint.source import find_model
 from .._core.formats import NDArray
 from ..llm import Model
+from ..llm._sampling import log_softmax
 from ..llm._tokenizer import Tokenizer
 from ..llm._tokenizer_files import has_tokenizer
 from .host import printable, read_text
@@ -79,7 +79,7 @@ def _sample(model: Model, start: list[int], length: int) -> list[list[int]]:
     samples = [[*start, first] for first in firsts]
     answers = [
         model.generate(sample, max_tokens=length - 1, seed=seed, **_PLAIN_SAMPLING)
-        for sample, seed in zip(samples, itertools.count(_SEED))
+        for seed, sample in enumerate(samples, _SEED)
     ]
     for tokens in tqdm(zip(*answers, strict=True), desc="sampling", total=length - 1, leave=False, disable=None):
         for sample, token in zip(samples, tokens, strict=True):
@@ -89,10 +89,5 @@ def _sample(model: Model, start: list[int], length: int) -> list[list[int]]:
 
 def _figures(ids: list[int], logits_a: NDArray, logits_b: NDArray) -> Iterator[tuple[float, float, float, bool]]:
     """For each id but the first: both models' losses, KL(A ‖ B), and whether their first choices agree."""
-    for actual, a, b in zip(ids[1:], map(_logprobs, logits_a), map(_logprobs, logits_b), strict=False):
+    for actual, a, b in zip(ids[1:], map(log_softmax, logits_a), map(log_softmax, logits_b), strict=False):
         yield -a[actual], -b[actual], np.sum(np.exp(a) * (a - b)), a.argmax() == b.argmax()
-
-
-def _logprobs(logits: NDArray) -> NDArray:
-    shifted = logits.astype(np.float64) - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())

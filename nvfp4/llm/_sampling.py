@@ -28,7 +28,7 @@ def penalties(options: Options, ids: list[int], prompt_tokens: int, vocabulary: 
 
 
 def score(logits: NDArray, token: int) -> Choice:
-    return Choice(token, float(_logprobs(logits)[token])) if np.isfinite(logits.max()) else Choice(-1, np.nan)
+    return Choice(token, float(log_softmax(logits)[token])) if np.isfinite(logits.max()) else Choice(-1, np.nan)
 
 
 def choose(
@@ -37,7 +37,7 @@ def choose(
     """The token after `ids`."""
     if not np.isfinite(logits.max()):
         return Choice(-1, np.nan)
-    logprobs, logits = _logprobs(logits), logits.astype(np.float64)
+    logprobs, logits = log_softmax(logits), logits.astype(np.float64)
     if options.has_penalties:
         offsets, seen = penalties(options, ids, prompt_tokens, len(logits))
         factors = np.where(logits < 0, options.repetition_penalty, 1 / options.repetition_penalty)
@@ -52,7 +52,7 @@ def choose(
     return Choice(int(token), float(logprobs[token]), tuple(zip(best, logprobs[best].tolist(), strict=True)))
 
 
-def _logprobs(logits: NDArray) -> NDArray:
+def log_softmax(logits: NDArray) -> NDArray:
     shifted = logits.astype(np.float64) - logits.max()
     return shifted - np.log(np.exp(shifted).sum())
 
