@@ -60,7 +60,7 @@ class Tokenizer:
         return self._ends[0]
 
     def starts_with_bos(self, ids: list[int]) -> bool:
-        return bool(ids) and ids[0] in (*self._ends[0][:1], self._added.get(self.named_tokens.get("bos_token", "")))
+        return bool(ids) and ids[0] in (*self.start_ids[:1], self._added.get(self.named_tokens.get("bos_token", "")))
 
     def encode_chat(self, pieces: list[str], control_tokens: frozenset[str]) -> list[int]:
         """`pieces` has text and control tokens in turn, starting with text."""
