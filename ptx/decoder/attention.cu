@@ -12,7 +12,9 @@ DEVICE void decode_attention(AttentionParams p) {
   extern __shared__ __align__(16) u8 scratch[];
   griddepcontrol_launch_dependents();
   const BatchToken token = p.step->tokens[blockIdx.y];
-  const Split split = Split::of(p, p.page_table + token.first_page, max(token.position, 0), blockIdx.x);
+  __shared__ Split split;  // which leaves registers for the keys and values
+  if (threadIdx.x == 0) split = Split::of(p, p.page_table + token.first_page, max(token.position, 0), blockIdx.x);
+  __syncthreads();
   // A launch must not end before the one before it, which the next takes to have ended too.
   if (token.position < 0 || !split.has_work()) return blockIdx.x + blockIdx.y ? void() : griddepcontrol_wait();
 

@@ -1,4 +1,4 @@
-// What one warp does for one token's attention: a tile of 16 keys, for up to 8 queries that share them.
+// What one warp does for one token's attention: tiles of 16 keys, for up to 8 queries that share them.
 #pragma once
 
 #include "core/decode.cuh"
@@ -6,49 +6,60 @@
 
 constexpr int TILE_KEYS = 16;  // a tile starts at a multiple of this, and so lies within a page
 
-// A lane's share of a tile of keys and of their values: octets that go from memory straight into a tensor core's
-// registers. That permutes the columns of a head, which a score does not mind.
+// A lane's octets of a tile's keys or values, for PIECES times 64 columns. Their loads are in flight together.
+template <int PIECES>
+struct Octets {
+  uint4 words[4 * PIECES];
+};
+
+// A tile of keys and their values, whose octets go from memory straight into a tensor core's registers. That permutes
+// the columns of a head, which a score does not mind.
 //
-//   keys     n: one of 2 keys     run: of 32 columns
-//   values   n: one of 4 keys     run: of 64 columns
+//   octet i of keys     is of key i % 2 of a lane's 2, in run i / 2 of 32 columns
+//   octet i of values   is of key i % 4 of a lane's 4, in run i / 4 of 64 columns
 struct Tile {
   const AttentionParams& p;
   int first;
   const u16* keys;  // from the first on
   const int g = fresh_thread_x() % 32 / 4, t = fresh_thread_x() % 4;
 
-  DEVICE int key(bool is_value, int n) const { return first + (is_value ? n / 2 * 8 + 2 * t + n % 2 : 8 * n + g); }
-
-  // Those past the head's repeat others, and count for nothing.
-  DEVICE int column(bool is_value, int run) const {
-    const int column = is_value ? 64 * run + 8 * g : 32 * run + 8 * t;
-    return column < p.head_size ? column : 0;
+  DEVICE int key(bool is_value, int i) const {
+    return first + (is_value ? i % 4 / 2 * 8 + 2 * t + i % 2 : i % 2 * 8 + g);
   }
 
-  DEVICE uint4 read(bool is_value, int key, int run) const {
-    const u16* start = keys + (is_value ? KvCache{p}.value_offset() : 0);
-    return ld_global(reinterpret_cast<const uint4*>(start + ((key - first) * p.head_size + column(is_value, run))));
+  DEVICE int column(bool is_value, int i, int start) const {
+    return start + (is_value ? i / 4 * 64 + 8 * g : i / 2 * 32 + 8 * t);
   }
 
-  // With zeros for keys from `end` on.
-  DEVICE uint4 read_before(int end, bool is_value, int n, int run) const {
-    return key(is_value, n) < end ? read(is_value, key(is_value, n), run) : uint4{};
+  // From column `start` on, with zeros past the head and for the keys that are not wanted.
+  template <int PIECES, class IsWanted>
+  DEVICE Octets<PIECES> read(bool is_value, int start, IsWanted is_wanted) const {
+    const u16* rows = keys + ((is_value ? KvCache{p}.value_offset() : 0) + column(is_value, 0, start));
+    Octets<PIECES> octets;
+#pragma unroll
+    for (int i = 0; i < 4 * PIECES; i++) {
+      const u16* row = rows + (key(is_value, i) - first) * p.head_size;
+      const uint4* address = reinterpret_cast<const uint4*>(row) + (is_value ? i / 4 * 8 : i / 2 * 4);
+      const bool is_there = column(is_value, i, start) < p.head_size && is_wanted(key(is_value, i));
+      octets.words[i] = is_there ? ld_global_evict_first(address) : uint4{};
+    }
+    return octets;
   }
 };
 
-// The softmax over one tile. Lane 4g+t has query g. It sums PIECES runs of the values, and ends up with columns 16t to
-// 16t+15 of each.
+// An online softmax over some tiles. Lane 4g+t has query g. It sums PIECES runs of the values, and ends up with columns
+// 16t to 16t+15 of each.
 template <int SIZE, int PIECES>
-struct TileAttention {
-  float largest;                  // of the scores, which are powers of two
+struct WarpAttention {
+  float largest = -1e30f;         // of the scores, which are powers of two
   float total = 0;                // of this lane's weights, relative to that
   float sums[PIECES][4][4] = {};  // the places of a tensor core's rows 8 to 15 hold further columns
 
   DEVICE float sum(int piece, int i) const { return sums[piece][i % 8 / 2][i % 2 * 2 + i / 8]; }
 
-  // `query` is in shared memory, and read(is_value, n, run) gives the tile's octets.
-  template <class Read>
-  DEVICE TileAttention(const u16* query, int position, const Tile& tile, Read read) {
+  // `query` is in shared memory, and read(is_value, start) gives the tile's Octets from a column on.
+  template <bool IS_FIRST, class Read>
+  DEVICE void add(const u16* query, int position, const Tile& tile, Read read) {
     const AttentionParams& p = tile.p;
     float scores[2][4] = {}, own[4];
     find_scores(scores, query, tile, read);
@@ -57,40 +68,46 @@ struct TileAttention {
       const bool is_seen = u32(position - tile.key(true, i)) < u32(p.window);
       own[i] = is_seen ? scores[i / 2][i % 2] * p.score_scale : -INFINITY;
     }
-    largest = fmaxf(-1e30f, across_lanes<4>(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3])), Largest{}));
+    const float before = largest;
+    largest = fmaxf(before, across_lanes<4>(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3])), Largest{}));
+    if constexpr (!IS_FIRST) rescale(ex2_approx(before - largest));
     nv_bfloat162 weights[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       weights[i] = __floats2bfloat162_rn(ex2_approx(own[i] - largest), ex2_approx(own[i + 1] - largest));
       total += __low2float(weights[i]) + __high2float(weights[i]);
     }
-    add_values(weights, read);
+    add_values(weights, read(true, 0));
   }
 
  private:
-  template <class Read>
-  DEVICE void find_scores(float (&scores)[2][4], const u16* query, const Tile& tile, Read read) const {
-#pragma unroll 4  // with more, the largest heads run out of registers
-    for (int start = 0; start < SIZE; start += 32) {
-      const int column = start + 8 * tile.t;
-      Octet<half2> octet = {};
-      if (column < tile.p.head_size) octet = bit_cast<Octet<half2>>(ld_shared<uint4>(shared_address(query + column)));
+  DEVICE void rescale(float factor) {
+    total *= factor;
 #pragma unroll
-      for (int n = 0; n < 2; n++)
-        multiply_add(scores[n], octet, octet, bit_cast<Octet<half2>>(read(false, n, start / 32)));
-    }
+    for (int i = 0; i < 16 * PIECES; i++) sums[i / 16][i / 4 % 4][i % 4] *= factor;
   }
 
   template <class Read>
-  DEVICE void add_values(const nv_bfloat162 (&weights)[4], Read read) {
+  DEVICE void find_scores(float (&scores)[2][4], const u16* query, const Tile& tile, Read read) const {
+#pragma unroll 1
+    for (int start = 0; start < SIZE; start += 64 * PIECES) {
+      const Octets<PIECES> keys = read(false, start);
+#pragma unroll
+      for (int run = 0; run < 2 * PIECES; run++) {
+        const int column = start + 32 * run + 8 * tile.t;
+        Octet<half2> own = {};
+        if (column < tile.p.head_size) own = bit_cast<Octet<half2>>(ld_shared<uint4>(shared_address(query + column)));
+#pragma unroll
+        for (int n = 0; n < 2; n++) multiply_add(scores[n], own, own, bit_cast<Octet<half2>>(keys.words[2 * run + n]));
+      }
+    }
+  }
+
+  DEVICE void add_values(const nv_bfloat162 (&weights)[4], const Octets<PIECES>& values) {
 #pragma unroll
     for (int piece = 0; piece < PIECES; piece++) {
       u32 words[4][4];
-#pragma unroll
-      for (int n = 0; n < 4; n++) {
-        const uint4 octet = read(true, n, piece);
-        memcpy(words[n], &octet, sizeof octet);
-      }
+      memcpy(words, values.words + 4 * piece, sizeof words);
 #pragma unroll
       for (int i = 0; i < 8; i++) {
         const auto of_two_keys = [&](int n) {

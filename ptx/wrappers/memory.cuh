@@ -83,11 +83,8 @@ DEVICE u32 ld_global_four_scales(const u8* address) {
   return value;
 }
 
-// For an address that the compiler cannot tell from one in shared memory.
-DEVICE uint4 ld_global(const uint4* address) {
-  __builtin_assume(__isGlobal(address));
-  return *address;
-}
+// For keys and values, which would otherwise push the activations out of L2.
+DEVICE uint4 ld_global_evict_first(const uint4* address) { return __ldcs(address); }
 
 DEVICE u32 ld_relaxed_gpu(const u32* address) {
   u32 word;

@@ -38,7 +38,8 @@ class Decode:
 
     def shared_bytes(self, warps: int, queries: int | None = None) -> int:
         queries = min(queries or self.op.heads // self.op.kv_heads, TEAM)
-        return (2 + TEAM) * 2 * size_class(self.op) + queries * warps * self._part_bytes
+        parts = warps // ceil_div(size_class(self.op), 128)
+        return (2 + TEAM) * 2 * size_class(self.op) + queries * parts * self._part_bytes
 
     @property
     def _part_bytes(self) -> int:

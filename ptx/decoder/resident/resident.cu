@@ -20,7 +20,7 @@ DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
   __shared__ Phase copies[2];
   Cursor cursor(p, group);
   const auto synchronize = [] { bar_sync(3, 32 * GROUPS); };
-  for_each_phase(p, copies, group == 0, synchronize, [&](const Phase& phase, int n) {
+  for_each_phase(p, copies, WARPS, synchronize, [&](const Phase& phase, int n) {
     if (phase.work == Work::route) meet_after_routing();
     if (phase.work == Work::product) fetch_layer(p, maps, cursor, phase.task.layer, n);
   });
@@ -46,7 +46,7 @@ DEVICE void compute(const ResidentParams& p, u32 warp) {
   __shared__ Phase copies[2];
   Worker worker = {p, {p.failure, p.patience}, {p, warp / BOX_TILES}};
   const auto synchronize = [] { bar_sync(0, THREADS); };
-  for_each_phase(p, copies, warp == WARPS - 1, synchronize, [&](const Phase& phase, int n) {
+  for_each_phase(p, copies, WARPS - 1, synchronize, [&](const Phase& phase, int n) {
     worker.mark(n, 0);
     if (phase.work == Work::product) {
       Product(worker, phase.task.layer).run(n);

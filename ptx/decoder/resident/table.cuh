@@ -74,12 +74,13 @@ struct ResidentParams {
   u32 patience;
 };
 
-// A warp that `carries` copies each phase into shared memory during the one before.
+// The warp numbered `carrier` copies each phase into shared memory during the one before.
 template <class Synchronize, class Run>
-DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], bool carries, Synchronize synchronize,
+DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], u32 carrier, Synchronize synchronize,
                            Run run) {
+  const auto carries = [&] { return fresh_thread_x() / 32 == carrier; };
   const auto copy = [&](int n) {
-    if (!carries || n == p.phases) return;
+    if (!carries() || n == p.phases) return;
 #pragma unroll 1
     for (u32 at = fresh_thread_x() % 32 * 4; at < sizeof(Phase); at += 128) {
       cp_async<4>(shared_address(copies + n % 2) + at, reinterpret_cast<const u8*>(p.table + n) + at);
@@ -88,7 +89,7 @@ DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], bool car
   copy(0);
 #pragma unroll 1
   for (int n = 0; n < p.phases; n++) {
-    if (carries) cp_async_wait_all();
+    if (carries()) cp_async_wait_all();
     synchronize();
     copy(n + 1);
     run(copies[n % 2], n);
