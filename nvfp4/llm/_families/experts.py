@@ -28,22 +28,26 @@ class Experts:
             name: _parts(blocks.checkpoint, module, f"{name}_proj", (self._total, *shapes[name])) for name in shapes
         }
         routers, is_joined = [blocks.layer(f"{module}.gate", self._total, width)], False
+        shared: list[Operation] = []
         if self._shared_inner:
             shared_gate = blocks.layer(f"{module}.shared_expert_gate", 1, width)
             # As one more of the stack, the shared expert needs no launches of its own.
             if is_joined := self._join_shared(f"{module}.shared_expert", parts):
                 routers.append(shared_gate)
             else:
-                yield from blocks.side_by_side([shared_gate], gates := Buffer("shared gate", 1))
-                yield from blocks.swiglu(f"{module}.shared_expert", self._shared_inner, gates=gates)
+                shared += blocks.side_by_side([shared_gate], gates := Buffer("shared gate", 1))
+                shared += blocks.swiglu(f"{module}.shared_expert", self._shared_inner, gates=gates)
 
         slots, logits = self._chosen + is_joined, Buffer("router logits", self._total + is_joined)
         ids, topk_weights = Buffer("experts", slots, INT32), Buffer("top-k weights", slots)
-        hidden = Buffer("hidden", self._inner, BFLOAT16, slots)
+        hidden = Buffer("experts' hidden", self._inner, BFLOAT16, slots)
         gate, up, down = (each[0] if len(each[0].shape) == 3 else stacked(each) for each in parts.values())
         yield from blocks.side_by_side(routers, logits)
+        # A shared expert of its own fills the waits for the router, and for the others' results.
+        yield from shared[:-1]
         yield TopK(logits, ids, topk_weights, self._normalize, has_shared=is_joined)
         yield from blocks.gated((gate, None), (up, None), hidden, ids)
+        yield from shared[-1:]
         yield Linear(down, hidden, blocks.residual, experts=ids, topk_weights=topk_weights, adds=True)
 
     def _join_shared(self, module: str, parts: dict[str, list[Weight]]) -> bool:
