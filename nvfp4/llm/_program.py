@@ -151,7 +151,10 @@ class Program:
         """For each position."""
         return sum(each.cached_values for each in self.attentions)
 
+    @property
+    def operations(self) -> list[Operation]:
+        return [*self.body, *self.head]
+
     def parts(self, kind: type[Part]) -> list[Part]:
         """Each of its weights, or each of its buffers."""
-        operations = (*self.body, *self.head)
-        return list(dict.fromkeys(part for each in operations for part in each if isinstance(part, kind)))
+        return list(dict.fromkeys(part for each in self.operations for part in each if isinstance(part, kind)))

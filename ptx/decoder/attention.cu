@@ -8,20 +8,23 @@ namespace {
 
 // Of the splits of a team, whichever finishes last joins them.
 template <int SIZE>
-DEVICE void decode_attention(AttentionParams p) {
+DEVICE void decode_attention(const AttentionParams& p) {
   extern __shared__ __align__(16) u8 scratch[];
   griddepcontrol_launch_dependents();
   const BatchToken token = p.step->tokens[blockIdx.y];
   __shared__ Split split;  // which leaves registers for the keys and values
-  if (threadIdx.x == 0) split = Split::of(p, p.page_table + token.first_page, max(token.position, 0), blockIdx.x);
+  const u32 heads_before = blockIdx.y * p.heads;
+  if (threadIdx.x == 0) {
+    u32* parts = p.parts + heads_before * p.most_splits * Joined<SIZE>::PART_WORDS;
+    const Attending own = {p.page_table + token.first_page, parts, int(blockIdx.y),
+                           max(token.position, 0),          0,     p.most_splits};
+    split = Split::of(p, own, blockIdx.x);
+  }
   __syncthreads();
   // A launch must not end before the one before it, which the next takes to have ended too.
   if (token.position < 0 || !split.has_work()) return blockIdx.x + blockIdx.y ? void() : griddepcontrol_wait();
 
-  const u32 heads_before = blockIdx.y * p.heads;
-  p.qkv += blockIdx.y * p.qkv_pitch, p.out += heads_before * (p.head_size / 2);
-  p.parts += heads_before * p.most_splits * Joined<SIZE>::PART_WORDS;
-  const TokenAttention<SIZE, DECODE_WARPS> attention = {p, split};
+  const TokenAttention<SIZE, DECODE_WARPS, 1> attention = {p, split};
   Launches link;
   attention.run(link, scratch);
   if (split.count == 1) return;

@@ -1,42 +1,17 @@
 // Gated DeltaNet: one launch for a batch with one token of each sequence, and three for any batch.
 
-#include "decoder/delta_net.cuh"
+#include "decoder/delta_step.cuh"
 
 // grid x: value heads     y: tokens
-//
-// All warps hold the state, which is loaded before the inputs are there. Three of them also convolve q, k and v, and a
-// fourth has the output's gate.
 extern "C" __global__ __maxnreg__(88) void delta_step(const __grid_constant__ DeltaNetParams p) {
-  __shared__ __align__(16) float vectors[4][STATE_SIZE];  // q, k, v and the result
-  __shared__ float2 gates;
+  __shared__ __align__(16) u8 scratch[DELTA_TOKEN_BYTES];
   griddepcontrol_launch_dependents();
   const BatchToken token = p.step->tokens[blockIdx.y];
   if (token.position < 0) return griddepcontrol_wait();
-  const int warp = threadIdx.x / 32, group = p.value_heads / p.key_heads, column = threadIdx.x / 8 * 2;
-  float4* stored = StateColumns::place(state_of(p, token), blockIdx.x, column);
-  StateColumns state(stored, token.position == 0);
-
-  OutputGate output = {p, int(blockIdx.y), int(blockIdx.x)};
-  if (warp < 3) {
-    const int head = warp * p.key_heads + (warp < 2 ? blockIdx.x / group : blockIdx.x);
-    Convolution convolution = {p, int(blockIdx.y), token, head};
-    convolution.add_earlier_inputs(0);
-    griddepcontrol_wait();
-    HeadVector x;
-    convolution.read_input(x);
-    if (warp == 2 || blockIdx.x % group == 0) convolution.keep(x);
-    convolution.finish(x, vectors[warp]);
-  } else {
-    griddepcontrol_wait();
-    if (warp == 3) output.read();
-    if (threadIdx.x == 32 * 4) gates = gates_of(p, blockIdx.y, blockIdx.x);
-  }
-  __syncthreads();
-  const float2 result = state.advance(vectors[0], vectors[1], reinterpret_cast<float2&>(vectors[2][column]), gates);
-  if (threadIdx.x % 8 == 0) reinterpret_cast<float2&>(vectors[3][column]) = result;
-  __syncthreads();
-  if (warp == 3) output.write(vectors[3]);
-  state.store(stored);
+  Launches link;
+  DeltaStep<1>{p, int(blockIdx.x), int(blockIdx.y), 1, token}.run(link, scratch, [&](int index, int column, float y) {
+    if (column < p.value_size) p.out[index * p.out_pitch + blockIdx.x * p.value_size + column] = y;
+  });
 }
 
 namespace {
@@ -94,7 +69,9 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_convolve(con
   convolution.add_earlier_inputs(batched);
   convolution.finish(x, mixed_at(p, blockIdx.x, head));
   if (value_head >= 0 && threadIdx.x % 32 == 0) {
-    p.gates[blockIdx.x * p.value_heads + value_head] = gates_of(p, blockIdx.x, value_head);
+    const Gates gates(p, value_head);
+    const float* inputs = p.inputs + blockIdx.x * p.inputs_pitch;
+    p.gates[blockIdx.x * p.value_heads + value_head] = gates.of(inputs[gates.b], inputs[gates.a]);
   }
 }
 
@@ -114,7 +91,7 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 4) void delta_scan(cons
     const int end = start + tokens;
     tiles[buffer].fetch(p, start, end);
     float4* stored = StateColumns::place(state_of(p, token), blockIdx.x, column);
-    StateColumns state(stored, token.position == 0);
+    StateColumns state(stored, token.position == 0, threadIdx.x);
 #pragma unroll 1
     for (int first = start; first < end; first += ScanTile::TOKENS, buffer ^= 1) {
       cp_async_wait_all();
@@ -125,8 +102,9 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 4) void delta_scan(cons
 #pragma unroll 2
       for (int i = 0; i < min(ScanTile::TOKENS, end - first); i++, out += convolved_heads(p) * STATE_SIZE) {
         const auto& [query, key] = tile.queries_and_keys[i];
-        const float2 result =
-            state.advance(query, key, reinterpret_cast<const float2&>(tile.values[i][own]), tile.gates[i]);
+        const float2 value = reinterpret_cast<const float2&>(tile.values[i][own]), gates = tile.gates[i];
+        state.update(key, state.deltas(key, 1, value, gates), gates.x);
+        const float2 result = state.times(query);
         if (threadIdx.x % 8 == 0) *reinterpret_cast<float2*>(out) = result;
       }
     }
@@ -148,7 +126,15 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_finish(const
     convolution.keep(x);
   }
   if (head < 2 * p.key_heads) return;
-  OutputGate output = {p, int(blockIdx.x), head - 2 * p.key_heads};
-  output.read();
-  output.write(mixed_at(p, blockIdx.x, head));
+  const float* z = p.inputs + blockIdx.x * p.inputs_pitch + first_channel(p, head + p.value_heads);
+  HeadVector gains;
+#pragma unroll
+  for (int n = 0; n < LANE_COLUMNS; n++) {
+    const int column = min(lane_column(n), p.value_size - 1);
+    gains[n] = p.norm[column] * silu(z[column]);
+  }
+  nv_bfloat16* out = p.out + blockIdx.x * p.out_pitch + (head - 2 * p.key_heads) * p.value_size;
+  finish_head(p, mixed_at(p, blockIdx.x, head), gains, threadIdx.x, [&](int column, float y) {
+    if (column < p.value_size) out[column] = y;
+  });
 }

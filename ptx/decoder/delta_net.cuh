@@ -9,7 +9,7 @@
 constexpr int LANE_COLUMNS = STATE_SIZE / 32;
 using HeadVector = float[LANE_COLUMNS];
 
-DEVICE int lane_column(int n) { return 32 * n + threadIdx.x % 32; }
+DEVICE int lane_column(int n, u32 thread = threadIdx.x) { return 32 * n + thread % 32; }
 
 DEVICE float sum_of_squares(const HeadVector& x) {
   return across_lanes(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3], Sum{});
@@ -24,14 +24,37 @@ DEVICE float* state_of(const DeltaNetParams& p, const BatchToken& token) {
   return reinterpret_cast<float*>(page + p.state_offset);
 }
 
-// The decay, and beta.
-DEVICE float2 gates_of(const DeltaNetParams& p, int token, int value_head) {
-  const float* b = p.inputs + token * p.inputs_pitch + channels(p) + p.value_heads * p.value_size + value_head;
-  const float a = b[p.value_heads] + p.dt_bias[value_head];
-  return {expf(-p.rates[value_head] * (a > 20 ? a : log1pf(expf(a)))), sigmoid(*b)};
+// The convolution's inputs at a position, in a sequence's state.
+DEVICE float* kept_inputs(const DeltaNetParams& p, float* state, u32 position) {
+  return state + p.value_heads * STATE_SIZE * STATE_SIZE + position % (p.taps - 1 + FEW_TOKENS) * channels(p);
 }
 
-// One token's q, k or v in one head, on its way through the convolution.
+// Where a head of q, then of k, and then of v and z starts in a token's inputs.
+DEVICE int first_channel(const DeltaNetParams& p, int head) {
+  return min(head, 2 * p.key_heads) * p.key_size + max(head - 2 * p.key_heads, 0) * p.value_size;
+}
+
+// What turns a value head's b and a into its decay and beta.
+struct Gates {
+  int b, a;  // where they are in a token's inputs
+  float rate, dt_bias;
+
+  DEVICE Gates(const DeltaNetParams& p, int head)
+      : b(channels(p) + p.value_heads * p.value_size + head),
+        a(b + p.value_heads),
+        rate(p.rates[head]),
+        dt_bias(p.dt_bias[head]) {}
+
+  DEVICE float2 of(float b, float a) const {
+    const float step = a + dt_bias;
+    return {expf(-rate * (step > 20 ? step : log1pf(expf(step)))), sigmoid(b)};
+  }
+};
+
+// What gives a key its length of 1.
+DEVICE float unit_for(float squares) { return inverse_rms(squares, 1, 1e-6f); }
+
+// One token's q, k or v in one head, on its way through the convolution in prefill.
 struct Convolution {
   const DeltaNetParams& p;
   int index;  // of the token in the batch
@@ -41,15 +64,9 @@ struct Convolution {
 
   DEVICE bool is_value() const { return head >= 2 * p.key_heads; }
   DEVICE bool has(int n) const { return lane_column(n) < (is_value() ? p.value_size : p.key_size); }
-  DEVICE int channel(int n) const {
-    return min(head, 2 * p.key_heads) * p.key_size + max(head - 2 * p.key_heads, 0) * p.value_size + lane_column(n);
-  }
+  DEVICE int channel(int n) const { return first_channel(p, head) + lane_column(n); }
   DEVICE const float* in_batch(int age) const { return p.inputs + (index - age) * p.inputs_pitch; }
-
-  // A step's own input has a place apart from those that it reads, so thread blocks that share a head do not race.
-  DEVICE float* in_state(int age) const {
-    return state_of(p, token) + p.value_heads * STATE_SIZE * STATE_SIZE + (token.position - age) % p.taps * channels(p);
-  }
+  DEVICE float* in_state(int age) const { return kept_inputs(p, state_of(p, token), token.position - age); }
 
   // Of which the last `batched` are in this batch.
   DEVICE void add_earlier_inputs(int batched) {
@@ -82,7 +99,7 @@ struct Convolution {
   DEVICE void finish(const HeadVector& x, float* out) {
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) sums[n] = silu(sums[n] + weights[n] * x[n]);
-    const float unit = is_value() ? 1 : inverse_rms(sum_of_squares(sums), 1, 1e-6f);
+    const float unit = is_value() ? 1 : unit_for(sum_of_squares(sums));
     const float scale = head < p.key_heads ? unit * rsqrtf(p.key_size) : unit;
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) out[lane_column(n)] = sums[n] * scale;
@@ -93,14 +110,15 @@ struct Convolution {
 struct StateColumns {
   static constexpr int QUADS = STATE_SIZE / 32, WARP_COLUMNS = 8;
   static_assert(STATE_WARPS * WARP_COLUMNS == STATE_SIZE);
+  const u32 thread;
   float4 quads[2][QUADS];
 
-  DEVICE static int quad(int i) { return 8 * i + threadIdx.x % 8; }
+  DEVICE int quad(int i) const { return 8 * i + thread % 8; }
   DEVICE static float4* place(float* state, int value_head, int column) {
     return reinterpret_cast<float4*>(state + (value_head * STATE_SIZE + column) * STATE_SIZE);
   }
 
-  DEVICE StateColumns(const float4* stored, bool is_new) {
+  DEVICE StateColumns(const float4* stored, bool is_new, u32 thread) : thread(thread) {
 #pragma unroll
     for (int i = 0; i < 2 * QUADS; i++) quads[i / QUADS][i % QUADS] = is_new ? float4{} : stored[quad(i)];
   }
@@ -110,22 +128,23 @@ struct StateColumns {
     for (int i = 0; i < 2 * QUADS; i++) stored[quad(i)] = quads[i / QUADS][i % QUADS];
   }
 
-  // Takes in one token, and gives q S.
-  DEVICE float2 advance(const float* query, const float* key, float2 value, float2 gates) {
-    const auto [decay, beta] = gates;
+  // How much of `key` a token adds to each column. The key times `unit` has length 1.
+  DEVICE float2 deltas(const float* key, float unit, float2 value, float2 gates) const {
     const float2 recalled = times(key);
-    const float deltas[2] = {beta * (value.x - decay * recalled.x), beta * (value.y - decay * recalled.y)};
+    const float decay = gates.x * unit, beta = gates.y * unit;
+    return {beta * (value.x - decay * recalled.x), beta * (value.y - decay * recalled.y)};
+  }
+
+  DEVICE void update(const float* key, float2 deltas, float decay) {
 #pragma unroll
     for (int i = 0; i < 2 * QUADS; i++) {
       const float4 k = reinterpret_cast<const float4*>(key)[quad(i / 2)];
-      const float delta = deltas[i % 2];
+      const float delta = i % 2 ? deltas.y : deltas.x;
       float4& s = quads[i % 2][i / 2];
       s = {decay * s.x + k.x * delta, decay * s.y + k.y * delta, decay * s.z + k.z * delta, decay * s.w + k.w * delta};
     }
-    return times(query);
   }
 
- private:
   DEVICE float2 times(const float* vector) const {
     float sums[2][2] = {};  // in two chains for each column, since every token waits for them
 #pragma unroll
@@ -138,30 +157,14 @@ struct StateColumns {
   }
 };
 
-// The norm and the gate of one head's result, by a warp.
-struct OutputGate {
-  const DeltaNetParams& p;
-  int token, value_head;
-  HeadVector gains;
-
-  DEVICE void read() {
-    const float* z = p.inputs + token * p.inputs_pitch + channels(p) + value_head * p.value_size;
+// A warp gives one head's result its RMS norm, and its `gains`. `result` is zero past the head.
+template <class Write>
+DEVICE void finish_head(const DeltaNetParams& p, const float* result, const HeadVector& gains, u32 thread,
+                        Write write) {
+  HeadVector x;
 #pragma unroll
-    for (int n = 0; n < LANE_COLUMNS; n++) {
-      const int column = min(lane_column(n), p.value_size - 1);
-      gains[n] = p.norm[column] * silu(z[column]);
-    }
-  }
-
-  // `result` is zero past the head.
-  DEVICE void write(const float* result) const {
-    const HeadVector x = {result[lane_column(0)], result[lane_column(1)], result[lane_column(2)],
-                          result[lane_column(3)]};
-    const float scale = inverse_rms(sum_of_squares(x), p.value_size, p.epsilon);
-    nv_bfloat16* out = p.out + token * p.out_pitch + value_head * p.value_size;
+  for (int n = 0; n < LANE_COLUMNS; n++) x[n] = result[lane_column(n, thread)];
+  const float scale = inverse_rms(sum_of_squares(x), p.value_size, p.epsilon);
 #pragma unroll
-    for (int n = 0; n < LANE_COLUMNS; n++) {
-      if (lane_column(n) < p.value_size) out[lane_column(n)] = x[n] * scale * gains[n];
-    }
-  }
-};
+  for (int n = 0; n < LANE_COLUMNS; n++) write(lane_column(n, thread), x[n] * scale * gains[n]);
+}

@@ -55,6 +55,12 @@ struct Handoff {
     return word;
   }
 
+  DEVICE uint2 read(const uint2* address, bool is_wanted = true) {
+    const uint2 words = is_wanted ? ld_relaxed_gpu(address) : uint2{};
+    is_missing |= max(words.x, words.y) == MISSING;
+    return words;
+  }
+
   DEVICE uint4 read(const uint4* address, bool is_wanted = true) {
     const uint4 words = is_wanted ? ld_relaxed_gpu(address) : uint4{};
     is_missing |= max(max(words.x, words.y), max(words.z, words.w)) == MISSING;

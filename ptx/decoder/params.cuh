@@ -9,12 +9,15 @@
 constexpr int PAGE_TOKENS = 512;  // in a page of the KV cache, which is also the most in a step
 constexpr int MAX_SEQUENCES = 64, MAX_TOP_LOGPROBS = 20, MAX_STOP_IDS = 16;
 constexpr int MAX_QUEUED_STEPS = 16;  // whose tokens the host has not yet read
+constexpr int FEW_TOKENS = 8;         // the most of one sequence in a decode step, and of all in the resident kernel
 
 constexpr int DECODE_WARPS = 8, PREFILL_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
 constexpr int TEAM = 8;                              // the most queries of one token that share a pass over its keys
 constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;  // of a warp's step
+constexpr int ROUTE_BYTES = 8;                       // of shared memory, for each of a router's logits
 constexpr int STATE_SIZE = 128;                      // to which DeltaNet's heads are padded
 constexpr int STATE_WARPS = 16, SCAN_WARPS = 4;      // that hold a head's state, and a part of it in prefill
+constexpr int DELTA_TOKEN_BYTES = 16 * STATE_SIZE + 48;  // of shared memory, in a decode step
 constexpr int SCAN_TOKENS = 16, SCAN_SHARED_BYTES = 2 * SCAN_TOKENS * (2 * STATE_SIZE + 8 * SCAN_WARPS + 2) * 4;
 
 struct BatchToken {
@@ -117,6 +120,7 @@ struct AttentionParams {
   u16* const* page_table;
   i64 cache_offset;                    // of this layer in each page, in values
   const u32* qkv;                      // float32 [token][all heads of queries, then of keys, then of values]
+  const u32* gates;                    // if not null, in the rows of qkv: `out` is multiplied by their sigmoid
   u32* out;                            // pairs of bfloat16
   const float *query_norm, *key_norm;  // the weights of their RMS norms, or null
   const float* key_offset;             // [kv head][head_size], which is taken off each key after RoPE, or null
@@ -124,8 +128,9 @@ struct AttentionParams {
   u16* queries;                        // scratch for prefill: [token][head][head_size]
   u32* parts;                          // scratch for the splits' results
   u32* counts;                         // of splits: in decode those that have arrived, and in prefill each token's
-  int heads, kv_heads, head_size, qkv_pitch;
-  int window;  // how many positions a token sees, its own among them
+  int heads, kv_heads, head_size;
+  int qkv_pitch, out_pitch;  // in words
+  int window;                // how many positions a token sees, its own among them
   int most_splits;
   int unsplit_keys, split_tiles;  // in decode: the most keys that are not split, and then the fewest tiles in a split
   float epsilon, rope_gain;
@@ -133,7 +138,7 @@ struct AttentionParams {
 };
 
 // A layer's state is [value head][column of values][column of keys], padded to STATE_SIZE. Then come the convolution's
-// last inputs, as [position % taps][channel].
+// last inputs, as [position % (taps - 1 + FEW_TOKENS)][channel], so that a decode step writes none that it reads.
 struct DeltaNetParams {
   const StepInputs* step;
   u16* const* page_table;

@@ -20,22 +20,15 @@ DEVICE T across_lanes(T value, Combine combine) {
   return value;
 }
 
-// Among the first `threads` of a thread block. `nothing` is a value that does not change the result.
 template <class T, class Combine>
-DEVICE T across_threads(u32 threads, T value, Combine combine, T nothing = 0) {
-  constexpr u32 BARRIER = 2;  // its own, since the other threads may be waiting at another
+DEVICE T across_block(T value, Combine combine) {
   __shared__ T of_warps[32];
   const u32 lane = threadIdx.x % 32;
   value = across_lanes(value, combine);
-  bar_sync(BARRIER, threads);  // the call before may still be reading
+  __syncthreads();  // the call before may still be reading
   if (lane == 0) of_warps[threadIdx.x / 32] = value;
-  bar_sync(BARRIER, threads);
-  return across_lanes(lane < threads / 32 ? of_warps[lane] : nothing, combine);
-}
-
-template <class T, class Combine>
-DEVICE T across_block(T value, Combine combine) {
-  return across_threads(blockDim.x, value, combine);
+  __syncthreads();
+  return across_lanes(lane < blockDim.x / 32 ? of_warps[lane] : T{}, combine);
 }
 
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
@@ -45,10 +38,12 @@ DEVICE float inverse_rms(float squares, int count, float epsilon) {
   return isfinite(squares) ? rsqrtf(__fdividef(squares, count) + epsilon) : not_a_number();
 }
 
-// A value and its index as one integer, which is larger for a larger value, or for an equal one that comes first.
-// Unlike floats these are always in order, NaN too.
-DEVICE u64 ranked(float value, u32 index) {
+// An integer that is larger for a larger value. Unlike floats these are always in order, NaN too.
+DEVICE u32 in_order(float value) {
   const u32 bits = bit_cast<u32>(value + 0.f);  // which makes minus zero plus
-  return u64{bits >> 31 ? ~bits : bits | 1u << 31} << 32 | ~index;
+  return bits >> 31 ? ~bits : bits | 1u << 31;
 }
+
+// The same with an index, so that of equal values the first is the larger.
+DEVICE u64 ranked(float value, u32 index) { return u64{in_order(value)} << 32 | ~index; }
 DEVICE u32 index_of(u64 ranked) { return ~u32(ranked); }

@@ -7,26 +7,35 @@
 
 #include "decoder/attention.cuh"
 
+// A token of a decode step.
+struct Attending {
+  u16* const* pages;  // of its sequence
+  u32* parts;         // for its splits' results
+  int index, position;
+  int earlier;  // tokens of its sequence in this step, whose keys are not yet cached
+  int most_splits;
+};
+
 // Which queries and keys a thread block has.
-struct Split {
-  u16* const* pages;  // of the token's sequence
-  int position, kv_head, first_head, queries, number, count, first_key, last_key;
+struct Split : Attending {
+  int kv_head, first_head, queries, number, count, first_key, last_key;
 
   // `block` counts teams, and then splits.
-  DEVICE static Split of(const AttentionParams& p, u16* const* pages, int position, u32 block) {
-    const u32 group = u32(p.heads) / p.kv_heads, teams_each = (group - 1) / TEAM + 1, teams = p.kv_heads * teams_each;
+  DEVICE static Split of(const AttentionParams& p, const Attending& token, u32 block) {
+    const u32 group = u32(p.heads) / p.kv_heads, teams_each = teams_of_head(p), teams = p.kv_heads * teams_each;
     const u32 team = block % teams, in_group = team % teams_each * TEAM;
-    const u32 first_tile = u32(max(0, position + 1 - p.window)) / TILE_KEYS,
-              tiles = u32(position) / TILE_KEYS + 1 - first_tile;
-    Split split = {pages, position, int(team / teams_each)};
+    const u32 first_tile = u32(max(0, token.position + 1 - p.window)) / TILE_KEYS,
+              tiles = u32(token.position) / TILE_KEYS + 1 - first_tile;
+    Split split = {token, int(team / teams_each)};
     split.first_head = split.kv_head * group + in_group, split.queries = min(TEAM, group - in_group);
     split.number = block / teams;
-    split.count = tiles * TILE_KEYS <= p.unsplit_keys ? 1 : min((tiles - 1) / p.split_tiles + 1, p.most_splits);
+    split.count = tiles * TILE_KEYS <= p.unsplit_keys ? 1 : min((tiles - 1) / p.split_tiles + 1, token.most_splits);
     const auto start = [&](u32 number) { return int((first_tile + number * tiles / split.count) * TILE_KEYS); };
-    split.first_key = start(split.number), split.last_key = min(start(split.number + 1) - 1, position);
+    split.first_key = start(split.number), split.last_key = min(start(split.number + 1) - 1, token.position);
     return split;
   }
 
+  DEVICE static u32 teams_of_head(const AttentionParams& p) { return (u32(p.heads) / p.kv_heads - 1) / TEAM + 1; }
   DEVICE bool has_work() const { return number < count; }
 };
 
@@ -61,8 +70,8 @@ struct Joined {
     }
   }
 
-  DEVICE u32 word() const {
-    return bit_cast<u32>(__floats2bfloat162_rn(__fdividef(low, total), __fdividef(high, total)));
+  DEVICE u32 word(float2 gains) const {
+    return bit_cast<u32>(__floats2bfloat162_rn(__fdividef(low, total) * gains.x, __fdividef(high, total) * gains.y));
   }
   DEVICE u32 weight() const { return bit_cast<u32>(largest + __log2f(total)); }
 };

@@ -3,15 +3,18 @@
 
 #include "decoder/splits.cuh"
 
-template <int SIZE, int WARPS>
+// A step has up to FRESH tokens of a sequence.
+template <int SIZE, int WARPS, int FRESH>
 struct TokenAttention {
   static constexpr int THREADS = 32 * WARPS, PIECES = SIZE == 64 ? 1 : 2;
   // For the largest heads, two warps take the same tiles, and each sums half of the values' columns.
   static constexpr int HALVES = SIZE / 64 / PIECES, PARTS = WARPS / HALVES, STEP = PARTS * TILE_KEYS;
   static constexpr int PART_WORDS = Joined<SIZE>::PART_WORDS, PAIRS_EACH = (TEAM * SIZE / 2 + THREADS - 1) / THREADS;
 
-  // In shared memory: the new key and value and the queries, and then for each query its PARTS parts.
-  using Heads = u16[2 + TEAM][SIZE];
+  // In shared memory: each new key and value, ending with the token's own, and the queries. Then, for each query, its
+  // PARTS parts.
+  static constexpr int FIRST_QUERY = 2 * FRESH;
+  using Heads = u16[FIRST_QUERY + TEAM][SIZE];
 
   const AttentionParams& p;
   const Split& split;
@@ -21,7 +24,8 @@ struct TokenAttention {
   DEVICE void run(Link& link, u8* scratch) const {
     Heads& heads = *reinterpret_cast<Heads*>(scratch);
     u32* parts = reinterpret_cast<u32*>(scratch + sizeof(Heads));
-    if (HALVES > 1 || first_prepared() < 2 + split.queries) prefetch(own_start());  // other warps load it at once
+    if (HALVES > 1 || first_prepared() < FIRST_QUERY + split.queries)
+      prefetch(own_start());  // other warps load it at once
     prepare_heads(link, heads);
     // Earlier keys and values do not depend on this step, so a warp's first are loaded before the query is there. Those
     // of the largest heads would not fit in registers.
@@ -52,7 +56,7 @@ struct TokenAttention {
       const int tiles = (split.last_key - split.first_key) / TILE_KEYS + 1;
       joined.template add<PARTS>(shared, parts + query * PARTS * PART_WORDS, tiles, pair);
       u32* out = split.count == 1 ? result(query) : parts_of(query) + split.number * PART_WORDS;
-      link.send(out + pair, joined.word());
+      link.send(out + pair, joined.word(split.count == 1 ? gains(link, query, pair) : float2{1, 1}));
       if (split.count > 1 && pair == 0) link.send(out + SIZE / 2, joined.weight());
     });
   }
@@ -60,34 +64,36 @@ struct TokenAttention {
   template <class Link>
   DEVICE void join_splits(Link& link) const {
     for_each_pair([&](int query, int pair) {
+      const float2 own_gains = gains(link, query, pair);
       Joined<SIZE> joined;
 #pragma unroll 1
       for (int first = 0; first < split.count; first += 16) {
         joined.template add<16>(link, parts_of(query) + first * PART_WORDS, split.count - first, pair);
       }
-      link.send(result(query) + pair, joined.word());
+      link.send(result(query) + pair, joined.word(own_gains));
     });
   }
 
  private:
   DEVICE KvCache cache() const { return {p, split.pages}; }
 
+  DEVICE int earlier() const { return FRESH == 1 ? 0 : split.earlier; }
   DEVICE static int own_part() { return fresh_thread_x() / 32 / HALVES; }
   DEVICE static int own_column() { return fresh_thread_x() / 32 % HALVES * 64 * PIECES; }  // of values
 
-  // Warps take tiles from the last back, so only a warp's first can have the new key, or end early.
+  // Warps take tiles from the last back, so only a warp's first can have a new key, or end early.
   DEVICE int own_start() const { return (split.last_key / TILE_KEYS - own_part()) * TILE_KEYS; }
   DEVICE Tile tile_at(int first) const { return {p, first, cache().at(split.kv_head, max(first, split.first_key))}; }
   DEVICE const u16* query(const Heads& heads, const Tile& tile) const {
-    return heads[2 + min(tile.g, split.queries - 1)];
+    return heads[FIRST_QUERY + min(tile.g, split.queries - 1)];
   }
 
   DEVICE Octets<PIECES> read_latest(const Tile& tile, bool is_value, int start) const {
-    const int end = tile.first < split.first_key ? tile.first : split.position;
+    const int end = tile.first < split.first_key ? tile.first : split.position - earlier();
     return tile.read<PIECES>(is_value, start, [&](int key) { return key < end; });
   }
 
-  // The new key and value come from shared memory, since another thread block may be the one to cache them.
+  // New keys and values come from shared memory, since another thread block may be the one to cache them.
   DEVICE void add_latest(WarpAttention<SIZE, PIECES>& attention, const Heads& heads,
                          const Octets<PIECES> (&held)[2]) const {
     const Tile tile = tile_at(own_start());
@@ -96,16 +102,28 @@ struct TokenAttention {
       Octets<PIECES> octets = HALVES == 1 ? held[is_value] : read_latest(tile, is_value, start);
 #pragma unroll
       for (int i = 0; i < 4 * PIECES; i++) {
-        const int column = tile.column(is_value, i, start);
-        const u32 own = shared_address(heads[is_value] + (column < p.head_size ? column : 0));  // or any that is finite
-        if (tile.key(is_value, i) == split.position) octets.words[i] = ld_shared<uint4>(own);
+        const int column = tile.column(is_value, i, start), age = split.position - tile.key(is_value, i);
+        const u16* head = heads[FIRST_QUERY - 2 + is_value - (FRESH == 1 ? 0 : 2 * age)];
+        const u32 own = shared_address(head + (column < p.head_size ? column : 0));  // or any that is finite
+        if (u32(age) <= earlier()) octets.words[i] = ld_shared<uint4>(own);
       }
       return octets;
     });
   }
 
-  DEVICE u32* result(int query) const { return p.out + (split.first_head + query) * (p.head_size / 2); }
-  DEVICE u32* parts_of(int query) const { return p.parts + (split.first_head + query) * p.most_splits * PART_WORDS; }
+  DEVICE u32* result(int query) const {
+    return p.out + (split.index * p.out_pitch + (split.first_head + query) * (p.head_size / 2));
+  }
+  DEVICE u32* parts_of(int query) const { return split.parts + (split.first_head + query) * split.count * PART_WORDS; }
+
+  template <class Link>
+  DEVICE float2 gains(Link& link, int query, int pair) const {
+    if (!p.gates) return {1, 1};
+    const u32* own = p.gates + (split.index * p.qkv_pitch + (split.first_head + query) * p.head_size + 2 * pair);
+    u32 low, high;
+    link.receive([&] { low = link.read(own), high = link.read(own + 1); });
+    return {sigmoid(bit_cast<float>(low)), sigmoid(bit_cast<float>(high))};
+  }
 
   template <class Visit>
   DEVICE void for_each_pair(Visit visit) const {
@@ -127,21 +145,25 @@ struct TokenAttention {
     }
   }
 
-  // Heads are work for the last warps, since in a short context the first ones have keys to load. Only the last split
-  // needs the new key and value.
+  // Heads are work for the last warps, since in a short context the first ones have keys to load. Only the last splits
+  // need new keys and values.
   DEVICE int first_prepared() const {
-    return WARPS - 1 - fresh_thread_x() / 32 + (split.last_key == split.position ? 0 : 2);
+    const int fresh = split.last_key >= split.position - earlier() ? earlier() + 1 : 0;
+    return WARPS - 1 - fresh_thread_x() / 32 + FIRST_QUERY - 2 * fresh;
   }
 
-  // Of the teams that share a new key and value, the first puts them in the cache.
+  // Of the teams that share a token's key and value, the first puts them in the cache.
   template <class Link>
   DEVICE void prepare_heads(Link& link, Heads& heads) const {
 #pragma unroll 1
-    for (int i = first_prepared(); i < 2 + split.queries; i += WARPS) {
-      const int head = i < 2 ? p.heads + i * p.kv_heads + split.kv_head : split.first_head + i - 2;
-      const bool is_cached = i < 2 && split.first_head * p.kv_heads == split.kv_head * p.heads;
+    for (int i = first_prepared(); i < FIRST_QUERY + split.queries; i += WARPS) {
+      const bool is_query = i >= FIRST_QUERY;
+      const int age = FRESH == 1 || is_query ? 0 : FRESH - 1 - i / 2;
+      const int head = is_query ? split.first_head + i - FIRST_QUERY : p.heads + i % 2 * p.kv_heads + split.kv_head;
+      const bool is_own = !is_query && age == 0 && (FRESH == 1 || split.last_key == split.position);
+      const bool is_cached = is_own && split.first_head * p.kv_heads == split.kv_head * p.heads;
       u16* cached = is_cached ? cache().at(head - p.heads, split.position) : nullptr;
-      prepare_head<SIZE>(p, link, 0, head, split.position, [&](int column, u16 bits) {
+      prepare_head<SIZE>(p, link, split.index - age, head, split.position - age, [&](int column, u16 bits) {
         heads[i][column] = bits;
         if (is_cached) cached[column] = bits;
       });

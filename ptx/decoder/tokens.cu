@@ -77,23 +77,20 @@ extern "C" __global__ void sigmoid_gate(const __grid_constant__ SigmoidGateParam
   x = __floats2bfloat162_rn(__low2float(x) * sigmoid(gates[0]), __high2float(x) * sigmoid(gates[!p.is_shared]));
 }
 
-// Shared memory has a u64 for each thread.
+// A thread block is one warp.
 extern "C" __global__ void route(const __grid_constant__ RouterParams p) {
-  extern __shared__ __align__(16) u64 ranks[];
+  extern __shared__ __align__(16) u8 scratch[];
   griddepcontrol_launch_dependents();
   Launches link;
   const u32 first = blockIdx.x * p.slots_pitch;
   if (p.step->tokens[blockIdx.x].position < 0) {  // so that no expert is read for it
     griddepcontrol_wait();
-    for (int slot = threadIdx.x; slot < p.slots + p.has_shared; slot += blockDim.x) p.ids[first + slot] = -1;
+    for (int slot = threadIdx.x; slot < p.slots + p.has_shared; slot += 32) p.ids[first + slot] = -1;
     return;
   }
-  const u32* logits = p.logits + blockIdx.x * p.logits_pitch;
-  if (p.has_shared && threadIdx.x == 0) {
-    link.receive([&] { p.topk_weights[first + p.slots] = sigmoid(bit_cast<float>(link.read(logits + p.experts))); });
-    p.ids[first + p.slots] = p.experts;
-  }
-  choose_experts(p, link, blockDim.x, logits, ranks, p.ids + first, p.topk_weights + first);
+  choose_experts(p, link, p.logits + blockIdx.x * p.logits_pitch, scratch, [&](int slot, int expert, float weight) {
+    p.ids[first + slot] = expert, p.topk_weights[first + slot] = weight;
+  });
 }
 
 // It runs beside the kernel before, which must let it start only once nothing else uses the target.

@@ -12,13 +12,14 @@
 
 #include "core/decode.cuh"
 
-enum Lanes { WHOLE_WARP, EVERY_EIGHTH };
+enum Lanes { WHOLE_WARP, EVERY_EIGHTH, FOUR_IN_A_ROW };
 
 template <Lanes LANES>
 DEVICE u32 largest_among(u32 value) {
   if (LANES == WHOLE_WARP) return __reduce_max_sync(ALL_LANES, value);
-  value = max(value, __shfl_xor_sync(ALL_LANES, value, 8));
-  return max(value, __shfl_xor_sync(ALL_LANES, value, 16));
+  constexpr int APART = LANES == EVERY_EIGHTH ? 8 : 1;
+  value = max(value, __shfl_xor_sync(ALL_LANES, value, APART));
+  return max(value, __shfl_xor_sync(ALL_LANES, value, 2 * APART));
 }
 
 template <class Element, int OCTETS, class Pair = half2>
@@ -83,8 +84,9 @@ DEVICE VectorPiece<half, OCTETS> lift_subnormals(const RawOctet<half> (&raw)[OCT
   return x;
 }
 
+// Only the first `count` octets are converted, and the others must be zeros.
 template <Lanes LANES, int OCTETS>
-DEVICE VectorPiece<nv_bfloat16, OCTETS> normalize(const RawOctet<nv_bfloat16> (&raw)[OCTETS]) {
+DEVICE VectorPiece<nv_bfloat16, OCTETS> normalize(const RawOctet<nv_bfloat16> (&raw)[OCTETS], int count = OCTETS) {
   VectorPiece<nv_bfloat16, OCTETS> x;
   u32 largest = raw[0].words[0];
 #pragma unroll
@@ -93,6 +95,8 @@ DEVICE VectorPiece<nv_bfloat16, OCTETS> normalize(const RawOctet<nv_bfloat16> (&
   const nv_bfloat162 gain = __high2bfloat162(bit_cast<nv_bfloat162>(wide_gain));
 #pragma unroll
   for (int i = 0; i < OCTETS; i++) {
+    x.terms[0][i] = bit_cast<Octet<half2>>(raw[i]);
+    if (i >= count) continue;
     const auto value = [&](int column) {
       const u32 two = bit_cast<u32>(bit_cast<nv_bfloat162>(raw[i].words[column / 2]) * gain);
       return bit_cast<float>(column % 2 ? two & 0xFFFF0000 : two << 16);

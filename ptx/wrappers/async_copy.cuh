@@ -104,6 +104,8 @@ DEVICE T ld_shared(u32 address) {
     asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");
   } else if constexpr (std::is_same_v<T, u32>) {
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  } else if constexpr (std::is_same_v<T, uint2>) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "r"(address) : "memory");
   } else if constexpr (std::is_same_v<T, float2>) {
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address) : "memory");
   } else {

@@ -92,7 +92,13 @@ DEVICE u32 ld_relaxed_gpu(const u32* address) {
   return word;
 }
 
-// The memory model counts this as four loads.
+// The memory model counts these as a load for each word.
+DEVICE uint2 ld_relaxed_gpu(const uint2* address) {
+  uint2 words;
+  asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(address) : "memory");
+  return words;
+}
+
 DEVICE uint4 ld_relaxed_gpu(const uint4* address) {
   uint4 words;
   asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"

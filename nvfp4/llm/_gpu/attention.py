@@ -36,10 +36,11 @@ class Decode:
         """For every split of every head."""
         return tokens * self.op.heads * self.most_splits(tokens, is_long=True) * self._part_bytes
 
-    def shared_bytes(self, warps: int, queries: int | None = None) -> int:
+    def shared_bytes(self, warps: int, queries: int | None = None, fresh: int = 1) -> int:
+        """With up to `fresh` tokens of a sequence."""
         queries = min(queries or self.op.heads // self.op.kv_heads, TEAM)
         parts = warps // ceil_div(size_class(self.op), 128)
-        return (2 + TEAM) * 2 * size_class(self.op) + queries * parts * self._part_bytes
+        return (2 * fresh + TEAM) * 2 * size_class(self.op) + queries * parts * self._part_bytes
 
     @property
     def _part_bytes(self) -> int:

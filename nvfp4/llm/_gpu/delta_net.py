@@ -1,10 +1,8 @@
 """The sizes of DeltaNet's kernels, as in ptx/decoder/delta_net.cu."""
 
-import math
-
 from ..._core.formats import FLOAT32
 from .._program import DeltaNet
-from .params import PAGE_TOKENS, STATE_SIZE
+from .params import FEW_TOKENS, PAGE_TOKENS, STATE_SIZE
 
 
 def convolved_heads(op: DeltaNet) -> int:
@@ -12,7 +10,8 @@ def convolved_heads(op: DeltaNet) -> int:
 
 
 def state_bytes(op: DeltaNet) -> int:
-    nbytes = FLOAT32.itemsize * (op.value_heads * STATE_SIZE**2 + math.prod(op.convolution.shape))
+    taps, channels = op.convolution.shape
+    nbytes = FLOAT32.itemsize * (op.value_heads * STATE_SIZE**2 + (taps - 1 + FEW_TOKENS) * channels)
     return nbytes + -nbytes % 256
 
 

@@ -65,7 +65,8 @@ class Launcher:
         p = params.SamplerParams(memory.step, self._at(logits), penalized, results, *sizes)
         return self._launch("sample", "sample", (self._tokens, 1, 1), SAMPLER_WARPS, p)
 
-    def fill_beside_sample(self, target: View, word: int) -> Launch:
+    def fill(self, target: View, word: int) -> Launch:
+        """It runs beside the launch before, once that lets it start."""
         p = params.FillParams(target.pointer, target.nbytes // 16, word)
         return self._launch("tokens", "fill", (self._chip.sm_count, 1, 1), 16, p)
 
@@ -110,14 +111,9 @@ class Launcher:
                 sizes = x.width, pitch_of(x.width), pitch_of(gates.width)
                 p = params.SigmoidGateParams(at(x), at(gates), *sizes, gates.width == 1)
                 yield self._launch("tokens", "sigmoid_gate", (self._tokens, ceil_div(x.width, 512), 1), 8, p)
-            case TopK(logits, ids, topk_weights, normalize, has_shared):
-                total, chosen = logits.width - has_shared, ids.width - has_shared
-                p = params.RouterParams(
-                    *(step, at(logits), at(ids), at(topk_weights)),
-                    *(total, pitch_of(logits.width), chosen, pitch_of(ids.width), normalize, has_shared),
-                )
-                warps = ceil_div(total, 32)
-                yield self._launch("tokens", "route", each_token, warps, p, shared=32 * warps * 8)
+            case TopK(logits):
+                p = router_params(operation, self._memory)
+                yield self._launch("tokens", "route", each_token, 1, p, shared=params.ROUTE_BYTES * logits.width)
             case Linear():
                 yield self._packed(operation) if operation.w.is_packed else self._dense(operation)
             case Attention():
@@ -202,17 +198,7 @@ class Launcher:
             yield self._launch(cubin, f"{name}_{size_class(op)}", grid, warps, p, shared, _BESIDE_RINGS)
 
     def _delta_net(self, op: DeltaNet) -> list[Launch]:
-        memory, (page, offset) = self._memory, self._memory.layout.place_of_state(op.number)
-        p = params.DeltaNetParams(
-            *(memory.step, memory.page_table, offset),
-            self._at(op.inputs),
-            *map(self._at, (op.convolution, op.rates, op.dt_bias, op.norm)),
-            *(memory.scratch["mixed"].pointer, memory.scratch["gates"].pointer, self._at(op.out)),
-            page - memory.layout.state_pages,
-            *(op.key_heads, op.value_heads, op.key_size, op.value_size, op.convolution.shape[0]),
-            *map(pitch_of, (op.inputs.width, op.convolution.shape[1], op.out.width)),
-            op.epsilon,
-        )
+        p = delta_net_params(op, self._memory)
         if self._is_decode:
             return [self._launch("delta_net", "delta_step", (op.value_heads, self._tokens, 1), STATE_WARPS, p)]
         each_head = self._tokens, ceil_div(convolved_heads(op), SCAN_WARPS), 1
@@ -244,10 +230,34 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
         kv_heads=op.kv_heads,
         head_size=op.head_size,
         qkv_pitch=pitch_of(op.qkv.width),
+        out_pitch=op.out.width // 2,
         window=op.window,
         epsilon=op.epsilon,
         rope_gain=op.rope.gain,
         score_scale=math.log2(math.e) / math.sqrt(op.head_size),
+    )
+
+
+def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
+    page, offset = memory.layout.place_of_state(op.number)
+    return params.DeltaNetParams(
+        *(memory.step, memory.page_table, offset, memory.buffers[op.inputs].pointer),
+        *(memory.weights[each].pointer for each in (op.convolution, op.rates, op.dt_bias, op.norm)),
+        *(memory.scratch["mixed"].pointer, memory.scratch["gates"].pointer, memory.buffers[op.out].pointer),
+        page - memory.layout.state_pages,
+        *(op.key_heads, op.value_heads, op.key_size, op.value_size, op.convolution.shape[0]),
+        *map(pitch_of, (op.inputs.width, op.convolution.shape[1], op.out.width)),
+        op.epsilon,
+    )
+
+
+def router_params(op: TopK, memory: Memory) -> params.RouterParams:
+    return params.RouterParams(
+        memory.step,
+        *(memory.buffers[each].pointer for each in (op.logits, op.experts, op.topk_weights)),
+        *(op.logits.width - op.has_shared, pitch_of(op.logits.width)),
+        *(op.experts.width - op.has_shared, pitch_of(op.experts.width)),
+        *(op.normalize, op.has_shared),
     )
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FLOAT16, INT32, NVFP4, UINT8, DType, Shape, ceil_div
+from ..._core.formats import FLOAT16, INT32, UINT8, DType, Shape, ceil_div
 from ..._core.packed import Packed
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
-from ..._runtime.transfer import allocate, copy_packed, copy_to
-from .._program import Buffer, Linear, Program
+from ..._runtime.transfer import allocate, copy_to
+from .._program import Buffer, Embed, Linear, Program
 from .._runner import PageLayout
 from .._weights import Weight, read_all
 from .attention import scratch_bytes
@@ -65,7 +65,7 @@ class Memory:
         )
         self.results = _driver.pinned(device, SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS)
 
-        self.stacks = Stacks([w for w in program.parts(Weight) if w.format is NVFP4], device)
+        self.stacks = Stacks(_matrices(program), device)
         self.weights = read_all(program.parts(Weight), self._upload)
         self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in program.parts(Buffer)}
         ropes = {each.rope for each in program.attentions}
@@ -78,10 +78,8 @@ class Memory:
         return view
 
     def _upload(self, weight: Weight) -> Packed | View:
-        if weight.format is NVFP4:
+        if weight in self.stacks.places:
             return self.stacks.upload(weight)
-        if weight.is_packed:
-            return copy_packed(weight.read()._packed, self.device.ordinal)
         values = weight.read()
         if padding := -weight.shape[-1] % 16:
             values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)])
@@ -100,17 +98,24 @@ def _nbytes(program: Program, buffer: Buffer) -> int:
     return math.prod(_shape(program, buffer)) * buffer.dtype.itemsize
 
 
-def _rounding(w: Weight) -> int:
-    """At most what is lost to whole allocations, or to the aligned rows of a stack."""
-    if w.format is not NVFP4:
-        return min(w.nbytes, _ALLOCATION_UNIT)
-    return math.prod(w.shape[:-1]) * sum(row_pitches(w.shape[-1])) - w.nbytes
+def _matrices(program: Program) -> list[Weight]:
+    """Of its layers and its embedding."""
+    layers = [each for each in program.operations if isinstance(each, Linear)]
+    tables = [each.table for each in program.operations if isinstance(each, Embed)]
+    return list(dict.fromkeys([*tables, *(w for each in layers for w in (each.w, each.up) if w)]))
+
+
+def _rounding(program: Program) -> int:
+    """At most what is lost to whole allocations, and to the aligned rows of stacks."""
+    matrices = set(_matrices(program))
+    in_stacks = sum(math.prod(w.shape[:-1]) * sum(row_pitches(w)) - w.nbytes for w in matrices)
+    return in_stacks + sum(min(w.nbytes, _ALLOCATION_UNIT) for w in program.parts(Weight) if w not in matrices)
 
 
 def _check_fit(program: Program, device: _driver.Device, scratch: int) -> None:
     weights, free = sum(w.nbytes for w in program.parts(Weight)), _driver.free_bytes(device)
     buffers = sum(_nbytes(program, each) for each in program.parts(Buffer))
-    working = sum(map(_rounding, program.parts(Weight))) + buffers + scratch + SPARE_BYTES
+    working = _rounding(program) + buffers + scratch + SPARE_BYTES
     if weights + working > free:
         raise ValueError(
             f"the model needs {(weights + working) / 1e9:,.2f} GB and cuda:{device.ordinal} has {free / 1e9:,.2f} GB "

@@ -9,6 +9,7 @@ MAX_SEQUENCES = 64
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_IDS = 16
 MAX_QUEUED_STEPS = 16
+FEW_TOKENS = 8
 DECODE_WARPS = 8
 PREFILL_WARPS = 4
 ROPE_WARPS = 4
@@ -16,9 +17,11 @@ SAMPLER_WARPS = 32
 TEAM = 8
 DENSE_ROWS = 16
 DENSE_COLUMNS = 128
+ROUTE_BYTES = 8
 STATE_SIZE = 128
 STATE_WARPS = 16
 SCAN_WARPS = 4
+DELTA_TOKEN_BYTES = 16 * STATE_SIZE + 48
 SCAN_TOKENS = 16
 SCAN_SHARED_BYTES = 2 * SCAN_TOKENS * (2 * STATE_SIZE + 8 * SCAN_WARPS + 2) * 4
 
@@ -166,6 +169,7 @@ class AttentionParams(ctypes.Structure):
         ("page_table", ctypes.c_uint64),
         ("cache_offset", ctypes.c_int64),
         ("qkv", ctypes.c_uint64),
+        ("gates", ctypes.c_uint64),
         ("out", ctypes.c_uint64),
         ("query_norm", ctypes.c_uint64),
         ("key_norm", ctypes.c_uint64),
@@ -178,6 +182,7 @@ class AttentionParams(ctypes.Structure):
         ("kv_heads", ctypes.c_int32),
         ("head_size", ctypes.c_int32),
         ("qkv_pitch", ctypes.c_int32),
+        ("out_pitch", ctypes.c_int32),
         ("window", ctypes.c_int32),
         ("most_splits", ctypes.c_int32),
         ("unsplit_keys", ctypes.c_int32),

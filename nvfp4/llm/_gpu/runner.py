@@ -20,20 +20,20 @@ from .._runner import Segment, Sequence
 from .._sampling import Choice
 from . import trial
 from .inputs import InputWriter
-from .launches import Launcher, in_order
+from .launches import Launch, Launcher, in_order
 from .memory import SPARE_BYTES, Memory
-from .params import MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS
+from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS
 from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
 
 _FEWEST_QUEUED, _CALM_STEPS = 2, 256  # after that many steps in which the GPU never ran dry, one fewer is queued
 _LONG_CONTEXT = 1024
 _MOST_IDLE_BYTES = 8 << 30
-_TRIAL_PROMPTS = 2, 40, 150, 300, 480  # most of which have attention in several splits
+_TRIAL_PROMPTS = 9, 40, 150, 300, 480  # most of which have attention in several splits
 
 
 class GpuRunner:
-    """`is_resident` chooses how a lone token runs, as far as the model and the chip allow."""
+    """`is_resident` chooses how a step of a few tokens runs, as far as the model and the chip allow."""
 
     page_tokens, max_sequences = PAGE_TOKENS, MAX_SEQUENCES
     out_of_memory: type[Exception] = _driver.OutOfGpuMemory
@@ -47,10 +47,12 @@ class GpuRunner:
         self._uses_graphs = not is_on("NVFP4_NO_GRAPHS")
         self._steps: dict[tuple[object, ...], _driver.KernelGraph | Enqueue] = {}
         self._resident: ResidentKernel | None = None
+        self._resident_tokens = 0  # the most in a step that it takes
 
-        resident, reason = self._choose(is_resident)
-        self._use(resident)
-        self.way = f"{'one resident kernel' if resident else 'launches'}, since {reason}"
+        most, reason = self._choose(is_resident)
+        self._use(most)
+        self.way = f"{'one resident kernel' if most else 'launches'}, since {reason}"
+        self.way += f"; more than {most} at once run by launches" if 0 < most < FEW_TOKENS else ""
         self.max_idle_pages = min(self.room() // 4, _MOST_IDLE_BYTES // self.layout.page_bytes)
         log(f"a token on cuda:{device.ordinal} runs by {self.way}")
 
@@ -70,11 +72,12 @@ class GpuRunner:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
         with self._current():
             self._inputs.write_batch(batch)
+            is_few = tokens <= self._resident_tokens
             if tokens == outputs:
                 is_long = tokens > 1 and max(each.stop for each in batch) + min(steps, PAGE_TOKENS) > _LONG_CONTEXT
-                parts = [self._step(self._decode, _padded(tokens), is_long)]
+                parts = [self._step(self._decode, *((tokens, False) if is_few else (_padded(tokens), is_long)))]
             else:
-                parts = [self._step(self._prefill, _padded(max(tokens, 16)))]
+                parts = [self._step(self._prefill, tokens if is_few else _padded(max(tokens, 16)))]
                 parts += [self._step(self._head, _padded(outputs))] if outputs else []
             for step in self._repeat(parts, steps, goes_on):
                 yield self._choices(step, [each.sequence.options.top_logprobs for each in batch if each.samples])
@@ -157,7 +160,7 @@ class GpuRunner:
         return self._steps[key]
 
     def _prefill(self, tokens: int) -> Enqueue:
-        return in_order(Launcher(self._memory, tokens).of(self._program.body))
+        return self._body(Launcher(self._memory, tokens), tokens, [])
 
     def _head(self, outputs: int) -> Enqueue:
         launcher = Launcher(self._memory, outputs)
@@ -165,43 +168,50 @@ class GpuRunner:
 
     def _decode(self, tokens: int, is_long: bool) -> Enqueue:
         program, launcher = self._program, Launcher(self._memory, tokens, is_decode=True, is_long=is_long)
-        head = [*launcher.of(program.head), launcher.sample(program.logits)]
-        if tokens > 1 or not self._resident:
-            return in_order([*launcher.of(program.body), *head])
-        head.append(launcher.fill_beside_sample(self._resident.handoffs, MISSING))
-        return in_turn([in_order(launcher.of(program.body[:1])), self._resident.bind(), in_order(head)])
+        return self._body(launcher, tokens, [*launcher.of(program.head), launcher.sample(program.logits)])
 
-    def _use(self, resident: ResidentKernel | None) -> None:
-        self._resident, self._steps = resident, {}
+    def _body(self, launcher: Launcher, tokens: int, after: list[Launch]) -> Enqueue:
+        body, resident = self._program.body, self._resident
+        if not resident or tokens > self._resident_tokens:
+            return in_order([*launcher.of(body), *after])
+        after = [*after, launcher.fill(resident.handoffs(tokens), MISSING)]
+        return in_turn([in_order(launcher.of(body[:1])), resident.bind(tokens), in_order(after)])
+
+    def _use(self, resident_tokens: int) -> None:
+        self._resident_tokens, self._steps = resident_tokens, {}
         with self._current():
             self._step(self._decode, 1, False)
 
-    def _choose(self, is_resident: bool | None) -> tuple[ResidentKernel | None, str]:
+    def _choose(self, is_resident: bool | None) -> tuple[int, str]:
+        """The most tokens for the resident kernel, and why."""
         if is_resident is False or (is_resident is None and is_on("NVFP4_LAUNCHES")):
-            return None, "NVFP4_LAUNCHES is set" if is_resident is None else "they were asked for"
+            return 0, "NVFP4_LAUNCHES is set" if is_resident is None else "they were asked for"
         try:
             plan = plan_resident(self._program, self._memory.chip)
+            resident = self._resident = ResidentKernel(self._program, self._memory, plan)
         except Unsuitable as reason:
-            return None, str(reason)
-        resident = ResidentKernel(self._program, self._memory, plan)
+            return 0, str(reason)
         if is_resident:
-            return resident, "it was asked for"
+            return resident.most_tokens, "it was asked for"
         if trial.is_proven(self._memory.chip):
-            return resident, "it suits the model and has been run on this kind of chip"
-        verdict = trial.verdict(self._device, plan, lambda wanted: self._attempt(resident if wanted else None))
-        return resident if verdict.is_resident else None, verdict.reason
+            return resident.most_tokens, "it suits the model and has been run on this kind of chip"
+        shape = resident.launches, [phase.numbers for phase in plan.phases]
+        return trial.verdict(self._device, shape, resident.most_tokens, self._attempt)
 
-    def _attempt(self, resident: ResidentKernel | None) -> trial.Outcome:
-        self._use(resident)
+    def _attempt(self, tokens: int, is_resident: bool) -> trial.Outcome:
+        """The logits are after that many last tokens of a prompt, and the time is for as many sequences."""
+        self._use(tokens if is_resident else 0)
         ids = np.random.default_rng(0).integers(self._program.vocabulary, size=max(_TRIAL_PROMPTS)).tolist()
-        segment = functools.partial(Segment, Sequence(ids, Options()), pages=[self.new_page()])
+        page, *state = (self.new_page() for _ in range(1 + self.layout.state_pages))
+        segment = functools.partial(Segment, Sequence(ids, Options()), pages=[page], state=tuple(state))
         logits, seconds = [], math.inf
-        list(self.run([segment(0, len(ids), samples=False)], 1, bool))
-        for length in reversed(_TRIAL_PROMPTS):
-            list(self.run([segment(length - 1, length, samples=True)], 1, bool))
+        for length in _TRIAL_PROMPTS:
+            for start, stop in (0, length - tokens), (length - tokens, length):
+                list(self.run([segment(start, stop, samples=stop == length)], 1, bool))
             logits.append(self.last_logits())
-        for _ in range(3):
-            times = [time.perf_counter() for _ in self.run([segment(127, 128, samples=True)], 16, lambda: True)]
+        for _ in range(3):  # these all have the same pages, since only their time matters
+            batch = [segment(127, 128, samples=True)] * tokens
+            times = [time.perf_counter() for _ in self.run(batch, 16, lambda: True)]
             seconds = min(seconds, times[-1] - times[0])
         return trial.Outcome(np.stack(logits), seconds)
 

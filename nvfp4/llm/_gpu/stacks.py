@@ -1,72 +1,98 @@
-"""A model's NVFP4 weights on a GPU. All matrices of one shape are in one stack.
+"""A model's matrices on a GPU. All with one format and shape are in one stack.
 
 Then a few tensor maps reach them all, and can be a kernel's parameters. A map in global memory would need a fence that
 takes longer than a small layer.
 """
 
 import collections
+import itertools
 import math
-from collections.abc import Iterator
 
 from ... import _driver
-from ..._core.formats import BLOCK_COLUMNS, UINT8, Shape, ceil_div
+from ..._core.formats import BLOCK_COLUMNS, NVFP4, UINT8, Shape, ceil_div
 from ..._core.packed import Packed
 from ..._core.view import WIDEST_LOAD, View, contiguous_strides
 from ..._plan.launch import TensorMap
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, copy_into, copy_to
 from .._weights import Weight
-from .phases import TILE_COLUMNS
-from .resident_params import BAND_ROWS, BOX_TILES
+from .resident_params import BAND_ROWS, BOX_TILES, TILE_ROW_BYTES
 
-_TILE_BYTES = TILE_COLUMNS // 2
-
-
-def row_pitches(columns: int) -> tuple[int, int]:
-    """Of codes, which suit the widest loads, and of scales, which suit a tensor map."""
-    return WIDEST_LOAD * ceil_div(columns // 2, WIDEST_LOAD), 16 * ceil_div(columns // BLOCK_COLUMNS, 16)
+_SCALES_BOX = BOX_TILES * TILE_ROW_BYTES * 2 // BLOCK_COLUMNS
 
 
-class Stacks:
-    def __init__(self, weights: list[Weight], device: _driver.Device) -> None:
-        self._device, counts = device, collections.Counter[Shape]()
-        self.first_matrix: dict[Weight, int] = {}
-        for w in weights:
-            self.first_matrix[w] = counts[w.shape[-2:]]
-            counts[w.shape[-2:]] += math.prod(w.shape[:-2])
-        self._stacks = {shape: self._allocate(count, *shape) for shape, count in counts.items()}
+def row_bytes(w: Weight) -> tuple[int, int]:
+    """Of codes, and of any scales."""
+    scales = w.shape[-1] // BLOCK_COLUMNS if w.format is NVFP4 else 0
+    return w.nbytes // math.prod(w.shape[:-1]) - scales, scales
 
-    def _allocate(self, count: int, rows: int, columns: int) -> tuple[View, View]:
-        def view(length: int, pitch: int, spare: int = 0) -> View:
-            memory = allocate((count * rows * pitch + spare,), UINT8, self._device.ordinal)
-            return memory.restride((count, rows, length), contiguous_strides((count, rows, pitch), 1))
 
-        # A row's last tile of codes may reach into the next row, or past the last. Its scales there are zeros.
-        codes, scales = row_pitches(columns)
-        return view(columns // 2, codes, spare=-codes % _TILE_BYTES), view(columns // BLOCK_COLUMNS, scales)
+def row_pitches(w: Weight) -> tuple[int, int]:
+    """A row's last tile of NVFP4 codes may reach into the next row, since its scales there are zeros. Other rows are
+    padded with zeros to whole tiles.
+    """
+    (codes, scales), unit = row_bytes(w), WIDEST_LOAD if w.format is NVFP4 else TILE_ROW_BYTES
+    return codes + -codes % unit, scales + -scales % 16
 
-    def upload(self, weight: Weight) -> Packed:
-        w, first = weight.read()._packed, self.first_matrix[weight]
-        place = slice(first, first + w.shape[0]) if len(w.shape) == 3 else first
-        codes, scales = (view[place] for view in self._stacks[w.shape[-2:]])
+
+class Stack:
+    def __init__(self, like: Weight, count: int, device: _driver.Device) -> None:
+        self._device, self._shape = device, (count, like.shape[-2])
+        (codes, scales), pitches = row_bytes(like), row_pitches(like)
+        self._codes = self._allocate(codes, pitches[0], spare=-pitches[0] % TILE_ROW_BYTES)
+        self._scales = self._allocate(scales, pitches[1]) if scales else None
+
+    def _allocate(self, length: int, pitch: int, spare: int = 0) -> View:
+        device = self._device
+        memory = allocate((math.prod(self._shape) * pitch + spare,), UINT8, device.ordinal)
+        if pitch > length:
+            _driver.fill_words(device, memory.pointer, 0, memory.nbytes // 4, _driver.LEGACY_STREAM)
+            _driver.synchronize(device, _driver.LEGACY_STREAM)
+        return memory.restride((*self._shape, length), contiguous_strides((*self._shape, pitch), 1))
+
+    def upload(self, weight: Weight, first: int) -> Packed | View:
+        """A dense matrix comes back with its rows padded to a multiple of 16 values."""
+        values, place = weight.read(), slice(first, first + weight.shape[0]) if len(weight.shape) == 3 else first
+        codes, scales = self._codes[place], self._scales and self._scales[place]
+        if not weight.is_packed:
+            copy_into(codes, View.of_numpy(values.view(UINT8)))
+            shape = *weight.shape[:-1], 16 * ceil_div(weight.shape[-1], 16)
+            strides = *codes.strides[:-1], values.itemsize
+            return View(codes.pointer, shape, strides, values.dtype, codes.device, False, codes)
+        w = values._packed
         copy_into(codes, w.codes)
-        copy_into(scales, w.scales)
+        if scales:
+            copy_into(scales, w.scales)
         scale = w.global_scale
         scale = copy_to(scale.unbroadcast(), self._device.ordinal) if isinstance(scale, View) else scale
         return Packed(codes, scales, scale, blocked=False)
 
-    def number_of(self, weight: Weight) -> int:
-        """Of its stack."""
-        return list(self._stacks).index(weight.shape[-2:])
-
-    def tensor_maps(self) -> Iterator[bytes]:
-        """Of each stack's codes, and of its scales."""
-        for codes, scales in self._stacks.values():
-            tiles = ceil_div(codes.shape[-1], _TILE_BYTES)
-            yield self._map(codes, min(codes.shape[-1], _TILE_BYTES), tiles, (_TILE_BYTES, BAND_ROWS, BOX_TILES, 1))
-            yield self._map(scales, scales.shape[-1], 1, (BOX_TILES * TILE_COLUMNS // BLOCK_COLUMNS, BAND_ROWS, 1, 1))
+    def tensor_maps(self) -> bytes:
+        """Of its codes, and of its scales."""
+        length = self._codes.shape[-1]
+        tiles, box = ceil_div(length, TILE_ROW_BYTES), (TILE_ROW_BYTES, BAND_ROWS, BOX_TILES, 1)
+        codes = self._map(self._codes, min(length, TILE_ROW_BYTES), tiles, box)
+        if not self._scales:
+            return codes + bytes(len(codes))
+        return codes + self._map(self._scales, self._scales.shape[-1], 1, (_SCALES_BOX, BAND_ROWS, 1, 1))
 
     def _map(self, view: View, length: int, tiles: int, box: Shape) -> bytes:
-        shape, strides = (length, view.shape[1], tiles, view.shape[0]), (view.strides[1], _TILE_BYTES, view.strides[0])
-        tiling = TensorMap.of(shape, strides, box, chip_of(self._device))
+        shape = length, view.shape[1], tiles, view.shape[0]
+        tiling = TensorMap.of(shape, (view.strides[1], TILE_ROW_BYTES, view.strides[0]), box, chip_of(self._device))
         return _driver.encode_tensor_map(self._device, view.pointer, *tiling)
+
+
+class Stacks:
+    def __init__(self, weights: list[Weight], device: _driver.Device) -> None:
+        alike = collections.defaultdict[tuple[str, Shape], list[Weight]](list)
+        for w in weights:
+            alike[w.format.name, w.shape[-2:]].append(w)
+        self.places: dict[Weight, tuple[Stack, int]] = {}  # with the number of its first matrix there
+        for members in alike.values():
+            *firsts, count = itertools.accumulate((math.prod(w.shape[:-2]) for w in members), initial=0)
+            stack = Stack(members[0], count, device)
+            self.places |= {w: (stack, first) for w, first in zip(members, firsts, strict=True)}
+
+    def upload(self, weight: Weight) -> Packed | View:
+        stack, first = self.places[weight]
+        return stack.upload(weight, first)

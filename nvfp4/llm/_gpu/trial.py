@@ -14,14 +14,13 @@ from ..._core.chips import Chip
 from ..._core.formats import NDArray
 from ..._driver import CudaError, Device
 from ..._runtime import tuned
-from .phases import ResidentPlan
 
 _PROVEN = {("sm_90a", 132)}  # an H100 SXM and an H200, by target and number of SMs
 _MOST_ERROR = 0.02  # at the median, since rounding can tip a router's choice
 
 
 class Verdict(NamedTuple):
-    is_resident: bool
+    tokens: int  # the most that the resident kernel takes, which may be none
     reason: str
 
 
@@ -34,20 +33,23 @@ def is_proven(chip: Chip) -> bool:
     return (chip.target, chip.sm_count) in _PROVEN
 
 
-def verdict(device: Device, plan: ResidentPlan, attempt: Callable[[bool], Outcome]) -> Verdict:
-    """`attempt` runs the model, with the resident kernel or without. Keeping the verdict makes a seed repeat."""
-    shape = tuned.made_for(device), plan.launch, [phase.numbers for phase in plan.phases]
-    path = tuned.cache_path(device).with_suffix(f".trial-{hashlib.sha256(repr(shape).encode()).hexdigest()[:16]}.json")
+def verdict(device: Device, shape: object, most: int, attempt: Callable[[int, bool], Outcome]) -> Verdict:
+    """`attempt` runs some tokens, with the resident kernel or without. Keeping the verdict makes a seed repeat."""
+    digest = hashlib.sha256(repr((tuned.made_for(device), shape)).encode()).hexdigest()
+    path = tuned.cache_path(device).with_suffix(f".trial-{digest[:16]}.json")
     with suppress(OSError, ValueError, TypeError):
         kept = Verdict(**read_json(path))
-        return Verdict(kept.is_resident is True, f"{kept.reason} (delete {path} to try again)")
+        return Verdict(range(most + 1).index(kept.tokens), f"{kept.reason} (delete {path} to try again)")
 
-    by_launches = attempt(False)
-    _keep(path, Verdict(False, "a trial of the resident kernel did not finish"))  # in case it ends the process
+    counts = sorted({1, min(2, most), most})  # one token has a loop of its own
+    by_launches = [attempt(tokens, False) for tokens in counts]
+    _keep(path, Verdict(0, "a trial of the resident kernel did not finish"))  # in case it ends the process
     try:
-        found = _judge(attempt(True), by_launches)
+        found = _judge(
+            {tokens: (attempt(tokens, True), other) for tokens, other in zip(counts, by_launches, strict=True)}
+        )
     except CudaError as error:
-        found = Verdict(False, f"the resident kernel failed in a trial: {error}")
+        found = Verdict(0, f"the resident kernel failed in a trial: {error}")
     except KeyboardInterrupt:
         with suppress(OSError):
             path.unlink()
@@ -56,12 +58,17 @@ def verdict(device: Device, plan: ResidentPlan, attempt: Callable[[bool], Outcom
     return found
 
 
-def _judge(resident: Outcome, by_launches: Outcome) -> Verdict:
-    errors = np.linalg.norm(resident.logits - by_launches.logits, axis=1) / np.linalg.norm(by_launches.logits, axis=1)
-    error, ratio = np.median(errors), resident.seconds / by_launches.seconds
-    if not error <= _MOST_ERROR:  # which any NaN makes NaN
-        return Verdict(False, f"the resident kernel's logits were off by {error:.3g} in a trial")
-    return Verdict(ratio < 1, f"in a trial the resident kernel agreed, and took {ratio:.2f} of the launches' time")
+def _judge(outcomes: dict[int, tuple[Outcome, Outcome]]) -> Verdict:
+    """Given the resident kernel's and the launches', for rising counts of tokens."""
+    most, ratios = 0, {}
+    for tokens, (ours, theirs) in outcomes.items():
+        error = np.median(np.linalg.norm(ours.logits - theirs.logits, axis=1) / np.linalg.norm(theirs.logits, axis=1))
+        if not error <= _MOST_ERROR:  # which any NaN makes NaN
+            return Verdict(0, f"the resident kernel's logits were off by {error:.3g} in a trial")
+        ratios[tokens] = ours.seconds / theirs.seconds
+        most = tokens if max(ratios.values()) < 1 else most
+    times = ", ".join(f"{ratio:.2f} for {tokens}" for tokens, ratio in ratios.items())
+    return Verdict(most, f"in a trial the resident kernel agreed, and its share of the launches' time was {times}")
 
 
 def _keep(path: Path, found: Verdict) -> None:

@@ -1,99 +1,133 @@
-// All of a model's blocks for one token, in one cooperative launch with a thread block on each SM.
+// All of a model's blocks for up to eight tokens, in one cooperative launch with a thread block on each SM.
 //
-// Every thread block walks the same table of phases. Four warps fetch its weights, and run as far ahead as the rings
-// allow. The other 16 wait for each phase's input, compute, and send their results to all the others.
+// Every thread block walks the same table of phases. Four warps fetch its weights, and run as far ahead as the ring
+// allows. The other 16 wait for each phase's input, compute, and send their results to all the others.
 
+#include "decoder/delta_step.cuh"
 #include "decoder/resident/layers.cuh"
-#include "decoder/resident/router.cuh"
 #include "decoder/token_attention.cuh"
 #include "wrappers/warpgroup.cuh"
 
 namespace {
 
-__shared__ BatchToken token;
-
-// The page table of a short context, whose loads would be much of its attention.
-constexpr int NEAR_PAGES = 16;
-__shared__ u16* near_pages[NEAR_PAGES];
-
+template <bool SEVERAL>
 DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
   __shared__ Phase copies[2];
-  Cursor cursor(p, group);
+  Fetcher<SEVERAL> fetcher = {p, maps, Cursor(group)};
   const auto synchronize = [] { bar_sync(3, 32 * GROUPS); };
-  for_each_phase(p, copies, WARPS, synchronize, [&](const Phase& phase, int n) {
-    if (phase.work == Work::route) meet_after_routing();
-    if (phase.work == Work::product) fetch_layer(p, maps, cursor, phase.task.layer, n);
+  for_each_phase(p, copies, WARPS, synchronize, [&](const Phase& phase) {
+    if (phase.work == Work::product) fetcher.fetch_layer(phase.task.layer, phase.number);
   });
 }
 
-// The last thread blocks have the least of the products, so they come first here.
-template <int SIZE>
-DEVICE void attend(Worker& worker, const AttentionParams& p) {
-  __shared__ Split split;  // which leaves registers for the keys and values
-  if (threadIdx.x == 0) {
-    u16* const* pages = token.position < NEAR_PAGES * PAGE_TOKENS ? near_pages : p.page_table + token.first_page;
-    split = Split::of(p, pages, token.position, gridDim.x - 1 - blockIdx.x);
+// The last thread blocks have the least of the products, so they come first in attention and DeltaNet.
+DEVICE u32 rank() { return gridDim.x - 1 - blockIdx.x; }
+
+// `item` counts teams, and then the splits of all tokens.
+template <int SIZE, bool SEVERAL>
+DEVICE Split split_of(const AttentionParams& p, u32 item) {
+  Attending own = {nullptr, p.parts, 0, 0, 0, p.most_splits};
+  if constexpr (SEVERAL) {
+    const u32 teams = p.kv_heads * Split::teams_of_head(p), number = item / teams;
+    if (number >= tokens.first_split[FEW_TOKENS]) return {};
+#pragma unroll
+    for (int token = 1; token < FEW_TOKENS; token++) own.index += number >= tokens.first_split[token];
+    const int first = tokens.first_split[own.index];
+    own.earlier = tokens.earlier[own.index], own.most_splits = tokens.first_split[own.index + 1] - first;
+    own.parts += first * p.heads * Joined<SIZE>::PART_WORDS, item -= first * teams;
   }
-  bar_sync(0, THREADS);
-  if (!split.has_work()) return;
-  const TokenAttention<SIZE, WARPS> attention = {p, split};
-  attention.run(worker.handoff, worker.scratch());
-  if (split.count > 1 && split.number == 0) attention.join_splits(worker.handoff);
+  const BatchToken token = tokens.of[own.index];
+  const bool is_near = own.index == 0 && token.position < Tokens::NEAR_PAGES * PAGE_TOKENS;
+  own.pages = is_near ? tokens.near_pages : p.page_table + token.first_page, own.position = token.position;
+  return Split::of(p, own, item);
 }
 
-template <int SIZE>
+// A thread block has several items only if no token has several splits, so it never waits for one of its own.
+template <int SIZE, bool SEVERAL>
+DEVICE void attend(Worker& worker, const AttentionParams& p) {
+  __shared__ Split split;  // which leaves registers for the keys and values
+  __shared__ u32 item;
+  if (threadIdx.x == 0) split = split_of<SIZE, SEVERAL>(p, item = rank());
+#pragma unroll 1
+  while (true) {
+    bar_sync(0, THREADS);
+    if (split.has_work()) {
+      const TokenAttention<SIZE, WARPS, SEVERAL ? FEW_TOKENS : 1> attention = {p, split};
+      attention.run(worker.handoff, worker.scratch());
+      if (split.count > 1 && split.number == 0) attention.join_splits(worker.handoff);
+    }
+    if (!SEVERAL || item + gridDim.x >= tokens.first_split[FEW_TOKENS] * p.kv_heads * Split::teams_of_head(p)) return;
+    bar_sync(0, THREADS);
+    if (threadIdx.x == 0) split = split_of<SIZE, SEVERAL>(p, item += gridDim.x);
+  }
+}
+
+template <bool SEVERAL>
+DEVICE void recur(Worker& worker, const DeltaNetParams& p) {
+#pragma unroll 1
+  for (u32 item = rank(); item < tokens.segment_count * p.value_heads; item += gridDim.x) {
+    if (item != rank()) bar_sync(0, THREADS);  // the last result is still being read
+    const auto [first, count] = SEVERAL ? tokens.segments[item / p.value_heads] : BatchSegment{0, 1};
+    const int head = SEVERAL ? item % p.value_heads : item;
+    const DeltaStep<SEVERAL ? FEW_TOKENS : 1> step = {p, head, first, count, tokens.of[first]};
+    step.run(worker.handoff, worker.scratch(), [&](int token, int column, float y) {
+      u32* out = reinterpret_cast<u32*>(p.out + (token * p.out_pitch + head * p.value_size));
+      worker.send_pair(out, column, y, ALL_LANES, column < p.value_size);
+    });
+  }
+}
+
+template <int SIZE, bool SEVERAL>
 DEVICE void compute(const ResidentParams& p, u32 warp) {
   __shared__ Phase copies[2];
-  Worker worker = {p, {p.failure, p.patience}, {p, warp / BOX_TILES}};
+  Worker worker = {p, {p.failure, p.patience}, Cursor(SEVERAL ? 0 : warp / BOX_TILES)};
   const auto synchronize = [] { bar_sync(0, THREADS); };
-  for_each_phase(p, copies, WARPS - 1, synchronize, [&](const Phase& phase, int n) {
-    worker.mark(n, 0);
+  for_each_phase(p, copies, WARPS - 1, synchronize, [&](const Phase& phase) {
+    worker.mark(phase.number, 0);
     if (phase.work == Work::product) {
-      Product(worker, phase.task.layer).run(n);
+      run_product<SEVERAL>(worker, phase.task.layer, phase.number);
     } else if (phase.work == Work::attend) {
-      attend<SIZE>(worker, phase.task.attend);
-    } else if (phase.work == Work::scores) {
-      find_scores(worker, phase.task.layer);
+      attend<SIZE, SEVERAL>(worker, phase.task.attend);
     } else {
-      route(worker, phase.task.route);
+      recur<SEVERAL>(worker, phase.task.recur);
     }
   });
   worker.mark(p.phases, 0);
 }
 
-template <int SIZE>
+template <int SIZE, bool SEVERAL>
 DEVICE void resident(const ResidentParams& p, const Maps& maps) {
   if (threadIdx.x < GROUPS * MOST_SLOTS) {
     const u32 is_full = shared_address(ring_barriers) + 16 * threadIdx.x;
-    mbarrier_init(is_full, 1), mbarrier_init(is_full + 8, BOX_TILES);
+    mbarrier_init(is_full, 1), mbarrier_init(is_full + 8, SEVERAL ? WARPS : BOX_TILES);
     fence_mbarrier_init();
   }
-  if (const u32 page = threadIdx.x - 32; page < NEAR_PAGES) {
-    const BatchToken own = p.step->tokens[0];
-    if (page == 0) token = own, multiplied_phase = -1;
-    if (int(page) * PAGE_TOKENS <= own.position) near_pages[page] = p.page_table[own.first_page + page];
-  }
+  if (threadIdx.x == 0) multiplied_phase = -1;
+  if (threadIdx.x / 32 == 1) tokens.read<SEVERAL>(p);
   __syncthreads();
-  // Steps are still queued when a sequence stops. A return here would make ptxas spill registers.
-  const auto is_running = [] { return __shfl_sync(ALL_LANES, token.position, 0) >= 0; };
+  // A return here would make ptxas spill registers.
+  const auto is_running = [] { return __shfl_sync(ALL_LANES, tokens.running, 0) != 0; };
   if (const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); warp < WARPS) {
     setmaxnreg_inc<112>();
-    if (is_running()) compute<SIZE>(p, warp);
+    if (is_running()) compute<SIZE, SEVERAL>(p, warp);
   } else {
     setmaxnreg_dec<32>();
-    if (is_running()) fetch(p, maps, warp - WARPS);
+    if (is_running()) fetch<SEVERAL>(p, maps, warp - WARPS);
   }
 }
 
 }  // namespace
 
-// Named by the head size.
-#define KERNEL(size)                                                                      \
-  extern "C" __global__ __launch_bounds__(THREADS + 32 * GROUPS, 1) void resident_##size( \
-      const __grid_constant__ ResidentParams p, const __grid_constant__ Maps maps) {      \
-    resident<size>(p, maps);                                                              \
+// Named by the most tokens and the head size.
+#define KERNEL(most, size)                                                                         \
+  extern "C" __global__ __launch_bounds__(THREADS + 32 * GROUPS, 1) void resident_##most##_##size( \
+      const __grid_constant__ ResidentParams p, const __grid_constant__ Maps maps) {               \
+    resident<size, (most > 1)>(p, maps);                                                           \
   }
+#define KERNELS(size) \
+  KERNEL(1, size)     \
+  KERNEL(8, size)
 
-KERNEL(64)
-KERNEL(128)
-KERNEL(256)
+KERNELS(64)
+KERNELS(128)
+KERNELS(256)

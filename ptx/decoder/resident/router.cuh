@@ -1,44 +1,56 @@
-// The resident kernel's choice of experts. Thread blocks share the finding of scores, and then each makes the same
-// choice.
+// The resident kernel's choice of experts. Every thread block makes the same, with a warp for each token.
 #pragma once
 
 #include "decoder/resident/worker.cuh"
 #include "decoder/route.cuh"
 
-// A thread block has one of a router's rows at a time.
-DEVICE void find_scores(Worker& worker, const Layer& layer) {
-  const int size = layer.dense_type == Type::float32 ? 4 : 2;
-#pragma unroll 1
-  for (int row = blockIdx.x; row < layer.rows; row += gridDim.x) {
-    const u32 threads = min(THREADS, (layer.columns + 255) / 256 * 32);
-    if (fresh_thread_x() >= threads) return;
-    float sum = 0, squares = 0;
-#pragma unroll 1
-    for (int octet = fresh_thread_x(); octet < layer.columns / 8; octet += THREADS) {
-      const u8* address = layer.dense + (row * layer.columns + 8 * octet) * size;
-      const float4 w[2] = {load_floats(address, layer.dense_type), load_floats(address + 4 * size, layer.dense_type)};
-      uint4 raw;
-      u32 own_squares;
-      worker.handoff.receive([&] {
-        raw = worker.handoff.read(layer.x + octet), own_squares = worker.handoff.read(layer.x_squares + octet);
-      });
-      squares += bit_cast<float>(own_squares);
-#pragma unroll
-      for (int i = 0; i < 2; i++) {
-        const float4 x = load_floats(reinterpret_cast<const u8*>(&raw) + 8 * i, Type::bfloat16);
-        sum += w[i].x * x.x + w[i].y * x.y + w[i].z * x.z + w[i].w * x.w;
-      }
-    }
-    sum = across_threads(threads, sum, Sum{}), squares = across_threads(threads, squares, Sum{});
-    if (fresh_thread_x() == 0)
-      worker.handoff.send(layer.out + row, bit_cast<u32>(sum * inverse_rms(squares, layer.columns, layer.epsilon)));
+DEVICE void route_one(Worker& worker, const RouterParams& p) {
+  meet_for_routing();
+  if (fresh_thread_x() < 32) {
+    choose_experts(p, worker.handoff, p.logits, worker.scratch(), [&](int slot, int expert, float weight) {
+      const int chosen = slot == p.slots ? 0 : slot + p.has_shared;
+      choice.experts[chosen] = expert, choice.slots[chosen][0] = slot, choice.topk_weights[0][slot] = weight;
+      if (slot == 0) choice.count = p.slots + p.has_shared;
+    });
   }
+  meet_for_routing();
 }
 
-DEVICE void route(Worker& worker, const RouterParams& p) {
-  if (const u32 threads = (p.experts + 31) / 32 * 32; threadIdx.x < threads) {
-    choose_experts(p, worker.handoff, threads, p.logits, reinterpret_cast<u64*>(worker.scratch()), chosen_experts,
-                   topk_weights);
+// Each chosen expert sets a bit, and its place in the choice is the number of bits before.
+DEVICE void route_several(Worker& worker, const RouterParams& p) {
+  __shared__ u32 bits[(MOST_EXPERTS + 1) / 32];
+  __shared__ u16 experts[FEW_TOKENS][MOST_CHOSEN];
+  const auto bit_of = [&](u32 expert) { return expert == p.experts ? 0 : expert + 1; };
+  const auto bits_before = [&](u32 bit) {
+    int count = 0;
+#pragma unroll 4
+    for (u32 word = 0; 32 * word < bit; word++) count += __popc(bits[word] << 32 - min(32, bit - 32 * word));
+    return count;
+  };
+  const u32 thread = fresh_thread_x();
+  if (thread < sizeof bits / 4) bits[thread] = 0;
+  if (thread < sizeof choice.slots / 4) reinterpret_cast<u32*>(choice.slots)[thread] = 0x01010101u * Choice::NO_SLOT;
+  meet_for_routing();
+
+  if (const u32 token = thread / 32; tokens.is_running(token)) {
+    u8* scratch = worker.scratch() + token * ROUTE_BYTES * (p.experts + p.has_shared);
+    const u32* logits = p.logits + token * worker.p.handoff_pitch;
+    choose_experts(p, worker.handoff, logits, scratch, [&](int slot, int expert, float weight) {
+      experts[token][slot] = expert, choice.topk_weights[token][slot] = weight;
+      atomicOr(bits + bit_of(expert) / 32, 1u << bit_of(expert) % 32);
+    });
   }
-  meet_after_routing();
+  bar_sync(0, THREADS);
+
+  const u32 token = thread / MOST_CHOSEN, slot = thread % MOST_CHOSEN;
+  if (tokens.is_running(token) && slot < p.slots + p.has_shared) {
+    choice.slots[bits_before(bit_of(experts[token][slot]))][token] = slot;
+  }
+#pragma unroll 1
+  for (u32 bit = THREADS - 1 - thread; bit <= p.experts; bit += THREADS) {
+    const int before = bits_before(bit), is_set = bits[bit / 32] >> bit % 32 & 1;
+    if (is_set) choice.experts[before] = bit ? bit - 1 : p.experts;
+    if (bit == p.experts) choice.count = before + is_set;
+  }
+  meet_for_routing();
 }

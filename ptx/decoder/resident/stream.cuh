@@ -1,22 +1,26 @@
 // The stream of weights, which runs on across the ends of layers.
 //
-// It comes in boxes: 4 tiles of 16 rows by 256 columns, and then their scales. TMA swizzles both, and fills
-// with zeros past the last row and column. A thread block's boxes are dealt in turn to four rings in shared memory.
-// Each ring has a thread that fills it, and a group of four warps that empties it.
+// It comes in boxes: 4 tiles of 16 rows by 128 bytes, and then any scales. TMA swizzles both, and fills with zeros past
+// the last row and tile. A thread block's boxes take the slots of a ring in shared memory in turn. Each of four warps
+// fills every fourth slot.
 #pragma once
 
-#include "decoder/resident/table.cuh"
+#include "decoder/resident/batch.cuh"
 
-// Of the codes and the scales of all matrices with one shape. Their axes are (bytes, rows, tiles, matrices).
+// Of the codes and the scales of all matrices with one coding and shape. Their axes are (bytes, rows, tiles, matrices).
 struct Maps {
   CUtensorMap of_shape[MOST_SHAPES][2];
 };
 
-extern __shared__ __align__(1024) u8 dynamic_memory[];  // the rings, and then each phase's scratch
-__shared__ u64 ring_barriers[GROUPS][MOST_SLOTS][2];
-__shared__ int chosen_experts[MOST_CHOSEN];
-__shared__ float topk_weights[MOST_CHOSEN];
+extern __shared__ __align__(1024) u8 dynamic_memory[];  // the ring, and then each phase's scratch
+__shared__ u64 ring_barriers[GROUPS * MOST_SLOTS][2];
 __shared__ int multiplied_phase;  // only ever touched by atomics
+
+// The columns of a box.
+__host__ __device__ constexpr int box_columns(Coding coding) { return 1024 >> int(coding); }
+
+// Several tokens' x is in registers, which hold a chunk of it. All of a thread block's bands pass before the next.
+__host__ __device__ constexpr int chunk_boxes(Coding coding) { return 6 << int(coding); }
 
 // Only a fault could keep a thread block's own barrier from opening, and nothing can go on after it. So after about a
 // minute, this ends the launch with an error.
@@ -27,63 +31,102 @@ DEVICE void wait_or_trap(u32 barrier, u32 parity) {
   }
 }
 
-// One side's place in a ring.
+// A warp's place in the ring.
 struct Cursor {
   u32 slots, barriers;  // where the ring's are
-  int box;              // the next that is this ring's, counted from the start of the present band of weights
-  u32 number = 0, lap = 0;
+  int box;              // the next that is this warp's, counted from the start of the present run along a band
+  u32 number, lap = 0;
 
-  // The shuffles keep the compiler from working out each address again wherever it is used.
-  DEVICE Cursor(const ResidentParams& p, u32 group)
-      : slots(__shfl_sync(ALL_LANES, shared_address(dynamic_memory) + group * p.slots * SLOT_BYTES, 0)),
-        barriers(__shfl_sync(ALL_LANES, shared_address(ring_barriers[group]), 0)),
-        box(group) {}
+  DEVICE explicit Cursor(u32 first) : box(first), number(first) { find_ring(); }
+
+  // The shuffles keep the compiler from working out each address again wherever it is used. Each product does this
+  // anew, which leaves the registers to the phases between.
+  DEVICE void find_ring() {
+    slots = __shfl_sync(ALL_LANES, shared_address(dynamic_memory), 0);
+    barriers = __shfl_sync(ALL_LANES, shared_address(ring_barriers), 0);
+  }
 
   DEVICE u32 slot() const { return slots + number * SLOT_BYTES; }
   DEVICE u32 is_full() const { return barriers + 16 * number; }
   DEVICE u32 is_free() const { return is_full() + 8; }
 
-  DEVICE void advance(const ResidentParams& p) {
-    box += GROUPS;
-    if (++number == p.slots) number = 0, lap ^= 1;
+  DEVICE void advance(const ResidentParams& p, int boxes) {
+    box += boxes, number += boxes;
+    if (number >= p.slots) number -= p.slots, lap ^= 1;
+  }
+
+  // An arrival can overtake a load, and the next copy would overwrite what it was to read. So the arrival's address
+  // depends on a word of every load, by way of a zero that the compiler cannot see.
+  DEVICE void release(u32 lane, u32 loaded) const {
+    const u32 zero = opaque(0) & loaded;
+    __syncwarp();
+    if (lane == 0) mbarrier_arrive(is_free() + zero);
   }
 };
 
-// All warps pass this once the experts have been chosen.
-DEVICE void meet_after_routing() { bar_sync(1, THREADS + 32 * GROUPS); }
+// All warps pass this before the experts are chosen, when none still reads the last choice, and again after.
+DEVICE void meet_for_routing() { bar_sync(1, THREADS + 32 * GROUPS); }
 
-// Every request that waits for DRAM also delays the hand-offs to this SM, so few are on their way at a time. An SM that
-// is still multiplying expects no hand-off, and the others are waiting for it, so it may have more.
-DEVICE void fetch_box(const ResidentParams& p, const Cursor& next, const CUtensorMap (&maps)[2], int matrix, int row,
-                      int phase) {
-  wait_or_trap(next.is_free(), next.lap ^ 1);
-  const bool is_awaited = __any_sync(ALL_LANES, threadIdx.x % 32 == 0 && atomicOr(&multiplied_phase, 0) == phase);
-  const u32 in_flight = p.in_flight[is_awaited];
-  const bool wraps = next.number < in_flight;
-  wait_or_trap(next.is_full() + 16 * (wraps * p.slots - in_flight), next.lap ^ wraps);
-  if (!elect_one()) return;
-  fence_proxy_async();
-  mbarrier_expect_tx(next.is_full(), SLOT_BYTES);
-  const u64 policy = createpolicy_evict_first();
-  const int tile = next.box * BOX_TILES;
-  cp_async_bulk_tensor_4d(next.slot(), maps, {0, row, tile, matrix}, next.is_full(), policy);
-  cp_async_bulk_tensor_4d(next.slot() + SCALES_OFFSET, maps + 1, {16 * tile, row, 0, matrix}, next.is_full(), policy);
-  mbarrier_arrive(next.is_full());
-}
+template <bool SEVERAL>
+struct Fetcher {
+  const ResidentParams& p;
+  const Maps& maps;
+  Cursor next;
 
-DEVICE void fetch_layer(const ResidentParams& p, const Maps& maps, Cursor& next, const Layer& layer, int phase) {
+  DEVICE void fetch_layer(const Layer& layer, const int& phase) {
+    int done = 0;
+    if (layer.router.logits) {
+      // A shared expert needs no choice. Nothing frees a slot until the choice is made, so its band must fit the ring.
+      const bool fits = layer.sides * layer.boxes <= p.slots && layer.boxes <= chunk_boxes(layer.coding);
+      done = layer.router.has_shared && blockIdx.x < layer.bands && fits;
+      if (done) fetch_band(layer, phase, layer.router.experts, blockIdx.x * BAND_ROWS, 0, layer.boxes);
+      meet_for_routing(), meet_for_routing();
+    }
+    const Share share(layer);
+    const int chunk = SEVERAL ? chunk_boxes(layer.coding) : share.length;
 #pragma unroll 1
-  for (int band = 0; band < layer.own_bands(); band++) {
-    const auto [slot, row] = layer.place(band);
+    for (int start = 0; start < share.length; start += chunk) {
 #pragma unroll 1
-    for (int term = 0; term < layer.terms; term++, next.box -= layer.boxes) {
+      for (int band = done; band < share.bands; band++) {
+        const auto [chosen, row] = share.place(layer, band);
+        const int expert = layer.has_slots() ? choice.experts[chosen] : 0;
+        fetch_band(layer, phase, expert, row, start, min(chunk, share.length - start));
+      }
+    }
+  }
+
+ private:
+  DEVICE void fetch_band(const Layer& layer, const int& phase, int expert, int row, int start, int boxes) {
 #pragma unroll 1
-      for (; next.box < layer.boxes; next.advance(p)) {
-        const int expert = layer.has_experts ? chosen_experts[layer.is_gated() ? slot : term] : 0;
-        const int matrix = layer.matrices[layer.is_gated() ? term : 0] + expert;
-        fetch_box(p, next, maps.of_shape[layer.maps], matrix, row, phase);
+    for (int side = 0; side < layer.sides; side++, next.box -= boxes) {
+#pragma unroll 1
+      for (; next.box < boxes; next.advance(p, GROUPS)) {
+        u32 box = start + next.box;
+        if (layer.is_summed()) expert = choice.experts[box / layer.boxes], box %= layer.boxes;
+        fetch_box(layer, phase, layer.matrices[side] + expert, row, box * BOX_TILES);
         __syncwarp();
       }
     }
   }
-}
+
+  // Every request that waits for DRAM also delays the hand-offs to this SM, so few are on their way at a time. An SM
+  // that is still multiplying expects no hand-off, and the others are waiting for it, so it may have more.
+  DEVICE void fetch_box(const Layer& layer, const int& phase, int matrix, int row, int tile) const {
+    const CUtensorMap* own = maps.of_shape[layer.maps];
+    const bool has_scales = layer.coding == Coding::nvfp4;
+    wait_or_trap(next.is_free(), next.lap ^ 1);
+    const bool is_awaited = __any_sync(ALL_LANES, threadIdx.x % 32 == 0 && atomicOr(&multiplied_phase, 0) == phase);
+    const u32 in_flight = p.in_flight[is_awaited], is_full = next.is_full();
+    const bool wraps = next.number < in_flight;
+    wait_or_trap(is_full + 16 * (wraps * p.slots - in_flight), next.lap ^ wraps);
+    if (!elect_one()) return;
+    fence_proxy_async();
+    mbarrier_expect_tx(is_full, has_scales ? SLOT_BYTES : SCALES_OFFSET);
+    const u64 policy = createpolicy_evict_first();
+    cp_async_bulk_tensor_4d(next.slot(), own, {0, row, tile, matrix}, is_full, policy);
+    if (has_scales) {
+      cp_async_bulk_tensor_4d(next.slot() + SCALES_OFFSET, own + 1, {16 * tile, row, 0, matrix}, is_full, policy);
+    }
+    mbarrier_arrive(is_full);
+  }
+};

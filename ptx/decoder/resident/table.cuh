@@ -9,75 +9,74 @@
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS;           // that compute
 constexpr int BOX_TILES = 4, GROUPS = WARPS / BOX_TILES;  // of warps, each with a ring and a warp that fills it
-constexpr int BAND_ROWS = 16, MOST_CHOSEN = 32, MOST_SHAPES = 8, MOST_SLOTS = 6;
-constexpr int TILE_BYTES = BAND_ROWS * 128, SCALES_OFFSET = BOX_TILES * TILE_BYTES, SLOT_BYTES = SCALES_OFFSET * 9 / 8;
+constexpr int BAND_ROWS = 16, MOST_CHOSEN = 16, MOST_EXPERTS = 1023, MOST_SHAPES = 14, MOST_SLOTS = 6;
+constexpr int TILE_ROW_BYTES = 128, TILE_BYTES = BAND_ROWS * TILE_ROW_BYTES;
+constexpr int SCALES_OFFSET = BOX_TILES * TILE_BYTES, SLOT_BYTES = SCALES_OFFSET * 9 / 8;
+constexpr int STATIC_BYTES = 5 * 1024;  // of shared memory, which the kernel's own variables stay within
 
+enum class Coding : int { nvfp4, fp8, bfloat16 };
 enum class Kind : int { plain, gated, residual };
-enum class Work : int { product, scores, route, attend };
+enum class Work : int { product, attend, recur };
 
-// A product with one vector. By its kind, it gives:
+// A product. Its pointers into the hand-offs are the first token's. By its kind, it gives:
 //
 //   plain      float32
-//   gated      bfloat16, for each chosen expert if it has experts
-//   residual   what it adds to the residual stream, summed over any experts. With a `gain`, it then sends that stream
-//              times the gain as bfloat16, and the sum of the squares of each octet. Readers finish the RMS norm
+//   gated      bfloat16: up's result times the SiLU of gate's. Those are its two sides, or an earlier phase sent
+//   `gates` residual   what it adds to the residual stream. With a `gain`, it then sends that stream times the gain as
+//              bfloat16, and the sum of the squares of each band. Readers finish the RMS norm
 //
-// Its results are in bands. Each is made from `terms` bands of weights: one, or gate and up, or the experts to sum.
+// With experts, the first two have a result for each slot, and a gated one is multiplied by its top-k weight. The sum
+// over experts is then a single product, whose rows are those of the chosen experts end to end.
 struct Layer {
-  const uint4* x;        // octets of bfloat16, for each chosen expert if they are summed
-  const u32* x_squares;  // null if x has no norm
+  const u32 *x, *x_squares;  // pairs of bfloat16. The squares are null if x has no norm
   u32 *out, *out_squares;
+  const u32 *gates, *shared_gate;  // the result is also multiplied by the sigmoid of the second, which is one value
   const float *bias, *gain;
-  const u8* dense;  // a router's weights, if they are not NVFP4
   GlobalScale scale[2];
+  GlobalScale down_scale;  // of the experts that take a gated result, which is multiplied by that too
+  RouterParams router;     // if it has logits, the experts are chosen first
   Kind kind;
-  Type dense_type;
-  int maps, matrices[2];  // which pair of maps has its weights, and where they and up's start in those
-  int rows, columns, has_experts;
-  int bands, bands_each;    // in all, and for each thread block
-  int terms, tiles, boxes;  // the last two are along a row
+  Coding coding;
+  int maps, matrices[2];  // which pair of maps has its weights, and where each side's start in those
+  int rows, columns, sides, has_experts;
+  int bands, boxes;             // down a matrix, and along it
+  int first_block, bands_each;  // which thread blocks have the bands, unless those depend on the experts
   float epsilon;
 
-  DEVICE bool is_gated() const { return kind == Kind::gated; }
-  DEVICE bool is_summed() const { return kind == Kind::residual && has_experts; }
-  DEVICE int first_band() const { return blockIdx.x * bands_each; }
-  DEVICE int own_bands() const { return min(bands_each, bands - first_band()); }
-
-  // Which of the chosen experts has one of this thread block's bands, and the band's first row there.
-  DEVICE int2 place(int band) const {
-    const u32 row = (first_band() + band) * BAND_ROWS, slot = is_gated() && has_experts ? row / rows : 0;
-    return {int(slot), int(row - slot * rows)};
-  }
+  DEVICE bool is_summed() const { return has_experts && kind == Kind::residual; }
+  DEVICE bool has_slots() const { return has_experts && kind != Kind::residual; }
 };
 
 union Task {
   Layer layer;
-  RouterParams route;
   AttentionParams attend;
+  DeltaNetParams recur;
 };
 
 struct Phase {
   Task task;
   Work work;
+  int number;
 };
 
 struct ResidentParams {
   const Phase* table;
   const StepInputs* step;
   u16* const* page_table;
-  float* residual;  // of which each row is only ever touched by one thread
+  float* residual;  // of which each value is only ever touched by one thread
   u32* failure;
   u32* clocks;  // if not null, [phase][thread block][4]: when it started, had its x, and had its sums
-  int phases;
-  int slots;         // of each ring
-  int in_flight[2];  // boxes for each ring: of a later layer, and of the one being multiplied
+  int phases, tokens;
+  int residual_pitch, handoff_pitch;  // from a token to the next, in words
+  int splits;                         // of attention, that the SMs have room for
+  int slots;                          // in all rings
+  int in_flight[2];                   // boxes: of a later layer, and of the one being multiplied
   u32 patience;
 };
 
 // The warp numbered `carrier` copies each phase into shared memory during the one before.
 template <class Synchronize, class Run>
-DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], u32 carrier, Synchronize synchronize,
-                           Run run) {
+DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], u32 carrier, Synchronize synchronize, Run run) {
   const auto carries = [&] { return fresh_thread_x() / 32 == carrier; };
   const auto copy = [&](int n) {
     if (!carries() || n == p.phases) return;
@@ -87,11 +86,13 @@ DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], u32 carr
     }
   };
   copy(0);
+  // Its number is read afresh each time, which saves a register.
 #pragma unroll 1
-  for (int n = 0; n < p.phases; n++) {
+  for (const Phase* phase = copies;; phase = copies + (phase->number + 1) % 2) {
     if (carries()) cp_async_wait_all();
     synchronize();
-    copy(n + 1);
-    run(copies[n % 2], n);
+    copy(phase->number + 1);
+    run(*phase);
+    if (phase->number + 1 == p.phases) return;
   }
 }

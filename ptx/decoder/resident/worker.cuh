@@ -12,12 +12,55 @@ struct Worker {
   Handoff handoff;
   Cursor cursor;
 
-  DEVICE u8* scratch() const { return dynamic_memory + GROUPS * p.slots * SLOT_BYTES; }
+  DEVICE u8* scratch() const { return dynamic_memory + p.slots * SLOT_BYTES; }
+
+  DEVICE void start_multiplying(int phase) const {
+    mark(phase, 1);
+    if (fresh_thread_x() == 0) atomicExch(&multiplied_phase, phase);
+  }
+
+  // Neighbouring lanes' values as bfloat16, for a column of `out`.
+  DEVICE void send_pair(u32* out, u32 column, float value, u32 lanes, bool is_wanted = true) const {
+    const u32 word = bit_cast<u32>(__floats2bfloat162_rn(value, __shfl_xor_sync(lanes, value, 1)));
+    if (is_wanted && column % 2 == 0) handoff.send(out + column / 2, word);
+  }
+
+  DEVICE float receive(const u32* address) {
+    u32 word;
+    handoff.receive([&] { word = handoff.read(address); });
+    return bit_cast<float>(word);
+  }
 
   DEVICE void mark(int phase, int moment) const {
     if (!p.clocks || fresh_thread_x()) return;
     volatile u32* time = p.clocks + (phase * gridDim.x + blockIdx.x) * 4 + moment;
     *time = 0;  // the clock could be read before a barrier has opened, but not this written
     *time = global_nanoseconds();
+  }
+};
+
+// FP8 experts may have a scale for each row, which cannot wait until they have been summed. So those are copied to
+// shared memory, as [band][box][row].
+struct RowScales {
+  float* values;  // null if the layer needs none
+
+  DEVICE RowScales(const Layer& layer, void* place)
+      : values(layer.is_summed() && layer.coding == Coding::fp8 ? static_cast<float*>(place) : nullptr) {}
+
+  DEVICE void load(const Layer& layer, const Share& share) const {
+    if (!values) return;
+#pragma unroll 1
+    for (u32 i = fresh_thread_x(); i < share.bands * share.length * BAND_ROWS; i += THREADS) {
+      const u32 band = i / BAND_ROWS / share.length,
+                expert = choice.experts[i / BAND_ROWS % share.length / layer.boxes];
+      values[i] = layer.scale[0].at({expert, 0}, (share.first + band) * BAND_ROWS + i % BAND_ROWS);
+    }
+    bar_sync(0, THREADS);
+  }
+
+  // Of rows g and g + 8.
+  DEVICE float2 at(int band_and_box, u32 g) const {
+    if (!values) return {1, 1};
+    return {values[band_and_box * BAND_ROWS + g], values[band_and_box * BAND_ROWS + g + 8]};
   }
 };

@@ -1,0 +1,126 @@
+// What one thread block does for one value head of DeltaNet in a decode step, in a launch of its own or in the resident
+// kernel. It has up to TOKENS of one sequence.
+//
+// All warps hold the state, which is loaded before the inputs are there. Each thread also prepares one column of the
+// head's q, k, v or z.
+#pragma once
+
+#include "decoder/delta_net.cuh"
+#include "decoder/links.cuh"
+#include "wrappers/arithmetic.cuh"
+
+template <int TOKENS>
+struct DeltaStep {
+  static constexpr int THREADS = 32 * STATE_WARPS;
+  static_assert(THREADS == 4 * STATE_SIZE);
+  enum Part { QUERY, KEY, VALUE, GAINS };
+
+  // In shared memory, for each token.
+  struct Prepared {
+    float vectors[4][STATE_SIZE];  // the value is replaced by the result
+    float4 squares[2];             // of each warp's columns of the query and of the key
+    float2 gates;
+  };
+  static_assert(sizeof(Prepared) == DELTA_TOKEN_BYTES);
+
+  const DeltaNetParams& p;
+  int head, first, count;  // `first` is the index of `token` in the batch
+  BatchToken token;
+
+  // Calls write(token's index, column, value) in all lanes of a warp, for STATE_SIZE columns.
+  template <class Link, class Write>
+  DEVICE void run(Link& link, u8* scratch, Write write) const {
+    Prepared* prepared = reinterpret_cast<Prepared*>(scratch);
+    float* state = state_of(p, token);
+    const u32 thread = fresh_thread_x(), column = thread / 8 * 2;
+    StateColumns columns(StateColumns::place(state, head, column), token.position == 0, thread);
+    prepare(link, state, prepared);
+    bar_sync(0, THREADS);
+
+#pragma unroll 1
+    for (int i = 0; i < (TOKENS == 1 ? 1 : count); i++) {
+      auto& [vectors, squares, gates] = prepared[i];
+      const auto unit = [](float4 parts) { return unit_for((parts.x + parts.y) + (parts.z + parts.w)); };
+      float2& value = reinterpret_cast<float2&>(vectors[VALUE][column]);
+      columns.update(vectors[KEY], columns.deltas(vectors[KEY], unit(squares[KEY]), value, gates), gates.x);
+      const float2 result = columns.times(vectors[QUERY]);
+      const float scale = unit(squares[QUERY]) * rsqrtf(p.key_size);
+      __syncwarp();  // other lanes have read the value
+      if (thread % 8 == 0) value = {result.x * scale, result.y * scale};
+    }
+    bar_sync(0, THREADS);
+
+    if (const int i = thread / 32; i < count) {
+      HeadVector gains;
+#pragma unroll
+      for (int n = 0; n < LANE_COLUMNS; n++) gains[n] = prepared[i].vectors[GAINS][lane_column(n, thread)];
+      finish_head(p, prepared[i].vectors[VALUE], gains, thread, [&](int at, float y) { write(first + i, at, y); });
+    }
+    columns.store(StateColumns::place(state, head, column));
+  }
+
+ private:
+  template <class Link>
+  DEVICE void prepare(Link& link, float* state, Prepared* prepared) const {
+    constexpr int HELD = 4;  // taps that are loaded before the inputs are there
+    const u32 thread = fresh_thread_x(), part = thread / STATE_SIZE, column = thread % STATE_SIZE;
+    const u32 group = u32(p.value_heads) / p.key_heads;
+    const bool has_column = column < (part < VALUE ? p.key_size : p.value_size);
+    const int own = part < VALUE ? part * p.key_heads + head / group : convolved_heads(p) + head;
+    const int channel = first_channel(p, part == VALUE ? own - p.value_heads : own) + column;
+
+    const int taps = has_column && part != GAINS ? p.taps : 0;
+    const auto tap = [&](int age) {
+      return age < taps ? p.convolution[(taps - 1 - age) * p.convolution_pitch + channel] : 0;
+    };
+    const auto past = [&](int age) {
+      return 0 < age && age < taps && age <= token.position ? kept_inputs(p, state, token.position - age)[channel] : 0;
+    };
+    float held_taps[HELD], held_past[HELD];
+#pragma unroll
+    for (int age = 0; age < HELD; age++) held_taps[age] = tap(age), held_past[age] = past(age);
+    const float norm = has_column && part == GAINS ? p.norm[column] : 0;
+    const Gates gates(p, head);
+    const u32 gated = THREADS - 1 - thread;  // the token whose gates this thread finds, if there is one
+
+    const u32* inputs = reinterpret_cast<const u32*>(p.inputs) + first * p.inputs_pitch;
+    float x[TOKENS], sums[TOKENS] = {}, b, a;
+    link.receive([&] {
+      const auto read = [&](int i, int at, bool is_wanted) {
+        return bit_cast<float>(link.read(inputs + (i * p.inputs_pitch + at), is_wanted));
+      };
+#pragma unroll
+      for (int i = 0; i < TOKENS; i++) x[i] = read(i, channel, has_column && i < count);
+      b = read(gated, gates.b, gated < count), a = read(gated, gates.a, gated < count);
+    });
+    __syncwarp();
+    if (gated < count) prepared[gated].gates = gates.of(b, a);
+#pragma unroll
+    for (int i = 0; i < TOKENS; i++) {
+      if (i >= count) break;
+      if (part == GAINS) sums[i] = x[i];
+      // Of the value heads that share a query and a key, the first keeps those.
+      if (taps && (part == VALUE || head % group == 0)) kept_inputs(p, state, token.position + i)[channel] = x[i];
+    }
+
+    const auto add = [&](int age, float tap, float past) {
+#pragma unroll
+      for (int i = TOKENS - 1; i >= 0; i--) {
+        if (age) x[i] = i ? x[i - 1] : past;
+        if (age < taps) sums[i] += tap * x[i];
+      }
+    };
+#pragma unroll
+    for (int age = 0; age < HELD; age++) add(age, held_taps[age], held_past[age]);
+#pragma unroll 1
+    for (int age = HELD; age < p.taps; age++) add(age, tap(age), past(age));
+
+#pragma unroll
+    for (int i = 0; i < TOKENS; i++) {
+      if (i >= count) break;
+      const float y = silu(sums[i]), squares = across_lanes(y * y, Sum{});
+      prepared[i].vectors[part][column] = part == GAINS ? y * norm : y;
+      if (part < VALUE && column % 32 == 0) (&prepared[i].squares[part].x)[column / 32] = squares;
+    }
+  }
+};

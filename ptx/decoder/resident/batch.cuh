@@ -1,0 +1,90 @@
+// What every thread block knows of the step: its tokens, and the experts that they chose.
+#pragma once
+
+#include "decoder/resident/table.cuh"
+
+struct Tokens {
+  static constexpr int NEAR_PAGES = 16;
+
+  u32 running;  // a bit for each. Steps are still queued when a sequence stops
+  int segment_count;
+  BatchToken of[FEW_TOKENS];
+  BatchSegment segments[FEW_TOKENS];  // of running tokens
+  int earlier[FEW_TOKENS];            // in its segment
+  int first_split[FEW_TOKENS + 1];    // of attention
+  u16* near_pages[NEAR_PAGES];        // of the first token: their loads would be much of a short context's attention
+
+  DEVICE bool is_running(u32 token) const { return running >> token & 1; }
+
+  // By one warp.
+  template <bool SEVERAL>
+  DEVICE void read(const ResidentParams& p) {
+    const u32 lane = threadIdx.x % 32;
+    const BatchToken first = p.step->tokens[0];
+    if (lane < NEAR_PAGES && int(lane) * PAGE_TOKENS <= first.position) {
+      near_pages[lane] = p.page_table[first.first_page + lane];
+    }
+    if constexpr (SEVERAL) return read_several(p, lane);
+    if (lane == 0) of[0] = first, running = first.position >= 0, segment_count = 1, segments[0] = {0, 1};
+  }
+
+ private:
+  DEVICE void read_several(const ResidentParams& p, u32 lane) {
+    const BatchToken own = lane < p.tokens ? p.step->tokens[lane] : BatchToken{0, -1};
+    const bool runs = own.position >= 0;
+    const bool follows = __shfl_up_sync(ALL_LANES, own.first_page, 1) == own.first_page && lane > 0;
+    const u32 lanes = __ballot_sync(ALL_LANES, runs), starts = __ballot_sync(ALL_LANES, runs && !follows);
+    const u32 so_far = starts & (2u << lane) - 1;
+    if (lane == 0) running = lanes, segment_count = __popc(starts);
+    if (runs) of[lane] = own, earlier[lane] = lane - (31 - __clz(so_far));
+    if (runs && !follows) segments[__popc(so_far) - 1] = {int(lane), __ffs((starts | ~lanes) >> lane + 1)};
+
+    // Each further split goes to the token whose splits are longest.
+    int splits = runs;
+#pragma unroll 1
+    for (int dealt = __popc(lanes); dealt < p.splits; dealt++) {
+      const u32 claim = runs ? bit_cast<u32>(__fdividef(own.position + 1, splits)) & ~31 | lane : 0;
+      splits += claim == __reduce_max_sync(ALL_LANES, claim) && runs;
+    }
+    int before = 0;
+#pragma unroll
+    for (int other = 0; other < FEW_TOKENS; other++) before += __shfl_sync(ALL_LANES, splits, other) * (other < lane);
+    if (lane <= FEW_TOKENS) first_split[lane] = before;
+  }
+};
+
+// An expert that several tokens chose is here once, so they share its read. A shared expert comes first.
+struct Choice {
+  static constexpr int MOST = FEW_TOKENS * MOST_CHOSEN;
+  static constexpr u8 NO_SLOT = 0xFF;
+
+  int count;
+  u16 experts[MOST];
+  alignas(4) u8 slots[MOST][FEW_TOKENS];
+  float topk_weights[FEW_TOKENS][MOST_CHOSEN];
+};
+
+__shared__ Tokens tokens;
+__shared__ Choice choice;
+
+// A thread block's part of a layer. The bands of experts are dealt in turn, so that few thread blocks have more than
+// one of a shared expert's, and those have it first.
+struct Share {
+  int first, stride, bands;
+  int length;  // in boxes, along all the experts that are summed
+
+  DEVICE explicit Share(const Layer& layer) : length(layer.is_summed() ? choice.count * layer.boxes : layer.boxes) {
+    if (layer.has_slots()) {
+      first = blockIdx.x, stride = gridDim.x, bands = (choice.count * layer.bands + gridDim.x - 1 - first) / gridDim.x;
+    } else {
+      first = (int(blockIdx.x) - layer.first_block) * layer.bands_each, stride = 1;
+      bands = first < 0 ? 0 : min(layer.bands_each, layer.bands - first);
+    }
+  }
+
+  // Which of the chosen experts has a band, and the band's first row there.
+  DEVICE int2 place(const Layer& layer, int band) const {
+    const u32 number = first + band * stride, chosen = layer.has_slots() ? number / layer.bands : 0;
+    return {int(chosen), int(number - chosen * layer.bands) * BAND_ROWS};
+  }
+};

@@ -1,0 +1,192 @@
+// A layer's sums for one token, whose x is in shared memory. Four groups of four warps take the ring's boxes in turn,
+// and each warp a tile.
+#pragma once
+
+#include "decoder/reduce.cuh"
+#include "decoder/resident/worker.cuh"
+#include "products/tile.cuh"
+
+__shared__ __align__(16) float squares_of_warps[WARPS];
+
+class OneToken {
+  static constexpr int PIECE_BYTES = 2 * TILE_COLUMNS;  // x is scaled in pieces of an NVFP4 tile's columns
+
+  Worker& worker;
+  const Layer& layer;
+  const Share& share;
+  const u32 warp = __shfl_sync(ALL_LANES, fresh_thread_x() / 32, 0), lane = fresh_thread_x() % 32;
+  const int box_pieces = BOX_TILES >> int(layer.coding), pieces = share.length * box_pieces;
+  const int parts = BOX_TILES * min(share.length, GROUPS);  // warps that have some of a band
+
+  // Scratch memory has x, the sums [band][side][part][row], the unit of each piece of x, and any scales of rows.
+  u8* const x = worker.scratch();
+  float* const sums = reinterpret_cast<float*>(x + pieces * PIECE_BYTES);
+  float* const units = sums + share.bands * layer.sides * parts * BAND_ROWS;
+
+  // For packed weights, each piece is scaled to fit float16, and its unit undoes that. Past a row's end the unit is 0.
+  DEVICE void receive_x() {
+    constexpr int BATCH = 4;
+    const u32 row_pieces = layer.boxes * box_pieces;
+    float squares = 0;
+#pragma unroll 1
+    for (int first = warp; first < pieces; first += BATCH * WARPS) {
+      u32 octets[BATCH], own_squares[BATCH];
+      int columns_left[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        u32 piece = first + i * WARPS, slot = 0;
+        const bool is_there = piece < pieces;
+        if (layer.is_summed() && is_there) slot = choice.slots[piece / row_pieces][0], piece %= row_pieces;
+        octets[i] = slot * (layer.columns / 8) + 32 * piece + lane;
+        columns_left[i] = is_there ? layer.columns - int(piece) * TILE_COLUMNS : 0;
+      }
+      uint4 raw[BATCH];
+      const uint4* values = reinterpret_cast<const uint4*>(layer.x);
+      const u32* x_squares = lane % 2 ? nullptr : layer.x_squares;
+      worker.handoff.receive([&] {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+          const bool is_wanted = 8 * int(lane) < columns_left[i];
+          raw[i] = worker.handoff.read(values + octets[i], is_wanted);
+          own_squares[i] = worker.handoff.read(x_squares + octets[i] / 2, is_wanted && x_squares);
+        }
+      });
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        const int piece = first + i * WARPS;
+        if (piece >= pieces) break;
+        const RawOctet<nv_bfloat16> octet[1] = {bit_cast<RawOctet<nv_bfloat16>>(raw[i])};
+        const auto scaled = normalize<WHOLE_WARP>(octet);
+        const bool is_packed = layer.coding != Coding::bfloat16;
+        store(x + piece * PIECE_BYTES + 16 * lane, is_packed ? bit_cast<uint4>(scaled.terms[0][0]) : raw[i]);
+        if (lane == 0) units[piece] = columns_left[i] <= 0 ? 0 : is_packed ? scaled.unit : 1;
+        squares += bit_cast<float>(own_squares[i]);
+      }
+    }
+    bar_sync(0, THREADS);
+    squares = across_lanes(squares, Sum{});
+    if (lane == 0) squares_of_warps[warp] = squares;
+  }
+
+  // Lane 4g+t has 32 bytes of rows g and g + 8, through the swizzles. Only NVFP4 has scales.
+  template <Coding CODING>
+  DEVICE void take_tile(Blocks<Nvfp4> (&w)[2]) {
+    const u32 g = lane / 4, t = lane % 4, tile = warp % BOX_TILES;
+    const u32 codes = worker.cursor.slot() + tile * TILE_BYTES + 128 * g + 16 * (2 * t ^ g);
+    const u32 scales = worker.cursor.slot() + SCALES_OFFSET + 64 * g + 16 * (tile ^ g / 2) + 4 * t;
+    wait_or_trap(worker.cursor.is_full(), worker.cursor.lap);
+    u32 loaded = ~0u;
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const uint4 halves[2] = {ld_shared<uint4>(codes + 1024 * row), ld_shared<uint4>((codes ^ 16) + 1024 * row)};
+      memcpy(w[row].codes, halves, sizeof halves);
+      loaded &= halves[0].x & halves[1].x;
+      if (CODING == Coding::nvfp4) loaded &= w[row].scales = ld_shared<u32>(scales + 512 * row);
+    }
+    worker.cursor.release(lane, loaded);
+  }
+
+  // Each of a row's four lanes has all of its sum, since all of a tensor core's columns have the same x.
+  template <Coding CODING>
+  DEVICE void multiply_unscaled(float (&products)[2], const Blocks<Nvfp4> (&w)[2], u32 own_x) const {
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < (CODING == Coding::fp8 ? 4 : 2); i++) {
+      const uint4 octet = ld_shared<uint4>(own_x + 16 * i);
+      if constexpr (CODING == Coding::fp8) {
+        const auto of = [&](const auto& row) { return decode_fp8(row.codes[2 * i], row.codes[2 * i + 1]); };
+        multiply_add(sums, of(w[0]), of(w[1]), bit_cast<Octet<half2>>(octet));
+      } else {
+        const auto of = [&](const auto& row) { return reinterpret_cast<const Octet<nv_bfloat162>*>(row.codes)[i]; };
+        multiply_add(sums, of(w[0]), of(w[1]), bit_cast<Octet<nv_bfloat162>>(octet));
+      }
+    }
+    products[0] = sums[0], products[1] = sums[2];
+  }
+
+  template <Coding CODING>
+  DEVICE void multiply(const RowScales& row_scales) {
+    constexpr int TILE_X_BYTES = PIECE_BYTES >> int(CODING);
+    constexpr float UNIT = CODING == Coding::nvfp4 ? Blocks<Nvfp4>::UNIT
+                           : CODING == Coding::fp8 ? Blocks<Fp8>::UNIT / 4
+                                                   : 1.f / 4;
+    const u32 g = lane / 4, t = lane % 4;
+    const u32 own_x =
+        shared_address(x) + (CODING == Coding::nvfp4 ? own_x_offset<Nvfp4>(g, t, 0) : t * TILE_X_BYTES / 4);
+    const int length = share.length, bands = share.bands * layer.sides;
+    uint4 own[1][2] = {};
+    int& box = worker.cursor.box;
+#pragma unroll 1
+    for (int band = 0; band < bands; band++, box -= length) {
+      if (box >= length) continue;
+      float* rows = sums + (band * parts + box * BOX_TILES + warp % BOX_TILES) * BAND_ROWS;
+      float upper = 0, lower = 0;
+#pragma unroll 1
+      do {
+        const u32 tile = box * BOX_TILES + warp % BOX_TILES, address = own_x + tile * TILE_X_BYTES;
+        const float unit = units[tile >> int(CODING)];
+        Blocks<Nvfp4> w[2];
+        take_tile<CODING>(w);
+        if (unit != 0) {
+          float products[2] = {};
+          if constexpr (CODING == Coding::nvfp4) {
+#pragma unroll
+            for (int first = 0; first < LANE_BLOCKS; first += 2) {
+              if (t == g / 2) own[0][0] = ld_shared<uint4>(address + 32 * first);
+              if (t == g / 2) own[0][1] = ld_shared<uint4>(address + 32 * first + 16);
+              multiply_two_blocks(products, w, first, own);
+            }
+          } else {
+            multiply_unscaled<CODING>(products, w, address);
+          }
+          const float2 scales = CODING == Coding::fp8 ? row_scales.at(band * length + box, g) : float2{1, 1};
+          upper += products[0] * scales.x * unit, lower += products[1] * scales.y * unit;
+        }
+        worker.cursor.advance(worker.p, GROUPS);
+      } while (box < length);
+      float total = (t % 2 ? lower : upper) + __shfl_xor_sync(ALL_LANES, t % 2 ? upper : lower, 1);
+      total += __shfl_xor_sync(ALL_LANES, total, 2);
+      if (t < 2) rows[8 * t + g] = total * UNIT;
+    }
+  }
+
+ public:
+  DEVICE OneToken(Worker& worker, const Layer& layer, const Share& share)
+      : worker(worker), layer(layer), share(share) {}
+
+  DEVICE void run(const int& phase) {
+    const RowScales row_scales(layer, units + pieces);
+    row_scales.load(layer, share);
+    receive_x();
+    worker.start_multiplying(phase);
+    if (layer.coding == Coding::nvfp4) {
+      multiply<Coding::nvfp4>(row_scales);
+    } else if (layer.coding == Coding::fp8) {
+      multiply<Coding::fp8>(row_scales);
+    } else {
+      multiply<Coding::bfloat16>(row_scales);
+    }
+    bar_sync(0, THREADS);
+  }
+
+  DEVICE float sum_of(int band_and_side, int row, int) const {
+    const float* own = sums + band_and_side * parts * BAND_ROWS + row;
+    float sum = 0;
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++, own += BOX_TILES * BAND_ROWS) {
+      if (group < share.length) sum += (own[0] + own[BAND_ROWS]) + (own[2 * BAND_ROWS] + own[3 * BAND_ROWS]);
+    }
+    return sum;
+  }
+
+  DEVICE float squares_of(int) const {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < WARPS; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(squares_of_warps + i);
+      squares += (four.x + four.y) + (four.z + four.w);
+    }
+    return squares;
+  }
+};
