@@ -1,6 +1,7 @@
 """`nvfp4 check`: every kernel and dtype against float64, with a verdict for a bug report."""
 
 import functools
+import itertools
 import platform
 from collections.abc import Callable
 from importlib import metadata
@@ -37,14 +38,11 @@ def run(cases_each: int) -> bool:
         for name, cases in random_cases(rng, chip, cases_each).items()
     }
     groups["quantize and dequantize"] = [functools.partial(_conversion_trial, rng, x_type) for x_type in X_TYPES[1:]]
-    for is_resident in (False, True)[: 1 + chip.has_tma]:
-        groups[f"decoder, {'resident' if is_resident else 'launches'}"] = [
-            functools.partial(_decoder_trial, rng, number, is_resident) for number in range(ceil_div(cases_each, 5))
+    for is_resident, is_hybrid in itertools.product((False, True)[: 1 + chip.has_tma], (False, True)):
+        groups[f"decoder, {'resident' if is_resident else 'launches'}{', DeltaNet' * is_hybrid}"] = [
+            functools.partial(_decoder_trial, rng, number, is_resident, is_hybrid=is_hybrid)
+            for number in range(ceil_div(cases_each, 5))
         ]
-    groups["decoder, DeltaNet"] = [
-        functools.partial(_decoder_trial, rng, number, False, is_hybrid=True)
-        for number in range(ceil_div(cases_each, 5))
-    ]
 
     failures = []
     for name, trials in groups.items():
@@ -87,10 +85,12 @@ def _gemv_trial(case: Case) -> str | None:
 
 
 def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, is_hybrid: bool = False) -> str | None:
-    config = small_config(rng, number, is_hybrid=is_hybrid)
-    dense = "router" if is_resident else ("attention" if is_hybrid else "router", "some", "all")[number % 3]
-    mismatch = decoder_mismatch(random_program(config, dense), int(rng.choice([40, 150, 560])), is_resident)
-    return mismatch and f"{config}, with {dense} dense: {mismatch}"
+    """Every other one has drafts, and so steps of several tokens."""
+    config, drafts = small_config(rng, number, is_hybrid=is_hybrid), 0 if number % 2 else int(rng.integers(1, 8))
+    kinds = ("attention", "router", "attention") if is_resident else ("attention", "some", "all")
+    program = random_program(config, dense := kinds[number % 3], wants_mtp=drafts > 0 and number % 8 < 6)
+    mismatch = decoder_mismatch(program, int(rng.choice([40, 150, 530])), is_resident, drafts)
+    return mismatch and f"{config}, with {dense} dense and {drafts} drafts: {mismatch}"
 
 
 def _conversion_trial(rng: np.random.Generator, dtype: str) -> str | None:

@@ -17,7 +17,19 @@ from .._core.packed import check_shape
 from .._driver import CudaError
 from .._plan.kernels import KERNELS
 from ..llm import Model
-from . import bench, check, compare, decode_step, generate, generation_speed, inspect, quantize_model, serve, tune
+from . import (
+    bench,
+    check,
+    compare,
+    decode_step,
+    draft_speed,
+    generate,
+    generation_speed,
+    inspect,
+    quantize_model,
+    serve,
+    tune,
+)
 from .cases import X_TYPES
 from .host import memory_limit, printable, tolerate_any_locale
 from .random_model import CONFIGS, model_name
@@ -62,11 +74,12 @@ def _run(arguments: argparse.Namespace) -> int:
         serve.run(arguments.path, _model_options(arguments), **address)
     elif arguments.command == "tune":
         tune.run(_workloads(arguments))
-    elif arguments.generate:
+    elif arguments.generate or arguments.drafts:
         others = arguments.shapes, arguments.fp8, arguments.gated, arguments.experts, arguments.dtype, arguments.kernel
         if arguments.model is None or any(others) or arguments.tokens != 1:
-            raise ValueError("--generate needs --model, and takes no other option but --json")
-        generation_speed.run(arguments.model, as_json=arguments.json)
+            flag = "--generate" if arguments.generate else "--drafts"
+            raise ValueError(f"{flag} needs --model, and takes no other option but --json")
+        (generation_speed if arguments.generate else draft_speed).run(arguments.model, as_json=arguments.json)
     elif arguments.model is None:
         bench.run(_workloads(arguments), arguments.kernel, as_json=arguments.json)
     elif arguments.shapes or arguments.fp8 or arguments.gated or arguments.experts or arguments.dtype == "nvfp4":
@@ -124,7 +137,11 @@ def _parser() -> argparse.ArgumentParser:
 
     timed = commands.add_parser("bench", parents=[shapes], help="time products beside a plain read of their weights")
     timed.add_argument("--model", type=model_name, help=f"the linear layers of one decode step of {', '.join(CONFIGS)}")
-    timed.add_argument("--generate", action="store_true", help="with --model: all of it, through nvfp4.llm")
+    whole = timed.add_mutually_exclusive_group()
+    whole.add_argument("--generate", action="store_true", help="with --model: all of it, through nvfp4.llm")
+    whole.add_argument(
+        "--drafts", action="store_true", help="with --model: what drafts gain at best, and lose at worst"
+    )
     timed.add_argument("--kernel", choices=list(KERNELS), help="force a kernel")
     timed.add_argument("--json", action="store_true", help="print JSON, not a table")
     commands.add_parser("tune", parents=[shapes], help="find and remember the fastest configurations on this GPU")
@@ -158,7 +175,9 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
     model.add_argument("--context", type=_positive, metavar="N", help="the most tokens in a prompt and its answer")
     model.add_argument("--revision", help="a branch, tag or commit of a name on the hub")
-    model.add_argument("--drafts", type=int, metavar="N", help="tokens to draft in each step; 0 is none")
+    model.add_argument(
+        "--drafts", type=int, metavar="N", help="tokens to draft in each step, up to 7 (default: as many as pay)"
+    )
     _add_generate(commands.add_parser("generate", parents=[model], help="answer a prompt with a language model"))
 
     served = commands.add_parser("serve", parents=[model], help="serve a language model with the OpenAI API")

@@ -96,8 +96,9 @@ class _Conversation:
 
         first = f", the first after {times[1] - times[0]:.2f} s" if texts else ""
         speed = f", then {(len(texts) - 1) / (times[-1] - times[1]):.1f} tokens a second" if texts[1:] else ""
+        steps = f" in {tokens.steps} steps" if tokens.steps < len(texts) else ""
         read = f"{tokens.prompt_tokens} tokens read ({tokens.cached_tokens} of them cached)"
-        _note(f"{read} and {len(texts)} written{first}{speed}")
+        _note(f"{read} and {len(texts)} written{steps}{first}{speed}")
         if tokens.finish_reason == "length" and tokens.prompt_tokens + len(texts) == model.context:
             _note(f"stopped because the context of {model.context} tokens is full; --context sets it")
         elif tokens.finish_reason == "length":

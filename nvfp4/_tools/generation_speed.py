@@ -12,7 +12,7 @@ from .. import _driver
 from .._core.formats import UINT8
 from .._runtime.transfer import allocate
 from ..llm import Model
-from ..llm._program import Linear, Program
+from ..llm._program import touched_bytes
 from .random_model import CONFIGS, decoder_mismatch, logprob_mismatch, random_program, sampled
 from .timing import Timer
 from .workload import WrongResult
@@ -30,7 +30,7 @@ def run(name: str, *, as_json: bool) -> None:
     if mismatch := decoder_mismatch(random_program(small), _CHECKED_TOKENS):
         raise WrongResult(f"with two blocks, {mismatch}")
     program = random_program(CONFIGS[name])
-    limit = 1e6 / _read_time(timer, nbytes := _touched_bytes(program))
+    limit = 1e6 / _read_time(timer, nbytes := touched_bytes(program.body + program.head))
     model = Model._of(program, "cuda:0", _LONGEST + _ANSWER + 1)
     ids, logprobs = sampled(model, _TIMED)
     if mismatch := logprob_mismatch(ids, logprobs, model.logits(ids)):
@@ -41,21 +41,12 @@ def run(name: str, *, as_json: bool) -> None:
         facts = {"device": timer.device.name, "model": name, "bytes": nbytes, "limit": limit, "way": model._runner.way}
         print(json.dumps(facts | {unit.replace(" ", "_"): each for unit, each in figures.items()}, indent=1))
         return
-    print(f"{timer.device.name}: {name} with random weights, checked against the CPU")
+    print(f"{timer.device.name}: {name} with random weights and no drafts, checked against the CPU")
     print(f"a token touches {nbytes / 1e9:.2f} GB of weights; one plain read of as much allows {limit:,.0f} {_SPEED}")
     print(f"a lone token runs by {model._runner.way}")
     for unit, each in figures.items():
         for what, figure in each.items():
             print(f"{what:>42}: {figure:9,.{2 if unit == 'seconds' else 1}f} {unit}")
-
-
-def _touched_bytes(program: Program) -> int:
-    layers = [each for each in (*program.body, *program.head) if isinstance(each, Linear)]
-    return sum(
-        w.nbytes * each.experts.width // w.shape[0] if each.experts else w.nbytes
-        for each in layers
-        for w in filter(None, (each.w, each.up))
-    )
 
 
 def _read_time(timer: Timer, nbytes: int) -> float:
@@ -79,7 +70,10 @@ class _Client:
                 **{f"after a prompt of {length}": alone[length][1] for length in (_SHORT, _LONG, _LONGEST)},
                 f"after {_SHORT}, with top-k and top-p": self._alone(_SHORT, _SAMPLES, **_SAMPLING)[1],
                 f"after {_SHORT}, beside a busy Python thread": self._beside_a_busy_thread(),
-                "32 sequences at once, in all": statistics.median(self._together(32) for _ in range(3)),
+                **{
+                    f"{count} sequences at once, in all": statistics.median(self._together(count) for _ in range(3))
+                    for count in (2, 8, 32)
+                },
                 **{f"reading a prompt of {length}": alone[length][0] for length in (_TIMED, _LONG, _LONGEST)},
             },
             "milliseconds": {f"first token of a turn of 30 after {_CHAT}": 1e3 * self._next_turn()},

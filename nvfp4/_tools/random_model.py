@@ -19,6 +19,7 @@ Config = dict[str, Any]
 
 _MOST_DRAWN = 4_000_037  # values of a dense matrix, which then repeat. It is prime, so rows do not
 _STACK = re.compile(r"switch_mlp|experts\.\D")
+_MTP_STACK = re.compile(r"mtp\..*experts\.(gate_up|down)_proj")
 _MEDIAN_ERROR, _HIGH_ERROR = 0.02, 0.06  # of ‖error‖ / ‖logits‖ over tokens: the median and the 90th percentile
 
 
@@ -90,7 +91,11 @@ class RandomCheckpoint(Checkpoint):
         self.taken: dict[str, Weight] = {}
 
     def __contains__(self, name: str) -> bool:
-        return not _STACK.search(name)  # so experts come one by one, as most producers store them
+        """Experts come one by one, as most producers store them, and an MTP head's in stacks."""
+        return not _STACK.search(name) or bool(_MTP_STACK.fullmatch(name))
+
+    def mtp_prefix(self) -> str:
+        return "mtp"
 
     def take(self, name: str, shape: Shape) -> Weight:
         format, values = self._make(re.sub(r"\d+", "", name), shape)
@@ -119,7 +124,7 @@ class RandomCheckpoint(Checkpoint):
         return dtype, np.resize(rng.normal(0, rms, min(math.prod(shape), _MOST_DRAWN)).astype(dtype), shape)
 
     def _packed_format(self, name: str) -> Format | None:
-        if not name.endswith(("_proj", "_proj_qkv", "_proj_z")):
+        if not name.endswith(("_proj", "_proj_qkv", "_proj_z")) or name.startswith("mtp."):
             return NVFP4 if self._dense == "attention" and name == "lm_head" else None
         if self._dense == "some":
             return (None, NVFP4, FP8)[self._rng.integers(3)]
@@ -131,14 +136,14 @@ def published_checkpoint(config: Config) -> RandomCheckpoint:
     return RandomCheckpoint(config["num_hidden_layers"], "attention" if "qwen3_5" in config["model_type"] else "router")
 
 
-def random_program(config: Config, dense: Any = None) -> Program:
+def random_program(config: Config, dense: Any = None, *, wants_mtp: bool = False) -> Program:
     checkpoint = RandomCheckpoint(config["num_hidden_layers"], dense) if dense else published_checkpoint(config)
-    return build_program(config, lambda: checkpoint)
+    return build_program(config, lambda: checkpoint, wants_mtp=wants_mtp)
 
 
-def decoder_mismatch(program: Program, tokens: int, is_resident: bool | None = None) -> str | None:
+def decoder_mismatch(program: Program, tokens: int, is_resident: bool | None = None, drafts: int = 0) -> str | None:
     """Describes how the GPU differs from the CPU, if it does, over a prompt and what it generates to make `tokens`."""
-    on_gpu = Model._of(program, "cuda:0", tokens, is_resident)
+    on_gpu = Model._of(program, "cuda:0", tokens, is_resident, drafts)
     ids, logprobs = sampled(on_gpu, tokens)
     wanted = Model._of(program, "cpu", tokens).logits(ids)
     errors = np.linalg.norm(on_gpu.logits(ids) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)

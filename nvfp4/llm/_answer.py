@@ -54,11 +54,11 @@ class Answer(Results, Iterator[Token]):
     """
 
     __module__ = "nvfp4.llm"
-    steps = 0
+    _tokens = 0  # that have been read
 
     def __next__(self) -> Token:
         token: Token = super().__next__()
-        self.steps += 1
+        self._tokens += 1
         return token
 
     async def read(self) -> list[Token]:
@@ -72,6 +72,10 @@ class Answer(Results, Iterator[Token]):
                 await has_come.wait()
         # The last result may be an error, which must not take the tokens before it along.
         return list(itertools.islice(self, max(request.results.qsize() - request.is_over, 1)))
+
+    @property
+    def steps(self) -> int:
+        return self._request.steps_for(self._tokens)
 
     @property
     def prompt_tokens(self) -> int:

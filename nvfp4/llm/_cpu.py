@@ -1,5 +1,6 @@
 """Runs a program with numpy. Activations, the KV cache and any recurrent state are float32."""
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -11,7 +12,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from .._core.formats import FLOAT32, INT32, NDArray, Shape
 from .._cpu.rows import piece_rows, runs
 from .._ops.gemv import gated_gemv, gemv
+from ._drafts import Lookup
 from ._program import (
+    MOST_DRAFTS,
     Attention,
     Buffer,
     DeltaNet,
@@ -20,15 +23,18 @@ from ._program import (
     Operation,
     Program,
     RmsNorm,
+    Shift,
     SigmoidGate,
     SiluAndMul,
     TopK,
+    touched,
 )
-from ._runner import PageLayout, Segment
-from ._sampling import Choice, choose, score
+from ._runner import PageLayout, Segment, Sequence
+from ._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
 from ._weights import Weight, read_all
 
 _IDLE_BYTES = 2 << 30
+_TOKEN_COST = 0.1  # of a further token, in steps
 
 
 class CpuRunner:
@@ -38,11 +44,13 @@ class CpuRunner:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._weights = read_all(program.parts(Weight), lambda w: w.read())
-        states = [FLOAT32.itemsize * sum(map(math.prod, _state_shapes(each))) for each in program.delta_nets]
+        states = [FLOAT32.itemsize * sum(map(math.prod, _state_shapes(each))) for each in program.with_states]
         self.layout = PageLayout(FLOAT32.itemsize * self.page_tokens * program.cached_values, states)
         self.max_idle_pages = _IDLE_BYTES // self.layout.page_bytes
+        self._costs = [_cost(program, drafts) for drafts in range(MOST_DRAFTS + 1)]
         self._batch: list[Segment] = []
         self._buffers: dict[Buffer, NDArray] = {}  # as the last batch's body left them
+        self._states: dict[int, list[tuple[NDArray, NDArray]]] = {}  # by position, in a step with drafts
 
     def room(self) -> int:
         return sys.maxsize
@@ -53,20 +61,59 @@ class CpuRunner:
     def copy_page(self, target: NDArray, source: NDArray) -> None:
         target[:] = source
 
-    def run(self, batch: list[Segment], steps: int, goes_on: Callable[[], bool]) -> Iterator[list[Choice]]:
-        for step in range(steps):
-            if step and not goes_on():
+    def run(self, batch: list[Segment], limit: Callable[[], int], drafts: int = 0) -> Iterator[list[list[Choice]]]:
+        lookups = [Lookup() for _ in batch]
+        for step in itertools.count():
+            if step and step >= limit():
                 return
-            self._batch = [each._replace(start=each.start + step, stop=each.stop + step) for each in batch]
+            if step:
+                batch = [each._replace(start=(length := len(each.sequence.ids)) - 1, stop=length) for each in batch]
+            if drafts:
+                yield [self._check(each, drafts, lookup) for each, lookup in zip(batch, lookups, strict=True)]
+                continue
+            self._read(batch, self._program.step)
             ends = np.cumsum([each.stop - each.start for each in batch])
-            self._buffers = self._new_buffers(ends[-1])
-            self._apply_all(self._program.body, self._buffers, [])
             sampled = {end - 1: each.sequence for end, each in zip(ends, batch, strict=True) if each.samples}
             rows = list(self._head(list(sampled))) if sampled else []
-            yield [
-                choose(row, each.options, each.ids, each.prompt_tokens, each.mask)
-                for row, each in zip(rows, sampled.values(), strict=True)
-            ]
+            yield [[_choose(row, each, each.ids)] for row, each in zip(rows, sampled.values(), strict=True)]
+
+    def cost(self, drafts: int, position: int) -> float:
+        return self._costs[drafts]
+
+    def _read(self, batch: list[Segment], operations: list[Operation], *, goes_on: bool = False) -> None:
+        """With `goes_on`, the buffers keep what they hold."""
+        self._batch = batch
+        if not goes_on:
+            self._buffers = self._new_buffers(sum(each.stop - each.start for each in batch))
+        self._apply_all(operations, self._buffers, [])
+
+    def _check(self, segment: Segment, count: int, lookup: Lookup) -> list[Choice]:
+        """One sequence's step with drafts."""
+        sequence, start = segment.sequence, segment.start
+        guess, count = Sequence([*sequence.ids], sequence.options), min(count, sequence.limit - segment.stop)
+        if mtp := self._program.mtp:
+            for at in range(start, start + count):
+                operations = mtp.draft if at > start else mtp.start + mtp.draft
+                self._read([segment._replace(sequence=guess, start=at, stop=at + 1)], operations, goes_on=at > start)
+                guess.ids.append(_choose(self._buffers[self._program.logits][0, 0], sequence, guess.ids).id)
+                if guess.ids[-1] < 0:
+                    return [Choice(DRAFT_NOT_NUMBERS, math.nan)]
+        else:
+            guess.ids += lookup.drafts(sequence.ids, count)
+
+        self._states = {at: [] for at in range(start, len(guess.ids) - 1)}
+        try:
+            self._read([segment._replace(sequence=guess, stop=len(guess.ids))], self._program.step)
+            choices = list[Choice]()
+            for at, row in enumerate(self._head(list(range(count + 1))), start):
+                choices.append(_choose(row, sequence, guess.ids[: at + 1]))
+                if guess.ids[at + 1 : at + 2] != [choices[-1].id] or choices[-1].id in sequence.options.stop_ids:
+                    break
+            for state, copy in self._states.get(at, []):
+                state[:] = copy
+            return choices
+        finally:
+            self._states = {}
 
     def logits(self, tokens: int) -> NDArray:
         return self._head(list(range(tokens)))
@@ -105,8 +152,8 @@ class CpuRunner:
                     buffers[x] *= _sigmoid(buffers[gates][..., : x.width])
                 case TopK(logits, experts, topk_weights):
                     buffers[experts][:], buffers[topk_weights][:] = _route(operation, buffers[logits])
-                case Attention(x, out) | DeltaNet(x, out):
-                    mix: Any = self._attend if isinstance(operation, Attention) else self._recur
+                case Attention(x, out) | DeltaNet(x, out) | Shift(x, out):
+                    mix: Any = {Attention: self._attend, DeltaNet: self._recur, Shift: self._shift}[type(operation)]
                     first = 0
                     for segment in self._batch:
                         own = slice(first, first := first + segment.stop - segment.start)
@@ -153,11 +200,14 @@ class CpuRunner:
         pages = [page[own].reshape(2, op.kv_heads, size, op.head_size) for page in segment.pages]
         for at, position in enumerate(positions):
             pages[position // size][:, :, position % size] = new[:, :, at]
+        if op.only_caches:
+            return np.zeros(op.out.width)
         keys, values = np.concatenate(pages[: positions[-1] // size + 1], axis=2)[:, :, None, : segment.stop]
 
         scores = queries.reshape(op.kv_heads, -1, *queries.shape[1:]) @ keys.swapaxes(2, 3) * op.head_size**-0.5
         ages = positions[:, None] - np.arange(segment.stop)
-        weights = _softmax(np.where((ages >= 0) & (ages < op.window), scores, -np.inf))
+        windows = np.minimum(op.window, np.maximum(positions[:, None], 1)) if op.hides_first else op.window
+        weights = _softmax(np.where((ages >= 0) & (ages < windows), scores, -np.inf))
         return (weights @ values).transpose(2, 0, 1, 3).reshape(len(qkv), -1)
 
     def _recur(self, op: DeltaNet, inputs: NDArray, segment: Segment) -> NDArray:
@@ -180,20 +230,45 @@ class CpuRunner:
             state *= decay
             state += key.swapaxes(1, 2) * (beta * (value - key @ state))
             out[at] = query @ state
+            if (position := segment.start + at) in self._states:
+                self._states[position] += (state, state.copy()), (past, window[at + 1 : at + 1 + len(past)])
         return self._normed(out * op.key_size**-0.5, op.norm, op.epsilon).reshape(tokens, -1) * _silu(z)
 
-    def _state(self, op: DeltaNet, segment: Segment) -> tuple[NDArray, NDArray]:
+    def _shift(self, op: Shift, x: NDArray, segment: Segment) -> NDArray:
+        (kept,) = self._state(op, segment)
+        out = np.vstack([kept[(segment.start - 1) % len(kept)], x[:-1]])
+        for position, row in enumerate(x, segment.start):
+            kept[position % len(kept)] = row
+        return out
+
+    def _state(self, op: DeltaNet | Shift, segment: Segment) -> list[NDArray]:
         (page, offset), shapes = self.layout.place_of_state(op.number), _state_shapes(op)
-        values = segment.state[page][offset // FLOAT32.itemsize :][: sum(map(math.prod, shapes))]
+        ends = np.cumsum(list(map(math.prod, shapes)))
+        values = segment.state[page][offset // FLOAT32.itemsize :][: ends[-1]]
         if segment.start == 0:
             values[:] = 0
-        state, past = np.split(values, [math.prod(shapes[0])])
-        return state.reshape(shapes[0]), past.reshape(shapes[1])
+        return [part.reshape(shape) for part, shape in zip(np.split(values, ends[:-1]), shapes, strict=True)]
 
 
-def _state_shapes(op: DeltaNet) -> tuple[Shape, Shape]:
+def _cost(program: Program, drafts: int) -> float:
+    """Most of the time goes to widening the weights, once for all tokens."""
+
+    def values(operations: list[Operation], tokens: int = 1) -> float:
+        return sum(share * math.prod(w.shape) for w, share in touched(operations, tokens))
+
+    step, drafting = program.body + program.head, drafts * values(program.mtp.draft) if program.mtp else 0
+    return (values(step, drafts + 1) + drafting) / values(step) + _TOKEN_COST * drafts
+
+
+def _state_shapes(op: DeltaNet | Shift) -> list[Shape]:
+    if isinstance(op, Shift):
+        return [(MOST_DRAFTS + 2, op.x.width)]
     taps, channels = op.convolution.shape
-    return (op.value_heads, op.key_size, op.value_size), (taps - 1, channels)
+    return [(op.value_heads, op.key_size, op.value_size), (taps - 1, channels)]
+
+
+def _choose(logits: NDArray, sequence: Sequence, ids: list[int]) -> Choice:
+    return choose(logits, sequence.options, ids, sequence.prompt_tokens, sequence.mask)
 
 
 def _route(op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:

@@ -1,6 +1,7 @@
 """The public class."""
 
 import dataclasses
+import functools
 import numbers
 import os
 import weakref
@@ -20,12 +21,13 @@ from .._runtime.cubins import find_kernel
 from .._runtime.transfer import parse_device
 from ._answer import Answer, Results
 from ._cpu import CpuRunner
+from ._drafts import Drafting
 from ._families import build_program
 from ._families.wrappers import text_settings
 from ._gpu.runner import GpuRunner
 from ._grammar import THINK, grammar_source
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
-from ._program import Program
+from ._program import MOST_DRAFTS, Program
 from ._requests import Echo, End, Evaluation, Generation, not_numbers
 from ._scheduler import Scheduler
 from ._stream import TokenWriter
@@ -49,7 +51,7 @@ class Model:
     revision: a branch, tag or commit of a name on the hub.
     producer: as for `nvfp4.load`, for a checkpoint that does not say who wrote it.
     quantize: whether a 16-bit model is quantised as it loads, or else runs as it is.
-    drafts: None or 0. No tokens are drafted.
+    drafts: how many further tokens to guess and check in each step, from 0 to 7. By default it chooses as it goes.
     """
 
     __module__ = "nvfp4.llm"
@@ -68,8 +70,8 @@ class Model:
     ) -> None:
         if not isinstance(quantize, bool):
             raise ValueError(f"quantize must be True or False, got {quantize!r:.100}")
-        if drafts is not None and not (is_a(drafts, numbers.Integral) and drafts == 0):
-            raise ValueError(f"drafts must be None or 0, since there is no speculative decoding, got {drafts!r:.100}")
+        if drafts is not None and not (is_a(drafts, numbers.Integral) and 0 <= drafts <= MOST_DRAFTS):
+            raise ValueError(f"drafts must be None or an integer from 0 to {MOST_DRAFTS}, got {drafts!r:.100}")
         if context is not None and not (is_a(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
             raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
         ordinal = _usable(device)
@@ -80,25 +82,34 @@ class Model:
             raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
         if not (config := read_config(folder)):
             raise ValueError(f"{folder} has no config.json, which says what model it holds")
-        program = build_program(config, lambda: Checkpoint(folder, device_name(ordinal), producer, quantize=quantize))
+        checkpoint = functools.partial(Checkpoint, folder, device_name(ordinal), producer, quantize=quantize)
+        program = build_program(config, checkpoint, wants_mtp=drafts != 0)
         self._text = Text(folder, config)
         self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
-        self._start(program, ordinal, context and int(context))
+        self._start(program, ordinal, context and int(context), drafts and int(drafts))
 
     @classmethod
-    def _of(cls, program: Program, device: str, context: int | None, is_resident: bool | None = None) -> Self:
+    def _of(
+        cls, program: Program, device: str, context: int | None, is_resident: bool | None = None, drafts: int | None = 0
+    ) -> Self:
         """A model that is in no file."""
         model = object.__new__(cls)
         model._text, model._defaults = Text(None, {}), Defaults({})
-        model._start(program, _usable(device), context, is_resident)
+        model._start(program, _usable(device), context, drafts, is_resident)
         return model
 
     def _start(
-        self, program: Program, ordinal: int | None, context: int | None, is_resident: bool | None = None
+        self,
+        program: Program,
+        ordinal: int | None,
+        context: int | None,
+        drafts: int | None,
+        is_resident: bool | None = None,
     ) -> None:
         self._ordinal, self._vocabulary = ordinal, program.vocabulary
         gpu = None if ordinal is None else _driver.get_device(ordinal)
-        self._runner = GpuRunner(program, gpu, is_resident) if gpu else CpuRunner(program)
+        self._runner = GpuRunner(program, gpu, drafts, is_resident) if gpu else CpuRunner(program)
+        self._drafting = Drafting(drafts, program.mtp is not None, self._runner.cost)
         fitting = max(self._runner.room() - self._runner.layout.state_pages, 1) * self._runner.page_tokens
         self._context = context or min(program.max_positions, fitting, LONGEST_CONTEXT)
         self._scheduler = Scheduler(self._runner)
@@ -181,7 +192,7 @@ class Model:
         count = room if options.max_tokens is None else min(options.max_tokens, room)
         source = grammar_source(json_schema, grammar)
         constraint = self._text.constraint(source, ids, options.stop_ids, self._vocabulary) if source else None
-        request = Generation(ids, options, count, self._text.writer(ids, options.stop), constraint)
+        request = Generation(ids, options, count, self._text.writer(ids, options.stop), constraint, self._drafting)
         if not count:
             request.end(End("length"))
         return Answer(request, self._scheduler, self)

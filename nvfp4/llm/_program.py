@@ -3,6 +3,7 @@
 It is a list of operations on weights and buffers. Each operation carries all of its own parameters.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from ._weights import Weight
 Part = TypeVar("Part")
 
 NO_WINDOW = 2**30
+MOST_DRAFTS = 7
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class Attention(NamedTuple):
     epsilon: float = 0  # of those norms
     key_offset: Weight | None = None  # is taken off every key after RoPE, which a softmax does not notice
     start: int = 0  # of the queries, in each row of `qkv`
+    hides_first: bool = False  # whether later tokens do not see position 0
+    only_caches: bool = False  # whether it needs no queries, and gives no result
 
     @property
     def cached_values(self) -> int:
@@ -124,7 +128,26 @@ class DeltaNet(NamedTuple):
     number: int  # among the layers that have a state
 
 
-Operation = Embed | RmsNorm | Linear | SiluAndMul | SigmoidGate | TopK | Attention | DeltaNet
+class Shift(NamedTuple):
+    """Gives each token the x of the one before, or zeros at position 0. A sequence's state is its last few x."""
+
+    x: Buffer
+    out: Buffer
+    number: int  # among the layers that have a state
+
+
+Operation = Embed | RmsNorm | Linear | SiluAndMul | SigmoidGate | TopK | Attention | DeltaNet | Shift
+
+
+class MtpHead(NamedTuple):
+    """Guesses the token after a token, from that and the model's hidden state at the position before.
+
+    It has its own part of the KV cache, where a token's entry depends on no later one, so pages can still be shared.
+    """
+
+    cache: list[Operation]  # follows the body in every step, and caches what the head would find with true states
+    start: list[Operation]  # comes before the first draft, and recalls the last true state
+    draft: list[Operation]  # gives logits, and a state for the next draft
 
 
 @dataclass(frozen=True)
@@ -133,28 +156,50 @@ class Program:
     head: list[Operation]  # starts by gathering the tokens whose logits are wanted
     logits: Buffer
     max_positions: int  # that the model was made for
+    mtp: MtpHead | None = None
 
     @property
     def vocabulary(self) -> int:
         return self.logits.width
 
     @cached_property
+    def operations(self) -> list[Operation]:
+        return [each for part in (self.body, self.head, *(self.mtp or ())) for each in part]
+
+    @property
+    def step(self) -> list[Operation]:
+        """All that fills the cache."""
+        return self.body + (self.mtp.cache if self.mtp else [])
+
+    @cached_property
     def attentions(self) -> list[Attention]:
-        return [each for each in self.body if isinstance(each, Attention)]
+        return [each for each in self.step if isinstance(each, Attention)]
 
     @cached_property
     def delta_nets(self) -> list[DeltaNet]:
-        return [each for each in self.body if isinstance(each, DeltaNet)]
+        return [each for each in self.step if isinstance(each, DeltaNet)]
+
+    @cached_property
+    def with_states(self) -> list[DeltaNet | Shift]:
+        return [each for each in self.step if isinstance(each, DeltaNet | Shift)]
 
     @property
     def cached_values(self) -> int:
         """For each position."""
         return sum(each.cached_values for each in self.attentions)
 
-    @property
-    def operations(self) -> list[Operation]:
-        return [*self.body, *self.head]
-
     def parts(self, kind: type[Part]) -> list[Part]:
         """Each of its weights, or each of its buffers."""
         return list(dict.fromkeys(part for each in self.operations for part in each if isinstance(part, kind)))
+
+
+def touched(operations: list[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:
+    """The layers' weights, each with the share of it that is read if the tokens choose experts independently."""
+    for each in operations:
+        if isinstance(each, Linear):
+            share = 1 - (1 - each.experts.width / each.w.shape[0]) ** tokens if each.experts else 1
+            yield from ((w, share) for w in (each.w, each.up) if w)
+
+
+def touched_bytes(operations: list[Operation], tokens: int = 1) -> int:
+    return round(sum(share * w.nbytes for w, share in touched(operations, tokens)))

@@ -15,14 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.formats import NDArray
+from ._drafts import Drafting, DraftPlan
 from ._grammar import Constraint
 from ._options import Options
 from ._pages import Page
 from ._runner import Runner, Sequence
-from ._sampling import Choice
+from ._sampling import DRAFT_NOT_NUMBERS, Choice
 from ._stream import TokenWriter
 
 _READ_AHEAD = 32  # results that a reader may fall behind by, before its request no longer calls for steps
+_BAD_DRAFT = "the MTP head's logits are NaN or infinite: one of its weights is. drafts=0 runs without it"
 
 
 class End(NamedTuple):
@@ -49,6 +51,10 @@ class Request(Sequence):
     def is_wanted(self) -> bool:
         return self.is_being_read and self.results.qsize() < _READ_AHEAD
 
+    def steps_for(self, tokens: int) -> int:
+        """The forward passes that gave its first tokens."""
+        return tokens
+
     def put(self, result: Any) -> None:
         self.results.put(result)
         while self.waiters:
@@ -64,16 +70,41 @@ class Generation(Request):
     """Its results are Tokens."""
 
     def __init__(
-        self, ids: list[int], options: Options, max_tokens: int, writer: TokenWriter, constraint: Constraint | None
+        self,
+        ids: list[int],
+        options: Options,
+        max_tokens: int,
+        writer: TokenWriter,
+        constraint: Constraint | None,
+        drafting: Drafting,
     ) -> None:
         super().__init__(ids, options)
         self.tokens_left, self._writer, self._constraint = max_tokens, writer, constraint
+        self.limit = len(ids) - 1 + max_tokens
         self.mask = constraint.mask if constraint else None
+        self.plan = DraftPlan(drafting._replace(fixed=0) if constraint else drafting)
+        self._steps: list[int] = []  # up to each token
 
-    def accept(self, choice: Choice) -> None:
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._steps)
+
+    def steps_for(self, tokens: int) -> int:
+        return self._steps[tokens - 1] if tokens else 0
+
+    def accept(self, choices: list[Choice]) -> None:
+        """One step's."""
+        step = self.steps_for(len(self._steps)) + 1
+        for choice in choices:
+            if not self.is_over:
+                self._steps.append(step)
+                self._accept(choice)
+
+    def _accept(self, choice: Choice) -> None:
         if choice.id < 0:
             self._writer.finish(self.put)
-            return self.end(not_numbers(len(self.ids) - 1))
+            is_of_a_draft = choice.id == DRAFT_NOT_NUMBERS
+            return self.end(ValueError(_BAD_DRAFT) if is_of_a_draft else not_numbers(len(self.ids) - 1))
         has_stopped = choice.id in self.options.stop_ids
         if not has_stopped:
             self.ids.append(choice.id)

@@ -16,6 +16,7 @@ class Sequence:
     ids: list[int]  # the prompt, and then the answer so far
     options: Options
     prompt_tokens: int = field(init=False)
+    limit: int = field(init=False, default=2**30)  # no token from this position on needs to be read
     # Which ids may come next, as bit id % 32 of int32 id // 32. A sequence that has a mask takes a step at a time.
     mask: NDArray | None = field(init=False, default=None)
 
@@ -55,10 +56,10 @@ class PageLayout:
 
 
 class Runner(Protocol):
-    way: str  # how a lone token runs, and why
+    way: str  # how a step of a few tokens runs, and why
     layout: PageLayout
     page_tokens: int  # which is also the most in a batch
-    max_sequences: int  # in a batch
+    max_sequences: int  # in a batch, or tokens in one with drafts
     max_idle_pages: int  # that finished answers may leave cached
     out_of_memory: type[Exception]
 
@@ -71,12 +72,16 @@ class Runner(Protocol):
     def copy_page(self, target: Any, source: Any) -> None:
         """In order with the steps."""
 
-    def run(self, batch: list[Segment], steps: int, goes_on: Callable[[], bool]) -> Iterator[list[Choice]]:
-        """Gives each step's choices, for the segments that sample. All of it must be read.
+    def run(self, batch: list[Segment], limit: Callable[[], int], drafts: int = 0) -> Iterator[list[list[Choice]]]:
+        """Gives each step's choices, for each segment that samples. All of it must be read.
 
-        With several steps, every segment is one token, and each step takes the tokens that the one before chose. No
-        further step is started once `goes_on` is false. A sequence's choices after a stop id mean nothing.
+        It takes one step, and starts further ones while there have been fewer than `limit()`. With several steps or
+        with drafts, every segment is one token, and each step goes on from the one before. A sequence then has a choice
+        for that token, and one for each draft that was right. Its choices after a stop id, or its limit, mean nothing.
         """
+
+    def cost(self, drafts: int, position: int) -> float:
+        """An estimate for one sequence's step, in steps without drafts."""
 
     def logits(self, tokens: int) -> NDArray:
         """After each of the first tokens of the last batch."""

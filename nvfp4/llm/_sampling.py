@@ -8,10 +8,11 @@ from .._core.formats import NDArray
 from ._options import Options
 
 NOT_SEEN, IN_PROMPT, IN_ANSWER = range(3)
+NOT_NUMBERS, DRAFT_NOT_NUMBERS = -1, -2  # in place of an id, for such logits
 
 
 class Choice(NamedTuple):
-    id: int  # -1 if the logits are not numbers
+    id: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
 
@@ -28,7 +29,9 @@ def penalties(options: Options, ids: list[int], prompt_tokens: int, vocabulary: 
 
 
 def score(logits: NDArray, token: int) -> Choice:
-    return Choice(token, float(log_softmax(logits)[token])) if np.isfinite(logits.max()) else Choice(-1, np.nan)
+    return (
+        Choice(token, float(log_softmax(logits)[token])) if np.isfinite(logits.max()) else Choice(NOT_NUMBERS, np.nan)
+    )
 
 
 def choose(
@@ -36,7 +39,7 @@ def choose(
 ) -> Choice:
     """The token after `ids`."""
     if not np.isfinite(logits.max()):
-        return Choice(-1, np.nan)
+        return Choice(NOT_NUMBERS, np.nan)
     logprobs, logits = log_softmax(logits), logits.astype(np.float64)
     if options.has_penalties:
         offsets, seen = penalties(options, ids, prompt_tokens, len(logits))
@@ -45,7 +48,7 @@ def choose(
     if mask is not None:
         logits[np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
         if not np.isfinite(logits.max()):
-            return Choice(-1, np.nan)
+            return Choice(NOT_NUMBERS, np.nan)
     logits -= logits.max()
     token = logits.argmax() if options.temperature == 0 else _draw(logits / options.temperature, options, len(ids) - 1)
     best = np.argsort(-logprobs, kind="stable")[: options.top_logprobs].tolist() if options.top_logprobs else []

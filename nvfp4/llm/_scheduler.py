@@ -5,7 +5,7 @@ shares its steps. A step is one of these:
 
     a whole page of one prompt   alone, so that its bits can be reused
     the ends of some prompts     with any answers that there is room for
-    a token of each answer       repeated until something changes
+    a token of each answer       with any drafts, and repeated until something changes
 """
 
 import os
@@ -15,6 +15,7 @@ import weakref
 from contextlib import suppress
 
 from .._core.formats import ceil_div
+from ._drafts import MOST_TOKENS_BY_DEFAULT
 from ._pages import Page, PagePool, page_names
 from ._requests import Evaluation, Generation, Request
 from ._runner import Runner, Segment
@@ -91,9 +92,9 @@ class Scheduler:
         """A failure ends only the requests that it touched."""
         touched = list(self._open)
         try:
-            touched, steps = self._choose_batch(self._admit())
+            touched, may_repeat = self._choose_batch(self._admit())
             if touched:
-                self._run(touched, steps)
+                self._run(touched, may_repeat)
         except Exception as error:
             for request in touched:
                 request.end(error)
@@ -147,7 +148,9 @@ class Scheduler:
     def _reserve(self, request: Request, victims: list[Request]) -> bool:
         """Victims lose their pages if need be, and start again later."""
         size, state_pages = self.runner.page_tokens, self.runner.layout.state_pages
-        needed, holders = ceil_div(len(request.ids), size), (each for each in victims if each.pages)
+        drafts = request.plan.count if isinstance(request, Generation) and request.has_tokens else 0
+        positions = max(min(len(request.ids) + drafts, request.limit), len(request.ids))
+        needed, holders = ceil_div(positions, size), (each for each in victims if each.pages)
         if len(request.pages) >= needed:
             return True
         while True:
@@ -176,14 +179,14 @@ class Scheduler:
             self.pool.keep_snapshot(reused[-1], request.state, is_likely=True)
         return True
 
-    def _choose_batch(self, admitted: list[Request]) -> tuple[list[Request], int]:
-        """With how many steps it may take. Pages and other steps take turns, so that neither holds up the other."""
+    def _choose_batch(self, admitted: list[Request]) -> tuple[list[Request], bool]:
+        """With whether its step may be repeated. Pages and other steps take turns, so neither holds up the other."""
         size = self.runner.page_tokens
         alone = [each for each in admitted if self._has_a_whole_page(each) or not isinstance(each, Generation)]
         others = [each for each in admitted if isinstance(each, Generation) and each not in alone]
         self._has_read_a_page = bool(alone) and not (others and self._has_read_a_page)
         if self._has_read_a_page:
-            return alone[:1], 1
+            return alone[:1], False
 
         batch, room = list[Request](), size
         for request in sorted(others, key=lambda each: len(each.ids) - each.position == 1):
@@ -191,32 +194,64 @@ class Scheduler:
                 batch.append(request)
                 room -= len(request.ids) - request.position
         has_masks = any(each.mask is not None for each in others)
-        if alone or has_masks or not others or len(batch) < len(others) or size - room > len(batch):
-            return batch, 1
-        return batch, min(min(each.tokens_left, len(each.pages) * size - each.position) for each in others)
+        return batch, not (alone or has_masks or len(batch) < len(others) or size - room > len(batch))
 
-    def _run(self, batch: list[Request], steps: int) -> None:
+    def _drafts_for(self, answers: list[Generation]) -> int:
+        """What they plan on average, as far as the step and their pages have room."""
+        if not all(each.has_tokens and len(each.ids) - each.position == 1 and each.mask is None for each in answers):
+            return 0
+        most = self._most_with_drafts(answers) // len(answers) - 1
+        count = min(sum(each.plan.count for each in answers) // len(answers), most)
+        return max(min(count, *(self._room_for(each, count) - 1 for each in answers)), 0)
+
+    def _most_with_drafts(self, answers: list[Generation]) -> int:
+        is_by_default = any(each.plan.steps is not None for each in answers)
+        return MOST_TOKENS_BY_DEFAULT if is_by_default else self.runner.max_sequences
+
+    def _room_for(self, answer: Generation, drafts: int) -> int:
+        """The further tokens that can be read. Those past its limit are not, and need no page."""
+        end = len(answer.pages) * self.runner.page_tokens
+        return (end if end < answer.limit else answer.limit + drafts) - answer.position
+
+    def _run(self, batch: list[Request], may_repeat: bool) -> None:
         size, segments = self.runner.page_tokens, []
         for request in batch:
             stop = min(request.position + size, len(request.ids))
             samples = isinstance(request, Generation) and stop == len(request.ids)
             pages, state = ([page.memory for page in each] for each in (request.pages, request.state))
             segments.append(Segment(request, request.position, stop, pages, samples, tuple(state)))
-        sampling = [each for each, segment in zip(batch, segments, strict=True) if segment.samples]
+        answers = [each.sequence for each in segments if each.samples and isinstance(each.sequence, Generation)]
+        drafts, done = self._drafts_for(answers) if len(answers) == len(batch) else 0, 0
+        follows_plans = 2 * len(answers) <= self._most_with_drafts(answers)
 
-        def goes_on() -> bool:
-            is_changed = self._read_inbox() or self._is_stopping or any(each.is_over for each in batch)
-            return not is_changed and any(each.is_wanted for each in batch)
+        def limit() -> int:
+            nonlocal may_repeat
+            is_changed = may_repeat and (self._read_inbox() or self._is_stopping or any(each.is_over for each in batch))
+            may_repeat = may_repeat and not is_changed and any(each.is_wanted for each in batch)
+            if not may_repeat:
+                return 0
+            further = min(self._room_for(each, drafts) for each in answers) // (drafts + 1)
+            if follows_plans:
+                has_started = all(each.has_tokens or not each.plan.count for each in answers)
+                is_planned = has_started and self._drafts_for(answers) == drafts
+                further = min(
+                    further if is_planned else 0,
+                    *(further if each.plan.steps is None else each.plan.steps for each in answers),
+                )
+            return done + further
 
-        for step, choices in enumerate(self.runner.run(segments, steps, goes_on)):
+        for results in self.runner.run(segments, limit, drafts):
             for request, segment in zip(batch, segments, strict=True):
-                request.position = segment.stop + step
-            for request, choice in zip(sampling, choices, strict=True):
-                if isinstance(request, Generation) and not request.is_over:
-                    try:
-                        request.accept(choice)
-                    except Exception as error:
-                        request.end(error)
+                request.position = request.position if done else segment.stop - segment.samples
+            done += 1
+            for answer, choices in zip(answers, results, strict=True):
+                answer.position += len(choices)
+                try:
+                    answer.accept(choices)
+                    if follows_plans and not answer.is_over:
+                        answer.plan.observe(answer.ids, drafts, len(choices))
+                except Exception as error:
+                    answer.end(error)
 
         first, (_, start, stop, *_) = batch[0], segments[0]
         if stop - start == size:

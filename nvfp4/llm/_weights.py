@@ -25,6 +25,7 @@ from .._ops.combine import concatenate, stack, with_row_major_scales
 from .._ops.tensor import PackedTensor, Tensor
 
 _READERS = 8
+_MTP = re.compile(r"(.*\.)?mtp(?=\.)")
 _IGNORED = re.compile(rf"\.({HARMLESS.pattern}|inv_freq|prob_output_scale)$")
 
 
@@ -69,6 +70,9 @@ class Weight:
     def rows(self, start: int, stop: int) -> "Weight":
         shape = *self.shape[:-2], stop - start, self.shape[-1]
         return Weight(shape, self.format, lambda: self.read()[..., start:stop, :])
+
+    def columns(self, start: int, stop: int) -> "Weight":
+        return Weight((*self.shape[:-1], stop - start), self.format, lambda: self.read()[..., start:stop])
 
 
 def joined(parts: Sequence[Weight]) -> Weight:
@@ -142,6 +146,11 @@ class Checkpoint:
         if weight.shape != shape:
             raise ValueError(f"{name} must have shape {shape} by config.json, got {weight.shape}")
         return weight
+
+    def mtp_prefix(self) -> str | None:
+        """Of the tensors of an MTP head, if there are any."""
+        found = (_MTP.match(name) for name in (*self._weights, *self._others, *self._skipped))
+        return next((each[0] for each in found if each), None)
 
     def refuse_further_blocks(self, prefix: str, blocks: int, mtp_blocks: int) -> None:
         pattern = re.compile(rf"{re.escape(prefix)}\.layers\.(\d+)\.")

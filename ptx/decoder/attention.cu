@@ -1,4 +1,4 @@
-// Attention for a batch with one token of each sequence, in one launch.
+// Attention for a batch with one token of each sequence, and any drafts, in one launch.
 //
 //   grid x: teams, and then splits     y: tokens
 
@@ -7,7 +7,7 @@
 namespace {
 
 // Of the splits of a team, whichever finishes last joins them.
-template <int SIZE>
+template <int SIZE, int FRESH>
 DEVICE void decode_attention(const AttentionParams& p) {
   extern __shared__ __align__(16) u8 scratch[];
   griddepcontrol_launch_dependents();
@@ -16,15 +16,16 @@ DEVICE void decode_attention(const AttentionParams& p) {
   const u32 heads_before = blockIdx.y * p.heads;
   if (threadIdx.x == 0) {
     u32* parts = p.parts + heads_before * p.most_splits * Joined<SIZE>::PART_WORDS;
-    const Attending own = {p.page_table + token.first_page, parts, int(blockIdx.y),
-                           max(token.position, 0),          0,     p.most_splits};
+    const int index = blockIdx.y, earlier = FRESH == 1 ? 0 : index % p.step->width;
+    const Attending own = {p.page_table + token.first_page, parts,   index,
+                           max(token.position, 0),          earlier, p.most_splits};
     split = Split::of(p, own, blockIdx.x);
   }
   __syncthreads();
   // A launch must not end before the one before it, which the next takes to have ended too.
   if (token.position < 0 || !split.has_work()) return blockIdx.x + blockIdx.y ? void() : griddepcontrol_wait();
 
-  const TokenAttention<SIZE, DECODE_WARPS, 1> attention = {p, split};
+  const TokenAttention<SIZE, DECODE_WARPS, FRESH> attention = {p, split};
   Launches link;
   attention.run(link, scratch);
   if (split.count == 1) return;
@@ -41,12 +42,16 @@ DEVICE void decode_attention(const AttentionParams& p) {
 
 }  // namespace
 
-#define KERNEL(size)                                                                                                   \
-  extern "C" __global__ __launch_bounds__(32 * DECODE_WARPS,                                                           \
-                                          2) void decode_attention_##size(const __grid_constant__ AttentionParams p) { \
-    decode_attention<size>(p);                                                                                         \
+// Named by the most tokens of a sequence, and the head size.
+#define KERNEL(fresh, size)                                                                                     \
+  extern "C" __global__ __launch_bounds__(                                                                      \
+      32 * DECODE_WARPS, 2) void decode_attention_##fresh##_##size(const __grid_constant__ AttentionParams p) { \
+    decode_attention<size, fresh>(p);                                                                           \
   }
+#define KERNELS(size) \
+  KERNEL(1, size)     \
+  KERNEL(8, size)
 
-KERNEL(64)
-KERNEL(128)
-KERNEL(256)
+KERNELS(64)
+KERNELS(128)
+KERNELS(256)

@@ -59,13 +59,13 @@ struct WarpAttention {
 
   // `query` is in shared memory, and read(is_value, start) gives the tile's Octets from a column on.
   template <bool IS_FIRST, class Read>
-  DEVICE void add(const u16* query, int position, const Tile& tile, Read read) {
+  DEVICE void add(const u16* query, const int& position, const int& window, const Tile& tile, Read read) {
     const AttentionParams& p = tile.p;
     float scores[2][4] = {}, own[4];
     find_scores(scores, query, tile, read);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const bool is_seen = u32(position - tile.key(true, i)) < u32(p.window);
+      const bool is_seen = u32(position - tile.key(true, i)) < u32(window);
       own[i] = is_seen ? scores[i / 2][i % 2] * p.score_scale : -INFINITY;
     }
     const float before = largest;

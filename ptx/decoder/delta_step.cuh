@@ -26,6 +26,7 @@ struct DeltaStep {
   const DeltaNetParams& p;
   int head, first, count;  // `first` is the index of `token` in the batch
   BatchToken token;
+  bool has_drafts;
 
   // Calls write(token's index, column, value) in all lanes of a warp, for STATE_SIZE columns.
   template <class Link, class Write>
@@ -42,7 +43,14 @@ struct DeltaStep {
       auto& [vectors, squares, gates] = prepared[i];
       const auto unit = [](float4 parts) { return unit_for((parts.x + parts.y) + (parts.z + parts.w)); };
       float2& value = reinterpret_cast<float2&>(vectors[VALUE][column]);
-      columns.update(vectors[KEY], columns.deltas(vectors[KEY], unit(squares[KEY]), value, gates), gates.x);
+      const float2 deltas = columns.deltas(vectors[KEY], unit(squares[KEY]), value, gates);
+      columns.update(vectors[KEY], deltas, gates.x);
+      if (TOKENS > 1 && has_drafts) {
+        DeltaUpdate& update = p.updates[(first + i) * p.value_heads + head];
+        if (thread % 8 == 0) reinterpret_cast<float2&>(update.deltas[column]) = deltas;
+        if (thread < STATE_SIZE) update.key[thread] = vectors[KEY][thread];
+        if (thread == 0) update.decay = gates.x;
+      }
       const float2 result = columns.times(vectors[QUERY]);
       const float scale = unit(squares[QUERY]) * rsqrtf(p.key_size);
       __syncwarp();  // other lanes have read the value
@@ -56,7 +64,7 @@ struct DeltaStep {
       for (int n = 0; n < LANE_COLUMNS; n++) gains[n] = prepared[i].vectors[GAINS][lane_column(n, thread)];
       finish_head(p, prepared[i].vectors[VALUE], gains, thread, [&](int at, float y) { write(first + i, at, y); });
     }
-    columns.store(StateColumns::place(state, head, column));
+    if (TOKENS == 1 || !has_drafts) columns.store(StateColumns::place(state, head, column));
   }
 
  private:

@@ -10,6 +10,8 @@ constexpr int PAGE_TOKENS = 512;  // in a page of the KV cache, which is also th
 constexpr int MAX_SEQUENCES = 64, MAX_TOP_LOGPROBS = 20, MAX_STOP_IDS = 16;
 constexpr int MAX_QUEUED_STEPS = 16;  // whose tokens the host has not yet read
 constexpr int FEW_TOKENS = 8;         // the most of one sequence in a decode step, and of all in the resident kernel
+constexpr int HISTORY_TOKENS = 32768, LONGEST_MATCH = 8;  // for drafts from the text
+constexpr int NOT_NUMBERS = -1, DRAFT_NOT_NUMBERS = -2;   // in place of an id, for such logits
 
 constexpr int DECODE_WARPS = 8, PREFILL_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
 constexpr int TEAM = 8;                              // the most queries of one token that share a pass over its keys
@@ -41,7 +43,6 @@ struct Penalty {
 struct BatchOutput {
   int token;     // negative for padding
   int given_id;  // whose logprob is wanted in place of a choice, or negative
-  int steps;     // that have been sampled since the batch was uploaded
   int top_k;     // 0 for no limit
   float temperature, top_p, min_p;
   float repetition_penalty, presence_penalty, frequency_penalty;
@@ -52,16 +53,29 @@ struct BatchOutput {
   int stop_ids[MAX_STOP_IDS];  // padded with -1
 };
 
-// In GPU memory, so that one graph serves every batch of a size. The sampler moves each sequence on by a token, so
-// decode steps follow each other with no word from the host.
+// How far a sequence that samples has come.
+struct Progress {
+  int* history;         // [position % HISTORY_TOKENS], or null: its ids, for drafts from the text
+  int end;              // the position at which it has enough tokens
+  int steps;            // since the batch was uploaded
+  int kept_from, kept;  // the position and the number of the last step's tokens that were right
+  int has_bad_draft;
+  u32 arrivals;            // of the sampler's thread blocks
+  int chosen[FEW_TOKENS];  // after each of the step's tokens
+};
+
+// In GPU memory, so that one graph serves every batch of a size. The sampler moves each sequence on, so decode
+// steps follow each other with no word from the host.
 //
-// Only the sampler writes it, and the first kernel of a step does not overlap what came before. So any kernel may read
-// it before griddepcontrol_wait.
+// Only the sampler and the drafter write it, and the kernel that next reads it does not overlap those. So any kernel
+// may read it before griddepcontrol_wait.
 struct StepInputs {
   int segment_count;
+  int width;  // 1, or with drafts the tokens and outputs of each sequence: its last token, and then the drafts
   BatchSegment segments[MAX_SEQUENCES];
   BatchToken tokens[PAGE_TOKENS];
   BatchOutput outputs[MAX_SEQUENCES];
+  Progress progress[MAX_SEQUENCES];
 };
 
 struct EmbedParams {
@@ -77,8 +91,19 @@ struct NormParams {
   const StepInputs* gathered;  // if not null, row i of `out` is for the token of its output i
   const float *x, *weight;
   u8* out;
+  Type out_type;
   int width, pitch;
   float epsilon;
+};
+
+// Its state is [position % (FEW_TOKENS + 1)][pitch].
+struct ShiftParams {
+  const StepInputs* step;
+  u16* const* page_table;
+  i64 state_offset;
+  const float* x;
+  float* out;
+  int state_page, pitch;
 };
 
 struct SiluAndMulParams {
@@ -131,10 +156,17 @@ struct AttentionParams {
   int heads, kv_heads, head_size;
   int qkv_pitch, out_pitch;  // in words
   int window;                // how many positions a token sees, its own among them
+  int hides_first;           // whether later tokens do not see position 0. Only decode takes this
   int most_splits;
   int unsplit_keys, split_tiles;  // in decode: the most keys that are not split, and then the fewest tiles in a split
   float epsilon, rope_gain;
   float score_scale;  // turns the product of a query and a key into a power of two
+};
+
+// What a token does to one head's state.
+struct DeltaUpdate {
+  float key[STATE_SIZE], deltas[STATE_SIZE];
+  float decay, padding[3];
 };
 
 // A layer's state is [value head][column of values][column of keys], padded to STATE_SIZE. Then come the convolution's
@@ -148,6 +180,7 @@ struct DeltaNetParams {
   const float *rates, *dt_bias, *norm;
   float* mixed;   // scratch for prefill: [token][head of q, k or v][STATE_SIZE]. Each v is replaced by its result
   float2* gates;  // scratch for prefill: [token][value head], the decay and beta
+  DeltaUpdate* updates;  // [token][value head]. A step with drafts writes these, and leaves the state as it is
   nv_bfloat16* out;
   int state_page;  // from a token's first_page, so it is negative
   int key_heads, value_heads, key_size, value_size, taps;
@@ -156,7 +189,8 @@ struct DeltaNetParams {
 };
 
 struct SampledToken {
-  int id;  // -1 if the logits are not numbers
+  int kept;  // in a sequence's first: how many of its results count
+  int id;
   float logprob;
   int top_ids[MAX_TOP_LOGPROBS];
   float top_logprobs[MAX_TOP_LOGPROBS];
@@ -164,10 +198,12 @@ struct SampledToken {
 
 struct SamplerParams {
   StepInputs* step;
+  StepInputs* other;  // with drafts from an MTP head: the head's inputs in the model's step, and the other way round
   const float* logits;
   float* penalized;       // scratch of the same shape
   SampledToken* results;  // in the host's memory: [MAX_QUEUED_STEPS][MAX_SEQUENCES]
   int vocabulary, pitch;
+  int draft;  // which it chooses, from 1 on, or 0 in the model's own step
 };
 
 struct FillParams {

@@ -1,6 +1,6 @@
-// Chooses each sequence's next token, and makes it the next step's input. A thread block has one row of logits. It
-// passes over them once if it is greedy, twice more to draw, and twice more for each of top-k and top-p. Nothing is
-// sorted.
+// Chooses each sequence's next tokens, and makes the last of them the next step's input. A thread block has one row of
+// logits. It passes over them once if it is greedy, twice more to draw, and twice more for each of top-k and top-p.
+// Nothing is sorted.
 
 #include "decoder/params.cuh"
 #include "decoder/reduce.cuh"
@@ -135,13 +135,29 @@ DEVICE int draw(const Row& row, const BatchOutput& options, int position, float 
   return index_of(across_block(first, Largest{}));
 }
 
-// `out` may be the row itself.
-DEVICE void penalize(const Row& row, const BatchOutput& options, float* out) {
+// Once its id has come once more in the answer.
+DEVICE Penalty raised(Penalty penalty, const BatchOutput& options) {
+  return {penalty.offset - options.frequency_penalty - (penalty.seen < 2 ? options.presence_penalty : 0), 2};
+}
+
+// The `count` drafts before this row are taken to be right. `out` is the row itself only if there are none.
+DEVICE void penalize(const Row& row, const BatchOutput& options, const BatchToken* drafts, int count, float* out) {
   const float factor = options.repetition_penalty;
-  for_each_logit(row, [&](int id, float logit) {
-    const Penalty penalty = options.penalties[id];
+  const auto apply = [&](int id, float logit, Penalty penalty) {
     out[id] = (!penalty.seen ? logit : logit < 0 ? logit * factor : logit / factor) + penalty.offset;
-  });
+  };
+  for_each_logit(row, [&](int id, float logit) { apply(id, logit, options.penalties[id]); });
+  __syncthreads();
+  if (threadIdx.x < count) {
+    const int id = drafts[threadIdx.x].id;
+    Penalty penalty = options.penalties[id];
+    bool is_first = true;
+#pragma unroll 1
+    for (int other = 0; other < count; other++) {
+      if (drafts[other].id == id) penalty = raised(penalty, options), is_first &= other >= threadIdx.x;
+    }
+    if (is_first) apply(id, row.logits[id], penalty);
+  }
   __syncthreads();
 }
 
@@ -181,45 +197,97 @@ DEVICE void find_top(const Row& row, const Softmax& softmax, int count, SampledT
   }
 }
 
-}  // namespace
-
-extern "C" __global__ __launch_bounds__(THREADS) void sample(const __grid_constant__ SamplerParams p) {
-  BatchOutput& options = p.step->outputs[blockIdx.x];
-  BatchToken& token = p.step->tokens[max(options.token, 0)];
-  const int position = options.token < 0 ? -1 : token.position;
-  griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
-  if (position < 0) return;
-
-  SampledToken& result = p.results[options.steps % MAX_QUEUED_STEPS * MAX_SEQUENCES + blockIdx.x];
+// The id after one of a sequence's tokens, which has `drafts` before it in the step.
+DEVICE int choose(const SamplerParams& p, const BatchOutput& options, int position, int drafts, SampledToken& result) {
   const Row own = {p.logits + i64{p.pitch} * blockIdx.x, p.vocabulary};
   const Softmax softmax(own);
-  int id = isnan(softmax.total) ? -1 : options.given_id < 0 ? softmax.best : options.given_id;
+  int id = isnan(softmax.total) ? NOT_NUMBERS : options.given_id < 0 ? softmax.best : options.given_id;
   if (id >= 0) {
     find_top(own, softmax, options.top_logprobs, result);
     Row row = own;
     float largest = softmax.largest;
     if (options.penalties || options.mask) {
       float* penalized = p.penalized + i64{p.pitch} * blockIdx.x;
+      const BatchToken* first_draft = p.step->tokens + options.token + 1 - drafts;
       if (options.mask) apply_mask(own, options.mask, penalized);
-      if (options.penalties) penalize({options.mask ? penalized : own.logits, p.vocabulary}, options, penalized);
+      if (options.mask) row.logits = penalized;
+      if (options.penalties) penalize(row, options, first_draft, drafts, penalized);
       row.logits = penalized;
       const Softmax after(row);
-      id = isnan(after.total) ? -1 : after.best, largest = after.largest;
+      id = isnan(after.total) ? NOT_NUMBERS : after.best, largest = after.largest;
     }
     if (id >= 0 && options.temperature > 0) id = draw(row, options, position, largest);
   }
+  if (threadIdx.x == 0 && !p.draft) result.id = id, result.logprob = softmax.logprob(own.logits[max(id, 0)]);
+  return id;
+}
 
+// It is also the MTP head's next input.
+DEVICE void pass_on_draft(const SamplerParams& p, int id) {
+  BatchToken& drafted = p.other->tokens[blockIdx.x * p.other->width + p.draft];
+  drafted.id = max(id, 0);
+  p.step->tokens[blockIdx.x] = drafted;
+  if (id < 0) p.other->progress[blockIdx.x].has_bad_draft = true;
+}
+
+// By a warp. A draft is right if it is what was chosen after the token before, and so the choice after it counts too.
+DEVICE void move_on(const SamplerParams& p, int sequence, int width, const BatchOutput& options, BatchToken* tokens,
+                    SampledToken& result) {
+  Progress& progress = p.step->progress[sequence];
+  const int lane = threadIdx.x, first = tokens[0].position;
+  const int id = lane < width ? __ldcg(progress.chosen + lane) : 0, position = first + lane + 1;
+  bool stops = id < 0 || position >= progress.end;
+#pragma unroll
+  for (const int stop_id : options.stop_ids) stops |= id == stop_id;
+  const int kept = __ffs(__ballot_sync(ALL_LANES, stops || lane + 1 >= width || tokens[lane + 1].id != id));
+  const int next = __shfl_sync(ALL_LANES, stops ? -1 : position, kept - 1);
+  const int last = max(__shfl_sync(ALL_LANES, id, kept - 1), 0);
+  if (lane == 0) {
+    result.kept = kept, progress.steps++, progress.kept_from = first, progress.kept = kept;
+    if (progress.has_bad_draft) result.id = DRAFT_NOT_NUMBERS;
+  }
+  if (options.given_id >= 0) return;
+
+  if (lane < kept && progress.history) progress.history[position % HISTORY_TOKENS] = id;
+#pragma unroll 1
+  for (int turn = 0; turn < kept && options.penalties; turn++) {  // since an id may come twice
+    if (lane == turn && id >= 0) options.penalties[id] = raised(options.penalties[id], options);
+    __syncwarp();
+  }
+  if (lane >= width) return;
+  const BatchToken token = {last, next >= 0 && next + lane < progress.end ? next + lane : -1, tokens[lane].first_page};
+  tokens[lane] = token;
+  if (lane == 0 && p.other) p.other->tokens[sequence] = token;
+}
+
+}  // namespace
+
+// Of the thread blocks that have one sequence's rows, whichever finishes last moves it on.
+extern "C" __global__ __launch_bounds__(THREADS) void sample(const __grid_constant__ SamplerParams p) {
+  const int width = p.step->width, sequence = blockIdx.x / width, drafts = blockIdx.x % width;
+  const BatchOutput& options = p.step->outputs[blockIdx.x];
+  BatchToken* tokens = p.step->tokens + max(options.token - drafts, 0);
+  const bool runs = options.token >= 0 && tokens[0].position >= 0;
+  const int position = tokens[drafts].position;
+  Progress& progress = p.step->progress[sequence];
+  SampledToken* results = p.results + progress.steps % MAX_QUEUED_STEPS * MAX_SEQUENCES + sequence * width;
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
+  if (!runs) return;
+
+  const int id = position < 0 ? NOT_NUMBERS : choose(p, options, position, drafts, results[drafts]);
   __syncthreads();  // others may still be reading what follows
   if (threadIdx.x >= 32) return;
-  const bool stops = __any_sync(ALL_LANES, id < 0 || id == options.stop_ids[threadIdx.x % MAX_STOP_IDS]);
-  if (threadIdx.x > 0) return;
-  result.id = id, result.logprob = softmax.logprob(own.logits[max(id, 0)]);
-  options.steps++;
-  if (options.given_id >= 0) return;
-  token.id = max(id, 0), token.position = stops ? -1 : position + 1;
-  if (options.penalties && id >= 0) {
-    Penalty& penalty = options.penalties[id];
-    penalty = {penalty.offset - options.frequency_penalty - (penalty.seen < 2 ? options.presence_penalty : 0), 2};
+  if (p.draft) return threadIdx.x ? void() : pass_on_draft(p, id);
+  bool is_last = width == 1;
+  if (threadIdx.x == 0) {
+    progress.chosen[drafts] = id;
+    if (width > 1) {
+      __threadfence();
+      is_last = atomicInc(&progress.arrivals, width - 1) == width - 1;
+      __threadfence();
+    }
   }
+  __syncwarp();
+  if (__any_sync(ALL_LANES, is_last)) move_on(p, sequence, width, options, tokens, results[0]);
 }

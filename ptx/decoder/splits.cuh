@@ -18,7 +18,7 @@ struct Attending {
 
 // Which queries and keys a thread block has.
 struct Split : Attending {
-  int kv_head, first_head, queries, number, count, first_key, last_key;
+  int kv_head, first_head, queries, number, count, first_key, last_key, window;
 
   // `block` counts teams, and then splits.
   DEVICE static Split of(const AttentionParams& p, const Attending& token, u32 block) {
@@ -28,7 +28,7 @@ struct Split : Attending {
               tiles = u32(token.position) / TILE_KEYS + 1 - first_tile;
     Split split = {token, int(team / teams_each)};
     split.first_head = split.kv_head * group + in_group, split.queries = min(TEAM, group - in_group);
-    split.number = block / teams;
+    split.number = block / teams, split.window = p.hides_first ? min(p.window, max(token.position, 1)) : p.window;
     split.count = tiles * TILE_KEYS <= p.unsplit_keys ? 1 : min((tiles - 1) / p.split_tiles + 1, token.most_splits);
     const auto start = [&](u32 number) { return int((first_tile + number * tiles / split.count) * TILE_KEYS); };
     split.first_key = start(split.number), split.last_key = min(start(split.number + 1) - 1, token.position);

@@ -42,9 +42,10 @@ struct TokenAttention {
       for (int first = own_start() - STEP; first >= split.first_key; first -= STEP) {
         __syncwarp();  // or the compiler would keep all that it reads of `p` and `split` in registers
         const Tile tile = tile_at(first);
-        attention.template add<false>(query(heads, tile), split.position, tile, [&](bool is_value, int start) {
-          return tile.read<PIECES>(is_value, is_value ? own_column() : start, [](int) { return true; });
-        });
+        attention.template add<false>(
+            query(heads, tile), split.position, split.window, tile, [&](bool is_value, int start) {
+              return tile.read<PIECES>(is_value, is_value ? own_column() : start, [](int) { return true; });
+            });
       }
       write_part(attention, parts);
     }
@@ -97,7 +98,7 @@ struct TokenAttention {
   DEVICE void add_latest(WarpAttention<SIZE, PIECES>& attention, const Heads& heads,
                          const Octets<PIECES> (&held)[2]) const {
     const Tile tile = tile_at(own_start());
-    attention.template add<true>(query(heads, tile), split.position, tile, [&](bool is_value, int start) {
+    attention.template add<true>(query(heads, tile), split.position, split.window, tile, [&](bool is_value, int start) {
       start = is_value ? own_column() : start;
       Octets<PIECES> octets = HALVES == 1 ? held[is_value] : read_latest(tile, is_value, start);
 #pragma unroll

@@ -51,7 +51,8 @@ extern "C" __global__ void rms_norm(const __grid_constant__ NormParams p) {
   const auto write = [&](int pass, float4 x, float4 gain) {
     const int i = 4 * (pass * blockDim.x + threadIdx.x);
     const float y[4] = {x.x * scale * gain.x, x.y * scale * gain.y, x.z * scale * gain.z, x.w * scale * gain.w};
-    if (i < p.pitch) store_floats(p.out + 2 * (blockIdx.x * p.pitch + i), Type::bfloat16, y);
+    if (i < p.pitch)
+      store_floats(p.out + (p.out_type == Type::float32 ? 4 : 2) * (blockIdx.x * p.pitch + i), p.out_type, y);
   };
   write(0, held[0], gains[0]), write(1, held[1], gains[1]);
 #pragma unroll 1

@@ -37,12 +37,14 @@ def write(name, folder):
     """As ModelOpt does, with a scale for each layer's input. Gives the bytes of the weights."""
     config, tensors = CONFIGS[model_name(name)], {}
     checkpoint = published_checkpoint(config)
-    build_program(config, lambda: checkpoint)
+    build_program(config, lambda: checkpoint, wants_mtp=True)
     for key, w in checkpoint.taken.items():
         if w.is_packed:
             tensors[key] = nvfp4.Linear(w.read(), input_scale=0.5)
         else:
-            tensors[key if key.endswith(("bias", "A_log")) else f"{key}.weight"] = w.read()
+            tensors[
+                key if key.endswith(("bias", "A_log", "experts.gate_up_proj", "experts.down_proj")) else f"{key}.weight"
+            ] = w.read()
     nvfp4.save(folder, tensors, config=config)
     return sum(w.nbytes for w in checkpoint.taken.values())
 

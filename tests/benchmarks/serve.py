@@ -11,6 +11,7 @@ of two. All are compared with answers in the process that have no schema.
 import argparse
 import functools
 import http.client
+import itertools
 import json
 import math
 import multiprocessing
@@ -82,13 +83,13 @@ def script(model, vocabulary):
         word = int(words[drawn // 64 % len(words)])
         return 32 * word + (int(mask[word]) & 0xFFFFFFFF).bit_length() - 1
 
-    def run(batch, steps, goes_on):
+    def run(batch, limit, drafts):
         seconds, end = np.interp(len(batch), (1, CLIENTS), (LONE_STEP, FULL_STEP)), time.perf_counter()
-        for step in range(steps):
-            if step and not goes_on():
+        for step in itertools.count():
+            if step and step >= limit():
                 return
             end = max(end, time.perf_counter() - 2 * seconds) + seconds
-            choices = [Choice(choose(each.sequence), -1.0) for each in batch if each.samples]
+            choices = [[Choice(choose(each.sequence), -1.0)] for each in batch if each.samples]
             time.sleep(max(end - time.perf_counter(), 0))
             yield choices
 

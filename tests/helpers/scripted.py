@@ -1,5 +1,7 @@
 """Models whose answers a test dictates. All but the forward pass is real: tokenizer, template, scheduler and masks."""
 
+import itertools
+
 import numpy as np
 
 from nvfp4.llm import Model
@@ -37,12 +39,12 @@ def script(model, reply, before_step=lambda batch: None):
             token = int(np.unpackbits(sequence.mask.view(np.uint8), bitorder="little").argmax())
         return Choice(token, -0.5, ((token, -0.5),)[: sequence.options.top_logprobs])
 
-    def run(batch, steps, goes_on):
-        for step in range(steps):
-            if step and not goes_on():
+    def run(batch, limit, drafts):
+        for step in itertools.count():
+            if step and step >= limit():
                 return
             before_step(batch)
-            yield [choose(each.sequence) for each in batch if each.samples]
+            yield [[choose(each.sequence)] for each in batch if each.samples]
 
     model._runner.run = run
     return model

@@ -56,7 +56,7 @@ def test_numpys_numbers_are_numbers(model):
     assert list(model.generate([1], **options)) == list(model.generate([1], **plain)) != []
 
 
-@pytest.mark.parametrize("options", [*({"drafts": each} for each in (1, -1, False, 0.0, "0")), {"context": True}])
+@pytest.mark.parametrize("options", [*({"drafts": each} for each in (8, -1, False, 0.0, "0")), {"context": True}])
 def test_a_bad_option_of_the_model_is_refused_before_it_is_looked_for(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         Model("/nowhere", **options)

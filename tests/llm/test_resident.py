@@ -256,10 +256,10 @@ def test_bits_repeat_over_10000_steps_even_while_another_process_uses_the_gpu(co
             batch.append(
                 Segment(Sequence([seed], Options(temperature=1, seed=seed)), 0, 1, pages[:20], True, pages[20:])
             )
-        return list(runner.run(batch, 10_000, lambda: True))
+        return list(runner.run(batch, lambda: 10_000))
 
     alone = run()
-    assert len({choices[-1].id for choices in alone}) > 100
+    assert len({choices[-1][0].id for choices in alone}) > 100
     with subprocess.Popen([sys.executable, "-c", BUSY], cwd=ROOT, stdout=subprocess.PIPE) as other:
         try:
             assert other.stdout.readline()

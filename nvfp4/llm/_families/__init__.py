@@ -46,7 +46,9 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
-def build_program(values: dict[str, Any], open_checkpoint: Callable[[], Checkpoint]) -> Program:
+def build_program(
+    values: dict[str, Any], open_checkpoint: Callable[[], Checkpoint], *, wants_mtp: bool = False
+) -> Program:
     """Refuses whatever would give other logits than transformers'. It checks every tensor's shape, and reads none."""
     text, source = text_settings(values)
     config = Settings(text, source)
@@ -60,4 +62,4 @@ def build_program(values: dict[str, Any], open_checkpoint: Callable[[], Checkpoi
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise config.refusal("hidden_act")
     config.require({key: value for key, value in _NEUTRAL.items() if key not in family.extras})
-    return family.build(Blocks(config, open_checkpoint, family.extras))
+    return family.build(Blocks(config, open_checkpoint, family.extras, wants_mtp=wants_mtp))

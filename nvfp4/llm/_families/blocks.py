@@ -24,9 +24,12 @@ Layer = tuple[Weight, Weight | None]  # with its bias
 
 class Blocks:
     norm_offset = 0  # which is added to the weights of RMS norms
+    mtp_block = ""  # the name of the block after the last
 
-    def __init__(self, config: Settings, open_checkpoint: Callable[[], Checkpoint], extras: Collection[str]) -> None:
-        self.config, self._open_checkpoint = config, open_checkpoint
+    def __init__(
+        self, config: Settings, open_checkpoint: Callable[[], Checkpoint], extras: Collection[str], *, wants_mtp: bool
+    ) -> None:
+        self.config, self._open_checkpoint, self.wants_mtp = config, open_checkpoint, wants_mtp
         self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
         self.head_size = config.count("head_dim", self.width // self.heads)
@@ -52,7 +55,7 @@ class Blocks:
         return next((each for each in _PREFIXES if f"{each}.embed_tokens" in self.checkpoint), _PREFIXES[0])
 
     def block(self, at: int) -> str:
-        return f"{self._prefix}.layers.{at}"
+        return f"{self._prefix}.layers.{at}" if at < self.count else self.mtp_block
 
     def layer_types(self, known: Collection[str], default: list[str]) -> list[str]:
         kinds = self.config.get("layer_types", default)
@@ -82,12 +85,12 @@ class Blocks:
         table = checkpoint.take(f"{prefix}.embed_tokens", (vocabulary, self.width))
         body: list[Operation] = [Embed(table.widened() if table.format is FP8 else table, self.residual)]
         for at, name in enumerate(names):
-            body += [self._norm(f"{name}.input_layernorm"), *attention(at)]
-            body += [self._norm(f"{name}.post_attention_layernorm"), *mlp(at)]
+            body += [self.norm(f"{name}.input_layernorm"), *attention(at)]
+            body += [self.norm(f"{name}.post_attention_layernorm"), *mlp(at)]
 
         last = "language_model.lm_head" if prefix == "language_model.model" else "lm_head"
         w = table if is_tied and last not in checkpoint else checkpoint.take(last, table.shape)
-        logits, norm = Buffer("logits", vocabulary), self._norm(f"{prefix}.norm")._replace(gathers=True)
+        logits, norm = Buffer("logits", vocabulary), self.norm(f"{prefix}.norm")._replace(gathers=True)
         checkpoint.refuse_leftovers([*names, f"{prefix}.embed_tokens", f"{prefix}.norm", last])
         return Program(body, [norm, Linear(w, self.normed, logits)], logits, self.max_positions)
 
@@ -115,7 +118,9 @@ class Blocks:
             w, bias = self.layer(f"{module}.{name}_proj", len(order), self.width, qkv_bias)
             layers.append((w.reordered(order), bias and bias.reordered(order)))
         qkv, attended = Buffer("qkv", sum(map(len, orders.values()))), Buffer("attended", self.heads * size, BFLOAT16)
-        yield from self.side_by_side(layers, qkv)
+        apart = at == self.count  # an MTP head fills its cache without its queries
+        yield from self.side_by_side(layers[:apart], qkv)
+        yield from self.side_by_side(layers[apart:], qkv, start=apart * len(orders["q"]))
 
         rope, start = self._rope, attended.width * is_gated
         attention = Attention(qkv, attended, self.heads, self.kv_heads, size, rope, self._cached_values, window)
@@ -151,9 +156,8 @@ class Blocks:
     def layer(self, name: str, rows: int, columns: int, has_bias: bool = False) -> Layer:
         return self.checkpoint.take(name, (rows, columns)), self.vector(f"{name}.bias", rows) if has_bias else None
 
-    def side_by_side(self, layers: list[Layer], out: Buffer) -> Iterator[Operation]:
+    def side_by_side(self, layers: list[Layer], out: Buffer, start: int = 0) -> Iterator[Operation]:
         """Their products with `normed`. Neighbours of one format are joined."""
-        start = 0
         for _, alike in itertools.groupby(layers, key=lambda layer: layer[0].format.name):
             weights, biases = zip(*alike, strict=True)
             w = joined(weights)
@@ -172,5 +176,5 @@ class Blocks:
     def _gains(self, name: str, length: int) -> Weight:
         return self.vector(name, length).mapped(lambda weight: weight + self.norm_offset)
 
-    def _norm(self, name: str) -> RmsNorm:
+    def norm(self, name: str) -> RmsNorm:
         return RmsNorm(self.residual, self._gains(name, self.width), self.normed, self.epsilon)

@@ -8,6 +8,7 @@ from ..._core.formats import BFLOAT16
 from .._program import NO_WINDOW, Buffer, DeltaNet, Linear, Operation, Program
 from .blocks import Blocks, Half
 from .experts import MAX_EXPERTS, Experts
+from .mtp import with_mtp_head
 
 DEFAULTS = {
     "max_position_embeddings": 32768,
@@ -52,11 +53,11 @@ def _decoder(blocks: Blocks, mlp: Half) -> Program:
     kinds, delta_net = blocks.layer_types(("linear_attention", "full_attention"), usual), _DeltaNets(blocks)
 
     def attention(at: int) -> Iterator[Operation]:
-        if kinds[at] == "linear_attention":
+        if at < blocks.count and kinds[at] == "linear_attention":
             return delta_net(at, number=kinds[:at].count("linear_attention"))
         return blocks.attention(at, NO_WINDOW, qkv_bias=bias, o_bias=bias, has_qk_norms=True, is_gated=True)
 
-    return blocks.decoder(attention, mlp)
+    return with_mtp_head(blocks.decoder(attention, mlp), blocks, attention, mlp)
 
 
 class _DeltaNets:

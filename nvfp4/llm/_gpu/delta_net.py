@@ -1,8 +1,10 @@
 """The sizes of DeltaNet's kernels, as in ptx/decoder/delta_net.cu."""
 
+import ctypes
+
 from ..._core.formats import FLOAT32
 from .._program import DeltaNet
-from .params import FEW_TOKENS, PAGE_TOKENS, STATE_SIZE
+from .params import FEW_TOKENS, PAGE_TOKENS, STATE_SIZE, DeltaUpdate
 
 
 def convolved_heads(op: DeltaNet) -> int:
@@ -21,3 +23,7 @@ def mixed_bytes(op: DeltaNet) -> int:
 
 def gates_bytes(op: DeltaNet) -> int:
     return FLOAT32.itemsize * PAGE_TOKENS * op.value_heads * 2
+
+
+def updates_bytes(op: DeltaNet, tokens: int) -> int:
+    return tokens * op.value_heads * ctypes.sizeof(DeltaUpdate)

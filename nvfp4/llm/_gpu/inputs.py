@@ -7,55 +7,85 @@ import weakref
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import UINT8, ceil_div
+from ..._core.formats import INT32, UINT8, ceil_div
 from ..._core.view import View
 from ..._runtime.transfer import allocate, copy_into
 from .._runner import Segment, Sequence
 from .._sampling import penalties
 from .memory import TABLE_PAGES, Inputs, Memory
-from .params import MAX_SEQUENCES, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, Penalty
+from .params import HISTORY_TOKENS, MAX_SEQUENCES, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, Penalty, StepInputs
 
 _PADDING = array.array("i", (0, -1, 0))  # as a BatchToken
 
 
 class InputWriter:
+    """After each write, `uploads` has the target, the source and the bytes of what the GPU needs."""
+
     def __init__(self, memory: Memory, vocabulary: int) -> None:
-        self._device, self._vocabulary = memory.device, vocabulary
+        self._memory, self._device, self._vocabulary = memory, memory.device, vocabulary
         self._inputs = _driver.pinned(memory.device, Inputs)
-        self.address, self.nbytes = ctypes.addressof(self._inputs), 0
+        self.uploads: list[tuple[int, int, int]] = []
         self._masks = _driver.pinned(memory.device, ctypes.c_int32 * ceil_div(vocabulary, 32) * MAX_SEQUENCES)
+        self._histories = _driver.pinned(memory.device, ctypes.c_int32 * HISTORY_TOKENS * max(memory.histories, 1))
         self._penalties = weakref.WeakKeyDictionary[Sequence, View]()  # which the sampler keeps up to date
         self._spare_penalties: list[View] = []
 
-    def write_batch(self, batch: list[Segment]) -> None:
-        step, tokens, pages, outputs = self._inputs.step, array.array("i"), list[int](), list[BatchOutput]()
-        for at, segment in enumerate(batch):
-            first, count = len(tokens) // len(_PADDING), segment.stop - segment.start
-            step.segments[at] = first, count
+    def write_batch(self, batch: list[Segment], drafts: int = 0) -> None:
+        pages, first_pages = list[int](), list[int]()
+        for segment in batch:
             pages += [page.pointer for page in segment.state]
-            own = array.array("i", (0, 0, len(pages))) * count
-            own[0::3] = array.array("i", segment.sequence.ids[segment.start : segment.stop])
-            own[1::3] = array.array("i", range(segment.start, segment.stop))
-            tokens += own
+            first_pages.append(len(pages))
             pages += [page.pointer for page in segment.pages]
-            if segment.samples:
-                outputs.append(self._sampled(first + count - 1, segment.sequence, len(outputs)))
         if len(pages) > TABLE_PAGES:
             raise _driver.OutOfGpuMemory(
                 f"a step can see {TABLE_PAGES * PAGE_TOKENS:,} tokens, and this would see more"
             )
-        tokens += _PADDING * (PAGE_TOKENS - len(tokens) // len(_PADDING))
-        memoryview(step.tokens).cast("B")[:] = tokens.tobytes()
-        step.segment_count, self._inputs.page_table[: len(pages)] = len(batch), pages
-        self.nbytes = Inputs.page_table.offset + ctypes.sizeof(ctypes.c_uint64) * len(pages)
-        self._write_outputs(outputs)
+        self._inputs.page_table[: len(pages)] = pages
+        step, nbytes = self._inputs.step, ctypes.sizeof(StepInputs)
+        self._write_step(step, batch, first_pages, drafts)
+        self.uploads = [
+            (self._memory.step, ctypes.addressof(step), nbytes + ctypes.sizeof(ctypes.c_uint64) * len(pages))
+        ]
+        if drafts and self._memory.histories:
+            for at, segment in enumerate(batch):
+                step.progress[at].history = self._write_history(at, segment.sequence.ids)
+        elif drafts:
+            self._write_step(self._inputs.draft_step, batch, first_pages, 0)
+            for output in self._inputs.draft_step.outputs[: len(batch)]:
+                output.top_logprobs = 0
+            self.uploads.append((self._memory.draft_step, ctypes.addressof(self._inputs.draft_step), nbytes))
 
     def write_given(self, first_token: int, next_ids: list[int]) -> None:
         """Asks for the logprobs of these ids, after consecutive tokens of the same batch."""
-        self._write_outputs([BatchOutput(token=first_token + at, given_id=each) for at, each in enumerate(next_ids)])
+        outputs = [BatchOutput(token=first_token + at, given_id=each) for at, each in enumerate(next_ids)]
+        _write_outputs(self._inputs.step, outputs)
 
-    def _write_outputs(self, outputs: list[BatchOutput]) -> None:
-        self._inputs.step.outputs[:] = outputs + [BatchOutput(token=-1)] * (MAX_SEQUENCES - len(outputs))
+    def _write_step(self, step: StepInputs, batch: list[Segment], first_pages: list[int], drafts: int) -> None:
+        tokens, outputs = array.array("i"), list[BatchOutput]()
+        ctypes.memset(step.progress, 0, ctypes.sizeof(step.progress))
+        for at, ((sequence, start, stop, _, samples, _), first_page) in enumerate(zip(batch, first_pages, strict=True)):
+            first, count = len(tokens) // len(_PADDING), stop + drafts - start
+            step.segments[at] = first, count
+            own = array.array("i", (0, 0, first_page)) * count
+            own[0::3] = array.array("i", sequence.ids[start:stop] + [0] * drafts)
+            drafted = [each if each < sequence.limit else -1 for each in range(stop, stop + drafts)]
+            own[1::3] = array.array("i", [*range(start, stop), *drafted])
+            tokens += own
+            if samples:
+                step.progress[number := len(outputs) // (drafts + 1)].end = sequence.limit
+                outputs += [self._sampled(first + count - 1 - n, sequence, number) for n in range(drafts, -1, -1)]
+        tokens += _PADDING * (PAGE_TOKENS - len(tokens) // len(_PADDING))
+        memoryview(step.tokens).cast("B")[:] = tokens.tobytes()
+        step.segment_count, step.width = len(batch), drafts + 1
+        _write_outputs(step, outputs)
+
+    def _write_history(self, number: int, ids: list[int]) -> int:
+        """Gives its address on the GPU."""
+        recent, history = np.array(ids[-HISTORY_TOKENS:], INT32), np.frombuffer(self._histories[number], INT32)
+        history[: len(recent)] = np.roll(recent, len(ids) - len(recent))
+        target = self._memory.scratch["histories"].pointer + number * history.nbytes
+        self.uploads.append((target, history.ctypes.data, recent.nbytes))
+        return target
 
     def _sampled(self, token: int, sequence: Sequence, number: int) -> BatchOutput:
         options = sequence.options
@@ -91,3 +121,7 @@ class InputWriter:
             copy_into(view, View.of_numpy(values.view(UINT8)))
             self._penalties[sequence] = view
         return self._penalties[sequence]
+
+
+def _write_outputs(step: StepInputs, outputs: list[BatchOutput]) -> None:
+    step.outputs[:] = outputs + [BatchOutput(token=-1)] * (MAX_SEQUENCES - len(outputs))

@@ -16,7 +16,19 @@ from ..._runtime.caches import memoize
 from ..._runtime.gemv import PreparedWithScratch, prepare
 from ..._runtime.launches import Enqueue
 from ..._runtime.params import TYPE_NUMBERS, Matrix, Strided
-from .._program import Attention, Buffer, DeltaNet, Embed, Linear, Operation, RmsNorm, SigmoidGate, SiluAndMul, TopK
+from .._program import (
+    Attention,
+    Buffer,
+    DeltaNet,
+    Embed,
+    Linear,
+    Operation,
+    RmsNorm,
+    Shift,
+    SigmoidGate,
+    SiluAndMul,
+    TopK,
+)
 from .._weights import Weight
 from . import params
 from .attention import Decode, Prefill, size_class
@@ -26,6 +38,7 @@ from .params import (
     DECODE_WARPS,
     DENSE_COLUMNS,
     DENSE_ROWS,
+    FEW_TOKENS,
     PAGE_TOKENS,
     PREFILL_WARPS,
     ROPE_WARPS,
@@ -49,21 +62,48 @@ def in_order(steps: Iterable[Launch]) -> Enqueue:
 
 
 class Launcher:
-    """With `is_decode`, every segment is one token, and `is_long` says whether any has a long context."""
+    """With `is_decode`, every segment is one token and its `drafts`, and `is_long` says whether any has a long context.
 
-    def __init__(self, memory: Memory, tokens: int, *, is_decode: bool = False, is_long: bool = False) -> None:
-        self._memory, self._chip, self._tokens = memory, memory.chip, tokens
-        self._is_decode, self._is_long = is_decode, is_long
+    With `for_mtp`, the tokens are those from which an MTP head drafts.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        tokens: int,
+        *,
+        is_decode: bool = False,
+        is_long: bool = False,
+        drafts: int = 0,
+        for_mtp: bool = False,
+    ) -> None:
+        self._memory, self._chip, self._tokens, self._sequences = memory, memory.chip, tokens, tokens // (drafts + 1)
+        self._is_decode, self._is_long, self._drafts = is_decode, is_long, drafts
+        self._fresh = FEW_TOKENS if drafts else 1  # in a kernel's name
+        self._step, self._other_step = (memory.draft_step, memory.step) if for_mtp else (memory.step, memory.draft_step)
 
     def of(self, operations: Iterable[Operation]) -> Iterator[Launch]:
         for operation in operations:
             yield from self._bind(operation)
 
-    def sample(self, logits: Buffer) -> Launch:
+    def sample(self, logits: Buffer, draft: int = 0) -> Launch:
+        """With `draft`, it chooses the draft of that number."""
         memory, sizes = self._memory, (logits.width, pitch_of(logits.width))
         penalized, results = memory.scratch["penalized"].pointer, ctypes.addressof(memory.results)
-        p = params.SamplerParams(memory.step, self._at(logits), penalized, results, *sizes)
+        other = self._other_step if draft or (self._drafts and not memory.histories) else 0
+        p = params.SamplerParams(self._step, other, self._at(logits), penalized, results, *sizes, draft)
         return self._launch("sample", "sample", (self._tokens, 1, 1), SAMPLER_WARPS, p)
+
+    def draft_from_text(self) -> Launch:
+        return self._launch("drafts", "draft_from_text", (self._sequences, 1, 1), 32, ctypes.c_uint64(self._step))
+
+    def commit(self, layers: list[DeltaNet], table: View) -> Launch:
+        """`table` has their parameters."""
+        grid, p = (
+            (max(each.value_heads for each in layers), len(layers), self._sequences),
+            ctypes.c_uint64(table.pointer),
+        )
+        return self._launch("delta_net", "delta_commit", grid, STATE_WARPS, p)
 
     def fill(self, target: View, word: int) -> Launch:
         """It runs beside the launch before, once that lets it start."""
@@ -81,7 +121,7 @@ class Launcher:
         symbol: str,
         grid: tuple[int, int, int],
         warps: int,
-        p: ctypes.Structure,
+        p: ctypes.Structure | ctypes.c_uint64,
         shared: int = 0,
         percent: int = 0,
     ) -> Launch:
@@ -91,7 +131,7 @@ class Launcher:
         return lambda overlap: launches.bind(self._memory.device, plan, p, overlap=overlap and self._chip.has_tma)
 
     def _bind(self, operation: Operation) -> Iterator[Launch]:
-        at, step, each_token = self._at, self._memory.step, (self._tokens, 1, 1)
+        at, step, each_token = self._at, self._step, (self._tokens, 1, 1)
         p: ctypes.Structure
         match operation:
             case Embed(table, out):
@@ -100,7 +140,14 @@ class Launcher:
                 yield self._launch("tokens", "embed", each_token, min(ceil_div(pitch, 256), 16), p)
             case RmsNorm(x, weight, out, epsilon, gathers):
                 p = params.NormParams(
-                    step if gathers else 0, at(x), at(weight), at(out), x.width, pitch_of(x.width), epsilon
+                    step if gathers else 0,
+                    at(x),
+                    at(weight),
+                    at(out),
+                    TYPE_NUMBERS[out.dtype.name],
+                    x.width,
+                    pitch_of(x.width),
+                    epsilon,
                 )
                 yield self._launch("tokens", "rms_norm", each_token, min(ceil_div(x.width, 256), 16), p)
             case SiluAndMul(gate, up, out):
@@ -113,9 +160,19 @@ class Launcher:
                 yield self._launch("tokens", "sigmoid_gate", (self._tokens, ceil_div(x.width, 512), 1), 8, p)
             case TopK(logits):
                 p = router_params(operation, self._memory)
+                p.step = step
                 yield self._launch("tokens", "route", each_token, 1, p, shared=params.ROUTE_BYTES * logits.width)
             case Linear():
                 yield self._packed(operation) if operation.w.is_packed else self._dense(operation)
+            case Shift(x, out, number):
+                memory, pitch = self._memory, pitch_of(x.width)
+                page, offset = memory.layout.place_of_state(number)
+                p = params.ShiftParams(
+                    step, memory.page_table, offset, at(x), at(out), page - memory.layout.state_pages, pitch
+                )
+                yield self._launch("drafts", "shift", (self._tokens, ceil_div(pitch, 512), 1), 4, p)
+            case Attention(only_caches=True):
+                yield next(self._prefill(operation))
             case Attention():
                 yield from [self._decode(operation)] if self._is_decode else self._prefill(operation)
             case DeltaNet():
@@ -182,10 +239,16 @@ class Launcher:
             self._memory.scratch["arrivals"].pointer,
             sizes.most_splits(self._tokens, self._is_long),
         )
+        p.step = self._step
         p.unsplit_keys, p.split_tiles = _UNSPLIT_KEYS, _SPLIT_TILES if self._tokens == 1 else _SPLIT_TILES_IN_A_BATCH
-        grid, shared = (sizes.teams * p.most_splits, self._tokens, 1), sizes.shared_bytes(DECODE_WARPS)
-        percent = ceil_div(100 * sizes.shared_bytes(DECODE_WARPS, TEAM), self._chip.shared_bytes_each(1))
-        return self._launch("attention", f"decode_attention_{size_class(op)}", grid, DECODE_WARPS, p, shared, percent)
+        grid, shared = (
+            (sizes.teams * p.most_splits, self._tokens, 1),
+            sizes.shared_bytes(DECODE_WARPS, fresh=self._fresh),
+        )
+        percent = ceil_div(100 * sizes.shared_bytes(DECODE_WARPS, TEAM, self._fresh), self._chip.shared_bytes_each(1))
+        return self._launch(
+            "attention", f"decode_attention_{self._fresh}_{size_class(op)}", grid, DECODE_WARPS, p, shared, percent
+        )
 
     def _prefill(self, op: Attention) -> Iterator[Launch]:
         sizes, p, cubin = Prefill(op, self._chip), attention_params(op, self._memory), "prefill_attention"
@@ -200,7 +263,9 @@ class Launcher:
     def _delta_net(self, op: DeltaNet) -> list[Launch]:
         p = delta_net_params(op, self._memory)
         if self._is_decode:
-            return [self._launch("delta_net", "delta_step", (op.value_heads, self._tokens, 1), STATE_WARPS, p)]
+            grid, shared = (op.value_heads, self._sequences, 1), self._fresh * params.DELTA_TOKEN_BYTES
+            percent = ceil_div(100 * shared, self._chip.shared_bytes_each(1))
+            return [self._launch("delta_net", f"delta_step_{self._fresh}", grid, STATE_WARPS, p, shared, percent)]
         each_head = self._tokens, ceil_div(convolved_heads(op), SCAN_WARPS), 1
         convolve, scan, finish = (
             self._launch("delta_net", symbol, grid, SCAN_WARPS, p, shared, _BESIDE_RINGS)
@@ -232,6 +297,7 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
         qkv_pitch=pitch_of(op.qkv.width),
         out_pitch=op.out.width // 2,
         window=op.window,
+        hides_first=op.hides_first,
         epsilon=op.epsilon,
         rope_gain=op.rope.gain,
         score_scale=math.log2(math.e) / math.sqrt(op.head_size),
@@ -243,7 +309,8 @@ def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
     return params.DeltaNetParams(
         *(memory.step, memory.page_table, offset, memory.buffers[op.inputs].pointer),
         *(memory.weights[each].pointer for each in (op.convolution, op.rates, op.dt_bias, op.norm)),
-        *(memory.scratch["mixed"].pointer, memory.scratch["gates"].pointer, memory.buffers[op.out].pointer),
+        *(memory.scratch["mixed"].pointer, memory.scratch["gates"].pointer),
+        *(memory.scratch["updates"].pointer + op.number * memory.updates_bytes, memory.buffers[op.out].pointer),
         page - memory.layout.state_pages,
         *(op.key_heads, op.value_heads, op.key_size, op.value_size, op.convolution.shape[0]),
         *map(pitch_of, (op.inputs.width, op.convolution.shape[1], op.out.width)),

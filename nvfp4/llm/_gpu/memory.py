@@ -7,17 +7,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FLOAT16, INT32, UINT8, DType, Shape, ceil_div
+from ..._core.formats import FLOAT16, FLOAT32, INT32, UINT8, DType, Shape, ceil_div
 from ..._core.packed import Packed
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, copy_to
-from .._program import Buffer, Embed, Linear, Program
+from .._program import Buffer, DeltaNet, Embed, Linear, Program
 from .._runner import PageLayout
 from .._weights import Weight, read_all
 from .attention import scratch_bytes
-from .delta_net import gates_bytes, mixed_bytes, state_bytes
-from .params import MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken, StepInputs
+from .delta_net import gates_bytes, mixed_bytes, state_bytes, updates_bytes
+from .params import FEW_TOKENS, HISTORY_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken, StepInputs
 from .stacks import Stacks, row_pitches
 
 SPARE_BYTES = 256 << 20  # for kernels, graphs and penalties
@@ -28,24 +28,34 @@ _ALLOCATION_UNIT = 2 << 20  # the driver rounds each large allocation up to this
 class Inputs(ctypes.Structure):
     """What the host uploads for a batch, as far as the page table is used."""
 
-    _fields_ = (("step", StepInputs), ("page_table", ctypes.c_uint64 * TABLE_PAGES))
+    _fields_ = (("draft_step", StepInputs), ("step", StepInputs), ("page_table", ctypes.c_uint64 * TABLE_PAGES))
 
 
 def pitch_of(width: int) -> int:
     return 16 * ceil_div(width, 16)
 
 
+def _shift_bytes(width: int) -> int:
+    return (FEW_TOKENS + 1) * pitch_of(width) * FLOAT32.itemsize
+
+
 def page_layout(program: Program) -> PageLayout:
-    states = list(map(state_bytes, program.delta_nets))
+    states = [
+        state_bytes(each) if isinstance(each, DeltaNet) else _shift_bytes(each.x.width) for each in program.with_states
+    ]
     nbytes = max([PAGE_TOKENS * program.cached_values * FLOAT16.itemsize, *states])
     return PageLayout(nbytes if nbytes < _ALLOCATION_UNIT // 2 else nbytes + -nbytes % _ALLOCATION_UNIT, states)
 
 
 class Memory:
-    def __init__(self, program: Program, device: _driver.Device) -> None:
+    """A step with drafts has up to `drafted_tokens`."""
+
+    def __init__(self, program: Program, device: _driver.Device, drafted_tokens: int) -> None:
         self.device, self.chip, self.layout = device, chip_of(device), page_layout(program)
         attentions = {(each.heads, each.kv_heads, each.head_size): each for each in program.attentions}.values()
-        summed = [each for each in program.body if isinstance(each, Linear) and each.experts and each.topk_weights]
+        summed = [each for each in program.operations if isinstance(each, Linear) and each.topk_weights]
+        self.updates_bytes = _most(updates_bytes(each, drafted_tokens) for each in program.delta_nets)  # of a layer
+        self.histories = 0 if program.mtp else drafted_tokens // 2
         # Each has one use at a time, so all layers share it.
         sizes = {
             "penalized": _nbytes(program, program.logits),
@@ -54,14 +64,16 @@ class Memory:
             "arrivals": _most(MAX_SEQUENCES * each.heads * INT32.itemsize for each in attentions),
             "mixed": _most(map(mixed_bytes, program.delta_nets)),
             "gates": _most(map(gates_bytes, program.delta_nets)),
+            "updates": max(self.updates_bytes * len(program.delta_nets), 16),
+            "histories": max(self.histories * HISTORY_TOKENS * INT32.itemsize, 16),
             "split counts": PAGE_TOKENS * INT32.itemsize,
             "experts' products": _most(_nbytes(program, each.out) * each.x.slots for each in summed),
             "inputs": ctypes.sizeof(Inputs),
         }
         _check_fit(program, device, sum(sizes.values()) + (1 + self.layout.state_pages) * self.layout.page_bytes)
         self.scratch = {name: self._zeros((nbytes,), UINT8) for name, nbytes in sizes.items()}
-        self.step, self.page_table = (
-            self.scratch["inputs"].pointer + each.offset for each in (Inputs.step, Inputs.page_table)
+        self.draft_step, self.step, self.page_table = (
+            self.scratch["inputs"].pointer + each.offset for each in (Inputs.draft_step, Inputs.step, Inputs.page_table)
         )
         self.results = _driver.pinned(device, SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS)
 

@@ -10,6 +10,10 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOP_IDS = 16
 MAX_QUEUED_STEPS = 16
 FEW_TOKENS = 8
+HISTORY_TOKENS = 32768
+LONGEST_MATCH = 8
+NOT_NUMBERS = -1
+DRAFT_NOT_NUMBERS = -2
 DECODE_WARPS = 8
 PREFILL_WARPS = 4
 ROPE_WARPS = 4
@@ -56,7 +60,6 @@ class BatchOutput(ctypes.Structure):
     _fields_ = (
         ("token", ctypes.c_int32),
         ("given_id", ctypes.c_int32),
-        ("steps", ctypes.c_int32),
         ("top_k", ctypes.c_int32),
         ("temperature", ctypes.c_float),
         ("top_p", ctypes.c_float),
@@ -72,13 +75,29 @@ class BatchOutput(ctypes.Structure):
     )
 
 
+class Progress(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("history", ctypes.c_uint64),
+        ("end", ctypes.c_int32),
+        ("steps", ctypes.c_int32),
+        ("kept_from", ctypes.c_int32),
+        ("kept", ctypes.c_int32),
+        ("has_bad_draft", ctypes.c_int32),
+        ("arrivals", ctypes.c_uint32),
+        ("chosen", ctypes.c_int32 * FEW_TOKENS),
+    )
+
+
 class StepInputs(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("segment_count", ctypes.c_int32),
+        ("width", ctypes.c_int32),
         ("segments", BatchSegment * MAX_SEQUENCES),
         ("tokens", BatchToken * PAGE_TOKENS),
         ("outputs", BatchOutput * MAX_SEQUENCES),
+        ("progress", Progress * MAX_SEQUENCES),
     )
 
 
@@ -101,9 +120,23 @@ class NormParams(ctypes.Structure):
         ("x", ctypes.c_uint64),
         ("weight", ctypes.c_uint64),
         ("out", ctypes.c_uint64),
+        ("out_type", ctypes.c_int32),
         ("width", ctypes.c_int32),
         ("pitch", ctypes.c_int32),
         ("epsilon", ctypes.c_float),
+    )
+
+
+class ShiftParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("page_table", ctypes.c_uint64),
+        ("state_offset", ctypes.c_int64),
+        ("x", ctypes.c_uint64),
+        ("out", ctypes.c_uint64),
+        ("state_page", ctypes.c_int32),
+        ("pitch", ctypes.c_int32),
     )
 
 
@@ -184,12 +217,23 @@ class AttentionParams(ctypes.Structure):
         ("qkv_pitch", ctypes.c_int32),
         ("out_pitch", ctypes.c_int32),
         ("window", ctypes.c_int32),
+        ("hides_first", ctypes.c_int32),
         ("most_splits", ctypes.c_int32),
         ("unsplit_keys", ctypes.c_int32),
         ("split_tiles", ctypes.c_int32),
         ("epsilon", ctypes.c_float),
         ("rope_gain", ctypes.c_float),
         ("score_scale", ctypes.c_float),
+    )
+
+
+class DeltaUpdate(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("key", ctypes.c_float * STATE_SIZE),
+        ("deltas", ctypes.c_float * STATE_SIZE),
+        ("decay", ctypes.c_float),
+        ("padding", ctypes.c_float * 3),
     )
 
 
@@ -206,6 +250,7 @@ class DeltaNetParams(ctypes.Structure):
         ("norm", ctypes.c_uint64),
         ("mixed", ctypes.c_uint64),
         ("gates", ctypes.c_uint64),
+        ("updates", ctypes.c_uint64),
         ("out", ctypes.c_uint64),
         ("state_page", ctypes.c_int32),
         ("key_heads", ctypes.c_int32),
@@ -223,6 +268,7 @@ class DeltaNetParams(ctypes.Structure):
 class SampledToken(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
+        ("kept", ctypes.c_int32),
         ("id", ctypes.c_int32),
         ("logprob", ctypes.c_float),
         ("top_ids", ctypes.c_int32 * MAX_TOP_LOGPROBS),
@@ -234,11 +280,13 @@ class SamplerParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("step", ctypes.c_uint64),
+        ("other", ctypes.c_uint64),
         ("logits", ctypes.c_uint64),
         ("penalized", ctypes.c_uint64),
         ("results", ctypes.c_uint64),
         ("vocabulary", ctypes.c_int32),
         ("pitch", ctypes.c_int32),
+        ("draft", ctypes.c_int32),
     )
 
 

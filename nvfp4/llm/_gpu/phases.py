@@ -85,7 +85,9 @@ def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
         require(w.format.name in CODING_NUMBERS, f"some of its layers are {w.format.name}, not NVFP4, FP8 or bfloat16")
     shapes = {(w.format.name, w.shape[-2:]) for w in weights}
     require(len(shapes) <= MOST_SHAPES, f"its layers have more than {MOST_SHAPES} shapes")
-    sizes = {(size_class(each), Decode(each, chip).most_splits()) for each in program.attentions} or {(64, 1)}
+    sizes = {(size_class(each), Decode(each, chip).most_splits()) for each in rest if isinstance(each, Attention)} or {
+        (64, 1)
+    }
     require(len(sizes) == 1, "its heads are not all of one size")
 
     planner = _Planner(chip, embed)

@@ -1,6 +1,7 @@
 """Runs batches on a GPU. Each is a replay of a graph for its size, and decode steps are queued ahead of the host."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -9,20 +10,23 @@ from contextlib import contextmanager
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FLOAT32, NDArray, ceil_div
+from ..._core.formats import FLOAT32, UINT8, NDArray, ceil_div
+from ..._core.view import View
 from ..._cpu.rows import runs
 from ..._runtime.launches import Enqueue, in_turn
 from ..._runtime.switches import is_on, log
 from ..._runtime.transfer import copy_to
+from .._drafts import MOST_TOKENS_BY_DEFAULT
 from .._options import Options
 from .._program import Program
 from .._runner import Segment, Sequence
 from .._sampling import Choice
 from . import trial
+from .costs import Costs
 from .inputs import InputWriter
-from .launches import Launch, Launcher, in_order
+from .launches import Launch, Launcher, delta_net_params, in_order
 from .memory import SPARE_BYTES, Memory
-from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS
+from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken
 from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
 
@@ -38,19 +42,25 @@ class GpuRunner:
     page_tokens, max_sequences = PAGE_TOKENS, MAX_SEQUENCES
     out_of_memory: type[Exception] = _driver.OutOfGpuMemory
 
-    def __init__(self, program: Program, device: _driver.Device, is_resident: bool | None = None) -> None:
-        self._program, self._device, self._memory = program, device, Memory(program, device)
+    def __init__(
+        self, program: Program, device: _driver.Device, drafts: int | None = 0, is_resident: bool | None = None
+    ) -> None:
+        drafted_tokens = MOST_TOKENS_BY_DEFAULT if drafts is None else MAX_SEQUENCES if drafts else 0
+        self._program, self._device, self._memory = program, device, Memory(program, device, drafted_tokens)
         self.layout = self._memory.layout
         self._inputs = InputWriter(self._memory, program.vocabulary)
         self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
         self._ahead, self._calm_steps = _FEWEST_QUEUED, 0  # how many steps to queue, and since when that has sufficed
         self._uses_graphs = not is_on("NVFP4_NO_GRAPHS")
         self._steps: dict[tuple[object, ...], _driver.KernelGraph | Enqueue] = {}
+        table = b"".join(bytes(delta_net_params(each, self._memory)) for each in program.delta_nets)
+        self._delta_nets = copy_to(View.of_numpy(np.frombuffer(table or bytes(1), UINT8)), device.ordinal)
         self._resident: ResidentKernel | None = None
         self._resident_tokens = 0  # the most in a step that it takes
 
         most, reason = self._choose(is_resident)
         self._use(most)
+        self._costs = Costs(program, most)
         self.way = f"{'one resident kernel' if most else 'launches'}, since {reason}"
         self.way += f"; more than {most} at once run by launches" if 0 < most < FEW_TOKENS else ""
         self.max_idle_pages = min(self.room() // 4, _MOST_IDLE_BYTES // self.layout.page_bytes)
@@ -68,19 +78,30 @@ class GpuRunner:
         with self._current():
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
-    def run(self, batch: list[Segment], steps: int, goes_on: Callable[[], bool]) -> Iterator[list[Choice]]:
+    def run(self, batch: list[Segment], limit: Callable[[], int], drafts: int = 0) -> Iterator[list[list[Choice]]]:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
+        width, counts = drafts + 1, [each.sequence.options.top_logprobs for each in batch if each.samples]
+        is_few = tokens * width <= self._resident_tokens
         with self._current():
-            self._inputs.write_batch(batch)
-            is_few = tokens <= self._resident_tokens
-            if tokens == outputs:
-                is_long = tokens > 1 and max(each.stop for each in batch) + min(steps, PAGE_TOKENS) > _LONG_CONTEXT
-                parts = [self._step(self._decode, *((tokens, False) if is_few else (_padded(tokens), is_long)))]
-            else:
+            self._inputs.write_batch(batch, drafts)
+            if tokens != outputs:
                 parts = [self._step(self._prefill, tokens if is_few else _padded(max(tokens, 16)))]
                 parts += [self._step(self._head, _padded(outputs))] if outputs else []
-            for step in self._repeat(parts, steps, goes_on):
-                yield self._choices(step, [each.sequence.options.top_logprobs for each in batch if each.samples])
+            elif is_few:
+                parts = [self._step(self._decode, tokens, drafts, False)]
+            else:
+                longest = max(min(each.stop + PAGE_TOKENS, each.sequence.limit) for each in batch)
+                sequences, is_long = min(_padded(tokens), MAX_SEQUENCES // width), longest > _LONG_CONTEXT
+                parts = [self._step(self._decode, sequences, drafts, is_long and tokens > 1)]
+            for step in self._repeat(parts, limit):
+                results = self._memory.results[step % MAX_QUEUED_STEPS]
+                yield [
+                    [_choice(each, count) for each in results[at * width : at * width + results[at * width].kept]]
+                    for at, count in enumerate(counts)
+                ]
+
+    def cost(self, drafts: int, position: int) -> float:
+        return self._costs.of(drafts, position)
 
     def logits(self, tokens: int) -> NDArray:
         logits, view = np.empty((tokens, self._program.vocabulary), FLOAT32), self._memory.buffers[self._program.logits]
@@ -91,7 +112,8 @@ class GpuRunner:
 
     def score(self, next_ids: list[int]) -> list[Choice]:
         with self._current():
-            return [choice for part in self._heads(next_ids) for choice in self._choices(0, [0] * len(next_ids[part]))]
+            results = self._memory.results[0]
+            return [_choice(each, 0) for part in self._heads(next_ids) for each in results[: len(next_ids[part])]]
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -103,32 +125,30 @@ class GpuRunner:
         """Runs the head for as many of the last batch's tokens at a time as it takes."""
         for part in runs(len(next_ids), MAX_SEQUENCES):
             self._inputs.write_given(part.start, next_ids[part])
-            list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))], 1, bool))
+            list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))], int))
             yield part
 
-    def _repeat(
-        self, parts: list[_driver.KernelGraph | Enqueue], steps: int, goes_on: Callable[[], bool]
-    ) -> Iterator[int]:
+    def _repeat(self, parts: list[_driver.KernelGraph | Enqueue], limit: Callable[[], int]) -> Iterator[int]:
         """Uploads the inputs, and gives the number of each step once it has ended."""
-        queue, queued, done = self._queue, 0, 0
+        queue, queued = self._queue, 0
         try:
-            queue.upload(self._memory.step, self._inputs.address, self._inputs.nbytes)
-            while done < steps:
-                if queued and not goes_on():
-                    steps = queued
+            for upload in self._inputs.uploads:
+                queue.upload(*upload)
+            for done in itertools.count():
+                steps = max(limit(), 1)
                 while queued < min(steps, done + self._ahead):
                     for part in parts:
                         queue.replay(part) if isinstance(part, _driver.KernelGraph) else part(queue.stream)
                     queue.mark()
                     queued += 1
-                if done < queued:
-                    queue.wait_for_oldest()
-                    if self._resident:
-                        self._resident.check(queue.stream)
-                    if queued < steps:
-                        self._adapt()
-                    yield done
-                    done += 1
+                if done == queued:
+                    return
+                queue.wait_for_oldest()
+                if self._resident:
+                    self._resident.check(queue.stream)
+                if queued < steps:
+                    self._adapt()
+                yield done
         except BaseException:  # the inputs and the pages may be reused next
             queue.forget_marks()
             raise
@@ -140,17 +160,6 @@ class GpuRunner:
             self._ahead, self._calm_steps = min(2 * self._ahead, MAX_QUEUED_STEPS), 0
         elif self._calm_steps > _CALM_STEPS:
             self._ahead, self._calm_steps = max(self._ahead - 1, _FEWEST_QUEUED), 0
-
-    def _choices(self, step: int, top_counts: list[int]) -> list[Choice]:
-        results = self._memory.results[step % MAX_QUEUED_STEPS]
-        return [
-            Choice(
-                each.id,
-                each.logprob,
-                tuple(zip(each.top_ids[:count], each.top_logprobs, strict=False)) if count else (),
-            )
-            for each, count in zip(results, top_counts, strict=False)
-        ]
 
     def _step(self, build: Callable[..., Enqueue], *sizes: object) -> _driver.KernelGraph | Enqueue:
         key = build.__name__, *sizes
@@ -166,21 +175,33 @@ class GpuRunner:
         launcher = Launcher(self._memory, outputs)
         return in_order([*launcher.of(self._program.head), launcher.sample(self._program.logits)])
 
-    def _decode(self, tokens: int, is_long: bool) -> Enqueue:
-        program, launcher = self._program, Launcher(self._memory, tokens, is_decode=True, is_long=is_long)
-        return self._body(launcher, tokens, [*launcher.of(program.head), launcher.sample(program.logits)])
+    def _decode(self, sequences: int, drafts: int, is_long: bool) -> Enqueue:
+        program, memory, tokens = self._program, self._memory, sequences * (drafts + 1)
+        launcher = Launcher(memory, tokens, is_decode=True, is_long=is_long, drafts=drafts)
+        step = self._body(launcher, tokens, [*launcher.of(program.head), launcher.sample(program.logits)])
+        if not drafts:
+            return step
+        if mtp := program.mtp:
+            head = Launcher(memory, sequences, is_decode=True, is_long=is_long, for_mtp=True)
+            passes = [[*head.of(mtp.draft), head.sample(program.logits, number)] for number in range(1, drafts + 1)]
+            passes[0][:0] = head.of(mtp.start)
+        else:
+            passes = [[launcher.draft_from_text()]]
+        commit = [in_order([launcher.commit(program.delta_nets, self._delta_nets)])] if program.delta_nets else []
+        return in_turn([*map(in_order, passes), step, *commit])
 
     def _body(self, launcher: Launcher, tokens: int, after: list[Launch]) -> Enqueue:
-        body, resident = self._program.body, self._resident
+        (embed, *_), resident = self._program.body, self._resident
+        after = [*launcher.of(self._program.step[len(self._program.body) :]), *after]
         if not resident or tokens > self._resident_tokens:
-            return in_order([*launcher.of(body), *after])
-        after = [*after, launcher.fill(resident.handoffs(tokens), MISSING)]
-        return in_turn([in_order(launcher.of(body[:1])), resident.bind(tokens), in_order(after)])
+            return in_order([*launcher.of(self._program.body), *after])
+        after.append(launcher.fill(resident.handoffs(tokens), MISSING))
+        return in_turn([in_order(launcher.of([embed])), resident.bind(tokens), in_order(after)])
 
     def _use(self, resident_tokens: int) -> None:
         self._resident_tokens, self._steps = resident_tokens, {}
         with self._current():
-            self._step(self._decode, 1, False)
+            self._step(self._decode, 1, 0, False)
 
     def _choose(self, is_resident: bool | None) -> tuple[int, str]:
         """The most tokens for the resident kernel, and why."""
@@ -207,17 +228,22 @@ class GpuRunner:
         logits, seconds = [], math.inf
         for length in _TRIAL_PROMPTS:
             for start, stop in (0, length - tokens), (length - tokens, length):
-                list(self.run([segment(start, stop, samples=stop == length)], 1, bool))
+                list(self.run([segment(start, stop, samples=stop == length)], int))
             logits.append(self.last_logits())
         for _ in range(3):  # these all have the same pages, since only their time matters
             batch = [segment(127, 128, samples=True)] * tokens
-            times = [time.perf_counter() for _ in self.run(batch, 16, lambda: True)]
+            times = [time.perf_counter() for _ in self.run(batch, lambda: 16)]
             seconds = min(seconds, times[-1] - times[0])
         return trial.Outcome(np.stack(logits), seconds)
 
     def last_logits(self) -> NDArray:
         """From which the first of the last step's tokens was chosen."""
         return copy_to(self._memory.buffers[self._program.logits][0, 0], None).as_numpy()[: self._program.vocabulary]
+
+
+def _choice(result: SampledToken, top_count: int) -> Choice:
+    top = tuple(zip(result.top_ids[:top_count], result.top_logprobs, strict=False)) if top_count else ()
+    return Choice(result.id, result.logprob, top)
 
 
 def _padded(tokens: int) -> int:

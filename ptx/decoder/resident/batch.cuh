@@ -7,7 +7,7 @@ struct Tokens {
   static constexpr int NEAR_PAGES = 16;
 
   u32 running;  // a bit for each. Steps are still queued when a sequence stops
-  int segment_count;
+  int segment_count, has_drafts;
   BatchToken of[FEW_TOKENS];
   BatchSegment segments[FEW_TOKENS];  // of running tokens
   int earlier[FEW_TOKENS];            // in its segment
@@ -35,7 +35,7 @@ struct Tokens {
     const bool follows = __shfl_up_sync(ALL_LANES, own.first_page, 1) == own.first_page && lane > 0;
     const u32 lanes = __ballot_sync(ALL_LANES, runs), starts = __ballot_sync(ALL_LANES, runs && !follows);
     const u32 so_far = starts & (2u << lane) - 1;
-    if (lane == 0) running = lanes, segment_count = __popc(starts);
+    if (lane == 0) running = lanes, segment_count = __popc(starts), has_drafts = p.step->width > 1;
     if (runs) of[lane] = own, earlier[lane] = lane - (31 - __clz(so_far));
     if (runs && !follows) segments[__popc(so_far) - 1] = {int(lane), __ffs((starts | ~lanes) >> lane + 1)};
 

@@ -69,7 +69,8 @@ DEVICE void recur(Worker& worker, const DeltaNetParams& p) {
     if (item != rank()) bar_sync(0, THREADS);  // the last result is still being read
     const auto [first, count] = SEVERAL ? tokens.segments[item / p.value_heads] : BatchSegment{0, 1};
     const int head = SEVERAL ? item % p.value_heads : item;
-    const DeltaStep<SEVERAL ? FEW_TOKENS : 1> step = {p, head, first, count, tokens.of[first]};
+    const DeltaStep<SEVERAL ? FEW_TOKENS : 1> step = {
+        p, head, first, count, tokens.of[first], SEVERAL && tokens.has_drafts};
     step.run(worker.handoff, worker.scratch(), [&](int token, int column, float y) {
       u32* out = reinterpret_cast<u32*>(p.out + (token * p.out_pitch + head * p.value_size));
       worker.send_pair(out, column, y, ALL_LANES, column < p.value_size);

@@ -1,0 +1,103 @@
+"""`nvfp4 bench --model NAME --drafts`: what drafts gain at best, and lose at worst.
+
+Random weights accept nothing, so the model is built to be predictable: each token is followed by the next id, round
+and round. Its blocks are random and of full size, and so are the experts that its tokens choose.
+"""
+
+import functools
+import json
+import math
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+
+from .. import _driver
+from .._core.formats import BFLOAT16, NVFP4, Shape
+from .._ops.tensor import Tensor
+from ..llm import Model
+from ..llm._families import build_program
+from ..llm._program import MOST_DRAFTS
+from .random_model import CONFIGS, Config, RandomCheckpoint, published_checkpoint
+from .workload import WrongResult
+
+_ANSWER, _SAMPLES, _PROMPT = 512, 3, 128
+_E4M3_ONE = 0x38
+
+
+class PredictableCheckpoint(RandomCheckpoint):
+    """The first `cycle` ids follow each other. An MTP head guesses that, or with `is_right=False` never does."""
+
+    def __init__(self, config: Config, cycle: int, *, is_right: bool = True) -> None:
+        super().__init__(config["num_hidden_layers"], published_checkpoint(config)._dense)
+        self._cycle, self._is_right, self._norm_offset = cycle, is_right, "qwen3_5" in config["model_type"]
+
+    def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
+        format, values = super()._random(name, shape)
+        if name == "lm_head" and format is NVFP4:  # with scales of 1, so that no row outweighs another
+            return format, Tensor(
+                values.codes, np.full(values.scales.shape, _E4M3_ONE, np.uint8), 1 / math.sqrt(8 * shape[1])
+            )
+        if name.endswith("embed_tokens"):  # each is the head's row for the next id
+            head = self._make("lm_head", shape)[1][: self._cycle]
+            rows = np.roll(head.astype(np.float32) if isinstance(head, np.ndarray) else head.dequantize(), -1, axis=0)
+            values[: self._cycle] = rows / rows.std(axis=1, keepdims=True)
+        if "norm" in name and "linear_attn" not in name:
+            values -= self._norm_offset
+        if name == "mtp.fc":  # which passes the embedding on, or turns it round
+            values = np.eye(*shape, dtype=np.float32) * (1 if self._is_right else -1)
+            return BFLOAT16, values.astype(BFLOAT16)
+        return format, values
+
+
+def run(name: str, *, as_json: bool) -> None:
+    gpu, config = _driver.get_device(0), CONFIGS[name]
+    has_mtp = "qwen3_5" in config["model_type"]
+
+    @functools.cache
+    def checkpoint(is_right: bool) -> PredictableCheckpoint:
+        # Drafts from the text are right if the prompt has a whole cycle, and wrong if the answer is less than one.
+        return PredictableCheckpoint(config, _PROMPT if is_right else 2 * (_PROMPT + _ANSWER), is_right=is_right)
+
+    def load(drafts: int | None, *, is_right: bool = True) -> Model:
+        program = build_program(config, lambda: checkpoint(is_right), wants_mtp=drafts != 0)
+        return Model._of(program, "cuda:0", 2 * (_PROMPT + _ANSWER), drafts=drafts)
+
+    def speed(model: Model, *, is_right: bool = True, samples: int = _SAMPLES) -> tuple[float, float]:
+        """Tokens a second, and for each step."""
+        cycle = checkpoint(is_right)._cycle
+        runs = [_timed(model, cycle) for _ in range(1 + samples)][1:]
+        return statistics.median(seconds for seconds, _ in runs), runs[0][1]
+
+    figures = {"no drafts": speed(load(0)), "by default, all right": speed(model := load(None))}
+    for count in range(1, MOST_DRAFTS + 1):
+        model._drafting = model._drafting._replace(fixed=count)
+        figures[f"{count} in each step, all right"] = speed(model, samples=1)
+    del model
+    figures["by default, none right"] = speed(load(None, is_right=False), is_right=False)
+
+    plain, source = figures["no drafts"][0], "its MTP head" if has_mtp else "the text"
+    columns = {
+        what: {"tokens_per_second": each, "gain": each / plain, "tokens_per_step": kept, "cost": kept * plain / each}
+        for what, (each, kept) in figures.items()
+    }
+    if as_json:
+        print(json.dumps({"device": gpu.name, "model": name, "drafts_from": source, "figures": columns}, indent=1))
+        return
+    print(f"{gpu.name}: {name}, built to be predictable, with drafts from {source}. Real text gains less")
+    print(f"{'':26}{'tokens a second':>16}{'gain':>7}{'tokens a step':>15}{'a step, in plain ones':>23}")
+    for what, row in columns.items():
+        print("{:<26}{:>16,.0f}{:>7.2f}{:>15.2f}{:>23.2f}".format(what, *row.values()))
+
+
+def _timed(model: Model, cycle: int) -> tuple[float, float]:
+    """After the first token."""
+    prompt = [at % cycle for at in range(-_PROMPT - 16, 0)]
+    answer, ids, times = model.generate(prompt, max_tokens=_ANSWER + 1), [], []
+    for token in answer:
+        ids.append(token.id)
+        times.append(time.perf_counter())
+    if ids != [at % cycle for at in range(_ANSWER + 1)]:
+        raise WrongResult("the answer is not the one that the model was built to give")
+    return _ANSWER / (times[-1] - times[0]), _ANSWER / (answer.steps - 1)

@@ -1,0 +1,55 @@
+"""Qwen3.5's head for multi-token prediction, as vLLM and SGLang wire it. transformers does not run it."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..._core.formats import BFLOAT16
+from .._program import Attention, Buffer, Embed, Linear, MtpHead, Operation, Program, RmsNorm, Shift
+from .blocks import Blocks, Half
+
+
+def with_mtp_head(program: Program, blocks: Blocks, attention: Half, mlp: Half) -> Program:
+    """If it is wanted and the checkpoint has one. Many exports leave it out, whatever their configs say."""
+    prefix = blocks.checkpoint.mtp_prefix() if blocks.wants_mtp else None
+    if prefix is None:
+        return program
+    try:
+        blocks.config.require({"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False})
+        head = _head(program, blocks, prefix, attention, mlp)
+        blocks.checkpoint.refuse_leftovers([prefix])
+    except ValueError as error:
+        raise ValueError(f"its MTP head cannot be used, and drafts=0 runs without it: {error}") from error
+    return replace(program, mtp=head)
+
+
+def _head(program: Program, blocks: Blocks, prefix: str, attention: Half, mlp: Half) -> MtpHead:
+    (embed, *_), (final_norm, head), width = program.body, program.head, blocks.width
+    assert isinstance(embed, Embed)
+    assert isinstance(final_norm, RmsNorm)
+    state, previous, embedding = (Buffer(name, width) for name in ("hidden state", "previous state", "embedding"))
+    normed_embedding = Buffer("normed embedding", width, BFLOAT16)
+    # The model's own residual stream must last until its head has run.
+    blocks.mtp_block, blocks.residual = f"{prefix}.layers.0", Buffer("drafted residual", width)
+
+    fc = blocks.checkpoint.take(f"{prefix}.fc", (width, 2 * width))
+    inputs: list[Operation] = [
+        embed._replace(out=embedding),
+        blocks.norm(f"{prefix}.pre_fc_norm_embedding")._replace(x=embedding, out=normed_embedding),
+        blocks.norm(f"{prefix}.pre_fc_norm_hidden")._replace(x=previous),
+        Linear(fc.columns(0, width), normed_embedding, blocks.residual),
+        Linear(fc.columns(width, 2 * width), blocks.normed, blocks.residual, adds=True),
+        blocks.norm(f"{blocks.mtp_block}.input_layernorm"),
+    ]
+    # A token has the place in the cache after the one that vLLM gives it, which RoPE does not notice.
+    queries, *rest = attention(blocks.count)
+    at, attend = next((at, each) for at, each in enumerate(rest) if isinstance(each, Attention))
+    attend = attend._replace(hides_first=True)
+    last_norm = blocks.norm(f"{prefix}.norm")
+    draft: list[Any] = [*inputs, queries, *rest[:at], attend, *rest[at + 1 :]]
+    draft += [blocks.norm(f"{blocks.mtp_block}.post_attention_layernorm"), *mlp(blocks.count)]
+    draft += [last_norm._replace(out=previous), last_norm, head]
+
+    shift = Shift(state, previous, number=len(program.delta_nets))
+    cache = [final_norm._replace(out=state, gathers=False), shift, *inputs, *rest[:at]]
+    # What the first shift keeps is replaced in the same step.
+    return MtpHead([*cache, attend._replace(only_caches=True)], [shift], draft)
