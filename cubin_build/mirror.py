@@ -15,7 +15,7 @@ MODULES = {
     "nvfp4/llm/_gpu/params.py": (("decoder/params.cuh",), "from ..._runtime.params import Matrix, Strided"),
     "nvfp4/llm/_gpu/resident_params.py": (
         ("decoder/resident/table.cuh",),
-        "from ..._runtime.params import GlobalScale\nfrom .params import AttentionParams, DeltaNetParams, RouterParams",
+        "from .params import AttentionParams, DeltaNetParams, RouterParams",
     ),
 }
 _SCALARS = {"int": "c_int32", "u32": "c_uint32", "i64": "c_int64", "u64": "c_uint64", "float": "c_float"}

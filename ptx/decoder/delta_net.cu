@@ -14,7 +14,7 @@ DEVICE void step(const DeltaNetParams& p) {
   if (token.position < 0) return griddepcontrol_wait();
   const int count = TOKENS == 1 ? 1 : min(width, p.step->progress[blockIdx.y].end - token.position);
   Launches link;
-  DeltaStep<TOKENS>{p, int(blockIdx.x), first, count, token, true}.run(
+  DeltaStep<TOKENS>{p, int(blockIdx.x), first, count, token.position, state_of(p, token), true}.run(
       link, scratch, [&](int index, int column, float y) {
         if (column < p.value_size) p.out[index * p.out_pitch + blockIdx.x * p.value_size + column] = y;
       });

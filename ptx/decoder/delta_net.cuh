@@ -18,16 +18,31 @@ DEVICE float sum_of_squares(const HeadVector& x) {
 DEVICE int convolved_heads(const DeltaNetParams& p) { return 2 * p.key_heads + p.value_heads; }
 DEVICE int channels(const DeltaNetParams& p) { return 2 * p.key_heads * p.key_size + p.value_heads * p.value_size; }
 
-DEVICE float* state_of(const DeltaNetParams& p, const BatchToken& token) {
-  u8* page = reinterpret_cast<u8*>(p.page_table[token.first_page + p.state_page]);
+DEVICE float* state_in(const DeltaNetParams& p, u16* page) {
   __builtin_assume(__isGlobal(page));
-  return reinterpret_cast<float*>(page + p.state_offset);
+  return reinterpret_cast<float*>(reinterpret_cast<u8*>(page) + p.state_offset);
 }
 
-// The convolution's inputs at a position, in a sequence's state.
-DEVICE float* kept_inputs(const DeltaNetParams& p, float* state, u32 position) {
-  return state + p.value_heads * STATE_SIZE * STATE_SIZE + position % (p.taps - 1 + FEW_TOKENS) * channels(p);
+DEVICE float* state_of(const DeltaNetParams& p, const BatchToken& token) {
+  return state_in(p, p.page_table[token.first_page + p.state_page]);
 }
+
+// The convolution's last inputs in a sequence's state, around a position.
+struct KeptInputs {
+  float* first;
+  int places, place, pitch;
+
+  DEVICE KeptInputs(const DeltaNetParams& p, float* state, u32 position)
+      : first(state + p.value_heads * STATE_SIZE * STATE_SIZE),
+        places(p.taps - 1 + FEW_TOKENS),
+        place(position % places),
+        pitch(channels(p)) {}
+
+  DEVICE float* before(int age) const { return first + (place - age + (place < age ? places : 0)) * pitch; }
+  DEVICE float* after(int count) const {
+    return first + (place + count - (place + count < places ? 0 : places)) * pitch;
+  }
+};
 
 // Where a head of q, then of k, and then of v and z starts in a token's inputs.
 DEVICE int first_channel(const DeltaNetParams& p, int head) {
@@ -66,7 +81,7 @@ struct Convolution {
   DEVICE bool has(int n) const { return lane_column(n) < (is_value() ? p.value_size : p.key_size); }
   DEVICE int channel(int n) const { return first_channel(p, head) + lane_column(n); }
   DEVICE const float* in_batch(int age) const { return p.inputs + (index - age) * p.inputs_pitch; }
-  DEVICE float* in_state(int age) const { return kept_inputs(p, state_of(p, token), token.position - age); }
+  DEVICE float* in_state(int age) const { return KeptInputs(p, state_of(p, token), token.position).before(age); }
 
   // Of which the last `batched` are in this batch.
   DEVICE void add_earlier_inputs(int batched) {

@@ -24,18 +24,17 @@ struct DeltaStep {
   static_assert(sizeof(Prepared) == DELTA_TOKEN_BYTES);
 
   const DeltaNetParams& p;
-  int head, first, count;  // `first` is the index of `token` in the batch
-  BatchToken token;
+  int head, first, count, position;  // `first` is the index in the batch of the token at `position`
+  float* state;
   bool has_drafts;
 
   // Calls write(token's index, column, value) in all lanes of a warp, for STATE_SIZE columns.
   template <class Link, class Write>
   DEVICE void run(Link& link, u8* scratch, Write write) const {
     Prepared* prepared = reinterpret_cast<Prepared*>(scratch);
-    float* state = state_of(p, token);
     const u32 thread = fresh_thread_x(), column = thread / 8 * 2;
-    StateColumns columns(StateColumns::place(state, head, column), token.position == 0, thread);
-    prepare(link, state, prepared);
+    StateColumns columns(StateColumns::place(state, head, column), position == 0, thread);
+    prepare(link, prepared);
     bar_sync(0, THREADS);
 
 #pragma unroll 1
@@ -69,7 +68,7 @@ struct DeltaStep {
 
  private:
   template <class Link>
-  DEVICE void prepare(Link& link, float* state, Prepared* prepared) const {
+  DEVICE void prepare(Link& link, Prepared* prepared) const {
     constexpr int HELD = 4;  // taps that are loaded before the inputs are there
     const u32 thread = fresh_thread_x(), part = thread / STATE_SIZE, column = thread % STATE_SIZE;
     const u32 group = u32(p.value_heads) / p.key_heads;
@@ -77,22 +76,25 @@ struct DeltaStep {
     const int own = part < VALUE ? part * p.key_heads + head / group : convolved_heads(p) + head;
     const int channel = first_channel(p, part == VALUE ? own - p.value_heads : own) + column;
 
+    const KeptInputs kept(p, state, position);
+    const bool keeps =
+        part == VALUE || head % group == 0;  // of the value heads that share a query and a key, the first
     const int taps = has_column && part != GAINS ? p.taps : 0;
     const auto tap = [&](int age) {
       return age < taps ? p.convolution[(taps - 1 - age) * p.convolution_pitch + channel] : 0;
     };
-    const auto past = [&](int age) {
-      return 0 < age && age < taps && age <= token.position ? kept_inputs(p, state, token.position - age)[channel] : 0;
+    const auto past = [&](int age, int i = 0) {  // before the step
+      return i < age && age < taps && age - i <= position ? kept.before(age - i)[channel] : 0;
     };
-    float held_taps[HELD], held_past[HELD];
+    float held_taps[HELD], window[HELD];
 #pragma unroll
-    for (int age = 0; age < HELD; age++) held_taps[age] = tap(age), held_past[age] = past(age);
+    for (int age = 0; age < HELD; age++) held_taps[age] = tap(age), window[age] = past(age);
     const float norm = has_column && part == GAINS ? p.norm[column] : 0;
     const Gates gates(p, head);
     const u32 gated = THREADS - 1 - thread;  // the token whose gates this thread finds, if there is one
 
     const u32* inputs = reinterpret_cast<const u32*>(p.inputs) + first * p.inputs_pitch;
-    float x[TOKENS], sums[TOKENS] = {}, b, a;
+    float x[TOKENS], b, a;
     link.receive([&] {
       const auto read = [&](int i, int at, bool is_wanted) {
         return bit_cast<float>(link.read(inputs + (i * p.inputs_pitch + at), is_wanted));
@@ -101,32 +103,30 @@ struct DeltaStep {
       for (int i = 0; i < TOKENS; i++) x[i] = read(i, channel, has_column && i < count);
       b = read(gated, gates.b, gated < count), a = read(gated, gates.a, gated < count);
     });
-    __syncwarp();
     if (gated < count) prepared[gated].gates = gates.of(b, a);
-#pragma unroll
-    for (int i = 0; i < TOKENS; i++) {
-      if (i >= count) break;
-      if (part == GAINS) sums[i] = x[i];
-      // Of the value heads that share a query and a key, the first keeps those.
-      if (taps && (part == VALUE || head % group == 0)) kept_inputs(p, state, token.position + i)[channel] = x[i];
-    }
 
-    const auto add = [&](int age, float tap, float past) {
-#pragma unroll
-      for (int i = TOKENS - 1; i >= 0; i--) {
-        if (age) x[i] = i ? x[i - 1] : past;
-        if (age < taps) sums[i] += tap * x[i];
-      }
-    };
-#pragma unroll
-    for (int age = 0; age < HELD; age++) add(age, held_taps[age], held_past[age]);
+    // x rotates, so that x[0] is the present token's, and x[TOKENS - age] an earlier one's.
 #pragma unroll 1
-    for (int age = HELD; age < p.taps; age++) add(age, tap(age), past(age));
-
+    for (int i = 0; i < (TOKENS == 1 ? 1 : count); i++) {
+      const float own = window[0] = x[0];
+      if (taps && keeps) kept.after(i)[channel] = own;
+      float sum = 0;
 #pragma unroll
-    for (int i = 0; i < TOKENS; i++) {
-      if (i >= count) break;
-      const float y = silu(sums[i]), squares = across_lanes(y * y, Sum{});
+      for (int age = HELD - 1; age >= 0; age--) {
+        sum += held_taps[age] * window[age];
+        if (age) window[age] = window[age - 1];
+      }
+#pragma unroll 1
+      for (int age = HELD; age < p.taps; age++) {
+        float earlier = past(age, i);
+#pragma unroll
+        for (int n = HELD; n < TOKENS; n++) earlier = n == age && age <= i ? x[TOKENS - n] : earlier;
+        sum += tap(age) * earlier;
+      }
+#pragma unroll
+      for (int n = 0; n < TOKENS; n++) x[n] = n + 1 < TOKENS ? x[n + 1] : own;
+
+      const float y = silu(part == GAINS ? own : sum), squares = across_lanes(y * y, Sum{});
       prepared[i].vectors[part][column] = part == GAINS ? y * norm : y;
       if (part < VALUE && column % 32 == 0) (&prepared[i].squares[part].x)[column / 32] = squares;
     }

@@ -1,8 +1,8 @@
 // How a step gets values from the step before, and gives them to the next. Code that both the separate launches and the
 // resident kernel run takes one of these.
 //
-//   link.receive([&] { word = link.read(address); ... });   which may run the reads several times
-//   link.send(address, word);
+//   link.receive([&] { word = link.read(address); ... });   which may run the reads several times. All of a warp calls
+//   it link.send(address, word);
 #pragma once
 
 #include "wrappers/memory.cuh"
@@ -36,16 +36,17 @@ struct Handoff {
   static constexpr u32 MISSING = 0xFFFFFFFF;
 
   u32* failure;  // in the host's memory
-  u32 patience;  // the rounds of reads that this thread may still repeat. Unlike a time, it ignores other processes
+  u32 patience;  // the rounds of reads that this warp may still repeat. Unlike a time, it ignores other processes
   bool is_missing = false;
 
-  // A thread that gives up carries on with NaN, and waits no more.
+  // A warp polls as one, so that no lane runs ahead to a barrier. One that gives up carries on with NaN, and waits no
+  // more.
   template <class Reads>
   DEVICE void receive(Reads reads) {
     do {
       is_missing = false;
       reads();
-    } while (is_missing && patience && patience--);
+    } while (__any_sync(ALL_LANES, is_missing) && patience && patience--);
     if (is_missing) st_relaxed_sys(failure, 1);
   }
 

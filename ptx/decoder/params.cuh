@@ -16,7 +16,7 @@ constexpr int NOT_NUMBERS = -1, DRAFT_NOT_NUMBERS = -2;   // in place of an id, 
 constexpr int DECODE_WARPS = 8, PREFILL_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
 constexpr int TEAM = 8;                              // the most queries of one token that share a pass over its keys
 constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;  // of a warp's step
-constexpr int ROUTE_BYTES = 8;                       // of shared memory, for each of a router's logits
+constexpr int ROUTE_BYTES = 16;                      // of shared memory, for each of a router's logits
 constexpr int STATE_SIZE = 128;                      // to which DeltaNet's heads are padded
 constexpr int STATE_WARPS = 16, SCAN_WARPS = 4;      // that hold a head's state, and a part of it in prefill
 constexpr int DELTA_TOKEN_BYTES = 16 * STATE_SIZE + 48;  // of shared memory, in a decode step

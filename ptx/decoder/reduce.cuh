@@ -35,7 +35,8 @@ DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 
 // After an overflow it would be zero, and so would every result.
 DEVICE float inverse_rms(float squares, int count, float epsilon) {
-  return isfinite(squares) ? rsqrtf(__fdividef(squares, count) + epsilon) : not_a_number();
+  const float inverse = rsqrtf(__fdividef(squares, count) + epsilon);
+  return isfinite(squares) ? inverse : not_a_number();
 }
 
 // An integer that is larger for a larger value. Unlike floats these are always in order, NaN too.

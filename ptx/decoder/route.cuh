@@ -12,14 +12,15 @@
 template <class Link, class Choose>
 DEVICE void choose_experts(const RouterParams& p, Link& link, const u32* logits, u8* scratch, Choose choose) {
   constexpr int BATCH = 9;  // of loads in flight together: enough for 256 experts and a shared one
-  const int lane = fresh_thread_x() % 32, all = p.experts + p.has_shared;
-  float* scores = reinterpret_cast<float*>(scratch);
-  u16 *rivals = reinterpret_cast<u16*>(scores + all), *chosen = rivals + all;
+  const int lane = fresh_thread_x() % 32, experts = p.experts, slots = p.slots, all = experts + p.has_shared;
+  u64* rivals = reinterpret_cast<u64*>(scratch);
+  float* scores = reinterpret_cast<float*>(rivals + all);
+  int* chosen = reinterpret_cast<int*>(scores + all);
 
   u32 best = 0;
-  float largest = -INFINITY;
+  bool has_nan = false;
 #pragma unroll 1
-  for (int first = lane; first < all; first += 32 * BATCH) {
+  for (int first = lane; first - lane < all; first += 32 * BATCH) {
     u32 bits[BATCH];
     link.receive([&] {
 #pragma unroll
@@ -29,44 +30,47 @@ DEVICE void choose_experts(const RouterParams& p, Link& link, const u32* logits,
     for (int i = 0; i < BATCH; i++) {
       const float score = bit_cast<float>(bits[i]);
       if (first + 32 * i < all) scores[first + 32 * i] = score;
-      if (first + 32 * i < p.experts) best = max(best, in_order(score)), largest = fmaxf(largest, score);
+      best = max(best, first + 32 * i < experts ? in_order(score) : 0), has_nan |= isnan(score);
     }
   }
   __syncwarp();
-  largest = across_lanes(largest, Largest{});
-  const auto weight = [&](int expert) { return __expf(scores[expert] - largest); };
   u32 least = 0;
 #pragma unroll 1
-  for (int n = 0; n < p.slots; n++) {
-    if (best == (least = __reduce_max_sync(ALL_LANES, best))) best = 0;
+  for (int n = 0; n < slots; n++) {
+    least = __reduce_max_sync(ALL_LANES, best);
+    best = best == least ? 0 : best;
   }
 
   int count = 0;
-  float of_all = 0, of_chosen = 0;
 #pragma unroll 4
-  for (int first = 0; first < p.experts; first += 32) {
-    const int expert = min(first + lane, p.experts - 1);
-    const bool is_expert = first + lane < p.experts, is_rival = is_expert && in_order(scores[expert]) >= least;
+  for (int expert = lane; expert - lane < experts; expert += 32) {
+    const u64 rank = ranked(scores[min(expert, experts - 1)], expert);
+    const bool is_rival = expert < experts && rank >> 32 >= least;
     const u32 lanes = __ballot_sync(ALL_LANES, is_rival);
-    if (is_rival) rivals[count + __popc(lanes & (1u << lane) - 1)] = expert;
-    count += __popc(lanes), of_all += is_expert ? weight(expert) : 0;
+    if (is_rival) rivals[count + __popc(lanes & (1u << lane) - 1)] = rank;
+    count += __popc(lanes);
   }
   __syncwarp();
 #pragma unroll 1
-  for (int own = lane; own < count; own += 32) {
-    const auto rank = [&](int rival) { return ranked(scores[rivals[rival]], rival); };
+  for (int own = lane; own - lane < count; own += 32) {
+    const u64 rank = rivals[min(own, count - 1)];
     int slot = 0;
 #pragma unroll 4
-    for (int other = 0; other < count; other++) slot += rank(other) > rank(own);
-    if (slot < p.slots) chosen[slot] = rivals[own], of_chosen += weight(rivals[own]);
+    for (int other = 0; other < count; other++) slot += rivals[other] > rank;
+    if (own < count && slot < slots) chosen[slot] = index_of(rank);
   }
   __syncwarp();
 
-  of_all = across_lanes(of_all, Sum{}), of_chosen = across_lanes(of_chosen, Sum{});
-  const float total = p.normalize && !isnan(of_all) ? of_chosen : of_all;
+  const float largest = __any_sync(ALL_LANES, has_nan) ? not_a_number() : scores[chosen[0]];
+  const auto weight = [&](int expert) { return __expf(scores[expert] - largest); };
+  float total = 0;
 #pragma unroll 1
-  for (int slot = lane; slot < p.slots + p.has_shared; slot += 32) {
-    const int expert = slot < p.slots ? chosen[slot] : p.experts;
-    choose(slot, expert, slot < p.slots ? __fdividef(weight(expert), total) : sigmoid(scores[expert]));
+  for (int i = lane; i < (p.normalize ? slots : experts); i += 32) total += weight(p.normalize ? chosen[i] : i);
+  total = across_lanes(total, Sum{});
+#pragma unroll 1
+  for (int slot = lane; slot < slots + all - experts; slot += 32) {
+    const int expert = slot < slots ? chosen[slot] : experts;
+    const float own = __expf(slot < slots ? scores[expert] - largest : -scores[expert]);
+    choose(slot, expert, __fdividef(slot < slots ? own : 1, slot < slots ? total : 1 + own));
   }
 }

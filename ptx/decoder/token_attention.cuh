@@ -51,27 +51,28 @@ struct TokenAttention {
     }
     bar_sync(0, THREADS);
 
-    for_each_pair([&](int query, int pair) {
+    for_each_pair([&](int query, int pair, bool is_own) {
       SharedMemory shared;
       Joined<SIZE> joined;
       const int tiles = (split.last_key - split.first_key) / TILE_KEYS + 1;
       joined.template add<PARTS>(shared, parts + query * PARTS * PART_WORDS, tiles, pair);
+      const u32 word = joined.word(split.count == 1 ? gains(link, query, pair) : float2{1, 1});
       u32* out = split.count == 1 ? result(query) : parts_of(query) + split.number * PART_WORDS;
-      link.send(out + pair, joined.word(split.count == 1 ? gains(link, query, pair) : float2{1, 1}));
-      if (split.count > 1 && pair == 0) link.send(out + SIZE / 2, joined.weight());
+      if (is_own) link.send(out + pair, word);
+      if (is_own && split.count > 1 && pair == 0) link.send(out + SIZE / 2, joined.weight());
     });
   }
 
   template <class Link>
   DEVICE void join_splits(Link& link) const {
-    for_each_pair([&](int query, int pair) {
+    for_each_pair([&](int query, int pair, bool is_own) {
       const float2 own_gains = gains(link, query, pair);
       Joined<SIZE> joined;
 #pragma unroll 1
       for (int first = 0; first < split.count; first += 16) {
         joined.template add<16>(link, parts_of(query) + first * PART_WORDS, split.count - first, pair);
       }
-      link.send(result(query) + pair, joined.word(own_gains));
+      if (is_own) link.send(result(query) + pair, joined.word(own_gains));
     });
   }
 
@@ -126,12 +127,13 @@ struct TokenAttention {
     return {sigmoid(bit_cast<float>(low)), sigmoid(bit_cast<float>(high))};
   }
 
+  // A warp has one query. Its lanes past the head read the last pair too, and send nothing.
   template <class Visit>
   DEVICE void for_each_pair(Visit visit) const {
 #pragma unroll
     for (int n = 0; n < PAIRS_EACH; n++) {
       const u32 i = n * THREADS + fresh_thread_x(), query = i / (SIZE / 2), pair = i % (SIZE / 2);
-      if (query < split.queries && 2 * pair < p.head_size) visit(query, pair);
+      if (query < split.queries) visit(query, min(pair, p.head_size / 2 - 1), 2 * pair < p.head_size);
     }
   }
 

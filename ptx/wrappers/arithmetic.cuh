@@ -29,6 +29,9 @@ DEVICE u32 fresh_thread_x() {
   return index;
 }
 
+// From a shuffle, so that the compiler knows it to be the same in all lanes.
+DEVICE u32 warp_number() { return __shfl_sync(ALL_LANES, fresh_thread_x() / 32, 0); }
+
 DEVICE u32 fresh_thread_y() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.y;" : "=r"(index));

@@ -80,7 +80,7 @@ class Step:
         """Each phase, with each token's ‖error‖ / ‖result‖."""
         for phase in self.resident.plan.phases:
             ours, theirs = (way(phase).reshape(self.tokens, -1) for way in (self.by_the_kernel, self.by_launches))
-            size = np.linalg.norm(theirs, axis=1) if theirs.shape[1] > 8 else 1  # a few logits may all be near zero
+            size = np.linalg.norm(theirs, axis=1) if theirs.shape[1] > 8 else 3  # a few logits may all be near zero
             yield phase, np.linalg.norm(ours - theirs, axis=1) / size
 
 

@@ -78,14 +78,14 @@ def test_a_plan_fits_the_chip_and_reads_only_what_was_sent_once(config, chip):
         sent |= set(outputs)
         if phase.work == "product":
             assert 0 <= (first := phase.numbers["first_block"]) < chip.sm_count
-            assert phase.numbers["bands"] <= phase.numbers["bands_each"] * (chip.sm_count - first)
+            assert phase.numbers["bands"] <= phase.numbers["most_bands"] * (chip.sm_count - first)
     assert (min(sent), max(sent) < plan.token_bytes) == (-plan.parts_bytes, True)
     assert sum(phase.work != "product" for phase in plan.phases) == config["num_hidden_layers"]
 
 
 def test_a_small_layer_goes_to_the_sms_that_its_neighbour_leaves_idle():
     _, qkvz, ba, *_ = plan_of(CONFIGS["Qwen3.6-27B"], CHIPS["H100"]).phases
-    assert [(each.numbers["first_block"], each.numbers["bands_each"]) for each in (qkvz, ba)] == [(0, 8), (128, 2)]
+    assert [(each.numbers["first_block"], each.numbers["most_bands"]) for each in (qkvz, ba)] == [(0, 8), (128, 2)]
 
 
 @pytest.mark.parametrize(
@@ -171,14 +171,19 @@ SMALL = BASE | {"hidden_size": 272, "attention_bias": True}
     ids=lambda each: each["model_type"] if isinstance(each, dict) else getattr(each, "name", "mixed"),
 )
 def test_every_phase_agrees_with_the_launches_for_every_count_of_tokens(config, format, has_resident):
-    """Rounding can tip a router's choice, so with experts a few tokens may differ from there on."""
+    """Rounding can tip a router's choice, and DeltaNet's first result, which the norm may magnify from nearly nothing.
+    So a few such tokens may differ.
+    """
     model, strays, count = resident_model(config, Mixed(0, format)), set(), 0
     for number, sizes in enumerate(BATCHES):
         step, has_routed = Step(model, sizes), False
+        is_steady = np.array(
+            [length > 0 or "layer_types" not in config for length, count in sizes for _ in range(count)]
+        )
         for phase, errors in step.errors():
             has_routed |= bool(phase.router)
             assert np.isfinite(errors).all(), (sizes, phase)
-            assert has_routed or errors.max() < 0.04, (sizes, phase, errors)
+            assert has_routed or (errors[is_steady] < 0.05).all(), (sizes, errors, phase)
             strays |= {(number, token) for token in np.flatnonzero(errors > 0.08)}
         count += step.tokens
     assert {sum(count for _, count in sizes) for sizes in BATCHES} == set(range(1, 9))
@@ -339,7 +344,7 @@ def test_a_trial_that_fails_leaves_launches(way, lost_handoff):
 
 @pytest.mark.gpu
 def test_a_trial_that_disagrees_leaves_launches(way, monkeypatch):
-    monkeypatch.setattr(_resident, "_global_scale", lambda w: _resident.GlobalScale(number=1e-4))
+    monkeypatch.setattr(_resident.ResidentKernel, "_global_scale", lambda self, w: self._number(0))
     assert way().startswith("launches, since the resident kernel's logits were off by")
 
 

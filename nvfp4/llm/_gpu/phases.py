@@ -23,7 +23,7 @@ from .._program import (
 )
 from .._weights import Weight
 from .attention import Decode, size_class
-from .resident_params import BAND_ROWS, CODING_NUMBERS, MOST_CHOSEN, MOST_EXPERTS, MOST_SHAPES
+from .resident_params import BAND_ROWS, CODING_NUMBERS, MOST_CHOSEN, MOST_EXPERTS, MOST_SHAPES, THREADS
 
 _HANDOFF_ALIGNMENT = 128
 
@@ -198,7 +198,9 @@ class _Planner:
             self._send(phase, linear.out, linear.start, rows)
         numbers = {"columns": columns, "boxes": ceil_div(columns, box_columns(linear.w)), "epsilon": x.epsilon}
         self._append_product(
-            phase, rows, numbers | {"sides": 2 if linear.up else 1, "has_experts": bool(linear.experts)}
+            phase,
+            rows,
+            numbers | {"sides": 2 if linear.up else 1, "has_slots": bool(linear.experts) and not linear.adds},
         )
 
     def _use_experts(self, phase: Phase, linear: Linear, x: _Value) -> None:
@@ -220,11 +222,14 @@ class _Planner:
         last = self.phases[-1] if self.phases else phase
         if last is not phase and phase.kind != "residual" and last.handoffs.get("x") == phase.handoffs["x"]:
             first, before = sms - ceil_div(bands, each), last.numbers
-            end = int(before["first_block"] + ceil_div(int(before["bands"]), int(before["bands_each"])))
+            end = int(before["first_block"] + ceil_div(int(before["bands"]), int(before["most_bands"])))
             crowded, boxes = ceil_div(bands, max(sms - end, 1)), numbers["boxes"] * numbers["sides"]
-            if end < sms and (crowded == each or crowded * boxes <= before["bands_each"] * before["boxes"]):
+            if end < sms and (crowded == each or crowded * boxes <= before["most_bands"] * before["boxes"]):
                 each, first = crowded, end
-        phase.numbers = numbers | {"rows": rows, "bands": bands, "bands_each": each, "first_block": first}
+        phase.numbers = numbers | {"rows": rows, "bands": bands, "most_bands": each, "first_block": first}
+        phase.numbers |= {"block_step": each, "band_step": 1, "waits_long": last.work != "product"}
+        if numbers.get("has_slots"):  # whose bands depend on the choice, and are dealt in turn
+            phase.numbers |= {"first_block": 0, "block_step": 1, "band_step": sms, "most_bands": THREADS // BAND_ROWS}
         self.phases.append(phase)
 
     def _add_silu(self, op: SiluAndMul) -> None:
@@ -271,4 +276,4 @@ class _Planner:
 
 def _is_weighted(phase: Phase) -> bool:
     """Whether its result has been multiplied by top-k weights."""
-    return phase.kind == "gated" and bool(phase.numbers["has_experts"])
+    return phase.kind == "gated" and bool(phase.numbers["has_slots"])

@@ -6,19 +6,28 @@ from contextlib import suppress
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FP8, UINT8
+from ..._core.formats import FLOAT32, FP8, UINT8, ceil_div
 from ..._core.packed import Packed
 from ..._core.view import View
 from ..._runtime import launches
-from ..._runtime.params import GlobalScale, Strided
 from ..._runtime.transfer import allocate, copy_to
 from .._program import Attention, DeltaNet, Embed, Linear, Program
+from .._weights import Weight
 from .launches import attention_params, delta_net_params, router_params
 from .memory import Memory, pitch_of
 from .params import FEW_TOKENS
 from .phases import Phase, ResidentPlan, Unsuitable
 from .resident_launch import resident_launch
-from .resident_params import CODING_NUMBERS, KIND_NUMBERS, MOST_SHAPES, WORK_NUMBERS, Layer, ResidentParams
+from .resident_params import (
+    CODING_NUMBERS,
+    KIND_NUMBERS,
+    MOST_SHAPES,
+    WORK_NUMBERS,
+    Divisor,
+    Layer,
+    ResidentParams,
+    Term,
+)
 from .resident_params import Phase as BoundPhase
 from .stacks import Stack
 
@@ -40,6 +49,10 @@ class ResidentKernel:
         self.clear()
 
         self._stacks: dict[Stack, int] = {}
+        scales = (w.global_scale for w in memory.weights.values() if isinstance(w, Packed))
+        numbers = list(dict.fromkeys([0.0, 1.0, *(each for each in scales if not isinstance(each, View))]))
+        self._numbers = copy_to(View.of_numpy(np.array(numbers, FLOAT32)), device.ordinal)
+        self._places = {number: at * FLOAT32.itemsize for at, number in enumerate(numbers)}
         table = b"".join(bytes(self._bind(phase, number)) for number, phase in enumerate(plan.phases))
         self._table = copy_to(View.of_numpy(np.frombuffer(table, UINT8)), device.ordinal)
         maps = b"".join(stack.tensor_maps() for stack in self._stacks)
@@ -99,34 +112,49 @@ class ResidentKernel:
             task.inputs_pitch, task.out_pitch = words, 2 * words
         else:
             task = bound.task.layer
-            task.kind = KIND_NUMBERS[phase.kind]
-            task.gain = self._memory.weights[phase.norm_weight].pointer if phase.norm_weight else 0
+            self._bind_layer(task, phase)
             if phase.router:
                 task.router = router_params(phase.router, self._memory)
                 task.router.logits = pointers.pop("logits")
-            if phase.down:  # FP8's may differ by row, and are applied there
-                is_fp8 = phase.down.format is FP8
-                task.down_scale = GlobalScale(number=1) if is_fp8 else _global_scale(self._memory.weights[phase.down])
-                assert not task.down_scale.rows.step
-            if isinstance(operation, Linear):
-                self._bind_weights(task, operation)
         for name, value in (phase.numbers | pointers).items():
             setattr(task, name, value)
         return bound
 
-    def _bind_weights(self, layer: Layer, linear: Linear) -> None:
-        memory = self._memory
-        layer.bias = memory.weights[linear.bias].pointer if linear.bias else 0
-        layer.coding = CODING_NUMBERS[linear.w.format.name]
+    def _bind_layer(self, layer: Layer, phase: Phase) -> None:
+        linear, numbers = phase.operation, phase.numbers
+        layer.kind, layer.by_band_step = KIND_NUMBERS[phase.kind], _divisor(numbers["band_step"])
+        layer.scales[0] = layer.scales[1] = self._number(1)
+        layer.gain, layer.bias = self._vector(phase.norm_weight, 1), self._number(0)
+        if not isinstance(linear, Linear):
+            return
+        layer.coding, layer.bias = CODING_NUMBERS[linear.w.format.name], self._vector(linear.bias, 0)
         for side, w in enumerate(filter(None, (linear.w, linear.up))):
-            stack, layer.matrices[side] = memory.stacks.places[w]
-            layer.maps = self._stacks.setdefault(stack, len(self._stacks))
-            layer.scale[side] = _global_scale(memory.weights[w])
+            stack, layer.matrices[side] = self._memory.stacks.places[w]
+            layer.maps, layer.scales[side] = self._stacks.setdefault(stack, len(self._stacks)), self._global_scale(w)
+        if linear.topk_weights:
+            layer.is_summed, layer.by_boxes = True, _divisor(numbers["boxes"])
+            layer.has_row_scales, layer.scales = linear.w.format is FP8, (self._number(1), self._global_scale(linear.w))
+        elif linear.experts:
+            layer.by_bands = _divisor(numbers["bands"])
+        if phase.down and phase.down.format is not FP8:
+            layer.gain = self._global_scale(phase.down)
+            assert not layer.gain.row_step, "a checkpoint has one global scale for each NVFP4 expert"
+
+    def _number(self, number: float) -> Term:
+        return Term(self._numbers.pointer + self._places[number])
+
+    def _vector(self, vector: Weight | None, otherwise: float) -> Term:
+        return Term(self._memory.weights[vector].pointer, row_step=1) if vector else self._number(otherwise)
+
+    def _global_scale(self, weight: Weight) -> Term:
+        w = self._memory.weights[weight]
+        scale = w.global_scale if isinstance(w, Packed) else 1
+        if not isinstance(scale, View):
+            return self._number(scale)
+        rows = scale.broadcast_to("global_scale", w.shape[:-1])
+        expert_step, row_step = (stride // FLOAT32.itemsize for stride in (0, *rows.strides)[-2:])
+        return Term(rows.pointer, expert_step, row_step)
 
 
-def _global_scale(w: Packed | View) -> GlobalScale:
-    scale = w.global_scale if isinstance(w, Packed) else 1
-    if not isinstance(scale, View):
-        return GlobalScale(number=scale)
-    rows = scale.broadcast_to("global_scale", w.shape[:-1])
-    return GlobalScale(Strided(rows.pointer, outer=rows.strides[0], step=rows.strides[-1]))
+def _divisor(number: float) -> Divisor:
+    return Divisor(ceil_div(2**31, int(number)))

@@ -58,7 +58,7 @@ def _scratch_bytes(phase: Phase, chip: Chip, tokens: int) -> int:
 
 def _product_bytes(phase: Phase, chip: Chip, tokens: int) -> int:
     """As in one_token.cuh and several_tokens.cuh."""
-    linear, bands, summed = phase.operation, int(phase.numbers["bands_each"]), 1
+    linear, bands, summed = phase.operation, int(phase.numbers["most_bands"]), 1
     if isinstance(linear, Linear) and linear.experts:
         chosen = min(tokens * linear.experts.width, linear.w.shape[0])
         if linear.adds:

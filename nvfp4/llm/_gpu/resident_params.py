@@ -2,7 +2,6 @@
 
 import ctypes
 
-from ..._runtime.params import GlobalScale
 from .params import AttentionParams, DeltaNetParams, RouterParams
 
 WARPS = 16
@@ -24,33 +23,54 @@ KIND_NUMBERS = {"plain": 0, "gated": 1, "residual": 2}
 WORK_NUMBERS = {"product": 0, "attend": 1, "recur": 2}
 
 
+class Divisor(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (("inverse", ctypes.c_uint32),)
+
+
+class Term(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("values", ctypes.c_uint64),
+        ("expert_step", ctypes.c_int32),
+        ("row_step", ctypes.c_int32),
+    )
+
+
 class Layer(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("x", ctypes.c_uint64),
         ("x_squares", ctypes.c_uint64),
+        ("first_block", ctypes.c_int32),
+        ("block_step", ctypes.c_int32),
+        ("band_step", ctypes.c_int32),
+        ("most_bands", ctypes.c_int32),
+        ("bands", ctypes.c_int32),
+        ("boxes", ctypes.c_int32),
+        ("has_slots", ctypes.c_int32),
+        ("is_summed", ctypes.c_int32),
+        ("by_band_step", Divisor),
+        ("by_bands", Divisor),
+        ("by_boxes", Divisor),
+        ("sides", ctypes.c_int32),
+        ("rows", ctypes.c_int32),
+        ("columns", ctypes.c_int32),
+        ("coding", ctypes.c_int32),
+        ("has_row_scales", ctypes.c_int32),
+        ("scales", Term * 2),
+        ("gain", Term),
+        ("bias", Term),
         ("out", ctypes.c_uint64),
         ("out_squares", ctypes.c_uint64),
         ("gates", ctypes.c_uint64),
         ("shared_gate", ctypes.c_uint64),
-        ("bias", ctypes.c_uint64),
-        ("gain", ctypes.c_uint64),
-        ("scale", GlobalScale * 2),
-        ("down_scale", GlobalScale),
-        ("router", RouterParams),
         ("kind", ctypes.c_int32),
-        ("coding", ctypes.c_int32),
+        ("epsilon", ctypes.c_float),
+        ("waits_long", ctypes.c_int32),
         ("maps", ctypes.c_int32),
         ("matrices", ctypes.c_int32 * 2),
-        ("rows", ctypes.c_int32),
-        ("columns", ctypes.c_int32),
-        ("sides", ctypes.c_int32),
-        ("has_experts", ctypes.c_int32),
-        ("bands", ctypes.c_int32),
-        ("boxes", ctypes.c_int32),
-        ("first_block", ctypes.c_int32),
-        ("bands_each", ctypes.c_int32),
-        ("epsilon", ctypes.c_float),
+        ("router", RouterParams),
     )
 
 
@@ -69,6 +89,7 @@ class Phase(ctypes.Structure):
         ("task", Task),
         ("work", ctypes.c_int32),
         ("number", ctypes.c_int32),
+        ("padding", ctypes.c_uint64),
     )
 
 

@@ -1,6 +1,7 @@
 // What every thread block knows of the step: its tokens, and the experts that they chose.
 #pragma once
 
+#include "decoder/delta_net.cuh"
 #include "decoder/resident/table.cuh"
 
 struct Tokens {
@@ -12,7 +13,13 @@ struct Tokens {
   BatchSegment segments[FEW_TOKENS];  // of running tokens
   int earlier[FEW_TOKENS];            // in its segment
   int first_split[FEW_TOKENS + 1];    // of attention
-  u16* near_pages[NEAR_PAGES];        // of the first token: their loads would be much of a short context's attention
+  u16* near_pages[2 * NEAR_PAGES];    // on both sides of the first token's first page, to save a phase a load
+
+  DEVICE float* state_of(const DeltaNetParams& p, u32 token) const {
+    const bool is_near = token == 0 && p.state_page >= -NEAR_PAGES;
+    return state_in(
+        p, is_near ? near_pages[NEAR_PAGES + p.state_page] : p.page_table[of[token].first_page + p.state_page]);
+  }
 
   DEVICE bool is_running(u32 token) const { return running >> token & 1; }
 
@@ -21,8 +28,9 @@ struct Tokens {
   DEVICE void read(const ResidentParams& p) {
     const u32 lane = threadIdx.x % 32;
     const BatchToken first = p.step->tokens[0];
-    if (lane < NEAR_PAGES && int(lane) * PAGE_TOKENS <= first.position) {
-      near_pages[lane] = p.page_table[first.first_page + lane];
+    const int page = lane - NEAR_PAGES;
+    if (page < 0 ? first.first_page + page >= 0 : page * PAGE_TOKENS <= first.position) {
+      near_pages[lane] = p.page_table[first.first_page + page];
     }
     if constexpr (SEVERAL) return read_several(p, lane);
     if (lane == 0) of[0] = first, running = first.position >= 0, segment_count = 1, segments[0] = {0, 1};
@@ -70,21 +78,18 @@ __shared__ Choice choice;
 // A thread block's part of a layer. The bands of experts are dealt in turn, so that few thread blocks have more than
 // one of a shared expert's, and those have it first.
 struct Share {
-  int first, stride, bands;
+  int first, bands;
   int length;  // in boxes, along all the experts that are summed
 
-  DEVICE explicit Share(const Layer& layer) : length(layer.is_summed() ? choice.count * layer.boxes : layer.boxes) {
-    if (layer.has_slots()) {
-      first = blockIdx.x, stride = gridDim.x, bands = (choice.count * layer.bands + gridDim.x - 1 - first) / gridDim.x;
-    } else {
-      first = (int(blockIdx.x) - layer.first_block) * layer.bands_each, stride = 1;
-      bands = first < 0 ? 0 : min(layer.bands_each, layer.bands - first);
-    }
+  DEVICE explicit Share(const Layer& layer) : first((int(blockIdx.x) - layer.first_block) * layer.block_step) {
+    const int experts = choice.count, left = (layer.has_slots ? experts : 1) * layer.bands - first;
+    bands = first < 0 ? 0 : min(layer.most_bands, layer.by_band_step.of(max(left, 0) + layer.band_step - 1));
+    length = (layer.is_summed ? experts : 1) * layer.boxes;
   }
 
   // Which of the chosen experts has a band, and the band's first row there.
   DEVICE int2 place(const Layer& layer, int band) const {
-    const u32 number = first + band * stride, chosen = layer.has_slots() ? number / layer.bands : 0;
+    const u32 number = first + band * layer.band_step, chosen = layer.by_bands.of(number);
     return {int(chosen), int(number - chosen * layer.bands) * BAND_ROWS};
   }
 };

@@ -6,15 +6,13 @@
 #include "decoder/resident/worker.cuh"
 #include "products/tile.cuh"
 
-__shared__ __align__(16) float squares_of_warps[WARPS];
-
 class OneToken {
   static constexpr int PIECE_BYTES = 2 * TILE_COLUMNS;  // x is scaled in pieces of an NVFP4 tile's columns
 
   Worker& worker;
   const Layer& layer;
   const Share& share;
-  const u32 warp = __shfl_sync(ALL_LANES, fresh_thread_x() / 32, 0), lane = fresh_thread_x() % 32;
+  const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
   const int box_pieces = BOX_TILES >> int(layer.coding), pieces = share.length * box_pieces;
   const int parts = BOX_TILES * min(share.length, GROUPS);  // warps that have some of a band
 
@@ -27,6 +25,7 @@ class OneToken {
   DEVICE void receive_x() {
     constexpr int BATCH = 4;
     const u32 row_pieces = layer.boxes * box_pieces;
+    const bool is_packed = layer.coding != Coding::bfloat16;
     float squares = 0;
 #pragma unroll 1
     for (int first = warp; first < pieces; first += BATCH * WARPS) {
@@ -34,11 +33,10 @@ class OneToken {
       int columns_left[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
-        u32 piece = first + i * WARPS, slot = 0;
-        const bool is_there = piece < pieces;
-        if (layer.is_summed() && is_there) slot = choice.slots[piece / row_pieces][0], piece %= row_pieces;
-        octets[i] = slot * (layer.columns / 8) + 32 * piece + lane;
-        columns_left[i] = is_there ? layer.columns - int(piece) * TILE_COLUMNS : 0;
+        const u32 own = min(first + i * WARPS, pieces - 1), summed = layer.by_boxes.of(own >> 2 - int(layer.coding));
+        const int column = (own - summed * row_pieces) * TILE_COLUMNS, slot = choice.slots[summed][0];
+        octets[i] = ((layer.is_summed ? slot * layer.columns : 0) + column) / 8u + lane;
+        columns_left[i] = first + i * WARPS < pieces ? layer.columns - column : 0;
       }
       uint4 raw[BATCH];
       const uint4* values = reinterpret_cast<const uint4*>(layer.x);
@@ -51,14 +49,12 @@ class OneToken {
           own_squares[i] = worker.handoff.read(x_squares + octets[i] / 2, is_wanted && x_squares);
         }
       });
-      __syncwarp();
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
         const int piece = first + i * WARPS;
         if (piece >= pieces) break;
         const RawOctet<nv_bfloat16> octet[1] = {bit_cast<RawOctet<nv_bfloat16>>(raw[i])};
         const auto scaled = normalize<WHOLE_WARP>(octet);
-        const bool is_packed = layer.coding != Coding::bfloat16;
         store(x + piece * PIECE_BYTES + 16 * lane, is_packed ? bit_cast<uint4>(scaled.terms[0][0]) : raw[i]);
         if (lane == 0) units[piece] = columns_left[i] <= 0 ? 0 : is_packed ? scaled.unit : 1;
         squares += bit_cast<float>(own_squares[i]);
@@ -84,7 +80,7 @@ class OneToken {
       loaded &= halves[0].x & halves[1].x;
       if (CODING == Coding::nvfp4) loaded &= w[row].scales = ld_shared<u32>(scales + 512 * row);
     }
-    worker.cursor.release(lane, loaded);
+    Cursor::release(worker.cursor.is_free(), lane == 0, loaded);
   }
 
   // Each of a row's four lanes has all of its sum, since all of a tensor core's columns have the same x.

@@ -10,18 +10,27 @@
 
 namespace {
 
+// The last thread blocks have the least of the products, so they come first in attention and DeltaNet.
+DEVICE u32 rank() { return gridDim.x - 1 - blockIdx.x; }
+
+// Of the first sequence.
+DEVICE void prefetch_state(const DeltaNetParams& p) {
+  if (rank() >= p.value_heads || !tokens.is_running(0)) return;
+  const float* head = tokens.state_of(p, 0) + rank() * STATE_SIZE * STATE_SIZE + (threadIdx.x - THREADS) * STATE_SIZE;
+#pragma unroll
+  for (int i = 0; i < STATE_SIZE; i += 32) prefetch_l2(reinterpret_cast<const u8*>(head + i));
+}
+
 template <bool SEVERAL>
 DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
-  __shared__ Phase copies[2];
+  __shared__ __align__(16) Phase copies[2];
   Fetcher<SEVERAL> fetcher = {p, maps, Cursor(group)};
   const auto synchronize = [] { bar_sync(3, 32 * GROUPS); };
   for_each_phase(p, copies, WARPS, synchronize, [&](const Phase& phase) {
     if (phase.work == Work::product) fetcher.fetch_layer(phase.task.layer, phase.number);
+    if (phase.work == Work::recur) prefetch_state(phase.task.recur);
   });
 }
-
-// The last thread blocks have the least of the products, so they come first in attention and DeltaNet.
-DEVICE u32 rank() { return gridDim.x - 1 - blockIdx.x; }
 
 // `item` counts teams, and then the splits of all tokens.
 template <int SIZE, bool SEVERAL>
@@ -38,7 +47,8 @@ DEVICE Split split_of(const AttentionParams& p, u32 item) {
   }
   const BatchToken token = tokens.of[own.index];
   const bool is_near = own.index == 0 && token.position < Tokens::NEAR_PAGES * PAGE_TOKENS;
-  own.pages = is_near ? tokens.near_pages : p.page_table + token.first_page, own.position = token.position;
+  own.pages = is_near ? tokens.near_pages + Tokens::NEAR_PAGES : p.page_table + token.first_page,
+  own.position = token.position;
   return Split::of(p, own, item);
 }
 
@@ -70,17 +80,17 @@ DEVICE void recur(Worker& worker, const DeltaNetParams& p) {
     const auto [first, count] = SEVERAL ? tokens.segments[item / p.value_heads] : BatchSegment{0, 1};
     const int head = SEVERAL ? item % p.value_heads : item;
     const DeltaStep<SEVERAL ? FEW_TOKENS : 1> step = {
-        p, head, first, count, tokens.of[first], SEVERAL && tokens.has_drafts};
+        p, head, first, count, tokens.of[first].position, tokens.state_of(p, first), SEVERAL && tokens.has_drafts};
     step.run(worker.handoff, worker.scratch(), [&](int token, int column, float y) {
       u32* out = reinterpret_cast<u32*>(p.out + (token * p.out_pitch + head * p.value_size));
-      worker.send_pair(out, column, y, ALL_LANES, column < p.value_size);
+      worker.send_pair(out, column, y, column < p.value_size);
     });
   }
 }
 
 template <int SIZE, bool SEVERAL>
 DEVICE void compute(const ResidentParams& p, u32 warp) {
-  __shared__ Phase copies[2];
+  __shared__ __align__(16) Phase copies[2];
   Worker worker = {p, {p.failure, p.patience}, Cursor(SEVERAL ? 0 : warp / BOX_TILES)};
   const auto synchronize = [] { bar_sync(0, THREADS); };
   for_each_phase(p, copies, WARPS - 1, synchronize, [&](const Phase& phase) {

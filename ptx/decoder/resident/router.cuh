@@ -6,7 +6,7 @@
 
 DEVICE void route_one(Worker& worker, const RouterParams& p) {
   meet_for_routing();
-  if (fresh_thread_x() < 32) {
+  if (warp_number() == 0) {
     choose_experts(p, worker.handoff, p.logits, worker.scratch(), [&](int slot, int expert, float weight) {
       const int chosen = slot == p.slots ? 0 : slot + p.has_shared;
       choice.experts[chosen] = expert, choice.slots[chosen][0] = slot, choice.topk_weights[0][slot] = weight;
@@ -32,7 +32,7 @@ DEVICE void route_several(Worker& worker, const RouterParams& p) {
   if (thread < sizeof choice.slots / 4) reinterpret_cast<u32*>(choice.slots)[thread] = 0x01010101u * Choice::NO_SLOT;
   meet_for_routing();
 
-  if (const u32 token = thread / 32; tokens.is_running(token)) {
+  if (const u32 token = warp_number(); tokens.is_running(token)) {
     u8* scratch = worker.scratch() + token * ROUTE_BYTES * (p.experts + p.has_shared);
     const u32* logits = p.logits + token * worker.p.handoff_pitch;
     choose_experts(p, worker.handoff, logits, scratch, [&](int slot, int expert, float weight) {

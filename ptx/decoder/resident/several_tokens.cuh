@@ -14,117 +14,143 @@
 #include "decoder/resident/worker.cuh"
 #include "products/vector.cuh"
 
-__shared__ float squares_of_tokens[FEW_TOKENS][WARPS / FEW_TOKENS];
-
 class SeveralTokens {
-  static constexpr int OCTETS = 12, RESULTS = FEW_TOKENS * BAND_ROWS;  // of a lane's chunk, and of a band
-  using Chunk = RawOctet<nv_bfloat16>[OCTETS];
+  static constexpr int RESULTS = FEW_TOKENS * BAND_ROWS;      // of a band
+  static constexpr int SQUARES_LANES = THREADS / FEW_TOKENS;  // that sum a token's squares
+
+  // A lane's part of a box of x, in words, and of a chunk.
+  template <Coding CODING>
+  static constexpr int BOX_WORDS = box_columns(CODING) / WARPS / 4 / 2;
+  template <Coding CODING>
+  using Chunk = RawOctet<nv_bfloat16>[chunk_boxes(CODING) * BOX_WORDS<CODING> / 4];
 
   Worker& worker;
   const Layer& layer;
   const Share& share;
-  const u32 warp = __shfl_sync(ALL_LANES, fresh_thread_x() / 32, 0), lane = fresh_thread_x() % 32;
+  const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
   const u32 g = lane / 4, t = lane % 4;
 
   // Scratch memory has two bands of every warp's sums, the sums [band][side][token][row], and any scales of rows.
   float* const of_warps = reinterpret_cast<float*>(worker.scratch());
   float* const sums = of_warps + 2 * WARPS * RESULTS;
 
-  // Polling all of x would crowd out the weights, and the senders. So a warp first watches a few words: its part of the
-  // squares, or without a norm the last of its own x.
+  // Polling all of x for long would crowd out the weights, and the senders. So a warp then watches a word of each
+  // token.
   DEVICE void watch() {
-    constexpr int BATCH = 6, LANES = THREADS / FEW_TOKENS;
-    if (!layer.x_squares) {
-      const int columns = box_columns(layer.coding), own = warp * (columns / WARPS);
-      const int column = min((min(layer.boxes, chunk_boxes(layer.coding)) - 1) * columns + own, layer.columns - 2);
-      if (t == 0 && tokens.is_running(g) && layer.boxes)
-        worker.receive(layer.x + g * worker.p.handoff_pitch + column / 2);
-      return __syncwarp();
-    }
-    const u32 token = warp / (LANES / 32), *own = layer.x_squares + token * worker.p.handoff_pitch;
-    const int count = tokens.is_running(token) ? layer.columns / BAND_ROWS : 0;
-    float squares = 0;
-#pragma unroll 1
-    for (int first = fresh_thread_x() % LANES; first < count; first += BATCH * LANES) {
-      u32 words[BATCH];
-      worker.handoff.receive([&] {
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-          words[i] = worker.handoff.read(own + first + i * LANES, first + i * LANES < count);
-      });
-#pragma unroll
-      for (const u32 word : words) squares += bit_cast<float>(word);
-    }
-    squares = across_lanes(squares, Sum{});
-    if (lane == 0) squares_of_tokens[token][warp % (LANES / 32)] = squares;
-    bar_sync(0, THREADS);
+    const int column = min(warp * (layer.columns / WARPS), layer.columns - 2);
+    worker.receive(layer.x + g * worker.p.handoff_pitch + column / 2, t == 0 && tokens.is_running(g));
   }
 
   // A token that did not choose an expert has zeros there. Gives a bit for each box in which this warp has columns.
   template <Coding CODING>
-  DEVICE u32 receive_x(Chunk& x, int start, int count) {
+  DEVICE u32 receive_x(Chunk<CODING>& x, int start, int count) {
     using Piece = std::conditional_t<CODING == Coding::bfloat16, uint2, uint4>;
-    constexpr int COLUMNS = box_columns(CODING), PIECE_COLUMNS = sizeof(Piece) / 2;
+    constexpr int BOXES = chunk_boxes(CODING), COLUMNS = box_columns(CODING), PIECE_COLUMNS = sizeof(Piece) / 2;
     constexpr int PIECES = COLUMNS / WARPS / 4 / PIECE_COLUMNS;  // of a box, for each lane
-    static_assert(chunk_boxes(CODING) * PIECES * sizeof(Piece) == sizeof(Chunk));
-    Piece pieces[chunk_boxes(CODING)][PIECES];
-    u32 busy;
-    worker.handoff.receive([&] {
-      // All of this is worked out for each poll, or every address would be kept in a register.
-      const u32 lane = fresh_thread_x() % 32, token = lane / 4, columns = layer.columns;
-      const Piece* own = reinterpret_cast<const Piece*>(layer.x + token * worker.p.handoff_pitch);
-      const u32 first = fresh_thread_x() / 32 * (COLUMNS / WARPS) + lane % 4 * PIECE_COLUMNS;
-      const u32 end = layer.boxes * COLUMNS;
-      const bool is_summed = layer.is_summed(), is_running = tokens.is_running(token);
-      u32 chosen = is_summed ? u32(start) / layer.boxes : 0, column = start * COLUMNS - chosen * end + first;
-      busy = 0;
+    static_assert(BOXES * PIECES * sizeof(Piece) == sizeof x);
+    Piece pieces[BOXES][PIECES];
+    u32 busy, squares[BOXES * COLUMNS / BAND_ROWS / SQUARES_LANES] = {};
+    // Addresses are worked out for each poll, or every one would be kept in a register.
+    const auto own_x = [&] { return layer.x + fresh_thread_x() % 32 / 4 * worker.p.handoff_pitch; };
+    const auto own_column = [] {
+      return fresh_thread_x() / 32 * (COLUMNS / WARPS) + fresh_thread_x() % 4 * PIECE_COLUMNS;
+    };
+    const auto read_box = [&](int i, const Piece* first, int columns_left) {
 #pragma unroll
-      for (int i = 0; i < chunk_boxes(CODING); i++) {
-        const u32 slot = is_summed && i < count ? choice.slots[chosen][token] : 0;
-        const bool is_wanted = is_running && i < count && slot != Choice::NO_SLOT;
-        const Piece* row = own + (slot * columns + column) / PIECE_COLUMNS;
+      for (int n = 0; n < PIECES; n++)
+        pieces[i][n] = worker.handoff.read(first + 4 * n, 4 * n * PIECE_COLUMNS < columns_left);
+    };
+    if (layer.is_summed) {
+      worker.handoff.receive([&] {
+        const Piece* own = reinterpret_cast<const Piece*>(own_x());
+        const u32 first = own_column();
+        busy = 0;
 #pragma unroll
-        for (int n = 0; n < PIECES; n++) {
-          pieces[i][n] = worker.handoff.read(row + 4 * n, is_wanted && column + 4 * n * PIECE_COLUMNS < columns);
+        for (int i = 0; i < BOXES; i++) {
+          const u32 box = min(start + i, share.length - 1), chosen = layer.by_boxes.of(box),
+                    slot = choice.slots[chosen][g];
+          const int column = (box - chosen * layer.boxes) * COLUMNS + first,
+                    left = i < count ? layer.columns - column : 0;
+          read_box(i, own + (slot * layer.columns + column) / PIECE_COLUMNS, slot == Choice::NO_SLOT ? 0 : left);
+          busy |= u32(left > 0) << i;
         }
-        busy |= u32(column < columns) << i;
-        if ((column += COLUMNS) >= end) column = first, chosen++;
-      }
-    });
-    __syncwarp();
+      });
+    } else {
+      const int first = start * COLUMNS + own_column(), left = tokens.is_running(g) ? layer.columns - first : 0;
+      const Piece* own = reinterpret_cast<const Piece*>(own_x() + first / 2);
+      const u32 token = warp / (SQUARES_LANES / 32),
+                band = start * (COLUMNS / BAND_ROWS) + fresh_thread_x() % SQUARES_LANES;
+      const u32* own_squares = layer.x_squares + (token * worker.p.handoff_pitch + band);
+      const int bands_left = layer.x_squares && tokens.is_running(token) ? layer.columns / BAND_ROWS - int(band) : 0;
+      worker.handoff.receive([&] {
+#pragma unroll
+        for (int i = 0; i < BOXES; i++) read_box(i, own + i * COLUMNS / PIECE_COLUMNS, left - i * COLUMNS);
+#pragma unroll
+        for (int i = 0; i < sizeof squares / 4; i++)
+          squares[i] = worker.handoff.read(own_squares + i * SQUARES_LANES, i * SQUARES_LANES < bands_left);
+      });
+      busy = (1u << min(max(layer.columns - first + COLUMNS - 1, 0) / u32(COLUMNS), BOXES)) - 1;
+      float sum = 0;
+#pragma unroll
+      for (const u32 word : squares) sum += bit_cast<float>(word);
+      sum = across_lanes(sum, Sum{});
+      if (lane == 0) squares_of_warps[warp] = sum + (start ? squares_of_warps[warp] : 0);
+    }
     memcpy(x, pieces, sizeof pieces);
     return __shfl_sync(ALL_LANES, busy, 0);
   }
 
-  // `x` is this box's. `codes` and `scales` are this lane's first in a slot.
+  // A lane's part of a box.
+  struct Weights {
+    uint4 codes;
+    u32 scales[2];
+  };
+
+  // `codes` and `scales` are this lane's first in a slot.
   template <Coding CODING>
-  DEVICE void multiply_box(float (&products)[2][4], const u32* x, u32 codes, u32 scales, bool is_busy, int number) {
-    Cursor& cursor = worker.cursor;
-    const auto octet = [&](int n) { return reinterpret_cast<const Octet<half2>*>(x)[n]; };
-    wait_or_trap(cursor.is_full(), cursor.lap);
+  DEVICE Weights load_box(const Cursor& place, u32 codes, u32 scales) const {
     if constexpr (CODING == Coding::nvfp4) {
-      const uint4 w = ldmatrix_x4(cursor.slot() + codes);
-      const u32 bytes[2] = {ld_shared<u32>(cursor.slot() + scales), ld_shared<u32>(cursor.slot() + scales + 512)};
-      cursor.release(lane, w.x & bytes[0] & bytes[1]);
-      if (is_busy) {
-        const u32 own = prmt(bytes[0], bytes[1], t < 2 ? 0x6420 : 0x7531);
-        const half2 upper = Decoder<half2>::scales(own), lower = Decoder<half2>::scales(own >> 16);
-        multiply_add(products[0], decode(w.x, upper, 0), decode(w.y, lower, 0), octet(0));
-        multiply_add(products[1], decode(w.z, upper, 1), decode(w.w, lower, 1), octet(1));
-      }
+      const u32 own = place.slot() + scales;
+      return {ldmatrix_x4(place.slot() + codes), {ld_shared<u32>(own), ld_shared<u32>(own + 512)}};
     } else {
-      const uint2 upper = ld_shared<uint2>(cursor.slot() + codes),
-                  lower = ld_shared<uint2>(cursor.slot() + codes + 1024);
-      cursor.release(lane, upper.x & lower.x);
-      const auto pair = [](u32 word) { return bit_cast<nv_bfloat162>(word); };
-      if constexpr (CODING == Coding::fp8) {
-        multiply_add(products[0], decode_fp8(upper.x, upper.y), decode_fp8(lower.x, lower.y), octet(0));
-      } else {
-        mma_m16n8k16(products[number % 2], {pair(upper.x), pair(lower.x), pair(upper.y), pair(lower.y)},
-                     {pair(x[0]), pair(x[1])});
-      }
+      const uint2 upper = ld_shared<uint2>(place.slot() + codes), lower = ld_shared<uint2>(place.slot() + codes + 1024);
+      return {{upper.x, lower.x, upper.y, lower.y}, {upper.x, lower.x}};
     }
-    cursor.advance(worker.p, 1);
+  }
+
+  template <Coding CODING>
+  DEVICE void multiply_box(float (&products)[4], const Weights& weights, const u32* x) const {
+    const auto [upper_first, lower_first, upper_second, lower_second] = weights.codes;
+    const auto octet = [&](int n) { return reinterpret_cast<const Octet<half2>*>(x)[n]; };
+    if constexpr (CODING == Coding::nvfp4) {
+      const u32 own = prmt(weights.scales[0], weights.scales[1], t < 2 ? 0x6420 : 0x7531);
+      const half2 upper = Decoder<half2>::scales(own), lower = Decoder<half2>::scales(own >> 16);
+      multiply_add(products, decode(upper_first, upper, 0), decode(lower_first, lower, 0), octet(0));
+      multiply_add(products, decode(upper_second, upper, 1), decode(lower_second, lower, 1), octet(1));
+    } else if constexpr (CODING == Coding::fp8) {
+      multiply_add(products, decode_fp8(upper_first, upper_second), decode_fp8(lower_first, lower_second), octet(0));
+    } else {
+      const auto pair = [](u32 word) { return bit_cast<nv_bfloat162>(word); };
+      mma_m16n8k16(products, bit_cast<Octet<nv_bfloat162>>(weights.codes).pairs, {pair(x[0]), pair(x[1])});
+    }
+  }
+
+  // A warp has so little of a box that it would mostly wait, so it takes two at a time. With only one, both are that.
+  template <Coding CODING>
+  DEVICE void take_boxes(Weights (&w)[2], u32 codes, u32 scales, bool has_two) {
+    const Cursor first = worker.cursor;
+    worker.cursor.advance(worker.p, has_two);
+    const Cursor second = worker.cursor;
+    worker.cursor.advance(worker.p, 1);
+    if (__builtin_expect(
+            !(mbarrier_try_wait(first.is_full(), first.lap) & mbarrier_try_wait(second.is_full(), second.lap)),
+            false)) {
+#pragma unroll 1
+      for (int n = 0; n < 2; n++) wait_or_trap(n ? second.is_full() : first.is_full(), n ? second.lap : first.lap);
+    }
+    w[0] = load_box<CODING>(first, codes, scales), w[1] = load_box<CODING>(second, codes, scales);
+    const auto any_word = [](const Weights& each) { return each.codes.x & each.scales[0] & each.scales[1]; };
+    Cursor::release(lane ? second.is_free() : first.is_free(), lane <= has_two, any_word(w[0]) & any_word(w[1]));
   }
 
   // One group of warps adds them up, while the others go on to the next band.
@@ -143,7 +169,7 @@ class SeveralTokens {
 
   template <Coding CODING>
   DEVICE void multiply(const RowScales& row_scales, const int& phase) {
-    constexpr int BOXES = chunk_boxes(CODING), BOX_WORDS = 4 * OCTETS / BOXES;
+    constexpr int BOXES = chunk_boxes(CODING), WORDS = BOX_WORDS<CODING>;
     const u32 tile = warp / 4, half_row = 2 * (warp % 4);  // its first 16 bytes in each row of that tile
     const u32 codes =
         tile * TILE_BYTES + (CODING == Coding::nvfp4 ? lane % 16 * 128 + 16 * (half_row + lane / 16 ^ lane % 8)
@@ -153,14 +179,14 @@ class SeveralTokens {
 #pragma unroll 1
     for (int start = 0; start < share.length; start += BOXES) {
       const int count = min(BOXES, share.length - start);
-      Chunk raw;
+      Chunk<CODING> raw;
       const u32 busy = receive_x<CODING>(raw, start, count);
-      u32 x[4 * OCTETS];
+      u32 x[BOXES * WORDS];
       float2 units = {1, 1};  // of this lane's results
       if constexpr (CODING == Coding::bfloat16) {
         memcpy(x, raw, sizeof x);
       } else {
-        const auto scaled = normalize<FOUR_IN_A_ROW>(raw, count * BOX_WORDS / 4);
+        const auto scaled = normalize<FOUR_IN_A_ROW>(raw, (32 - __clz(busy)) * WORDS / 4);
         memcpy(x, scaled.terms, sizeof x);
         const float unit = scaled.unit * (CODING == Coding::fp8 ? UNPACKED_UNIT / DECODED_UNIT : 1);
         units = {__shfl_sync(ALL_LANES, unit, 8 * t), __shfl_sync(ALL_LANES, unit, 8 * t + 4)};
@@ -171,13 +197,26 @@ class SeveralTokens {
       for (int band = 0; band < share.bands * layer.sides; band++, turn ^= 1) {
         float products[2][4] = {};
 #pragma unroll
-        for (int i = 0; i < BOXES; i++) {
-          if (i == count) break;
-          multiply_box<CODING>(products, x + i * BOX_WORDS, codes, scales, busy >> i & 1, i);
-          if (CODING != Coding::fp8 || !row_scales.values) continue;
-          const float2 own = row_scales.at(band * share.length + start + i, g);
+        for (int i = 0; i < BOXES; i += 2) {
+          if (i >= count) break;
+          Weights w[2];
+          take_boxes<CODING>(w, codes, scales, i + 1 < count);
+          if (CODING == Coding::fp8 && __builtin_expect(row_scales.values != nullptr, false)) {
 #pragma unroll
-          for (int n = 0; n < 4; n++) products[1][n] += products[0][n] * (n < 2 ? own.x : own.y), products[0][n] = 0;
+            for (int n = 0; n < 2; n++) {
+              float own[4] = {};
+              multiply_box<CODING>(own, w[n], x + (i + n) * WORDS);
+              const auto [upper, lower] = row_scales.at(band * share.length + start + min(i + n, count - 1), g);
+#pragma unroll
+              for (int k = 0; k < 4; k++) products[0][k] += own[k] * (k < 2 ? upper : lower);
+            }
+          } else {
+#pragma unroll
+            for (int n = 0; n < 2; n++) {
+              if (CODING != Coding::nvfp4 || busy >> i + n & 1)
+                multiply_box<CODING>(products[n], w[n], x + (i + n) * WORDS);
+            }
+          }
         }
         const auto result = [&](int n) { return (products[0][n] + products[1][n]) * (n % 2 ? units.y : units.x); };
         add_up({result(0), result(1), result(2), result(3)}, band, turn, start == 0);
@@ -192,7 +231,7 @@ class SeveralTokens {
   DEVICE void run(const int& phase) {
     const RowScales row_scales(layer, sums + share.bands * layer.sides * RESULTS);
     row_scales.load(layer, share);
-    watch();
+    if (layer.waits_long) watch();
     if (layer.coding == Coding::nvfp4) {
       multiply<Coding::nvfp4>(row_scales, phase);
     } else if (layer.coding == Coding::fp8) {
@@ -207,5 +246,5 @@ class SeveralTokens {
     return share.length ? sums[band_and_side * RESULTS + token * BAND_ROWS + row] : 0;
   }
 
-  DEVICE float squares_of(int token) const { return squares_of_tokens[token][0] + squares_of_tokens[token][1]; }
+  DEVICE float squares_of(int token) const { return squares_of_warps[2 * token] + squares_of_warps[2 * token + 1]; }
 };

@@ -20,12 +20,14 @@ __shared__ int multiplied_phase;  // only ever touched by atomics
 __host__ __device__ constexpr int box_columns(Coding coding) { return 1024 >> int(coding); }
 
 // Several tokens' x is in registers, which hold a chunk of it. All of a thread block's bands pass before the next.
-__host__ __device__ constexpr int chunk_boxes(Coding coding) { return 6 << int(coding); }
+__host__ __device__ constexpr int chunk_boxes(Coding coding) {
+  return coding == Coding::nvfp4 ? 6 : coding == Coding::fp8 ? 12 : 8;
+}
 
 // Only a fault could keep a thread block's own barrier from opening, and nothing can go on after it. So after about a
 // minute, this ends the launch with an error.
 DEVICE void wait_or_trap(u32 barrier, u32 parity) {
-  if (mbarrier_try_wait(barrier, parity)) return;
+  if (__builtin_expect(mbarrier_try_wait(barrier, parity), true)) return;
   for (const i64 start = clock64(); !mbarrier_try_wait(barrier, parity);) {
     if (clock64() - start > i64{1} << 37) __trap();
   }
@@ -57,10 +59,10 @@ struct Cursor {
 
   // An arrival can overtake a load, and the next copy would overwrite what it was to read. So the arrival's address
   // depends on a word of every load, by way of a zero that the compiler cannot see.
-  DEVICE void release(u32 lane, u32 loaded) const {
+  DEVICE static void release(u32 is_free, bool arrives, u32 loaded) {
     const u32 zero = opaque(0) & loaded;
     __syncwarp();
-    if (lane == 0) mbarrier_arrive(is_free() + zero);
+    if (arrives) mbarrier_arrive(is_free + zero);
   }
 };
 
@@ -89,7 +91,7 @@ struct Fetcher {
 #pragma unroll 1
       for (int band = done; band < share.bands; band++) {
         const auto [chosen, row] = share.place(layer, band);
-        const int expert = layer.has_slots() ? choice.experts[chosen] : 0;
+        const int expert = layer.has_slots ? choice.experts[chosen] : 0;
         fetch_band(layer, phase, expert, row, start, min(chunk, share.length - start));
       }
     }
@@ -101,8 +103,8 @@ struct Fetcher {
     for (int side = 0; side < layer.sides; side++, next.box -= boxes) {
 #pragma unroll 1
       for (; next.box < boxes; next.advance(p, GROUPS)) {
-        u32 box = start + next.box;
-        if (layer.is_summed()) expert = choice.experts[box / layer.boxes], box %= layer.boxes;
+        const u32 summed = layer.by_boxes.of(start + next.box), box = start + next.box - summed * layer.boxes;
+        if (layer.is_summed) expert = choice.experts[summed];
         fetch_box(layer, phase, layer.matrices[side] + expert, row, box * BOX_TILES);
         __syncwarp();
       }

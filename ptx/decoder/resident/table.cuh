@@ -18,33 +18,54 @@ enum class Coding : int { nvfp4, fp8, bfloat16 };
 enum class Kind : int { plain, gated, residual };
 enum class Work : int { product, attend, recur };
 
+// For a number that is below 2^31 even when multiplied by the divisor.
+struct Divisor {
+  u32 inverse;  // 2^31 over it, rounded up
+
+  DEVICE u32 of(u32 number) const { return __umulhi(2 * number, inverse); }
+};
+
+// A number for each row of each expert.
+struct Term {
+  const float* values;
+  int expert_step, row_step;
+
+  DEVICE float at(u32 expert, u32 row) const { return __ldg(values + (expert * expert_step + row * row_step)); }
+};
+
 // A product. Its pointers into the hand-offs are the first token's. By its kind, it gives:
 //
 //   plain      float32
 //   gated      bfloat16: up's result times the SiLU of gate's. Those are its two sides, or an earlier phase sent
-//   `gates` residual   what it adds to the residual stream. With a `gain`, it then sends that stream times the gain as
+//   `gates` residual   what it adds to the residual stream. With an `out`, it then sends that stream times the gain as
 //              bfloat16, and the sum of the squares of each band. Readers finish the RMS norm
 //
 // With experts, the first two have a result for each slot, and a gated one is multiplied by its top-k weight. The sum
 // over experts is then a single product, whose rows are those of the chosen experts end to end.
+//
+// Whatever a phase does before it polls delays every SM. So dense layers and experts share formulas with no branches,
+// and the host has worked out the divisions.
 struct Layer {
   const u32 *x, *x_squares;  // pairs of bfloat16. The squares are null if x has no norm
+
+  // A thread block's first band is `block_step` after the last one's, and its own are `band_step` apart.
+  int first_block, block_step, band_step, most_bands;
+  int bands, boxes;  // down a matrix, and along it
+  int has_slots, is_summed;
+  Divisor by_band_step, by_bands, by_boxes;  // the last two give the chosen expert, so they give 0 if there is none
+  int sides;
+  int rows, columns;
+  Coding coding;
+  int has_row_scales;  // see RowScales
+
+  Term scales[2], gain, bias;  // a gated result's gain is the global scale of the experts that take it
   u32 *out, *out_squares;
   const u32 *gates, *shared_gate;  // the result is also multiplied by the sigmoid of the second, which is one value
-  const float *bias, *gain;
-  GlobalScale scale[2];
-  GlobalScale down_scale;  // of the experts that take a gated result, which is multiplied by that too
-  RouterParams router;     // if it has logits, the experts are chosen first
   Kind kind;
-  Coding coding;
-  int maps, matrices[2];  // which pair of maps has its weights, and where each side's start in those
-  int rows, columns, sides, has_experts;
-  int bands, boxes;             // down a matrix, and along it
-  int first_block, bands_each;  // which thread blocks have the bands, unless those depend on the experts
   float epsilon;
-
-  DEVICE bool is_summed() const { return has_experts && kind == Kind::residual; }
-  DEVICE bool has_slots() const { return has_experts && kind != Kind::residual; }
+  int waits_long;         // for x
+  int maps, matrices[2];  // which pair of maps has its weights, and where each side's start in those
+  RouterParams router;    // if it has logits, the experts are chosen first
 };
 
 union Task {
@@ -57,7 +78,9 @@ struct Phase {
   Task task;
   Work work;
   int number;
+  u64 padding;
 };
+static_assert(sizeof(Phase) % 16 == 0);
 
 struct ResidentParams {
   const Phase* table;
@@ -81,8 +104,8 @@ DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], u32 carr
   const auto copy = [&](int n) {
     if (!carries() || n == p.phases) return;
 #pragma unroll 1
-    for (u32 at = fresh_thread_x() % 32 * 4; at < sizeof(Phase); at += 128) {
-      cp_async<4>(shared_address(copies + n % 2) + at, reinterpret_cast<const u8*>(p.table + n) + at);
+    for (u32 at = fresh_thread_x() % 32 * 16; at < sizeof(Phase); at += 512) {
+      cp_async<16>(shared_address(copies + n % 2) + at, reinterpret_cast<const u8*>(p.table + n) + at);
     }
   };
   copy(0);

@@ -7,6 +7,8 @@
 #include "decoder/links.cuh"
 #include "decoder/resident/stream.cuh"
 
+__shared__ __align__(16) float squares_of_warps[WARPS];  // of a layer's x
+
 struct Worker {
   const ResidentParams& p;
   Handoff handoff;
@@ -20,14 +22,14 @@ struct Worker {
   }
 
   // Neighbouring lanes' values as bfloat16, for a column of `out`.
-  DEVICE void send_pair(u32* out, u32 column, float value, u32 lanes, bool is_wanted = true) const {
-    const u32 word = bit_cast<u32>(__floats2bfloat162_rn(value, __shfl_xor_sync(lanes, value, 1)));
+  DEVICE void send_pair(u32* out, u32 column, float value, bool is_wanted) const {
+    const u32 word = bit_cast<u32>(__floats2bfloat162_rn(value, __shfl_xor_sync(ALL_LANES, value, 1)));
     if (is_wanted && column % 2 == 0) handoff.send(out + column / 2, word);
   }
 
-  DEVICE float receive(const u32* address) {
+  DEVICE float receive(const u32* address, bool is_wanted) {
     u32 word;
-    handoff.receive([&] { word = handoff.read(address); });
+    handoff.receive([&] { word = handoff.read(address, is_wanted); });
     return bit_cast<float>(word);
   }
 
@@ -40,20 +42,20 @@ struct Worker {
 };
 
 // FP8 experts may have a scale for each row, which cannot wait until they have been summed. So those are copied to
-// shared memory, as [band][box][row].
+// shared memory, as [band][box][row]. The layer has them as its second side's.
 struct RowScales {
   float* values;  // null if the layer needs none
 
   DEVICE RowScales(const Layer& layer, void* place)
-      : values(layer.is_summed() && layer.coding == Coding::fp8 ? static_cast<float*>(place) : nullptr) {}
+      : values(layer.has_row_scales ? static_cast<float*>(place) : nullptr) {}
 
   DEVICE void load(const Layer& layer, const Share& share) const {
     if (!values) return;
 #pragma unroll 1
     for (u32 i = fresh_thread_x(); i < share.bands * share.length * BAND_ROWS; i += THREADS) {
-      const u32 band = i / BAND_ROWS / share.length,
-                expert = choice.experts[i / BAND_ROWS % share.length / layer.boxes];
-      values[i] = layer.scale[0].at({expert, 0}, (share.first + band) * BAND_ROWS + i % BAND_ROWS);
+      const u32 band = i / BAND_ROWS / share.length, box = i / BAND_ROWS - band * share.length;
+      values[i] =
+          layer.scales[1].at(choice.experts[layer.by_boxes.of(box)], (share.first + band) * BAND_ROWS + i % BAND_ROWS);
     }
     bar_sync(0, THREADS);
   }
