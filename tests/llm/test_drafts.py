@@ -17,10 +17,10 @@ from nvfp4.llm import Model, _drafts, _sampling
 from nvfp4.llm._cpu import CpuRunner
 from nvfp4.llm._drafts import Drafting, DraftPlan, Lookup
 from nvfp4.llm._families import build_program
-from nvfp4.llm._gpu import params
+from nvfp4.llm._gpu import cheaper_mtp, params
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
-from nvfp4.llm._program import MOST_DRAFTS
+from nvfp4.llm._program import MOST_DRAFTS, Linear
 from nvfp4.llm._runner import Segment, Sequence
 
 from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, SMOL, Toy, assert_close, assert_runs_as, random_ids
@@ -89,6 +89,28 @@ def test_the_trained_fixture_gives_its_tokens_in_few_rounds(trained, drafts, dec
         assert tokens_per_round == 1 if drafts == 0 else tokens_per_round > 1.3
     else:
         assert tokens_per_round >= 0.98 * stored["tokens_per_round"][min(drafts, 3) - 1]
+
+
+@pytest.mark.gpu
+def test_a_head_in_nvfp4_drafts_nearly_as_well(trained, monkeypatch):
+    monkeypatch.setattr(cheaper_mtp, "_FEWEST_VALUES", 0)
+    folder, stored = trained
+    model = Model(folder, device="cuda", drafts=3)
+    assert {each.w.format.name for each in model._runner._program.mtp.draft if isinstance(each, Linear)} == {"nvfp4"}
+    answers = [model.generate(each, max_tokens=128, temperature=0, stop_ids=()) for each in stored["prompts"].tolist()]
+    assert [len(list(each)) for each in answers] == [128] * 4
+    tokens_per_round = 4 * 127 / sum(each.steps - 1 for each in answers)
+    print(f"{tokens_per_round:.3f} tokens a round")
+    assert tokens_per_round > 0.9 * stored["tokens_per_round"][2]
+
+
+@pytest.mark.gpu
+def test_a_heads_experts_in_nvfp4_give_nearly_the_same_logits(fixtures, monkeypatch):
+    monkeypatch.setattr(cheaper_mtp, "_FEWEST_VALUES", 1000)
+    stored = np.load(fixtures / "models" / "qwen3.5-moe" / "logits.npz")
+    got = draft_logits(Model(fixtures / "models" / "qwen3.5-moe", device="cuda"), stored["tokens"][:41].tolist())
+    wanted = stored["draft_logits"][:40]
+    assert 0.05 < np.median(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) < 0.4
 
 
 def draft_logits(model, ids):

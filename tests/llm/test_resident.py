@@ -330,7 +330,7 @@ def test_the_log_says_which_way_and_why(way, monkeypatch):
     )
     first = way(context=3)
     assert "in a trial the resident kernel agreed" in first
-    assert way().startswith(f"{first} (delete ")
+    assert way().startswith(f"{first.partition(';')[0]} (delete ")
     monkeypatch.setattr(_trial, "is_proven", lambda chip: True)
     assert way().startswith("one resident kernel, since it suits")
     monkeypatch.setenv("NVFP4_LAUNCHES", "1")

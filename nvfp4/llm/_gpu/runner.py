@@ -22,6 +22,7 @@ from .._program import Program
 from .._runner import Segment, Sequence
 from .._sampling import Choice
 from . import trial
+from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
 from .inputs import InputWriter
 from .launches import Launch, Launcher, delta_net_params, in_order
@@ -45,6 +46,7 @@ class GpuRunner:
     def __init__(
         self, program: Program, device: _driver.Device, drafts: int | None = 0, is_resident: bool | None = None
     ) -> None:
+        program = with_cheaper_mtp(program, f"cuda:{device.ordinal}")
         drafted_tokens = MOST_TOKENS_BY_DEFAULT if drafts is None else MAX_SEQUENCES if drafts else 0
         self._program, self._device, self._memory = program, device, Memory(program, device, drafted_tokens)
         self.layout = self._memory.layout

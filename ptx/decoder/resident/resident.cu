@@ -114,6 +114,7 @@ DEVICE void resident(const ResidentParams& p, const Maps& maps) {
     fence_mbarrier_init();
   }
   if (threadIdx.x == 0) multiplied_phase = -1;
+  if (SEVERAL && threadIdx.x == 0) mbarrier_init(shared_address(&handed_in), WARPS);
   if (threadIdx.x / 32 == 1) tokens.read<SEVERAL>(p);
   __syncthreads();
   // A return here would make ptxas spill registers.

@@ -14,6 +14,8 @@
 #include "decoder/resident/worker.cuh"
 #include "products/vector.cuh"
 
+__shared__ u64 handed_in;  // a barrier, at which each warp arrives with its sums for a band
+
 class SeveralTokens {
   static constexpr int RESULTS = FEW_TOKENS * BAND_ROWS;      // of a band
   static constexpr int SQUARES_LANES = THREADS / FEW_TOKENS;  // that sum a token's squares
@@ -33,6 +35,9 @@ class SeveralTokens {
   // Scratch memory has two bands of every warp's sums, the sums [band][side][token][row], and any scales of rows.
   float* const of_warps = reinterpret_cast<float*>(worker.scratch());
   float* const sums = of_warps + 2 * WARPS * RESULTS;
+
+  static constexpr u32 NONE = ~0u, LATER_CHUNK = 256;
+  u32 pending = NONE;  // the band that has not been added up, plus LATER_CHUNK if it already has a sum
 
   // Polling all of x for long would crowd out the weights, and the senders. So a warp then watches a word of each
   // token.
@@ -153,18 +158,27 @@ class SeveralTokens {
     Cursor::release(lane ? second.is_free() : first.is_free(), lane <= has_two, any_word(w[0]) & any_word(w[1]));
   }
 
-  // One group of warps adds them up, while the others go on to the next band.
-  DEVICE void add_up(float4 own, int band, int turn, bool is_first) const {
-    float* all = of_warps + turn * WARPS * RESULTS;
-    reinterpret_cast<float4*>(all)[warp * 32 + lane] = own;
-    bar_sync(0, THREADS);
-    if (warp / BOX_TILES != band % GROUPS) return;
+  // One group of warps adds up the band that all have handed in last.
+  DEVICE void add_up() const {
+    wait_or_trap(shared_address(&handed_in), ~worker.bands & 1);
+    if (warp / BOX_TILES != pending % GROUPS) return;
     const u32 i = warp % BOX_TILES * 32 + lane, token = i / 4 % 4 * 2 + i % 2, row = i / 16 + i / 2 % 2 * 8;
-    float& total = sums[band * RESULTS + token * BAND_ROWS + row];
-    float parts[4] = {is_first ? 0 : total};
+    const float* all = of_warps + (~worker.bands & 1) * WARPS * RESULTS + i;
+    float& total = sums[pending % LATER_CHUNK * RESULTS + token * BAND_ROWS + row];
+    float parts[4] = {pending < LATER_CHUNK ? 0 : total};
 #pragma unroll
-    for (int other = 0; other < WARPS; other++) parts[other % 4] += all[other * RESULTS + i];
+    for (int other = 0; other < WARPS; other++) parts[other % 4] += all[other * RESULTS];
     total = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+  }
+
+  // A band is added up only when the next is handed in, so warps seldom wait for each other. One that has seen all hand
+  // in a band knows that the one before has been added up, and may overwrite that.
+  DEVICE void hand_in(float4 own, u32 band) {
+    if (pending != NONE) add_up();
+    reinterpret_cast<float4*>(of_warps + worker.bands % 2 * WARPS * RESULTS)[warp * 32 + lane] = own;
+    __syncwarp();
+    if (lane == 0) mbarrier_arrive(shared_address(&handed_in));
+    pending = band, worker.bands++;
   }
 
   template <Coding CODING>
@@ -175,7 +189,6 @@ class SeveralTokens {
         tile * TILE_BYTES + (CODING == Coding::nvfp4 ? lane % 16 * 128 + 16 * (half_row + lane / 16 ^ lane % 8)
                                                      : g * 128 + 16 * (half_row + t / 2 ^ g) + 8 * (t % 2));
     const u32 scales = SCALES_OFFSET + 64 * g + 16 * (tile ^ g / 2) + 4 * (warp % 4);
-    int turn = 0;
 #pragma unroll 1
     for (int start = 0; start < share.length; start += BOXES) {
       const int count = min(BOXES, share.length - start);
@@ -194,7 +207,7 @@ class SeveralTokens {
       if (start == 0) worker.start_multiplying(phase);
 
 #pragma unroll 1
-      for (int band = 0; band < share.bands * layer.sides; band++, turn ^= 1) {
+      for (int band = 0; band < share.bands * layer.sides; band++) {
         float products[2][4] = {};
 #pragma unroll
         for (int i = 0; i < BOXES; i += 2) {
@@ -219,7 +232,7 @@ class SeveralTokens {
           }
         }
         const auto result = [&](int n) { return (products[0][n] + products[1][n]) * (n % 2 ? units.y : units.x); };
-        add_up({result(0), result(1), result(2), result(3)}, band, turn, start == 0);
+        hand_in({result(0), result(1), result(2), result(3)}, start ? band + LATER_CHUNK : band);
       }
     }
   }
@@ -239,6 +252,7 @@ class SeveralTokens {
     } else {
       multiply<Coding::bfloat16>(row_scales, phase);
     }
+    if (pending != NONE) add_up();
     bar_sync(0, THREADS);
   }
 

@@ -13,6 +13,7 @@ struct Worker {
   const ResidentParams& p;
   Handoff handoff;
   Cursor cursor;
+  u32 bands = 0;  // that it has handed in, with several tokens
 
   DEVICE u8* scratch() const { return dynamic_memory + p.slots * SLOT_BYTES; }
 
