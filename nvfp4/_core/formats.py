@@ -54,9 +54,9 @@ NVFP4, FP8 = Format("nvfp4", 4, has_scales=True), Format("fp8", 8, has_scales=Fa
 FORMATS = {each.name: each for each in (NVFP4, FP8)}
 
 
-def global_scale_for(largest: Any) -> Any:
-    """That which fits a largest magnitude, in float32."""
-    return np.maximum(largest / (LARGEST_CODE * LARGEST_SCALE), SMALLEST_GLOBAL_SCALE)
+def global_scale_for(largest: Any, *, search: bool = False) -> Any:
+    """That which fits a largest magnitude, in float32. A search needs room for larger scales too."""
+    return np.maximum(largest / (LARGEST_CODE * LARGEST_SCALE / (2 if search else 1)), SMALLEST_GLOBAL_SCALE)
 
 
 def ceil_div(a: int, b: int) -> int:

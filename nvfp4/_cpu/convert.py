@@ -15,6 +15,7 @@ from .._core.formats import (
 from .._core.packed import Packed
 from .._core.view import View
 from .rows import E4M3_VALUES, MAGNITUDES, Reader, pieces
+from .search import best_scales
 
 _MIDPOINTS = (MAGNITUDES[:-1] + MAGNITUDES[1:]) / 2
 
@@ -27,32 +28,41 @@ def dequantize(packed: Packed, dense: View) -> None:
         out[None][(*rows, columns)] = (reader.codes(rows, columns) * steps).reshape(len(steps), -1)
 
 
-def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> None:
+def quantize(dense: View, packed: Packed, given_scale: View | float | None, search: bool, moments: View | None) -> None:
     """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
     assert packed.scales is not None
     values, scale = dense.as_numpy(), packed.global_scale
     if isinstance(scale, View):
         kept = scale.as_numpy()
         kept[...] = (
-            given_scale.as_numpy() if isinstance(given_scale, View) else _find_global_scale(values).reshape(kept.shape)
+            given_scale.as_numpy()
+            if isinstance(given_scale, View)
+            else _find_global_scale(values, search).reshape(kept.shape)
         )
-    _encode_blocks(
-        values, kept if isinstance(scale, View) else scale, packed.codes.as_numpy(), packed.scales.as_numpy()
-    )
+    outputs = packed.codes.as_numpy(), packed.scales.as_numpy()
+    weighting = moments.as_numpy() if moments else None
+    _encode_blocks(values, kept if isinstance(scale, View) else scale, *outputs, search, weighting)
 
 
-def _find_global_scale(dense: NDArray) -> NDArray:
+def _find_global_scale(dense: NDArray, search: bool) -> NDArray:
     """One for each matrix, shaped to broadcast over its rows."""
     dense = dense[None] if dense.ndim > 1 else dense[None, None]
     largest = np.zeros(dense.shape[:-2], np.float32)
     for rows, columns in pieces(dense.shape):
         np.fmax.at(largest, rows[:-1], np.abs(dense[(*rows, columns)].astype(np.float32)).max(axis=1))
-    return global_scale_for(largest)[0, ..., None]
+    return global_scale_for(largest, search=search)[0, ..., None]
 
 
 @np.errstate(all="ignore")
-def _encode_blocks(dense: NDArray, global_scale: NDArray | float, codes: NDArray, scales: NDArray) -> None:
-    """ModelOpt's recipe. Every step is in float32 and in its order, so the bytes are the same."""
+def _encode_blocks(
+    dense: NDArray,
+    global_scale: NDArray | float,
+    codes: NDArray,
+    scales: NDArray,
+    search: bool,
+    moments: NDArray | None,
+) -> None:
+    """Without a search, every step is in float32 and in the order of ModelOpt's recipe, for the same bytes."""
     global_scales = np.broadcast_to(np.float32(global_scale), dense.shape[:-1])[None]
     for rows, columns in pieces((1, *dense.shape)):
         blocks = dense[None][(*rows, columns)].astype(np.float32).reshape(len(rows[0]), -1, BLOCK_COLUMNS)
@@ -65,9 +75,11 @@ def _encode_blocks(dense: NDArray, global_scale: NDArray | float, codes: NDArray
         outer = global_scales[rows][:, None]
         ideal = largest / (LARGEST_CODE * outer)
         scale_bytes = np.where(ideal == 0, 1, ideal.clip(SMALLEST_SCALE, LARGEST_SCALE)).astype(E4M3).view(np.uint8)
+        first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
+        if search:
+            scale_bytes = best_scales(blocks, outer, scale_bytes, None if moments is None else moments[first:end])
         nibbles = _encode(blocks / (E4M3_VALUES.take(scale_bytes) * outer)[..., None]).reshape(len(blocks), -1)
 
-        first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
         scales[None][(*rows, slice(first, end))] = scale_bytes
         codes[None][(*rows, slice(first * BLOCK_BYTES, end * BLOCK_BYTES))] = nibbles[:, ::2] | nibbles[:, 1::2] << 4
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVarTuple
 
+from .. import _driver
 from .._arrays.libraries import JAX, Sources
 from .._arrays.library import Library
 from .._arrays.ordering import choose_stream, only_library, run_ordered
@@ -24,6 +25,10 @@ class Dispatch:
             raise ValueError(f"stream is for arrays on a GPU, got {stream=} on the cpu")
         self._device, self._sources = device, sources
         self._stream, self._chooser = (0, None) if device is None else choose_stream(stream, sources, device)
+
+    @property
+    def is_captured(self) -> bool:
+        return self._device is not None and _driver.is_capturing(_driver.get_device(self._device), self._stream)
 
     def empty(self, library: Library, shape: Shape, dtype: DType) -> View:
         """Memory for the operation to write."""

@@ -8,16 +8,23 @@ from .. import _cpu
 from .._arrays.libraries import JAX, OWN, Sources, library_of
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, FLOATS, SMALLEST_GLOBAL_SCALE, UINT8, require_dtype
 from .._core.packed import Packed, check_global_scale, check_shape
-from .._core.view import View
+from .._core.view import View, device_name
 from .._runtime import convert
+from .._runtime.transfer import copy_to
 from .dispatch import Dispatch
 from .tensor import Tensor, read_global_scale, tensor_of
 
 
-def quantize(dense: Any, /, *, global_scale: Any = None, stream: Any = None) -> Tensor:
-    """Quantises float16, bfloat16 or float32 values by ModelOpt's recipe, on the device that they are on.
+def quantize(
+    dense: Any, /, *, global_scale: Any = None, search: bool = False, moments: Any = None, stream: Any = None
+) -> Tensor:
+    """Quantises float16, bfloat16 or float32 values on the device that they are on, by default as ModelOpt does.
 
-    Without `global_scale`, each matrix (the last two axes) gets the one that fits its largest value.
+    search: whether each block gets the scale with the least squared error, of ten around the usual one.
+    moments: float32 `[K/16, 16, 16]`, the mean of x·xᵀ within each block. It searches for the least error of products.
+
+    Without `global_scale`, each matrix (the last two axes) gets the one that fits its largest value, or for a search
+    twice that.
     NaN or infinity is an error on the CPU. A GPU cannot wait to find out, and gives that block a NaN scale.
     `stream` is as in `gemv`.
     """
@@ -31,8 +38,14 @@ def quantize(dense: Any, /, *, global_scale: Any = None, stream: Any = None) -> 
         check_global_scale(scale, values.shape, values.device)
         _require_usable(scale)
 
+    if not isinstance(search, bool | np.bool_):
+        raise TypeError(f"search must be True or False, got {search!r:.100}")
+    weighting = None if moments is None else _read_moments(moments, values, sources)
+
     device = values.device
     dispatch = Dispatch(device, sources, stream)
+    if weighting and not any(array is moments for _, array in sources) and dispatch.is_captured:
+        raise ValueError("a copy from the host cannot be captured in a graph; pass moments that are on the GPU")
     *leading, columns = values.shape
     codes = dispatch.empty(library, (*leading, columns // 2), UINT8)
     scales = dispatch.empty(library, (*leading, columns // BLOCK_COLUMNS), UINT8)
@@ -43,7 +56,7 @@ def quantize(dense: Any, /, *, global_scale: Any = None, stream: Any = None) -> 
     else:
         kept = dispatch.empty(library, scale.shape, FLOAT32) if isinstance(scale, View) else scale
     packed = Packed(codes, scales, kept, blocked=False)
-    dispatch.run(_cpu.quantize, convert.quantize, values, packed, scale)
+    dispatch.run(_cpu.quantize, convert.quantize, values, packed, scale, bool(search) or moments is not None, weighting)
 
     if device is None:
         if isinstance(kept, View):  # a scale that was found for one matrix is given as a number
@@ -52,6 +65,28 @@ def quantize(dense: Any, /, *, global_scale: Any = None, stream: Any = None) -> 
     # Later calls are ordered with the library that the memory came from.
     keeper = library if library is JAX or library.current_stream(device) is not None else OWN
     return tensor_of(packed, library, [(keeper, keeper.result(codes))])
+
+
+def _read_moments(moments: Any, values: View, sources: Sources) -> View:
+    """Those on the host are checked, and copied to where the values are. On a GPU, NaN leaves the usual scale."""
+    library = library_of("moments", moments)
+    view, shape = library.read(moments), (values.shape[-1] // BLOCK_COLUMNS, BLOCK_COLUMNS, BLOCK_COLUMNS)
+    require_dtype("moments", view.dtype, (FLOAT32, np.dtype(np.float64)) if view.device is None else (FLOAT32,))
+    if view.shape != shape:
+        raise ValueError(f"moments must have shape {shape}, for K = {values.shape[-1]}, got {view.shape}")
+    if view.device is None:
+        own = view.as_numpy()
+        if not (np.isfinite(own).all() and (own.diagonal(axis1=1, axis2=2) >= 0).all()):
+            raise ValueError("moments must be finite, with no negative diagonal, as the mean of x·xᵀ is")
+        # Only their ratios within a block matter, and at this size no cost overflows.
+        largest = np.abs(own).max(axis=(1, 2), keepdims=True)
+        return copy_to(View.of_numpy((own / np.where(largest, largest, 1)).astype(FLOAT32)), values.device)
+    if view.device != values.device:
+        raise ValueError(f"moments must be on the host or with the values, got {device_name(view.device)}")
+    if not view.layout.is_contiguous() or view.pointer % 16:
+        raise ValueError("moments on a GPU must be contiguous, and aligned to 16 bytes")
+    sources.append((library, moments))
+    return view
 
 
 def _require_usable(scale: View | float) -> None:

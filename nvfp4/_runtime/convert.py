@@ -30,6 +30,7 @@ class _Tiling(NamedTuple):
 
 
 _BY_BLOCKS, _BY_OCTETS = _Tiling(1, BLOCK_COLUMNS, 32), _Tiling(4, 8, _THREADS)
+_BY_ROWS = _Tiling(1, BLOCK_COLUMNS, 1)  # so that a warp's lanes read the same moments
 
 
 def dequantize(packed: Packed, dense: View) -> Enqueue:
@@ -40,12 +41,15 @@ def prepare_dequantize(packed: Packed, dense: View) -> Bind:
     return _prepare(f"dequantize_{packed.format.name}", dense, packed, _BY_OCTETS)
 
 
-def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> Enqueue:
+def quantize(
+    dense: View, packed: Packed, given_scale: View | float | None, search: bool, moments: View | None
+) -> Enqueue:
     """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
     assert dense.device is not None
     device, scale = _driver.get_device(dense.device), packed.global_scale
     addresses = addresses_of((packed, dense))
-    encode = _prepare("quantize", dense, packed)(addresses)
+    symbol = "quantize_by_moments" if moments else "quantize_by_search" if search else "quantize"
+    encode = _prepare(symbol, dense, packed, _BY_ROWS if moments else _BY_BLOCKS, moments)(addresses)
 
     def enqueue(stream: int) -> None:
         if isinstance(scale, View) and not scale.nbytes:
@@ -55,13 +59,15 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None) -> E
         elif isinstance(scale, View):
             smallest = int(SMALLEST_GLOBAL_SCALE.view("u4"))
             _driver.fill_words(device, scale.pointer, smallest, math.prod(scale.shape), stream)
-            _prepare("find_global_scale", dense, packed)(addresses)(stream)
+            _prepare("find_searched_scale" if search else "find_global_scale", dense, packed)(addresses)(stream)
         encode(stream)
 
     return enqueue
 
 
-def _prepare(symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLOCKS) -> Bind:
+def _prepare(
+    symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLOCKS, moments: View | None = None
+) -> Bind:
     assert dense.device is not None
     check_aligned(dense.layout)
     if 0 in dense.shape:
@@ -85,6 +91,7 @@ def _prepare(symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLO
         dense=dense_field,
         packed=(codes, scales, (scales.step or SCALE_TILE_BYTES) if packed.blocked else 0),
         scale=params.GlobalScale(*scale_field),
+        moments=moments.pointer if moments else 0,
     )
 
     across, down = columns // tiling.columns, ceil_div(rows, tiling.rows)

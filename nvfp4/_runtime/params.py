@@ -105,6 +105,7 @@ class Convert(ctypes.Structure):
         ("dense", Strided),
         ("packed", Matrix),
         ("scale", GlobalScale),
+        ("moments", ctypes.c_uint64),
     )
 
 

@@ -107,4 +107,10 @@ def _conversion_trial(rng: np.random.Generator, dtype: str) -> str | None:
     ):
         if got.numpy().tobytes() != wanted.tobytes():
             return f"{dtype}: the GPU's {name} differ from the CPU's"
+    x = rng.standard_normal((21, 16, 40)) * np.exp(rng.uniform(-3, 3, (21, 16, 1)))
+    for name, moments in ("least squares", None), ("moments", x @ x.swapaxes(1, 2)):
+        on_cpu, on_gpu = (quantize(each, search=True, moments=moments) for each in (dense, to_device(dense, "cuda:0")))
+        is_same = (on_gpu.dequantize().numpy() == on_cpu.dequantize()).reshape(-1, 16).all(axis=1)
+        if is_same.mean() < 0.99:  # rounding decides between scales that are as good
+            return f"{dtype}: the GPU's search by {name} differs from the CPU's"
     return None

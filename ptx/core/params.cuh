@@ -92,6 +92,7 @@ struct Convert {
   Strided dense;
   Matrix packed;
   GlobalScale scale;
+  const float4* moments;  // [block][16][16], for a search by them
 };
 
 constexpr int COPY_AXES = 8;

@@ -1,5 +1,5 @@
 // Between dense values and weights. The arithmetic follows
-// nvfp4/_cpu/convert.py operation by operation, so that both give the same bytes.
+// nvfp4/_cpu/convert.py operation by operation, so that both give the same bytes. Only a search sums in another order.
 
 #include <cuda_fp8.h>
 
@@ -90,28 +90,71 @@ DEVICE void write_octet(const Convert& p, u8* start, const Octet<half2>& octet, 
   }
 }
 
-}  // namespace
-
 // Raises each matrix's global scale, which starts at the smallest allowed, to fit its finite values.
 // Positive floats order like their bits, so an integer maximum will do, and its order cannot matter.
-extern "C" __global__ void find_global_scale(const __grid_constant__ Convert p) {
+DEVICE void raise_global_scale(const Convert& p, float largest_scale) {
   for_each_block(p, [&](const Block& block) {
     float values[BLOCK_COLUMNS];
-    const float needed = block.read_dense(values) / (LARGEST_CODE * LARGEST_SCALE);
+    const float needed = block.read_dense(values) / (LARGEST_CODE * largest_scale);
     int* found = reinterpret_cast<int*>(p.scale.rows.at(block.batch));
     if (isfinite(needed) && bit_cast<int>(needed) > __ldcg(found)) atomicMax(found, bit_cast<int>(needed));
   });
 }
 
+enum class Cost { none, squares, moments };
+
+// Of a block under one scale, in units of the global scale. It divides as the codes do, so that ties fall alike.
+template <Cost COST>
+DEVICE float cost_of(const float (&values)[BLOCK_COLUMNS], float scale, float global, const float4* moments) {
+  const float step = scale * global;
+  float errors[BLOCK_COLUMNS], cost = 0;
+#pragma unroll
+  for (int i = 0; i < BLOCK_COLUMNS; i++) {
+    const float size = fabsf(values[i]) / step, clamped = fminf(size, LARGEST_CODE);
+    // Adding 2^22 times a number's own power of two rounds it to one bit of mantissa, and below 1 to halves.
+    const float rounder = bit_cast<float>(max(bit_cast<int>(clamped) & 0x7F800000, 0x3F800000) + (22 << 23));
+    errors[i] = (size - (clamped + rounder - rounder)) * copysignf(1, values[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < BLOCK_COLUMNS; i++) {
+    float weighted = COST == Cost::moments ? 0 : errors[i];
+#pragma unroll
+    for (int j = 0; j < BLOCK_COLUMNS && COST == Cost::moments; j += 4) {
+      const auto [a, b, c, d] = moments[(BLOCK_COLUMNS * i + j) / 4];
+      weighted += a * errors[j] + b * errors[j + 1] + c * errors[j + 2] + d * errors[j + 3];
+    }
+    cost += errors[i] * weighted;
+  }
+  return cost * scale * scale;
+}
+
+// It tries the usual scale, the two below and the seven above, and of two that are as good takes the first.
+template <Cost COST>
+DEVICE u8 best_scale(const Block& block, const float (&values)[BLOCK_COLUMNS], int usual) {
+  float least = INFINITY;
+  int best = usual;
+#pragma unroll 1
+  for (int n = 0; n < 10; n++) {
+    const int candidate = min(max(usual + (n < 3 ? -n : n - 2), 1), NAN_SCALE - 1);
+    // With moments, threadIdx.x is 0. It keeps the compiler from holding all of the moments in registers.
+    const float4* moments = block.p.moments + (block.index + fresh_thread_x()) * (BLOCK_COLUMNS * BLOCK_COLUMNS / 4);
+    if (const float cost = cost_of<COST>(values, scale_value(candidate), block.global_scale(), moments); cost < least)
+      least = cost, best = candidate;
+  }
+  return best;
+}
+
 // The codes are aligned to 8 bytes.
-extern "C" __global__ void quantize(const __grid_constant__ Convert p) {
+template <Cost COST>
+DEVICE void quantize_blocks(const Convert& p) {
   for_each_block(p, [&](const Block& block) {
     float values[BLOCK_COLUMNS];
     const float largest = block.read_dense(values), global = block.global_scale();
     const float ideal = largest / (LARGEST_CODE * global);
     const float clamped = ideal == 0 ? 1 : fminf(fmaxf(ideal, SMALLEST_SCALE), LARGEST_SCALE);
     const bool valid = isfinite(largest) && isfinite(global) && global > 0;
-    const u8 scale = valid ? __nv_cvt_float_to_fp8(clamped, __NV_SATFINITE, __NV_E4M3) : NAN_SCALE;
+    u8 scale = valid ? __nv_cvt_float_to_fp8(clamped, __NV_SATFINITE, __NV_E4M3) : NAN_SCALE;
+    if (COST != Cost::none && valid) scale = best_scale<COST>(block, values, scale);
     const float step = scale_value(scale) * global;
     u64 codes = 0;
 #pragma unroll
@@ -123,6 +166,17 @@ extern "C" __global__ void quantize(const __grid_constant__ Convert p) {
     *block.scale() = scale;
   });
 }
+
+}  // namespace
+
+#define KERNEL(name, body) \
+  extern "C" __global__ void name(const __grid_constant__ Convert p) { body; }
+
+KERNEL(find_global_scale, raise_global_scale(p, LARGEST_SCALE))
+KERNEL(find_searched_scale, raise_global_scale(p, LARGEST_SCALE / 2))
+KERNEL(quantize, quantize_blocks<Cost::none>(p))
+KERNEL(quantize_by_search, quantize_blocks<Cost::squares>(p))
+KERNEL(quantize_by_moments, quantize_blocks<Cost::moments>(p))
 
 // A thread has an octet, so that a warp's stores are adjacent, and several rows, so that their loads are in flight
 // together. Grid x covers octets and y covers rows; z covers matrices.
@@ -162,5 +216,5 @@ DEVICE void dequantize(const Convert& p) {
   }
 }
 
-extern "C" __global__ void dequantize_nvfp4(const __grid_constant__ Convert p) { dequantize<Nvfp4>(p); }
-extern "C" __global__ void dequantize_fp8(const __grid_constant__ Convert p) { dequantize<Fp8>(p); }
+KERNEL(dequantize_nvfp4, dequantize<Nvfp4>(p))
+KERNEL(dequantize_fp8, dequantize<Fp8>(p))
