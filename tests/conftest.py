@@ -75,6 +75,7 @@ def decoder_device(request, monkeypatch):
     """The CPU, and a GPU with each way of running a token, as far as that suits the model."""
     monkeypatch.setenv("NVFP4_LAUNCHES", "1" if request.param == "launches" else "0")
     monkeypatch.setattr(_trial, "is_proven", lambda chip: True)
+    monkeypatch.setattr(_trial, "MOST_WITH_EXPERTS", 8)
     return "cpu" if request.param == "cpu" else "cuda"
 
 

@@ -43,8 +43,8 @@ def _largest(job: Job) -> np.float32:
     return largest
 
 
-def shared_scale(group: list[Job]) -> float:
-    return float(global_scale_for(max(map(_largest, group))))
+def shared_scale(group: list[Job], *, search: bool) -> float:
+    return float(global_scale_for(max(map(_largest, group)), search=search))
 
 
 class Loss:
@@ -66,7 +66,16 @@ class Loss:
         return math.sqrt(self._change / self._size) if self._size else 0.0
 
 
-def encode(job: Job, global_scale: float, device: str, loss: Loss | None = None) -> HostLayer:
+def encode(
+    job: Job,
+    global_scale: float,
+    device: str,
+    *,
+    search: bool,
+    moments: NDArray | None = None,
+    loss: Loss | None = None,
+) -> HostLayer:
+    """A stack has moments for each expert."""
     *leading, columns = job.shape
 
     def empty(width: int) -> NDArray:
@@ -76,7 +85,9 @@ def encode(job: Job, global_scale: float, device: str, loss: Loss | None = None)
 
     codes, scales = empty(columns // 2), empty(columns // BLOCK_COLUMNS)
     for index, piece in _pieces(job):
-        w = quantize(piece if device == "cpu" else to_device(piece, device), global_scale=global_scale)
+        own = moments[index[0]] if moments is not None and job.transposed else moments
+        values = piece if device == "cpu" else to_device(piece, device)
+        w = quantize(values, global_scale=global_scale, search=search, moments=own)
         on_host = w.to("cpu")
         codes[index], scales[index] = on_host.codes, on_host.scales
         if loss:

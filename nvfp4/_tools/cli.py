@@ -64,7 +64,9 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "inspect":
         inspect.run(arguments.path, arguments.producer)
     elif arguments.command == "quantize":
-        quantize_model.run(arguments.source, arguments.target, arguments.format, arguments.skip)
+        quantize_model.run(
+            arguments.source, arguments.target, arguments.format, arguments.skip, arguments.method, arguments.text
+        )
     elif arguments.command == "compare":
         compare.run((arguments.a, arguments.b), arguments.text, arguments.device)
     elif arguments.command == "generate":
@@ -154,6 +156,10 @@ def _parser() -> argparse.ArgumentParser:
     quantized.add_argument("source", metavar="SOURCE", help="a folder, or a name on the Hugging Face hub")
     quantized.add_argument("target", metavar="TARGET", help="a folder that is new or empty")
     quantized.add_argument("--format", choices=FORMATS, default="modelopt", help="(default: modelopt)")
+    quantized.add_argument(
+        "--method", choices=quantize_model.METHODS, help="of choosing scales (default: the first that the model allows)"
+    )
+    quantized.add_argument("--text", metavar="FILE", help="UTF-8 text for the moments (default: the model's own)")
     quantized.add_argument(
         "--skip",
         nargs="+",

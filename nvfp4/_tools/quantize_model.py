@@ -2,6 +2,7 @@
 
 import math
 import sys
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -17,15 +18,22 @@ from .._checkpoint.source import companions, find_model
 from .._checkpoint.staging import refuse_occupied
 from .._checkpoint.widen import Widened
 from .._checkpoint.writer import FORMATS, Writer, writing
-from .._core.formats import NVFP4
+from .._core.formats import NVFP4, NDArray
 from .._runtime.cubins import find_kernel
+from .calibrate import calibrate
 from .host import printable
+from .texts import TextFile, tokenizer_of
 
+METHODS = "moments", "least-squares", "modelopt"
 _NAMES_SHOWN = 3
 
 
-def run(source: str, target: str, format: str, skip: list[str]) -> None:
+def run(source: str, target: str, format: str, skip: list[str], method: str | None, text_path: str | None) -> None:
+    """With no `method`, it takes the best that it can."""
     refuse_occupied(absolute(target))  # before any download
+    if text_path is not None and method not in (None, "moments"):
+        raise ValueError(f"--text is for the moments, and --method {method} has no use for it")
+    text = None if text_path is None else TextFile(text_path)
     folder = find_model(source)
     contents, config = read_headers(folder), read_config(folder)
     tensors = contents.tensors
@@ -34,15 +42,19 @@ def run(source: str, target: str, format: str, skip: list[str]) -> None:
     selection = select(tensors, config, skip, takes_stacks=FORMATS[format] is MODELOPT)
     for pattern in selection.unmatched:
         print(f"--skip {printable(pattern)} matches nothing in this model", file=sys.stderr)
-    on_gpu = _has_gpu()
+    ids = text.ids(tokenizer_of(folder), source) if text else None
+    device = "cuda:0" if _has_gpu() else "cpu"
     with writing(target, format, config) as writer:
+        moments, how = _moments(folder, device, "moments" if text else method, ids, text_path)
         for name, path in companions(folder).items():
             writer.add_file(name, path)
         total = sum(tensor.nbytes for tensor in tensors.values())
         with tqdm(total=total, desc="quantising", unit="B", unit_scale=True, leave=False) as progress:
-            errors = _write(selection, writer, on_gpu, progress)
+            errors = _write(selection, writer, device, method != "modelopt", moments, progress)
 
-    print(f"quantised {len(errors)} layers on the {'GPU' if on_gpu else 'CPU'}, into {printable(target)} as {format}")
+    where = "CPU" if device == "cpu" else "GPU"
+    print(f"quantised {len(errors)} layers on the {where}, into {printable(target)} as {format}")
+    print(f"scales: {printable(how)}")
     for reason, names in selection.left.items():
         print(f"left {len(names)} as they are, since {reason}: {_some(names)}")
     if widened := [tensor.layer.name for tensor in selection.kept if isinstance(tensor, Widened)]:
@@ -50,6 +62,23 @@ def run(source: str, target: str, format: str, skip: list[str]) -> None:
     print(f"size: {contents.nbytes / 1e6:,.1f} MB before, {writer.nbytes / 1e6:,.1f} MB after")
     worst = max(errors, key=errors.__getitem__)
     print(f"worst relative error: {errors[worst]:.4f}, in {printable(worst)}")
+
+
+def _moments(
+    folder: Path, device: str, method: str | None, ids: tuple[list[int], list[int]] | None, text_path: str | None
+) -> tuple[dict[str, NDArray], str]:
+    """Of the layers that have any, and how the scales are chosen."""
+    if method in ("modelopt", "least-squares"):
+        return {}, "by ModelOpt's recipe" if method == "modelopt" else "by least squares"
+    try:
+        moments, tokens, unreached = calibrate(folder, device, ids, may_take_hours=method is not None)
+    except (ValueError, MemoryError, _driver.OutOfGpuMemory) as error:
+        if method:
+            raise ValueError(f"the model cannot be calibrated, since {error}") from error
+        return {}, f"by least squares. The model cannot be calibrated, since {error}"
+    origin = "that the model sampled" if ids is None else f"of {text_path}"
+    rest = f", and by least squares in {unreached:,} matrices of experts that those did not reach" * bool(unreached)
+    return moments, f"by the moments of {tokens:,} tokens {origin}{rest}"
 
 
 def _some(names: list[str]) -> str:
@@ -60,20 +89,25 @@ def _has_gpu() -> bool:
     try:
         find_kernel(_driver.get_device(0), "convert", "quantize")
     except _driver.CudaError as error:
-        print(f"No usable GPU, so this runs on the CPU, which gives the same bytes: {error}", file=sys.stderr)
+        print(f"No usable GPU, so this runs on the CPU: {error}", file=sys.stderr)
         return False
     return True
 
 
-def _write(selection: Selection, writer: Writer, on_gpu: bool, progress: "tqdm[Any]") -> dict[str, float]:
+def _write(
+    selection: Selection, writer: Writer, device: str, search: bool, moments: dict[str, NDArray], progress: "tqdm[Any]"
+) -> dict[str, float]:
     """Returns each quantised layer's relative error."""
     errors = {}
     for group in selection.groups:
-        global_scale = shared_scale(group)
+        global_scale = shared_scale(group, search=search)
         for job in group:
             values = math.prod(job.shape)
             writer.make_room(NVFP4.nbytes(values))
-            writer.add_layer(job.name, encode(job, global_scale, "cuda:0" if on_gpu else "cpu", loss := Loss()))
+            layer = encode(
+                job, global_scale, device, search=search, moments=moments.get(job.name), loss=(loss := Loss())
+            )
+            writer.add_layer(job.name, layer)
             errors[job.name] = loss.relative
             progress.update(values * job.tensor.nbytes // job.tensor.size)
     for tensor in selection.kept:

@@ -15,6 +15,7 @@ from .._ops.gemv import gated_gemv, gemv
 from ._drafts import Lookup
 from ._program import (
     MOST_DRAFTS,
+    AddMoments,
     Attention,
     Buffer,
     DeltaNet,
@@ -48,6 +49,7 @@ class CpuRunner:
         self.layout = PageLayout(FLOAT32.itemsize * self.page_tokens * program.cached_values, states)
         self.max_idle_pages = _IDLE_BYTES // self.layout.page_bytes
         self._costs = [_cost(program, drafts) for drafts in range(MOST_DRAFTS + 1)]
+        self._moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
         self._batch: list[Segment] = []
         self._buffers: dict[Buffer, NDArray] = {}  # as the last batch's body left them
         self._states: dict[int, list[tuple[NDArray, NDArray]]] = {}  # by position, in a step with drafts
@@ -115,6 +117,9 @@ class CpuRunner:
         finally:
             self._states = {}
 
+    def moments(self, op: AddMoments) -> NDArray:
+        return self._moments[op]
+
     def logits(self, tokens: int) -> NDArray:
         return self._head(list(range(tokens)))
 
@@ -146,6 +151,8 @@ class CpuRunner:
                     )
                 case Linear():
                     self._multiply(operation, buffers)
+                case AddMoments():
+                    _add_moments(self._moments[operation], operation, buffers)
                 case SiluAndMul(gate, up, out):
                     buffers[out][:] = _silu(buffers[gate]) * buffers[up]
                 case SigmoidGate(x, gates):
@@ -269,6 +276,16 @@ def _state_shapes(op: DeltaNet | Shift) -> list[Shape]:
 
 def _choose(logits: NDArray, sequence: Sequence, ids: list[int]) -> Choice:
     return choose(logits, sequence.options, ids, sequence.prompt_tokens, sequence.mask)
+
+
+def _add_moments(sums: NDArray, op: AddMoments, buffers: dict[Buffer, NDArray]) -> None:
+    x = buffers[op.x]
+    ids = buffers[op.experts][:, 0] if op.experts else np.zeros(x.shape[:2], INT32)
+    for expert in np.unique(ids):
+        vectors = np.broadcast_to(x, (*ids.shape, op.x.width))[ids == expert]
+        blocks = vectors.reshape(len(vectors), -1, sums.shape[-1]).swapaxes(0, 1)
+        sums[expert, :-1] += blocks.swapaxes(1, 2) @ blocks
+        sums[expert, -1, 0, 0] += len(vectors)
 
 
 def _route(op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:

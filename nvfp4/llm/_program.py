@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from .._core.formats import FLOAT32, DType
+from .._core.formats import BLOCK_COLUMNS, FLOAT32, DType, Shape
 from ._rope import Rope
 from ._weights import Weight
 
@@ -136,7 +136,21 @@ class Shift(NamedTuple):
     number: int  # among the layers that have a state
 
 
-Operation = Embed | RmsNorm | Linear | SiluAndMul | SigmoidGate | TopK | Attention | DeltaNet | Shift
+class AddMoments(NamedTuple):
+    """Adds x·xᵀ within each block of 16 columns to sums that last, and counts the vectors. Each expert has its own."""
+
+    x: Buffer
+    experts: Buffer | None
+    matrices: int
+    number: int  # which keeps it apart from the others
+
+    @property
+    def shape(self) -> Shape:
+        """Of the sums. Each matrix has a further block, whose first value is the count."""
+        return self.matrices, self.x.width // BLOCK_COLUMNS + 1, BLOCK_COLUMNS, BLOCK_COLUMNS
+
+
+Operation = Embed | RmsNorm | Linear | SiluAndMul | SigmoidGate | TopK | Attention | DeltaNet | Shift | AddMoments
 
 
 class MtpHead(NamedTuple):
@@ -178,6 +192,10 @@ class Program:
     @cached_property
     def delta_nets(self) -> list[DeltaNet]:
         return [each for each in self.step if isinstance(each, DeltaNet)]
+
+    @property
+    def moments(self) -> list[AddMoments]:
+        return [each for each in self.body if isinstance(each, AddMoments)]
 
     @cached_property
     def with_states(self) -> list[DeltaNet | Shift]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .._core.formats import NDArray, ceil_div
 from ._options import Options
+from ._program import AddMoments
 from ._sampling import Choice
 
 _SNAPSHOT_BYTES = 5 << 28  # eight of the 27B's
@@ -82,6 +83,9 @@ class Runner(Protocol):
 
     def cost(self, drafts: int, position: int) -> float:
         """An estimate for one sequence's step, in steps without drafts."""
+
+    def moments(self, op: AddMoments) -> NDArray:
+        """Its sums so far."""
 
     def logits(self, tokens: int) -> NDArray:
         """After each of the first tokens of the last batch."""

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Weight:
     format: Format | DType
     read: Callable[[], Any]  # a tensor or an array, on the host
     layer: StoredLayer | None = None  # which it is, unchanged
+    sources: tuple[str, ...] = ()  # the checkpoint's names for what it is made from, or for each of a stack's matrices
 
     @property
     def is_packed(self) -> bool:
@@ -65,14 +66,18 @@ class Weight:
             runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
             return concatenate([values[int(run[0]) : int(run[-1]) + 1] for run in runs])
 
-        return self if np.array_equal(order, range(self.shape[0])) else Weight(self.shape, self.format, read)
+        return self if np.array_equal(order, range(self.shape[0])) else self._part(self.shape, read)
 
     def rows(self, start: int, stop: int) -> "Weight":
         shape = *self.shape[:-2], stop - start, self.shape[-1]
-        return Weight(shape, self.format, lambda: self.read()[..., start:stop, :])
+        return self._part(shape, lambda: self.read()[..., start:stop, :])
 
     def columns(self, start: int, stop: int) -> "Weight":
         return Weight((*self.shape[:-1], stop - start), self.format, lambda: self.read()[..., start:stop])
+
+    def _part(self, shape: Shape, read: Callable[[], Any]) -> "Weight":
+        """Some of its rows."""
+        return Weight(shape, self.format, read, sources=self.sources)
 
 
 def joined(parts: Sequence[Weight]) -> Weight:
@@ -81,7 +86,7 @@ def joined(parts: Sequence[Weight]) -> Weight:
         return parts[0]
     join: Any = concatenate if parts[0].is_packed else np.concatenate
     shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
-    return Weight(shape, parts[0].format, lambda: join([part.read() for part in parts]))
+    return Weight(shape, parts[0].format, lambda: join([part.read() for part in parts]), sources=_sources(parts))
 
 
 def stacked(parts: Sequence[Weight]) -> Weight:
@@ -90,9 +95,13 @@ def stacked(parts: Sequence[Weight]) -> Weight:
         parts = [part.widened() for part in parts]
     shape, layers = (len(parts), *parts[0].shape), [part.layer for part in parts if part.layer]
     if len(layers) == len(parts):
-        return Weight(shape, parts[0].format, lambda: read_stack(layers))
+        return Weight(shape, parts[0].format, lambda: read_stack(layers), sources=_sources(parts))
     join: Any = stack if parts[0].is_packed else np.stack
-    return Weight(shape, parts[0].format, lambda: join([part.read() for part in parts]))
+    return Weight(shape, parts[0].format, lambda: join([part.read() for part in parts]), sources=_sources(parts))
+
+
+def _sources(parts: Sequence[Weight]) -> tuple[str, ...]:
+    return tuple(name for part in parts for name in part.sources)
 
 
 def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weight, Any]:
@@ -109,7 +118,7 @@ def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weigh
 
 
 class Checkpoint:
-    """Names leave out ".weight". With `quantize`, a 16-bit model is quantised on `device` as it is read.
+    """Names leave out ".weight". With `quantize`, a 16-bit model is quantised by least squares as it is read.
 
     An FP8 layer that no kernel takes, such as one with a scale for each block, is widened to bfloat16.
     """
@@ -122,7 +131,7 @@ class Checkpoint:
         self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
         if quantize and not layers and not is_quantised(layers.tensors._stored, layers.config):
             for group in select(tensors, layers.config, skip=[], takes_stacks=True).groups:
-                scale = functools.cache(functools.partial(shared_scale, group))
+                scale = functools.cache(functools.partial(shared_scale, group, search=True))
                 for job in group:
                     self._weights[job.name] = Weight(
                         job.shape, NVFP4, functools.partial(_quantised, job, scale, device)
@@ -145,7 +154,7 @@ class Checkpoint:
             raise ValueError(f"{self._folder} lacks {name}, which its config.json gives the shape {shape}")
         if weight.shape != shape:
             raise ValueError(f"{name} must have shape {shape} by config.json, got {weight.shape}")
-        return weight
+        return replace(weight, sources=(name,))
 
     def mtp_prefix(self) -> str | None:
         """Of the tensors of an MTP head, if there are any."""
@@ -179,6 +188,6 @@ def _of_layer(layers: Layers, name: str) -> Weight:
 
 
 def _quantised(job: Job, scale: Callable[[], float], device: str) -> Tensor:
-    layer = encode(job, scale(), device)
+    layer = encode(job, scale(), device, search=True)
     assert layer.scales is not None
     return Tensor(np.ascontiguousarray(layer.codes), np.ascontiguousarray(layer.scales), layer.global_scale)

@@ -79,15 +79,16 @@ def replacement(name: str, old: Any, parts: Parts, layers: Layers, device: Devic
 
 
 def quantized(group: Mapping[str, Any]) -> dict[str, torch.nn.Module]:
-    """From the own weights of some nn.Linear layers, with one global scale."""
+    """From the own weights of some nn.Linear layers, by least squares, with one global scale."""
     largest, new = 0.0, dict[str, torch.nn.Module]()
     for name, old in group.items():
         with _naming(name):
             largest = max(largest, _largest_magnitude(old.weight.detach()))
-    scale = float(global_scale_for(np.array(largest, FLOAT32)))
+    scale = float(global_scale_for(np.array(largest, FLOAT32), search=True))
     for name, old in group.items():
         with _naming(name):
-            new[name] = _in_place_of(old, Linear(quantize(old.weight.detach(), global_scale=scale), bias=old.bias))
+            weight = quantize(old.weight.detach(), global_scale=scale, search=True)
+            new[name] = _in_place_of(old, Linear(weight, bias=old.bias))
     return new
 
 

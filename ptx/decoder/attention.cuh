@@ -59,7 +59,7 @@ struct WarpAttention {
 
   // `query` is in shared memory, and read(is_value, start) gives the tile's Octets from a column on.
   template <bool IS_FIRST, class Read>
-  DEVICE void add(const u16* query, const int& position, const int& window, const Tile& tile, Read read) {
+  DEVICE void add(const u16* query, int position, int window, const Tile& tile, Read read) {
     const AttentionParams& p = tile.p;
     float scores[2][4] = {}, own[4];
     find_scores(scores, query, tile, read);

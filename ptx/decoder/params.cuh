@@ -129,6 +129,14 @@ struct RouterParams {
   int has_shared;  // whether a further expert takes a further slot, with the sigmoid of a further logit
 };
 
+struct MomentsParams {
+  const StepInputs* step;
+  const nv_bfloat16* x;  // [token][slot][pitch], with one slot or with all
+  const int* ids;        // or null
+  float* sums;           // [matrix][block][16][16], with a further block for the count
+  int tokens, slots, slots_pitch, x_slots, pitch;
+};
+
 // The outer axis of x, out, experts and topk_weights is the token, and the inner the slot. That of w is the expert.
 struct DenseParams {
   Strided w, x, out, experts, topk_weights;

@@ -37,10 +37,11 @@ struct TokenAttention {
     if (own_start() >= split.first_key) {
       WarpAttention<SIZE, PIECES> attention;
       add_latest(attention, heads, held);
-      // With no barrier in this loop, some warps' loads are always on their way while others multiply.
+      __syncwarp();  // or the compiler would keep all that it reads of `p` and `split` in registers
+                     // With no barrier in this loop, some warps' loads are always on their way while others multiply.
 #pragma unroll 1
       for (int first = own_start() - STEP; first >= split.first_key; first -= STEP) {
-        __syncwarp();  // or the compiler would keep all that it reads of `p` and `split` in registers
+        __syncwarp();  // likewise
         const Tile tile = tile_at(first);
         attention.template add<false>(
             query(heads, tile), split.position, split.window, tile, [&](bool is_value, int start) {

@@ -94,6 +94,24 @@ extern "C" __global__ void route(const __grid_constant__ RouterParams p) {
   });
 }
 
+// grid x: blocks of 16 columns, and one more     y: matrices
+//
+// A thread has one of the sums, and takes the vectors in order.
+extern "C" __global__ void add_moments(const __grid_constant__ MomentsParams p) {
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  const bool counts = blockIdx.x == gridDim.x - 1;
+  float sum = 0;
+  for (int token = 0; token < p.tokens; token++) {
+    for (int slot = 0; slot < p.slots && p.step->tokens[token].position >= 0; slot++) {
+      if (p.ids && p.ids[token * p.slots_pitch + slot] != blockIdx.y) continue;
+      const nv_bfloat16* x = p.x + (token * p.x_slots + slot % p.x_slots) * p.pitch + blockIdx.x * BLOCK_COLUMNS;
+      sum += counts ? 1 : float(x[threadIdx.x / BLOCK_COLUMNS]) * float(x[threadIdx.x % BLOCK_COLUMNS]);
+    }
+  }
+  if (sum != 0) p.sums[(i64{blockIdx.y} * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x] += sum;
+}
+
 // It runs beside the kernel before, which must let it start only once nothing else uses the target.
 extern "C" __global__ void fill(const __grid_constant__ FillParams p) {
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < p.count; i += gridDim.x * blockDim.x) {

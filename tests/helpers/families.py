@@ -36,7 +36,9 @@ def quantized_with_twin(config, folder, *arguments):
             if weight.ndim > 1 or name.endswith("proj.bias"):
                 weight.normal_(std=weight.shape[-1] ** -0.5)
     model.save_pretrained(folder / "dense")
-    assert main(["quantize", str(folder / "dense"), str(folder / "nvfp4"), *arguments]) == 0
+    assert (
+        main(["quantize", str(folder / "dense"), str(folder / "nvfp4"), "--method", "least-squares", *arguments]) == 0
+    )
 
     layers = nvfp4.load(folder / "nvfp4")
     tensors = dict(layers.tensors)

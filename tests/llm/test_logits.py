@@ -145,7 +145,7 @@ def test_scales_for_activations_and_the_cache_change_nothing(tmp_path):
 @pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, MOE], ids=["dense", "experts"])
 def test_a_16_bit_model_is_quantised_as_the_command_does_it(config, decoder_device, tmp_path):
     source, ids = Toy(quantised="nothing", **config).save(tmp_path / "source"), random_ids(20)
-    assert main(["quantize", str(source), str(tmp_path / "target")]) == 0
+    assert main(["quantize", str(source), str(tmp_path / "target"), "--method", "least-squares"]) == 0
     wanted = Model(tmp_path / "target", device=decoder_device).logits(ids)
     assert np.isfinite(wanted).all()
     np.testing.assert_array_equal(Model(source, device=decoder_device).logits(ids), wanted)
@@ -172,7 +172,7 @@ def test_smollm_matches_its_dequantised_twin(decoder_device, tmp_path, capsys):
     """NVFP4_SMOLLM may name a quantised copy, for a machine that cannot reach the hub."""
     pytest.importorskip("transformers")
     folder = Path(os.environ.get("NVFP4_SMOLLM", tmp_path))
-    if folder == tmp_path and main(["quantize", SMOL, str(folder)]):
+    if folder == tmp_path and main(["quantize", SMOL, str(folder), "--method", "least-squares"]):
         pytest.skip(capsys.readouterr().err)
     layers, model = nvfp4.load(folder), Model(folder, device=decoder_device)
     dense = dict(layers.tensors) | {f"{name}.weight": layer.weight.dequantize() for name, layer in layers.items()}

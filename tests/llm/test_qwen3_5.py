@@ -170,8 +170,8 @@ def test_quantize_leaves_the_small_gates_and_the_mtp_head(device, tmp_path):
     mtp = {name.replace("model.layers.1", "mtp.layers.0"): w for name, w in toy.values.items() if "layers.1" in name}
     toy.values |= mtp | {"mtp.fc.weight": np.ones((96, 192), BFLOAT16)}
     source = toy.save(tmp_path / "source")
-    assert main(["quantize", str(source), str(tmp_path / "target")]) == 0
+    assert main(["quantize", str(source), str(tmp_path / "target"), "--method", "least-squares"]) == 0
     wanted = {name for name in toy.values if re.search(r"^model.*_proj(_qkv|_z)?\.weight", name)}
     assert {f"{name}.weight" for name in nvfp4.load(tmp_path / "target")} == wanted
-    ours, theirs = (Model(folder, device=device).logits(ids) for folder in (source, tmp_path / "target"))
+    ours, theirs = (Model(folder, device=device, drafts=0).logits(ids) for folder in (source, tmp_path / "target"))
     np.testing.assert_array_equal(ours, theirs)

@@ -333,6 +333,7 @@ def test_the_log_says_which_way_and_why(way, monkeypatch):
     assert way().startswith(f"{first.partition(';')[0]} (delete ")
     monkeypatch.setattr(_trial, "is_proven", lambda chip: True)
     assert way().startswith("one resident kernel, since it suits")
+    assert way(**MOE).endswith("of chip; more than 1 at once run by launches, since those are faster")
     monkeypatch.setenv("NVFP4_LAUNCHES", "1")
     assert way() == "launches, since NVFP4_LAUNCHES is set"
 

@@ -20,7 +20,7 @@ from nvfp4._runtime.cubins import CUBINS
 from nvfp4._tools.cases import TYPES
 from nvfp4.llm._gpu import params as decoder_params
 from nvfp4.llm._gpu import resident_params
-from nvfp4.llm._gpu.phases import SHARED_PERCENT
+from nvfp4.llm._gpu.launches import _BESIDE_RINGS
 
 from tests.helpers.problems import CHIPS, KB, problem
 
@@ -218,26 +218,29 @@ def test_the_resident_kernel_has_the_instructions_that_were_meant(target):
         assert {pattern: count(code, pattern) > 0 for pattern in meant} == meant, symbol
         order = order_of({r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG": "c"}, code)
         assert 2 * order.count("wfcc") == order.count("c") > 0, symbol
+        if symbol.startswith("resident_8"):
+            assert count(code, r"LDSM\.16\.M88\.4") > 0, symbol
 
 
 @pytest.mark.parametrize(("target", "name"), [each for each in ALL_CUBINS if each[1] in ("resident", "persistent")])
 def test_a_slot_is_freed_only_when_its_loads_have_landed(target, name):
     """Loads from shared memory land in order, so a wait for one is a wait for all before it."""
     for symbol, code in sass(target, name).items():
-        [arrival] = [at for at, each in enumerate(code) if re.search(r"SYNCS\.ARRIVE\S* RZ, \[R\d+", each)]
-        is_full = max(at for at in range(arrival) if "SYNCS.PHASECHK" in code[at])
-        loads = [at for at in range(is_full, arrival) if code[at].startswith("LDS")]
-        boards = scoreboards(target, name, symbol)
-        assert len(loads) == (4 if "fp8" in symbol else 6), symbol
-        assert any(boards[loads[-1]][0] in waits for _, waits in boards[loads[-1] + 1 : arrival + 1]), symbol
+        boards, counts = scoreboards(target, name, symbol), set()
+        for arrival in [at for at, each in enumerate(code) if re.search(r"SYNCS\.ARRIVE\S* RZ, \[R\d+", each)]:
+            start = max(at for at in range(arrival) if re.search(r"SYNCS\.PHASECHK|STS", code[at]))
+            if loads := [at for at in range(start, arrival) if re.match(r"LDS(M|\.\d| )", code[at])]:
+                assert any(boards[loads[-1]][0] in waits for _, waits in boards[loads[-1] + 1 : arrival + 1]), symbol
+                counts.add(len(loads))
+        assert counts == ({4, 6} if name == "resident" else {4} if "fp8" in symbol else {6}), symbol
 
 
 @pytest.mark.parametrize("target", WITH_RESIDENT)
 def test_the_resident_kernel_fits_beside_what_its_plans_ask_for(target):
-    """All 640 threads start with the same registers, and the smallest SM has 99 KB for a thread block."""
+    """All 640 threads start with the same registers."""
     for symbol, used in resources(target, "resident").items():
         assert used["REG"] == 96, symbol
-        assert used["SHARED"] - KB <= 99 * KB * (100 - SHARED_PERCENT) // 100, symbol
+        assert used["SHARED"] - KB <= resident_params.STATIC_BYTES, symbol
 
 
 @pytest.mark.parametrize(("target", "name"), [each for each in ALL_CUBINS if each[1] in ("tma", "persistent")])
@@ -312,6 +315,10 @@ def test_parameters_are_those_that_python_passes(target, name):
         "silu_and_mul": [ctypes.sizeof(decoder_params.SiluAndMulParams)],
         "sigmoid_gate": [ctypes.sizeof(decoder_params.SigmoidGateParams)],
         "delta_net": [ctypes.sizeof(decoder_params.DeltaNetParams)],
+        "delta_commit": [8],
+        "draft_from_text": [8],
+        "shift": [ctypes.sizeof(decoder_params.ShiftParams)],
+        "add_moments": [ctypes.sizeof(decoder_params.MomentsParams)],
         "route": [ctypes.sizeof(decoder_params.RouterParams)],
         "fill": [ctypes.sizeof(decoder_params.FillParams)],
     }
@@ -319,7 +326,7 @@ def test_parameters_are_those_that_python_passes(target, name):
     assert set(parts[::2]) == sass(target, name).keys()
     for symbol, text in zip(parts[::2], parts[1::2], strict=True):
         found = re.findall(r"Ordinal\s*: (0x\w+)\s+Offset\s*: 0x\w+\s+Size\s*: (0x\w+)", text)
-        key = {"tokens": symbol, "persistent": symbol.rpartition("_")[0]}.get(name, name)
+        key = symbol if symbol in passed else symbol.rpartition("_")[0] if name == "persistent" else name
         assert [int(size, 16) for _, size in sorted(found)] == passed[key], symbol
 
 
@@ -342,7 +349,7 @@ def test_the_compiler_confirms_every_field_and_constant(tmp_path):
         for field, kind in struct._fields_:
             lines.append(f"static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset});")
             lines.append(f"static_assert(sizeof({name}::{field}) == {ctypes.sizeof(kind)});")
-    for enum in "Type", "Kind", "Work":
+    for enum in "Type", "Coding", "Kind", "Work":
         numbers = shared[f"{enum.upper()}_NUMBERS"]
         lines += [f"static_assert(int({enum}::{name}) == {number});" for name, number in numbers.items()]
     (tmp_path / "mirror.cu").write_text("\n".join(lines))
@@ -354,4 +361,4 @@ def test_the_compiler_confirms_every_field_and_constant(tmp_path):
 @pytest.mark.parametrize("name", ["prefill_attention", "delta_net"])
 def test_prefills_kernels_fit_beside_the_shared_memory_that_they_are_allowed(target, name):
     for symbol, used in resources(target, name).items():
-        assert used["SHARED"] - KB <= 99 * KB * (100 - SHARED_PERCENT) // 100, symbol
+        assert symbol == "delta_commit" or used["SHARED"] - KB <= 99 * KB * (100 - _BESIDE_RINGS) // 100, symbol

@@ -19,7 +19,7 @@ from nvfp4._tools.cli import main
 from tests.helpers import ROOT
 from tests.helpers.checkpoint_files import E4M3, compressed_tensors, fp8, save, save_shards
 from tests.helpers.models import SMOL
-from tests.helpers.products import BFLOAT16, ones
+from tests.helpers.products import BFLOAT16, ones, put
 from tests.helpers.programs import run_program
 
 BLOCK = "model.layers.0."
@@ -42,6 +42,7 @@ def quantize(tmp_path, device, monkeypatch, capsys):
         assert failed or f"on the {'CPU' if device == 'cpu' else 'GPU'}" in run.out
         return run.err.splitlines()[-1] if failed else nvfp4.load(tmp_path / "target")
 
+    run.device = device
     return run
 
 
@@ -50,10 +51,10 @@ def dense(rng):
     return lambda *shape: (rng.standard_normal(shape) * rng.uniform(0.1, 1)).astype(BFLOAT16)
 
 
-def assert_quantises(layer, values, *group):
-    """With the global scale of the largest value in it and in `group`."""
-    scale = np.float32(max(np.abs(each.astype(np.float32)).max() for each in (values, *group))) / np.float32(2688)
-    wanted = nvfp4.quantize(values, global_scale=scale)
+def assert_quantises(device, layer, values, *group):
+    """By least squares, with twice the global scale of the largest value in it and in `group`."""
+    scale = np.float32(max(np.abs(each.astype(np.float32)).max() for each in (values, *group))) / np.float32(1344)
+    wanted = nvfp4.quantize(put(values, device), global_scale=scale, search=True).to("cpu")
     assert layer.weight.global_scale == pytest.approx(scale, rel=2**-22)
     np.testing.assert_array_equal(layer.weight.codes, wanted.codes)
     np.testing.assert_array_equal(layer.weight.scales, wanted.scales)
@@ -61,7 +62,9 @@ def assert_quantises(layer, values, *group):
 
 def test_modelopts_source_gives_modelopts_bytes(quantize, fixtures):
     theirs, expected = nvfp4.load(fixtures / "modelopt"), np.load(fixtures / "modelopt" / "expected.npz")
-    ours = quantize({f"{name}.weight": expected[f"{name}.source"].astype(BFLOAT16) for name in theirs})
+    ours = quantize(
+        {f"{name}.weight": expected[f"{name}.source"].astype(BFLOAT16) for name in theirs}, "--method", "modelopt"
+    )
     assert list(ours) == list(theirs)
     for name, layer in ours.items():
         assert layer.weight.global_scale == theirs[name].weight.global_scale
@@ -90,7 +93,12 @@ def test_what_is_quantised_left_shared_and_copied(quantize, dense, tmp_path, for
     assert layers.keys() == weights.keys()
     for group in groups:
         for name in group:
-            assert_quantises(layers[BLOCK + name], weights[BLOCK + name], *(weights[BLOCK + other] for other in group))
+            assert_quantises(
+                quantize.device,
+                layers[BLOCK + name],
+                weights[BLOCK + name],
+                *(weights[BLOCK + other] for other in group),
+            )
     assert {name: array.tobytes() for name, array in layers.tensors.items()} == {
         name: rest[name].tobytes() for name in rest
     }
@@ -155,8 +163,8 @@ def test_stacked_experts_become_a_layer_each(quantize, dense):
     assert len(layers) == 6
     for expert in range(2):
         for name, values in ("gate", gate_up[expert, :32]), ("up", gate_up[expert, 32:]):
-            assert_quantises(layers[f"{BLOCK}experts.{expert}.{name}_proj"], values, gate_up[expert])
-        assert_quantises(layers[f"{BLOCK}experts.{expert}.down_proj"], down[expert])
+            assert_quantises(quantize.device, layers[f"{BLOCK}experts.{expert}.{name}_proj"], values, gate_up[expert])
+        assert_quantises(quantize.device, layers[f"{BLOCK}experts.{expert}.down_proj"], down[expert])
 
 
 def test_transposed_stacks_stay_stacks(quantize, dense):
@@ -165,7 +173,7 @@ def test_transposed_stacks_stay_stacks(quantize, dense):
     assert "only --format modelopt" in quantize(stacks, "--format", "compressed-tensors")
     layers = quantize(stacks | {BLOCK + "experts.down_proj_bias": dense(2, 48)})
     for name, values in stacks.items():
-        assert_quantises(layers[name], values.swapaxes(1, 2))
+        assert_quantises(quantize.device, layers[name], values.swapaxes(1, 2))
     assert layers[BLOCK + "experts.down_proj"].bias.shape == (2, 48)
 
 
@@ -173,7 +181,7 @@ def test_transposed_stacks_stay_stacks(quantize, dense):
 def test_other_dtypes_and_a_layer_of_zeros(quantize, dense, dtype):
     values = dense(8, 32).astype(dtype)
     layers = quantize({BLOCK + "a.weight": values, BLOCK + "b.weight": 0 * values}, "--format", "compressed-tensors")
-    assert_quantises(layers[BLOCK + "a"], values)
+    assert_quantises(quantize.device, layers[BLOCK + "a"], values)
     assert not layers[BLOCK + "b"].weight.dequantize().any()
 
 
@@ -208,7 +216,7 @@ def test_an_fp8_source(quantize, dense, kind, format):
     layers = quantize(tensors, "--format", format, "--skip", "*.skipped", config=BLOCKS | {"vision_config": {}})
     assert layers.keys() == set(fused)
     for name, layer in layers.items():
-        assert_quantises(layer, exact[name], *map(exact.get, fused))
+        assert_quantises(quantize.device, layer, exact[name], *map(exact.get, fused))
         assert (layer.input_scale, layer.bias.tobytes()) == (None, tensors[f"{name}.bias"].tobytes())
     left.append(BLOCK + "odd")
     assert layers.tensors.keys() == {f"{name}.{part}" for name in left for part in ("weight", "bias")}
@@ -228,8 +236,8 @@ def test_fp8_stacks_with_a_scale_for_each_block(quantize, dense):
     assert (len(layers), len(layers.tensors)) == (9, 0)
     for expert, (gate_up, down) in enumerate(zip(*map(np.float32, exact.values()), strict=True)):
         for name, values in ("gate", gate_up[:32]), ("up", gate_up[32:]):
-            assert_quantises(layers[f"{BLOCK}experts.{expert}.{name}_proj"], values, gate_up)
-        assert_quantises(layers[f"{BLOCK}experts.{expert}.down_proj"], down)
+            assert_quantises(quantize.device, layers[f"{BLOCK}experts.{expert}.{name}_proj"], values, gate_up)
+        assert_quantises(quantize.device, layers[f"{BLOCK}experts.{expert}.down_proj"], down)
 
 
 @pytest.mark.parametrize(
@@ -315,7 +323,7 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=7, do_sample=Fals
 def test_smollm_from_the_hub_answers_in_plain_transformers(tmp_path, capsys):
     for package in "transformers", "compressed_tensors":
         pytest.importorskip(package)
-    failed = main(["quantize", SMOL, str(tmp_path), "--format", "compressed-tensors"])
+    failed = main(["quantize", SMOL, str(tmp_path), "--format", "compressed-tensors", "--method", "least-squares"])
     if "hub did not give it" in (error := capsys.readouterr().err):
         pytest.skip(error)
     assert not failed

@@ -158,7 +158,7 @@ model.save_pretrained({str(tmp_path)!r})
 
 def test_a_swapped_model_is_saved_as_the_command_writes_it(tmp_path):
     source = Toy(quantised="nothing").save(tmp_path / "source")
-    assert main(["quantize", str(source), str(tmp_path / "command")]) == 0
+    assert main(["quantize", str(source), str(tmp_path / "command"), "--method", "least-squares"]) == 0
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     layers = {name: model.get_submodule(name).weight for name in swap_linears(model, skip="lm_head")}
     rest = {name: each.detach() for name, each in model.named_parameters()}

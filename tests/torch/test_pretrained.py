@@ -329,7 +329,7 @@ def test_generate_with_a_static_cache_which_compiles(tmp_path):
 
 
 def test_smollm_answers_a_question(tmp_path, capsys):
-    if main(["quantize", SMOL, str(tmp_path)]):
+    if main(["quantize", SMOL, str(tmp_path), "--method", "least-squares"]):
         pytest.skip(capsys.readouterr().err)
     model, tokenizer = from_pretrained(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     question = [{"role": "user", "content": "What is the capital of France?"}]

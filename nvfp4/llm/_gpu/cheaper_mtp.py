@@ -21,7 +21,7 @@ def with_cheaper_mtp(program: Program, device: str) -> Program:
         return program
 
     def read(w: Weight) -> Tensor:
-        return quantize(to_device(np.ascontiguousarray(w.read()), device)).to("cpu")
+        return quantize(to_device(np.ascontiguousarray(w.read()), device), search=True).to("cpu")
 
     @functools.cache
     def cheaper(w: Weight) -> Weight:

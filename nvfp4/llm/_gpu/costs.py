@@ -1,34 +1,45 @@
 """What a step with drafts costs on a GPU, from the bytes that it reads and figures from an H100."""
 
+from typing import NamedTuple
+
 from ..._core.formats import FLOAT16
-from .._program import MOST_DRAFTS, Operation, Program, touched_bytes
+from .._program import MOST_DRAFTS, Operation, Program, TopK, touched_bytes
 
 _BYTES_IN_A_MICROSECOND = 3e6
-_OPERATION_MICROSECONDS = {"one token": 1.0, "resident": 2.0, "launches": 5.0}  # beyond its bytes
-_TOKEN_MICROSECONDS = 0.12  # for each operation
 _CACHE_SHARE = 0.7  # of the KV cache, which each draft reads again
+
+
+class _Way(NamedTuple):
+    """Times in µs, beyond that of the bytes."""
+
+    bytes_factor: float
+    operation: float
+    further_token: float  # in each operation
+    router: float
+
+    def microseconds(self, operations: list[Operation], tokens: int) -> float:
+        reading = touched_bytes(operations, tokens) * self.bytes_factor / _BYTES_IN_A_MICROSECOND
+        routing = self.router * sum(isinstance(each, TopK) for each in operations)
+        return reading + routing + len(operations) * (self.operation + self.further_token * (tokens - 1))
+
+
+# For one token, and for several.
+_RESIDENT = _Way(1, 0.55, 0, 11), _Way(1, 2.5, 0.17, 11)
+_LAUNCHES = _Way(1.1, 1.6, 0, 0), _Way(1.25, 2.5, 0.1, 0)
 
 
 class Costs:
     """`resident_tokens` is the most that the resident kernel takes."""
 
     def __init__(self, program: Program, resident_tokens: int) -> None:
-        self._program, self._resident_tokens = program, resident_tokens
-        self._steps = [self._step(tokens) for tokens in range(1, MOST_DRAFTS + 2)]
+        draft = _LAUNCHES[0].microseconds(program.mtp.draft, 1) if program.mtp else 0
+        ways = [(_RESIDENT if drafts < resident_tokens else _LAUNCHES)[drafts > 0] for drafts in range(MOST_DRAFTS + 1)]
+        self._steps = [
+            way.microseconds(program.step + program.head, at + 1) + at * draft for at, way in enumerate(ways)
+        ]
         self._position = program.cached_values * FLOAT16.itemsize / _BYTES_IN_A_MICROSECOND
 
     def of(self, drafts: int, position: int) -> float:
         """In steps without drafts."""
         cache = position * self._position
         return (self._steps[drafts] + cache * (1 + _CACHE_SHARE * drafts)) / (self._steps[0] + cache)
-
-    def _step(self, tokens: int) -> float:
-        program, is_resident = self._program, tokens <= self._resident_tokens
-        way = ("one token" if is_resident else "resident") if tokens == 1 else "resident" if is_resident else "launches"
-        total = _microseconds(program.step + program.head, tokens, way)
-        return total + (tokens - 1) * (_microseconds(program.mtp.draft, 1, "launches") if program.mtp else 0)
-
-
-def _microseconds(operations: list[Operation], tokens: int, way: str) -> float:
-    each = _OPERATION_MICROSECONDS[way] + _TOKEN_MICROSECONDS * (tokens - 1)
-    return touched_bytes(operations, tokens) / _BYTES_IN_A_MICROSECOND + each * len(operations)

@@ -17,6 +17,7 @@ from ..._runtime.gemv import PreparedWithScratch, prepare
 from ..._runtime.launches import Enqueue
 from ..._runtime.params import TYPE_NUMBERS, Matrix, Strided
 from .._program import (
+    AddMoments,
     Attention,
     Buffer,
     DeltaNet,
@@ -133,6 +134,7 @@ class Launcher:
     def _bind(self, operation: Operation) -> Iterator[Launch]:
         at, step, each_token = self._at, self._step, (self._tokens, 1, 1)
         p: ctypes.Structure
+        sizes: tuple[int, ...]
         match operation:
             case Embed(table, out):
                 rows, pitch = _rows(self._memory.weights[table]), pitch_of(out.width)
@@ -162,6 +164,11 @@ class Launcher:
                 p = router_params(operation, self._memory)
                 p.step = step
                 yield self._launch("tokens", "route", each_token, 1, p, shared=params.ROUTE_BYTES * logits.width)
+            case AddMoments(x, ids, matrices):
+                sums, slots = self._memory.moments[operation], ids.width if ids else 1
+                sizes = self._tokens, slots, pitch_of(slots), x.slots, pitch_of(x.width)
+                p = params.MomentsParams(step, at(x), at(ids), sums.pointer, *sizes)
+                yield self._launch("tokens", "add_moments", (sums.shape[1], matrices, 1), 8, p)
             case Linear():
                 yield self._packed(operation) if operation.w.is_packed else self._dense(operation)
             case Shift(x, out, number):

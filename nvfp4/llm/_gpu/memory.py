@@ -70,7 +70,10 @@ class Memory:
             "experts' products": _most(_nbytes(program, each.out) * each.x.slots for each in summed),
             "inputs": ctypes.sizeof(Inputs),
         }
-        _check_fit(program, device, sum(sizes.values()) + (1 + self.layout.state_pages) * self.layout.page_bytes)
+        moments = sum(math.prod(each.shape) for each in program.moments) * FLOAT32.itemsize
+        _check_fit(
+            program, device, sum(sizes.values()) + moments + (1 + self.layout.state_pages) * self.layout.page_bytes
+        )
         self.scratch = {name: self._zeros((nbytes,), UINT8) for name, nbytes in sizes.items()}
         self.draft_step, self.step, self.page_table = (
             self.scratch["inputs"].pointer + each.offset for each in (Inputs.draft_step, Inputs.step, Inputs.page_table)
@@ -80,6 +83,7 @@ class Memory:
         self.stacks = Stacks(_matrices(program), device)
         self.weights = read_all(program.parts(Weight), self._upload)
         self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in program.parts(Buffer)}
+        self.moments = {each: self._zeros(each.shape, FLOAT32) for each in program.moments}
         ropes = {each.rope for each in program.attentions}
         self.frequencies = {rope: copy_to(View.of_numpy(rope.frequencies), device.ordinal) for rope in ropes}
 

@@ -178,6 +178,21 @@ class RouterParams(ctypes.Structure):
     )
 
 
+class MomentsParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("x", ctypes.c_uint64),
+        ("ids", ctypes.c_uint64),
+        ("sums", ctypes.c_uint64),
+        ("tokens", ctypes.c_int32),
+        ("slots", ctypes.c_int32),
+        ("slots_pitch", ctypes.c_int32),
+        ("x_slots", ctypes.c_int32),
+        ("pitch", ctypes.c_int32),
+    )
+
+
 class DenseParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (

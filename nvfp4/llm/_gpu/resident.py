@@ -32,6 +32,7 @@ from .resident_params import Phase as BoundPhase
 from .stacks import Stack
 
 _PATIENCE = 1 << 23  # rounds of reads, which is some seconds
+_UNSPLIT_KEYS = 256  # which a thread block's warps take at once
 MISSING = 0xFFFFFFFF  # what every word of the hand-offs must be before a launch
 
 
@@ -72,6 +73,7 @@ class ResidentKernel:
             residual_pitch=pitch_of(embed.out.width),
             handoff_pitch=plan.token_bytes // 4,
             splits=plan.splits,
+            unsplit_keys=_UNSPLIT_KEYS,
             patience=_PATIENCE,
         )
 

@@ -107,6 +107,7 @@ class ResidentParams(ctypes.Structure):
         ("residual_pitch", ctypes.c_int32),
         ("handoff_pitch", ctypes.c_int32),
         ("splits", ctypes.c_int32),
+        ("unsplit_keys", ctypes.c_int32),
         ("slots", ctypes.c_int32),
         ("in_flight", ctypes.c_int32 * 2),
         ("patience", ctypes.c_uint32),

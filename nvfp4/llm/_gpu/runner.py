@@ -18,7 +18,7 @@ from ..._runtime.switches import is_on, log
 from ..._runtime.transfer import copy_to
 from .._drafts import MOST_TOKENS_BY_DEFAULT
 from .._options import Options
-from .._program import Program
+from .._program import AddMoments, Program
 from .._runner import Segment, Sequence
 from .._sampling import Choice
 from . import trial
@@ -64,7 +64,9 @@ class GpuRunner:
         self._use(most)
         self._costs = Costs(program, most)
         self.way = f"{'one resident kernel' if most else 'launches'}, since {reason}"
-        self.way += f"; more than {most} at once run by launches" if 0 < most < FEW_TOKENS else ""
+        if self._resident and 0 < most < FEW_TOKENS:
+            why = "it has no room for them" if most == self._resident.most_tokens else "those are faster"
+            self.way += f"; more than {most} at once run by launches, since {why}"
         self.max_idle_pages = min(self.room() // 4, _MOST_IDLE_BYTES // self.layout.page_bytes)
         log(f"a token on cuda:{device.ordinal} runs by {self.way}")
 
@@ -104,6 +106,9 @@ class GpuRunner:
 
     def cost(self, drafts: int, position: int) -> float:
         return self._costs.of(drafts, position)
+
+    def moments(self, op: AddMoments) -> NDArray:
+        return copy_to(self._memory.moments[op], None).as_numpy()
 
     def logits(self, tokens: int) -> NDArray:
         logits, view = np.empty((tokens, self._program.vocabulary), FLOAT32), self._memory.buffers[self._program.logits]
@@ -217,7 +222,8 @@ class GpuRunner:
         if is_resident:
             return resident.most_tokens, "it was asked for"
         if trial.is_proven(self._memory.chip):
-            return resident.most_tokens, "it suits the model and has been run on this kind of chip"
+            most = trial.MOST_WITH_EXPERTS if any(phase.router for phase in plan.phases) else FEW_TOKENS
+            return min(resident.most_tokens, most), "it suits the model and has been run on this kind of chip"
         shape = resident.launches, [phase.numbers for phase in plan.phases]
         return trial.verdict(self._device, shape, resident.most_tokens, self._attempt)
 

@@ -16,6 +16,7 @@ from ..._driver import CudaError, Device
 from ..._runtime import tuned
 
 _PROVEN = {("sm_90a", 132)}  # an H100 SXM and an H200, by target and number of SMs
+MOST_WITH_EXPERTS = 1  # tokens on those chips, where launches are faster for more
 _MOST_ERROR = 0.02  # at the median, since rounding can tip a router's choice
 
 

@@ -51,8 +51,11 @@ struct Tokens {
     int splits = runs;
 #pragma unroll 1
     for (int dealt = __popc(lanes); dealt < p.splits; dealt++) {
-      const u32 claim = runs ? bit_cast<u32>(__fdividef(own.position + 1, splits)) & ~31 | lane : 0;
-      splits += claim == __reduce_max_sync(ALL_LANES, claim) && runs;
+      const bool claims = runs && own.position >= splits * p.unsplit_keys;
+      const u32 claim = claims ? bit_cast<u32>(__fdividef(own.position + 1, splits)) & ~31 | lane : 0;
+      const u32 strongest = __reduce_max_sync(ALL_LANES, claim);
+      if (!strongest) break;
+      splits += claim == strongest;
     }
     int before = 0;
 #pragma unroll

@@ -92,8 +92,9 @@ struct ResidentParams {
   int phases, tokens;
   int residual_pitch, handoff_pitch;  // from a token to the next, in words
   int splits;                         // of attention, that the SMs have room for
-  int slots;                          // in all rings
-  int in_flight[2];                   // boxes: of a later layer, and of the one being multiplied
+  int unsplit_keys;  // the most that a split may have while there is room for another, with several tokens
+  int slots;         // in all rings
+  int in_flight[2];  // boxes: of a later layer, and of the one being multiplied
   u32 patience;
 };
 

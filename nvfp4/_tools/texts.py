@@ -1,0 +1,66 @@
+"""Token ids for a model to be calibrated or judged on: from a file, or sampled by the model itself."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from .._checkpoint.folder import read_config
+from .._cpu.rows import runs
+from ..llm import Model
+from ..llm._tokenizer import Tokenizer
+from ..llm._tokenizer_files import has_tokenizer
+from .host import read_text
+
+WINDOW, _FEWEST_TOKENS = 512, 64
+# Whatever generation_config.json says, samples come from the model's own distribution and do not stop.
+_PLAIN_SAMPLING: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "stop": (), "stop_ids": ()}
+_PLAIN_SAMPLING |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+
+def tokenizer_of(folder: Path) -> Tokenizer | None:
+    return Tokenizer(folder, read_config(folder)) if has_tokenizer(folder) else None
+
+
+class TextFile:
+    """It is read at once, so that a bad one is refused before any download."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with open(path) as file:
+            self._text = read_text(file, path, Model.max_prompt_characters)
+        if not self._text.strip():
+            raise ValueError(f"{path} is empty")
+
+    def ids(self, tokenizer: Tokenizer | None, model: str) -> tuple[list[int], list[int]]:
+        """Those that start every text, and its own."""
+        if tokenizer is None:
+            raise ValueError(f"--text needs a tokenizer, and {model} has none")
+        ids = tokenizer.encode(self._text)[len(tokenizer.start_ids) :]
+        if len(ids) < _FEWEST_TOKENS:
+            raise ValueError(f"{self.path} is too short: it has {len(ids)} tokens, and needs {_FEWEST_TOKENS}")
+        return tokenizer.start_ids, ids
+
+
+def windows_of(start: list[int], ids: list[int], length: int) -> list[list[int]]:
+    return [start + ids[part] for part in runs(len(ids), length)]
+
+
+def sample(
+    model: Model, start: list[int], *, count: int, length: int, first_seed: int, at_once: int
+) -> list[list[int]]:
+    """Each goes on from a random id, so no data set is needed."""
+    firsts = np.random.default_rng(first_seed).integers(model._vocabulary, size=count).tolist()
+    samples = [[*start, first] for first in firsts]
+    with tqdm(total=count * (length - 1), desc="sampling", unit=" tokens", leave=False) as progress:
+        for part in runs(count, at_once):
+            answers = [
+                model.generate(each, max_tokens=length - 1, seed=seed, **_PLAIN_SAMPLING)
+                for seed, each in enumerate(samples[part], first_seed + part.start)
+            ]
+            for tokens in zip(*answers, strict=True):
+                for each, token in zip(samples[part], tokens, strict=True):
+                    each.append(token.id)
+                progress.update(len(tokens))
+    return samples
