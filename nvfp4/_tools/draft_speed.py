@@ -7,7 +7,6 @@ and round. Its blocks are random and of full size, and so are the experts that i
 import functools
 import json
 import math
-import statistics
 import time
 from typing import Any
 
@@ -22,7 +21,7 @@ from ..llm._program import MOST_DRAFTS
 from .random_model import CONFIGS, Config, RandomCheckpoint, published_checkpoint
 from .workload import WrongResult
 
-_ANSWER, _SAMPLES, _PROMPT = 512, 3, 128
+_ANSWER, _WARM_UP, _PROMPT = 512, 96, 128
 _E4M3_ONE = 0x38
 
 
@@ -31,7 +30,7 @@ class PredictableCheckpoint(RandomCheckpoint):
 
     def __init__(self, config: Config, cycle: int, *, is_right: bool = True) -> None:
         super().__init__(config["num_hidden_layers"], published_checkpoint(config)._dense)
-        self._cycle, self._is_right, self._norm_offset = cycle, is_right, "qwen3_5" in config["model_type"]
+        self.cycle, self._is_right, self._norm_offset = cycle, is_right, "qwen3_5" in config["model_type"]
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         format, values = super()._random(name, shape)
@@ -40,9 +39,9 @@ class PredictableCheckpoint(RandomCheckpoint):
                 values.codes, np.full(values.scales.shape, _E4M3_ONE, np.uint8), 1 / math.sqrt(8 * shape[1])
             )
         if name.endswith("embed_tokens"):  # each is the head's row for the next id
-            head = self._make("lm_head", shape)[1][: self._cycle]
+            head = self._make("lm_head", shape)[1][: self.cycle]
             rows = np.roll(head.astype(np.float32) if isinstance(head, np.ndarray) else head.dequantize(), -1, axis=0)
-            values[: self._cycle] = rows / rows.std(axis=1, keepdims=True)
+            values[: self.cycle] = rows / rows.std(axis=1, keepdims=True)
         if "norm" in name and "linear_attn" not in name:
             values -= self._norm_offset
         if name == "mtp.fc":  # which passes the embedding on, or turns it round
@@ -64,16 +63,14 @@ def run(name: str, *, as_json: bool) -> None:
         program = build_program(config, lambda: checkpoint(is_right), wants_mtp=drafts != 0)
         return Model._of(program, "cuda:0", 2 * (_PROMPT + _ANSWER), drafts=drafts)
 
-    def speed(model: Model, *, is_right: bool = True, samples: int = _SAMPLES) -> tuple[float, float]:
-        """Tokens a second, and for each step."""
-        cycle = checkpoint(is_right)._cycle
-        runs = [_timed(model, cycle) for _ in range(1 + samples)][1:]
-        return statistics.median(seconds for seconds, _ in runs), runs[0][1]
+    def speed(model: Model, *, is_right: bool = True) -> tuple[float, float]:
+        _timed(model, checkpoint(is_right).cycle, _WARM_UP)
+        return _timed(model, checkpoint(is_right).cycle, _ANSWER)
 
     figures = {"no drafts": speed(load(0)), "by default, all right": speed(model := load(None))}
     for count in range(1, MOST_DRAFTS + 1):
         model._drafting = model._drafting._replace(fixed=count)
-        figures[f"{count} in each step, all right"] = speed(model, samples=1)
+        figures[f"{count} in each step, all right"] = speed(model)
     del model
     figures["by default, none right"] = speed(load(None, is_right=False), is_right=False)
 
@@ -91,13 +88,13 @@ def run(name: str, *, as_json: bool) -> None:
         print("{:<26}{:>16,.0f}{:>7.2f}{:>15.2f}{:>23.2f}".format(what, *row.values()))
 
 
-def _timed(model: Model, cycle: int) -> tuple[float, float]:
-    """After the first token."""
+def _timed(model: Model, cycle: int, tokens: int) -> tuple[float, float]:
+    """Tokens a second, and for each step, after the first."""
     prompt = [at % cycle for at in range(-_PROMPT - 16, 0)]
-    answer, ids, times = model.generate(prompt, max_tokens=_ANSWER + 1), [], []
+    answer, ids, times = model.generate(prompt, max_tokens=tokens + 1), [], []
     for token in answer:
         ids.append(token.id)
         times.append(time.perf_counter())
-    if ids != [at % cycle for at in range(_ANSWER + 1)]:
+    if ids != [at % cycle for at in range(tokens + 1)]:
         raise WrongResult("the answer is not the one that the model was built to give")
-    return _ANSWER / (times[-1] - times[0]), _ANSWER / (answer.steps - 1)
+    return tokens / (times[-1] - times[0]), tokens / (answer.steps - 1)

@@ -35,19 +35,21 @@ struct SharedMemory {
 struct Handoff {
   static constexpr u32 MISSING = 0xFFFFFFFF;
 
-  u32* failure;  // in the host's memory
-  u32 patience;  // the rounds of reads that this warp may still repeat. Unlike a time, it ignores other processes
+  u32* failure;                // in the host's memory
+  const u32& patience;         // the most rounds of reads in one wait. Unlike a time, it ignores other processes
+  volatile u32& has_given_up;  // in shared memory
   bool is_missing = false;
 
-  // A warp polls as one, so that no lane runs ahead to a barrier. One that gives up carries on with NaN, and waits no
-  // more.
+  // A warp polls as one, so that no lane runs ahead to a barrier. If it gives up, its thread block carries on with NaN,
+  // and waits no more.
   template <class Reads>
   DEVICE void receive(Reads reads) {
+    u32 rounds = 0;
     do {
       is_missing = false;
       reads();
-    } while (__any_sync(ALL_LANES, is_missing) && patience && patience--);
-    if (is_missing) st_relaxed_sys(failure, 1);
+    } while (__any_sync(ALL_LANES, is_missing) && __all_sync(ALL_LANES, ++rounds < patience && !has_given_up));
+    if (is_missing) has_given_up = true, st_relaxed_sys(failure, 1);
   }
 
   DEVICE u32 read(const u32* address, bool is_wanted = true) {

@@ -106,7 +106,8 @@ struct TokenAttention {
 #pragma unroll
       for (int i = 0; i < 4 * PIECES; i++) {
         const int column = tile.column(is_value, i, start), age = split.position - tile.key(is_value, i);
-        const u16* head = heads[FIRST_QUERY - 2 + is_value - (FRESH == 1 ? 0 : 2 * age)];
+        // threadIdx.y is 0, and keeps the compiler from holding each key's address in a register.
+        const u16* head = heads[FIRST_QUERY - 2 + is_value - (FRESH == 1 ? 0 : 2 * (age + fresh_thread_y()))];
         const u32 own = shared_address(head + (column < p.head_size ? column : 0));  // or any that is finite
         if (u32(age) <= earlier()) octets.words[i] = ld_shared<uint4>(own);
       }

@@ -16,7 +16,8 @@ class Product {
   Share share = Share(layer);
 
   // What a row needs is asked for before the product, since it may have to come from DRAM.
-  float scales[2] = {}, gain = 0, bias = 0, residual = 0;
+  float scale = 0, gain = 0, bias = 0;
+  float other = 0;  // by the layer's kind: up's scale, or the residual stream of the thread's first token
 
   struct Place {
     u32 band, chosen, row, first_token, token_step;
@@ -43,10 +44,9 @@ class Product {
 
   DEVICE void load_terms(const Place& own) {
     const u32 expert = choice.experts[own.chosen];
-    scales[0] = layer.scales[0].at(expert, own.row),
-    scales[1] = layer.scales[1].at(layer.is_summed ? 0 : expert, own.row);
-    gain = layer.gain.at(expert, own.row), bias = layer.bias.at(expert, own.row);
-    residual = layer.kind == Kind::residual ? residual_at(own.first_token, own.row) : 0;
+    scale = layer.scales[0].at(expert, own.row), gain = layer.gain.at(expert, own.row),
+    bias = layer.bias.at(expert, own.row);
+    other = layer.kind == Kind::residual ? residual_at(own.first_token, own.row) : layer.scales[1].at(expert, own.row);
   }
 
   // By a whole warp. Its lanes that are not wanted have any band and token that exist.
@@ -54,7 +54,7 @@ class Product {
     const float of_x = inverse_rms(sums.squares_of(token), layer.columns, layer.epsilon);
     const float norm = layer.x_squares ? of_x : 1;
     const auto result = [&](int side) {
-      return sums.sum_of(own.band * layer.sides + side, own.row % BAND_ROWS, token) * norm * scales[side];
+      return sums.sum_of(own.band * layer.sides + side, own.row % BAND_ROWS, token) * norm * (side ? other : scale);
     };
     const u32 index = slot * layer.rows + own.row, offset = token * worker.p.handoff_pitch;
     float y = result(0) + bias;
@@ -66,7 +66,7 @@ class Product {
       if (layer.shared_gate) y *= sigmoid(worker.receive(layer.shared_gate + offset, is_wanted));
       worker.send_pair(layer.out + offset, index, y, is_wanted);
     } else {
-      y += token == own.first_token || !is_wanted ? residual : residual_at(token, own.row);
+      y += token == own.first_token || !is_wanted ? other : residual_at(token, own.row);
       if (is_wanted) residual_at(token, own.row) = y;
       if (!layer.out) return;
       worker.send_pair(layer.out + offset, index, y * gain, is_wanted);
@@ -83,7 +83,6 @@ class Product {
     if (share.bands <= 0) return;
     Place own = own_place();
     if (own.is_there) load_terms(own);
-    worker.cursor.find_ring();
     Sums sums(worker, layer, share);
     sums.run(phase);
     worker.mark(phase, 2);

@@ -13,6 +13,7 @@ class OneToken {
   const Layer& layer;
   const Share& share;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
+  Cursor cursor = Cursor(places_of_warps[warp]);
   const int box_pieces = BOX_TILES >> int(layer.coding), pieces = share.length * box_pieces;
   const int parts = BOX_TILES * min(share.length, GROUPS);  // warps that have some of a band
 
@@ -69,9 +70,9 @@ class OneToken {
   template <Coding CODING>
   DEVICE void take_tile(Blocks<Nvfp4> (&w)[2]) {
     const u32 g = lane / 4, t = lane % 4, tile = warp % BOX_TILES;
-    const u32 codes = worker.cursor.slot() + tile * TILE_BYTES + 128 * g + 16 * (2 * t ^ g);
-    const u32 scales = worker.cursor.slot() + SCALES_OFFSET + 64 * g + 16 * (tile ^ g / 2) + 4 * t;
-    wait_or_trap(worker.cursor.is_full(), worker.cursor.lap);
+    const u32 codes = cursor.slot() + tile * TILE_BYTES + 128 * g + 16 * (2 * t ^ g);
+    const u32 scales = cursor.slot() + SCALES_OFFSET + 64 * g + 16 * (tile ^ g / 2) + 4 * t;
+    wait_or_trap(cursor.is_full(), cursor.lap);
     u32 loaded = ~0u;
 #pragma unroll
     for (int row = 0; row < 2; row++) {
@@ -80,7 +81,7 @@ class OneToken {
       loaded &= halves[0].x & halves[1].x;
       if (CODING == Coding::nvfp4) loaded &= w[row].scales = ld_shared<u32>(scales + 512 * row);
     }
-    Cursor::release(worker.cursor.is_free(), lane == 0, loaded);
+    cursor.release(lane, loaded);
   }
 
   // Each of a row's four lanes has all of its sum, since all of a tensor core's columns have the same x.
@@ -112,7 +113,7 @@ class OneToken {
         shared_address(x) + (CODING == Coding::nvfp4 ? own_x_offset<Nvfp4>(g, t, 0) : t * TILE_X_BYTES / 4);
     const int length = share.length, bands = share.bands * layer.sides;
     uint4 own[1][2] = {};
-    int& box = worker.cursor.box;
+    int& box = cursor.box;
 #pragma unroll 1
     for (int band = 0; band < bands; band++, box -= length) {
       if (box >= length) continue;
@@ -139,7 +140,7 @@ class OneToken {
           const float2 scales = CODING == Coding::fp8 ? row_scales.at(band * length + box, g) : float2{1, 1};
           upper += products[0] * scales.x * unit, lower += products[1] * scales.y * unit;
         }
-        worker.cursor.advance(worker.p, GROUPS);
+        cursor.advance(worker.p, GROUPS);
       } while (box < length);
       float total = (t % 2 ? lower : upper) + __shfl_xor_sync(ALL_LANES, t % 2 ? upper : lower, 1);
       total += __shfl_xor_sync(ALL_LANES, total, 2);
@@ -163,6 +164,7 @@ class OneToken {
     } else {
       multiply<Coding::bfloat16>(row_scales);
     }
+    if (lane == 0) places_of_warps[warp] = cursor.word();
     bar_sync(0, THREADS);
   }
 

@@ -10,6 +10,8 @@
 
 namespace {
 
+__shared__ u32 has_given_up;
+
 // The last thread blocks have the least of the products, so they come first in attention and DeltaNet.
 DEVICE u32 rank() { return gridDim.x - 1 - blockIdx.x; }
 
@@ -24,7 +26,7 @@ DEVICE void prefetch_state(const DeltaNetParams& p) {
 template <bool SEVERAL>
 DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
   __shared__ __align__(16) Phase copies[2];
-  Fetcher<SEVERAL> fetcher = {p, maps, Cursor(group)};
+  Fetcher<SEVERAL> fetcher = {p, maps, Cursor(Cursor::word_for(group))};
   const auto synchronize = [] { bar_sync(3, 32 * GROUPS); };
   for_each_phase(p, copies, WARPS, synchronize, [&](const Phase& phase) {
     if (phase.work == Work::product) fetcher.fetch_layer(phase.task.layer, phase.number);
@@ -89,9 +91,9 @@ DEVICE void recur(Worker& worker, const DeltaNetParams& p) {
 }
 
 template <int SIZE, bool SEVERAL>
-DEVICE void compute(const ResidentParams& p, u32 warp) {
+DEVICE void compute(const ResidentParams& p) {
   __shared__ __align__(16) Phase copies[2];
-  Worker worker = {p, {p.failure, p.patience}, Cursor(SEVERAL ? 0 : warp / BOX_TILES)};
+  Worker worker = {p, {p.failure, p.patience, has_given_up}};
   const auto synchronize = [] { bar_sync(0, THREADS); };
   for_each_phase(p, copies, WARPS - 1, synchronize, [&](const Phase& phase) {
     worker.mark(phase.number, 0);
@@ -113,15 +115,16 @@ DEVICE void resident(const ResidentParams& p, const Maps& maps) {
     mbarrier_init(is_full, 1), mbarrier_init(is_full + 8, SEVERAL ? WARPS : BOX_TILES);
     fence_mbarrier_init();
   }
-  if (threadIdx.x == 0) multiplied_phase = -1;
+  if (threadIdx.x == 0) multiplied_phase = -1, has_given_up = false;
   if (SEVERAL && threadIdx.x == 0) mbarrier_init(shared_address(&handed_in), WARPS);
+  if (threadIdx.x < WARPS) places_of_warps[threadIdx.x] = Cursor::word_for(SEVERAL ? 0 : threadIdx.x / BOX_TILES);
   if (threadIdx.x / 32 == 1) tokens.read<SEVERAL>(p);
   __syncthreads();
   // A return here would make ptxas spill registers.
   const auto is_running = [] { return __shfl_sync(ALL_LANES, tokens.running, 0) != 0; };
   if (const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); warp < WARPS) {
     setmaxnreg_inc<112>();
-    if (is_running()) compute<SIZE, SEVERAL>(p, warp);
+    if (is_running()) compute<SIZE, SEVERAL>(p);
   } else {
     setmaxnreg_dec<32>();
     if (is_running()) fetch<SEVERAL>(p, maps, warp - WARPS);

@@ -30,6 +30,7 @@ class SeveralTokens {
   const Layer& layer;
   const Share& share;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
+  Cursor cursor = Cursor(places_of_warps[warp]);
   const u32 g = lane / 4, t = lane % 4;
 
   // Scratch memory has two bands of every warp's sums, the sums [band][side][token][row], and any scales of rows.
@@ -38,6 +39,7 @@ class SeveralTokens {
 
   static constexpr u32 NONE = ~0u, LATER_CHUNK = 256;
   u32 pending = NONE;  // the band that has not been added up, plus LATER_CHUNK if it already has a sum
+  u32 turn = 0;        // which half of `of_warps` takes the next band, and the parity of `handed_in`
 
   // Polling all of x for long would crowd out the weights, and the senders. So a warp then watches a word of each
   // token.
@@ -105,65 +107,42 @@ class SeveralTokens {
     return __shfl_sync(ALL_LANES, busy, 0);
   }
 
-  // A lane's part of a box.
-  struct Weights {
-    uint4 codes;
-    u32 scales[2];
-  };
-
-  // `codes` and `scales` are this lane's first in a slot.
+  // `x` is this box's. `codes` and `scales` are this lane's first in a slot.
   template <Coding CODING>
-  DEVICE Weights load_box(const Cursor& place, u32 codes, u32 scales) const {
-    if constexpr (CODING == Coding::nvfp4) {
-      const u32 own = place.slot() + scales;
-      return {ldmatrix_x4(place.slot() + codes), {ld_shared<u32>(own), ld_shared<u32>(own + 512)}};
-    } else {
-      const uint2 upper = ld_shared<uint2>(place.slot() + codes), lower = ld_shared<uint2>(place.slot() + codes + 1024);
-      return {{upper.x, lower.x, upper.y, lower.y}, {upper.x, lower.x}};
-    }
-  }
-
-  template <Coding CODING>
-  DEVICE void multiply_box(float (&products)[4], const Weights& weights, const u32* x) const {
-    const auto [upper_first, lower_first, upper_second, lower_second] = weights.codes;
+  DEVICE void multiply_box(float (&products)[2][4], const u32* x, u32 codes, u32 scales, bool is_busy) {
     const auto octet = [&](int n) { return reinterpret_cast<const Octet<half2>*>(x)[n]; };
+    wait_or_trap(cursor.is_full(), cursor.lap);
     if constexpr (CODING == Coding::nvfp4) {
-      const u32 own = prmt(weights.scales[0], weights.scales[1], t < 2 ? 0x6420 : 0x7531);
-      const half2 upper = Decoder<half2>::scales(own), lower = Decoder<half2>::scales(own >> 16);
-      multiply_add(products, decode(upper_first, upper, 0), decode(lower_first, lower, 0), octet(0));
-      multiply_add(products, decode(upper_second, upper, 1), decode(lower_second, lower, 1), octet(1));
-    } else if constexpr (CODING == Coding::fp8) {
-      multiply_add(products, decode_fp8(upper_first, upper_second), decode_fp8(lower_first, lower_second), octet(0));
+      const uint4 w = ldmatrix_x4(cursor.slot() + codes);
+      const u32 bytes[2] = {ld_shared<u32>(cursor.slot() + scales), ld_shared<u32>(cursor.slot() + scales + 512)};
+      cursor.release(lane, w.x & bytes[0] & bytes[1]);
+      if (is_busy) {
+        const u32 own = prmt(bytes[0], bytes[1], t < 2 ? 0x6420 : 0x7531);
+        const half2 upper = Decoder<half2>::scales(own), lower = Decoder<half2>::scales(own >> 16);
+        multiply_add(products[0], decode(w.x, upper, 0), decode(w.y, lower, 0), octet(0));
+        multiply_add(products[1], decode(w.z, upper, 1), decode(w.w, lower, 1), octet(1));
+      }
     } else {
+      const uint2 upper = ld_shared<uint2>(cursor.slot() + codes),
+                  lower = ld_shared<uint2>(cursor.slot() + codes + 1024);
+      cursor.release(lane, upper.x & lower.x);
       const auto pair = [](u32 word) { return bit_cast<nv_bfloat162>(word); };
-      mma_m16n8k16(products, bit_cast<Octet<nv_bfloat162>>(weights.codes).pairs, {pair(x[0]), pair(x[1])});
+      if constexpr (CODING == Coding::fp8) {
+        multiply_add(products[0], decode_fp8(upper.x, upper.y), decode_fp8(lower.x, lower.y), octet(0));
+      } else {
+        mma_m16n8k16(products[0], {pair(upper.x), pair(lower.x), pair(upper.y), pair(lower.y)},
+                     {pair(x[0]), pair(x[1])});
+      }
     }
-  }
-
-  // A warp has so little of a box that it would mostly wait, so it takes two at a time. With only one, both are that.
-  template <Coding CODING>
-  DEVICE void take_boxes(Weights (&w)[2], u32 codes, u32 scales, bool has_two) {
-    const Cursor first = worker.cursor;
-    worker.cursor.advance(worker.p, has_two);
-    const Cursor second = worker.cursor;
-    worker.cursor.advance(worker.p, 1);
-    if (__builtin_expect(
-            !(mbarrier_try_wait(first.is_full(), first.lap) & mbarrier_try_wait(second.is_full(), second.lap)),
-            false)) {
-#pragma unroll 1
-      for (int n = 0; n < 2; n++) wait_or_trap(n ? second.is_full() : first.is_full(), n ? second.lap : first.lap);
-    }
-    w[0] = load_box<CODING>(first, codes, scales), w[1] = load_box<CODING>(second, codes, scales);
-    const auto any_word = [](const Weights& each) { return each.codes.x & each.scales[0] & each.scales[1]; };
-    Cursor::release(lane ? second.is_free() : first.is_free(), lane <= has_two, any_word(w[0]) & any_word(w[1]));
+    cursor.advance(worker.p, 1);
   }
 
   // One group of warps adds up the band that all have handed in last.
   DEVICE void add_up() const {
-    wait_or_trap(shared_address(&handed_in), ~worker.bands & 1);
+    wait_or_trap(shared_address(&handed_in), turn ^ 1);
     if (warp / BOX_TILES != pending % GROUPS) return;
     const u32 i = warp % BOX_TILES * 32 + lane, token = i / 4 % 4 * 2 + i % 2, row = i / 16 + i / 2 % 2 * 8;
-    const float* all = of_warps + (~worker.bands & 1) * WARPS * RESULTS + i;
+    const float* all = of_warps + (turn ^ 1) * WARPS * RESULTS + i;
     float& total = sums[pending % LATER_CHUNK * RESULTS + token * BAND_ROWS + row];
     float parts[4] = {pending < LATER_CHUNK ? 0 : total};
 #pragma unroll
@@ -175,10 +154,10 @@ class SeveralTokens {
   // in a band knows that the one before has been added up, and may overwrite that.
   DEVICE void hand_in(float4 own, u32 band) {
     if (pending != NONE) add_up();
-    reinterpret_cast<float4*>(of_warps + worker.bands % 2 * WARPS * RESULTS)[warp * 32 + lane] = own;
+    reinterpret_cast<float4*>(of_warps + turn * WARPS * RESULTS)[warp * 32 + lane] = own;
     __syncwarp();
     if (lane == 0) mbarrier_arrive(shared_address(&handed_in));
-    pending = band, worker.bands++;
+    pending = band, turn ^= 1;
   }
 
   template <Coding CODING>
@@ -210,26 +189,13 @@ class SeveralTokens {
       for (int band = 0; band < share.bands * layer.sides; band++) {
         float products[2][4] = {};
 #pragma unroll
-        for (int i = 0; i < BOXES; i += 2) {
-          if (i >= count) break;
-          Weights w[2];
-          take_boxes<CODING>(w, codes, scales, i + 1 < count);
-          if (CODING == Coding::fp8 && __builtin_expect(row_scales.values != nullptr, false)) {
+        for (int i = 0; i < BOXES; i++) {
+          if (i == count) break;
+          multiply_box<CODING>(products, x + i * WORDS, codes, scales, busy >> i & 1);
+          if (CODING != Coding::fp8 || __builtin_expect(!row_scales.values, true)) continue;
+          const float2 own = row_scales.at(band * share.length + start + i, g);
 #pragma unroll
-            for (int n = 0; n < 2; n++) {
-              float own[4] = {};
-              multiply_box<CODING>(own, w[n], x + (i + n) * WORDS);
-              const auto [upper, lower] = row_scales.at(band * share.length + start + min(i + n, count - 1), g);
-#pragma unroll
-              for (int k = 0; k < 4; k++) products[0][k] += own[k] * (k < 2 ? upper : lower);
-            }
-          } else {
-#pragma unroll
-            for (int n = 0; n < 2; n++) {
-              if (CODING != Coding::nvfp4 || busy >> i + n & 1)
-                multiply_box<CODING>(products[n], w[n], x + (i + n) * WORDS);
-            }
-          }
+          for (int n = 0; n < 4; n++) products[1][n] += products[0][n] * (n < 2 ? own.x : own.y), products[0][n] = 0;
         }
         const auto result = [&](int n) { return (products[0][n] + products[1][n]) * (n % 2 ? units.y : units.x); };
         hand_in({result(0), result(1), result(2), result(3)}, start ? band + LATER_CHUNK : band);
@@ -252,7 +218,11 @@ class SeveralTokens {
     } else {
       multiply<Coding::bfloat16>(row_scales, phase);
     }
+    cursor.box = 0;
+    if (lane == 0) places_of_warps[warp] = cursor.word();
     if (pending != NONE) add_up();
+    __syncwarp();
+    if (turn && lane == 0) mbarrier_arrive(shared_address(&handed_in));  // so that every product starts with parity 0
     bar_sync(0, THREADS);
   }
 

@@ -37,16 +37,19 @@ DEVICE void wait_or_trap(u32 barrier, u32 parity) {
 struct Cursor {
   u32 slots, barriers;  // where the ring's are
   int box;              // the next that is this warp's, counted from the start of the present run along a band
-  u32 number, lap = 0;
+  u32 number, lap;
 
-  DEVICE explicit Cursor(u32 first) : box(first), number(first) { find_ring(); }
+  // Between products it is one word in shared memory, which leaves the registers to other phases. The shuffles keep the
+  // compiler from working out each address again wherever it is used.
+  DEVICE explicit Cursor(u32 word)
+      : slots(__shfl_sync(ALL_LANES, shared_address(dynamic_memory), 0)),
+        barriers(__shfl_sync(ALL_LANES, shared_address(ring_barriers), 0)),
+        box(word >> 16),
+        number(word & 0xFF),
+        lap(word >> 8 & 1) {}
 
-  // The shuffles keep the compiler from working out each address again wherever it is used. Each product does this
-  // anew, which leaves the registers to the phases between.
-  DEVICE void find_ring() {
-    slots = __shfl_sync(ALL_LANES, shared_address(dynamic_memory), 0);
-    barriers = __shfl_sync(ALL_LANES, shared_address(ring_barriers), 0);
-  }
+  DEVICE u32 word() const { return box << 16 | lap << 8 | number; }
+  DEVICE static u32 word_for(u32 first) { return first << 16 | first; }
 
   DEVICE u32 slot() const { return slots + number * SLOT_BYTES; }
   DEVICE u32 is_full() const { return barriers + 16 * number; }
@@ -59,10 +62,10 @@ struct Cursor {
 
   // An arrival can overtake a load, and the next copy would overwrite what it was to read. So the arrival's address
   // depends on a word of every load, by way of a zero that the compiler cannot see.
-  DEVICE static void release(u32 is_free, bool arrives, u32 loaded) {
+  DEVICE void release(u32 lane, u32 loaded) const {
     const u32 zero = opaque(0) & loaded;
     __syncwarp();
-    if (arrives) mbarrier_arrive(is_free + zero);
+    if (lane == 0) mbarrier_arrive(is_free() + zero);
   }
 };
 

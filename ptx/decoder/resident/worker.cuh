@@ -9,11 +9,11 @@
 
 __shared__ __align__(16) float squares_of_warps[WARPS];  // of a layer's x
 
+__shared__ u32 places_of_warps[WARPS];  // in the ring, as Cursors' words
+
 struct Worker {
   const ResidentParams& p;
   Handoff handoff;
-  Cursor cursor;
-  u32 bands = 0;  // that it has handed in, with several tokens
 
   DEVICE u8* scratch() const { return dynamic_memory + p.slots * SLOT_BYTES; }
 

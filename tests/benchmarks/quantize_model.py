@@ -1,0 +1,48 @@
+"""The time and the memory that `nvfp4 quantize` takes by default, for a model of random weights in bfloat16.
+
+python -m tests.benchmarks.quantize_model [NAME]
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, model_name
+from nvfp4.llm._families import build_program
+
+from tests.helpers.checkpoint_files import save_shards
+
+
+class Dense(RandomCheckpoint):
+    def _packed_format(self, name):
+        return None
+
+
+def write(name, folder):
+    config = CONFIGS[model_name(name)]
+    checkpoint = Dense(config["num_hidden_layers"])
+    build_program(config, lambda: checkpoint)
+    names = {key: key if key.endswith(("bias", "A_log")) else f"{key}.weight" for key in checkpoint.taken}
+    save_shards(folder, {names[key]: w.read() for key, w in checkpoint.taken.items()}, count=16)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def measure(folder):
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "nvfp4", "quantize", folder, folder / "nvfp4"], check=True)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    print(f"{time.perf_counter() - start:.0f} s, and {peak / 1e9:.1f} GB of the host's memory at the peak")
+
+
+def main(name="Llama-3.1-8B"):
+    with tempfile.TemporaryDirectory() as folder:
+        write(name, Path(folder))
+        measure(Path(folder))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
