@@ -23,8 +23,8 @@ from nvfp4.llm._options import Options
 from nvfp4.llm._program import MOST_DRAFTS, Linear
 from nvfp4.llm._runner import Segment, Sequence
 
+from tests.helpers.answers import assert_no_page_is_held, errors_of, limit_memory
 from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, SMOL, Toy, assert_close, assert_runs_as, random_ids
-from tests.llm.test_scheduler import assert_no_page_is_held, errors_of, limit_memory
 
 WIDE = {"hidden_size": 256}  # enough for the id that follows to stand out
 CONFIGS = {"text": BASE | WIDE, "hybrid": BASE | HYBRID | WIDE, "experts": BASE | HYBRID_MOE | WIDE}

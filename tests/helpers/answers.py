@@ -1,0 +1,36 @@
+"""Checks of a model's answers and of its pages."""
+
+import itertools
+import time
+
+import numpy as np
+
+
+def limit_memory(model, pages):
+    """To that many pages beside one sequence's state."""
+    pool, state = model._scheduler.pool, model._runner.layout.state_pages
+    model._runner.room = lambda: (
+        pages + state * (1 - len(pool._snapshots)) - pool.held - len(pool._idle) - len(pool._blank)
+    )
+
+
+def assert_no_page_is_held(model):
+    """The scheduler lets go of a request just after its reader has seen it end."""
+    pool = model._scheduler.pool
+    for _ in range(5000):
+        if not (model._scheduler._open or pool.held):
+            break
+        time.sleep(0.001)
+    assert (len(model._scheduler._open), pool.held) == (0, 0)
+    assert all(each.holders == 0 for each in (*pool._named.values(), *pool._blank))
+    assert set(pool._snapshots) <= set(pool._idle) == set(pool._named.values())
+    pages = [*pool._idle, *pool._blank, *itertools.chain(*pool._snapshots.values())]
+    assert len(set(pages)) == len(pages)
+
+
+def errors_of(model, prompt, tokens):
+    """Of an answer's logprobs, against the logits of the whole."""
+    ids = [*prompt, *(token.id for token in tokens)]
+    logits = model.logits(ids)[len(prompt) - 1 : -1].astype(np.float64)
+    wanted = logits[range(len(tokens)), ids[len(prompt) :]] - np.logaddexp.reduce(logits, axis=1)
+    return np.abs([token.logprob for token in tokens] - wanted) / logits.std(axis=1)
