@@ -46,9 +46,10 @@ def _translated(header: Path) -> Iterator[str]:
             yield f"{found['enum'].upper()}_NUMBERS = {{{numbers}}}"
         else:
             base = "Structure" if found["kind"] == "struct" else "Union"
-            fields = "".join(f"        {field}\n" for field in _fields(found["body"]))
+            first, *rest = _fields(found["body"])
+            fields = "".join(f"\n        {field}" for field in (first, *rest)) + "\n    " if rest else first
             # With no slots, setting a field that does not exist is an error.
-            yield f"\n\nclass {found['name']}(ctypes.{base}):\n    __slots__ = ()\n    _fields_ = (\n{fields}    )\n\n"
+            yield f"\n\nclass {found['name']}(ctypes.{base}):\n    __slots__ = ()\n    _fields_ = ({fields})\n\n"
 
 
 def text_of(module: str) -> str:
