@@ -17,7 +17,7 @@ from nvfp4.llm import Model, _drafts, _sampling
 from nvfp4.llm._cpu import CpuRunner
 from nvfp4.llm._drafts import Drafting, DraftPlan, Lookup
 from nvfp4.llm._families import build_program
-from nvfp4.llm._gpu import cheaper_mtp, params
+from nvfp4.llm._gpu import cheaper_mtp, costs, params
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
 from nvfp4.llm._program import MOST_DRAFTS, Linear
@@ -65,8 +65,10 @@ def trained(fixtures):
 
 
 @pytest.mark.parametrize("drafts", [*range(8), None])
-def test_the_trained_fixture_gives_its_tokens_in_few_rounds(trained, drafts, decoder_device):
+def test_the_trained_fixture_gives_its_tokens_in_few_rounds(trained, drafts, decoder_device, monkeypatch):
     """On a GPU, rounding may change a token whose margin is small. The answer then goes on from the fixture's."""
+    # On a GPU, drafts do not pay in a model of four layers. These are the costs in a large one.
+    monkeypatch.setattr(costs.Costs, "of", lambda self, drafts, position: 1 + 0.13 * drafts)
     folder, stored = trained
     model, rounds = Model(folder, device=decoder_device, drafts=drafts), 0
     for prompt, wanted, margins in zip(

@@ -43,7 +43,7 @@ def test_layers_are_quantized_where_they_are(device, rng):
     assert type(model.lm_head) is nn.Linear
     assert not any(module.training for module in model.modules())
     for name, old in original.block.items():
-        w = nvfp4.quantize(old.weight.numpy())
+        w = nvfp4.quantize(old.weight.to(device), search=True).to("cpu")
         bias = None if old.bias is None else old.bias.numpy()
         assert_computes(model.block[name], Sample(w.codes, w.scales, w.global_scale), bias, framework, rng)
 
@@ -128,12 +128,13 @@ def test_layers_that_engines_fuse_share_the_scale_of_their_largest_weight(device
         ["experts.1.w1"],
     ]
     model = named_model(*(name for names in sets for name in names)).to(Torch(device).device)
-    dense = {name.removesuffix(".weight"): each.cpu().numpy() for name, each in model.state_dict().items()}
+    dense = {name.removesuffix(".weight"): each for name, each in model.state_dict().items()}
     swap_linears(model)
     for names in sets:
-        scale = max(np.abs(dense[name]).max() for name in names) / np.float32(2688)
+        scale = np.float32(max(dense[name].abs().max().item() for name in names)) / np.float32(1344)
         for name in names:
-            layer, wanted = model.get_submodule(name), nvfp4.quantize(dense[name], global_scale=scale)
+            layer = model.get_submodule(name)
+            wanted = nvfp4.quantize(dense[name], global_scale=scale, search=True).to("cpu")
             assert layer.global_scale.item() == scale
             np.testing.assert_array_equal(layer.weight.to("cpu").dequantize(), wanted.dequantize())
 
