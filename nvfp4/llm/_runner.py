@@ -9,7 +9,7 @@ from ._options import Options
 from ._program import AddMoments
 from ._sampling import Choice
 
-_SNAPSHOT_BYTES = 5 << 28  # eight of the 27B's
+_SNAPSHOT_BYTES = 5 << 28  # six of the 27B's
 
 
 @dataclass(eq=False)
