@@ -3,7 +3,6 @@
 They come from the model as least squares quantises it, so the 16-bit model is never in memory.
 """
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from .._checkpoint.folder import read_config
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, NDArray
 from ..llm import Model
 from ..llm._families import build_program
-from ..llm._program import AddMoments, Buffer, Linear, Operation, Program, touched
+from ..llm._program import AddMoments, Buffer, Linear, Operation, Program, touched_values
 from ..llm._weights import Checkpoint, Weight
 from .texts import WINDOW, sample, windows_of
 
@@ -37,7 +36,7 @@ def calibrate(
 ) -> Calibration:
     """`text` is the ids that start every text, and its own. A ValueError says why the model cannot be calibrated."""
     program = build_program(read_config(folder), lambda: Checkpoint(folder, device))
-    values = sum(share * math.prod(w.shape) for w, share in touched(program.operations, _ON_A_CPU["at_once"]))
+    values = touched_values(program.operations, _ON_A_CPU["at_once"])
     if device == "cpu" and values > _MOST_VALUES_ON_A_CPU and not may_take_hours:
         raise ValueError("it would take hours on the CPU")
     program, readers = _with_moments(program)

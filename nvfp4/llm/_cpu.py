@@ -28,7 +28,7 @@ from ._program import (
     SigmoidGate,
     SiluAndMul,
     TopK,
-    touched,
+    touched_values,
 )
 from ._runner import PageLayout, Segment, Sequence
 from ._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
@@ -259,12 +259,8 @@ class CpuRunner:
 
 def _cost(program: Program, drafts: int) -> float:
     """Most of the time goes to widening the weights, once for all tokens."""
-
-    def values(operations: list[Operation], tokens: int = 1) -> float:
-        return sum(share * math.prod(w.shape) for w, share in touched(operations, tokens))
-
-    step, drafting = program.body + program.head, drafts * values(program.mtp.draft) if program.mtp else 0
-    return (values(step, drafts + 1) + drafting) / values(step) + _TOKEN_COST * drafts
+    step, drafting = program.body + program.head, drafts * touched_values(program.mtp.draft) if program.mtp else 0
+    return (touched_values(step, drafts + 1) + drafting) / touched_values(step) + _TOKEN_COST * drafts
 
 
 def _state_shapes(op: DeltaNet | Shift) -> list[Shape]:

@@ -3,6 +3,7 @@
 It is a list of operations on weights and buffers. Each operation carries all of its own parameters.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -211,7 +212,7 @@ class Program:
         return list(dict.fromkeys(part for each in self.operations for part in each if isinstance(part, kind)))
 
 
-def touched(operations: list[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:
+def _touched(operations: list[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:
     """The layers' weights, each with the share of it that is read if the tokens choose experts independently."""
     for each in operations:
         if isinstance(each, Linear):
@@ -220,4 +221,8 @@ def touched(operations: list[Operation], tokens: int = 1) -> Iterator[tuple[Weig
 
 
 def touched_bytes(operations: list[Operation], tokens: int = 1) -> int:
-    return round(sum(share * w.nbytes for w, share in touched(operations, tokens)))
+    return round(sum(share * w.nbytes for w, share in _touched(operations, tokens)))
+
+
+def touched_values(operations: list[Operation], tokens: int = 1) -> float:
+    return sum(share * math.prod(w.shape) for w, share in _touched(operations, tokens))
