@@ -1,8 +1,8 @@
 // How a step gets values from the step before, and gives them to the next. Code that both the separate launches and the
 // resident kernel run takes one of these.
 //
-//   link.receive([&] { word = link.read(address); ... });   which may run the reads several times. All of a warp calls
-//   it link.send(address, word);
+//   link.receive([&] { word = link.read(address); ... });   by a whole warp. It may run the reads several times
+//   link.send(address, word);
 #pragma once
 
 #include "wrappers/memory.cuh"

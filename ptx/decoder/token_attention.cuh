@@ -37,8 +37,8 @@ struct TokenAttention {
     if (own_start() >= split.first_key) {
       WarpAttention<SIZE, PIECES> attention;
       add_latest(attention, heads, held);
+      // With no barrier in the loop, some warps' loads are always on their way while others multiply.
       __syncwarp();  // or the compiler would keep all that it reads of `p` and `split` in registers
-                     // With no barrier in this loop, some warps' loads are always on their way while others multiply.
 #pragma unroll 1
       for (int first = own_start() - STEP; first >= split.first_key; first -= STEP) {
         __syncwarp();  // likewise

@@ -8,7 +8,7 @@
 #include "wrappers/async_copy.cuh"
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS;           // that compute
-constexpr int BOX_TILES = 4, GROUPS = WARPS / BOX_TILES;  // of warps, each with a ring and a warp that fills it
+constexpr int BOX_TILES = 4, GROUPS = WARPS / BOX_TILES;  // of warps, and as many warps fill the ring
 constexpr int BAND_ROWS = 16, MOST_CHOSEN = 16, MOST_EXPERTS = 1023, MOST_SHAPES = 14, MOST_SLOTS = 6;
 constexpr int TILE_ROW_BYTES = 128, TILE_BYTES = BAND_ROWS * TILE_ROW_BYTES;
 constexpr int SCALES_OFFSET = BOX_TILES * TILE_BYTES, SLOT_BYTES = SCALES_OFFSET * 9 / 8;
@@ -36,8 +36,8 @@ struct Term {
 // A product. Its pointers into the hand-offs are the first token's. By its kind, it gives:
 //
 //   plain      float32
-//   gated      bfloat16: up's result times the SiLU of gate's. Those are its two sides, or an earlier phase sent
-//   `gates` residual   what it adds to the residual stream. With an `out`, it then sends that stream times the gain as
+//   gated      bfloat16: up's result times the SiLU of gate's, which is its first side or the earlier `gates`
+//   residual   what it adds to the residual stream. With an `out`, it then sends that stream times the gain as
 //              bfloat16, and the sum of the squares of each band. Readers finish the RMS norm
 //
 // With experts, the first two have a result for each slot, and a gated one is multiplied by its top-k weight. The sum
@@ -93,7 +93,7 @@ struct ResidentParams {
   int residual_pitch, handoff_pitch;  // from a token to the next, in words
   int splits;                         // of attention, that the SMs have room for
   int unsplit_keys;  // the most that a split may have while there is room for another, with several tokens
-  int slots;         // in all rings
+  int slots;         // of the ring
   int in_flight[2];  // boxes: of a later layer, and of the one being multiplied
   u32 patience;
 };
