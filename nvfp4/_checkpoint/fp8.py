@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from .._core.formats import BLOCK_COLUMNS, Shape, ceil_div
+from .._core.formats import BLOCK_COLUMNS, Shape
+from .._core.sizes import ceil_div
 from .describe import Arrangement, StoredLayer, check_bias, refuse_extras, usable_input_scale
 from .headers import WIDE_FLOATS
 from .names import Parts, is_transposed_stack

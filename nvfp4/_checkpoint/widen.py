@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._core.formats import FLOAT32, UINT8, NDArray, ceil_div
+from .._core.formats import FLOAT32, UINT8, NDArray
+from .._core.sizes import ceil_div
 from .._cpu.rows import E4M3_VALUES
 from .describe import StoredLayer
 from .headers import DTYPES

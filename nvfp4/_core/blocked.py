@@ -4,7 +4,8 @@ Scales lie in tiles of 128 rows by 4 blocks. Within a tile, the scale of row r a
 16 (r mod 32) + 4 (r div 32) + c.
 """
 
-from .formats import BLOCK_COLUMNS, NDArray, Shape, ceil_div
+from .formats import BLOCK_COLUMNS, NDArray, Shape
+from .sizes import ceil_div
 from .view import View
 
 SCALE_TILE_ROWS, SCALE_TILE_BLOCKS = 128, 4

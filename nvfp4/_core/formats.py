@@ -59,10 +59,6 @@ def global_scale_for(largest: Any, *, search: bool = False) -> Any:
     return np.maximum(largest / (LARGEST_CODE * LARGEST_SCALE / (2 if search else 1)), SMALLEST_GLOBAL_SCALE)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def require_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
     if dtype not in allowed:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, allowed))}, got {dtype}")

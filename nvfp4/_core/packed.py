@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .blocked import SCALE_TILE_BYTES, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, tiles_shape
-from .formats import BLOCK_COLUMNS, E4M3, FLOAT32, FP8, NVFP4, UINT8, Format, Shape, ceil_div, require_dtype
+from .formats import BLOCK_COLUMNS, E4M3, FLOAT32, FP8, NVFP4, UINT8, Format, Shape, require_dtype
+from .sizes import ceil_div
 from .view import Layout, View, contiguous_strides, device_name, normalize_index
 
 _LONGEST_AXIS = 2**30  # kernels count rows and columns in 32 bits, with room to step past the end

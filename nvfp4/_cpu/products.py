@@ -8,8 +8,9 @@ import numpy as np
 from .._core.formats import NDArray, Shape
 from .._core.operands import Views
 from .._core.packed import Packed
+from .._core.sizes import runs
 from .._core.view import View
-from .rows import PIECE_COLUMNS, PIECE_VALUES, Reader, Rows, piece_rows, runs
+from .rows import PIECE_COLUMNS, PIECE_VALUES, Reader, Rows, piece_rows
 
 _PASS_VECTORS = 64
 

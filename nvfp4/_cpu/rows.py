@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._core.blocked import SCALE_TILE_BLOCKS, in_row_order
-from .._core.formats import BLOCK_COLUMNS, E4M3, FP8, NVFP4, NDArray, Shape, ceil_div
+from .._core.formats import BLOCK_COLUMNS, E4M3, FP8, NVFP4, NDArray, Shape
 from .._core.packed import Packed
+from .._core.sizes import ceil_div, runs
 from .._core.view import View
 
 PIECE_VALUES = 1 << 17  # small enough for a core's cache
@@ -22,10 +23,6 @@ E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
 _VALUES_OF_A_BYTE = {NVFP4: _BYTE_VALUES, FP8: E4M3_VALUES}
 
 Rows = tuple[Any, ...]  # an index array for each axis but the last
-
-
-def runs(size: int, length: int) -> Iterator[slice]:
-    return (slice(start, min(start + length, size)) for start in range(0, size, length))
 
 
 def piece_rows(columns: int) -> int:

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._core.chips import MAX_GRID_SIDE, Chip
-from .._core.formats import FLOAT32, ceil_div
+from .._core.formats import FLOAT32
+from .._core.sizes import ceil_div
 from .kernels import Direct
 from .launch import Plan
 from .problem import Problem, Strided

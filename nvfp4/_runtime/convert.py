@@ -8,9 +8,10 @@ from .. import _driver
 from .._core.blocked import SCALE_TILE_BYTES
 from .._core.checks import check_aligned
 from .._core.chips import MAX_GRID_SIDE
-from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE, ceil_div
+from .._core.formats import BLOCK_COLUMNS, SMALLEST_GLOBAL_SCALE
 from .._core.operands import Addresses, addresses_of
 from .._core.packed import Packed
+from .._core.sizes import ceil_div
 from .._core.view import View
 from .._plan.axes import collapse
 from .._plan.launch import Plan

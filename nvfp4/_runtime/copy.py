@@ -3,7 +3,7 @@
 import math
 
 from .. import _driver
-from .._core.formats import ceil_div
+from .._core.sizes import ceil_div
 from .._core.view import View
 from .._plan.launch import Plan
 from . import launches, params

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from .. import _driver
 from .._arrays.device_array import to_device
 from .._core.chips import Chip
-from .._core.formats import ceil_div
+from .._core.sizes import ceil_div
 from .._ops.quantize import quantize
 from .._plan.kernels import kernels_for
 from .._runtime.cubins import chip_of

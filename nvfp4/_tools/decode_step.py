@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from .. import _driver
 from .._arrays.libraries import NUMPY
-from .._core.formats import NDArray, ceil_div
+from .._core.formats import NDArray
 from .._core.operands import Operands
 from .._core.packed import Packed
+from .._core.sizes import ceil_div
 from .._core.view import View
 from .._ops.call import Call
 from .._runtime.transfer import copy_into, copy_to

@@ -7,7 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .._checkpoint.folder import read_config
-from .._cpu.rows import runs
+from .._core.sizes import runs
 from ..llm import Model
 from ..llm._tokenizer import Tokenizer
 from ..llm._tokenizer_files import has_tokenizer

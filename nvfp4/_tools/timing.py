@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from .. import _driver
-from .._core.formats import UINT8, ceil_div
+from .._core.formats import UINT8
+from .._core.sizes import ceil_div
 from .._core.view import View
 from .._plan.launch import Plan
 from .._runtime import launches

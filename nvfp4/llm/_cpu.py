@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .._core.formats import FLOAT32, INT32, NDArray, Shape
-from .._cpu.rows import piece_rows, runs
+from .._core.sizes import runs
+from .._cpu.rows import piece_rows
 from .._ops.gemv import gated_gemv, gemv
 from ._drafts import Lookup
 from ._program import (

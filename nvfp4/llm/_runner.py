@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from .._core.formats import NDArray, ceil_div
+from .._core.formats import NDArray
+from .._core.sizes import ceil_div
 from ._options import Options
 from ._program import AddMoments
 from ._sampling import Choice

@@ -14,7 +14,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from .._core.formats import ceil_div
+from .._core.sizes import ceil_div
 from ._drafts import MOST_TOKENS_BY_DEFAULT
 from ._pages import Page, PagePool, page_names
 from ._requests import Evaluation, Generation, Request

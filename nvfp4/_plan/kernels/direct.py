@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ..._core.chips import RESERVED_SHARED_BYTES, Chip, warps_per_sm
-from ..._core.formats import Format, ceil_div
+from ..._core.formats import Format
+from ..._core.sizes import ceil_div
 from ..launch import GemvPlan
 from ..problem import Matrix, Problem
 from .direct_cost import WEIGHTS, Load

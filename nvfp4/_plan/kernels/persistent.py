@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from ..._core.chips import Chip, warps_per_sm
-from ..._core.formats import ceil_div
+from ..._core.sizes import ceil_div
 from ..launch import GemvPlan, TensorMap
 from ..problem import Matrix, Problem
 from . import tensor_maps

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple, Self
 
 from ..._core.chips import RESERVED_SHARED_BYTES, Chip, warps_per_sm
-from ..._core.formats import Format, ceil_div
+from ..._core.formats import Format
+from ..._core.sizes import ceil_div
 from ..launch import GemvPlan, TensorMap
 from ..problem import Matrix, Problem
 from . import tensor_maps

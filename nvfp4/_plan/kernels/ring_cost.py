@@ -6,7 +6,7 @@ The weights are in nanoseconds, from an H100. `python -m tests.benchmarks.fit_co
 import math
 from typing import NamedTuple
 
-from ..._core.formats import ceil_div
+from ..._core.sizes import ceil_div
 
 
 class Weights(NamedTuple):

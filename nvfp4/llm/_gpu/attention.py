@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..._core.chips import Chip
-from ..._core.formats import ceil_div
+from ..._core.sizes import ceil_div
 from .._program import Attention
 from .params import MAX_SEQUENCES, PREFILL_WARPS, TEAM
 

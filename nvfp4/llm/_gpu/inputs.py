@@ -7,7 +7,8 @@ import weakref
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import INT32, UINT8, ceil_div
+from ..._core.formats import INT32, UINT8
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.transfer import allocate, copy_into
 from .._runner import Segment, Sequence

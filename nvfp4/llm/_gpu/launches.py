@@ -4,9 +4,9 @@ import ctypes
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from ..._core.formats import ceil_div
 from ..._core.operands import Operands, Views, addresses_of, layouts_of
 from ..._core.packed import Packed
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._plan.kernels.direct import Direct, shared_percent
 from ..._plan.launch import Plan

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FLOAT16, FLOAT32, INT32, UINT8, DType, Shape, ceil_div
+from ..._core.formats import FLOAT16, FLOAT32, INT32, UINT8, DType, Shape
 from ..._core.packed import Packed
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, copy_to

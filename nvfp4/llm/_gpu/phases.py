@@ -7,7 +7,8 @@ used, and refuses whatever it does not wholly recognise.
 from dataclasses import dataclass, field
 
 from ..._core.chips import Chip
-from ..._core.formats import BFLOAT16, FLOAT32, ceil_div
+from ..._core.formats import BFLOAT16, FLOAT32
+from ..._core.sizes import ceil_div
 from .._program import (
     Attention,
     Buffer,

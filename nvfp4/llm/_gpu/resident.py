@@ -6,8 +6,9 @@ from contextlib import suppress
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FLOAT32, FP8, UINT8, ceil_div
+from ..._core.formats import FLOAT32, FP8, UINT8
 from ..._core.packed import Packed
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime import launches
 from ..._runtime.transfer import allocate, copy_to

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from ..._core.chips import Chip
-from ..._core.formats import FP8, ceil_div
+from ..._core.formats import FP8
+from ..._core.sizes import ceil_div
 from ..._plan.launch import Plan
 from .._program import Attention, Linear
 from .attention import Decode

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FLOAT32, UINT8, NDArray, ceil_div
+from ..._core.formats import FLOAT32, UINT8, NDArray
+from ..._core.sizes import ceil_div, runs
 from ..._core.view import View
-from ..._cpu.rows import runs
 from ..._runtime.launches import Enqueue, in_turn
 from ..._runtime.switches import is_on, log
 from ..._runtime.transfer import copy_to

@@ -9,8 +9,9 @@ import itertools
 import math
 
 from ... import _driver
-from ..._core.formats import BLOCK_COLUMNS, NVFP4, UINT8, Shape, ceil_div
+from ..._core.formats import BLOCK_COLUMNS, NVFP4, UINT8, Shape
 from ..._core.packed import Packed
+from ..._core.sizes import ceil_div
 from ..._core.view import WIDEST_LOAD, View, contiguous_strides
 from ..._plan.launch import TensorMap
 from ..._runtime.cubins import chip_of
