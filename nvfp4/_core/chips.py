@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+from .sizes import round_up
+
 MAX_GRID_SIDE = 65535  # y and z
 _REGISTERS_PER_SCHEDULER, _SCHEDULERS = 16384, 4
 RESERVED_SHARED_BYTES = 1024  # the driver's, in each thread block
@@ -52,4 +54,4 @@ class Chip:
 
 def warps_per_sm(registers: int) -> int:
     """How many warps fit, when each thread has this many registers."""
-    return _SCHEDULERS * (_REGISTERS_PER_SCHEDULER // (32 * (registers + -registers % 8)))
+    return _SCHEDULERS * (_REGISTERS_PER_SCHEDULER // (32 * round_up(registers, 8)))

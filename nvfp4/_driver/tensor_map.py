@@ -7,6 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from .._core.sizes import round_up
 from .device import Device
 from .status import address_of, failure
 
@@ -29,7 +30,7 @@ def encode_tensor_map(
     `small` asks for NVIDIA's workaround on Blackwell.
     """
     rank, room = len(shape), ctypes.create_string_buffer(TENSOR_MAP_BYTES + _ALIGNMENT)
-    address = ctypes.addressof(room) + -ctypes.addressof(room) % _ALIGNMENT
+    address = round_up(ctypes.addressof(room), _ALIGNMENT)
     swizzle = f"{box[0]}B" if box[0] in (64, 128) else "NONE"
     with device.current():
         status = _encoder()(

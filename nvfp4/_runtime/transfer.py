@@ -8,6 +8,7 @@ import numpy as np
 from .. import _driver
 from .._core.formats import BLOCK_COLUMNS, UINT8, DType, Format, Shape
 from .._core.packed import Packed
+from .._core.sizes import round_up
 from .._core.view import WIDEST_LOAD, View, contiguous_strides
 from .copy import strided_copy
 
@@ -44,7 +45,7 @@ def _allocate_rows(shape: Shape, length: int, alignment: int, device: int | None
     """For a tensor of `shape`. On a GPU, rows that would be too ragged for wide loads are padded."""
     *leading, columns = shape
     ragged = device is not None and columns % 64 and columns >= _SHORTEST_PADDED_ROW and math.prod(leading) > 1
-    return allocate((*leading, length + (-length % alignment if ragged else 0)), UINT8, device)[..., :length]
+    return allocate((*leading, round_up(length, alignment) if ragged else length), UINT8, device)[..., :length]
 
 
 def copy_to(source: View, device: int | None) -> View:

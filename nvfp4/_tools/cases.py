@@ -9,6 +9,7 @@ from .. import _driver
 from .._arrays.libraries import NUMPY, OWN
 from .._core.formats import BLOCK_COLUMNS, FORMATS, UINT8, NDArray, Shape
 from .._core.operands import Operands, addresses_of, layouts_of
+from .._core.sizes import round_up
 from .._ops.gemv import gated_gemv, gemv, read_operands
 from .._ops.tensor import PackedTensor, from_arrays
 from .._plan.choose import choose
@@ -182,7 +183,7 @@ class _Placer:
         strides = [values.itemsize]
         for size, gap in zip(values.shape[:0:-1], gaps.tolist(), strict=False):
             reach = size * strides[0]
-            strides.insert(0, reach + -reach % unit + gap)
+            strides.insert(0, round_up(reach, unit) + gap)
         start = int(gaps[-1])
         end = (
             start

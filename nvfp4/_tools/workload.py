@@ -10,6 +10,7 @@ from .._arrays.libraries import NUMPY
 from .._core.formats import FORMATS, UINT8, NDArray, Shape
 from .._core.operands import Operands, Views, addresses_of, layouts_of
 from .._core.packed import Packed
+from .._core.sizes import round_up
 from .._core.view import View, contiguous_strides
 from .._ops.call import Call
 from .._plan.kernels import Config
@@ -106,7 +107,7 @@ class Copies:
 
     def __init__(self, samples: list[Sample], count: int, device: int) -> None:
         arrays = [array for sample in samples for array in sample.arrays]
-        starts = np.cumsum([0] + [array.nbytes + -array.nbytes % _ARRAY_ALIGNMENT for array in arrays]).tolist()
+        starts = np.cumsum([0] + [round_up(array.nbytes, _ARRAY_ALIGNMENT) for array in arrays]).tolist()
         memory = allocate((count, starts[-1]), UINT8, device)
 
         def views(copy: int) -> list[View]:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from ..._core.chips import RESERVED_SHARED_BYTES, Chip, warps_per_sm
 from ..._core.formats import Format
-from ..._core.sizes import ceil_div
+from ..._core.sizes import ceil_div, round_up
 from ..launch import GemvPlan, TensorMap
 from ..problem import Matrix, Problem
 from . import tensor_maps
@@ -53,7 +53,7 @@ def _terms(problem: Problem | _Outline) -> int:
 
 
 def padded_vectors(vectors: int) -> int:
-    return 8 if vectors <= 8 else vectors + -vectors % 16
+    return 8 if vectors <= 8 else round_up(vectors, 16)
 
 
 def vectors_per_pass(problem: Problem, most: int = MAX_VECTORS) -> int:
@@ -145,7 +145,7 @@ class Ring(Config):
         tiles = ceil_div(problem.columns, TILE_COLUMNS * splits)
         if splits * teams > max(1, problem.columns // (2 * TILE_COLUMNS)):
             return None
-        wanted = min(2 * teams + 2 + (tiles >= _LONG_PASS and teams == 1 and vectors <= 16), tiles + -tiles % teams)
+        wanted = min(2 * teams + 2 + (tiles >= _LONG_PASS and teams == 1 and vectors <= 16), round_up(tiles, teams))
         for stages in range(wanted, min(wanted, 2 * teams) - 1, -teams):
             in_flight = min(stages, max(2 * teams, _BANDS_IN_FLIGHT // bands))
             config = cls(vectors, bands, teams, _X_WARPS, stages, in_flight, splits)

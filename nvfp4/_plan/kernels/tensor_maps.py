@@ -2,6 +2,7 @@
 
 from ..._core.chips import Chip
 from ..._core.formats import Shape
+from ..._core.sizes import round_up
 from ..launch import TensorMap
 from ..problem import Problem, Strided
 
@@ -24,7 +25,7 @@ def of(problem: Problem, part: Strided, axes: tuple[tuple[int, int], ...], box: 
     row_bytes = axes[0][0]
     others = *axes[1:], (problem.inner, part.inner), (problem.experts or problem.outer, part.outer)
     shape, strides = [row_bytes], []
-    reach = row_bytes + -row_bytes % 16
+    reach = round_up(row_bytes, 16)
     for size, stride in others:
         # A broadcast axis gets length 1, and a stride as if it held all of the axes before it.
         shape.append(size if stride else 1)

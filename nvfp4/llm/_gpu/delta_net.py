@@ -3,6 +3,7 @@
 import ctypes
 
 from ..._core.formats import FLOAT32
+from ..._core.sizes import round_up
 from .._program import DeltaNet
 from .params import FEW_TOKENS, PAGE_TOKENS, STATE_SIZE, DeltaUpdate
 
@@ -14,7 +15,7 @@ def convolved_heads(op: DeltaNet) -> int:
 def state_bytes(op: DeltaNet) -> int:
     taps, channels = op.convolution.shape
     nbytes = FLOAT32.itemsize * (op.value_heads * STATE_SIZE**2 + (taps - 1 + FEW_TOKENS) * channels)
-    return nbytes + -nbytes % 256
+    return round_up(nbytes, 256)
 
 
 def mixed_bytes(op: DeltaNet) -> int:

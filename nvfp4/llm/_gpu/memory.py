@@ -9,7 +9,7 @@ import numpy as np
 from ... import _driver
 from ..._core.formats import FLOAT16, FLOAT32, INT32, UINT8, DType, Shape
 from ..._core.packed import Packed
-from ..._core.sizes import ceil_div
+from ..._core.sizes import round_up
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, copy_to
@@ -33,7 +33,7 @@ class Inputs(ctypes.Structure):
 
 
 def pitch_of(width: int) -> int:
-    return 16 * ceil_div(width, 16)
+    return round_up(width, 16)
 
 
 def _shift_bytes(width: int) -> int:
@@ -45,7 +45,7 @@ def page_layout(program: Program) -> PageLayout:
         state_bytes(each) if isinstance(each, DeltaNet) else _shift_bytes(each.x.width) for each in program.with_states
     ]
     nbytes = max([PAGE_TOKENS * program.cached_values * FLOAT16.itemsize, *states])
-    return PageLayout(nbytes if nbytes < _ALLOCATION_UNIT // 2 else nbytes + -nbytes % _ALLOCATION_UNIT, states)
+    return PageLayout(nbytes if nbytes < _ALLOCATION_UNIT // 2 else round_up(nbytes, _ALLOCATION_UNIT), states)
 
 
 class Memory:
@@ -98,7 +98,7 @@ class Memory:
         if weight in self.stacks.places:
             return self.stacks.upload(weight)
         values = weight.read()
-        if padding := -weight.shape[-1] % 16:
+        if padding := pitch_of(weight.shape[-1]) - weight.shape[-1]:
             values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)])
         return copy_to(View.of_numpy(values), self.device.ordinal)
 

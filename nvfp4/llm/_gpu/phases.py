@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ..._core.chips import Chip
 from ..._core.formats import BFLOAT16, FLOAT32
-from ..._core.sizes import ceil_div
+from ..._core.sizes import ceil_div, round_up
 from .._program import (
     Attention,
     Buffer,
@@ -100,10 +100,6 @@ def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
     return ResidentPlan(planner.phases, planner.parts_bytes, planner.token_bytes, *sizes.pop())
 
 
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _HANDOFF_ALIGNMENT
-
-
 class _Planner:
     def __init__(self, chip: Chip, embed: Embed) -> None:
         self._chip, self._residual = chip, embed.out
@@ -137,7 +133,7 @@ class _Planner:
 
     def _new_handoff(self, nbytes: int) -> int:
         """No word of it is used twice in a step."""
-        offset, self.token_bytes = self.token_bytes, self.token_bytes + _aligned(nbytes)
+        offset, self.token_bytes = self.token_bytes, self.token_bytes + round_up(nbytes, _HANDOFF_ALIGNMENT)
         return offset
 
     def _send(self, maker: Phase, buffer: Buffer, start: int = 0, columns: int | None = None) -> None:
@@ -262,7 +258,7 @@ class _Planner:
     def _add_attention(self, op: Attention) -> None:
         sizes, sms = Decode(op, self._chip), self._chip.sm_count
         require(sizes.teams <= sms, f"attention needs {sizes.teams} SMs, and the chip has {sms}")
-        self.parts_bytes += _aligned(sizes.parts_bytes())
+        self.parts_bytes += round_up(sizes.parts_bytes(), _HANDOFF_ALIGNMENT)
         handoffs = {"qkv": self._plain_result(op.qkv) + op.start * FLOAT32.itemsize, "parts": -self.parts_bytes}
         # Joining splits costs no more than one SM reading all of a short context.
         numbers: dict[str, float] = {"most_splits": sizes.most_splits(), "unsplit_keys": 0, "split_tiles": 4}

@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import _driver
 from ..._core.formats import FLOAT32, UINT8, NDArray
-from ..._core.sizes import ceil_div, runs
+from ..._core.sizes import round_up, runs
 from ..._core.view import View
 from ..._runtime.launches import Enqueue, in_turn
 from ..._runtime.switches import is_on, log
@@ -256,4 +256,4 @@ def _choice(result: SampledToken, top_count: int) -> Choice:
 
 def _padded(tokens: int) -> int:
     """Building a graph takes longer than the extra tokens do, so there are few sizes."""
-    return 1 << (tokens - 1).bit_length() if tokens <= 32 else 48 if tokens <= 48 else 64 * ceil_div(tokens, 64)
+    return 1 << (tokens - 1).bit_length() if tokens <= 32 else 48 if tokens <= 48 else round_up(tokens, 64)

@@ -11,7 +11,7 @@ import math
 from ... import _driver
 from ..._core.formats import BLOCK_COLUMNS, NVFP4, UINT8, Shape
 from ..._core.packed import Packed
-from ..._core.sizes import ceil_div
+from ..._core.sizes import ceil_div, round_up
 from ..._core.view import WIDEST_LOAD, View, contiguous_strides
 from ..._plan.launch import TensorMap
 from ..._runtime.cubins import chip_of
@@ -33,7 +33,7 @@ def row_pitches(w: Weight) -> tuple[int, int]:
     padded with zeros to whole tiles.
     """
     (codes, scales), unit = row_bytes(w), WIDEST_LOAD if w.format is NVFP4 else TILE_ROW_BYTES
-    return codes + -codes % unit, scales + -scales % 16
+    return round_up(codes, unit), round_up(scales, 16)
 
 
 class Stack:
@@ -57,7 +57,7 @@ class Stack:
         codes, scales = self._codes[place], self._scales and self._scales[place]
         if not weight.is_packed:
             copy_into(codes, View.of_numpy(values.view(UINT8)))
-            shape = *weight.shape[:-1], 16 * ceil_div(weight.shape[-1], 16)
+            shape = *weight.shape[:-1], round_up(weight.shape[-1], 16)
             strides = *codes.strides[:-1], values.itemsize
             return View(codes.pointer, shape, strides, values.dtype, codes.device, False, codes)
         w = values._packed
