@@ -9,7 +9,7 @@ import numpy as np
 from .. import _driver
 from .._core.formats import BFLOAT16, DType, NDArray, Shape, any_dtype, require_dtype
 from .._core.view import View, device_name
-from .._runtime.transfer import allocate, copy_to
+from .._runtime.transfer import allocate, copy_to, download
 from . import dlpack
 from .copying import copy_array, parse_gpu, read_source
 from .libraries import library_of
@@ -44,7 +44,7 @@ class DeviceArray:
 
     def numpy(self) -> NDArray:
         """Waits for the GPU's work on every stream, and returns a copy on the host."""
-        return copy_to(self._view, None).as_numpy()
+        return download(self._view)
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         """A view, by numpy's basic indexing."""

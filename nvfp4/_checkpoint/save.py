@@ -10,7 +10,7 @@ from .._core.view import View
 from .._ops.combine import row_major_scales
 from .._ops.linear import Linear
 from .._ops.tensor import PackedTensor
-from .._runtime.transfer import copy_to
+from .._runtime.transfer import download
 from .writer import HostLayer, writing
 
 
@@ -41,7 +41,7 @@ def save(
 
 
 def _on_host(view: View) -> NDArray:
-    return (view if view.device is None else copy_to(view, None)).as_numpy()
+    return view.as_numpy() if view.device is None else download(view)
 
 
 def _host_layer(value: Linear | PackedTensor) -> HostLayer:

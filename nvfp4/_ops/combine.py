@@ -9,7 +9,7 @@ from .._core.blocked import in_row_order, padded_shape
 from .._core.formats import BLOCK_COLUMNS, NDArray, Shape
 from .._core.packed import Packed, check_shape
 from .._core.view import View, contiguous_strides
-from .._runtime.transfer import allocate_codes, allocate_scales, copy_into, copy_to
+from .._runtime.transfer import allocate_codes, allocate_scales, copy_into, copy_to, download, upload
 from .tensor import PackedTensor, owning, require_weights
 
 T = TypeVar("T", bound=PackedTensor)
@@ -64,10 +64,10 @@ def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Any:
         if scales:
             copy_into(scales[place], row_major_scales(part))
         scale = part.global_scale
-        global_scales[place[:-1]] = copy_to(scale, None).as_numpy() if isinstance(scale, View) else scale
+        global_scales[place[:-1]] = download(scale) if isinstance(scale, View) else scale
 
     distinct = _without_repeats(global_scales)
-    kept = distinct.item() if distinct.size == 1 else copy_to(View.of_numpy(distinct), device).frozen()
+    kept = distinct.item() if distinct.size == 1 else upload(distinct, device).frozen()
     return owning(Packed(codes.frozen(), scales and scales.frozen(), kept, blocked=False))
 
 

@@ -10,7 +10,7 @@ from .._core.formats import BLOCK_COLUMNS, FLOAT32, FLOATS, SMALLEST_GLOBAL_SCAL
 from .._core.packed import Packed, check_global_scale, check_shape
 from .._core.view import View, device_name
 from .._runtime import convert
-from .._runtime.transfer import copy_to
+from .._runtime.transfer import upload
 from .dispatch import Dispatch
 from .tensor import Tensor, read_global_scale, tensor_of
 
@@ -80,7 +80,7 @@ def _read_moments(moments: Any, values: View, sources: Sources) -> View:
             raise ValueError("moments must be finite, with no negative diagonal, as the mean of x·xᵀ is")
         # Only their ratios within a block matter, and at this size no cost overflows.
         largest = np.abs(own).max(axis=(1, 2), keepdims=True)
-        return copy_to(View.of_numpy((own / np.where(largest, largest, 1)).astype(FLOAT32)), values.device)
+        return upload((own / np.where(largest, largest, 1)).astype(FLOAT32), values.device)
     if view.device != values.device:
         raise ValueError(f"moments must be on the host or with the values, got {device_name(view.device)}")
     if not view.layout.is_contiguous() or view.pointer % 16:

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from .. import _driver
-from .._core.formats import BLOCK_COLUMNS, UINT8, DType, Format, Shape
+from .._core.formats import BLOCK_COLUMNS, UINT8, DType, Format, NDArray, Shape
 from .._core.packed import Packed
 from .._core.sizes import round_up
 from .._core.view import WIDEST_LOAD, View, contiguous_strides
@@ -53,6 +53,22 @@ def copy_to(source: View, device: int | None) -> View:
     target = allocate(source.shape, source.dtype, device)
     copy_into(target, source)
     return target
+
+
+def upload(array: NDArray, device: int | None) -> View:
+    return copy_to(View.of_numpy(array), device)
+
+
+def download(source: View) -> NDArray:
+    return copy_to(source, None).as_numpy()
+
+
+def fill(target: View, word: int) -> None:
+    """Writes a 32-bit word all over a contiguous view on a GPU, and waits for that."""
+    assert target.device is not None
+    gpu = _driver.get_device(target.device)
+    _driver.fill_words(gpu, target.pointer, word, target.nbytes // 4, _driver.LEGACY_STREAM)
+    _driver.synchronize(gpu, _driver.LEGACY_STREAM)
 
 
 def copy_into(target: View, source: View) -> None:

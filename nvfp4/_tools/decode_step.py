@@ -12,19 +12,18 @@ from tqdm import tqdm
 
 from .. import _driver
 from .._arrays.libraries import NUMPY
-from .._core.formats import NDArray
 from .._core.operands import Operands
 from .._core.packed import Packed
 from .._core.sizes import ceil_div
 from .._core.view import View
 from .._ops.call import Call
-from .._runtime.transfer import copy_into, copy_to
+from .._runtime.transfer import copy_into, download, upload
 from ..llm._program import Linear
 from .bench import Timing
 from .random_model import CONFIGS, random_program
 from .reference import Expected
 from .timing import Timer
-from .workload import Copies, Workload, WrongResult, expect, random_ids, random_weights, upload
+from .workload import Copies, Workload, WrongResult, expect, random_ids, random_weights
 
 
 def _layers_of(name: str) -> list[Workload]:
@@ -66,14 +65,10 @@ class _Layer:
         self.run(stream, overlap=overlap, kernel=kernel)
         last = self.weights[-1]
         assert isinstance(last.global_scale, float)
-        scale = float(np.float32(last.global_scale / np.sqrt(np.mean(_download(self.out).astype(np.float64) ** 2))))
+        scale = float(np.float32(last.global_scale / np.sqrt(np.mean(download(self.out).astype(np.float64) ** 2))))
         self.gain *= scale / last.global_scale
         self.weights = [*self.weights[:-1], Packed(last.codes, last.scales, scale, blocked=False)]
         self.run(stream, overlap=overlap, kernel=kernel)
-
-
-def _download(view: View) -> NDArray:
-    return copy_to(view, None).as_numpy()
 
 
 class _Step:
@@ -105,8 +100,8 @@ class _Step:
         """Each layer's output against its own input. Blocks have the same weights, so they are checked together."""
         for at, samples in enumerate(tqdm(self.samples, desc="checking", leave=False)):
             layers = self.layers[at :: len(self.samples)]
-            x, got = (np.concatenate([_download(getattr(layer, name)) for layer in layers]) for name in ("x", "out"))
-            ids = [_download(layer.ids) for layer in layers if layer.ids]
+            x, got = (np.concatenate([download(getattr(layer, name)) for layer in layers]) for name in ("x", "out"))
+            ids = [download(layer.ids) for layer in layers if layer.ids]
             unscaled = expect(samples, x, np.concatenate(ids) if ids else None)
             gains = np.repeat([layer.gain for layer in layers], len(x) // len(layers))[:, None, None]
             if not np.isfinite(unscaled.values).all():

@@ -17,7 +17,7 @@ from .._plan.kernels import Config
 from .._plan.problem import Problem, describe
 from .._runtime.gemv import PreparedGemv
 from .._runtime.launches import Enqueue
-from .._runtime.transfer import allocate, copy_into, copy_packed, copy_to
+from .._runtime.transfer import allocate, copy_into, copy_packed, download, upload
 from .reference import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
 from .timing import Timer
 
@@ -98,10 +98,6 @@ def expect(weights: list[Sample], x: Sample | NDArray, ids: NDArray | None) -> E
     return expect_gated(weights[0], weights[1], x, ids) if weights[1:] else expect_gemv(weights[0], x, ids=ids)
 
 
-def upload(array: NDArray, device: int) -> View:
-    return copy_to(NUMPY.read(array), device)
-
-
 class Copies:
     """`count` copies of some weights in one allocation, each copy one run of bytes for the plain read."""
 
@@ -166,5 +162,5 @@ class Uploaded:
     def _checked(self, calls: list[Enqueue]) -> list[Enqueue]:
         copy_into(self._out, NUMPY.read(self.operands.poison()))
         calls[-1](self._timer.stream)
-        self.operands.check(copy_to(self._out, None).as_numpy())
+        self.operands.check(download(self._out))
         return calls

@@ -4,7 +4,7 @@ import numpy as np
 
 from nvfp4._core.formats import FP8
 from nvfp4._runtime.launches import in_turn
-from nvfp4._runtime.transfer import copy_to
+from nvfp4._runtime.transfer import download
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
 from nvfp4.llm._program import Linear, RmsNorm, SigmoidGate, TopK
@@ -41,7 +41,7 @@ class Step:
             list(self.runner._repeat([enqueue], int))
 
     def _buffer(self, buffer):
-        values = copy_to(self.memory.buffers[buffer][: self.tokens], None).as_numpy()
+        values = download(self.memory.buffers[buffer][: self.tokens])
         return values[..., : buffer.width].astype(np.float64)
 
     def by_launches(self, phase):
@@ -66,7 +66,7 @@ class Step:
         with self.runner._current():
             embed = in_order(Launcher(self.memory, self.tokens).of(self.body[:1]))
             self._run(in_turn([embed, resident.bind(self.tokens)]))
-            sent = copy_to(resident.handoffs(self.tokens), None).as_numpy()[plan.parts_bytes :]
+            sent = download(resident.handoffs(self.tokens))[plan.parts_bytes :]
             resident.clear()
         resident.params.phases = len(plan.phases)
         if phase.kind == "residual":

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nvfp4._runtime.transfer import copy_to
+from nvfp4._runtime.transfer import download
 from nvfp4._tools.draft_speed import PredictableCheckpoint
 from nvfp4._tools.random_model import random_program
 from nvfp4.llm import Model, _drafts, _sampling
@@ -340,7 +340,7 @@ def test_the_gpus_lookup_is_the_same(length):
     with runner._current():
         runner._inputs.write_batch(batch, 7)
         list(runner._repeat([in_order([Launcher(runner._memory, 32, drafts=7).draft_from_text()])], int))
-    inputs = copy_to(runner._memory.scratch["inputs"], None).as_numpy()
+    inputs = download(runner._memory.scratch["inputs"])
     step = type(runner._inputs._inputs).from_buffer_copy(inputs).step
     assert [each.id for each in step.tokens[:32]] == [
         each for ids in texts for each in (ids[-1], *continuation(ids, 7))

@@ -12,7 +12,7 @@ from ..._core.packed import Packed
 from ..._core.sizes import round_up
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
-from ..._runtime.transfer import allocate, copy_to
+from ..._runtime.transfer import allocate, fill, upload
 from .._program import Buffer, DeltaNet, Embed, Linear, Program
 from .._runner import PageLayout
 from .._weights import Weight, read_all
@@ -86,12 +86,11 @@ class Memory:
         self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in program.parts(Buffer)}
         self.moments = {each: self._zeros(each.shape, FLOAT32) for each in program.moments}
         ropes = {each.rope for each in program.attentions}
-        self.frequencies = {rope: copy_to(View.of_numpy(rope.frequencies), device.ordinal) for rope in ropes}
+        self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
 
     def _zeros(self, shape: Shape, dtype: DType) -> View:
         view = allocate(shape, dtype, self.device.ordinal)
-        _driver.fill_words(self.device, view.pointer, 0, view.nbytes // 4, _driver.LEGACY_STREAM)
-        _driver.synchronize(self.device, _driver.LEGACY_STREAM)
+        fill(view, 0)
         return view
 
     def _upload(self, weight: Weight) -> Packed | View:
@@ -100,7 +99,7 @@ class Memory:
         values = weight.read()
         if padding := pitch_of(weight.shape[-1]) - weight.shape[-1]:
             values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)])
-        return copy_to(View.of_numpy(values), self.device.ordinal)
+        return upload(values, self.device.ordinal)
 
 
 def _most(sizes: Iterable[int]) -> int:

@@ -11,7 +11,7 @@ from ..._core.packed import Packed
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime import launches
-from ..._runtime.transfer import allocate, copy_to
+from ..._runtime.transfer import allocate, fill, upload
 from .._program import Attention, DeltaNet, Embed, Linear, Program
 from .._weights import Weight
 from .launches import attention_params, delta_net_params, router_params
@@ -53,10 +53,10 @@ class ResidentKernel:
         self._stacks: dict[Stack, int] = {}
         scales = (w.global_scale for w in memory.weights.values() if isinstance(w, Packed))
         numbers = list(dict.fromkeys([0.0, 1.0, *(each for each in scales if not isinstance(each, View))]))
-        self._numbers = copy_to(View.of_numpy(np.array(numbers, FLOAT32)), device.ordinal)
+        self._numbers = upload(np.array(numbers, FLOAT32), device.ordinal)
         self._places = {number: at * FLOAT32.itemsize for at, number in enumerate(numbers)}
         table = b"".join(bytes(self._bind(phase, number)) for number, phase in enumerate(plan.phases))
-        self._table = copy_to(View.of_numpy(np.frombuffer(table, UINT8)), device.ordinal)
+        self._table = upload(np.frombuffer(table, UINT8), device.ordinal)
         maps = b"".join(stack.tensor_maps() for stack in self._stacks)
         self._maps = ctypes.create_string_buffer(maps, 2 * MOST_SHAPES * _driver.TENSOR_MAP_BYTES)
         self._failure = _driver.pinned(device, ctypes.c_uint32)
@@ -83,9 +83,7 @@ class ResidentKernel:
         return self._handoffs[: self.plan.parts_bytes + tokens * self.plan.token_bytes]
 
     def clear(self) -> None:
-        device, words = self._memory.device, self._handoffs.nbytes // 4
-        _driver.fill_words(device, self._handoffs.pointer, MISSING, words, _driver.LEGACY_STREAM)
-        _driver.synchronize(device, _driver.LEGACY_STREAM)
+        fill(self._handoffs, MISSING)
 
     def bind(self, tokens: int) -> launches.Enqueue:
         params, launch = ResidentParams.from_buffer_copy(self.params), self.launches[tokens - 1]

@@ -12,10 +12,9 @@ import numpy as np
 from ... import _driver
 from ..._core.formats import FLOAT32, UINT8, NDArray
 from ..._core.sizes import round_up, runs
-from ..._core.view import View
 from ..._runtime.launches import Enqueue, in_turn
 from ..._runtime.switches import is_on, log
-from ..._runtime.transfer import copy_to
+from ..._runtime.transfer import download, upload
 from .._drafts import MOST_TOKENS_BY_DEFAULT
 from .._options import Options
 from .._program import AddMoments, Program
@@ -56,7 +55,7 @@ class GpuRunner:
         self._uses_graphs = not is_on("NVFP4_NO_GRAPHS")
         self._steps: dict[tuple[object, ...], _driver.KernelGraph | Enqueue] = {}
         table = b"".join(bytes(delta_net_params(each, self._memory)) for each in program.delta_nets)
-        self._delta_nets = copy_to(View.of_numpy(np.frombuffer(table or bytes(1), UINT8)), device.ordinal)
+        self._delta_nets = upload(np.frombuffer(table or bytes(1), UINT8), device.ordinal)
         self._resident: ResidentKernel | None = None
         self._resident_tokens = 0  # the most in a step that it takes
 
@@ -108,13 +107,13 @@ class GpuRunner:
         return self._costs.of(drafts, position)
 
     def moments(self, op: AddMoments) -> NDArray:
-        return copy_to(self._memory.moments[op], None).as_numpy()
+        return download(self._memory.moments[op])
 
     def logits(self, tokens: int) -> NDArray:
         logits, view = np.empty((tokens, self._program.vocabulary), FLOAT32), self._memory.buffers[self._program.logits]
         with self._current():
             for part in self._heads([0] * tokens):
-                logits[part] = copy_to(view[: len(logits[part])], None).as_numpy()[:, 0, : logits.shape[1]]
+                logits[part] = download(view[: len(logits[part])])[:, 0, : logits.shape[1]]
         return logits
 
     def score(self, next_ids: list[int]) -> list[Choice]:
@@ -139,8 +138,8 @@ class GpuRunner:
         """Uploads the inputs, and gives the number of each step once it has ended."""
         queue, queued = self._queue, 0
         try:
-            for upload in self._inputs.uploads:
-                queue.upload(*upload)
+            for target, source, nbytes in self._inputs.uploads:
+                queue.upload(target, source, nbytes)
             for done in itertools.count():
                 steps = max(limit(), 1)
                 while queued < min(steps, done + self._ahead):
@@ -246,7 +245,7 @@ class GpuRunner:
 
     def last_logits(self) -> NDArray:
         """From which the first of the last step's tokens was chosen."""
-        return copy_to(self._memory.buffers[self._program.logits][0, 0], None).as_numpy()[: self._program.vocabulary]
+        return download(self._memory.buffers[self._program.logits][0, 0])[: self._program.vocabulary]
 
 
 def _choice(result: SampledToken, top_count: int) -> Choice:

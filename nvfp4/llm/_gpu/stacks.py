@@ -15,7 +15,7 @@ from ..._core.sizes import ceil_div, round_up
 from ..._core.view import WIDEST_LOAD, View, contiguous_strides
 from ..._plan.launch import TensorMap
 from ..._runtime.cubins import chip_of
-from ..._runtime.transfer import allocate, copy_into, copy_to
+from ..._runtime.transfer import allocate, copy_into, copy_to, fill
 from .._weights import Weight
 from .resident_params import BAND_ROWS, BOX_TILES, TILE_ROW_BYTES
 
@@ -44,11 +44,9 @@ class Stack:
         self._scales = self._allocate(scales, pitches[1]) if scales else None
 
     def _allocate(self, length: int, pitch: int, spare: int = 0) -> View:
-        device = self._device
-        memory = allocate((math.prod(self._shape) * pitch + spare,), UINT8, device.ordinal)
+        memory = allocate((math.prod(self._shape) * pitch + spare,), UINT8, self._device.ordinal)
         if pitch > length:
-            _driver.fill_words(device, memory.pointer, 0, memory.nbytes // 4, _driver.LEGACY_STREAM)
-            _driver.synchronize(device, _driver.LEGACY_STREAM)
+            fill(memory, 0)
         return memory.restride((*self._shape, length), contiguous_strides((*self._shape, pitch), 1))
 
     def upload(self, weight: Weight, first: int) -> Packed | View:
