@@ -9,7 +9,7 @@ from .._checkpoint.source import find_model
 from .._core.formats import NDArray
 from ..llm import Model
 from ..llm._sampling import log_softmax
-from ..llm._tokenizer import Tokenizer
+from ..llm._text.tokenizer import Tokenizer
 from .host import printable
 from .texts import WINDOW, TextFile, sample, tokenizer_of, windows_of
 

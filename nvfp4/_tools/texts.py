@@ -9,8 +9,8 @@ from tqdm import tqdm
 from .._checkpoint.folder import read_config
 from .._core.sizes import runs
 from ..llm import Model
-from ..llm._tokenizer import Tokenizer
-from ..llm._tokenizer_files import has_tokenizer
+from ..llm._text.tokenizer import Tokenizer
+from ..llm._text.tokenizer_files import has_tokenizer
 from .host import read_text
 
 WINDOW, _FEWEST_TOKENS = 512, 64

@@ -7,15 +7,12 @@ _scheduler, _pages                what each step holds, and the pages of the KV 
 _drafts                           how many tokens an answer drafts in each step
 _requests, _answer                the scheduler's side of an answer, and the caller's
 _options, _sampling               how a token is chosen
-_grammar                          which tokens a JSON schema or a grammar allows
-_tokenizer_files, _tokenizer      what a checkpoint's files say of its tokenizer, and text as ids
-_template, _renderer              its chat template, and the child process that runs it within limits
-_stream                           ids as text, a token at a time
-_text, _model                     all that concerns text, and the public class
+_text                             the tokenizer, the chat template, grammars, and ids as text
+_model                            the public class
 """
 
 from ._answer import Answer
 from ._model import Model
-from ._stream import Token
+from ._text.writer import Token
 
 __all__ = ["Answer", "Model", "Token"]

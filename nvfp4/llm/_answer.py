@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ._requests import End, Request
 from ._scheduler import Scheduler
-from ._stream import Token
+from ._text.writer import Token
 
 
 class Results:

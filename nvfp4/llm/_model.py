@@ -20,19 +20,19 @@ from .._core.view import device_name
 from .._runtime.cubins import find_kernel
 from .._runtime.transfer import parse_device
 from ._answer import Answer, Results
-from ._cpu import CpuRunner
+from ._cpu.runner import CpuRunner
 from ._drafts import Drafting
 from ._families import build_program
 from ._families.wrappers import text_settings
 from ._gpu.runner import GpuRunner
-from ._grammar import THINK, grammar_source
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import MOST_DRAFTS, Program
 from ._requests import Echo, End, Evaluation, Generation, not_numbers
 from ._scheduler import Scheduler
-from ._stream import TokenWriter
-from ._template import MOST_CHARACTERS, Message, Tool, check_template_inputs
-from ._text import Text
+from ._text.grammar import THINK, grammar_source
+from ._text.template import MOST_CHARACTERS, Message, Tool, check_template_inputs
+from ._text.text import Text
+from ._text.writer import TokenWriter
 from ._weights import Checkpoint
 
 LONGEST_CONTEXT = 2**29  # kernels count positions in 32 bits

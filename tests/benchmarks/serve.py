@@ -30,7 +30,7 @@ from nvfp4._tools.random_model import CONFIGS, model_name, random_program
 from nvfp4._tools.serve import bind
 from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
-from nvfp4.llm._text import Text
+from nvfp4.llm._text.text import Text
 
 from tests.helpers.vocabularies import BYTE_LEVEL, CHATML, added, user
 

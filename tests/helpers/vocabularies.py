@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nvfp4.llm._text import Text
+from nvfp4.llm._text.text import Text
 
 WORDS = "the sky is blue Hi system user assistant 12 345 é 's x\u0321".split()  # noqa: SIM905
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}

@@ -14,7 +14,7 @@ from nvfp4._runtime.transfer import download
 from nvfp4._tools.draft_speed import PredictableCheckpoint
 from nvfp4._tools.random_model import random_program
 from nvfp4.llm import Model, _drafts, _sampling
-from nvfp4.llm._cpu import CpuRunner
+from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._drafts import Drafting, DraftPlan, Lookup
 from nvfp4.llm._families import build_program
 from nvfp4.llm._gpu import cheaper_mtp, costs, params

@@ -11,7 +11,7 @@ import pytest
 
 from nvfp4 import _driver
 from nvfp4.llm import Model, _scheduler
-from nvfp4.llm._cpu import CpuRunner
+from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._pages import page_names
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, limit_memory

@@ -6,8 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from nvfp4.llm import Model, _stream
+from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
+from nvfp4.llm._text import writer as _writer
 
 from tests.helpers.models import Toy, with_logits
 from tests.helpers.vocabularies import byte_level, sentencepiece, tokens_of, write
@@ -79,7 +80,7 @@ def test_the_work_for_a_token_is_bounded(answer, tmp_path):
 
     def count(frame, event, _):
         lines[-1] += event == "line"
-        return count if frame.f_code.co_filename == _stream.__file__ else None
+        return count if frame.f_code.co_filename == _writer.__file__ else None
 
     tokens, before = [], sys.gettrace()
     for choice in choices(ids):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nvfp4.llm import _template
+from nvfp4.llm._text import template as _template
 
 from tests.helpers.vocabularies import CHATML, added, byte_level, sentencepiece, spellings, user, write
 

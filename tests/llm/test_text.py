@@ -9,7 +9,7 @@ import pytest
 
 from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
-from nvfp4.llm._tokenizer import Tokenizer
+from nvfp4.llm._text.tokenizer import Tokenizer
 
 from tests.helpers.models import Toy, byte_tokenizer, with_logits
 from tests.helpers.vocabularies import byte_level, sentencepiece, tokens_of, user, write

@@ -26,7 +26,7 @@ PROGRAM = """
 import sys
 import nvfp4
 from nvfp4._tools.cli import main
-from nvfp4.llm._cpu import CpuRunner
+from nvfp4.llm._cpu.runner import CpuRunner
 
 def fail(*_):
     raise nvfp4.CudaError("an illegal address")

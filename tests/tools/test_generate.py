@@ -18,7 +18,7 @@ import nvfp4
 from nvfp4._tools import generate
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model, _model, _weights
-from nvfp4.llm._stream import Detokenizer
+from nvfp4.llm._text.writer import Detokenizer
 
 from tests.helpers import ROOT
 from tests.helpers.models import Toy, byte_tokenizer

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._grammar import END_THINK, THINK, Constraint, Vocabulary
-from ._stream import Detokenizer, TextWriter, TokenWriter, token_bytes
-from ._template import MOST_CHARACTERS, Message, Template, Tool, plain_messages, read_template
-from ._tokenizer import Tokenizer
-from ._tokenizer_files import has_tokenizer
+from .grammar import END_THINK, THINK, Constraint, Vocabulary
+from .template import MOST_CHARACTERS, Message, Template, Tool, plain_messages, read_template
+from .tokenizer import Tokenizer
+from .tokenizer_files import has_tokenizer
+from .writer import Detokenizer, TextWriter, TokenWriter, token_bytes
 
 _CHUNK_CHARACTERS = 2**16
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.extras import import_extra
-from .._core.formats import INT32, NDArray
-from .._core.sizes import ceil_div
+from ..._core.extras import import_extra
+from ..._core.formats import INT32, NDArray
+from ..._core.sizes import ceil_div
 
 THINK, END_THINK = b"<think>", b"</think>"
 _MOST_CHARACTERS, _KEPT_GRAMMARS = 2**18, 8

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .._core.formats import FLOAT32, INT32, NDArray, Shape
-from .._core.sizes import runs
-from .._cpu.rows import piece_rows
-from .._ops.gemv import gated_gemv, gemv
-from ._drafts import Lookup
-from ._program import (
+from ..._core.formats import FLOAT32, INT32, NDArray, Shape
+from ..._core.sizes import runs
+from ..._cpu.rows import piece_rows
+from ..._ops.gemv import gated_gemv, gemv
+from .._drafts import Lookup
+from .._program import (
     MOST_DRAFTS,
     AddMoments,
     Attention,
@@ -31,9 +31,9 @@ from ._program import (
     TopK,
     touched_values,
 )
-from ._runner import PageLayout, Segment, Sequence
-from ._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
-from ._weights import Weight, read_all
+from .._runner import PageLayout, Segment, Sequence
+from .._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
+from .._weights import Weight, read_all
 
 _IDLE_BYTES = 2 << 30
 _TOKEN_COST = 0.1  # of a further token, in steps

@@ -1,4 +1,4 @@
-"""The program that renders a chat template. `_template` runs it as a child process, so it imports nothing of ours.
+"""The program that renders a chat template. template.py runs it as a child process, so it imports nothing of ours.
 
 A template is code from a checkpoint. jinja2's sandbox keeps it from the machine, and this process's limits keep it from
 taking all time or memory. Each line of stdin is a request, and gets a line on stdout; both are JSON.

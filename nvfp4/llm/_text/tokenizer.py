@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._core.extras import import_extra
-from ._tokenizer_files import Json, read_tokenizer_files
+from ..._core.extras import import_extra
+from .tokenizer_files import Json, read_tokenizer_files
 
 _TURN_MARKER = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL LINE}]>")
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._checkpoint.folder import find_file
-from .._checkpoint.headers import refuse_lfs_pointer
-from .._checkpoint.json_files import read_json
-from ._settings import Settings
+from ..._checkpoint.folder import find_file
+from ..._checkpoint.headers import refuse_lfs_pointer
+from ..._checkpoint.json_files import read_json
+from .._settings import Settings
 
 Json = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's chat template, and has `_renderer` run it in a child process."""
+"""Finds a checkpoint's chat template, and has renderer.py run it in a child process."""
 
 import json
 import os
@@ -13,10 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._checkpoint.folder import find_file
-from .._core.extras import import_extra
-from ._settings import Settings
-from ._tokenizer_files import CONFIG, read_text
+from ..._checkpoint.folder import find_file
+from ..._core.extras import import_extra
+from .._settings import Settings
+from .tokenizer_files import CONFIG, read_text
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -121,7 +121,7 @@ class _Child:
     def __init__(self) -> None:
         limits = map(str, (_CPU_SECONDS, _MEMORY_BYTES, MOST_CHARACTERS))
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", Path(__file__).with_name("_renderer.py"), *limits],
+            [sys.executable, "-P", "-W", "ignore", Path(__file__).with_name("renderer.py"), *limits],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
