@@ -1,6 +1,6 @@
 import pytest
 
-from nvfp4.llm._cpu import runner as _cpu
+from nvfp4.llm._cpu import operations as _cpu
 from nvfp4.llm._gpu import memory as _memory
 
 

@@ -127,8 +127,8 @@ def draft_logits(model, ids):
         list(runner.run([segment(at - 1, at, samples=False)], int))
         batch = [segment(at, at + 1, samples=True)]
         if model.device == "cpu":
-            runner._read(batch, mtp.start + mtp.draft)
-            rows.append(runner._buffers[runner._program.logits][0, 0])
+            runner._interpreter.forward(batch, mtp.start + mtp.draft)
+            rows.append(runner._interpreter.buffers[runner._program.logits][0, 0])
             continue
         with runner._current():
             runner._inputs.write_batch(batch)

@@ -1,1 +1,5 @@
-"""Runs a program with numpy."""
+"""Runs a program with numpy.
+
+operations   what each operation computes
+runner       steps, with their drafts and their choices of tokens
+"""

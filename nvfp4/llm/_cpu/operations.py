@@ -1,0 +1,225 @@
+"""A program's operations in numpy. Activations, the KV cache and any recurrent state are float32."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..._core.formats import FLOAT32, INT32, NDArray, Shape
+from ..._core.sizes import runs
+from ..._cpu.rows import piece_rows
+from ..._ops.gemv import gated_gemv, gemv
+from .._program import (
+    MOST_DRAFTS,
+    AddMoments,
+    Attention,
+    Buffer,
+    DeltaNet,
+    Embed,
+    Linear,
+    Operation,
+    Program,
+    RmsNorm,
+    Shift,
+    SigmoidGate,
+    SiluAndMul,
+    TopK,
+)
+from .._runner import PageLayout, Segment
+from .._weights import Weight, read_all
+
+
+class Interpreter:
+    def __init__(self, program: Program, page_tokens: int) -> None:
+        self._program, self._page_tokens = program, page_tokens
+        self._weights = read_all(program.parts(Weight), lambda w: w.read())
+        states = [FLOAT32.itemsize * sum(map(math.prod, _state_shapes(each))) for each in program.with_states]
+        self.layout = PageLayout(FLOAT32.itemsize * page_tokens * program.cached_values, states)
+        self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
+        self._batch: list[Segment] = []
+        self.buffers: dict[Buffer, NDArray] = {}  # as the last batch's body left them
+        # For each position that is a key: DeltaNet's states, each with a copy of it just after that position.
+        self.snapshots: dict[int, list[tuple[NDArray, NDArray]]] = {}
+
+    def forward(self, batch: list[Segment], operations: list[Operation], *, goes_on: bool = False) -> None:
+        """With `goes_on`, the buffers keep what they hold."""
+        self._batch = batch
+        if not goes_on:
+            self.buffers = self._new_buffers(sum(each.stop - each.start for each in batch))
+        self._apply_all(operations, self.buffers, [])
+
+    def _new_buffers(self, tokens: int) -> dict[Buffer, NDArray]:
+        return {
+            each: np.empty((tokens, each.slots, each.width), INT32 if each.dtype == INT32 else FLOAT32)
+            for each in self._program.parts(Buffer)
+        }
+
+    def head(self, tokens: list[int]) -> NDArray:
+        """The logits after these tokens of the last batch."""
+        buffers = self._new_buffers(len(tokens))
+        self._apply_all(self._program.head, buffers, tokens)
+        return buffers[self._program.logits][:, 0]
+
+    @np.errstate(all="ignore")  # what goes wrong shows as NaN in the logits
+    def _apply_all(self, operations: list[Operation], buffers: dict[Buffer, NDArray], gathered: list[int]) -> None:
+        for operation in operations:
+            match operation:
+                case Embed(table, out):
+                    ids = [token for each in self._batch for token in each.sequence.ids[each.start : each.stop]]
+                    rows = [self._weights[table][each] for each in ids]
+                    buffers[out][:, 0] = [row.dequantize() for row in rows] if table.is_packed else rows
+                case RmsNorm(x, weight, out, epsilon, gathers):
+                    buffers[out][:] = self._normed(
+                        self.buffers[x][gathered] if gathers else buffers[x], weight, epsilon
+                    )
+                case Linear():
+                    self._multiply(operation, buffers)
+                case AddMoments():
+                    _add_moments(self.moments[operation], operation, buffers)
+                case SiluAndMul(gate, up, out):
+                    buffers[out][:] = _silu(buffers[gate]) * buffers[up]
+                case SigmoidGate(x, gates):
+                    buffers[x] *= _sigmoid(buffers[gates][..., : x.width])
+                case TopK(logits, experts, topk_weights):
+                    buffers[experts][:], buffers[topk_weights][:] = _route(operation, buffers[logits])
+                case Attention(x, out) | DeltaNet(x, out) | Shift(x, out):
+                    mix: Any = {Attention: self._attend, DeltaNet: self._recur, Shift: self._shift}[type(operation)]
+                    first = 0
+                    for segment in self._batch:
+                        own = slice(first, first := first + segment.stop - segment.start)
+                        buffers[out][own, 0] = mix(operation, buffers[x][own, 0], segment)
+
+    def _normed(self, x: NDArray, weight: Weight | None, epsilon: float) -> NDArray:
+        if weight is None:
+            return x
+        squares = np.square(x, dtype=np.float64).mean(axis=-1, keepdims=True)
+        return x / np.sqrt(squares + epsilon) * self._weights[weight]
+
+    def _multiply(self, linear: Linear, buffers: dict[Buffer, NDArray]) -> None:
+        w, x = self._weights[linear.w], buffers[linear.x]
+        ids = buffers[linear.experts][:, 0] if linear.experts else None
+        if linear.up:
+            y = gated_gemv(w, self._weights[linear.up], x, experts=ids)
+        elif linear.w.is_packed:
+            y = gemv(w, x, experts=ids)
+        elif ids is None:
+            y = _dense_product(w, x[:, 0])[:, None]
+        else:
+            y, x = np.empty((*ids.shape, w.shape[1]), FLOAT32), np.broadcast_to(x, (*ids.shape, w.shape[2]))
+            for expert in np.unique(ids):
+                y[ids == expert] = _dense_product(w[expert], x[ids == expert])
+        if linear.topk_weights:
+            y = buffers[linear.topk_weights] @ y
+        if linear.bias:
+            y += self._weights[linear.bias]
+        out = buffers[linear.out][..., linear.start : linear.start + y.shape[-1]]
+        out[:] = out + y if linear.adds else y
+
+    def _attend(self, op: Attention, qkv: NDArray, segment: Segment) -> NDArray:
+        positions = np.arange(segment.start, segment.stop)
+        heads = qkv[:, op.start :].reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)  # [head, token, column]
+        queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv_heads])
+        factors = op.rope.factors(positions)
+        queries = op.rope.rotate(self._normed(queries, op.query_norm, op.epsilon), factors)
+        keys = op.rope.rotate(self._normed(keys, op.key_norm, op.epsilon), factors)
+        if op.key_offset:
+            keys -= self._weights[op.key_offset].reshape(op.kv_heads, 1, -1)
+
+        size, new = self._page_tokens, np.stack([keys, values])
+        own = slice(size * op.cache_offset, size * (op.cache_offset + op.cached_values))
+        pages = [page[own].reshape(2, op.kv_heads, size, op.head_size) for page in segment.pages]
+        for at, position in enumerate(positions):
+            pages[position // size][:, :, position % size] = new[:, :, at]
+        if op.only_caches:
+            return np.zeros(op.out.width)
+        keys, values = np.concatenate(pages[: positions[-1] // size + 1], axis=2)[:, :, None, : segment.stop]
+
+        scores = queries.reshape(op.kv_heads, -1, *queries.shape[1:]) @ keys.swapaxes(2, 3) * op.head_size**-0.5
+        ages = positions[:, None] - np.arange(segment.stop)
+        windows = np.minimum(op.window, np.maximum(positions[:, None], 1)) if op.hides_first else op.window
+        weights = _softmax(np.where((ages >= 0) & (ages < windows), scores, -np.inf))
+        return (weights @ values).transpose(2, 0, 1, 3).reshape(len(qkv), -1)
+
+    def _recur(self, op: DeltaNet, inputs: NDArray, segment: Segment) -> NDArray:
+        (state, past), tokens = self._state(op, segment), len(inputs)
+        qkv, z, b, a = np.split(inputs, np.cumsum([past.shape[1], op.out.width, op.value_heads]), axis=1)
+        window = np.concatenate([past, qkv])
+        past[:] = window[tokens:]
+        mixed = _silu(
+            np.einsum("tcn,nc->tc", sliding_window_view(window, len(past) + 1, 0), self._weights[op.convolution])
+        )
+        both, values = np.split(mixed, [2 * op.key_heads * op.key_size], axis=1)
+        both = both.reshape(tokens, -1, 1, op.key_size)
+        both = both / np.sqrt(np.square(both).sum(axis=-1, keepdims=True) + 1e-6)
+        queries, keys = np.split(both.repeat(op.value_heads // op.key_heads, axis=1), 2, axis=1)
+        decays = np.exp(-self._weights[op.rates] * np.logaddexp(0, a + self._weights[op.dt_bias]))
+
+        out = np.empty((tokens, op.value_heads, 1, op.value_size), FLOAT32)
+        steps = queries, keys, values.reshape(out.shape), decays[..., None, None], _sigmoid(b)[..., None, None]
+        for at, (query, key, value, decay, beta) in enumerate(zip(*steps, strict=True)):
+            state *= decay
+            state += key.swapaxes(1, 2) * (beta * (value - key @ state))
+            out[at] = query @ state
+            if (position := segment.start + at) in self.snapshots:
+                self.snapshots[position] += (state, state.copy()), (past, window[at + 1 : at + 1 + len(past)])
+        return self._normed(out * op.key_size**-0.5, op.norm, op.epsilon).reshape(tokens, -1) * _silu(z)
+
+    def _shift(self, op: Shift, x: NDArray, segment: Segment) -> NDArray:
+        (kept,) = self._state(op, segment)
+        out = np.vstack([kept[(segment.start - 1) % len(kept)], x[:-1]])
+        for position, row in enumerate(x, segment.start):
+            kept[position % len(kept)] = row
+        return out
+
+    def _state(self, op: DeltaNet | Shift, segment: Segment) -> list[NDArray]:
+        (page, offset), shapes = self.layout.place_of_state(op.number), _state_shapes(op)
+        ends = np.cumsum(list(map(math.prod, shapes)))
+        values = segment.state[page][offset // FLOAT32.itemsize :][: ends[-1]]
+        if segment.start == 0:
+            values[:] = 0
+        return [part.reshape(shape) for part, shape in zip(np.split(values, ends[:-1]), shapes, strict=True)]
+
+
+def _state_shapes(op: DeltaNet | Shift) -> list[Shape]:
+    if isinstance(op, Shift):
+        return [(MOST_DRAFTS + 2, op.x.width)]
+    taps, channels = op.convolution.shape
+    return [(op.value_heads, op.key_size, op.value_size), (taps - 1, channels)]
+
+
+def _add_moments(sums: NDArray, op: AddMoments, buffers: dict[Buffer, NDArray]) -> None:
+    x = buffers[op.x]
+    ids = buffers[op.experts][:, 0] if op.experts else np.zeros(x.shape[:2], INT32)
+    for expert in np.unique(ids):
+        vectors = np.broadcast_to(x, (*ids.shape, op.x.width))[ids == expert]
+        blocks = vectors.reshape(len(vectors), -1, sums.shape[-1]).swapaxes(0, 1)
+        sums[expert, :-1] += blocks.swapaxes(1, 2) @ blocks
+        sums[expert, -1, 0, 0] += len(vectors)
+
+
+def _route(op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:
+    total, chosen = op.logits.width - op.has_shared, op.experts.width - op.has_shared
+    scores, shared = np.split(logits, [total], axis=-1)
+    best = np.argsort(-scores, kind="stable")[..., :chosen]
+    weights = np.take_along_axis(_softmax(scores), best, axis=-1)
+    weights = weights / weights.sum(axis=-1, keepdims=True) if op.normalize else weights
+    return np.append(best, np.full(shared.shape, total), axis=-1), np.append(weights, _sigmoid(shared), axis=-1)
+
+
+def _sigmoid(x: NDArray) -> NDArray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _silu(x: NDArray) -> NDArray:
+    return x * _sigmoid(x)
+
+
+def _softmax(scores: NDArray) -> NDArray:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def _dense_product(w: NDArray, x: NDArray) -> NDArray:
+    """A piece at a time, so that the weights are never whole in float32."""
+    return np.concatenate([x @ w[rows].astype(FLOAT32).T for rows in runs(len(w), piece_rows(w.shape[1]))], axis=1)
