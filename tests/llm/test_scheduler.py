@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from nvfp4 import _driver
-from nvfp4.llm import Model, _scheduler
+from nvfp4.llm import Model, _admission
 from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._pages import page_names
 
@@ -119,7 +119,7 @@ def cached_tokens(model, prompt):
 
 
 def test_few_snapshots_serve_several_long_chats(hybrid, monkeypatch):
-    monkeypatch.setattr(_scheduler, "_REWRITTEN_TOKENS", 2)
+    monkeypatch.setattr(_admission, "_REWRITTEN_TOKENS", 2)
     hybrid._runner.layout.max_snapshots, size = 3, page(hybrid)
     chats = [random_ids(5 * size + 4 + at) for at in range(3)]
     assert [cached_tokens(hybrid, chat) for chat in chats] == [0] * 3
@@ -129,7 +129,7 @@ def test_few_snapshots_serve_several_long_chats(hybrid, monkeypatch):
 
 def test_a_turn_whose_end_is_rewritten_goes_on_from_the_page_before(hybrid, monkeypatch):
     """As when a template drops the last turn's thinking, whose opening the prompt had."""
-    monkeypatch.setattr(_scheduler, "_REWRITTEN_TOKENS", 3)
+    monkeypatch.setattr(_admission, "_REWRITTEN_TOKENS", 3)
     hybrid._runner.layout.max_snapshots, size = 2, page(hybrid)
     first = random_ids(5 * size + 1)
     second, options = [*first[:-3], *random_ids(7)], {"max_tokens": 5, "temperature": 1, "seed": 0}
@@ -141,7 +141,7 @@ def test_a_turn_whose_end_is_rewritten_goes_on_from_the_page_before(hybrid, monk
 
 
 def test_a_start_that_lost_its_snapshot_is_read_once_more_and_kept_once(hybrid, monkeypatch):
-    monkeypatch.setattr(_scheduler, "_REWRITTEN_TOKENS", 0)
+    monkeypatch.setattr(_admission, "_REWRITTEN_TOKENS", 0)
     hybrid._runner.layout.max_snapshots, size = 2, page(hybrid)
     prompts = [random_ids(3 * size) + random_ids(2 * size + 1 + at) for at in range(3)]
     assert [cached_tokens(hybrid, prompt) for prompt in prompts] == [0, size, 3 * size]
