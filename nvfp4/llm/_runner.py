@@ -57,6 +57,11 @@ class PageLayout:
         return number // self._slots, number % self._slots * self._slot_bytes
 
 
+def one_step() -> int:
+    """A limit for `Runner.run`."""
+    return 1
+
+
 class Runner(Protocol):
     way: str  # how a step of a few tokens runs, and why
     layout: PageLayout
@@ -74,7 +79,9 @@ class Runner(Protocol):
     def copy_page(self, target: Any, source: Any) -> None:
         """In order with the steps."""
 
-    def run(self, batch: list[Segment], limit: Callable[[], int], drafts: int = 0) -> Iterator[list[list[Choice]]]:
+    def run(
+        self, batch: list[Segment], limit: Callable[[], int] = one_step, drafts: int = 0
+    ) -> Iterator[list[list[Choice]]]:
         """Gives each step's choices, for each segment that samples. All of it must be read.
 
         It takes one step, and starts further ones while there have been fewer than `limit()`. With several steps or

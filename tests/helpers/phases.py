@@ -26,7 +26,7 @@ class Step:
             state = tuple(runner.new_page() for _ in range(runner.layout.state_pages))
             for start in range(0, length, runner.page_tokens):
                 stop = min(start + runner.page_tokens, length)
-                list(runner.run([Segment(sequence, start, stop, pages, False, state)], int))
+                list(runner.run([Segment(sequence, start, stop, pages, False, state)]))
             self.batch.append(Segment(sequence, length, length + count, pages, False, state))
         runner._use(most)
         self._states = [(page, runner.new_page()) for each in self.batch for page in each.state]
@@ -38,7 +38,7 @@ class Step:
             self.runner.copy_page(page, copy)
         with self.runner._current():
             self.runner._inputs.write_batch(self.batch)
-            list(self.runner._repeat([enqueue], int))
+            list(self.runner._repeat([enqueue]))
 
     def _buffer(self, buffer):
         values = download(self.memory.buffers[buffer][: self.tokens])

@@ -124,7 +124,7 @@ def draft_logits(model, ids):
         Segment, sequence, pages=pages, state=[runner.new_page() for _ in range(runner.layout.state_pages)]
     )
     for at in range(1, len(ids)):
-        list(runner.run([segment(at - 1, at, samples=False)], int))
+        list(runner.run([segment(at - 1, at, samples=False)]))
         batch = [segment(at, at + 1, samples=True)]
         if model.device == "cpu":
             runner._interpreter.forward(batch, mtp.start + mtp.draft)
@@ -132,7 +132,7 @@ def draft_logits(model, ids):
             continue
         with runner._current():
             runner._inputs.write_batch(batch)
-            list(runner._repeat([in_order(Launcher(runner._memory, 1, is_decode=True).of(mtp.start + mtp.draft))], int))
+            list(runner._repeat([in_order(Launcher(runner._memory, 1, is_decode=True).of(mtp.start + mtp.draft))]))
         rows.append(runner.last_logits())
     return np.stack(rows)
 
@@ -339,7 +339,7 @@ def test_the_gpus_lookup_is_the_same(length):
     batch = [Segment(Sequence(ids, Options()), length - 1, length, [], True) for ids in texts]
     with runner._current():
         runner._inputs.write_batch(batch, 7)
-        list(runner._repeat([in_order([Launcher(runner._memory, 32, drafts=7).draft_from_text()])], int))
+        list(runner._repeat([in_order([Launcher(runner._memory, 32, drafts=7).draft_from_text()])]))
     inputs = download(runner._memory.scratch["inputs"])
     step = type(runner._inputs._inputs).from_buffer_copy(inputs).step
     assert [each.id for each in step.tokens[:32]] == [

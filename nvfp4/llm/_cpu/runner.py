@@ -15,7 +15,7 @@ from .._program import (
     Program,
     touched_values,
 )
-from .._runner import Segment, Sequence
+from .._runner import Segment, Sequence, one_step
 from .._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
 from .operations import Interpreter
 
@@ -42,7 +42,9 @@ class CpuRunner:
     def copy_page(self, target: NDArray, source: NDArray) -> None:
         target[:] = source
 
-    def run(self, batch: list[Segment], limit: Callable[[], int], drafts: int = 0) -> Iterator[list[list[Choice]]]:
+    def run(
+        self, batch: list[Segment], limit: Callable[[], int] = one_step, drafts: int = 0
+    ) -> Iterator[list[list[Choice]]]:
         lookups = [Lookup() for _ in batch]
         for step in itertools.count():
             if step and step >= limit():

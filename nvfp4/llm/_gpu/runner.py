@@ -18,7 +18,7 @@ from ..._runtime.transfer import download, upload
 from .._drafts import MOST_TOKENS_BY_DEFAULT
 from .._options import Options
 from .._program import AddMoments, Program
-from .._runner import Segment, Sequence
+from .._runner import Segment, Sequence, one_step
 from .._sampling import Choice
 from . import trial
 from .cheaper_mtp import with_cheaper_mtp
@@ -81,7 +81,9 @@ class GpuRunner:
         with self._current():
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
-    def run(self, batch: list[Segment], limit: Callable[[], int], drafts: int = 0) -> Iterator[list[list[Choice]]]:
+    def run(
+        self, batch: list[Segment], limit: Callable[[], int] = one_step, drafts: int = 0
+    ) -> Iterator[list[list[Choice]]]:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
         width, counts = drafts + 1, [each.sequence.options.top_logprobs for each in batch if each.samples]
         is_few = tokens * width <= self._resident_tokens
@@ -131,10 +133,10 @@ class GpuRunner:
         """Runs the head for as many of the last batch's tokens at a time as it takes."""
         for part in runs(len(next_ids), MAX_SEQUENCES):
             self._inputs.write_given(part.start, next_ids[part])
-            list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))], int))
+            list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))]))
             yield part
 
-    def _repeat(self, parts: list[_driver.KernelGraph | Enqueue], limit: Callable[[], int]) -> Iterator[int]:
+    def _repeat(self, parts: list[_driver.KernelGraph | Enqueue], limit: Callable[[], int] = one_step) -> Iterator[int]:
         """Uploads the inputs, and gives the number of each step once it has ended."""
         queue, queued = self._queue, 0
         try:
@@ -235,7 +237,7 @@ class GpuRunner:
         logits, seconds = [], math.inf
         for length in _TRIAL_PROMPTS:
             for start, stop in (0, length - tokens), (length - tokens, length):
-                list(self.run([segment(start, stop, samples=stop == length)], int))
+                list(self.run([segment(start, stop, samples=stop == length)]))
             logits.append(self.last_logits())
         for _ in range(3):  # these all have the same pages, since only their time matters
             batch = [segment(127, 128, samples=True)] * tokens
