@@ -3,6 +3,7 @@
 memory, stacks            where its weights and buffers lie
 inputs                    a batch, as the kernels read it
 launches                  its operations as launches of ptx/decoder/
+arguments                 the parameters of those that the resident kernel runs too
 attention, delta_net      the sizes of those two's kernels
 phases, resident, trial   the resident kernel's plan, its binding, and whether to use it
 resident_launch           how that kernel divides an SM's shared memory

@@ -14,7 +14,7 @@ from ..._runtime import launches
 from ..._runtime.transfer import allocate, fill, upload
 from .._program import Attention, DeltaNet, Embed, Linear, Program
 from .._weights import Weight
-from .launches import attention_params, delta_net_params, router_params
+from .arguments import attention_params, delta_net_params, router_params
 from .memory import Memory, pitch_of
 from .params import FEW_TOKENS
 from .phases import Phase, ResidentPlan, Unsuitable

@@ -21,10 +21,11 @@ from .._program import AddMoments, Program
 from .._runner import Segment, Sequence, one_step
 from .._sampling import Choice
 from . import trial
+from .arguments import delta_net_params
 from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
 from .inputs import InputWriter
-from .launches import Launch, Launcher, delta_net_params, in_order
+from .launches import Launch, Launcher, in_order
 from .memory import SPARE_BYTES, Memory
 from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken
 from .phases import Unsuitable, plan_resident
