@@ -10,14 +10,15 @@ from .params import PAGE_TOKENS
 
 def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
     """All but how its keys are split."""
-    vectors = {"query_norm": op.query_norm, "key_norm": op.key_norm, "key_offset": op.key_offset}
     return params.AttentionParams(
         step=memory.step,
         page_table=memory.page_table,
         cache_offset=op.cache_offset * PAGE_TOKENS,
-        qkv=memory.buffers[op.qkv].pointer + op.start * op.qkv.dtype.itemsize,
-        out=memory.buffers[op.out].pointer,
-        **{name: memory.weights[weight].pointer for name, weight in vectors.items() if weight},
+        qkv=memory.address(op.qkv) + op.start * op.qkv.dtype.itemsize,
+        out=memory.address(op.out),
+        query_norm=memory.address(op.query_norm),
+        key_norm=memory.address(op.key_norm),
+        key_offset=memory.address(op.key_offset),
         frequencies=memory.frequencies[op.rope].pointer,
         queries=memory.scratch["queries"].pointer,
         parts=memory.scratch["parts"].pointer,
@@ -37,22 +38,41 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
 def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
     page, offset = memory.layout.place_of_state(op.number)
     return params.DeltaNetParams(
-        *(memory.step, memory.page_table, offset, memory.buffers[op.inputs].pointer),
-        *(memory.weights[each].pointer for each in (op.convolution, op.rates, op.dt_bias, op.norm)),
-        *(memory.scratch["mixed"].pointer, memory.scratch["gates"].pointer),
-        *(memory.scratch["updates"].pointer + op.number * memory.updates_bytes, memory.buffers[op.out].pointer),
-        page - memory.layout.state_pages,
-        *(op.key_heads, op.value_heads, op.key_size, op.value_size, op.convolution.shape[0]),
-        *map(pitch_of, (op.inputs.width, op.convolution.shape[1], op.out.width)),
-        op.epsilon,
+        step=memory.step,
+        page_table=memory.page_table,
+        state_offset=offset,
+        inputs=memory.address(op.inputs),
+        convolution=memory.address(op.convolution),
+        rates=memory.address(op.rates),
+        dt_bias=memory.address(op.dt_bias),
+        norm=memory.address(op.norm),
+        mixed=memory.scratch["mixed"].pointer,
+        gates=memory.scratch["gates"].pointer,
+        updates=memory.scratch["updates"].pointer + op.number * memory.updates_bytes,
+        out=memory.address(op.out),
+        state_page=page - memory.layout.state_pages,
+        key_heads=op.key_heads,
+        value_heads=op.value_heads,
+        key_size=op.key_size,
+        value_size=op.value_size,
+        taps=op.convolution.shape[0],
+        inputs_pitch=pitch_of(op.inputs.width),
+        convolution_pitch=pitch_of(op.convolution.shape[1]),
+        out_pitch=pitch_of(op.out.width),
+        epsilon=op.epsilon,
     )
 
 
 def router_params(op: TopK, memory: Memory) -> params.RouterParams:
     return params.RouterParams(
-        memory.step,
-        *(memory.buffers[each].pointer for each in (op.logits, op.experts, op.topk_weights)),
-        *(op.logits.width - op.has_shared, pitch_of(op.logits.width)),
-        *(op.experts.width - op.has_shared, pitch_of(op.experts.width)),
-        *(op.normalize, op.has_shared),
+        step=memory.step,
+        logits=memory.address(op.logits),
+        ids=memory.address(op.experts),
+        topk_weights=memory.address(op.topk_weights),
+        experts=op.logits.width - op.has_shared,
+        logits_pitch=pitch_of(op.logits.width),
+        slots=op.experts.width - op.has_shared,
+        slots_pitch=pitch_of(op.experts.width),
+        normalize=op.normalize,
+        has_shared=op.has_shared,
     )

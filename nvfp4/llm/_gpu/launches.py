@@ -29,7 +29,6 @@ from .._program import (
     SiluAndMul,
     TopK,
 )
-from .._weights import Weight
 from . import params
 from .arguments import attention_params, delta_net_params, router_params
 from .attention import Decode, Prefill, size_class
@@ -91,7 +90,7 @@ class Launcher:
         memory, sizes = self._memory, (logits.width, pitch_of(logits.width))
         penalized, results = memory.scratch["penalized"].pointer, ctypes.addressof(memory.results)
         other = self._other_step if draft or (self._drafts and not memory.histories) else 0
-        p = params.SamplerParams(self._step, other, self._at(logits), penalized, results, *sizes, draft)
+        p = params.SamplerParams(self._step, other, memory.address(logits), penalized, results, *sizes, draft)
         return self._launch("sample", "sample", (self._tokens, 1, 1), SAMPLER_WARPS, p)
 
     def draft_from_text(self) -> Launch:
@@ -99,21 +98,13 @@ class Launcher:
 
     def commit(self, layers: list[DeltaNet], table: View) -> Launch:
         """`table` has their parameters."""
-        grid, p = (
-            (max(each.value_heads for each in layers), len(layers), self._sequences),
-            ctypes.c_uint64(table.pointer),
-        )
-        return self._launch("delta_net", "delta_commit", grid, STATE_WARPS, p)
+        grid = max(each.value_heads for each in layers), len(layers), self._sequences
+        return self._launch("delta_net", "delta_commit", grid, STATE_WARPS, ctypes.c_uint64(table.pointer))
 
     def fill(self, target: View, word: int) -> Launch:
         """It runs beside the launch before, once that lets it start."""
         p = params.FillParams(target.pointer, target.nbytes // 16, word)
         return self._launch("tokens", "fill", (self._chip.sm_count, 1, 1), 16, p)
-
-    def _at(self, part: Buffer | Weight | None) -> int:
-        if part is None:
-            return 0
-        return (self._memory.buffers[part] if isinstance(part, Buffer) else self._memory.weights[part]).pointer
 
     def _launch(
         self,
@@ -131,7 +122,7 @@ class Launcher:
         return lambda overlap: launches.bind(self._memory.device, plan, p, overlap=overlap and self._chip.has_tma)
 
     def _bind(self, operation: Operation) -> Iterator[Launch]:
-        at, step, each_token = self._at, self._step, (self._tokens, 1, 1)
+        at, step, each_token = self._memory.address, self._step, (self._tokens, 1, 1)
         p: ctypes.Structure
         sizes: tuple[int, ...]
         match operation:
@@ -140,16 +131,8 @@ class Launcher:
                 p = params.EmbedParams(step, *rows, at(out), TYPE_NUMBERS.get(table.format.name, 0), pitch)
                 yield self._launch("tokens", "embed", each_token, min(ceil_div(pitch, 256), 16), p)
             case RmsNorm(x, weight, out, epsilon, gathers):
-                p = params.NormParams(
-                    step if gathers else 0,
-                    at(x),
-                    at(weight),
-                    at(out),
-                    TYPE_NUMBERS[out.dtype.name],
-                    x.width,
-                    pitch_of(x.width),
-                    epsilon,
-                )
+                source, out_type = step if gathers else 0, TYPE_NUMBERS[out.dtype.name]
+                p = params.NormParams(source, at(x), at(weight), at(out), out_type, x.width, pitch_of(x.width), epsilon)
                 yield self._launch("tokens", "rms_norm", each_token, min(ceil_div(x.width, 256), 16), p)
             case SiluAndMul(gate, up, out):
                 count = self._tokens * out.slots * pitch_of(out.width)
@@ -229,9 +212,17 @@ class Launcher:
         assert isinstance(x, View)
         assert out is not None
         p = params.DenseParams(
-            Strided(w.pointer, w.strides[0], 0, w.strides[-2]),
-            *map(_by_token_and_slot, (x, out[:, None] if topk_weights else out, ids, topk_weights)),
-            *(self._at(linear.bias), rows, pitch, self._tokens, slots if topk_weights else 1, linear.adds),
+            w=Strided(w.pointer, w.strides[0], 0, w.strides[-2]),
+            x=_by_token_and_slot(x),
+            out=_by_token_and_slot(out[:, None] if topk_weights else out),
+            experts=_by_token_and_slot(ids),
+            topk_weights=_by_token_and_slot(topk_weights),
+            bias=self._memory.address(linear.bias),
+            rows=rows,
+            pitch=pitch,
+            tokens=self._tokens,
+            summed_slots=slots if topk_weights else 1,
+            adds=linear.adds,
         )
         vectors = 8 if ids or self._tokens <= 8 else 32
         grid = ceil_div(self._tokens, 1 if ids else vectors), ceil_div(rows, DENSE_ROWS), 1 if topk_weights else slots
@@ -241,20 +232,19 @@ class Launcher:
 
     def _decode(self, op: Attention) -> Launch:
         sizes, p = Decode(op, self._chip), attention_params(op, self._memory)
-        p.counts, p.most_splits = (
-            self._memory.scratch["arrivals"].pointer,
-            sizes.most_splits(self._tokens, self._is_long),
-        )
-        p.step = self._step
+        p.step, p.counts = self._step, self._memory.scratch["arrivals"].pointer
+        p.most_splits = sizes.most_splits(self._tokens, self._is_long)
         p.unsplit_keys, p.split_tiles = _UNSPLIT_KEYS, _SPLIT_TILES if self._tokens == 1 else _SPLIT_TILES_IN_A_BATCH
-        grid, shared = (
+        symbol, grid = (
+            f"decode_attention_{self._fresh}_{size_class(op)}",
             (sizes.teams * p.most_splits, self._tokens, 1),
-            sizes.shared_bytes(DECODE_WARPS, fresh=self._fresh),
         )
-        percent = ceil_div(100 * sizes.shared_bytes(DECODE_WARPS, TEAM, self._fresh), self._chip.shared_bytes_each(1))
-        return self._launch(
-            "attention", f"decode_attention_{self._fresh}_{size_class(op)}", grid, DECODE_WARPS, p, shared, percent
-        )
+        shared = sizes.shared_bytes(DECODE_WARPS, fresh=self._fresh)
+        percent = self._percent_for(sizes.shared_bytes(DECODE_WARPS, TEAM, self._fresh))
+        return self._launch("attention", symbol, grid, DECODE_WARPS, p, shared, percent)
+
+    def _percent_for(self, shared_bytes: int) -> int:
+        return ceil_div(100 * shared_bytes, self._chip.shared_bytes_each(1))
 
     def _prefill(self, op: Attention) -> Iterator[Launch]:
         sizes, p, cubin = Prefill(op, self._chip), attention_params(op, self._memory), "prefill_attention"
@@ -270,7 +260,7 @@ class Launcher:
         p = delta_net_params(op, self._memory)
         if self._is_decode:
             grid, shared = (op.value_heads, self._sequences, 1), self._fresh * params.DELTA_TOKEN_BYTES
-            percent = ceil_div(100 * shared, self._chip.shared_bytes_each(1))
+            percent = self._percent_for(shared)
             return [self._launch("delta_net", f"delta_step_{self._fresh}", grid, STATE_WARPS, p, shared, percent)]
         each_head = self._tokens, ceil_div(convolved_heads(op), SCAN_WARPS), 1
         convolve, scan, finish = (

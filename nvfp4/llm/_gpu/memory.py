@@ -88,6 +88,12 @@ class Memory:
         ropes = {each.rope for each in program.attentions}
         self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
 
+    def address(self, part: Buffer | Weight | None) -> int:
+        """Of a buffer or a dense weight, and null for none."""
+        if part is None:
+            return 0
+        return (self.buffers[part] if isinstance(part, Buffer) else self.weights[part]).pointer
+
     def _zeros(self, shape: Shape, dtype: DType) -> View:
         view = allocate(shape, dtype, self.device.ordinal)
         fill(view, 0)
