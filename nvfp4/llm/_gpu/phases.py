@@ -44,7 +44,8 @@ class Phase:
     operation: Operation
     kind: str = ""  # of a product
     handoffs: dict[str, int] = field(default_factory=dict)  # fields that point into the hand-offs, by their offsets
-    numbers: dict[str, float] = field(default_factory=dict)
+    numbers: dict[str, int] = field(default_factory=dict)  # further fields
+    epsilon: float = 0  # of the norm that x has, which the product finishes
     norm_weight: Weight | None = None  # of the norm that follows
     router: TopK | None = None  # whose choice it starts with
     down: Weight | None = None  # the experts that take its result
@@ -86,9 +87,8 @@ def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
         require(w.format.name in CODING_NUMBERS, f"some of its layers are {w.format.name}, not NVFP4, FP8 or bfloat16")
     shapes = {(w.format.name, w.shape[-2:]) for w in weights}
     require(len(shapes) <= MOST_SHAPES, f"its layers have more than {MOST_SHAPES} shapes")
-    sizes = {(size_class(each), Decode(each, chip).most_splits()) for each in rest if isinstance(each, Attention)} or {
-        (64, 1)
-    }
+    attentions = [each for each in rest if isinstance(each, Attention)]
+    sizes = {(size_class(each), Decode(each, chip).most_splits()) for each in attentions} or {(64, 1)}
     require(len(sizes) == 1, "its heads are not all of one size")
 
     planner = _Planner(chip, embed)
@@ -172,11 +172,10 @@ class _Planner:
         *_, rows, columns = linear.w.shape
         x, slots = self._value(linear.x), linear.experts.width if linear.experts else 1
         phase = Phase("product", linear, "gated" if linear.up else "residual" if linear.adds else "plain")
-        phase.handoffs |= x.handoffs
+        phase.handoffs, phase.epsilon = dict(x.handoffs), x.epsilon
         x_slots, out_slots = (slots, 1) if linear.adds else (1, slots)
-        require(
-            (linear.x.dtype, linear.x.width, linear.x.slots) == (BFLOAT16, columns, x_slots), "a layer's x is unusual"
-        )
+        x_form = linear.x.dtype, linear.x.width, linear.x.slots
+        require(x_form == (BFLOAT16, columns, x_slots), "a layer's x is unusual")
         require(columns % BAND_ROWS == 0, f"a layer's columns are not a multiple of {BAND_ROWS}")
         is_part = phase.kind == "plain" and not linear.experts and linear.start + rows <= linear.out.width
         require(is_part or (linear.start, rows) == (0, linear.out.width), "a layer is in several parts")
@@ -189,16 +188,13 @@ class _Planner:
         else:
             wanted = BFLOAT16 if linear.up else FLOAT32, out_slots
             require((linear.out.dtype, linear.out.slots) == wanted, "a layer's result is unusual")
-            require(
-                not linear.up or (linear.up.format == linear.w.format and not linear.bias), "a gated layer is unusual"
-            )
+            if linear.up:
+                require(linear.up.format == linear.w.format and not linear.bias, "a gated layer is unusual")
             self._send(phase, linear.out, linear.start, rows)
-        numbers = {"columns": columns, "boxes": ceil_div(columns, box_columns(linear.w)), "epsilon": x.epsilon}
-        self._append_product(
-            phase,
-            rows,
-            numbers | {"sides": 2 if linear.up else 1, "has_slots": bool(linear.experts) and not linear.adds},
-        )
+
+        boxes, has_slots = ceil_div(columns, box_columns(linear.w)), bool(linear.experts) and not linear.adds
+        numbers = {"columns": columns, "boxes": boxes, "sides": 2 if linear.up else 1, "has_slots": has_slots}
+        self._append_product(phase, rows, numbers)
 
     def _use_experts(self, phase: Phase, linear: Linear, x: _Value) -> None:
         router = self._router
@@ -212,14 +208,14 @@ class _Planner:
         elif self._logits is not None:
             phase.router, phase.handoffs["logits"], self._logits = router, self._logits, None
 
-    def _append_product(self, phase: Phase, rows: int, numbers: dict[str, float]) -> None:
+    def _append_product(self, phase: Phase, rows: int, numbers: dict[str, int]) -> None:
         """A small layer beside the one before goes to the SMs which that leaves idle, or else to the last."""
         sms, bands = self._chip.sm_count, ceil_div(rows, BAND_ROWS)
         each, first = ceil_div(bands, sms), 0
         last = self.phases[-1] if self.phases else phase
         if last is not phase and phase.kind != "residual" and last.handoffs.get("x") == phase.handoffs["x"]:
             first, before = sms - ceil_div(bands, each), last.numbers
-            end = int(before["first_block"] + ceil_div(int(before["bands"]), int(before["most_bands"])))
+            end = before["first_block"] + ceil_div(before["bands"], before["most_bands"])
             crowded, boxes = ceil_div(bands, max(sms - end, 1)), numbers["boxes"] * numbers["sides"]
             if end < sms and (crowded == each or crowded * boxes <= before["most_bands"] * before["boxes"]):
                 each, first = crowded, end
@@ -261,7 +257,7 @@ class _Planner:
         self.parts_bytes += round_up(sizes.parts_bytes(), _HANDOFF_ALIGNMENT)
         handoffs = {"qkv": self._plain_result(op.qkv) + op.start * FLOAT32.itemsize, "parts": -self.parts_bytes}
         # Joining splits costs no more than one SM reading all of a short context.
-        numbers: dict[str, float] = {"most_splits": sizes.most_splits(), "unsplit_keys": 0, "split_tiles": 4}
+        numbers = {"most_splits": sizes.most_splits(), "unsplit_keys": 0, "split_tiles": 4}
         self.phases.append(Phase("attend", op, handoffs=handoffs, numbers=numbers))
         self._send(self.phases[-1], op.out)
 

@@ -124,6 +124,7 @@ class ResidentKernel:
     def _bind_layer(self, layer: Layer, phase: Phase) -> None:
         linear, numbers = phase.operation, phase.numbers
         layer.kind, layer.by_band_step = KIND_NUMBERS[phase.kind], _divisor(numbers["band_step"])
+        layer.epsilon = phase.epsilon
         layer.scales[0] = layer.scales[1] = self._number(1)
         layer.gain, layer.bias = self._vector(phase.norm_weight, 1), self._number(0)
         if not isinstance(linear, Linear):
@@ -157,5 +158,5 @@ class ResidentKernel:
         return Term(rows.pointer, expert_step, row_step)
 
 
-def _divisor(number: float) -> Divisor:
-    return Divisor(ceil_div(2**31, int(number)))
+def _divisor(number: int) -> Divisor:
+    return Divisor(ceil_div(2**31, number))

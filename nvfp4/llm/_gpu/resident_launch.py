@@ -59,17 +59,17 @@ def _scratch_bytes(phase: Phase, chip: Chip, tokens: int) -> int:
 
 def _product_bytes(phase: Phase, chip: Chip, tokens: int) -> int:
     """As in one_token.cuh and several_tokens.cuh."""
-    linear, bands, summed = phase.operation, int(phase.numbers["most_bands"]), 1
+    linear, bands, summed = phase.operation, phase.numbers["most_bands"], 1
     if isinstance(linear, Linear) and linear.experts:
         chosen = min(tokens * linear.experts.width, linear.w.shape[0])
         if linear.adds:
             summed = chosen
         else:
-            bands = ceil_div(chosen * int(phase.numbers["bands"]), chip.sm_count)
+            bands = ceil_div(chosen * phase.numbers["bands"], chip.sm_count)
     require(bands * BAND_ROWS <= THREADS, f"a layer has more than {THREADS} rows for each SM")
     if not isinstance(linear, Linear):
         return 0
-    sums, boxes = bands * int(phase.numbers["sides"]) * BAND_ROWS, summed * int(phase.numbers["boxes"])
+    sums, boxes = bands * phase.numbers["sides"] * BAND_ROWS, summed * phase.numbers["boxes"]
     row_scales = bands * boxes * BAND_ROWS if linear.topk_weights and linear.w.format is FP8 else 0
     if tokens > 1:
         return 4 * ((2 * WARPS * BAND_ROWS + sums) * FEW_TOKENS + row_scales)
