@@ -1,4 +1,4 @@
-"""How many tokens an answer drafts in each step.
+"""Speculative decoding: how many tokens an answer drafts in each step.
 
 A step with drafts rounds otherwise than one without, so the choice must not depend on the clock. It is made from the
 answer's tokens alone, and some steps ahead, so that the GPU's queue need not wait for it.
@@ -52,12 +52,14 @@ class Lookup:
         return list(itertools.islice(itertools.cycle(ids[-self.distance(ids, len(ids)) :]), count))
 
 
-class _Odds(Protocol):
+class _Acceptance(Protocol):
+    """Estimates an answer's acceptance rate."""
+
     def observe(self, ids: list[int], drafts: int, kept: int) -> float:
         """After a step that gave the last `kept` ids: the chance that a draft is right, if those before it are."""
 
 
-class _TextOdds:
+class _TextAcceptance:
     """It can tell for any token whether a draft would have been right, so it needs no trials."""
 
     def __init__(self) -> None:
@@ -72,7 +74,9 @@ class _TextOdds:
         return self._chance
 
 
-class _MtpOdds:
+class _MtpAcceptance:
+    """It knows only of drafts that were made, so after a rest without any it makes itself hopeful again."""
+
     def __init__(self) -> None:
         self._right, self._tried, self._rest, self._idle = 1.4, 2.0, _FIRST_REST, 0
 
@@ -91,7 +95,7 @@ class DraftPlan:
 
     def __init__(self, drafting: Drafting) -> None:
         self._drafting = drafting
-        self._odds: _Odds = _MtpOdds() if drafting.has_mtp else _TextOdds()
+        self._acceptance: _Acceptance = _MtpAcceptance() if drafting.has_mtp else _TextAcceptance()
         self._counts = collections.deque[int]()
         self._last = self._streak = 0  # the count that was planned last, and for how many steps
 
@@ -114,7 +118,7 @@ class DraftPlan:
             return
         if self._counts:
             self._counts.popleft()
-        count = self._best(self._odds.observe(ids, drafts, kept), len(ids))
+        count = self._best(self._acceptance.observe(ids, drafts, kept), len(ids))
         self._last, self._streak = count, self._streak + 1 if count == self._last else 0
         ahead = min(_FEWEST_AHEAD + self._streak // 2, _MOST_AHEAD_WITH_DRAFTS if count else _MOST_AHEAD)
         self._counts += [count] * (ahead - len(self._counts))

@@ -86,8 +86,8 @@ def _gated(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> torch.
     return gated_gemv(as_weight(*buffers[:3]), as_weight(*buffers[3:]), x.contiguous()[:, None], experts=ids)
 
 
-def _sum(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
-    return gemv(as_weight(*buffers), x.contiguous(), experts=ids, expert_weights=shares)
+def _sum(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
+    return gemv(as_weight(*buffers), x.contiguous(), experts=ids, expert_weights=weights)
 
 
 def _fake_spread(x: torch.Tensor, ids: torch.Tensor, codes: torch.Tensor, scales: Any, *_: Any) -> torch.Tensor:
@@ -95,7 +95,7 @@ def _fake_spread(x: torch.Tensor, ids: torch.Tensor, codes: torch.Tensor, scales
     return x.new_empty((*ids.shape, codes.shape[1]))
 
 
-def _fake_sum(x: torch.Tensor, ids: torch.Tensor, shares: Any, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+def _fake_sum(x: torch.Tensor, ids: torch.Tensor, weights: Any, codes: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
     return x.new_empty((ids.shape[0], codes.shape[1]))
 
 
@@ -116,8 +116,8 @@ def _dense_gated(x: torch.Tensor, ids: torch.Tensor, *buffers: torch.Tensor) -> 
     return (torch.nn.functional.silu(gate) * up).to(x.dtype)
 
 
-def _dense_sum(x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
-    inputs = (_choices(ids, buffers[0]) * shares[..., None]).mT @ x.float()
+def _dense_sum(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *buffers: torch.Tensor) -> torch.Tensor:
+    inputs = (_choices(ids, buffers[0]) * weights[..., None]).mT @ x.float()
     return torch.einsum("tek,emk->tm", inputs, dequantize(torch.float32, *buffers)).to(x.dtype)
 
 
@@ -145,4 +145,5 @@ def _schema(name: str, *weights: str) -> str:
 _UP_BUFFERS = re.sub(r"(Tensor\?? )", r"\1up_", BUFFERS)
 _SPREAD = Product(_schema("experts", BUFFERS), _spread, _fake_spread, _dense_spread, _Backward)
 _GATED = Product(_schema("gated_experts", BUFFERS, _UP_BUFFERS), _gated, _fake_spread, _dense_gated, _Backward)
+# Exported programs hold the names of an op's arguments, so the top-k weights keep this one.
 _SUM = Product(_schema("sum_of_experts", "Tensor shares", BUFFERS), _sum, _fake_sum, _dense_sum, _Backward)

@@ -77,8 +77,8 @@ struct DeltaStep {
     const int channel = first_channel(p, part == VALUE ? own - p.value_heads : own) + column;
 
     const KeptInputs kept(p, state, position);
-    const bool keeps =
-        part == VALUE || head % group == 0;  // of the value heads that share a query and a key, the first
+    // Of the value heads that share a query and a key, the first keeps their inputs.
+    const bool keeps = part == VALUE || head % group == 0;
     const int taps = has_column && part != GAINS ? p.taps : 0;
     const auto tap = [&](int age) {
       return age < taps ? p.convolution[(taps - 1 - age) * p.convolution_pitch + channel] : 0;

@@ -24,8 +24,8 @@ struct TokenAttention {
   DEVICE void run(Link& link, u8* scratch) const {
     Heads& heads = *reinterpret_cast<Heads*>(scratch);
     u32* parts = reinterpret_cast<u32*>(scratch + sizeof(Heads));
-    if (HALVES > 1 || first_prepared() < FIRST_QUERY + split.queries)
-      prefetch(own_start());  // other warps load it at once
+    // A warp with no head to prepare loads its tile at once, and needs no hint.
+    if (HALVES > 1 || first_prepared() < FIRST_QUERY + split.queries) prefetch(own_start());
     prepare_heads(link, heads);
     // Earlier keys and values do not depend on this step, so a warp's first are loaded before the query is there. Those
     // of the largest heads would not fit in registers.

@@ -73,7 +73,7 @@ def test_a_plan_fits_the_chip_and_reads_only_what_was_sent_once(config, chip):
     for phase in plan.phases:
         outputs = [at for name, at in phase.handoffs.items() if name in ("out", "out_squares", "parts")]
         inputs = {at for at in phase.handoffs.values() if at not in outputs}
-        assert (inputs if phase.work != "attend" else {min(inputs)}) <= sent
+        assert (inputs if phase.work != "attention" else {min(inputs)}) <= sent
         assert len(sent | set(outputs)) == len(sent) + len(outputs)
         sent |= set(outputs)
         if phase.work == "product":

@@ -37,15 +37,15 @@ def test_a_repeat_without_out_follows_x_and_makes_a_new_result(library, tokens, 
 
     sample = Sample.random(rng, (4, 24, 128) if tokens else (24, 128), 1e-3)
     w, xs = sample.tensor().to("cuda"), rng.standard_normal((4, tokens or 1, 3, 128), np.float32)
-    ids, shares = rng.integers(4, size=(tokens, 3)), rng.random((tokens, 3), np.float32)
-    routing = {"experts": upload(ids), "expert_weights": upload(shares)} if tokens else {}
+    ids, topk_weights = rng.integers(4, size=(tokens, 3)), rng.random((tokens, 3), np.float32)
+    routing = {"experts": upload(ids), "expert_weights": upload(topk_weights)} if tokens else {}
     inputs = [upload(x) for x in xs]
     results = [nvfp4.gemv(w, x, **routing) for x in inputs[:2]]
     monkeypatch.delattr(Call, "make_result")
     results += [nvfp4.gemv(w, x, **routing) for x in inputs[2:]]
     for x, y in zip(xs, results, strict=True):
         assert type(y) is type(inputs[0])
-        expected = expect_gemv(sample, x, ids=ids).summed_over(ids, shares) if tokens else expect_gemv(sample, x)
+        expected = expect_gemv(sample, x, ids=ids).summed_over(ids, topk_weights) if tokens else expect_gemv(sample, x)
         assert_meets(expected, nvfp4.to_device(y))
 
 

@@ -174,7 +174,7 @@ def test_the_instructions_that_were_meant(target, name):
             r"PREEXIT": chip.has_tma,
             r"UCGABAR_WAIT": is_ring and chip.has_tma,
             r"(^| )(ATOM|RED)(?!S|UX|\S*\.CAS)": False,
-            r"ATOMG?\.\S*CAS": name == "persistent",  # for an SM's turn
+            r"ATOMG?\.\S*CAS": name == "persistent",  # for an SM's fetch lock
             r"ATOMS.*(CAS|F32|F16)": False,  # barriers and counts of ids are integers
         }
         assert {pattern: count(instructions, pattern) > 0 for pattern in meant} == meant, symbol

@@ -18,7 +18,7 @@ TOKENS, WIDTH = 5, 32
 
 
 class Routed(torch.nn.Module):
-    """Its shares depend on x, as a router's do."""
+    """Its top-k weights depend on x, as a router's do."""
 
     def __init__(self, experts, ids):
         super().__init__()
@@ -40,10 +40,10 @@ def twins(request, device, rng):
     ids = torch.tensor([[0, 1], [2, 2], [1, -1], [2, 0], [1, 2]], device=device)
     activation = None if request.param == "experts" else torch.nn.Tanh()
 
-    def dense(x, ids, shares):
+    def dense(x, ids, topk_weights):
         x = x.double()[:, None, :, None]
         hidden = (activation or torch.nn.functional.silu)(gate[ids] @ x) * (up[ids] @ x)
-        return ((down[ids] @ hidden)[..., 0] * (shares * (ids >= 0))[..., None]).sum(1).float()
+        return ((down[ids] @ hidden)[..., 0] * (topk_weights * (ids >= 0))[..., None]).sum(1).float()
 
     experts = Experts(*(each.tensor() for each in samples), activation=activation, device=device)
     return Routed(experts, ids), Routed(dense, ids).forward

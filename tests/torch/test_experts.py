@@ -28,18 +28,20 @@ class Case:
         self.module = Experts(*stacks, activation=activation, device=device)
 
     def inputs(self, tokens, dtype=torch.float32):
-        x, shares = (torch.from_numpy(self.rng.standard_normal((tokens, width))).to(dtype) for width in (WIDTH, CHOSEN))
+        x, topk_weights = (
+            torch.from_numpy(self.rng.standard_normal((tokens, width))).to(dtype) for width in (WIDTH, CHOSEN)
+        )
         ids = torch.from_numpy(self.rng.integers(COUNT, size=(tokens, CHOSEN)))
         ids[1::2, 0] = -1
-        return [each.to(self.device) for each in (x, ids, shares)]
+        return [each.to(self.device) for each in (x, ids, topk_weights)]
 
     def check(self, inputs, y):
-        x, ids, shares = (each.cpu() for each in inputs)
+        x, ids, topk_weights = (each.cpu() for each in inputs)
         assert (y.dtype, y.shape, y.device) == (x.dtype, x.shape, inputs[0].device)
         first, *up, down = (torch.from_numpy(each.values())[ids] for each in self.samples)
         x = x.double()[:, None, :, None]
         hidden = (self.activation or torch.nn.functional.silu)(first @ x) * (up[0] @ x if up else 1)
-        wanted = ((down @ hidden)[..., 0] * (shares * (ids >= 0))[..., None]).sum(1)
+        wanted = ((down @ hidden)[..., 0] * (topk_weights * (ids >= 0))[..., None]).sum(1)
         assert ((y.cpu() - wanted).norm(dim=1) < ERRORS[y.dtype] * wanted.norm(dim=1)).all()
 
     def check_module(self, module, tokens=3, dtype=torch.float32):
@@ -88,12 +90,12 @@ def test_bad_input(case):
     for stacks in (gate, up, up), (gate[:2], up, down), (gate[0], up[0], down[0]):
         with pytest.raises(ValueError, match=r"must be \[E, I, H\]"):
             Experts(*stacks)
-    x, ids, shares = case.inputs(4)
-    for inputs in (x[:1], ids, shares), (x, ids, shares[:, :1]), (x[None], ids, shares):
+    x, ids, topk_weights = case.inputs(4)
+    for inputs in (x[:1], ids, topk_weights), (x, ids, topk_weights[:, :1]), (x[None], ids, topk_weights):
         with pytest.raises(ValueError, match=r"x must be \[T, H\]"):
             case.module(*inputs)
     with pytest.raises(ValueError, match=f"must have {WIDTH} features"):
-        case.module(x[:, :64], ids, shares)
+        case.module(x[:, :64], ids, topk_weights)
 
 
 def test_it_is_made_from_stacked_layers(rng):

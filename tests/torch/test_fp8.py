@@ -82,10 +82,10 @@ def test_experts(rng, device, gate_format):
     samples = [random_weights(rng, 4, 32, 64, format=gate_format), random_weights(rng, 4, 32, 64)]
     samples.append(random_weights(rng, 4, 64, 32))
     module = Experts(*(each.tensor() for each in samples), device=Torch(device).device)
-    x, shares = (torch.from_numpy(rng.standard_normal((5, width))) for width in (64, 2))
+    x, topk_weights = (torch.from_numpy(rng.standard_normal((5, width))) for width in (64, 2))
     ids = torch.from_numpy(rng.integers(4, size=(5, 2)))
     gate, up, down = (torch.from_numpy(each.values())[ids] for each in samples)
     hidden = torch.nn.functional.silu(gate @ x[:, None, :, None]) * (up @ x[:, None, :, None])
-    wanted = ((down @ hidden)[..., 0] * shares[..., None]).sum(1)
-    y = module(*(each.to(Torch(device).device) for each in (x.float(), ids, shares.float())))
+    wanted = ((down @ hidden)[..., 0] * topk_weights[..., None]).sum(1)
+    y = module(*(each.to(Torch(device).device) for each in (x.float(), ids, topk_weights.float())))
     assert ((y.cpu() - wanted).norm(dim=1) < 1e-4 * wanted.norm(dim=1)).all()

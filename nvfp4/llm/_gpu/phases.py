@@ -258,12 +258,12 @@ class _Planner:
         handoffs = {"qkv": self._plain_result(op.qkv) + op.start * FLOAT32.itemsize, "parts": -self.parts_bytes}
         # Joining splits costs no more than one SM reading all of a short context.
         numbers = {"most_splits": sizes.most_splits(), "unsplit_keys": 0, "split_tiles": 4}
-        self.phases.append(Phase("attend", op, handoffs=handoffs, numbers=numbers))
+        self.phases.append(Phase("attention", op, handoffs=handoffs, numbers=numbers))
         self._send(self.phases[-1], op.out)
 
     def _add_delta_net(self, op: DeltaNet) -> None:
         require(op.value_size % 2 == 0, "its heads of DeltaNet have an odd size")
-        self.phases.append(Phase("recur", op, handoffs={"inputs": self._plain_result(op.inputs)}))
+        self.phases.append(Phase("delta_net", op, handoffs={"inputs": self._plain_result(op.inputs)}))
         self._send(self.phases[-1], op.out)
 
 

@@ -104,12 +104,12 @@ class ResidentKernel:
         operation, words = phase.operation, self.plan.token_bytes // 4
         pointers = {name: self._handoffs.pointer + self.plan.parts_bytes + at for name, at in phase.handoffs.items()}
         if isinstance(operation, Attention):
-            bound.task.attend = attention_params(operation, self._memory)
-            task = bound.task.attend
+            bound.task.attention = attention_params(operation, self._memory)
+            task = bound.task.attention
             task.qkv_pitch = task.out_pitch = words
         elif isinstance(operation, DeltaNet):
-            bound.task.recur = delta_net_params(operation, self._memory)
-            task = bound.task.recur
+            bound.task.delta_net = delta_net_params(operation, self._memory)
+            task = bound.task.delta_net
             task.inputs_pitch, task.out_pitch = words, 2 * words
         else:
             task = bound.task.layer

@@ -50,7 +50,7 @@ def _most(tokens: int) -> int:
 def _scratch_bytes(phase: Phase, chip: Chip, tokens: int) -> int:
     if isinstance(phase.operation, Attention):
         return Decode(phase.operation, chip).shared_bytes(WARPS, fresh=_most(tokens))
-    if phase.work == "recur":
+    if phase.work == "delta_net":
         return tokens * DELTA_TOKEN_BYTES
     return max(
         _product_bytes(phase, chip, tokens), tokens * ROUTE_BYTES * phase.router.logits.width if phase.router else 0

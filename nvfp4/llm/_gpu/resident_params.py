@@ -20,7 +20,7 @@ SLOT_BYTES = SCALES_OFFSET * 9 // 8
 STATIC_BYTES = 5 * 1024
 CODING_NUMBERS = {"nvfp4": 0, "fp8": 1, "bfloat16": 2}
 KIND_NUMBERS = {"plain": 0, "gated": 1, "residual": 2}
-WORK_NUMBERS = {"product": 0, "attend": 1, "recur": 2}
+WORK_NUMBERS = {"product": 0, "attention": 1, "delta_net": 2}
 
 
 class Divisor(ctypes.Structure):
@@ -78,8 +78,8 @@ class Task(ctypes.Union):
     __slots__ = ()
     _fields_ = (
         ("layer", Layer),
-        ("attend", AttentionParams),
-        ("recur", DeltaNetParams),
+        ("attention", AttentionParams),
+        ("delta_net", DeltaNetParams),
     )
 
 

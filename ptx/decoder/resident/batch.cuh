@@ -64,8 +64,9 @@ struct Tokens {
   }
 };
 
-// An expert that several tokens chose is here once, so they share its read. A shared expert comes first.
-struct Choice {
+// The experts that a block's router chose. One that several tokens chose is here once, so they share its read.
+// A shared expert comes first.
+struct Routing {
   static constexpr int MOST = FEW_TOKENS * MOST_CHOSEN;
   static constexpr u8 NO_SLOT = 0xFF;
 
@@ -76,16 +77,16 @@ struct Choice {
 };
 
 __shared__ Tokens tokens;
-__shared__ Choice choice;
+__shared__ Routing routing;
 
 // A thread block's part of a layer. The bands of experts are dealt in turn, so that few thread blocks have more than
 // one of a shared expert's, and those have it first.
-struct Share {
+struct Assignment {
   int first, bands;
   int length;  // in boxes, along all the experts that are summed
 
-  DEVICE explicit Share(const Layer& layer) : first((int(blockIdx.x) - layer.first_block) * layer.block_step) {
-    const int experts = choice.count, left = (layer.has_slots ? experts : 1) * layer.bands - first;
+  DEVICE explicit Assignment(const Layer& layer) : first((int(blockIdx.x) - layer.first_block) * layer.block_step) {
+    const int experts = routing.count, left = (layer.has_slots ? experts : 1) * layer.bands - first;
     bands = first < 0 ? 0 : min(layer.most_bands, layer.by_band_step.of(max(left, 0) + layer.band_step - 1));
     length = (layer.is_summed ? experts : 1) * layer.boxes;
   }

@@ -13,7 +13,7 @@ class Product {
 
   Worker& worker;
   const Layer& layer;
-  Share share = Share(layer);
+  Assignment assigned = Assignment(layer);
 
   // What a row needs is asked for before the product, since it may have to come from DRAM.
   float scale = 0, gain = 0, bias = 0;
@@ -25,11 +25,11 @@ class Product {
   };
 
   DEVICE Place own_place() const {
-    const u32 thread = fresh_thread_x(), band_bits = SEVERAL ? 32 - __clz(share.bands - 1) : 5;
+    const u32 thread = fresh_thread_x(), band_bits = SEVERAL ? 32 - __clz(assigned.bands - 1) : 5;
     const u32 band = thread / BAND_ROWS & (1 << band_bits) - 1, first_token = thread / BAND_ROWS >> band_bits;
-    const auto [chosen, first_row] = share.place(layer, band);
+    const auto [chosen, first_row] = assigned.place(layer, band);
     const u32 row = first_row + thread % BAND_ROWS;
-    const bool is_there = band < share.bands && row < layer.rows && (!SEVERAL || first_token < worker.p.tokens);
+    const bool is_there = band < assigned.bands && row < layer.rows && (!SEVERAL || first_token < worker.p.tokens);
     return {is_there ? band : 0,
             u32(chosen),
             row,
@@ -43,7 +43,7 @@ class Product {
   }
 
   DEVICE void load_terms(const Place& own) {
-    const u32 expert = choice.experts[own.chosen];
+    const u32 expert = routing.experts[own.chosen];
     scale = layer.scales[0].at(expert, own.row), gain = layer.gain.at(expert, own.row),
     bias = layer.bias.at(expert, own.row);
     other = layer.kind == Kind::residual ? residual_at(own.first_token, own.row) : layer.scales[1].at(expert, own.row);
@@ -62,7 +62,7 @@ class Product {
       if (is_wanted) worker.handoff.send(layer.out + offset + index, bit_cast<u32>(y));
     } else if (layer.kind == Kind::gated) {
       y = layer.gates ? silu(worker.receive(layer.gates + offset + index, is_wanted)) * y : silu(y) * result(1);
-      if (layer.has_slots && is_wanted) y *= choice.topk_weights[token][slot] * gain;
+      if (layer.has_slots && is_wanted) y *= routing.topk_weights[token][slot] * gain;
       if (layer.shared_gate) y *= sigmoid(worker.receive(layer.shared_gate + offset, is_wanted));
       worker.send_pair(layer.out + offset, index, y, is_wanted);
     } else {
@@ -80,20 +80,20 @@ class Product {
   DEVICE Product(Worker& worker, const Layer& layer) : worker(worker), layer(layer) {}
 
   DEVICE void run(const int& phase) {
-    if (share.bands <= 0) return;
+    if (assigned.bands <= 0) return;
     Place own = own_place();
     if (own.is_there) load_terms(own);
-    Sums sums(worker, layer, share);
+    Sums sums(worker, layer, assigned);
     sums.run(phase);
     worker.mark(phase, 2);
 
-    if (SEVERAL) share = Share(layer), own = own_place();  // again, since x needed the registers
+    if (SEVERAL) assigned = Assignment(layer), own = own_place();  // again, since x needed the registers
 #pragma unroll 1
     for (u32 turn = 0; turn < (SEVERAL ? worker.p.tokens : 1); turn += own.token_step) {
       const u32 token = own.first_token + turn;
       const bool has_token = own.is_there && (!SEVERAL || tokens.is_running(token));
-      const u32 slot = has_token && layer.has_slots ? choice.slots[own.chosen][token] : 0;
-      const bool is_wanted = has_token && slot != Choice::NO_SLOT;
+      const u32 slot = has_token && layer.has_slots ? routing.slots[own.chosen][token] : 0;
+      const bool is_wanted = has_token && slot != Routing::NO_SLOT;
       if (__any_sync(ALL_LANES, is_wanted)) finish(sums, own, token % FEW_TOKENS, slot, is_wanted);
     }
   }

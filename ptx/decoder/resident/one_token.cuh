@@ -11,16 +11,16 @@ class OneToken {
 
   Worker& worker;
   const Layer& layer;
-  const Share& share;
+  const Assignment& assigned;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
   Cursor cursor = Cursor(places_of_warps[warp]);
-  const int box_pieces = BOX_TILES >> int(layer.coding), pieces = share.length * box_pieces;
-  const int parts = BOX_TILES * min(share.length, GROUPS);  // warps that have some of a band
+  const int box_pieces = BOX_TILES >> int(layer.coding), pieces = assigned.length * box_pieces;
+  const int parts = BOX_TILES * min(assigned.length, GROUPS);  // warps that have some of a band
 
   // Scratch memory has x, the sums [band][side][part][row], the unit of each piece of x, and any scales of rows.
   u8* const x = worker.scratch();
   float* const sums = reinterpret_cast<float*>(x + pieces * PIECE_BYTES);
-  float* const units = sums + share.bands * layer.sides * parts * BAND_ROWS;
+  float* const units = sums + assigned.bands * layer.sides * parts * BAND_ROWS;
 
   // For packed weights, each piece is scaled to fit float16, and its unit undoes that. Past a row's end the unit is 0.
   DEVICE void receive_x() {
@@ -35,7 +35,7 @@ class OneToken {
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
         const u32 own = min(first + i * WARPS, pieces - 1), summed = layer.by_boxes.of(own >> 2 - int(layer.coding));
-        const int column = (own - summed * row_pieces) * TILE_COLUMNS, slot = choice.slots[summed][0];
+        const int column = (own - summed * row_pieces) * TILE_COLUMNS, slot = routing.slots[summed][0];
         octets[i] = ((layer.is_summed ? slot * layer.columns : 0) + column) / 8u + lane;
         columns_left[i] = first + i * WARPS < pieces ? layer.columns - column : 0;
       }
@@ -111,7 +111,7 @@ class OneToken {
     const u32 g = lane / 4, t = lane % 4;
     const u32 own_x =
         shared_address(x) + (CODING == Coding::nvfp4 ? own_x_offset<Nvfp4>(g, t, 0) : t * TILE_X_BYTES / 4);
-    const int length = share.length, bands = share.bands * layer.sides;
+    const int length = assigned.length, bands = assigned.bands * layer.sides;
     uint4 own[1][2] = {};
     int& box = cursor.box;
 #pragma unroll 1
@@ -149,12 +149,12 @@ class OneToken {
   }
 
  public:
-  DEVICE OneToken(Worker& worker, const Layer& layer, const Share& share)
-      : worker(worker), layer(layer), share(share) {}
+  DEVICE OneToken(Worker& worker, const Layer& layer, const Assignment& assigned)
+      : worker(worker), layer(layer), assigned(assigned) {}
 
   DEVICE void run(const int& phase) {
     const RowScales row_scales(layer, units + pieces);
-    row_scales.load(layer, share);
+    row_scales.load(layer, assigned);
     receive_x();
     worker.start_multiplying(phase);
     if (layer.coding == Coding::nvfp4) {
@@ -173,7 +173,7 @@ class OneToken {
     float sum = 0;
 #pragma unroll
     for (int group = 0; group < GROUPS; group++, own += BOX_TILES * BAND_ROWS) {
-      if (group < share.length) sum += (own[0] + own[BAND_ROWS]) + (own[2 * BAND_ROWS] + own[3 * BAND_ROWS]);
+      if (group < assigned.length) sum += (own[0] + own[BAND_ROWS]) + (own[2 * BAND_ROWS] + own[3 * BAND_ROWS]);
     }
     return sum;
   }

@@ -30,7 +30,7 @@ DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
   const auto synchronize = [] { bar_sync(3, 32 * GROUPS); };
   for_each_phase(p, copies, WARPS, synchronize, [&](const Phase& phase) {
     if (phase.work == Work::product) fetcher.fetch_layer(phase.task.layer, phase.number);
-    if (phase.work == Work::recur) prefetch_state(phase.task.recur);
+    if (phase.work == Work::delta_net) prefetch_state(phase.task.delta_net);
   });
 }
 
@@ -56,7 +56,7 @@ DEVICE Split split_of(const AttentionParams& p, u32 item) {
 
 // A thread block has several items only if no token has several splits, so it never waits for one of its own.
 template <int SIZE, bool SEVERAL>
-DEVICE void attend(Worker& worker, const AttentionParams& p) {
+DEVICE void run_attention(Worker& worker, const AttentionParams& p) {
   __shared__ Split split;  // which leaves registers for the keys and values
   __shared__ u32 item;
   if (threadIdx.x == 0) split = split_of<SIZE, SEVERAL>(p, item = rank());
@@ -75,7 +75,7 @@ DEVICE void attend(Worker& worker, const AttentionParams& p) {
 }
 
 template <bool SEVERAL>
-DEVICE void recur(Worker& worker, const DeltaNetParams& p) {
+DEVICE void run_delta_net(Worker& worker, const DeltaNetParams& p) {
 #pragma unroll 1
   for (u32 item = rank(); item < tokens.segment_count * p.value_heads; item += gridDim.x) {
     if (item != rank()) bar_sync(0, THREADS);  // the last result is still being read
@@ -99,10 +99,10 @@ DEVICE void compute(const ResidentParams& p) {
     worker.mark(phase.number, 0);
     if (phase.work == Work::product) {
       run_product<SEVERAL>(worker, phase.task.layer, phase.number);
-    } else if (phase.work == Work::attend) {
-      attend<SIZE, SEVERAL>(worker, phase.task.attend);
+    } else if (phase.work == Work::attention) {
+      run_attention<SIZE, SEVERAL>(worker, phase.task.attention);
     } else {
-      recur<SEVERAL>(worker, phase.task.recur);
+      run_delta_net<SEVERAL>(worker, phase.task.delta_net);
     }
   });
   worker.mark(p.phases, 0);

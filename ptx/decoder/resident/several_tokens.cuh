@@ -28,7 +28,7 @@ class SeveralTokens {
 
   Worker& worker;
   const Layer& layer;
-  const Share& share;
+  const Assignment& assigned;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
   Cursor cursor = Cursor(places_of_warps[warp]);
   const u32 g = lane / 4, t = lane % 4;
@@ -41,8 +41,7 @@ class SeveralTokens {
   u32 pending = NONE;  // the band that has not been added up, plus LATER_CHUNK if it already has a sum
   u32 turn = 0;        // which half of `of_warps` takes the next band, and the parity of `handed_in`
 
-  // Polling all of x for long would crowd out the weights, and the senders. So a warp then watches a word of each
-  // token.
+  // Polling all of x for long would crowd out the weights, and the senders. So it first watches a word of each token.
   DEVICE void watch() {
     const int column = min(warp * (layer.columns / WARPS), layer.columns - 2);
     worker.receive(layer.x + g * worker.p.handoff_pitch + column / 2, t == 0 && tokens.is_running(g));
@@ -74,11 +73,11 @@ class SeveralTokens {
         busy = 0;
 #pragma unroll
         for (int i = 0; i < BOXES; i++) {
-          const u32 box = min(start + i, share.length - 1), chosen = layer.by_boxes.of(box),
-                    slot = choice.slots[chosen][g];
+          const u32 box = min(start + i, assigned.length - 1), chosen = layer.by_boxes.of(box),
+                    slot = routing.slots[chosen][g];
           const int column = (box - chosen * layer.boxes) * COLUMNS + first,
                     left = i < count ? layer.columns - column : 0;
-          read_box(i, own + (slot * layer.columns + column) / PIECE_COLUMNS, slot == Choice::NO_SLOT ? 0 : left);
+          read_box(i, own + (slot * layer.columns + column) / PIECE_COLUMNS, slot == Routing::NO_SLOT ? 0 : left);
           busy |= u32(left > 0) << i;
         }
       });
@@ -169,8 +168,8 @@ class SeveralTokens {
                                                      : g * 128 + 16 * (half_row + t / 2 ^ g) + 8 * (t % 2));
     const u32 scales = SCALES_OFFSET + 64 * g + 16 * (tile ^ g / 2) + 4 * (warp % 4);
 #pragma unroll 1
-    for (int start = 0; start < share.length; start += BOXES) {
-      const int count = min(BOXES, share.length - start);
+    for (int start = 0; start < assigned.length; start += BOXES) {
+      const int count = min(BOXES, assigned.length - start);
       Chunk<CODING> raw;
       const u32 busy = receive_x<CODING>(raw, start, count);
       u32 x[BOXES * WORDS];
@@ -186,14 +185,14 @@ class SeveralTokens {
       if (start == 0) worker.start_multiplying(phase);
 
 #pragma unroll 1
-      for (int band = 0; band < share.bands * layer.sides; band++) {
+      for (int band = 0; band < assigned.bands * layer.sides; band++) {
         float products[2][4] = {};
 #pragma unroll
         for (int i = 0; i < BOXES; i++) {
           if (i == count) break;
           multiply_box<CODING>(products, x + i * WORDS, codes, scales, busy >> i & 1);
           if (CODING != Coding::fp8 || __builtin_expect(!row_scales.values, true)) continue;
-          const float2 own = row_scales.at(band * share.length + start + i, g);
+          const float2 own = row_scales.at(band * assigned.length + start + i, g);
 #pragma unroll
           for (int n = 0; n < 4; n++) products[1][n] += products[0][n] * (n < 2 ? own.x : own.y), products[0][n] = 0;
         }
@@ -204,12 +203,12 @@ class SeveralTokens {
   }
 
  public:
-  DEVICE SeveralTokens(Worker& worker, const Layer& layer, const Share& share)
-      : worker(worker), layer(layer), share(share) {}
+  DEVICE SeveralTokens(Worker& worker, const Layer& layer, const Assignment& assigned)
+      : worker(worker), layer(layer), assigned(assigned) {}
 
   DEVICE void run(const int& phase) {
-    const RowScales row_scales(layer, sums + share.bands * layer.sides * RESULTS);
-    row_scales.load(layer, share);
+    const RowScales row_scales(layer, sums + assigned.bands * layer.sides * RESULTS);
+    row_scales.load(layer, assigned);
     if (layer.waits_long) watch();
     if (layer.coding == Coding::nvfp4) {
       multiply<Coding::nvfp4>(row_scales, phase);
@@ -227,7 +226,7 @@ class SeveralTokens {
   }
 
   DEVICE float sum_of(int band_and_side, int row, int token) const {
-    return share.length ? sums[band_and_side * RESULTS + token * BAND_ROWS + row] : 0;
+    return assigned.length ? sums[band_and_side * RESULTS + token * BAND_ROWS + row] : 0;
   }
 
   DEVICE float squares_of(int token) const { return squares_of_warps[2 * token] + squares_of_warps[2 * token + 1]; }

@@ -87,15 +87,15 @@ struct Fetcher {
       if (done) fetch_band(layer, phase, layer.router.experts, blockIdx.x * BAND_ROWS, 0, layer.boxes);
       meet_for_routing(), meet_for_routing();
     }
-    const Share share(layer);
-    const int chunk = SEVERAL ? chunk_boxes(layer.coding) : share.length;
+    const Assignment assigned(layer);
+    const int chunk = SEVERAL ? chunk_boxes(layer.coding) : assigned.length;
 #pragma unroll 1
-    for (int start = 0; start < share.length; start += chunk) {
+    for (int start = 0; start < assigned.length; start += chunk) {
 #pragma unroll 1
-      for (int band = done; band < share.bands; band++) {
-        const auto [chosen, row] = share.place(layer, band);
-        const int expert = layer.has_slots ? choice.experts[chosen] : 0;
-        fetch_band(layer, phase, expert, row, start, min(chunk, share.length - start));
+      for (int band = done; band < assigned.bands; band++) {
+        const auto [chosen, row] = assigned.place(layer, band);
+        const int expert = layer.has_slots ? routing.experts[chosen] : 0;
+        fetch_band(layer, phase, expert, row, start, min(chunk, assigned.length - start));
       }
     }
   }
@@ -107,7 +107,7 @@ struct Fetcher {
 #pragma unroll 1
       for (; next.box < boxes; next.advance(p, GROUPS)) {
         const u32 summed = layer.by_boxes.of(start + next.box), box = start + next.box - summed * layer.boxes;
-        if (layer.is_summed) expert = choice.experts[summed];
+        if (layer.is_summed) expert = routing.experts[summed];
         fetch_box(layer, phase, layer.matrices[side] + expert, row, box * BOX_TILES);
         __syncwarp();
       }

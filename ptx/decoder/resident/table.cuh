@@ -16,7 +16,7 @@ constexpr int STATIC_BYTES = 5 * 1024;  // of shared memory, which the kernel's 
 
 enum class Coding : int { nvfp4, fp8, bfloat16 };
 enum class Kind : int { plain, gated, residual };
-enum class Work : int { product, attend, recur };
+enum class Work : int { product, attention, delta_net };
 
 // For a number that is below 2^31 even when multiplied by the divisor.
 struct Divisor {
@@ -70,8 +70,8 @@ struct Layer {
 
 union Task {
   Layer layer;
-  AttentionParams attend;
-  DeltaNetParams recur;
+  AttentionParams attention;
+  DeltaNetParams delta_net;
 };
 
 struct Phase {

@@ -50,13 +50,13 @@ struct RowScales {
   DEVICE RowScales(const Layer& layer, void* place)
       : values(layer.has_row_scales ? static_cast<float*>(place) : nullptr) {}
 
-  DEVICE void load(const Layer& layer, const Share& share) const {
+  DEVICE void load(const Layer& layer, const Assignment& assigned) const {
     if (!values) return;
 #pragma unroll 1
-    for (u32 i = fresh_thread_x(); i < share.bands * share.length * BAND_ROWS; i += THREADS) {
-      const u32 band = i / BAND_ROWS / share.length, box = i / BAND_ROWS - band * share.length;
-      values[i] =
-          layer.scales[1].at(choice.experts[layer.by_boxes.of(box)], (share.first + band) * BAND_ROWS + i % BAND_ROWS);
+    for (u32 i = fresh_thread_x(); i < assigned.bands * assigned.length * BAND_ROWS; i += THREADS) {
+      const u32 band = i / BAND_ROWS / assigned.length, box = i / BAND_ROWS - band * assigned.length;
+      values[i] = layer.scales[1].at(routing.experts[layer.by_boxes.of(box)],
+                                     (assigned.first + band) * BAND_ROWS + i % BAND_ROWS);
     }
     bar_sync(0, THREADS);
   }

@@ -10,15 +10,15 @@ struct Consumer {
 
   const Gemv& p;
   const Layout<Format, TERMS>& layout;
-  const Share& share;
+  const Assignment& assigned;
   u32 warp, warps, lane;
 
   DEVICE RawOctet<Element> read_x(u32 octet) const {
     RawOctet<Element> raw;
     if constexpr (std::is_same_v<Element, Nvfp4>) {
-      raw = {load<u32>(p.x.codes.at(share.place) + 4 * octet), p.x.scales.at(share.place)[octet / 2]};
+      raw = {load<u32>(p.x.codes.at(assigned.place) + 4 * octet), p.x.scales.at(assigned.place)[octet / 2]};
     } else {
-      load_aligned(raw, p.x.codes.at(share.place) + sizeof raw * octet);
+      load_aligned(raw, p.x.codes.at(assigned.place) + sizeof raw * octet);
     }
     return raw;
   }
@@ -79,7 +79,8 @@ struct Consumer {
     uint4 x[TERMS][2] = {};
     u32 slice = warp, stage = team, lap = 0;
 #pragma unroll 1
-    for (int band = 0; band < share.bands; band++, slice -= all_slices, sums += layout.sum(1, 0) - layout.sum(0, 0)) {
+    for (int band = 0; band < assigned.bands;
+         band++, slice -= all_slices, sums += layout.sum(1, 0) - layout.sum(0, 0)) {
       if (slice >= all_slices) continue;
       const u32 part = slice;
       float sum = 0;
@@ -126,21 +127,21 @@ struct Consumer {
   // A thread finishes one row. The plan gives a thread block no more rows than threads.
   DEVICE void run() const {
     const auto has_row = [&](u32 index) {
-      return index / BAND_ROWS << p.gated < share.bands && share.row(index) < p.rows;
+      return index / BAND_ROWS << p.gated < assigned.bands && assigned.row(index) < p.rows;
     };
-    if (p.has_epilogue_arrays && has_row(threadIdx.x)) prefetch_epilogue(p, share.place, share.row(threadIdx.x));
+    if (p.has_epilogue_arrays && has_row(threadIdx.x)) prefetch_epilogue(p, assigned.place, assigned.row(threadIdx.x));
     griddepcontrol_wait();
     convert_x();
     bar_sync(1, 32 * warps);
     if (threadIdx.x == 0) mbarrier_arrive(layout.has_x());
     multiply_bands();
 
-    const u32 index = fresh_thread_x(), row = share.row(index), band = index / BAND_ROWS << p.gated;
-    const RowTerms<1> terms(p, share.place, share.place, has_row(index) ? row : 0);
+    const u32 index = fresh_thread_x(), row = assigned.row(index), band = index / BAND_ROWS << p.gated;
+    const RowTerms<1> terms(p, assigned.place, assigned.place, has_row(index) ? row : 0);
     bar_sync(1, 32 * warps + fresh_thread_y());  // which is zero, and keeps the count out of a register until now
     if (!has_row(index)) return;
     const float sum = total(band, index % BAND_ROWS);
     float y[1] = {p.gated ? terms.gated(0, sum, total(band + 1, index % BAND_ROWS)) : terms.plain(0, sum)};
-    write_results(p, share.place, row, y);
+    write_results(p, assigned.place, row, y);
   }
 };

@@ -23,12 +23,12 @@ template <class Format>
 constexpr int SLICE_TILES = SLICE_ROW_BYTES / (TILE_BLOCKS * Format::BLOCK_BYTES);
 
 // The thread blocks are first dealt to the matrices, since each has room for only one x.
-struct Share {
+struct Assignment {
   Batch place = {};
   u32 first_row, row_step;  // from one of its bands to the next
   int bands;                // counting gate's and up's apart
 
-  DEVICE explicit Share(const Gemv& p) {
+  DEVICE explicit Assignment(const Gemv& p) {
     const u32 places = p.sizes.outer * p.sizes.inner, all_bands = (p.rows + BAND_ROWS - 1) / BAND_ROWS;
     u32 rank = blockIdx.x, ranks = gridDim.x, each = p.bands;
     if (places > 1) {

@@ -24,12 +24,12 @@ DEVICE void run(const Gemv& p, const Maps<Format>& maps) {
     if (warp == 0) mbarrier_init(layout.has_x(), 1);
     fence_mbarrier_init();
   }
-  const Share share(p);
+  const Assignment assigned(p);
   __syncthreads();
   if (warp < consumers) {
-    Consumer<Format, Element>{p, layout, share, warp, consumers, lane}.run();
+    Consumer<Format, Element>{p, layout, assigned, warp, consumers, lane}.run();
   } else if (elect_one()) {
-    produce(p, maps, layout, share);
+    produce(p, maps, layout, assigned);
   }
 }
 

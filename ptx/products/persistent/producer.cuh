@@ -16,24 +16,24 @@ DEVICE int2 place_in_map(const Strided& part, Batch place) {
 }
 
 constexpr int SMS = 256;
-__device__ u32 turns[SMS][8];  // which launch is asking for weights on each SM, if any. Each has its own sector
+__device__ u32 fetch_locks[SMS][8];  // which launch is asking for weights on each SM, if any. Each has a sector
 
 // Two launches share an SM. The later should fill its ring while the earlier finishes and memory would stand idle, and
-// no sooner. So they take turns. A turn decides only when things start, and nobody waits for one once the launch before
-// has ended, so other streams and broken launches can do no harm.
-class Turn {
+// no sooner. So each holds a lock while it fetches. That decides only when things start, and nobody waits for it once
+// the launch before has ended, so other streams and broken launches can do no harm.
+class FetchLock {
  public:
-  DEVICE Turn() : word(turns[sm_id() % SMS]), own(grid_id() << 1 | 1), holder(atomicCAS(word, 0, own)) {}
+  DEVICE FetchLock() : word(fetch_locks[sm_id() % SMS]), own(grid_id() << 1 | 1), holder(atomicCAS(word, 0, own)) {}
 
   // The next launch may start as soon as this one has. It then finds room for just one thread block on each SM, where
   // later it might put two on an SM that had finished early. If that has happened to this launch, another SM is empty,
   // and it would happen to every launch that follows. So then the next must wait for the end.
-  DEVICE void take(u32 has_x) {
+  DEVICE void acquire(u32 has_x) {
     if (holder != own) griddepcontrol_launch_dependents();
     while (holder && holder != own && !mbarrier_test_wait(has_x, 0)) holder = atomicCAS(word, 0, own);
   }
 
-  DEVICE void pass_on() const { st_relaxed_gpu(word, 0); }
+  DEVICE void release() const { st_relaxed_gpu(word, 0); }
 
  private:
   u32* word;
@@ -42,8 +42,9 @@ class Turn {
 
 // One thread does this. Every instruction delays the stages, so it has as few as can be.
 template <class Format, int TERMS>
-DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format, TERMS>& layout, const Share& share) {
-  Turn turn;
+DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format, TERMS>& layout,
+                    const Assignment& assigned) {
+  FetchLock lock;
   const u64 policy = createpolicy_evict_first();
   u32 stage = 0, lap = 0;
   const auto wait_for_earlier = [&](u32 stages) {
@@ -51,9 +52,10 @@ DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format
     mbarrier_wait(layout.full(stage - stages + (wraps ? p.stages : 0)), lap ^ wraps);
   };
 #pragma unroll 1
-  for (int band = 0; band < share.bands; band++) {
-    const int side = band & p.gated, row = share.first_row + (band >> p.gated) * share.row_step;
-    const int2 codes = place_in_map(p.w[side].codes, share.place), scales = place_in_map(p.w[side].scales, share.place);
+  for (int band = 0; band < assigned.bands; band++) {
+    const int side = band & p.gated, row = assigned.first_row + (band >> p.gated) * assigned.row_step;
+    const int2 codes = place_in_map(p.w[side].codes, assigned.place),
+               scales = place_in_map(p.w[side].scales, assigned.place);
 #pragma unroll 1
     for (int slice = 0; slice < layout.slices; slice += p.team_warps) {
       const u32 full = layout.full(stage);
@@ -68,12 +70,12 @@ DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format
         cp_async_bulk_tensor_4d(layout.scales(stage), maps.of + 2 + side, {block, row, scales.x, scales.y}, full,
                                 policy);
       }
-      if (band + slice == 0) turn.take(layout.has_x());  // the first stage hides the turn's latency
+      if (band + slice == 0) lock.acquire(layout.has_x());  // the first stage hides the lock's latency
       if (++stage == p.stages) stage = 0, lap ^= 1;
     }
   }
-  if (share.bands == 0) return griddepcontrol_launch_dependents(), turn.pass_on();
+  if (assigned.bands == 0) return griddepcontrol_launch_dependents(), lock.release();
   // Any sooner, and the next launch's first stages would delay the last of this one.
   wait_for_earlier((p.in_flight + 1) / 2);
-  turn.pass_on();
+  lock.release();
 }

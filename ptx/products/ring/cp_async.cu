@@ -37,7 +37,7 @@ struct CodeFetcher {
     const bool ends_whole = !Format::HAS_SCALES || p.columns % 32 == 0 || (tile + 1) * TILE_COLUMNS <= p.columns;
 #pragma unroll 1
     for (int which = 0; which < 2 * BOXES<Format>; which++) {
-      p.wide_codes&& ends_whole ? fetch_half<16>(tile, stage, which) : fetch_half<4>(tile, stage, which);
+      (p.wide_codes && ends_whole) ? fetch_half<16>(tile, stage, which) : fetch_half<4>(tile, stage, which);
     }
   }
 };
