@@ -14,6 +14,7 @@ from . import (
     quantize_model,
 )
 from .cases import X_TYPES
+from .host import printable, read_text
 from .random_model import CONFIGS, model_name
 from .shapes import THREE_SHAPES
 
@@ -152,12 +153,8 @@ def _json(text: str) -> Any:
 
 
 def _json_file(path: str) -> Any:
-    most = Model.max_prompt_characters
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(most + 1)
+        with open(path) as file:
+            return _json(read_text(file, path, Model.max_prompt_characters))
     except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"must be a file of UTF-8 text: {error}") from None
-    if len(text) > most:
-        raise argparse.ArgumentTypeError(f"is longer than the limit of {most:,} characters for a prompt")
-    return _json(text)
+        raise argparse.ArgumentTypeError(printable(str(error))) from None
