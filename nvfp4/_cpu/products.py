@@ -30,11 +30,8 @@ def gemv(operands: Views) -> None:
             raise IndexError(f"expert ids must be less than {matrices[-1]}, got {chosen.max()}")
     chosen = np.broadcast_to(chosen, places).ravel()
     vectors = _Vectors(x, places)
-    biases = (
-        None
-        if bias is None
-        else np.broadcast_to(bias.as_numpy(), (*places, row_count) if ids is None else readers[0].shape[:-1])
-    )
+    bias_shape = (*places, row_count) if ids is None else readers[0].shape[:-1]
+    biases = None if bias is None else np.broadcast_to(bias.as_numpy(), bias_shape)
 
     order = np.argsort(chosen, kind="stable")
     for group in np.split(order, np.flatnonzero(np.diff(chosen[order])) + 1):

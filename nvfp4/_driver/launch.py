@@ -23,19 +23,13 @@ def _load_library(cubin: Path) -> Any:
 
 def load_kernel(device: Device, cubin: Path, symbol: str, shared_bytes: int = 0, shared_percent: int = -1) -> Any:
     """A kernel that may use `shared_bytes`, and asks for `shared_percent` of an SM's most; the rest is L1."""
-    attribute = driver.CUfunction_attribute
+    settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": shared_bytes, "PREFERRED_SHARED_MEMORY_CARVEOUT": shared_percent}
     with device.current():
         kernel = call(driver.cuLibraryGetKernel, _load_library(cubin), symbol.encode())
         function = call(driver.cuKernelGetFunction, kernel)
-        call(
-            driver.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
-        )
-        call(
-            driver.cuFuncSetAttribute,
-            function,
-            attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-            shared_percent,
-        )
+        for name, value in settings.items():
+            attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+            call(driver.cuFuncSetAttribute, function, attribute, value)
     return function
 
 

@@ -17,6 +17,7 @@ from .kernel_graph import KernelGraph
 from .status import address_of, failure
 from .streams import Event, Stream
 
+_COPY = c_void_p, c_void_p, c_size_t, c_void_p  # the target, the source, the bytes and the stream
 _NOT_READY = int(driver.CUresult.CUDA_ERROR_NOT_READY)
 
 
@@ -43,15 +44,11 @@ class WorkQueue:
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
         """From pinned memory, which must not change until a later mark has been awaited."""
-        _holding_the_gil("cuMemcpyHtoDAsync", c_void_p, c_void_p, c_size_t, c_void_p)(
-            target, source, nbytes, self.stream
-        )
+        _holding_the_gil("cuMemcpyHtoDAsync", *_COPY)(target, source, nbytes, self.stream)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Within the GPU."""
-        _holding_the_gil("cuMemcpyDtoDAsync", c_void_p, c_void_p, c_size_t, c_void_p)(
-            target, source, nbytes, self.stream
-        )
+        _holding_the_gil("cuMemcpyDtoDAsync", *_COPY)(target, source, nbytes, self.stream)
 
     def replay(self, graph: KernelGraph) -> None:
         _holding_the_gil("cuGraphLaunch", c_void_p, c_void_p)(graph.handle, self.stream)

@@ -64,11 +64,8 @@ class Splitter:
         delta["reasoning_content"], self._held, is_over = _END_OF_THOUGHT.split(text, is_last)
         self._has_reasoning |= bool(delta["reasoning_content"])
         if is_over:
-            self._held, self._read, self._follows_a_thought = (
-                self._held.partition(END_THINK)[2],
-                self._first_words,
-                True,
-            )
+            self._held = self._held.partition(END_THINK)[2]
+            self._read, self._follows_a_thought = self._first_words, True
 
     def _first_words(self, delta: Json, is_last: bool) -> None:
         if self._follows_a_thought:

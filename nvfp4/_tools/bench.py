@@ -107,20 +107,15 @@ def _time_on_cpu(workload: Workload) -> Row:
     w, *up = (sample.tensor() for sample in operands.weights)
 
     def product() -> object:
-        return (
-            gated_gemv(w, up[0], x, experts=operands.ids, out=out) if up else gemv(w, x, experts=operands.ids, out=out)
-        )
+        if up:
+            return gated_gemv(w, up[0], x, experts=operands.ids, out=out)
+        return gemv(w, x, experts=operands.ids, out=out)
 
     product()
     operands.check(out)
     same_bytes = np.resize(operands.weights[0].codes, operands.weight_bytes)
-    return Row(
-        workload,
-        "numpy",
-        "numpy",
-        "rules",
-        {"cpu": Timing(_microseconds(product), _microseconds(same_bytes.max), operands.weight_bytes)},
-    )
+    timing = Timing(_microseconds(product), _microseconds(same_bytes.max), operands.weight_bytes)
+    return Row(workload, "numpy", "numpy", "rules", {"cpu": timing})
 
 
 def _microseconds(work: Callable[[], object]) -> float:

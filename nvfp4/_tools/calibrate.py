@@ -65,11 +65,9 @@ def calibrate(
 
 def _with_moments(program: Program) -> tuple[Program, dict[AddMoments, list[Weight]]]:
     """Neighbouring layers that read the same x share their moments."""
-    body, readers, shared = (
-        list[Operation](),
-        dict[AddMoments, list[Weight]](),
-        dict[tuple[Buffer, object], AddMoments](),
-    )
+    body: list[Operation] = []
+    readers: dict[AddMoments, list[Weight]] = {}
+    shared: dict[tuple[Buffer, Buffer | None], AddMoments] = {}  # by x, and by the experts' ids
     for each in program.body:
         if not isinstance(each, Linear):
             shared.clear()

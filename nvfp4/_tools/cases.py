@@ -185,12 +185,8 @@ class _Placer:
             reach = size * strides[0]
             strides.insert(0, round_up(reach, unit) + gap)
         start = int(gaps[-1])
-        end = (
-            start
-            + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
-            + values.itemsize
-        )
-
+        last = sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
+        end = start + last + values.itemsize
         staged = np.full(end, _FILLER, np.uint8)
         placement = values.shape, tuple(strides), start, values.dtype
         NUMPY.read(staged).restride(*placement).as_numpy()[...] = values

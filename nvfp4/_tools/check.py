@@ -94,11 +94,8 @@ def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, 
 
 
 def _conversion_trial(rng: np.random.Generator, dtype: str) -> str | None:
-    dense = (
-        (rng.standard_normal((3, 37, 21, 16)) * np.exp(rng.uniform(-9, 2, (3, 37, 21, 1))))
-        .reshape(3, 37, -1)
-        .astype(dtype)
-    )
+    blocks = rng.standard_normal((3, 37, 21, 16)) * np.exp(rng.uniform(-9, 2, (3, 37, 21, 1)))
+    dense = blocks.reshape(3, 37, -1).astype(dtype)
     on_cpu, on_gpu = quantize(dense), quantize(to_device(dense, "cuda:0"))
     for name, got, wanted in (
         ("codes", on_gpu.codes, on_cpu.codes),

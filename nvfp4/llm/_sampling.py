@@ -29,9 +29,9 @@ def penalties(options: Options, ids: list[int], prompt_tokens: int, vocabulary: 
 
 
 def score(logits: NDArray, token: int) -> Choice:
-    return (
-        Choice(token, float(log_softmax(logits)[token])) if np.isfinite(logits.max()) else Choice(NOT_NUMBERS, np.nan)
-    )
+    if not np.isfinite(logits.max()):
+        return Choice(NOT_NUMBERS, np.nan)
+    return Choice(token, float(log_softmax(logits)[token]))
 
 
 def choose(

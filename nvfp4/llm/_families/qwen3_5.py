@@ -79,7 +79,12 @@ class _DeltaNets:
         yield from blocks.side_by_side(layers, inputs)
         convolution = blocks.checkpoint.take(f"{module}.conv1d", (channels, 1, self._taps))
         yield DeltaNet(
-            *(inputs, out, key_heads, value_heads, key_size, value_size),
+            inputs=inputs,
+            out=out,
+            key_heads=key_heads,
+            value_heads=value_heads,
+            key_size=key_size,
+            value_size=value_size,
             convolution=convolution.mapped(lambda taps: taps[:, 0].T, (self._taps, channels)),
             rates=blocks.vector(f"{module}.A_log", value_heads).mapped(np.exp),
             dt_bias=blocks.vector(f"{module}.dt_bias", value_heads),

@@ -37,10 +37,9 @@ def text_settings(values: dict[str, Any]) -> tuple[dict[str, Any], str]:
     classes = [[f"{wrapper.class_start}{end}"] for end in ("ForConditionalGeneration", "ForCausalLM")]
     if outer.get("architectures", []) not in ([], *classes):
         raise outer.refusal("architectures")
-    # Qwen's first configs have the text's settings beside the wrapper's.
-    text, source = (
-        (outer["text_config"], f"text_config of {outer.source}") if "text_config" in outer else (values, outer.source)
-    )
+    text, source = values, outer.source
+    if "text_config" in outer:  # Qwen's first configs have the text's settings beside the wrapper's instead
+        text, source = outer["text_config"], f"text_config of {outer.source}"
     inner = Settings(text, source)
     family = inner.get("model_type", name)
     return text | {
