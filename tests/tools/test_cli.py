@@ -10,10 +10,11 @@ import nvfp4
 from nvfp4 import _cpu
 from nvfp4._runtime.gemv import PreparedGemv
 from nvfp4._tools import bench
-from nvfp4._tools.check import random_cases
+from nvfp4._tools.check import _sampler_trial, random_cases
 from nvfp4._tools.cli import main
 from nvfp4._tools.random_model import CONFIGS
 from nvfp4._tools.reference import Expected
+from nvfp4.llm._gpu.inputs import InputWriter
 
 from tests.helpers.checkpoint_files import E4M3, comfyui, compressed_tensors, save
 from tests.helpers.problems import CHIPS
@@ -182,6 +183,14 @@ def test_check_gives_a_verdict(gpu, monkeypatch, capsys, broken):
     out = capsys.readouterr().out
     assert gpu.name in out
     assert out.endswith(f"verdict: {'FAILED' if broken else 'PASSED'}\n")
+
+
+@pytest.mark.gpu
+def test_check_notices_a_sampler_that_ignores_the_mask(gpu, monkeypatch, rng):
+    assert [_sampler_trial(rng, gpu) for _ in range(12)] == [None] * 12
+    sampled = InputWriter._sampled
+    monkeypatch.setattr(InputWriter, "_sampled", lambda *given: setattr(out := sampled(*given), "mask", 0) or out)
+    assert any(_sampler_trial(rng, gpu) for _ in range(6))
 
 
 @pytest.mark.parametrize("chip", ["H100", "A100"])
