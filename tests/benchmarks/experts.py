@@ -19,11 +19,11 @@ from nvfp4._tools.reference import expect_gated, expect_gemv
 from nvfp4._tools.timing import Timer
 from nvfp4._tools.workload import Workload, random_ids, random_weights
 
+from tests.benchmarks.peers import PEER_TOLERANCE
 from tests.helpers import products
 
 EXPERTS, SLOTS, HIDDEN, INNER = 128, 8, 2048, 768
 PROMPT = 512
-PEER_TOLERANCE = 1e-2  # of the norm; it rounds weights to bfloat16
 
 
 poison = functools.partial(products.poison, dtype="bfloat16", device="cuda")

@@ -33,6 +33,12 @@ print(f"with a full context of 32,768: {{(free - _driver.free_bytes(gpu)) / 1e9:
 """
 
 
+def stored_name(name):
+    """The decoder leaves out ".weight", which all but a module's other parameters have."""
+    is_parameter = name.endswith(("bias", "A_log", "experts.gate_up_proj", "experts.down_proj"))
+    return name if is_parameter else f"{name}.weight"
+
+
 def write(name, folder):
     """As ModelOpt does, with a scale for each layer's input. Gives the bytes of the weights."""
     config, tensors = CONFIGS[model_name(name)], {}
@@ -42,9 +48,7 @@ def write(name, folder):
         if w.is_packed:
             tensors[key] = nvfp4.Linear(w.read(), input_scale=0.5)
         else:
-            tensors[
-                key if key.endswith(("bias", "A_log", "experts.gate_up_proj", "experts.down_proj")) else f"{key}.weight"
-            ] = w.read()
+            tensors[stored_name(key)] = w.read()
     nvfp4.save(folder, tensors, config=config)
     return sum(w.nbytes for w in checkpoint.taken.values())
 

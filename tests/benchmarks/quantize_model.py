@@ -14,6 +14,7 @@ from pathlib import Path
 from nvfp4._tools.random_model import CONFIGS, RandomCheckpoint, model_name
 from nvfp4.llm._families import build_program
 
+from tests.benchmarks.load_model import stored_name
 from tests.helpers.checkpoint_files import save_shards
 
 
@@ -26,8 +27,7 @@ def write(name, folder):
     config = CONFIGS[model_name(name)]
     checkpoint = Dense(config["num_hidden_layers"])
     build_program(config, lambda: checkpoint)
-    names = {key: key if key.endswith(("bias", "A_log")) else f"{key}.weight" for key in checkpoint.taken}
-    save_shards(folder, {names[key]: w.read() for key, w in checkpoint.taken.items()}, count=16)
+    save_shards(folder, {stored_name(key): w.read() for key, w in checkpoint.taken.items()}, count=16)
     (folder / "config.json").write_text(json.dumps(config))
 
 
