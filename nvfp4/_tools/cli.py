@@ -25,7 +25,7 @@ from .host import memory_limit, printable, tolerate_any_locale
 from .shapes import workloads_of
 from .workload import WrongResult
 
-_MODEL_OPTIONS = "device", "context", "revision", "producer", "drafts"
+_MODEL_OPTIONS = "device", "context", "revision", "producer", "quantize", "drafts"
 _ANSWER_OPTIONS = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "tools", "template_options"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "json_schema"),
