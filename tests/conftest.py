@@ -7,13 +7,16 @@ from hypothesis import settings
 
 import nvfp4
 from nvfp4 import _driver
+from nvfp4._checkpoint.source import find_model
 from nvfp4._plan.kernels import DESIGNS, KERNELS, kernels_for
 from nvfp4._runtime import caches
 from nvfp4._runtime.cubins import chip_of
 from nvfp4._runtime.launches import Prepared
+from nvfp4._tools.cli import main
 from nvfp4.llm._gpu import trial as _trial
 
 from tests.helpers import rehearsal
+from tests.helpers.models import SMOL
 from tests.helpers.products import Backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -91,6 +94,26 @@ def fixtures(request):
         stop = pytest.fail if request.config.getoption("--require-fixtures") else pytest.skip
         stop("needs the producers' checkpoints; set NVFP4_FIXTURES to their folder")
     return FIXTURES
+
+
+@pytest.fixture(scope="session")
+def smollm_on_the_hub():
+    """Its name, once it has been fetched."""
+    try:
+        find_model(SMOL)
+    except (OSError, ImportError) as error:
+        pytest.skip(str(error))
+    return SMOL
+
+
+@pytest.fixture(scope="session")
+def smollm(request, tmp_path_factory):
+    """The folder of a quantised copy. NVFP4_SMOLLM may name one, for a machine that cannot reach the hub."""
+    if copy := os.environ.get("NVFP4_SMOLLM"):
+        return Path(copy)
+    source, folder = request.getfixturevalue("smollm_on_the_hub"), tmp_path_factory.mktemp("smollm")
+    assert main(["quantize", source, str(folder), "--method", "least-squares"]) == 0
+    return folder
 
 
 @pytest.fixture

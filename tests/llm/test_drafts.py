@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import os
 
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from nvfp4.llm._program import MOST_DRAFTS, Linear
 from nvfp4.llm._runner import Segment, Sequence
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, limit_memory
-from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, SMOL, Toy, assert_close, assert_runs_as, random_ids
+from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, Toy, assert_close, assert_runs_as, random_ids
 
 WIDE = {"hidden_size": 256}  # enough for the id that follows to stand out
 CONFIGS = {"text": BASE | WIDE, "hybrid": BASE | HYBRID | WIDE, "experts": BASE | HYBRID_MOE | WIDE}
@@ -429,12 +428,8 @@ PARAGRAPH = (
 )
 
 
-def test_smollm_repeats_a_paragraph_in_fewer_steps_than_tokens(decoder_device):
-    """NVFP4_SMOLLM may name a quantised copy, for a machine that cannot reach the hub."""
-    try:
-        model = Model(os.environ.get("NVFP4_SMOLLM", SMOL), device=decoder_device)
-    except (OSError, ValueError) as error:
-        pytest.skip(str(error))
+def test_smollm_repeats_a_paragraph_in_fewer_steps_than_tokens(smollm, decoder_device):
+    model = Model(smollm, device=decoder_device)
     request = f'Repeat this paragraph exactly, but change "fog" to "storm".\n\n{PARAGRAPH}'
     answer = model.generate([{"role": "user", "content": request}], temperature=0, max_tokens=60)
     tokens = list(answer)

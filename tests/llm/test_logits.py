@@ -1,10 +1,8 @@
 """Each feature of the models, and each way of storing one, against transformers in float32."""
 
 import json
-import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ from nvfp4._tools.reference import Sample
 from nvfp4.llm import Model
 
 from tests.helpers import checkpoint_files as files
-from tests.helpers.models import MOE, SMOL, Toy, assert_logits, assert_runs_as, random_ids, transformers_logits
+from tests.helpers.models import MOE, Toy, assert_logits, assert_runs_as, random_ids, transformers_logits
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -168,17 +166,13 @@ def test_random_models_agree_with_the_cpu(number, is_resident):
     assert decoder_mismatch(random_program(config, dense), 450, is_resident) is None
 
 
-def test_smollm_matches_its_dequantised_twin(decoder_device, tmp_path, capsys):
-    """NVFP4_SMOLLM may name a quantised copy, for a machine that cannot reach the hub."""
+def test_smollm_matches_its_dequantised_twin(smollm, decoder_device):
     pytest.importorskip("transformers")
-    folder = Path(os.environ.get("NVFP4_SMOLLM", tmp_path))
-    if folder == tmp_path and main(["quantize", SMOL, str(folder), "--method", "least-squares"]):
-        pytest.skip(capsys.readouterr().err)
-    layers, model = nvfp4.load(folder), Model(folder, device=decoder_device)
+    layers, model = nvfp4.load(smollm), Model(smollm, device=decoder_device)
     dense = dict(layers.tensors) | {f"{name}.weight": layer.weight.dequantize() for name, layer in layers.items()}
     config = {
         key: value
-        for key, value in json.loads((folder / "config.json").read_text()).items()
+        for key, value in json.loads((smollm / "config.json").read_text()).items()
         if not re.search("quant|dtype", key)
     }
     prompt = [504, 3575, 282, 260, 1798, 314, 260, 3995, 2240, 281, 260, 905, 30, 657, 314, 253, 1379] * 3

@@ -4,8 +4,6 @@ import re
 
 import pytest
 
-from nvfp4._checkpoint.source import find_model
-
 from tests.helpers import ROOT
 from tests.helpers.models import SMOL
 from tests.helpers.servers import parrot, serving
@@ -29,10 +27,7 @@ def test_examples(page, device, request, tmp_path, monkeypatch):
         if re.search(rf"(import|from) {framework}\b", program):
             pytest.importorskip(framework)
     if SMOL in program:
-        try:
-            find_model(SMOL)
-        except (OSError, ImportError) as error:
-            pytest.skip(str(error))
+        request.getfixturevalue("smollm_on_the_hub")
     if CHECKPOINT in program:
         (tmp_path / CHECKPOINT).symlink_to(request.getfixturevalue("fixtures") / "modelopt")
     monkeypatch.chdir(tmp_path)

@@ -10,13 +10,12 @@ import pytest
 
 import nvfp4
 from nvfp4._ops.tensor import PackedTensor
-from nvfp4._tools.cli import main
 from nvfp4.llm import Model
 
 from tests.helpers import checkpoint_files as files
 from tests.helpers.families import SIZES, assert_gives, quantized_with_twin
 from tests.helpers.frameworks import Torch
-from tests.helpers.models import MOE, SMOL, Toy, assert_logits, random_ids
+from tests.helpers.models import MOE, Toy, assert_logits, random_ids
 from tests.helpers.programs import run_program
 
 torch = pytest.importorskip("torch")
@@ -328,10 +327,8 @@ def test_generate_with_a_static_cache_which_compiles(tmp_path):
     torch.testing.assert_close(static.logits, plain.logits, rtol=0, atol=1e-3)
 
 
-def test_smollm_answers_a_question(tmp_path, capsys):
-    if main(["quantize", SMOL, str(tmp_path), "--method", "least-squares"]):
-        pytest.skip(capsys.readouterr().err)
-    model, tokenizer = from_pretrained(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+def test_smollm_answers_a_question(smollm):
+    model, tokenizer = from_pretrained(smollm), transformers.AutoTokenizer.from_pretrained(smollm)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0])
