@@ -54,7 +54,9 @@ def test_an_older_one_builds_for_earlier_chips_and_says_what_it_leaves_out(on_pa
 
 
 def test_an_older_one_makes_no_wheel(on_path, tmp_path):
-    backend = pytest.importorskip("cubin_build.backend")
+    pytest.importorskip("setuptools")
+    from cubin_build import backend
+
     on_path("13.0.88")
     with pytest.raises(SystemExit, match=r"a wheel needs nvcc 13\.2\.86 or later: pip install"):
         backend.build_wheel(str(tmp_path))

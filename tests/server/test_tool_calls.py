@@ -11,7 +11,9 @@ from tests.helpers.scripted import TURNS, script, spelled, text_model
 from tests.helpers.servers import serving
 from tests.helpers.vocabularies import added, byte_level, user
 
-Splitter = pytest.importorskip("nvfp4._server.splitter", exc_type=ImportError).Splitter
+pytest.importorskip("starlette")
+
+from nvfp4._server.splitter import Splitter
 
 PARAMETERS = {
     "type": "object",
