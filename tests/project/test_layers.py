@@ -59,9 +59,12 @@ def test_that_check_can_fail(layer, name):
 
 
 def test_no_files_import_each_other_in_a_circle():
-    files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "nvfp4").rglob("*.py")}
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "nvfp4").rglob("*.py")
+    }
     needs = {
-        module: {each for name in imports(path) for each in (name, name.rpartition(".")[0]) if each in files}
+        module: {name if name in files else name.rpartition(".")[0] for name in imports(path)} & files.keys() - {module}
         for module, path in files.items()
     }
     assert "nvfp4._arrays.copying" in needs["nvfp4._arrays.device_array"]
