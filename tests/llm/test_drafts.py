@@ -303,8 +303,8 @@ def test_answers_with_drafts_wait_and_start_again_in_little_memory(monkeypatch):
     model = predictable("hybrid", "cpu", 5)
     limit_memory(model, 6)
     answers = [model.generate(cycled(length), max_tokens=48 - length) for length in (5, 16, 31)]
-    for tokens in itertools.zip_longest(*answers):
-        assert any(tokens)
+    columns = zip(*itertools.zip_longest(*answers), strict=True)
+    assert [ids_of(filter(None, each)) for each in columns] == [cycled(48)[n:] for n in (5, 16, 31)]
     assert [ids_of(model.generate(cycled(9), max_tokens=39))] == [cycled(48)[9:]]
     assert {each.finish_reason for each in answers} == {"length"}
     assert_no_page_is_held(model)
