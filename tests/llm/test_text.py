@@ -59,7 +59,9 @@ def test_the_texts_of_any_ids_continue_the_text_of_the_prompt(style, tmp_path, r
     runs = [text.encode(each, 99) for each in ("the", " sky", "  ", "\n", "é🙂", "</s>", "€")]
     runs += [[each] for each in range(260, 400)]  # of which the last are beyond the tokenizer's, as a model's may be
     for _ in range(300):
-        prompt, ids = ([it for at in rng.integers(pool, size=rng.integers(6)) for it in runs[at]] for pool in (7, 99))
+        prompt, ids = (
+            [it for at in rng.integers(pool, size=rng.integers(6)) for it in runs[at]] for pool in (7, len(runs))
+        )
         assert text.tokenizer.decode(prompt) + "".join(texts(text, ids, prompt)) == text.tokenizer.decode(prompt + ids)
 
 
