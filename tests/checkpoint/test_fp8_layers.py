@@ -204,6 +204,7 @@ def test_a_stack_is_saved(tmp_path, rng, scales, input_scale):
     assert_holds(layer, w)
     np.testing.assert_array_equal(layer.bias, bias)
     assert np.shape(layer.weight.global_scale) == scales
+    assert layer.input_scale == input_scale
 
 
 @pytest.mark.parametrize("format", writer.FORMATS)
