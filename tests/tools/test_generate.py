@@ -86,6 +86,14 @@ def test_each_option_reaches_the_model(folder, capsys, monkeypatch):
     assert (prompt, {name: options[name] for name in numbers | others}) == (chat, numbers | others)
 
 
+def test_the_count_of_drafts_reaches_the_model(folder, monkeypatch):
+    counts, load = [], Model.__init__
+    monkeypatch.setattr(Model, "__init__", lambda *given, **more: counts.append(more["drafts"]) or load(*given, **more))
+    for arguments in [], ["--drafts", "0"], ["--drafts", "3"]:
+        assert main(["generate", folder, "hi", "--device", "cpu", "--max-tokens", "2", *arguments]) == 0
+    assert counts == [None, 0, 3]
+
+
 def test_no_graphs_is_set_before_the_model_loads(folder, monkeypatch):
     monkeypatch.setenv("NVFP4_NO_GRAPHS", "0")
     seen = []
