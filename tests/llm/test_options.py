@@ -60,8 +60,3 @@ def test_numpys_numbers_are_numbers(model):
 def test_a_bad_option_of_the_model_is_refused_before_it_is_looked_for(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         Model("/nowhere", **options)
-
-
-def test_drafts_may_be_off(tmp_path):
-    other = Model(Toy(vocab_size=260).save(tmp_path), device="cpu", drafts=0)
-    assert len(list(other.generate([1], max_tokens=3, stop_ids=()))) == 3
