@@ -148,7 +148,7 @@ def test_it_says_when_the_context_is_full(folder, capsys):
     ("arguments", "message"),
     [([""], "empty"), (["hi", "--top-p", "2"], "top_p must be"), (["hi", "--context", "3"], "context holds 3")],
 )
-def test_errors_are_one_line(folder, capsys, arguments, message):
+def test_an_error_is_the_last_line_of_stderr(folder, capsys, arguments, message):
     assert main(["generate", folder, *arguments]) == 1
     out, err = capsys.readouterr()
     assert (out, message in err.splitlines()[-1]) == ("", True)
