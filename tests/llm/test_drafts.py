@@ -28,6 +28,8 @@ from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, Toy, assert_close, as
 WIDE = {"hidden_size": 256}  # enough for the id that follows to stand out
 CONFIGS = {"text": BASE | WIDE, "hybrid": BASE | HYBRID | WIDE, "experts": BASE | HYBRID_MOE | WIDE}
 CYCLE = 23
+# For running by launches. In a trial, the resident kernel may agree and still be slower.
+FAIR_REASONS = "NVFP4_LAUNCHES is set", "no TMA", "the resident kernel agreed"
 
 
 def predictable(kind, device, drafts, *, is_right=True, wants_mtp=True, cycle=CYCLE, context=2000):
@@ -36,11 +38,8 @@ def predictable(kind, device, drafts, *, is_right=True, wants_mtp=True, cycle=CY
     program = build_program(config, lambda: checkpoint, wants_mtp=wants_mtp and drafts != 0)
     model = Model._of(program, device, context, drafts=drafts)
     model._drafting = model._drafting._replace(cost=lambda drafts, position: 1 + 0.2 * drafts)  # as for a large one
-    assert (
-        ("resident" in model._runner.way) == ("NVFP4_LAUNCHES" not in model._runner.way)
-        or "TMA" in model._runner.way
-        or device == "cpu"
-    )
+    way = model._runner.way
+    assert device == "cpu" or way.startswith("one resident kernel") or any(each in way for each in FAIR_REASONS), way
     return model
 
 
