@@ -7,7 +7,6 @@ import pickle
 import re
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ from tests.helpers.checkpoint_files import (
     save_shards,
     written_by,
 )
+from tests.helpers.memory import traced_memory
 from tests.helpers.products import ones
 
 W = ones((4, 32), global_scale=0.5)
@@ -280,11 +280,9 @@ def test_taking_a_layer_maps_only_its_tensors(tmp_path, monkeypatch):
 def test_a_layer_is_a_read_only_map_of_its_file(tmp_path, producer):
     w = ones((4096, 8192))
     layers = nvfp4.load(save(tmp_path / "model.safetensors", *written_by(producer, "proj", w)), producer="modelopt")
-    tracemalloc.start()
-    weight = layers["proj"].weight
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < w.scales.nbytes / 2
+    with traced_memory() as traced:
+        weight = layers["proj"].weight
+    assert traced.peak < w.scales.nbytes / 2
     assert (weight.codes.flags.writeable, weight.scales.flags.writeable) == (False, False)
 
 

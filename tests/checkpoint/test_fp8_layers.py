@@ -2,7 +2,6 @@
 
 import json
 import os
-import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +13,7 @@ from nvfp4._core.formats import FP8
 from nvfp4._tools.reference import Sample
 
 from tests.helpers.checkpoint_files import E4M3, assert_holds, compressed_tensors, fp8, named, save_shards
+from tests.helpers.memory import traced_memory
 from tests.helpers.models import Toy, random_ids
 from tests.helpers.products import BFLOAT16, ones
 
@@ -97,11 +97,9 @@ def test_widening_holds_only_a_piece_in_float32(load, rng, monkeypatch):
     monkeypatch.setattr(widen, "_PIECE_VALUES", 1 << 13)
     tensors, exact = fp8("p", rng.standard_normal((1000, 1024)), "block")
     dense = load(tensors, config=blocks_of([128, 128]))._dense_tensors()["p.weight"]
-    tracemalloc.start()
-    values = dense.read()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1.25 * values.nbytes
+    with traced_memory() as traced:
+        values = dense.read()
+    assert traced.peak < 1.25 * values.nbytes
     np.testing.assert_array_equal(values, np.float32(exact).astype(BFLOAT16))
 
 

@@ -1,9 +1,7 @@
 """Each kind of call is measured apart, so that a leak in one cannot hide among the others."""
 
 import gc
-import resource
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from nvfp4._ops import repeats
 from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample, expect_gemv
 
+from tests.helpers.memory import resident_bytes
 from tests.helpers.products import assert_meets, poison, put
 
 MIB = 1 << 20
@@ -25,7 +24,7 @@ CPU_CALLS = 1_000
 def memory_in_use(device):
     """Python's objects, the process's bytes and the GPU's bytes."""
     gc.collect()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    resident = resident_bytes()
     free = total = 0
     if device == "cuda":
         with _driver.get_device(0).current():

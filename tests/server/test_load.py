@@ -3,19 +3,18 @@
 import gc
 import json
 import logging
-import os
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 
 import nvfp4
 from nvfp4._driver import OutOfGpuMemory
 
+from tests.helpers.memory import resident_bytes
 from tests.helpers.servers import CHAT, COMPLETIONS, PATIENCE, parrot, read, serving, wait_until
 from tests.helpers.vocabularies import user
 
@@ -160,8 +159,7 @@ def test_a_soak_leaves_memory_flat_and_every_answer_right(tmp_path):
         wait_until(lambda: not (state.connections or state.tasks or model._scheduler._open))
         assert (server.server.open_answers, model._scheduler.pool.held) == (0, 0)
         gc.collect()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return sys.getallocatedblocks(), resident
+        return sys.getallocatedblocks(), resident_bytes()
 
     with serving(model) as server, ThreadPoolExecutor(8) as clients:
         before, after = memory_after(range(500)), memory_after(range(500, 2000))

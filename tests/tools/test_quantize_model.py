@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from nvfp4._tools.cli import main
 
 from tests.helpers import ROOT
 from tests.helpers.checkpoint_files import E4M3, compressed_tensors, fp8, save, save_shards
+from tests.helpers.memory import traced_memory
 from tests.helpers.models import SMOL
 from tests.helpers.products import BFLOAT16, ones, put
 from tests.helpers.programs import run_program
@@ -300,11 +300,9 @@ def test_memory_does_not_grow_with_the_model(tmp_path, monkeypatch):
         tmp_path / "model.safetensors",
         {f"layers.{at}.{leaf}.weight": values for at in range(12) for leaf in ("a", "emb")},
     )
-    tracemalloc.start()
-    assert main(["quantize", str(tmp_path), str(tmp_path / "target")]) == 0
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2.5 * writer.SHARD_BYTES  # the model has 24 times that, and the result 15
+    with traced_memory() as traced:
+        assert main(["quantize", str(tmp_path), str(tmp_path / "target")]) == 0
+    assert traced.peak < 2.5 * writer.SHARD_BYTES  # the model has 24 times that, and the result 15
 
 
 ASK = """
