@@ -187,7 +187,7 @@ def test_work_grows_only_in_step_with_the_shards(tmp_path, monkeypatch):
     names, with_name = [], Path.with_name
     monkeypatch.setattr(Path, "with_name", lambda path, name: names.append(name) or with_name(path, name))
     assert len(nvfp4.load(tmp_path).tensors) == 100
-    assert len(names) < 200
+    assert 0 < len(names) < 200
 
 
 @pytest.mark.parametrize("name", ["config.json", INDEX])
