@@ -195,8 +195,10 @@ def test_a_vast_json_file_is_refused_unread(tmp_path, name):
     save_shards(tmp_path, LAYER)
     with (tmp_path / name).open("wb") as file:
         file.truncate(6 << 30)
-    with pytest.raises(ValueError, match=naming(tmp_path / name, "limit for a JSON file is 100,000,000")):
+    message = naming(tmp_path / name, "limit for a JSON file is 100,000,000")
+    with traced_memory() as traced, pytest.raises(ValueError, match=message):
         nvfp4.load(tmp_path)
+    assert traced.peak < 10e6
 
 
 @pytest.mark.parametrize("folder", ["~nobody", "~no-such-user", "line\nbreak", os.fsdecode(b"caf\xe9")], ids=ascii)
