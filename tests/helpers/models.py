@@ -235,30 +235,3 @@ def assert_runs_as(model, reference, prompt, count=24):
     rows = wanted[len(prompt) - 1 : -1].astype(np.float64)
     logprobs = rows[range(count), ids[len(prompt) :]] - np.logaddexp.reduce(rows, axis=1)
     assert_close(np.abs([token.logprob for token in answer] - logprobs) / rows.std(axis=1), model.device)
-
-
-def write_tokenizer(folder, words, **parts):
-    """In the format that checkpoints have, with <s> and </s> after `words`. Returns it as the package reads it."""
-    tokenizers = pytest.importorskip("tokenizers")
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    added = [{"id": len(words) + at, "content": each, **flags} for at, each in enumerate(("<s>", "</s>"))]
-    model = {"type": "BPE", "vocab": {each: at for at, each in enumerate(words)}, "merges": []}
-    text = json.dumps({"version": "1.0", "added_tokens": added, "model": model, **parts})
-    (folder / "tokenizer.json").write_text(text)
-    tokenizer = tokenizers.Tokenizer.from_str(text)
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def byte_tokenizer(folder, **config):
-    """One token for each byte. It puts <s> before a text."""
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>", **config}))
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    template = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
-    start = {
-        "type": "TemplateProcessing",
-        "single": template,
-        "pair": [*template, {"Sequence": {"id": "B", "type_id": 1}}],
-    }
-    start["special_tokens"] = {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}}
-    letters = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
-    return write_tokenizer(folder, list(letters), pre_tokenizer=level, decoder=level, post_processor=start)

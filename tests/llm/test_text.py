@@ -11,8 +11,8 @@ from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.tokenizer import Tokenizer
 
-from tests.helpers.models import Toy, byte_tokenizer, with_logits
-from tests.helpers.vocabularies import byte_level, sentencepiece, tokens_of, user, write
+from tests.helpers.models import Toy, with_logits
+from tests.helpers.vocabularies import byte_level, byte_tokenizer, sentencepiece, tokens_of, user, write
 
 CHAT = [user("é<")]
 SPECS = {"byte-level": byte_level(), "SentencePiece": sentencepiece()}

@@ -13,7 +13,8 @@ from nvfp4.llm._families.wrappers import WRAPPERS
 from nvfp4.llm._weights import Checkpoint
 
 from tests.helpers import checkpoint_files as files
-from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, MOE, Toy, assert_runs_as, byte_tokenizer, random_ids
+from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, MOE, Toy, assert_runs_as, random_ids
+from tests.helpers.vocabularies import byte_tokenizer
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "depth": 1}
 TOWER |= {"num_heads": 2, "embed_dim": 16, "out_hidden_size": 128, "head_dim": 8, "deepstack_visual_indexes": []}

@@ -9,7 +9,8 @@ from nvfp4._tools import calibrate, quantize_model
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model
 
-from tests.helpers.models import HYBRID_MOE, MOE, Toy, byte_tokenizer, random_ids
+from tests.helpers.models import HYBRID_MOE, MOE, Toy, random_ids
+from tests.helpers.vocabularies import byte_tokenizer
 
 TEXT = "Call me a quantiser. " * 30
 

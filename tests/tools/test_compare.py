@@ -9,7 +9,8 @@ import pytest
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model
 
-from tests.helpers.models import Toy, byte_tokenizer
+from tests.helpers.models import Toy
+from tests.helpers.vocabularies import byte_tokenizer
 
 SIZES = {"vocab_size": 258, "max_position_embeddings": 100}
 TEXT = "Ünïcode, and a second line:\n" + "the quick brown fox jumps over the lazy dog. " * 5

@@ -21,8 +21,8 @@ from nvfp4.llm import Model, _model, _weights
 from nvfp4.llm._text.writer import Detokenizer
 
 from tests.helpers import ROOT
-from tests.helpers.models import Toy, byte_tokenizer
-from tests.helpers.vocabularies import user
+from tests.helpers.models import Toy
+from tests.helpers.vocabularies import byte_tokenizer, user
 
 TEMPLATE = "{{ tools or '' }}{{ note }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}a:"
 
