@@ -8,6 +8,7 @@ from nvfp4.llm._text.text import Text
 
 WORDS = "the sky is blue Hi system user assistant 12 345 é 's x\u0321".split()  # noqa: SIM905
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+BYTE_LETTERS = [*map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])]
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -42,9 +43,8 @@ def _spec(model, tokens, has_bos, **parts):
 
 def byte_level(*tokens, has_bos=False):
     """It splits digits apart, which Qwen2Tokenizer does too and GPT2Tokenizer does not."""
-    letters = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
     words = [each.encode().decode("latin-1") for each in WORDS]
-    model = _bpe(letters, [*(f"Ġ{each}" for each in words), *words, "ĠĠ", "ĊĊ", ".Ċ"])
+    model = _bpe(BYTE_LETTERS, [*(f"Ġ{each}" for each in words), *words, "ĠĠ", "ĊĊ", ".Ċ"])
     steps = {"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL]}
     tokens = [added("<|endoftext|>"), added("<s>"), added("</s>"), *tokens]
     return _spec(model, tokens, has_bos, pre_tokenizer=steps, decoder=BYTE_LEVEL)
@@ -85,6 +85,18 @@ def write(folder, spec, family="llama", files=None, *, is_split=False, **config)
     return Text(folder, {"model_type": family})
 
 
+def byte_tokenizer(folder, **config):
+    """One token for each byte, then <s>, which it puts before a text, and </s>. Returns it as `tokenizers` reads it."""
+    tokenizers = pytest.importorskip("tokenizers")
+    spec = _spec(
+        _bpe(BYTE_LETTERS, []), [added("<s>"), added("</s>")], True, pre_tokenizer=BYTE_LEVEL, decoder=BYTE_LEVEL
+    )
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>", **config}))
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def spellings(text, prompt):
     return [text.tokenizer.spelling(each) for each in text.encode(prompt, 10**6)]
 
@@ -104,30 +116,3 @@ def tokens_of(text, prompt, choices, stop=()):
             break
     writer.finish(tokens.append)
     yield from tokens
-
-
-def write_tokenizer(folder, words, **parts):
-    """In the format that checkpoints have, with <s> and </s> after `words`. Returns it as the package reads it."""
-    tokenizers = pytest.importorskip("tokenizers")
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    added = [{"id": len(words) + at, "content": each, **flags} for at, each in enumerate(("<s>", "</s>"))]
-    model = {"type": "BPE", "vocab": {each: at for at, each in enumerate(words)}, "merges": []}
-    text = json.dumps({"version": "1.0", "added_tokens": added, "model": model, **parts})
-    (folder / "tokenizer.json").write_text(text)
-    tokenizer = tokenizers.Tokenizer.from_str(text)
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def byte_tokenizer(folder, **config):
-    """One token for each byte. It puts <s> before a text."""
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>", **config}))
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    template = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
-    start = {
-        "type": "TemplateProcessing",
-        "single": template,
-        "pair": [*template, {"Sequence": {"id": "B", "type_id": 1}}],
-    }
-    start["special_tokens"] = {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}}
-    letters = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
-    return write_tokenizer(folder, list(letters), pre_tokenizer=level, decoder=level, post_processor=start)
