@@ -8,6 +8,8 @@ import pytest
 import nvfp4
 from nvfp4._tools.cli import main
 
+from tests.helpers.models import dequantized
+
 SIZES = {
     "vocab_size": 128,
     "hidden_size": 64,
@@ -40,12 +42,7 @@ def quantized_with_twin(config, folder, *arguments):
         main(["quantize", str(folder / "dense"), str(folder / "nvfp4"), "--method", "least-squares", *arguments]) == 0
     )
 
-    layers = nvfp4.load(folder / "nvfp4")
-    tensors = dict(layers.tensors)
-    for name, layer in layers.items():
-        values = layer.weight.dequantize()
-        tensors |= {f"{name}.weight": values} if values.ndim == 2 else {name: values.swapaxes(1, 2)}
-        tensors |= {} if layer.bias is None else {name + (".bias" if values.ndim == 2 else "_bias"): layer.bias}
+    tensors = dequantized(nvfp4.load(folder / "nvfp4"))
     for name, stack in nvfp4.load(folder / "dense").tensors.items():
         if stack.ndim == 3 and name not in tensors:  # the command wrote a layer for each expert
             module, _, leaf = name.rpartition(".")

@@ -191,6 +191,16 @@ def with_logits(logits, folder, device, **generation):
     return model
 
 
+def dequantized(layers):
+    """Every tensor of a loaded checkpoint, as transformers names and lays it out."""
+    tensors = dict(layers.tensors)
+    for name, layer in layers.items():
+        values = layer.weight.dequantize()
+        tensors |= {f"{name}.weight": values} if values.ndim == 2 else {name: values.swapaxes(1, 2)}
+        tensors |= {} if layer.bias is None else {name + (".bias" if values.ndim == 2 else "_bias"): layer.bias}
+    return tensors
+
+
 def transformers_logits(config, dense, ids):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
     state = {name: torch.from_numpy(np.asarray(values).astype(np.float32)) for name, values in dense.items()}

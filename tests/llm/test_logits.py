@@ -14,7 +14,7 @@ from nvfp4._tools.reference import Sample
 from nvfp4.llm import Model
 
 from tests.helpers import checkpoint_files as files
-from tests.helpers.models import MOE, Toy, assert_logits, assert_runs_as, random_ids, transformers_logits
+from tests.helpers.models import MOE, Toy, assert_logits, assert_runs_as, dequantized, random_ids, transformers_logits
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -168,8 +168,7 @@ def test_random_models_agree_with_the_cpu(number, is_resident):
 
 def test_smollm_matches_its_dequantised_twin(smollm, decoder_device):
     pytest.importorskip("transformers")
-    layers, model = nvfp4.load(smollm), Model(smollm, device=decoder_device)
-    dense = dict(layers.tensors) | {f"{name}.weight": layer.weight.dequantize() for name, layer in layers.items()}
+    dense, model = dequantized(nvfp4.load(smollm)), Model(smollm, device=decoder_device)
     config = {
         key: value
         for key, value in json.loads((smollm / "config.json").read_text()).items()

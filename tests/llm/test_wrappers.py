@@ -13,7 +13,7 @@ from nvfp4.llm._families.wrappers import WRAPPERS
 from nvfp4.llm._weights import Checkpoint
 
 from tests.helpers import checkpoint_files as files
-from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, MOE, Toy, assert_runs_as, random_ids
+from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, MOE, Toy, assert_runs_as, dequantized, random_ids
 from tests.helpers.vocabularies import byte_tokenizer
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "depth": 1}
@@ -36,10 +36,7 @@ def test_the_text_model_gives_the_wrappers_logits(name, tmp_path, monkeypatch):
     wrapper.save_pretrained(tmp_path / "source")
     assert main(["quantize", str(tmp_path / "source"), str(tmp_path / "target")]) == 0
 
-    layers = nvfp4.load(tmp_path / "target")
-    dense = dict(layers.tensors) | {f"{key}.bias": each.bias for key, each in layers.items() if each.bias is not None}
-    for key, layer in layers.items():
-        dense[f"{key}.weight" if len(layer.weight.shape) == 2 else key] = layer.weight.dequantize()
+    dense = dequantized(nvfp4.load(tmp_path / "target"))
     files.save(tmp_path / "source" / "model.safetensors", joined_experts(dense), {"format": "pt"})
     twin, missing = type(wrapper).from_pretrained(tmp_path / "source", output_loading_info=True)
     assert not missing["missing_keys"]

@@ -9,7 +9,7 @@ from nvfp4._tools import calibrate, quantize_model
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model
 
-from tests.helpers.models import HYBRID_MOE, MOE, Toy, random_ids
+from tests.helpers.models import HYBRID_MOE, MOE, Toy, dequantized, random_ids
 from tests.helpers.vocabularies import byte_tokenizer
 
 TEXT = "Call me a quantiser. " * 30
@@ -69,14 +69,9 @@ def test_the_moments_are_those_of_transformers_inputs(config, device, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
     source, ids = uneven(**config).save(tmp_path / "source"), random_ids(300)
     assert main(["quantize", str(source), str(tmp_path / "rounded"), "--method", "least-squares"]) == 0
-    twin = transformers.AutoModelForCausalLM.from_pretrained(
-        Toy("nothing", np.float32, vocab_size=260, **config).write(
-            tmp_path / "twin",
-            dict((layers := nvfp4.load(tmp_path / "rounded")).tensors)
-            | {f"{name}.weight": each.weight.dequantize() for name, each in layers.items()},
-            {"format": "pt"},
-        )
-    )
+    layers = nvfp4.load(tmp_path / "rounded")
+    folder = uneven(**config).write(tmp_path / "twin", dequantized(layers), {"format": "pt"})
+    twin = transformers.AutoModelForCausalLM.from_pretrained(folder)
     inputs = {}
     for name, module in twin.named_modules():
         if name in layers:
