@@ -8,7 +8,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.cli import main
 
-from tests.helpers.models import dequantized
+from tests.helpers.models import dequantized, stack_experts
 
 SIZES = {
     "vocab_size": 128,
@@ -43,12 +43,8 @@ def quantized_with_twin(config, folder, *arguments):
     )
 
     tensors = dequantized(nvfp4.load(folder / "nvfp4"))
-    for name, stack in nvfp4.load(folder / "dense").tensors.items():
-        if stack.ndim == 3 and name not in tensors:  # the command wrote a layer for each expert
-            module, _, leaf = name.rpartition(".")
-            parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-            rows = [tensors.pop(f"{module}.{at}.{part}.weight") for at in range(len(stack)) for part in parts]
-            tensors[name] = np.concatenate(rows).reshape(stack.shape)
+    stacks = [name for name, values in nvfp4.load(folder / "dense").tensors.items() if values.ndim == 3]
+    stack_experts(tensors, set(stacks) - tensors.keys())  # for which the command wrote a layer for each expert
     shutil.copytree(folder / "dense", folder / "twin")
     tensors = {name: torch.from_numpy(np.array(values, order="C")) for name, values in tensors.items()}
     save_file(tensors, folder / "twin" / "model.safetensors", {"format": "pt"})

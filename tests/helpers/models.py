@@ -201,16 +201,24 @@ def dequantized(layers):
     return tensors
 
 
+def stack_experts(tensors, names=None):
+    """Joins each expert's layers into the stacks that transformers holds: those in `names`, or else all."""
+    if names is None:
+        modules = {name.partition(".experts.0.")[0] for name in tensors if ".experts.0." in name}
+        names = [f"{module}.experts.{leaf}" for module in modules for leaf in ("gate_up_proj", "down_proj")]
+    for name in names:
+        module, _, leaf = name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        count = sum(each.startswith(f"{module}.") and each.endswith(f".{parts[0]}.weight") for each in tensors)
+        experts = [[tensors.pop(f"{module}.{at}.{part}.weight") for part in parts] for at in range(count)]
+        tensors[name] = np.stack([np.concatenate(layers) for layers in experts])
+    return tensors
+
+
 def transformers_logits(config, dense, ids):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
-    state = {name: torch.from_numpy(np.asarray(values).astype(np.float32)) for name, values in dense.items()}
-    for module in {name.split(".experts.")[0] + ".experts" for name in state if ".experts." in name}:
-        count = sum(name.startswith(f"{module}.") for name in state) // 3
-        gate, up, down = (
-            torch.stack([state.pop(f"{module}.{at}.{name}_proj.weight") for at in range(count)])
-            for name in ("gate", "up", "down")
-        )
-        state |= {f"{module}.gate_up_proj": torch.cat([gate, up], dim=1), f"{module}.down_proj": down}
+    arrays = stack_experts({name: np.asarray(values).astype(np.float32) for name, values in dense.items()})
+    state = {name: torch.from_numpy(values) for name, values in arrays.items()}
     state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
     settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
     model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32, attn_implementation="eager")

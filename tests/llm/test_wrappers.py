@@ -13,7 +13,17 @@ from nvfp4.llm._families.wrappers import WRAPPERS
 from nvfp4.llm._weights import Checkpoint
 
 from tests.helpers import checkpoint_files as files
-from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, MOE, Toy, assert_runs_as, dequantized, random_ids
+from tests.helpers.models import (
+    BASE,
+    HYBRID,
+    HYBRID_MOE,
+    MOE,
+    Toy,
+    assert_runs_as,
+    dequantized,
+    random_ids,
+    stack_experts,
+)
 from tests.helpers.vocabularies import byte_tokenizer
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "depth": 1}
@@ -37,7 +47,7 @@ def test_the_text_model_gives_the_wrappers_logits(name, tmp_path, monkeypatch):
     assert main(["quantize", str(tmp_path / "source"), str(tmp_path / "target")]) == 0
 
     dense = dequantized(nvfp4.load(tmp_path / "target"))
-    files.save(tmp_path / "source" / "model.safetensors", joined_experts(dense), {"format": "pt"})
+    files.save(tmp_path / "source" / "model.safetensors", stack_experts(dense), {"format": "pt"})
     twin, missing = type(wrapper).from_pretrained(tmp_path / "source", output_loading_info=True)
     assert not missing["missing_keys"]
 
@@ -49,17 +59,6 @@ def test_the_text_model_gives_the_wrappers_logits(name, tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoint, "take", lambda self, name, shape: taken.append(name) or take(self, name, shape))
     assert_runs_as(Model(tmp_path / "target", device="cpu"), reference, random_ids(30), count=4)
     assert not [each for each in taken if re.search("vis|proj[e]|conn", each)]
-
-
-def joined_experts(tensors):
-    """As stacks, which is the one way that every class reads them."""
-    for module in {name.split(".experts.")[0] + ".experts" for name in tensors if ".experts.0." in name}:
-        gate, up, down = (
-            np.stack([tensors.pop(f"{module}.{at}.{name}_proj.weight") for at in range(MOE["num_experts"])])
-            for name in ("gate", "up", "down")
-        )
-        tensors |= {f"{module}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{module}.down_proj": down}
-    return tensors
 
 
 def wrapped(toy, prefix="model.language_model.", head="lm_head.", **outer):
