@@ -28,9 +28,15 @@ def assert_no_page_is_held(model):
     assert len(set(pages)) == len(pages)
 
 
+def logprob_errors(logprobs, ids, logits):
+    """Each id has a row of logits, whose spread is the unit of its error."""
+    logits = logits.astype(np.float64)
+    wanted = logits[range(len(ids)), ids] - np.logaddexp.reduce(logits, axis=1)
+    return np.abs(logprobs - wanted) / logits.std(axis=1)
+
+
 def errors_of(model, prompt, tokens):
     """Of an answer's logprobs, against the logits of the whole."""
-    ids = [*prompt, *(token.id for token in tokens)]
-    logits = model.logits(ids)[len(prompt) - 1 : -1].astype(np.float64)
-    wanted = logits[range(len(tokens)), ids[len(prompt) :]] - np.logaddexp.reduce(logits, axis=1)
-    return np.abs([token.logprob for token in tokens] - wanted) / logits.std(axis=1)
+    ids = [token.id for token in tokens]
+    logits = model.logits([*prompt, *ids])[len(prompt) - 1 : -1]
+    return logprob_errors([token.logprob for token in tokens], ids, logits)

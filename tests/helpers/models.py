@@ -11,6 +11,7 @@ from nvfp4._tools.reference import Sample
 from nvfp4.llm import Model
 
 from tests.helpers import checkpoint_files as files
+from tests.helpers.answers import logprob_errors
 from tests.helpers.products import BFLOAT16
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -250,6 +251,5 @@ def assert_runs_as(model, reference, prompt, count=24):
     assert len(answer) == count
     wanted = reference(ids)
     assert_logits(model, ids, wanted)
-    rows = wanted[len(prompt) - 1 : -1].astype(np.float64)
-    logprobs = rows[range(count), ids[len(prompt) :]] - np.logaddexp.reduce(rows, axis=1)
-    assert_close(np.abs([token.logprob for token in answer] - logprobs) / rows.std(axis=1), model.device)
+    errors = logprob_errors([token.logprob for token in answer], ids[len(prompt) :], wanted[len(prompt) - 1 : -1])
+    assert_close(errors, model.device)

@@ -7,6 +7,7 @@ import pytest
 
 from nvfp4.llm import Model
 
+from tests.helpers.answers import logprob_errors
 from tests.helpers.models import Toy, assert_close, random_ids, with_logits
 
 
@@ -81,9 +82,7 @@ def test_scores_are_the_logprobs_of_the_logits(length, device, tmp_path):
     scores = Model(toy.save(tmp_path), device=device).score(ids)
     assert (scores.shape, scores.dtype) == ((length - 1,), np.float32)
     if length > 1:
-        logits = toy.logits(ids)[:-1].astype(np.float64)
-        wanted = logits[range(length - 1), ids[1:]] - np.logaddexp.reduce(logits, axis=1)
-        assert_close(np.abs(scores - wanted) / logits.std(axis=1), device)
+        assert_close(logprob_errors(scores, ids[1:], toy.logits(ids)[:-1]), device)
 
 
 def test_a_score_that_is_not_a_number_is_an_error(device, tmp_path):
