@@ -3,7 +3,6 @@
 import gc
 import subprocess
 import sys
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +16,7 @@ from nvfp4._tools.reference import Sample, expect_gemv
 
 from tests.helpers.frameworks import STALL_CYCLES, Bare, Copying, Jax, Torch, open_framework
 from tests.helpers.products import BFLOAT16, FLOATS, assert_meets, poison
+from tests.helpers.waiting import wait_until
 
 GPU = pytest.mark.gpu
 ROWS, COLUMNS, VECTORS = 40, 256, 3
@@ -361,10 +361,7 @@ def test_a_bare_producers_array_is_let_go_without_a_further_call(w, x):
     memory = weakref.ref(vectors._view.owner)
     y = nvfp4.gemv(weight, Bare(vectors))
     del vectors
-    give_up = time.monotonic() + 10
-    while memory() is not None and time.monotonic() < give_up:
-        time.sleep(0.001)
-    assert memory() is None
+    wait_until(lambda: memory() is None, seconds=10)
     assert_meets(expect_gemv(w, x), y)
 
 

@@ -1,7 +1,6 @@
 """A GPU with no memory pools, as some virtual ones are."""
 
 import gc
-import time
 import weakref
 
 import numpy as np
@@ -14,6 +13,7 @@ from nvfp4._driver import holding
 from nvfp4._tools.reference import Sample, expect_gemv
 
 from tests.helpers.products import assert_meets, poison, put, random_x
+from tests.helpers.waiting import wait_until
 
 pytestmark = pytest.mark.gpu
 
@@ -64,11 +64,12 @@ def test_a_graph_has_its_own_memory_for_as_long_as_it_lives(gpu, rng):
     assert (graph.nodes, memory() is None) == (2, False)
     del graph
     gc.collect()
-    for _ in range(100):  # the driver tells of a graph's end a little later
-        if memory() is not None:
-            time.sleep(0.02)
-            capture()
-    assert memory() is None
+
+    def is_freed_by_the_next_capture():
+        capture()
+        return memory() is None
+
+    wait_until(is_freed_by_the_next_capture, seconds=5)  # the driver tells of a graph's end a little later
 
 
 def test_a_strided_upload_on_a_stream(gpu):

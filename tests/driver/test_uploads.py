@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import threading
-import time
 import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -19,6 +18,7 @@ from nvfp4._driver import holding, memory
 from nvfp4._runtime.transfer import enqueue_copy
 
 from tests.helpers.products import poison
+from tests.helpers.waiting import wait_until
 
 
 class LateDriver:
@@ -65,9 +65,7 @@ def test_a_pinned_array_is_read_in_the_streams_order_and_lives_until_then(monkey
     assert alive() is not None
     gpu.finish()
     assert target.tolist() == [3] * 8
-    for _ in range(1000):
-        time.sleep(0.01 * (alive() is not None))
-    assert alive() is None
+    wait_until(lambda: alive() is None, seconds=10)
 
 
 @pytest.mark.gpu

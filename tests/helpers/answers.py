@@ -1,9 +1,10 @@
 """Checks of a model's answers and of its pages."""
 
 import itertools
-import time
 
 import numpy as np
+
+from tests.helpers.waiting import wait_until
 
 
 def limit_memory(model, pages):
@@ -17,11 +18,7 @@ def limit_memory(model, pages):
 def assert_no_page_is_held(model):
     """The scheduler lets go of a request just after its reader has seen it end."""
     pool = model._scheduler.pool
-    for _ in range(5000):
-        if not (model._scheduler._open or pool.held):
-            break
-        time.sleep(0.001)
-    assert (len(model._scheduler._open), pool.held) == (0, 0)
+    wait_until(lambda: not (model._scheduler._open or pool.held), seconds=5)
     assert all(each.holders == 0 for each in (*pool._named.values(), *pool._blank))
     assert set(pool._snapshots) <= set(pool._idle) == set(pool._named.values())
     pages = [*pool._idle, *pool._blank, *itertools.chain(*pool._snapshots.values())]

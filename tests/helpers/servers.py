@@ -2,8 +2,6 @@
 
 import http.client
 import json
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -13,9 +11,9 @@ from nvfp4._tools.serve import bind
 
 from tests.helpers.scripted import THOUGHTS, TURNS, script, text_model
 from tests.helpers.vocabularies import byte_level, user
+from tests.helpers.waiting import PATIENCE
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-PATIENCE = 60  # seconds, after which a wait counts as a hang
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -94,10 +92,3 @@ def parrot(folder, before_step=lambda batch: None, **options):
     """A model that repeats the last message, or the whole of a prompt that is no chat."""
     model = text_model(folder, byte_level(*TURNS, *THOUGHTS), TEMPLATE, **options)
     return script(model, lambda prompt: prompt.split("<|im_start|>user\n")[-1].split("<|im_end|>")[0], before_step)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        threading.Event().wait(0.002)

@@ -10,6 +10,7 @@ import nvfp4
 
 from tests.helpers.models import assert_close, random_ids
 from tests.helpers.scripted import script, text_model
+from tests.helpers.waiting import wait_until
 
 
 async def read_all(answer):
@@ -49,8 +50,7 @@ def test_the_tokens_before_an_error_are_read_first(tmp_path):
 
     answer = script(text_model(tmp_path), lambda _: "abcdef", fail_at_the_fourth).generate("Hi")
     assert next(answer).text == "a"
-    while answer._request.results.qsize() < 3:
-        threading.Event().wait(0.001)
+    wait_until(lambda: answer._request.results.qsize() >= 3)
     assert [token.text for token in asyncio.run(answer.read())] == ["b", "c"]
     with pytest.raises(nvfp4.CudaError) as raised:
         asyncio.run(answer.read())

@@ -16,8 +16,9 @@ from nvfp4._tools.serve import bind
 
 from tests.helpers import ROOT
 from tests.helpers.scripted import text_model
-from tests.helpers.servers import CHAT, PATIENCE, read
+from tests.helpers.servers import CHAT, read
 from tests.helpers.vocabularies import user
+from tests.helpers.waiting import PATIENCE
 
 for package in "llguidance", "pydantic", "starlette", "uvicorn":
     pytest.importorskip(package)

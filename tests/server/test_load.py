@@ -15,8 +15,9 @@ import nvfp4
 from nvfp4._driver import OutOfGpuMemory
 
 from tests.helpers.memory import resident_bytes
-from tests.helpers.servers import CHAT, COMPLETIONS, PATIENCE, parrot, read, serving, wait_until
+from tests.helpers.servers import CHAT, COMPLETIONS, parrot, read, serving
 from tests.helpers.vocabularies import user
+from tests.helpers.waiting import PATIENCE, wait_until
 
 ENDLESS = {"messages": [user("a")], "stop_ids": []}
 FAULT = "cuEventSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS"
