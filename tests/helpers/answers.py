@@ -7,6 +7,14 @@ import numpy as np
 from tests.helpers.waiting import wait_until
 
 
+def ids_of(tokens):
+    return [token.id for token in tokens]
+
+
+def text_of(tokens):
+    return "".join(token.text for token in tokens)
+
+
 def limit_memory(model, pages):
     """To that many pages beside one sequence's state."""
     pool, state = model._scheduler.pool, model._runner.layout.state_pages
@@ -34,6 +42,6 @@ def logprob_errors(logprobs, ids, logits):
 
 def errors_of(model, prompt, tokens):
     """Of an answer's logprobs, against the logits of the whole."""
-    ids = [token.id for token in tokens]
+    ids = ids_of(tokens)
     logits = model.logits([*prompt, *ids])[len(prompt) - 1 : -1]
     return logprob_errors([token.logprob for token in tokens], ids, logits)

@@ -11,7 +11,7 @@ from nvfp4._tools.reference import Sample
 from nvfp4.llm import Model
 
 from tests.helpers import checkpoint_files as files
-from tests.helpers.answers import logprob_errors
+from tests.helpers.answers import ids_of, logprob_errors
 from tests.helpers.products import BFLOAT16
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -247,7 +247,7 @@ def assert_logits(model, ids, wanted):
 def assert_runs_as(model, reference, prompt, count=24):
     """Both ways through the model: one token at a time after a prompt, and all at once."""
     answer = list(model.generate(prompt, max_tokens=count, temperature=1, seed=0, stop_ids=()))
-    ids = [*prompt, *(token.id for token in answer)]
+    ids = [*prompt, *ids_of(answer)]
     assert len(answer) == count
     wanted = reference(ids)
     assert_logits(model, ids, wanted)

@@ -8,6 +8,7 @@ import pytest
 
 import nvfp4
 
+from tests.helpers.answers import ids_of, text_of
 from tests.helpers.models import assert_close, random_ids
 from tests.helpers.scripted import script, text_model
 from tests.helpers.waiting import wait_until
@@ -69,7 +70,7 @@ def test_no_room_raises_a_memory_error_which_on_a_gpu_is_a_cuda_error_too(device
 def test_an_echo_has_the_scores_and_the_likeliest_ids(length, count, device, tmp_path):
     model, ids = text_model(tmp_path, device=device), random_ids(length, 300)
     first, *rest = tokens = list(model.echo(ids, top_logprobs=count))
-    assert ([token.id for token in tokens], "".join(token.text for token in tokens)) == (ids, model.decode(ids))
+    assert (ids_of(tokens), text_of(tokens)) == (ids, model.decode(ids))
     assert (np.isnan(first.logprob), first.top) == (True, [])
     np.testing.assert_array_equal(np.float32([token.logprob for token in rest]), model.score(ids))
     logits = model.logits(ids).astype(np.float64)

@@ -22,7 +22,7 @@ from nvfp4.llm._options import Options
 from nvfp4.llm._program import MOST_DRAFTS, Linear
 from nvfp4.llm._runner import Segment, Sequence
 
-from tests.helpers.answers import assert_no_page_is_held, errors_of, limit_memory
+from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory, text_of
 from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, Toy, assert_close, assert_runs_as, random_ids
 
 WIDE = {"hidden_size": 256}  # enough for the id that follows to stand out
@@ -45,10 +45,6 @@ def predictable(kind, device, drafts, *, is_right=True, wants_mtp=True, cycle=CY
 
 def cycled(length, cycle=CYCLE):
     return [at % cycle for at in range(length)]
-
-
-def ids_of(tokens):
-    return [token.id for token in tokens]
 
 
 def test_the_kernels_have_the_same_constants():
@@ -432,5 +428,5 @@ def test_smollm_repeats_a_paragraph_in_fewer_steps_than_tokens(smollm, decoder_d
     request = f'Repeat this paragraph exactly, but change "fog" to "storm".\n\n{PARAGRAPH}'
     answer = model.generate([{"role": "user", "content": request}], temperature=0, max_tokens=60)
     tokens = list(answer)
-    print(f"{len(tokens)} tokens in {answer.steps} steps:", "".join(token.text for token in tokens))
+    print(f"{len(tokens)} tokens in {answer.steps} steps:", text_of(tokens))
     assert answer.steps < 0.7 * len(tokens)

@@ -8,6 +8,7 @@ import pytest
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model
 
+from tests.helpers.answers import text_of
 from tests.helpers.scripted import THOUGHTS, TURNS, script, text_model
 from tests.helpers.vocabularies import CHATML, byte_level, sentencepiece, user
 
@@ -22,10 +23,6 @@ SCHEMA = {
 GOOD = '{"sky": "blue", "count": 12}'
 # It opens a thought, closes an empty one, or leaves that to the model.
 THINKING = CHATML + "{% if think %}<think>\n{% elif think is false %}<think>\n\n</think>\n\n{% endif %}"
-
-
-def text_of(answer):
-    return "".join(token.text for token in answer)
 
 
 def assert_follows(text):

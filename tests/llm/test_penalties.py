@@ -7,7 +7,7 @@ import pytest
 
 from nvfp4.llm import Model
 
-from tests.helpers.answers import logprob_errors
+from tests.helpers.answers import ids_of, logprob_errors
 from tests.helpers.models import Toy, assert_close, random_ids, with_logits
 
 
@@ -44,16 +44,16 @@ def test_each_answer_of_a_batch_has_its_own_penalties(mean, device, tmp_path, rn
         answers = [model.generate(prompt, max_tokens=40, **options) for options in ({}, *OPTIONS)]
         for answer, options in zip(answers, ({}, *OPTIONS), strict=True):
             tokens = list(answer)
-            assert [token.id for token in tokens] == greedy(logits, prompt, 40, **options), options
-            own = logits[[token.id for token in tokens]] - np.logaddexp.reduce(logits, dtype=float)
+            assert ids_of(tokens) == greedy(logits, prompt, 40, **options), options
+            own = logits[ids_of(tokens)] - np.logaddexp.reduce(logits, dtype=float)
             np.testing.assert_allclose([token.logprob for token in tokens], own, atol=1e-4)
 
 
 def test_the_checkpoints_penalty_is_applied(device, tmp_path):
     logits = np.float32([2, 1.9, 1.85, 0])
     model = with_logits(logits, tmp_path, device, repetition_penalty=1.1)
-    assert [token.id for token in model.generate([0], max_tokens=4)] == [1, 2, 0, 0]
-    assert [token.id for token in model.generate([0], max_tokens=4, repetition_penalty=1)] == [0] * 4
+    assert ids_of(model.generate([0], max_tokens=4)) == [1, 2, 0, 0]
+    assert ids_of(model.generate([0], max_tokens=4, repetition_penalty=1)) == [0] * 4
 
 
 def test_a_bias_acts_before_the_filters(device, tmp_path):
@@ -109,5 +109,5 @@ def test_a_mask_leaves_only_its_ids_and_only_for_its_answer(vocabulary, device, 
         bits = np.isin(np.arange(vocabulary + -vocabulary % 32), allowed)
         masked._request.mask = np.packbits(bits, bitorder="little").view(np.int32)
         tokens = list(masked)
-        assert ({token.id for token in tokens}, [token.id for token in free]) == (set(wanted), [1] * 3)
+        assert ({token.id for token in tokens}, ids_of(free)) == (set(wanted), [1] * 3)
         assert tokens[0].logprob < -15

@@ -11,6 +11,7 @@ from nvfp4._tools.random_model import decoder_mismatch, random_program, small_co
 from nvfp4.llm import Model
 from nvfp4.llm._program import SigmoidGate, TopK
 
+from tests.helpers.answers import ids_of
 from tests.helpers.models import HYBRID, HYBRID_MOE, MixedToy, Toy, assert_runs_as, random_ids
 from tests.helpers.products import BFLOAT16
 
@@ -124,7 +125,7 @@ def test_the_trained_models_greedy_tokens(fixtures, device):
     expected, model = np.load(fixtures / "models/qwen3.5/logits.npz"), Model(fixtures / "models/qwen3.5", device=device)
     answers = [model.generate(prompt, max_tokens=128, temperature=0, stop_ids=()) for prompt in expected["prompts"]]
     for answer, greedy, margins in zip(answers, expected["greedy"], expected["margins"], strict=True):
-        differing = np.flatnonzero([token.id for token in answer] != greedy)
+        differing = np.flatnonzero(ids_of(answer) != greedy)
         assert not len(differing) or (device != "cpu" and margins[differing[0]] < 0.2)
 
 

@@ -25,6 +25,7 @@ from nvfp4.llm._runner import Segment, Sequence
 from nvfp4.llm._weights import Weight
 
 from tests.helpers import ROOT
+from tests.helpers.answers import ids_of
 from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, MOE, Toy, assert_close, random_ids
 from tests.helpers.phases import Step
 from tests.helpers.problems import CHIPS
@@ -206,7 +207,7 @@ def test_a_nan_in_one_sequence_reaches_no_other(config, has_resident):
     for prompt, answer in zip([[1, 2], [3], [5, 6]], answers, strict=True):
         tokens = list(answer)
         assert len(tokens) == 5
-        wanted = model.score([*prompt, *(token.id for token in tokens)])[-5:]
+        wanted = model.score([*prompt, *ids_of(tokens)])[-5:]
         np.testing.assert_allclose([token.logprob for token in tokens], wanted, atol=0.1)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from nvfp4.llm import Model
 
+from tests.helpers.answers import ids_of
 from tests.helpers.models import Toy, random_ids, with_logits
 
 
@@ -44,7 +45,7 @@ def test_frequencies_match_the_distribution(options, vocabulary, device, tmp_pat
     logits = rng.normal(0, 1.5 if vocabulary == 23 else 3, vocabulary).astype(np.float32)
     model, runs = with_logits(logits, tmp_path, device), 4 if device == "cpu" else 40
     tokens = [token for seed in range(runs) for token in model.generate([0], max_tokens=500, seed=seed, **options)]
-    ids, wanted = [token.id for token in tokens], distribution(logits.tolist(), **options)
+    ids, wanted = ids_of(tokens), distribution(logits.tolist(), **options)
     np.testing.assert_allclose(
         [token.logprob for token in tokens], (logits - np.logaddexp.reduce(logits, dtype=float))[ids], atol=2e-3
     )
@@ -72,7 +73,7 @@ def test_frequencies_match_the_distribution(options, vocabulary, device, tmp_pat
 )
 def test_ways_to_be_greedy(options, device, tmp_path):
     model = with_logits(np.float32([-3, 0.5, 0.625, -80, 0.25]), tmp_path, device)
-    assert [token.id for token in model.generate([0], max_tokens=40, **options)] == [2] * 40
+    assert ids_of(model.generate([0], max_tokens=40, **options)) == [2] * 40
 
 
 def test_an_enormous_temperature_is_uniform_and_keeps_top_k(device, tmp_path):
@@ -101,7 +102,7 @@ def test_a_gpu_draws_the_same_numbers_as_the_cpu(tmp_path, rng):
     on_cpu, on_gpu = (
         list(with_logits(logits, tmp_path, device).generate([0], **options)) for device in ("cpu", "cuda")
     )
-    assert [token.id for token in on_gpu] == [token.id for token in on_cpu]
+    assert ids_of(on_gpu) == ids_of(on_cpu)
 
 
 def test_options_come_from_the_generation_config(tmp_path):
@@ -109,7 +110,7 @@ def test_options_come_from_the_generation_config(tmp_path):
 
     def drawn(generation, **options):
         model = with_logits(logits, tmp_path, "cpu", **{"max_new_tokens": 90, **generation})
-        return [token.id for token in model.generate([0], seed=0, **options)]
+        return ids_of(model.generate([0], seed=0, **options))
 
     assert drawn({"temperature": 5}) == [3] * 90
     assert set(drawn({"do_sample": True, "temperature": 5})) == {0, 1, 2, 3}

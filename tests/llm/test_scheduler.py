@@ -14,7 +14,7 @@ from nvfp4.llm import Model, _admission
 from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._pages import page_names
 
-from tests.helpers.answers import assert_no_page_is_held, errors_of, limit_memory
+from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory
 from tests.helpers.models import HYBRID, HYBRID_MOE, MOE, Toy, assert_close, random_ids
 
 
@@ -247,7 +247,7 @@ def test_ctrl_c_at_any_moment_leaves_the_model_usable(tmp_path, device, rng):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert interrupts > 100
-    assert [token.id for token in model.generate([1, 2], max_tokens=4)] == [token.id for token in wanted]
+    assert ids_of(model.generate([1, 2], max_tokens=4)) == ids_of(wanted)
     assert_no_page_is_held(model)
 
 

@@ -10,6 +10,7 @@ from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text import writer as _writer
 
+from tests.helpers.answers import text_of
 from tests.helpers.models import Toy, with_logits
 from tests.helpers.vocabularies import byte_level, sentencepiece, tokens_of, write
 
@@ -20,10 +21,6 @@ def choices(ids):
     return (Choice(each, -1.0) for each in ids)
 
 
-def joined(tokens):
-    return "".join(token.text for token in tokens)
-
-
 @pytest.mark.parametrize("spec", [byte_level, sentencepiece])
 def test_any_answer_ends_before_its_first_match(spec, tmp_path, rng):
     text, seen = write(tmp_path, spec()), set()
@@ -32,7 +29,7 @@ def test_any_answer_ends_before_its_first_match(spec, tmp_path, rng):
         ids = text.encode("".join(rng.choice(PARTS, 10)), 99)
         ids = ids[: rng.integers(1, len(ids) + 1)]  # which may be within a character
         plain = list(tokens_of(text, prompt, choices(ids)))
-        whole = joined(plain)
+        whole = text_of(plain)
         spans = ((rng.integers(len(whole) + 1), rng.integers(1, 6)) for _ in range(rng.integers(1, 4)))
         stop = [whole[at : at + count] + rng.choice(["", "", "a", "🙃"]) or "b" for at, count in spans]
 
@@ -44,11 +41,11 @@ def test_any_answer_ends_before_its_first_match(spec, tmp_path, rng):
             writer.write(Choice(ids[taken], -1.0), tokens.append)
             taken += 1
             # It holds no more than the start of a stop string, and the token in which that starts.
-            assert len(texts[taken - 1]) - len(joined(tokens)) <= max(map(len, stop)) + 2 * len(" the")
+            assert len(texts[taken - 1]) - len(text_of(tokens)) <= max(map(len, stop)) + 2 * len(" the")
         given_early = len(tokens)
         writer.finish(tokens.append)
 
-        assert (joined(tokens), writer.has_stopped) == (wanted, matched is not None), (whole, stop)
+        assert (text_of(tokens), writer.has_stopped) == (wanted, matched is not None), (whole, stop)
         assert taken == (len(ids) if matched is None else texts.index(matched) + 1)
         assert tokens == plain if matched is None else tokens[:-1] == plain[: len(tokens)][:-1]
         seen.add((writer.has_stopped, taken == len(ids), given_early < len(tokens)))
@@ -106,7 +103,7 @@ def test_the_finish_reason_says_whether_one_matched(device, tmp_path):
         ((), (" is is is", "length")),
     ):
         answer = model.generate("Hi", max_tokens=3, stop=stop)
-        assert (joined(answer), answer.finish_reason) == wanted
+        assert (text_of(answer), answer.finish_reason) == wanted
 
 
 def test_they_need_a_tokenizer(tmp_path):

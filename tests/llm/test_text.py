@@ -11,6 +11,7 @@ from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.tokenizer import Tokenizer
 
+from tests.helpers.answers import ids_of, text_of
 from tests.helpers.models import Toy, with_logits
 from tests.helpers.vocabularies import byte_level, byte_tokenizer, sentencepiece, tokens_of, user, write
 
@@ -20,7 +21,7 @@ SPECS = {"byte-level": byte_level(), "SentencePiece": sentencepiece()}
 
 def texts(text, ids, prompt=()):
     tokens = list(tokens_of(text, prompt, (Choice(each, -1.0) for each in ids)))
-    assert [token.id for token in tokens] == list(ids)
+    assert ids_of(tokens) == list(ids)
     return [token.text for token in tokens]
 
 
@@ -72,7 +73,7 @@ def test_decode_gives_the_text_of_an_answer_or_of_a_prompt(style, tmp_path):
     model, starts = Model(tmp_path, device="cpu"), set()
     for seed in range(60):
         tokens = list(model.generate("Hi", max_tokens=6, temperature=1, seed=seed, stop_ids=()))
-        text = "".join(token.text for token in tokens)
+        text = text_of(tokens)
         assert model.decode(token.id for token in tokens) == text
         starts.add(text[:1])
     assert starts >= {" ", "\ufffd"}
@@ -93,7 +94,7 @@ def test_an_answer_keeps_its_first_space(tmp_path):
     write(tmp_path, sentencepiece())
     model = Model(tmp_path, device="cpu")
     for prompt, wanted in ("the sky", " is is"), ("the sky</s>", " is is"), ("<s>", "is is"):
-        assert "".join(token.text for token in model.generate(prompt, max_tokens=2)) == wanted
+        assert text_of(model.generate(prompt, max_tokens=2)) == wanted
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_a_string_and_a_chat_are_the_same_as_their_ids(device, tmp_path):
     for prompt, text in ("é<", "é<"), (CHAT, "é<</s>"):
         answer = list(model.generate(prompt, max_tokens=30, stop_ids=()))
         assert answer == list(model.generate(tokenizer.encode(text).ids, max_tokens=30))
-        assert "".join(token.text for token in answer) == tokenizer.decode([token.id for token in answer]) != ""
+        assert text_of(answer) == tokenizer.decode(ids_of(answer)) != ""
 
 
 @pytest.mark.parametrize(
@@ -132,14 +133,14 @@ def test_a_string_and_a_chat_are_the_same_as_their_ids(device, tmp_path):
 )
 def test_ids_need_no_tokenizer_that_can_be_read_but_text_does(obstacle, message, tmp_path, monkeypatch):
     byte_tokenizer(Toy(vocab_size=260).save(tmp_path))
-    wanted = [token.id for token in Model(tmp_path, device="cpu").generate([1], max_tokens=2)]
+    wanted = ids_of(Model(tmp_path, device="cpu").generate([1], max_tokens=2))
     if obstacle == "package":
         monkeypatch.setitem(sys.modules, "tokenizers", None)
     else:
         (tmp_path / "tokenizer.json").rename(tmp_path / obstacle)
     model = Model(tmp_path, device="cpu")
     tokens = list(model.generate([1], max_tokens=2))
-    assert [token.id for token in tokens] == wanted
+    assert ids_of(tokens) == wanted
     for use in lambda: tokens[0].text, lambda: model.generate("text"):
         with pytest.raises(ValueError, match=message):
             use()

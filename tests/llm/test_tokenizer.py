@@ -6,6 +6,7 @@ import pytest
 
 from nvfp4.llm._sampling import Choice
 
+from tests.helpers.answers import text_of
 from tests.helpers.vocabularies import (
     CHATML,
     WORDS,
@@ -94,7 +95,7 @@ def test_ids_and_text_are_those_of_transformers(style, tmp_path, rng):
         if not prompt.startswith("<s>"):  # to which transformers adds a second
             ids = ours.encode(prompt, 999)
             assert ids == theirs.encode(prompt), prompt
-            text = "".join(token.text for token in tokens_of(ours, [], (Choice(each, 0) for each in ids)))
+            text = text_of(tokens_of(ours, [], (Choice(each, 0) for each in ids)))
             # skip_special_tokens misses those that are normalised.
             assert text == theirs.decode([each for each in ids if each not in special_ids]), prompt
     harmless = [each for each in PLAIN if each not in ("Hi", "blue", "<think>")]  # which are special in some styles

@@ -6,6 +6,7 @@ import pytest
 
 from nvfp4.llm import Model
 
+from tests.helpers.answers import text_of
 from tests.helpers.scripted import TURNS, script, spelled, text_model
 from tests.helpers.servers import CHAT, TEMPLATE, parrot, serving
 from tests.helpers.vocabularies import added, byte_level, user
@@ -149,7 +150,7 @@ def test_the_trained_models_call_survives_the_round_trip(trained):
     chat = [user("Write close."), {"role": "assistant", "content": "def close(self):\n    pass"}] * 2
     chat.append(user("Run close."))
     first = server.chat(chat, tools=tools, temperature=0)
-    (choice,), answer = first.choices, "".join(each.text for each in model.generate(chat, tools=tools, temperature=0))
+    (choice,), answer = first.choices, text_of(model.generate(chat, tools=tools, temperature=0))
     (call,) = choice.message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("run", {"function": "close"})
     assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.helpers.answers import ids_of, text_of
 from tests.helpers.scripted import text_model
 from tests.helpers.servers import serving
 from tests.helpers.vocabularies import sentencepiece
@@ -17,15 +18,15 @@ def served(tmp_path_factory):
         yield model, lambda prompt, **options: server.openai.completions.create(model="any", prompt=prompt, **options)
 
 
-def text_of(model, prompt, count):
-    return "".join(token.text for token in model.generate(prompt, max_tokens=count, stop_ids=model.stop_ids))
+def completion_of(model, prompt, count):
+    return text_of(model.generate(prompt, max_tokens=count, stop_ids=model.stop_ids))
 
 
 @pytest.mark.parametrize("prompts", ["the sky", ["the sky", "Hi"], [5, 6, 7], [[5, 6, 7], [9]]])
 def test_prompts_are_strings_or_ids_and_one_or_many(prompts, served):
     model, complete = served
     many = prompts if isinstance(prompts, list) and not isinstance(prompts[0], int) else [prompts]
-    wanted = [text_of(model, each, 16) for each in many for _ in range(2)]
+    wanted = [completion_of(model, each, 16) for each in many for _ in range(2)]
     whole, streamed = complete(prompts, n=2), [""] * len(wanted)
     for chunk in complete(prompts, n=2, stream=True):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
@@ -43,7 +44,7 @@ def test_prompts_are_strings_or_ids_and_one_or_many(prompts, served):
 def test_an_echo_has_the_models_scores_and_tells_which_were_greedy(count, served):
     model, complete = served
     start = [7] * 140
-    prompts = [start + [token.id for token in model.generate(start, max_tokens=5)], [8], [3, 4]]
+    prompts = [start + ids_of(model.generate(start, max_tokens=5)), [8], [3, 4]]
     choices = complete(prompts, echo=True, logprobs=1, max_tokens=count).choices
     for ids, choice in zip(prompts, choices, strict=True):
         logprobs, tops = choice.logprobs.token_logprobs, choice.logprobs.top_logprobs
@@ -51,7 +52,7 @@ def test_an_echo_has_the_models_scores_and_tells_which_were_greedy(count, served
         np.testing.assert_array_equal(np.float32(logprobs[1 : len(ids)]), model.score(ids))
         is_greedy = [logprobs[at] == max(tops[at].values()) for at in range(1, len(ids))]
         assert is_greedy == (model.logits(ids).argmax(axis=1)[:-1] == ids[1:]).tolist()
-        assert (choice.text, choice.finish_reason) == (model.decode(ids) + text_of(model, ids, count), "length")
+        assert (choice.text, choice.finish_reason) == (model.decode(ids) + completion_of(model, ids, count), "length")
 
 
 def test_offsets_point_at_each_tokens_text(served):

@@ -21,6 +21,7 @@ from nvfp4.llm import Model, _model, _weights
 from nvfp4.llm._text.writer import Detokenizer
 
 from tests.helpers import ROOT
+from tests.helpers.answers import text_of
 from tests.helpers.models import Toy
 from tests.helpers.vocabularies import byte_tokenizer, user
 
@@ -42,9 +43,7 @@ def folder(tmp_path, packages):
 
 
 def answer(folder, device, prompt, **options):
-    return (
-        "".join(token.text for token in Model(folder, device=device).generate(prompt, max_tokens=12, **options)) + "\n"
-    )
+    return text_of(Model(folder, device=device).generate(prompt, max_tokens=12, **options)) + "\n"
 
 
 def test_the_answer_alone_goes_to_stdout(folder, device, capsys, monkeypatch):
