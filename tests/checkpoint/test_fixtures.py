@@ -6,7 +6,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.reference import Expected
 
-from tests.helpers.products import FLOATS, assert_meets, put, to_host
+from tests.helpers.products import FLOATS, assert_meets, poison, put, to_host
 
 PRODUCERS = ("modelopt", "compressed-tensors", "torchao", "quark", "mlx", "comfyui/marked.safetensors", "gguf")
 
@@ -26,7 +26,7 @@ def layers_of(path, **options):
 
 
 def check_product(layer, x, device, weights, vectors, y):
-    out = put(np.full(y.shape, np.nan, np.float32), device)
+    out = poison(*y.shape, device=device)
     layer.to(device)(x, out=out)
     weights, vectors = np.abs(weights.astype(np.float64)), np.abs(vectors.astype(np.float64))
     assert_meets(Expected(y, (2**-16 * vectors + 2**-36 * vectors.max(axis=1, keepdims=True)) @ weights.T), out)
@@ -35,7 +35,7 @@ def check_product(layer, x, device, weights, vectors, y):
 @pytest.mark.parametrize("producer", PRODUCERS)
 def test_layers_dequantize_to_the_producers_values(fixtures, producer, device):
     for layer, expected in layers_of(fixtures / producer):
-        out = put(np.full(expected["dequant"].shape, np.nan, np.float32), device)
+        out = poison(*expected["dequant"].shape, device=device)
         layer.to(device).weight.dequantize(out=out)
         ulps = 2 if producer in ("compressed-tensors", "gguf") else 0  # they round in another order
         assert not np.isnan(to_host(out)).any()

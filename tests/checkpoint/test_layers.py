@@ -22,7 +22,7 @@ from tests.helpers.checkpoint_files import (
     torchao,
     written_by,
 )
-from tests.helpers.products import BFLOAT16, FLOATS, assert_meets, ones, put, to_host
+from tests.helpers.products import BFLOAT16, FLOATS, assert_meets, ones, poison, put, to_host
 
 W = ones((4, 64))
 DENSE = np.ones((4, 64), BFLOAT16)
@@ -30,7 +30,7 @@ ONE = np.float32(1)
 
 
 def run(layer, x, backend):
-    out = backend.array(np.full(layer.weight.shape[:-1], np.nan, np.float32))
+    out = poison(*layer.weight.shape[:-1], device=backend.device)
     return to_host(layer.to(backend.device)(backend.array(x), out=out, kernel=backend.kernel))
 
 
@@ -89,7 +89,7 @@ def test_experts_stored_apart_come_in_order_and_stack(load, rng):
 def check_experts(layer, w, bias, rng, device):
     assert_holds(layer, w)
     x, ids = rng.standard_normal((2, 1, w.shape[-1])).astype(BFLOAT16), np.int32([[1, 0], [0, w.shape[0] - 1]])
-    out = put(np.full((2, 2, w.shape[1]), np.nan, np.float32), device)
+    out = poison(2, 2, w.shape[1], device=device)
     layer.to(device)(put(x, device), experts=put(ids, device), out=out)
     assert_meets(expect_gemv(w, x, bias, ids), out)
 

@@ -6,7 +6,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.reference import RANDOM_RMS, Sample, expect_gated, expect_gemv
 
-from tests.helpers.products import FLOATS, X_TYPES, assert_meets, ones, put, random_x, to_host
+from tests.helpers.products import FLOATS, X_TYPES, assert_meets, ones, poison, put, random_x, to_host
 
 
 def unit_weights(rng, shape):
@@ -36,7 +36,7 @@ def test_a_very_negative_gate_gives_zero(backend):
 @pytest.mark.parametrize("vectors", [1, 5])
 def test_gate_and_up_may_differ_in_layout(backend, rng, vectors):
     gate, up, x = unit_weights(rng, (150, 256)), unit_weights(rng, (150, 512)), random_x(rng, (vectors, 256), "float16")
-    out = backend.array(np.full((vectors, 150), np.nan, np.float32))
+    out = poison(vectors, 150, device=backend.device)
     tensors = backend.tensor(gate, "blocked"), backend.tensor(up)[:, 256:]
     nvfp4.gated_gemv(*tensors, backend.array(x), out=out, kernel=backend.kernel)
     assert_meets(expect_gated(gate, Sample(up.codes[:, 128:], up.scales[:, 16:], up.global_scale), x), out)

@@ -191,7 +191,7 @@ def test_the_result_is_the_kind_of_array_that_x_is(device, rng, x_type, dtype, e
 @pytest.mark.parametrize("x_type", ["float32", "nvfp4"])
 def test_host_operands_are_copied_to_gpu_weights(rng, x_type):
     w, x, bias = Sample.random(rng, (3, 9, 64)), random_x(rng, (2, 1, 64), x_type), np.float32(rng.random((3, 9)))
-    ids, out = np.array([[2, 0], [1, 1]]), np.full((2, 2, 18), np.nan, np.float32)[..., ::2]
+    ids, out = np.array([[2, 0], [1, 1]]), poison(2, 2, 18)[..., ::2]
     nvfp4.gemv(w.tensor().to("cuda"), x.tensor() if x_type == "nvfp4" else x, bias=bias, experts=ids, out=out)
     assert_meets(expect_gemv(w, x, bias, ids), out)
 
@@ -213,7 +213,7 @@ def test_no_vectors_may_be_quantized_too(device, leading, scale):
 
 def test_reversed_and_stepped_views(device, rng):
     w, x = Sample.random(rng, (2, 11, 64)), random_x(rng, (2, 128), "float16")
-    out = put(np.full((2, 22), np.nan, np.float32), device)[::-1, ::-2]
+    out = poison(2, 22, device=device)[::-1, ::-2]
     tensor = nvfp4.Tensor(put(w.codes, device)[::-1, ::-1], put(w.scales, device)[::-1, ::-1])
     nvfp4.gemv(tensor, put(x, device)[:, ::-2], out=out)
     assert_meets(expect_gemv(Sample(w.codes[::-1, ::-1], w.scales[::-1, ::-1]), x[:, ::-2]), out)
@@ -223,7 +223,7 @@ def test_reversed_and_stepped_views(device, rng):
 @pytest.mark.parametrize("kernel", ["direct", "cp_async"])
 def test_more_vectors_than_a_grid_has_room_for(rng, kernel):
     w, x = Sample.random(rng, (2, 64)), random_x(rng, (70_000 if kernel == "direct" else 4_300_000, 64), "float16")
-    out = nvfp4.to_device(np.full((len(x), 2), np.nan, np.float32))
+    out = poison(len(x), 2, device="cuda")
     assert_meets(expect_gemv(w, x), nvfp4.gemv(w.tensor().to("cuda"), nvfp4.to_device(x), out=out, kernel=kernel))
 
 
@@ -255,7 +255,7 @@ def test_bits_repeat(backend, rng, vectors):
     repeats = 3 if backend.device == "cpu" else 1000
     w, x = Sample.random(rng, (1000, 5120)), random_x(rng, (vectors, 5120), "bfloat16")
     tensor, on_device = w.tensor().to(backend.device), backend.array(x)
-    out = backend.array(np.full((repeats, vectors, 1000), np.nan, np.float32))
+    out = poison(repeats, vectors, 1000, device=backend.device)
     for repeat in range(repeats):
         nvfp4.gemv(tensor, on_device, out=out[repeat], kernel=backend.kernel)
     results = to_host(out)

@@ -9,7 +9,7 @@ from nvfp4._core.view import View
 from nvfp4._runtime.transfer import allocate, copy_into, parse_device
 from nvfp4._tools.reference import Sample
 
-from tests.helpers.products import ones, to_host
+from tests.helpers.products import ones, poison, to_host
 
 
 def ones_vector(shape, x_type="float32"):
@@ -17,7 +17,7 @@ def ones_vector(shape, x_type="float32"):
 
 
 def product(backend, tensor, x):
-    out = backend.array(np.full(tensor.shape[:-1], np.nan, np.float32))
+    out = poison(*tensor.shape[:-1], device=backend.device)
     return to_host(nvfp4.gemv(tensor, backend.array(x), out=out, kernel=backend.kernel))
 
 

@@ -4,7 +4,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.reference import Sample
 
-from tests.helpers.products import FLOATS, put, to_host
+from tests.helpers.products import FLOATS, poison, put, to_host
 
 
 def nibbles(tensor):
@@ -92,7 +92,7 @@ def test_dequantize(device, rng, dtype, layout, shape):
     steps = Sample(np.full_like(w.codes, 0x22), w.scales, w.global_scale).values().astype(np.float32)
     expected = (Sample(w.codes, np.full_like(w.scales, 0x38)).values().astype(np.float32) * steps).astype(dtype)
     tensor = w.tensor(layout).to(device)
-    out = put(np.full((*shape[:-1], 2 * shape[-1]), np.nan, dtype), device)[..., 1::2]
+    out = poison(*shape[:-1], 2 * shape[-1], dtype=dtype, device=device)[..., 1::2]
     assert tensor.dequantize(out=out) is out
     for result in out, tensor.dequantize(dtype=dtype):
         assert to_host(result).tobytes() == expected.tobytes()

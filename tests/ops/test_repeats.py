@@ -13,7 +13,7 @@ from nvfp4._ops.gemv import _run
 from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
 
-from tests.helpers.products import assert_meets, ones
+from tests.helpers.products import assert_meets, ones, poison
 
 pytestmark = pytest.mark.gpu
 
@@ -95,7 +95,7 @@ def test_calls_that_differ_in_one_operand(rng):
     samples = [Sample.random(rng, (2, 8, 64), 1e-3) for _ in range(2)]
     w, other = (sample.tensor().to("cuda") for sample in samples)
     x, bias, ids = np.float32(rng.random((2, 128))), np.float32(rng.random(8)), np.array([1, 0])
-    gx, gbias, gids, out = map(nvfp4.to_device, (x, bias, ids, np.full((2, 8), np.nan, np.float32)))
+    gx, gbias, gids, out = map(nvfp4.to_device, (x, bias, ids, poison(2, 8)))
     for _ in range(3):
         for part in np.s_[:, :64], np.s_[:, ::2], np.s_[:, 64:]:
             assert_meets(expect_gemv(samples[0], x[part]), nvfp4.gemv(w, gx[part], out=out))

@@ -10,7 +10,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.reference import Sample, expect_gemv
 
-from tests.helpers.products import assert_meets, ones, random_x, to_host
+from tests.helpers.products import assert_meets, ones, poison, random_x, to_host
 
 
 def powers_of_two(rng, shape):
@@ -72,7 +72,7 @@ def test_views(device, rng, layout, key):
 @pytest.mark.parametrize("vectors", [1, 3])
 def test_a_shard_multiplies_in_place(backend, rng, layout, vectors):
     w, x = Sample.random(rng, (300, 512)), random_x(rng, (vectors, 192), "bfloat16")
-    out = backend.array(np.full((vectors, 172), np.nan, np.float32))
+    out = poison(vectors, 172, device=backend.device)
     nvfp4.gemv(backend.tensor(w, layout)[128:, 64:256], backend.array(x), out=out, kernel=backend.kernel)
     assert_meets(expect_gemv(Sample(w.codes[128:, 32:128], w.scales[128:, 4:16]), x), out)
 
