@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import nvfp4
+from cubin_build import toolchain
 from nvfp4 import _driver
 from nvfp4._checkpoint.source import find_model
 from nvfp4._plan.kernels import DESIGNS, KERNELS, kernels_for
@@ -119,6 +120,18 @@ def smollm(request, tmp_path_factory):
 @pytest.fixture
 def kernels(gpu):
     return kernels_for(chip_of(gpu))
+
+
+@pytest.fixture
+def has_tma(kernels):
+    if "tma" not in kernels:
+        pytest.skip("this chip has no TMA")
+
+
+@pytest.fixture
+def has_nvcc():
+    if toolchain.find_nvcc() is None:
+        pytest.skip("needs nvcc 13")
 
 
 @pytest.fixture

@@ -28,8 +28,6 @@ def test_maps_are_encoded_at_aligned_addresses_and_only_small_ones_lose_bit_85(s
 
 
 @pytest.mark.gpu
-def test_the_drivers_refusal_is_an_error(gpu, kernels):
-    if "tma" not in kernels:
-        pytest.skip("this chip has no tensor maps")
+def test_the_drivers_refusal_is_an_error(gpu, has_tma):
     with pytest.raises(nvfp4.CudaError, match="cuTensorMapEncodeTiled failed with CUDA_ERROR_INVALID_VALUE"):
         encode_tensor_map(gpu, 4097, *MAP, False)

@@ -52,12 +52,6 @@ def plan_of(config, chip):
     return plan_resident(shapes_of(config), chip)
 
 
-@pytest.fixture
-def has_resident(gpu, kernels):
-    if "tma" not in kernels:
-        pytest.skip("this chip has no resident kernel")
-
-
 @pytest.mark.parametrize("chip", [name for name, chip in CHIPS.items() if chip.has_tma])
 @pytest.mark.parametrize(
     "config", [*CONFIGS.values(), BASE, WIDE, WIDE_EXPERTS, WIDE_HYBRID], ids=lambda each: each["hidden_size"]
@@ -171,7 +165,7 @@ SMALL = BASE | {"hidden_size": 272, "attention_bias": True}
     ],
     ids=lambda each: each["model_type"] if isinstance(each, dict) else getattr(each, "name", "mixed"),
 )
-def test_every_phase_agrees_with_the_launches_for_every_count_of_tokens(config, format, has_resident):
+def test_every_phase_agrees_with_the_launches_for_every_count_of_tokens(config, format, has_tma):
     """Rounding can tip a router's choice, and DeltaNet's first result, which the norm may magnify from nearly nothing.
     So a few such tokens may differ.
     """
@@ -193,7 +187,7 @@ def test_every_phase_agrees_with_the_launches_for_every_count_of_tokens(config, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [BASE, BASE | HYBRID_MOE], ids=["dense", "hybrid"])
-def test_a_nan_in_one_sequence_reaches_no_other(config, has_resident):
+def test_a_nan_in_one_sequence_reaches_no_other(config, has_tma):
     checkpoint = RandomCheckpoint(2, "attention")
     program = build_program(config, lambda: checkpoint)
     checkpoint.taken["model.embed_tokens"].read()[7] = np.nan
@@ -224,7 +218,7 @@ def next_logits(model, ids):
     [WIDE, WIDE_EXPERTS, BASE | {"head_dim": 256, "num_attention_heads": 22}, BASE | {"model_type": "mistral"}],
     ids=["wide", "wide experts", "large heads and groups", "a window"],
 )
-def test_its_logits_are_the_launches_at_every_number_of_splits(config, has_resident):
+def test_its_logits_are_the_launches_at_every_number_of_splits(config, has_tma):
     """There is a split for each 64 keys, up to 32. In one of over 256 keys, a warp has several tiles."""
     step, ids = random_program(config), random_ids(17_000)
     models = [Model._of(step, "cuda", len(ids) + 1, is_resident) for is_resident in (True, False)]
@@ -251,7 +245,7 @@ while True:
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [WIDE, WIDE_EXPERTS, WIDE_HYBRID], ids=["dense", "experts", "hybrid"])
 @pytest.mark.parametrize("sequences", [1, 7])
-def test_bits_repeat_over_10000_steps_even_while_another_process_uses_the_gpu(config, sequences, has_resident):
+def test_bits_repeat_over_10000_steps_even_while_another_process_uses_the_gpu(config, sequences, has_tma):
     """The runner is called directly, since when an answer joins the scheduler's steps depends on the clock."""
     runner = resident_model(config)._runner
 
@@ -277,7 +271,7 @@ def test_bits_repeat_over_10000_steps_even_while_another_process_uses_the_gpu(co
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_nan_with_the_bits_of_a_missing_word_is_not_waited_for(dtype, has_resident, tmp_path, monkeypatch):
+def test_a_nan_with_the_bits_of_a_missing_word_is_not_waited_for(dtype, has_tma, tmp_path, monkeypatch):
     monkeypatch.setattr(_trial, "is_proven", lambda chip: True)
     toy = Toy(dtype=dtype)
     toy.values["model.embed_tokens.weight"][7].view(np.uint8)[:] = 0xFF
@@ -299,7 +293,7 @@ def lost_handoff(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_wait_that_runs_out_is_an_error_and_spoils_nothing(has_resident, lost_handoff):
+def test_a_wait_that_runs_out_is_an_error_and_spoils_nothing(has_tma, lost_handoff):
     model = Model._of(random_program(BASE), "cuda", 50, is_resident=True)
     before = model.logits(range(9))
     for _ in range(2):
@@ -309,7 +303,7 @@ def test_a_wait_that_runs_out_is_an_error_and_spoils_nothing(has_resident, lost_
 
 
 @pytest.fixture
-def way(has_resident, tmp_path, monkeypatch, capsys):
+def way(has_tma, tmp_path, monkeypatch, capsys):
     """What the log says of a model as it loads, on a chip that is new to us. The model must then work."""
     monkeypatch.setenv("NVFP4_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("NVFP4_LOG", "1")

@@ -239,9 +239,7 @@ def test_random_cases(backend, types):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("types", TYPES, ids="-".join)
-def test_random_cases_for_the_persistent_design(kernels, launched, types):
-    if "tma" not in kernels:
-        pytest.skip("this chip cannot run tma")
+def test_random_cases_for_the_persistent_design(has_tma, launched, types):
     rng = np.random.default_rng(TYPES.index(types))
     for _ in range(40):
         case = Case.random(rng, "tma", *types).for_persistent()

@@ -337,9 +337,7 @@ def test_pythons_side_of_the_headers_is_up_to_date(module):
     assert (toolchain.ROOT / module).read_text() == mirror.text_of(module), "run make mirrors"
 
 
-def test_the_compiler_confirms_every_field_and_constant(tmp_path):
-    if toolchain.find_nvcc() is None:
-        pytest.skip("needs nvcc 13")
+def test_the_compiler_confirms_every_field_and_constant(has_nvcc, tmp_path):
     lines = ['#include "decoder/resident/table.cuh"']
     shared = vars(params) | vars(decoder_params) | vars(resident_params)
     structs = [each for each in shared.values() if hasattr(each, "_fields_")]

@@ -67,8 +67,6 @@ def persistent_probes():
 
 
 def complaints(folder, probes, edit=("", "")):
-    if toolchain.find_nvcc() is None:
-        pytest.skip("needs nvcc 13")
     write_sources(read_sources(edit), folder)
     (folder / "probe.cu").write_text("".join(probes()))
     toolchain.run_nvcc(folder / "probe.cu", folder / "probe.ptx", "sm_90a", folder)
@@ -76,7 +74,7 @@ def complaints(folder, probes, edit=("", "")):
 
 
 @pytest.mark.parametrize("probes", [ring_probes, persistent_probes])
-def test_plans_agree_with_the_kernel(tmp_path, probes):
+def test_plans_agree_with_the_kernel(has_nvcc, tmp_path, probes):
     assert complaints(tmp_path, probes) == []
 
 
@@ -90,5 +88,5 @@ def test_plans_agree_with_the_kernel(tmp_path, probes):
     ],
     ids=["sums", "units", "barriers", "persistent"],
 )
-def test_an_edit_of_the_layout_would_be_caught(tmp_path, probes, edit, complaint):
+def test_an_edit_of_the_layout_would_be_caught(has_nvcc, tmp_path, probes, edit, complaint):
     assert complaint in complaints(tmp_path, probes, edit)

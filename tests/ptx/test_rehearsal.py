@@ -4,18 +4,13 @@ import numpy as np
 import pytest
 
 import nvfp4
-from cubin_build import toolchain
 from nvfp4._runtime import caches
 from nvfp4._tools.reference import Sample
 
 from tests.helpers import rehearsal
 from tests.helpers.products import Backend
 
-
-@pytest.fixture(autouse=True)
-def _needs_nvcc():
-    if toolchain.find_nvcc() is None:
-        pytest.skip("needs nvcc 13")
+pytestmark = pytest.mark.usefixtures("has_nvcc")
 
 
 def multiply_and_quantize(rng):
