@@ -8,18 +8,12 @@ from nvfp4.llm import Model
 
 from tests.helpers.answers import text_of
 from tests.helpers.scripted import TURNS, script, spelled, text_model
-from tests.helpers.servers import CHAT, TEMPLATE, parrot, serving
+from tests.helpers.servers import CHAT, TEMPLATE, serving
 from tests.helpers.vocabularies import added, byte_level, user
 
 THINKS = {"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": SCHEMA}}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serving(parrot(tmp_path_factory.mktemp("parrot"))) as running:
-        yield running
 
 
 @pytest.fixture(scope="module")

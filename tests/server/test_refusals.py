@@ -14,12 +14,6 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 UNIQUE = {"type": "object", "properties": {"a": {"uniqueItems": True}}}
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serving(parrot(tmp_path_factory.mktemp("parrot"))) as running:
-        yield running
-
-
 def assert_refused(response, status, words):
     assert response[0] == status
     assert list(response[1]) == ["error"]
