@@ -22,10 +22,8 @@ def _few_samples(monkeypatch):
 
 
 @pytest.fixture
-def command(tmp_path, device, monkeypatch, capsys):
+def command(tmp_path, quantize_device, capsys):
     """Gives the new folder and the line about its scales, or None and the error."""
-    if device == "cpu":
-        monkeypatch.setattr(quantize_model, "_has_gpu", lambda: False)
 
     def run(source, *options):
         target = tmp_path / f"target {len(list(tmp_path.iterdir()))}"

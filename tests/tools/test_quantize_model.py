@@ -12,7 +12,6 @@ import pytest
 
 import nvfp4
 from nvfp4._checkpoint import encode, writer
-from nvfp4._tools import quantize_model
 from nvfp4._tools.cli import main
 
 from tests.helpers import ROOT
@@ -26,11 +25,9 @@ BLOCK = "model.layers.0."
 
 
 @pytest.fixture
-def quantize(tmp_path, device, monkeypatch, capsys):
+def quantize(tmp_path, quantize_device, monkeypatch, capsys):
     """Writes a source, runs the command in small pieces, and gives the result, or else the error."""
     monkeypatch.setattr(encode, "_PIECE_VALUES", 1000)
-    if device == "cpu":
-        monkeypatch.setattr(quantize_model, "_has_gpu", lambda: False)
 
     def run(tensors, *options, config=None):
         (tmp_path / "source").mkdir(exist_ok=True)
@@ -39,10 +36,10 @@ def quantize(tmp_path, device, monkeypatch, capsys):
         failed = main(["quantize", str(tmp_path / "source"), str(tmp_path / "target"), *options])
         run.out, run.err = capsys.readouterr()
         assert (tmp_path / "target").exists() != failed
-        assert failed or f"on the {'CPU' if device == 'cpu' else 'GPU'}" in run.out
+        assert failed or f"on the {'CPU' if quantize_device == 'cpu' else 'GPU'}" in run.out
         return run.err.splitlines()[-1] if failed else nvfp4.load(tmp_path / "target")
 
-    run.device = device
+    run.device = quantize_device
     return run
 
 
