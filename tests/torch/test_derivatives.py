@@ -12,6 +12,8 @@ from torch.autograd import forward_ad  # noqa: E402
 
 from nvfp4.torch import Experts, Linear  # noqa: E402
 
+from tests.helpers.experts import dense_experts  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 TOKENS, WIDTH = 5, 32
@@ -41,9 +43,7 @@ def twins(request, device, rng):
     activation = None if request.param == "experts" else torch.nn.Tanh()
 
     def dense(x, ids, topk_weights):
-        x = x.double()[:, None, :, None]
-        hidden = (activation or torch.nn.functional.silu)(gate[ids] @ x) * (up[ids] @ x)
-        return ((down[ids] @ hidden)[..., 0] * (topk_weights * (ids >= 0))[..., None]).sum(1).float()
+        return dense_experts((gate, up, down), x, ids, topk_weights, activation).float()
 
     experts = Experts(*(each.tensor() for each in samples), activation=activation, device=device)
     return Routed(experts, ids), Routed(dense, ids).forward

@@ -15,6 +15,8 @@ torch = pytest.importorskip("torch")
 
 from nvfp4.torch import Experts  # noqa: E402
 
+from tests.helpers.experts import dense_experts  # noqa: E402
+
 COUNT, INNER, WIDTH, CHOSEN = 6, 80, 128, 3
 ERRORS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}  # of each token, by norm
 
@@ -38,10 +40,8 @@ class Case:
     def check(self, inputs, y):
         x, ids, topk_weights = (each.cpu() for each in inputs)
         assert (y.dtype, y.shape, y.device) == (x.dtype, x.shape, inputs[0].device)
-        first, *up, down = (torch.from_numpy(each.values())[ids] for each in self.samples)
-        x = x.double()[:, None, :, None]
-        hidden = (self.activation or torch.nn.functional.silu)(first @ x) * (up[0] @ x if up else 1)
-        wanted = ((down @ hidden)[..., 0] * (topk_weights * (ids >= 0))[..., None]).sum(1)
+        stacks = [torch.from_numpy(each.values()) for each in self.samples]
+        wanted = dense_experts(stacks, x, ids, topk_weights, self.activation)
         assert ((y.cpu() - wanted).norm(dim=1) < ERRORS[y.dtype] * wanted.norm(dim=1)).all()
 
     def check_module(self, module, tokens=3, dtype=torch.float32):

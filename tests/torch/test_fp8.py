@@ -18,6 +18,8 @@ torch = pytest.importorskip("torch")
 
 from nvfp4.torch import Experts, Linear, _Stack  # noqa: E402
 
+from tests.helpers.experts import dense_experts  # noqa: E402
+
 
 def random_weights(rng, *shape, format=FP8):
     scales = Sample.unit_scale(shape[-1], format) * rng.uniform(0.5, 2, shape[:-1])
@@ -84,8 +86,6 @@ def test_experts(rng, device, gate_format):
     module = Experts(*(each.tensor() for each in samples), device=Torch(device).device)
     x, topk_weights = (torch.from_numpy(rng.standard_normal((5, width))) for width in (64, 2))
     ids = torch.from_numpy(rng.integers(4, size=(5, 2)))
-    gate, up, down = (torch.from_numpy(each.values())[ids] for each in samples)
-    hidden = torch.nn.functional.silu(gate @ x[:, None, :, None]) * (up @ x[:, None, :, None])
-    wanted = ((down @ hidden)[..., 0] * topk_weights[..., None]).sum(1)
+    wanted = dense_experts([torch.from_numpy(each.values()) for each in samples], x, ids, topk_weights)
     y = module(*(each.to(Torch(device).device) for each in (x.float(), ids, topk_weights.float())))
     assert ((y.cpu() - wanted).norm(dim=1) < 1e-4 * wanted.norm(dim=1)).all()
