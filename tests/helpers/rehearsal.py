@@ -20,13 +20,14 @@ from cubin_build import toolchain
 from nvfp4._runtime import caches, cubins
 from nvfp4.llm._gpu import memory as _memory
 
+from tests.helpers import problems
 from tests.helpers.sources import read_sources, write_sources
 
-# Compute capability, SMs, shared memory in each, and memory's speed: a B200, an RTX 5090 and an A100.
+# Each target's compute capability, and the chip that stands for it.
 CHIPS = {
-    "sm_100a": ((10, 0), 148, 228 * 1024, 8000),
-    "sm_120f": ((12, 0), 170, 100 * 1024, 1792),
-    "sm_80": ((8, 0), 108, 164 * 1024, 2039),
+    "sm_100a": ((10, 0), problems.CHIPS["B200"]),
+    "sm_120f": ((12, 0), problems.CHIPS["RTX 5090"]),
+    "sm_80": ((8, 0), problems.CHIPS["A100"]),
 }
 
 # Edits of the Blackwell wrappers, each of which must make a rehearsal fail, and the cubins that they reach.
@@ -157,11 +158,13 @@ def build(target, edit=("", ""), names=None):
 
 def pose_as(monkeypatch, gpu, target, folder):
     """Makes the package take `gpu` for another chip, until `monkeypatch` is undone and the caches are reset."""
+    capability, chip = CHIPS[target]
     # A cooperative launch cannot have more thread blocks than there really are SMs.
-    sms = min(gpu.sm_count, CHIPS[target][1])
+    sms = min(gpu.sm_count, chip.sm_count)
     monkeypatch.setattr(_memory, "chip_of", lambda device: replace(cubins.chip_of(device), sm_count=sms))
-    for name, value in zip(("capability", "sm_count", "shared_bytes", "memory_speed"), CHIPS[target], strict=True):
-        monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setattr(gpu, "capability", capability)
+    for name in "sm_count", "shared_bytes", "memory_speed":
+        monkeypatch.setattr(gpu, name, getattr(chip, name))
     monkeypatch.setattr(cubins, "CUBINS", folder)
     caches.reset()
 
