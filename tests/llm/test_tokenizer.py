@@ -7,6 +7,7 @@ import pytest
 from nvfp4.llm._sampling import Choice
 
 from tests.helpers.answers import text_of
+from tests.helpers.scripted import TURNS
 from tests.helpers.vocabularies import (
     CHATML,
     WORDS,
@@ -19,7 +20,6 @@ from tests.helpers.vocabularies import (
     write,
 )
 
-MARKERS = added("<|im_start|>"), added("<|im_end|>")
 TAGS = added("<think>", special=False), added("<pad>", lstrip=True, rstrip=True), added("Hi", single_word=True)
 ENDS = {"bos_token": "<s>", "eos_token": "</s>"}
 LLAMA, QWEN, GPT2 = ({"tokenizer_class": name} for name in ("LlamaTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer"))
@@ -40,44 +40,44 @@ OLD_FILES = {
     },
 }
 STYLES = {
-    "byte-level": {"spec": byte_level(*MARKERS, *TAGS, has_bos=True), **ENDS},
-    "Qwen3 that names no class of its own": {"spec": byte_level(*MARKERS, has_bos=True), "family": "qwen3"}
+    "byte-level": {"spec": byte_level(*TURNS, *TAGS, has_bos=True), **ENDS},
+    "Qwen3 that names no class of its own": {"spec": byte_level(*TURNS, has_bos=True), "family": "qwen3"}
     | {"tokenizer_class": "PreTrainedTokenizerFast"},
-    "GPT-2": {"spec": byte_level(*MARKERS), **GPT2},
+    "GPT-2": {"spec": byte_level(*TURNS), **GPT2},
     "GPT-2 with a prefix space": {"spec": byte_level(*TAGS), **GPT2, "add_prefix_space": True},
-    "Qwen3": {"spec": byte_level(*MARKERS, *TAGS), "family": "qwen3", "pad_token": "<pad>"},
+    "Qwen3": {"spec": byte_level(*TURNS, *TAGS), "family": "qwen3", "pad_token": "<pad>"},
     "Qwen3 with a prefix space": {"spec": byte_level(), "family": "qwen3_moe", "add_prefix_space": True},
-    "Qwen3.5, named Qwen2": {"spec": byte_level(*MARKERS, *TAGS), "family": "qwen3_5", **QWEN},
-    "Mistral 3, named Llama": {"spec": byte_level(*MARKERS, has_bos=True), "family": "mistral3", **LLAMA},
-    "LLaVA, named Llama": {"spec": sentencepiece(*MARKERS), "family": "llava", **LLAMA, "add_prefix_space": False},
-    "Qwen2, named Llama": {"spec": byte_level(*MARKERS, has_bos=True), "family": "qwen2", **LLAMA},
-    "Qwen2 in two files": declared(byte_level(), *MARKERS, *TAGS) | {"family": "qwen2", "is_split": True, **QWEN},
+    "Qwen3.5, named Qwen2": {"spec": byte_level(*TURNS, *TAGS), "family": "qwen3_5", **QWEN},
+    "Mistral 3, named Llama": {"spec": byte_level(*TURNS, has_bos=True), "family": "mistral3", **LLAMA},
+    "LLaVA, named Llama": {"spec": sentencepiece(*TURNS), "family": "llava", **LLAMA, "add_prefix_space": False},
+    "Qwen2, named Llama": {"spec": byte_level(*TURNS, has_bos=True), "family": "qwen2", **LLAMA},
+    "Qwen2 in two files": declared(byte_level(), *TURNS, *TAGS) | {"family": "qwen2", "is_split": True, **QWEN},
     "Qwen2 in two files, and old ones": {"spec": byte_level(), "family": "qwen2", "is_split": True, "files": OLD_FILES},
     "two files with both ends": {"spec": byte_level(), "is_split": True, **GPT2, **ENDS}
     | {"add_bos_token": True, "add_eos_token": True},
     "two files with no default tokens": {"spec": byte_level(), "is_split": True, **QWEN, **ENDS}
     | {"unk_token": None, "pad_token": None, "additional_special_tokens": ["<|im_end|>"]},
-    "SentencePiece, old": {"spec": sentencepiece(*MARKERS), **ENDS},
-    "SentencePiece, old and normalised": {"spec": sentencepiece(*MARKERS, normalized=True), **ENDS},
-    "SentencePiece, new": {"spec": sentencepiece(*MARKERS, *TAGS, scheme="first"), **ENDS},
-    "Llama": {"spec": sentencepiece(*MARKERS, *TAGS), **LLAMA},
-    "Llama, legacy": {"spec": sentencepiece(*MARKERS, scheme="first"), **LLAMA, "legacy": True},
-    "Llama with no prefix space": {"spec": sentencepiece(*MARKERS), **LLAMA, "add_prefix_space": False},
+    "SentencePiece, old": {"spec": sentencepiece(*TURNS), **ENDS},
+    "SentencePiece, old and normalised": {"spec": sentencepiece(*TURNS, normalized=True), **ENDS},
+    "SentencePiece, new": {"spec": sentencepiece(*TURNS, *TAGS, scheme="first"), **ENDS},
+    "Llama": {"spec": sentencepiece(*TURNS, *TAGS), **LLAMA},
+    "Llama, legacy": {"spec": sentencepiece(*TURNS, scheme="first"), **LLAMA, "legacy": True},
+    "Llama with no prefix space": {"spec": sentencepiece(*TURNS), **LLAMA, "add_prefix_space": False},
     "Llama with other ends": {"spec": sentencepiece(), **LLAMA, "add_bos_token": False, "add_eos_token": True},
-    "Mistral, named Llama": {"spec": sentencepiece(*MARKERS), "family": "mistral", **LLAMA, "add_prefix_space": False},
-    "declared in the config": declared(byte_level(), *MARKERS, *TAGS),
-    "declared in the config of a Llama": declared(sentencepiece(), *MARKERS, *TAGS) | LLAMA,
-    "declared with a gap": {"spec": byte_level(), "added_tokens_decoder": {999: MARKERS[0], 900: MARKERS[1]}},
-    "flags changed by the config": {"spec": byte_level(*MARKERS)}
+    "Mistral, named Llama": {"spec": sentencepiece(*TURNS), "family": "mistral", **LLAMA, "add_prefix_space": False},
+    "declared in the config": declared(byte_level(), *TURNS, *TAGS),
+    "declared in the config of a Llama": declared(sentencepiece(), *TURNS, *TAGS) | LLAMA,
+    "declared with a gap": {"spec": byte_level(), "added_tokens_decoder": {999: TURNS[0], 900: TURNS[1]}},
+    "flags changed by the config": {"spec": byte_level(*TURNS)}
     | {"added_tokens_decoder": {900: added("<|im_end|>", rstrip=True, lstrip=True)}},
     "declared in old files": {"spec": byte_level(), "files": OLD_FILES},
-    "old files beside the config's list": declared(byte_level(), MARKERS[0]) | {"files": OLD_FILES},
+    "old files beside the config's list": declared(byte_level(), TURNS[0]) | {"files": OLD_FILES},
     "named by the config": {"spec": byte_level(), "pad_token": "<pad>", "eos_token": "<|im_end|>", "x_token": "<think>"}
     | {"bos_token": {"__type": "AddedToken", **added("<|im_start|>", rstrip=True)}},
     "additional tokens": {"spec": sentencepiece(), "additional_special_tokens": ["<|im_end|>", "<|im_start|>"]},
     "extra tokens": {"spec": byte_level(), "extra_special_tokens": ["<|im_end|>", "blue"]},
     "extra tokens with names": {"spec": byte_level(), "extra_special_tokens": {"turn_token": "<|im_end|>"}},
-    "special tokens are split": {"spec": byte_level(*MARKERS, *TAGS, has_bos=True), "split_special_tokens": True},
+    "special tokens are split": {"spec": byte_level(*TURNS, *TAGS, has_bos=True), "split_special_tokens": True},
 }
 PLAIN = [*WORDS, " ", " ", "  ", "\n", "\n\n", ".", "<", ">", "|", "e\u0301", "🙂", "'S", "<think>"]
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "</s>", "<s>", "<pad>", "<unk>"]
@@ -119,7 +119,7 @@ def test_a_byte_level_vocabulary_keeps_its_spaces_when_the_config_names_llama(tm
 
 
 def test_a_token_of_tokenizer_json_stays_when_the_configs_list_lacks_it(tmp_path):
-    spec = byte_level(*MARKERS)
+    spec = byte_level(*TURNS)
     text = write(tmp_path, spec, "qwen2", added_tokens_decoder={})
     assert text.encode("<|im_end|>", 9) == [spec["added_tokens"][-1]["id"]]
 
