@@ -21,7 +21,7 @@ SIZES = {
 }
 
 
-def quantized_with_twin(config, folder, *arguments):
+def quantized_with_twin(config, folder):
     """The checkpoint's folder, and the float32 model that transformers loads from the dequantised weights."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
     from safetensors.torch import save_file
@@ -38,9 +38,7 @@ def quantized_with_twin(config, folder, *arguments):
             if weight.ndim > 1 or name.endswith("proj.bias"):
                 weight.normal_(std=weight.shape[-1] ** -0.5)
     model.save_pretrained(folder / "dense")
-    assert (
-        main(["quantize", str(folder / "dense"), str(folder / "nvfp4"), "--method", "least-squares", *arguments]) == 0
-    )
+    assert main(["quantize", str(folder / "dense"), str(folder / "nvfp4"), "--method", "least-squares"]) == 0
 
     tensors = dequantized(nvfp4.load(folder / "nvfp4"))
     stacks = [name for name, values in nvfp4.load(folder / "dense").tensors.items() if values.ndim == 3]

@@ -305,8 +305,8 @@ def test_answers_with_drafts_wait_and_start_again_in_little_memory(monkeypatch):
     assert_no_page_is_held(model)
 
 
-def continuation(ids, count, history=_drafts.HISTORY_TOKENS):
-    ids, best = ids[-history:], (0, -1)
+def continuation(ids, count):
+    ids, best = ids[-_drafts.HISTORY_TOKENS :], (0, -1)
     for distance in range(1, len(ids)):
         pairs = (
             itertools.islice(zip(reversed(ids), reversed(ids[:-distance]), strict=False), _drafts.LONGEST_MATCH)

@@ -170,7 +170,6 @@ def test_stdin_as_windows_saves_it_is_the_same_prompt(folder, data, capsys, monk
 )
 @pytest.mark.usefixtures("packages")
 def test_stdin_that_is_not_text_is_refused_before_loading(data, capsys, monkeypatch):
-    pytest.importorskip("tokenizers")
     piped(monkeypatch, data)
     assert main(["generate", "/nowhere"]) == 1
     assert "stdin is not UTF-8 text" in capsys.readouterr().err

@@ -357,7 +357,7 @@ def test_a_graph_follows_new_inputs_and_newly_loaded_weights(tiles, tokens, rng)
 
 
 @pytest.mark.gpu
-def test_a_call_sees_what_the_kernel_before_wrote_to_a_buffer(rng, launched):
+def test_a_call_sees_what_the_kernel_before_wrote_to_a_buffer(launched):
     """The writer is slow, lets the next launch start early, and leaves no trace in torch."""
     layer = Linear(ones((16, 128)).tensor(), device=Torch("cuda").device)
     writer, zeros = ones((256, 2**17)).tensor().to("cuda"), torch.zeros(2**17, device="cuda")
