@@ -4,8 +4,9 @@ import pytest
 import nvfp4
 from nvfp4._tools.reference import Sample, expect_gemv
 
-from tests.helpers.products import THREE_SHAPES, assert_meets
+from tests.helpers.products import assert_meets
 
+THREE_SHAPES = ((7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4))
 TASK_SHAPES = (
     *((128, 256, 1), (128, 1536, 1), (128, 3072, 1), (256, 7168, 1), (2432, 4608, 2)),
     *((384, 7168, 2), (512, 512, 2), (512, 4096, 2), (512, 1536, 2)),

@@ -15,7 +15,6 @@ from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32))
 X_TYPES = ("float16", "bfloat16", "float32", "nvfp4")
-THREE_SHAPES = ((7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4))
 
 
 def ones(shape, code=0x22, scale=0x38, global_scale=1.0):
