@@ -24,6 +24,12 @@ folder = pathlib.Path(nvfp4.__file__).parent
 w = nvfp4.quantize(np.full((4, 32), 3, np.float32), global_scale=1)
 print(nvfp4.gemv(w, np.ones(32, np.float32)).tolist(), len(list(folder.glob("_cubins/*/*.cubin"))), folder.parent.name)
 """
+# The package is imported first, since pytest then puts the checkout on the path for the tests' helpers.
+PYTEST = """
+import nvfp4, pytest, sys
+assert nvfp4.__file__.startswith(sys.prefix), nvfp4.__file__
+sys.exit(pytest.main(["-q", *sys.argv[1:]]))
+"""
 CUBIN_COUNT = sum(len(toolchain.sources(target)) for target in toolchain.TARGETS)
 
 
@@ -43,6 +49,10 @@ def distributions(tmp_path_factory):
         "sdist": next(folder.glob("*.tar.gz")),
         "git": f"git+file://{toolchain.ROOT}",
     }
+
+
+def run_tests_on_what_is_installed(python, *paths):
+    subprocess.run([python, "-I", "-c", PYTEST, *paths], cwd=toolchain.ROOT, check=True)
 
 
 def test_the_wheel_is_small_and_holds_only_the_package(distributions):
@@ -77,7 +87,7 @@ def test_the_llm_extra_answers_with_no_framework(distributions, tmp_path):
     scripts = tmp_path / "bin"
     subprocess.run([scripts / "pip", "install", f"{distributions['wheel']}[llm]", "pytest", "hypothesis"], check=True)
     # transformers holds tokenizers back, so only here is it the newest.
-    subprocess.run([scripts / "pytest", "-q", "tests/llm/test_text.py"], cwd=toolchain.ROOT, check=True)
+    run_tests_on_what_is_installed(scripts / "python", "tests/llm/test_text.py")
     assert not re.search("torch|jax|transformers", subprocess.check_output([scripts / "pip", "list"], text=True))
     command = [scripts / "nvfp4", "generate", SMOL, "What is the capital of France?", "--max-tokens", "8"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -97,4 +107,4 @@ def test_the_lowest_declared_versions(distributions, tmp_path):
         [python, "-m", "pip", "install", distributions["wheel"], *lowest, "pytest", "hypothesis"], check=True
     )
     tests = [f"tests/{name}" for name in ("driver", "arrays", "ops", "checkpoint", "tools")]
-    subprocess.run([python, "-m", "pytest", "-q", *tests], cwd=toolchain.ROOT, check=True)
+    run_tests_on_what_is_installed(python, *tests)
