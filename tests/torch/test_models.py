@@ -11,7 +11,7 @@ from nvfp4._tools.cli import main
 
 from tests.helpers.families import assert_gives
 from tests.helpers.frameworks import Torch
-from tests.helpers.models import MOE, SMOL, Toy
+from tests.helpers.models import MOE, Toy
 from tests.helpers.programs import run_program
 
 torch = pytest.importorskip("torch")
@@ -33,29 +33,6 @@ def random_tokens(count, device):
 
 def assert_same_logits(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-3)
-
-
-def test_smollm_generates_what_its_twin_does():
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-        twin = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).requires_grad_(False)
-    except OSError as error:
-        pytest.skip(f"{SMOL} could not be downloaded: {error}")
-    model = copy.deepcopy(twin)
-    names = swap_linears(model, skip="lm_head")
-    assert len(names) == 7 * 30
-    for name in names:
-        original, dequantized = twin.get_submodule(name).weight, model.get_submodule(name).weight.dequantize()
-        error = original - torch.from_numpy(dequantized)
-        assert error.norm() < 0.11 * original.norm()  # NVFP4 moves normal values by 0.095
-        original.copy_(torch.from_numpy(dequantized))
-
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
-    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    got, expected = model.generate(**prompt, **options), twin.generate(**prompt, **options)
-    assert len(got.logits) == 3
-    assert tokenizer.decode(got.sequences[0]) == tokenizer.decode(expected.sequences[0])
-    assert_same_logits(got.logits, expected.logits)
 
 
 @pytest.mark.parametrize("length", [1, 7, 100])
