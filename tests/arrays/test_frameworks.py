@@ -1,11 +1,8 @@
 """Calls with the arrays of torch, CuPy and JAX."""
 
 import gc
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,11 +72,6 @@ def warmed_up(weight):
     """Loads the kernel, which waits for the GPU and so would hide a lack of ordering."""
     nvfp4.gemv(weight, poison(VECTORS, COLUMNS))
     return weight
-
-
-def test_importing_nvfp4_imports_no_framework():
-    script = "import sys, nvfp4; sys.exit(' '.join({'torch', 'cupy', 'jax'} & set(sys.modules)) or 0)"
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(nvfp4.__file__).parents[1])
 
 
 @every_framework

@@ -5,8 +5,6 @@ import json
 import os
 import pickle
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -298,13 +296,6 @@ def test_a_file_is_open_once_and_only_while_its_layers_are_held(tmp_path):
     assert len(os.listdir("/dev/fd")) - before <= 3
     del held
     assert len(os.listdir("/dev/fd")) <= before
-
-
-def test_importing_the_package_does_not_import_safetensors():
-    code = "import sys, nvfp4; print('safetensors' in sys.modules)"
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], cwd=Path(nvfp4.__file__).parents[1]).strip() == b"False"
-    )
 
 
 @pytest.mark.parametrize(

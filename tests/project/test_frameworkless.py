@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from tests.helpers.programs import run_program
+
 PROGRAM = """
 import sys
 
@@ -27,6 +29,11 @@ print(len(layers), sorted({"torch", "jax", "cupy"} & sys.modules.keys()))
 def test_modelopt_layers_give_the_producers_w4a4_results(fixtures, device):
     command = [sys.executable, "-c", PROGRAM, fixtures / "modelopt", device]
     assert subprocess.check_output(command, text=True) == "7 []\n"
+
+
+def test_importing_the_package_imports_neither_a_framework_nor_safetensors():
+    program = "import sys, nvfp4; print(sorted({'torch', 'jax', 'cupy', 'safetensors'} & sys.modules.keys()))"
+    assert run_program(program) == "[]\n"
 
 
 def test_the_torch_layer_says_what_to_install():
