@@ -108,3 +108,8 @@ class Backend:
         result = to_host(out)
         assert_meets(expected, result)
         return result
+
+
+def product(backend, tensor, x):
+    out = poison(*tensor.shape[:-1], device=backend.device)
+    return to_host(nvfp4.gemv(tensor, backend.array(x), out=out, kernel=backend.kernel))

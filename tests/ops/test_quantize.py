@@ -4,7 +4,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.reference import Sample
 
-from tests.helpers.products import FLOATS, poison, put, to_host
+from tests.helpers.products import FLOATS, poison, product, put, to_host
 
 
 def nibbles(tensor):
@@ -96,3 +96,15 @@ def test_dequantize(device, rng, dtype, layout, shape):
     assert tensor.dequantize(out=out) is out
     for result in out, tensor.dequantize(dtype=dtype):
         assert to_host(result).tobytes() == expected.tobytes()
+
+
+def test_zeros_quantize_to_finite_scales(backend):
+    w = nvfp4.quantize(backend.array(np.zeros((4, 64), np.float32)))
+    assert (to_host(w.scales) == 0x38).all()
+    assert product(backend, w, np.ones(64, np.float32)).tolist() == [0] * 4
+
+
+def test_values_beyond_the_global_scale_saturate(backend):
+    w = nvfp4.quantize(backend.array(np.full((1, 16), 10000, np.float32)), global_scale=1)
+    assert to_host(w.dequantize()).tolist() == [[2688] * 16]
+    assert product(backend, w, np.ones(16, np.float32)).tolist() == [16 * 2688]

@@ -10,7 +10,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.reference import Sample, expect_gemv
 
-from tests.helpers.products import assert_meets, ones, poison, random_x, to_host
+from tests.helpers.products import assert_meets, ones, poison, product, random_x, to_host
 
 
 def powers_of_two(rng, shape):
@@ -112,3 +112,9 @@ def test_stack(device, rng, shape, layout):
     stacked = nvfp4.stack(part.tensor(layout).to(device) for part in parts)
     assert_holds(stacked, np.stack([part.values() for part in parts]))
     assert to_host(stacked.global_scale).size == 3
+
+
+def test_fused_layers_keep_their_own_global_scales(backend):
+    columns = 64 if backend.kernel in ("tma", "cp_async") else 16  # which need aligned rows
+    fused = nvfp4.concatenate([backend.tensor(ones((1, columns), global_scale=scale)) for scale in (0.5, 0.3)])
+    assert product(backend, fused[:, :16], np.ones(16, np.float32)).tolist() == [8, np.float32(4.8)]

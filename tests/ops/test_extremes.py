@@ -1,4 +1,4 @@
-"""Inputs that broke other NVFP4 libraries. The two about checkpoints are in the checkpoint tests."""
+"""Products at the ends of their ranges: of K, of scales, of float16 and of addresses."""
 
 import numpy as np
 import pytest
@@ -9,16 +9,11 @@ from nvfp4._core.view import View
 from nvfp4._runtime.transfer import allocate, copy_into, parse_device
 from nvfp4._tools.reference import Sample
 
-from tests.helpers.products import ones, poison, to_host
+from tests.helpers.products import ones, product
 
 
 def ones_vector(shape, x_type="float32"):
     return ones(shape) if x_type == "nvfp4" else np.ones(shape, x_type)
-
-
-def product(backend, tensor, x):
-    out = poison(*tensor.shape[:-1], device=backend.device)
-    return to_host(nvfp4.gemv(tensor, backend.array(x), out=out, kernel=backend.kernel))
 
 
 @pytest.mark.parametrize("x_type", ["float32", "nvfp4"])
@@ -46,29 +41,11 @@ def test_small_scales_are_not_flushed(backend, x_type):
     assert backend.check(w, ones_vector((16,), x_type))[[0, 1, 7, 8, 126]].tolist() == [0, 0.03125, 0.21875, 0.25, 7168]
 
 
-def test_fused_layers_keep_their_own_global_scales(backend):
-    columns = 64 if backend.kernel in ("tma", "cp_async") else 16  # which need aligned rows
-    fused = nvfp4.concatenate([backend.tensor(ones((1, columns), global_scale=scale)) for scale in (0.5, 0.3)])
-    assert product(backend, fused[:, :16], np.ones(16, np.float32)).tolist() == [8, np.float32(4.8)]
-
-
 @pytest.mark.parametrize("x_type", ["float32", "nvfp4"])
 def test_padding_is_not_read(backend, x_type):
     w = ones((3, 48))
     assert np.count_nonzero(w.blocked_scales() == 0x7F) == 503
     assert backend.check(w, ones_vector((48,), x_type), layout="blocked", x_layout="blocked").tolist() == [48] * 3
-
-
-def test_zeros_quantize_to_finite_scales(backend):
-    w = nvfp4.quantize(backend.array(np.zeros((4, 64), np.float32)))
-    assert (to_host(w.scales) == 0x38).all()
-    assert product(backend, w, np.ones(64, np.float32)).tolist() == [0] * 4
-
-
-def test_values_beyond_the_global_scale_saturate(backend):
-    w = nvfp4.quantize(backend.array(np.full((1, 16), 10000, np.float32)), global_scale=1)
-    assert to_host(w.dequantize()).tolist() == [[2688] * 16]
-    assert product(backend, w, np.ones(16, np.float32)).tolist() == [16 * 2688]
 
 
 def test_addresses_beyond_32_bits(backend):
