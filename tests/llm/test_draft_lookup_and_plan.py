@@ -1,0 +1,73 @@
+"""Which tokens to draft from the text, and how many."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvfp4._runtime.transfer import download
+from nvfp4._tools.random_model import random_program
+from nvfp4.llm import Model, _drafts
+from nvfp4.llm._drafts import Drafting, DraftPlan, Lookup
+from nvfp4.llm._gpu.launches import Launcher, in_order
+from nvfp4.llm._options import Options
+from nvfp4.llm._runner import Segment, Sequence
+
+from tests.helpers.models import BASE
+
+
+def continuation(ids, count):
+    ids, best = ids[-_drafts.HISTORY_TOKENS :], (0, -1)
+    for distance in range(1, len(ids)):
+        pairs = (
+            itertools.islice(zip(reversed(ids), reversed(ids[:-distance]), strict=False), _drafts.LONGEST_MATCH)
+            if ids[-1] == ids[-1 - distance]
+            else []
+        )
+        length = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        best = max(best, (length, -distance))
+    return (ids[best[1] :] * count)[:count]
+
+
+@given(st.lists(st.sampled_from([0, 1, 0xD800, 250_000]), min_size=1, max_size=60), st.integers(1, 7))
+def test_the_lookup_continues_the_latest_longest_match(ids, count):
+    lookup = Lookup()
+    for length in range(1, len(ids) + 1, 3):
+        assert lookup.drafts(ids[:length], count) == continuation(ids[:length], count)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1, 2, 9, 1500, 32768, 32769, 40_001])
+def test_the_gpus_lookup_is_the_same(length):
+    runner, rng = Model._of(random_program(BASE), "cuda", 50, drafts=7)._runner, np.random.default_rng(length)
+    texts = [rng.integers(vocabulary, size=length).tolist() for vocabulary in (2, 5, 30, 211)]
+    batch = [Segment(Sequence(ids, Options()), length - 1, length, [], True) for ids in texts]
+    with runner._current():
+        runner._inputs.write_batch(batch, 7)
+        list(runner._repeat([in_order([Launcher(runner._memory, 32, drafts=7).draft_from_text()])]))
+    inputs = download(runner._memory.scratch["inputs"])
+    step = type(runner._inputs._inputs).from_buffer_copy(inputs).step
+    assert [each.id for each in step.tokens[:32]] == [
+        each for ids in texts for each in (ids[-1], *continuation(ids, 7))
+    ]
+
+
+def test_a_plan_never_takes_back_a_count_that_it_has_given():
+    plan, rng, ids = (
+        DraftPlan(Drafting(None, True, lambda drafts, position: 1 + 0.2 * drafts)),
+        np.random.default_rng(0),
+        [0],
+    )
+    promised, counts = [], []
+    for step in range(600):
+        count = plan.count
+        assert promised[:1] in ([], [count])
+        promised = ([count] * max(plan.steps, 1))[1:]
+        kept = min(rng.geometric(0.1 if 200 < step < 500 else 0.99), count + 1)
+        ids += [0] * kept
+        plan.observe(ids, count, kept)
+        counts.append(count)
+    assert np.mean(counts[20:200]) < 0.3
+    assert np.mean(counts[480:500]) > 4
