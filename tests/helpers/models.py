@@ -37,6 +37,10 @@ HYBRID = {
     "linear_conv_kernel_dim": 4,
 }
 HYBRID_MOE = HYBRID | MOE | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 48}
+# Layers that take several laps of the resident kernel's rings, and more bands than there are SMs, with ragged ends.
+WIDE = BASE | {"hidden_size": 2320, "intermediate_size": 9488, "num_attention_heads": 20, "head_dim": 128}
+WIDE_EXPERTS = WIDE | MOE | {"num_experts": 140, "num_experts_per_tok": 5, "moe_intermediate_size": 528}
+WIDE_HYBRID = WIDE | HYBRID_MOE | {"linear_num_value_heads": 6, "linear_key_head_dim": 128, "num_experts": 290}
 PROJECTIONS = r"_proj(_qkv|_z)?\.weight"
 
 
