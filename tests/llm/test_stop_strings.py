@@ -106,6 +106,6 @@ def test_the_finish_reason_says_whether_one_matched(device, tmp_path):
         assert (text_of(answer), answer.finish_reason) == wanted
 
 
-def test_they_need_a_tokenizer(tmp_path):
+def test_stop_strings_need_a_tokenizer(tmp_path):
     with pytest.raises(ValueError, match="stop strings need a tokenizer"):
         Model(Toy().save(tmp_path), device="cpu").generate([1], stop="a")

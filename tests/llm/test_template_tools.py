@@ -33,7 +33,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("place", ["one", "list", "files"])
-def test_they_render_as_in_transformers(place, tmp_path):
+def test_tools_and_options_render_as_in_transformers(place, tmp_path):
     transformers = pytest.importorskip("transformers", minversion="5")
     named = [{"name": "tool_use", "template": TEMPLATE}, {"name": "default", "template": CHATML}]
     if place == "files":
@@ -55,7 +55,7 @@ def test_generate_reads_what_encode_gives(model):
     assert answer.prompt_tokens == len(ids) > len(model.encode(CHAT, tools=TOOLS)) > len(model.encode(CHAT))
 
 
-def test_what_they_spell_stays_text(tmp_path):
+def test_special_tokens_spelled_in_tools_and_options_stay_text(tmp_path):
     text, tools = write(tmp_path, SPEC, chat_template=TEMPLATE), [{"description": f"a{END}", END: ["</s>"]}]
     ids = text.encode(CHAT, 999, tools, {"note": END, "documents": [END]})
     special = [text.tokenizer.spelling(each) for each in ids if each in text.tokenizer.special_ids]
@@ -65,7 +65,7 @@ def test_what_they_spell_stays_text(tmp_path):
 
 @pytest.mark.parametrize("prompt", ["Hi", [1, 2]])
 @pytest.mark.parametrize("inputs", [{"tools": TOOLS}, {"template_options": {"note": "a"}}])
-def test_they_need_a_chat(model, prompt, inputs):
+def test_tools_and_options_need_a_chat(model, prompt, inputs):
     with pytest.raises(ValueError, match="need chat messages"):
         model.generate(prompt, **inputs)
 
@@ -94,7 +94,7 @@ def test_a_bad_value_is_refused(model, name, value):
 @pytest.mark.parametrize(
     ("count", "letter", "message"), [(2**23, "a", "limit of 8,388,608"), (1, "\udcff", "not text")]
 )
-def test_they_have_the_limits_of_a_prompt(model, count, letter, message):
+def test_tools_and_options_have_the_limits_of_a_prompt(model, count, letter, message):
     for inputs in {"tools": [{"a": letter * count}]}, {"template_options": {"a": letter * count}}:
         with pytest.raises(ValueError, match=message):
             model.encode(CHAT, **inputs)

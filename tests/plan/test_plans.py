@@ -178,7 +178,7 @@ def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, o
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
 @settings(max_examples=20)
 @given(problems | one_vector_problems)
-def test_so_does_everything_that_tuning_tries(chip, problem):
+def test_every_candidate_for_tuning_covers_the_problem_once_and_fits_the_chip(chip, problem):
     for config in candidates(problem, chip):
         check_plan(config, problem, chip)
 

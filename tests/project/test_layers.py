@@ -54,7 +54,7 @@ def test_each_layer_imports_only_those_below_it():
     ("layer", "name"),
     [("_arrays", "nvfp4._ops.gemv"), ("_plan", "nvfp4._driver"), ("_ops", "cuda.bindings"), ("_ops", "nvfp4")],
 )
-def test_that_check_can_fail(layer, name):
+def test_an_import_against_the_layers_is_forbidden(layer, name):
     assert forbidden(layer, name)
 
 
@@ -78,7 +78,7 @@ def test_the_server_uses_only_the_public_face_of_the_decoder():
     assert names == {"nvfp4.llm.Answer", "nvfp4.llm.Model", "nvfp4.llm.Token"}
 
 
-def test_only_a_name_that_pickles_hold_lies_loose():
+def test_the_only_private_module_outside_a_folder_is_the_one_that_pickles_name():
     assert {path.name for path in (ROOT / "nvfp4").glob("_*.py")} == {"__init__.py", "__main__.py", "_tensor.py"}
 
 
