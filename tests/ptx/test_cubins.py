@@ -222,6 +222,16 @@ def test_the_resident_kernel_has_the_instructions_that_were_meant(target):
             assert count(code, r"LDSM\.16\.M88\.4") > 0, symbol
 
 
+# By a symbol's start: the counts of loads from shared memory between the wait for a slot and its release.
+# A resident kernel has a loop for each format, and NVFP4's loads its scales too.
+LOADS_FROM_A_SLOT = {
+    "resident_1_": {4, 6},
+    "resident_8_": {2, 3},
+    "persistent_fp8_": {4},
+    "persistent_nvfp4_": {6},
+}
+
+
 @pytest.mark.parametrize(("target", "name"), [each for each in ALL_CUBINS if each[1] in ("resident", "persistent")])
 def test_a_slot_is_freed_only_when_its_loads_have_landed(target, name):
     """Loads from shared memory land in order, so a wait for one is a wait for all before it."""
@@ -232,9 +242,8 @@ def test_a_slot_is_freed_only_when_its_loads_have_landed(target, name):
             if loads := [at for at in range(start, arrival) if re.match(r"LDS(M|\.\d| )", code[at])]:
                 assert any(boards[loads[-1]][0] in waits for _, waits in boards[loads[-1] + 1 : arrival + 1]), symbol
                 counts.add(len(loads))
-        assert counts >= (
-            {2, 3} if "t_8" in symbol else {4, 6} if name == "resident" else {4} if "fp8" in symbol else {6}
-        ), symbol
+        [wanted] = [each for prefix, each in LOADS_FROM_A_SLOT.items() if symbol.startswith(prefix)]
+        assert counts >= wanted, symbol
 
 
 @pytest.mark.parametrize("target", WITH_RESIDENT)
