@@ -48,10 +48,4 @@ DEVICE void decode_attention(const AttentionParams& p) {
       32 * DECODE_WARPS, 2) void decode_attention_##fresh##_##size(const __grid_constant__ AttentionParams p) { \
     decode_attention<size, fresh>(p);                                                                           \
   }
-#define KERNELS(size) \
-  KERNEL(1, size)     \
-  KERNEL(8, size)
-
-KERNELS(64)
-KERNELS(128)
-KERNELS(256)
+ATTENTION_VARIANTS(KERNEL)

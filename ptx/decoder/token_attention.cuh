@@ -194,3 +194,12 @@ struct TokenAttention {
     }
   }
 };
+
+// The FRESH and the SIZE of each kernel that uses it.
+#define ATTENTION_VARIANTS(KERNEL) \
+  KERNEL(1, 64)                    \
+  KERNEL(8, 64)                    \
+  KERNEL(1, 128)                   \
+  KERNEL(8, 128)                   \
+  KERNEL(1, 256)                   \
+  KERNEL(8, 256)

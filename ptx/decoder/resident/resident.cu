@@ -139,10 +139,4 @@ DEVICE void resident(const ResidentParams& p, const Maps& maps) {
       const __grid_constant__ ResidentParams p, const __grid_constant__ Maps maps) {               \
     resident<size, (most > 1)>(p, maps);                                                           \
   }
-#define KERNELS(size) \
-  KERNEL(1, size)     \
-  KERNEL(8, size)
-
-KERNELS(64)
-KERNELS(128)
-KERNELS(256)
+ATTENTION_VARIANTS(KERNEL)
