@@ -25,11 +25,12 @@ class LateDriver:
     """Stands for a GPU and its events too. It reads nothing until `finish`."""
 
     def __init__(self, monkeypatch):
-        self.current, self._copies, self._ended = nullcontext, [], threading.Event()
+        self.current, self._copies = nullcontext, []
+        self._awaited, self._ended = threading.Event(), threading.Event()
         monkeypatch.setattr(_driver, "get_device", lambda _: self)
         monkeypatch.setattr(_driver, "is_capturing", lambda *_: False)
         monkeypatch.setattr(holding, "relaxed_capture", nullcontext)
-        monkeypatch.setattr(memory, "Event", lambda *_: SimpleNamespace(wait=self._ended.wait))
+        monkeypatch.setattr(memory, "Event", lambda *_: SimpleNamespace(wait=self._wait))
         monkeypatch.setattr(driver, "cuMemcpyHtoDAsync", lambda *copy: self._copies.append(copy[:3]) or (0,))
         monkeypatch.setattr(driver, "cuPointerGetAttribute", lambda *_: (not self.is_pinned, None))
 
@@ -39,7 +40,12 @@ class LateDriver:
         enqueue_copy(on_gpu, View.of_numpy(source), stream=5)
         return target
 
+    def _wait(self):
+        self._awaited.set()
+        self._ended.wait()
+
     def finish(self):
+        assert self._awaited.wait(60)  # or the thread that waits could start after the patches have been undone
         for copy in self._copies:
             ctypes.memmove(*copy)
         self._ended.set()
