@@ -85,12 +85,15 @@ def test_each_option_reaches_the_model(folder, capsys, monkeypatch):
     assert (prompt, {name: options[name] for name in numbers | others}) == (chat, numbers | others)
 
 
-def test_the_count_of_drafts_reaches_the_model(folder, monkeypatch):
-    counts, load = [], Model.__init__
-    monkeypatch.setattr(Model, "__init__", lambda *given, **more: counts.append(more["drafts"]) or load(*given, **more))
-    for arguments in [], ["--drafts", "0"], ["--drafts", "3"]:
-        assert main(["generate", folder, "hi", "--device", "cpu", "--max-tokens", "2", *arguments]) == 0
-    assert counts == [None, 0, 3]
+@pytest.mark.parametrize(
+    ("arguments", "drafts", "quantize"),
+    [([], None, True), (["--drafts", "0"], 0, True), (["--drafts", "3", "--no-quantize"], 3, False)],
+)
+def test_options_for_loading_reach_the_model(arguments, drafts, quantize, folder, monkeypatch):
+    calls, load = [], Model.__init__
+    monkeypatch.setattr(Model, "__init__", lambda *given, **more: calls.append(more) or load(*given, **more))
+    assert main(["generate", folder, "hi", "--device", "cpu", "--max-tokens", "2", *arguments]) == 0
+    assert [(each["drafts"], each["quantize"]) for each in calls] == [(drafts, quantize)]
 
 
 def test_no_graphs_is_set_before_the_model_loads(folder, monkeypatch):
