@@ -1,6 +1,8 @@
 """The `nvfp4` command."""
 
 import argparse
+import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -42,7 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = report
-            return _run(arguments)
+            status = _run(arguments)
+        print(end="", flush=True)  # so that a closed pipe shows here
+        return status
+    except BrokenPipeError:  # the reader has had enough. Python would complain of what it cannot flush at its exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0 if arguments.command == "generate" else 128 + signal.SIGPIPE  # a verdict that nobody saw is no pass
     except (ValueError, OSError, CudaError, WrongResult) as error:
         report(error)
     except MemoryError as error:

@@ -49,13 +49,10 @@ def run(
     if needs_chat and not is_chat:
         raise ValueError(f"{_CHAT_OPTIONS} need a chat template, and {path} has none")
     conversation = _Conversation(model, given, is_chat, system)
-    try:
-        if prompt is None:
-            _converse(conversation)
-        else:
-            conversation.answer(prompt)
-    except BrokenPipeError:  # the reader has had enough. Python would complain of what it cannot flush at its exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if prompt is None:
+        _converse(conversation)
+    else:
+        conversation.answer(prompt)
 
 
 def _note(message: str, end: str = "\n") -> None:

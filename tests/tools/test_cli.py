@@ -16,6 +16,7 @@ from nvfp4._tools.random_model import CONFIGS
 from nvfp4._tools.reference import Expected
 from nvfp4.llm._gpu.inputs import InputWriter
 
+from tests.helpers import ROOT
 from tests.helpers.checkpoint_files import E4M3, comfyui, compressed_tensors, save
 from tests.helpers.problems import CHIPS
 from tests.helpers.products import ones
@@ -70,6 +71,16 @@ def test_each_layer_is_listed_and_timed_in_its_own_format(no_gpu, tmp_path, caps
     assert lines == ["1 NVFP4 and 1 FP8 layers", "a 8x64 NVFP4 compressed-tensors", "b 8x64 FP8 DeepSeek", "0 skipped"]
     assert main(["bench", str(tmp_path), "--json"]) == 0
     assert [row["format"] for row in json.loads(capsys.readouterr().out)["results"]] == ["nvfp4", "fp8"]
+
+
+def test_a_closed_pipe_ends_a_command_quietly(tmp_path):
+    save(tmp_path / "model.safetensors", compressed_tensors("a", ones((8, 64))))
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "nvfp4", "inspect", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_bench_counts_each_chosen_expert_once(no_gpu, capsys):
