@@ -151,6 +151,12 @@ def test_the_default_device(tmp_path, monkeypatch):
         ("text", {}, "no tokenizer.json"),
         ([{"role": "user", "content": "text"}], {}, "no chat template"),
         ([1], {"temperature": -1}, "temperature must be a number from 0, got -1"),
+        ([1], {"temperature": float("nan")}, "got nan"),
+        ([1], {"top_p": 1.5}, "from 0 to 1, got 1.5"),
+        ([1], {"top_k": 2.5}, "top_k must be an integer"),
+        ([1], {"max_tokens": -1}, "max_tokens must be"),
+        ([1], {"seed": -1}, "seed must be"),
+        ([1], {"stop_ids": [211]}, "stop_ids must have ids in the vocabulary of 211"),
     ],
     ids=lambda each: str(each)[:20],
 )
