@@ -21,18 +21,7 @@ def trained(fixtures):
     return fixtures / "models" / "qwen3.5", np.load(fixtures / "models" / "qwen3.5" / "logits.npz")
 
 
-@pytest.mark.parametrize(
-    ("decoder_device", "drafts"),
-    [
-        *(("cpu", drafts) for drafts in (0, 1, 2, 3, 7, None)),
-        *(
-            pytest.param(way, drafts, marks=pytest.mark.gpu)
-            for way in ("launches", "resident")
-            for drafts in (*range(8), None)
-        ),
-    ],
-    indirect=["decoder_device"],
-)
+@pytest.mark.parametrize("drafts", [*range(8), None])
 def test_the_trained_fixture_gives_its_tokens_in_few_rounds(trained, drafts, decoder_device, monkeypatch):
     """On a GPU, rounding may change a token whose margin is small. The answer then goes on from the fixture's."""
     # On a GPU, drafts do not pay in a model of four layers. These are the costs in a large one.
