@@ -10,9 +10,7 @@ from .._checkpoint.producers import PRODUCERS
 from .._checkpoint.writer import FORMATS
 from .._plan.kernels import KERNELS
 from ..llm import Model
-from . import (
-    quantize_model,
-)
+from . import quantize_model
 from .cases import X_TYPES
 from .host import printable, read_text
 from .random_model import CONFIGS, model_name
