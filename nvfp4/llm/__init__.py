@@ -2,6 +2,7 @@
 
 _settings, _rope, _weights        a checkpoint's config, and its tensors, checked at once and read when they are needed
 _families, _program               a model's forward pass, as a list of operations on weights and buffers
+_loading                          from a folder or a name on the hub to that list
 _runner, _cpu, _gpu               what runs that list for a batch of tokens: numpy, or ptx/decoder/
 _scheduler, _batch                what each step holds, and how it is run and repeated
 _admission, _pages                which requests get pages of the KV cache, and which pages can be shared

@@ -1,7 +1,6 @@
 """The public class."""
 
 import dataclasses
-import functools
 import numbers
 import os
 import weakref
@@ -12,9 +11,6 @@ from typing import Any, Self
 import numpy as np
 
 from .. import _driver
-from .._checkpoint.folder import read_config
-from .._checkpoint.source import find_model
-from .._core.extras import LLM_PACKAGES, MissingExtra, missing_extra
 from .._core.formats import FLOAT32, NDArray
 from .._core.view import device_name
 from .._runtime.cubins import find_kernel
@@ -22,9 +18,9 @@ from .._runtime.transfer import parse_device
 from ._answer import Answer, Results
 from ._cpu.runner import CpuRunner
 from ._drafts import Drafting
-from ._families import build_program
 from ._families.wrappers import text_settings
 from ._gpu.runner import GpuRunner
+from ._loading import load_model
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import MOST_DRAFTS, Program
 from ._requests import Echo, End, Evaluation, Generation, not_numbers
@@ -33,7 +29,6 @@ from ._text.grammar import THINK, grammar_source
 from ._text.template import MOST_CHARACTERS, Message, Tool, check_template_inputs
 from ._text.text import Text
 from ._text.writer import TokenWriter
-from ._weights import Checkpoint
 
 LONGEST_CONTEXT = 2**29  # kernels count positions in 32 bits
 _ANY_VOCABULARY = 2**31
@@ -75,15 +70,14 @@ class Model:
         if context is not None and not (is_a(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
             raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
         ordinal = _usable(device)
-        try:
-            folder = find_model(os.fspath(path), revision=revision)
-        except MissingExtra as error:  # whoever needs the hub here will need the tokenizer next
-            purpose = f"there is no folder {path}, and a model from the Hugging Face hub"
-            raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
-        if not (config := read_config(folder)):
-            raise ValueError(f"{folder} has no config.json, which says what model it holds")
-        checkpoint = functools.partial(Checkpoint, folder, device_name(ordinal), producer, quantize=quantize)
-        program = build_program(config, checkpoint, wants_mtp=drafts != 0)
+        folder, config, program = load_model(
+            os.fspath(path),
+            device_name(ordinal),
+            revision=revision,
+            producer=producer,
+            quantize=quantize,
+            drafts=drafts,
+        )
         self._text = Text(folder, config)
         self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
         self._start(program, ordinal, context and int(context), drafts and int(drafts))
