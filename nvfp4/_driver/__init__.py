@@ -7,7 +7,7 @@ from .kernel_graph import KernelGraph
 from .launch import Launch, load_kernel
 from .memory import Allocation, download, enqueue_upload, fill_words, free_bytes, is_pinned, pinned, upload
 from .scratch import scratch
-from .status import CudaError, OutOfGpuMemory
+from .status import CudaError, GpuFault, OutOfGpuMemory
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
 from .tensor_map import TENSOR_MAP_BYTES, encode_tensor_map
 from .work_queue import WorkQueue
@@ -19,6 +19,7 @@ __all__ = [
     "CudaError",
     "Device",
     "Event",
+    "GpuFault",
     "Graph",
     "KernelGraph",
     "Launch",

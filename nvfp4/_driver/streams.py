@@ -3,13 +3,13 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver
 
 from .device import Device
-from .status import call
+from .status import GpuFault, call
 
 # Never 0, which means the per-thread stream when CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM is set.
 LEGACY_STREAM = 1
@@ -32,7 +32,8 @@ def on_collection(owner: object, device: Device, release: Callable[[], object]) 
 
     def finalize() -> None:
         if os.getpid() == process:  # a forked child has only a copy of the handle
-            with device.current(), relaxed_capture():
+            # After a fault nothing can be released, and the program has had the error from a call of its own.
+            with suppress(GpuFault), device.current(), relaxed_capture():
                 release()
 
     weakref.finalize(owner, finalize).atexit = False  # the driver cleans up after a process

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from .._core.sizes import ceil_div
+from .._driver import GpuFault
 from ._pages import Page, PagePool, page_names
 from ._requests import Generation, Request
 from ._runner import Runner
@@ -35,7 +36,9 @@ class Admission:
                     admitted.append(request)
                 else:
                     is_full = True
-            except Exception as error:
+            except GpuFault:
+                raise
+            except BaseException as error:
                 request.end(error)
         return admitted
 

@@ -32,8 +32,10 @@ class Results:
         if isinstance(result, End | BaseException):
             self._request.results.put(result)  # for any other thread that is waiting
             self.finish_reason = self.finish_reason or (result.reason if isinstance(result, End) else "closed")
-        if isinstance(result, BaseException):
+        if isinstance(result, Exception):
             raise result
+        if isinstance(result, BaseException):  # such as a panic, which would pass the reader's `except Exception`
+            raise RuntimeError(f"the answer failed with {result!r}") from result
         if self.finish_reason:
             raise StopIteration
         return result

@@ -38,7 +38,7 @@ class Batch:
             answer.accept(choices)
             if self._has_room_to_draft and not answer.is_over:
                 answer.plan.observe(answer.ids, self._drafts, len(choices))
-        except Exception as error:
+        except BaseException as error:  # a panic in a library written in Rust is no Exception
             answer.end(error)
 
     def _limit(self) -> int:

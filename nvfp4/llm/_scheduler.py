@@ -14,6 +14,7 @@ import threading
 import weakref
 from contextlib import suppress
 
+from .._driver import CudaError, GpuFault
 from ._admission import Admission
 from ._batch import Batch
 from ._pages import PagePool
@@ -22,11 +23,14 @@ from ._runner import Runner
 
 
 class Scheduler:
+    """`failure` is None until the thread cannot go on. From then on it holds the cause, and every request fails."""
+
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self._start()
 
     def _start(self) -> None:
+        self.failure: BaseException | None = None
         self.pool = PagePool(self.runner)
         self._admission = Admission(self.runner, self.pool)
         self._open: dict[Request, None] = {}  # in the order of their arrival
@@ -58,6 +62,25 @@ class Scheduler:
             self._thread.join()
 
     def _serve(self) -> None:
+        try:
+            self._schedule()
+        except BaseException as error:
+            self.failure = error
+            self._fail_every_request(error)
+
+    def _fail_every_request(self, cause: BaseException) -> None:
+        """The thread stays to do this, so that no request can arrive just after it has ended."""
+        kind = CudaError if isinstance(cause, CudaError) else RuntimeError
+        while not self._is_stopping:
+            while self._open:
+                request, _ = self._open.popitem()
+                if not request.is_over:
+                    error = kind(f"the model has stopped, and the process must be restarted, after {cause!r}")
+                    error.__cause__ = cause
+                    request.end(error)
+            self._note(self._inbox.get())
+
+    def _schedule(self) -> None:
         while not self._is_stopping:
             self._read_inbox()
             for request in [each for each in self._open if each.is_over or each.reader() is None]:
@@ -83,13 +106,15 @@ class Scheduler:
         return has_news
 
     def _step(self) -> None:
-        """A failure ends only the requests that it touched."""
+        """A failure ends only the requests that it touched, unless it leaves the GPU unusable."""
         touched = list(self._open)
         try:
             touched, may_repeat = self._choose_batch(self._admission.admit(self._open))
             if touched:
                 self._run(touched, may_repeat)
-        except Exception as error:
+        except GpuFault:
+            raise
+        except BaseException as error:
             for request in touched:
                 request.end(error)
 
