@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .._driver import CudaError
-from ..llm import Model
+from ..llm import Model, PromptTooLong
 from .chat import Chat
 from .completions import Completion
 from .errors import ApiError, Json
@@ -111,7 +111,7 @@ class Server:
         try:
             await asyncio.to_thread(reply.start)
         except ValueError as error:
-            code = "context_length_exceeded" if "the context holds" in str(error) else None
+            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
             raise ApiError(400, str(error), code=code) from None
         if not reply.body.stream:
             choices: list[list[Json]] = [[] for _ in reply.choices]

@@ -10,11 +10,12 @@ _drafts                           how many tokens an answer drafts in each step
 _requests, _answer                the scheduler's side of an answer, and the caller's
 _options, _sampling               how a token is chosen
 _text                             the tokenizer, the chat template, grammars, and ids as text
-_model                            the public class
+_model, _errors                   the public class, and its own errors
 """
 
 from ._answer import Answer
+from ._errors import PromptTooLong, SchemaError, TemplateError
 from ._model import Model
 from ._text.writer import Token
 
-__all__ = ["Answer", "Model", "Token"]
+__all__ = ["Answer", "Model", "PromptTooLong", "SchemaError", "TemplateError", "Token"]

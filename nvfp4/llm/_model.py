@@ -18,6 +18,7 @@ from .._runtime.transfer import parse_device
 from ._answer import Answer, Results
 from ._cpu.runner import CpuRunner
 from ._drafts import Drafting
+from ._errors import PromptTooLong
 from ._families.wrappers import text_settings
 from ._gpu.runner import GpuRunner
 from ._loading import load_model
@@ -244,8 +245,12 @@ class Model:
         if not ids:
             raise ValueError("the prompt is empty: it must have at least 1 token, got 0")
         if len(ids) > self.context:
-            count = len(given) if isinstance(given, Sized) else f"more than {self.context}"
-            raise ValueError(f"the prompt has {count} tokens, and the context holds {self.context}")
+            is_exact = isinstance(given, Sized)
+            tokens = len(given if is_exact else ids)
+            count = tokens if is_exact else f"more than {self.context}"
+            raise PromptTooLong(
+                f"the prompt has {count} tokens, and the context holds {self.context}", tokens, is_exact
+            )
         return ids
 
 

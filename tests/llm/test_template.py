@@ -2,10 +2,12 @@
 
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nvfp4.llm import TemplateError
 from nvfp4.llm._text import template as _template
 
 from tests.helpers.scripted import TURNS
@@ -110,6 +112,21 @@ def test_a_template_has_limits_and_the_next_chat_is_unharmed(program, message, t
     with pytest.raises(ValueError, match=message):
         text.encode([user("go")], 99)
     assert marked(text, CHAT) == "Hi"
+
+
+def test_a_templates_error_has_its_own_type_and_no_path(tmp_path):
+    with pytest.raises(TemplateError, match="roles must alternate") as caught:
+        chat_text(tmp_path, "{{ raise_exception('roles must alternate') }}").encode(CHAT, 99)
+    assert tmp_path.name not in str(caught.value)
+
+
+def test_a_renderer_that_is_killed_is_not_the_chats_fault(tmp_path):
+    text = chat_text(tmp_path, "{{ 9 ** (9 ** (messages | length)) > 0 }}")
+    assert marked(text, [user("a")]) == "True"
+    threading.Timer(0.1, text.template._child._process.kill).start()
+    with pytest.raises(ChildProcessError, match="status -9"):
+        text.encode([user("b")] * 9, 99)
+    assert marked(text, [user("a")]) == "True"
 
 
 def test_one_child_serves_every_thread_and_ends_with_its_model(tmp_path):

@@ -7,6 +7,8 @@ from importlib.util import resolve_name
 
 import pytest
 
+import nvfp4.llm
+
 from tests.helpers import ROOT
 
 # Each may import those before it.
@@ -72,10 +74,10 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_the_server_uses_only_the_public_face_of_the_decoder():
-    names = {
-        name for path in (ROOT / "nvfp4" / "_server").glob("*.py") for name in imports(path) if "nvfp4.llm" in name
-    }
-    assert names == {"nvfp4.llm.Answer", "nvfp4.llm.Model", "nvfp4.llm.Token"}
+    paths = (ROOT / "nvfp4" / "_server").rglob("*.py")
+    names = {name for path in paths for name in imports(path) if "nvfp4.llm" in name}
+    assert "nvfp4.llm.Model" in names
+    assert names <= {f"nvfp4.llm.{each}" for each in nvfp4.llm.__all__}
 
 
 def test_the_only_private_module_outside_a_folder_is_the_one_that_pickles_name():

@@ -12,6 +12,7 @@ import numpy as np
 from ..._core.extras import import_extra
 from ..._core.formats import INT32, NDArray
 from ..._core.sizes import ceil_div
+from .._errors import SchemaError
 
 THINK, END_THINK = b"<think>", b"</think>"
 _MOST_CHARACTERS, _KEPT_GRAMMARS = 2**18, 8
@@ -44,7 +45,7 @@ def grammar_source(json_schema: Any, grammar: Any) -> str | None:
     else:
         raise ValueError(f"grammar must be a string, got {grammar!r:.100}")
     if len(text) > _MOST_CHARACTERS:
-        raise ValueError(f"{name} has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}")
+        raise SchemaError(f"{name} has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}")
     return json.dumps({"grammars": [{"lark_grammar": _START}, {"name": "answer", **answer}]})
 
 
@@ -137,7 +138,7 @@ class Constraint:
         matcher.unsafe_compute_mask_ptr(self._words.ctypes.data, self._words.nbytes)
         if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
             reason = " ".join(matcher.get_error().partition("<backtrace>")[0].split()) or "no token can come next"
-            raise ValueError(f"the JSON schema or grammar {failure}: {reason:.300}")
+            raise SchemaError(f"the JSON schema or grammar {failure}: {reason:.300}")
         if self._bits[end // 8] >> end % 8 & 1:
             self._allow([end], False)
             self._allow(self._stop_ids, True)

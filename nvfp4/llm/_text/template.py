@@ -15,6 +15,7 @@ from typing import Any
 
 from ..._checkpoint.folder import find_file
 from ..._core.extras import import_extra
+from .._errors import TemplateError
 from .._settings import Settings
 from .tokenizer_files import CONFIG, read_text
 
@@ -93,8 +94,8 @@ def _refuse_media(message: Message) -> None:
 class Template:
     """The child starts with the first chat, and lives as long as this does. Any thread may render."""
 
-    def __init__(self, source: str, folder: Path) -> None:
-        self.source, self._folder = source, folder
+    def __init__(self, source: str) -> None:
+        self.source = source
         self._child: _Child | None = None
         self._lock = threading.Lock()
 
@@ -113,7 +114,7 @@ class Template:
                 raise
             self._child = child
         if "error" in reply:
-            raise ValueError(f"the chat template of {self._folder} failed: {reply['error']}")
+            raise TemplateError(f"the chat template of this model failed: {reply['error']}")
         return reply["pieces"]
 
 
@@ -145,7 +146,9 @@ class _Child:
         if process.wait() == -signal.SIGPROF:
             return {"error": f"it ran for more than the limit of {_CPU_SECONDS} seconds"}
         reason = process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return {"error": f"the process that renders it ended with status {process.returncode}. {reason}".strip()}
+        raise ChildProcessError(
+            f"the process that renders the chat template ended with status {process.returncode}. {reason}".strip()
+        )
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._errors import PromptTooLong, TemplateError
 from .grammar import END_THINK, THINK, Constraint, Vocabulary
 from .template import MOST_CHARACTERS, Message, Template, Tool, plain_messages, read_template
 from .tokenizer import Tokenizer
@@ -49,7 +50,7 @@ class Text:
             self._check_tokens(prompt, context)
             return self.tokenizer.encode(prompt)
         if not (template := self.template if tools is None else self._tool_template):
-            raise ValueError(f"{self._folder} has no chat template, so a prompt must be a string or token ids")
+            raise TemplateError("this model has no chat template, so a prompt must be a string or token ids")
         given = {"messages": plain_messages(prompt), "tools": tools, "template_options": options or {}}
         texts = [_to_json(name, value) for name, value in given.items()]
         _check_characters("".join(texts), context)
@@ -102,7 +103,7 @@ class Text:
     def _read_template(self, name: str) -> Template | None:
         if self._folder is None or (source := read_template(self._folder, name)) is None:
             return None
-        return Template(source, self._folder)
+        return Template(source)
 
     def _check_tokens(self, text: str, context: int) -> None:
         """A cut between chunks can add a few tokens to the count, so the exact one is left to the caller."""
@@ -110,14 +111,17 @@ class Text:
         for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
             count += self.tokenizer.count(text[end - _CHUNK_CHARACTERS : end])
             if count > 1.1 * context + 100:
-                raise ValueError(f"the prompt has more than {context} tokens, and the context holds {context}")
+                raise PromptTooLong(
+                    f"the prompt has more than {context} tokens, and the context holds {context}", count
+                )
 
 
 def _check_characters(text: str, context: int) -> None:
     if len(text) > MOST_CHARACTERS:
-        raise ValueError(
+        raise PromptTooLong(
             f"the prompt is longer than the limit of {MOST_CHARACTERS:,} characters, "
-            f"and the context holds {context} tokens"
+            f"and the context holds {context} tokens",
+            context + 1,
         )
     try:
         text.encode()

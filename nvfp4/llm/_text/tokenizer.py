@@ -105,7 +105,7 @@ class Tokenizer:
         try:
             return backend.encode(text, add_special_tokens=add_special_tokens).ids
         except Exception as error:
-            raise ValueError(f"the tokenizer of {self._folder} cannot encode the prompt: {error}") from None
+            raise ValueError(f"the tokenizer cannot encode the prompt: {error}") from None
 
     def _unreadable(self, reason: str) -> ValueError:
         return ValueError(f"the tokenizer.json or vocab.json of {self._folder} cannot be read: {reason}")
