@@ -184,16 +184,24 @@ LOADS_FROM_A_SLOT = {
 
 @pytest.mark.parametrize(("target", "name"), [each for each in ALL_CUBINS if each[1] in ("resident", "persistent")])
 def test_a_slot_is_freed_only_when_its_loads_have_landed(target, name):
-    """Loads from shared memory land in order, so a wait for one is a wait for all before it."""
+    """Loads from shared memory land in order, so a wait for one is a wait for all before it.
+
+    The search back from an arrival also ends at an unconditional jump. ptxas puts the code for diverged warps after the
+    kernel's exit, in pieces that each end with one, and what comes before such a piece does not run before it.
+    """
     for symbol, code in sass(target, name).items():
         boards, counts = scoreboards(target, name, symbol), set()
+        bounds = [at for at, each in enumerate(code) if re.search(r"SYNCS\.PHASECHK|STS|^(BRA 0x|EXIT)", each)]
         for arrival in [at for at, each in enumerate(code) if re.search(r"SYNCS\.ARRIVE\S* RZ, \[R\d+", each)]:
-            start = max(at for at in range(arrival) if re.search(r"SYNCS\.PHASECHK|STS", code[at]))
-            if loads := [at for at in range(start, arrival) if re.match(r"LDS(M|\.\d| )", code[at])]:
+            start = max(at for at in bounds if at < arrival)
+            loads = [at for at in range(start, arrival) if re.match(r"LDS(M|\.\d| )", code[at])]
+            frees_a_slot = "+0x8]" in code[arrival]  # that barrier follows the one which says that the slot is full
+            assert bool(loads) == frees_a_slot, symbol
+            if loads:
                 assert any(boards[loads[-1]][0] in waits for _, waits in boards[loads[-1] + 1 : arrival + 1]), symbol
                 counts.add(len(loads))
         [wanted] = [each for prefix, each in LOADS_FROM_A_SLOT.items() if symbol.startswith(prefix)]
-        assert counts >= wanted, symbol
+        assert counts == wanted, symbol
 
 
 @pytest.mark.parametrize("target", WITH_RESIDENT)
