@@ -25,34 +25,38 @@ def cubin_path(target, name):
 
 
 @functools.cache
-def cuobjdump(option, target, name):
+def cuobjdump(option, cubin):
     tools = [toolchain.packaged_tool(tool) or shutil.which(tool) for tool in ("cuobjdump", "nvdisasm")]
     if not all(tools):
         pytest.skip("needs cuobjdump and nvdisasm")
     environment = {**os.environ, "PATH": str(Path(tools[1]).parent)}
-    command = [tools[0], option, cubin_path(target, name)]
+    command = [tools[0], option, cubin]
     return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
 
 
 @functools.cache
-def sass(target, name):
+def disassemble(cubin):
     """Each kernel's instructions. The one at address a has index a / 16."""
-    _, *parts = re.split(r"Function : (\w+)", cuobjdump("-sass", target, name))
+    _, *parts = re.split(r"Function : (\w+)", cuobjdump("-sass", cubin))
     return {
         symbol: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", text)
         for symbol, text in zip(parts[::2], parts[1::2], strict=True)
     }
 
 
+def sass(target, name):
+    return disassemble(cubin_path(target, name))
+
+
 def scoreboards(target, name, symbol):
     """For each instruction: the scoreboard that its result is counted on, and the set of those that it waits for."""
-    text = cuobjdump("-sass", target, name).split(f"Function : {symbol}\n")[1].split("Function :")[0]
+    text = cuobjdump("-sass", cubin_path(target, name)).split(f"Function : {symbol}\n")[1].split("Function :")[0]
     upper_words = [int(word, 16) for word in re.findall(r"/\* (0x[0-9a-f]{16}) \*/", text)[1::2]]
     return [(word >> 46 & 7, {at for at in range(6) if word >> 52 + at & 1}) for word in upper_words]
 
 
 def resources(target, name):
-    usage = re.findall(r"Function (\w+):\n(.*)", cuobjdump("-res-usage", target, name))
+    usage = re.findall(r"Function (\w+):\n(.*)", cuobjdump("-res-usage", cubin_path(target, name)))
     assert {symbol for symbol, _ in usage} == sass(target, name).keys() != set()
     return {symbol: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", line)} for symbol, line in usage}
 

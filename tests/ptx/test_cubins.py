@@ -16,6 +16,7 @@ from nvfp4.llm._gpu import params as decoder_params
 from nvfp4.llm._gpu import resident_params
 from nvfp4.llm._gpu.launches import _BESIDE_RINGS
 
+from tests.helpers.parameters import parameters
 from tests.helpers.problems import CHIPS, KB, problem
 from tests.helpers.sass import (
     ALL_CUBINS,
@@ -263,40 +264,12 @@ def test_the_inner_loops_for_one_vector_keep_to_their_budgets(target, name, symb
 
 @pytest.mark.parametrize(("target", "name"), ALL_CUBINS)
 def test_parameters_are_those_that_python_passes(target, name):
-    gemv = ctypes.sizeof(params.Gemv)
-    passed = {
-        "direct": [gemv],
-        "cp_async": [gemv],
-        "sum_slots": [gemv],
-        "tma": [gemv, 2 * 128],
-        "persistent_nvfp4": [gemv, 4 * 128],
-        "persistent_fp8": [gemv, 2 * 128],
-        "convert": [ctypes.sizeof(params.Convert)],
-        "copy": [ctypes.sizeof(params.Copy)],
-        "read": [8, 8, 8],
-        "attention": [ctypes.sizeof(decoder_params.AttentionParams)],
-        "prefill_attention": [ctypes.sizeof(decoder_params.AttentionParams)],
-        "resident": [ctypes.sizeof(resident_params.ResidentParams), 2 * resident_params.MOST_SHAPES * 128],
-        "dense": [ctypes.sizeof(decoder_params.DenseParams)],
-        "sample": [ctypes.sizeof(decoder_params.SamplerParams)],
-        "embed": [ctypes.sizeof(decoder_params.EmbedParams)],
-        "rms_norm": [ctypes.sizeof(decoder_params.NormParams)],
-        "silu_and_mul": [ctypes.sizeof(decoder_params.SiluAndMulParams)],
-        "sigmoid_gate": [ctypes.sizeof(decoder_params.SigmoidGateParams)],
-        "delta_net": [ctypes.sizeof(decoder_params.DeltaNetParams)],
-        "delta_commit": [8],
-        "draft_from_text": [8],
-        "shift": [ctypes.sizeof(decoder_params.ShiftParams)],
-        "add_moments": [ctypes.sizeof(decoder_params.MomentsParams)],
-        "route": [ctypes.sizeof(decoder_params.RouterParams)],
-        "fill": [ctypes.sizeof(decoder_params.FillParams)],
-    }
-    _, *parts = re.split(r"^\.nv\.info\.(\w+)$", cuobjdump("-elf", target, name), flags=re.MULTILINE)
+    _, *parts = re.split(r"^\.nv\.info\.(\w+)$", cuobjdump("-elf", cubin_path(target, name)), flags=re.MULTILINE)
     assert set(parts[::2]) == sass(target, name).keys()
     for symbol, text in zip(parts[::2], parts[1::2], strict=True):
         found = re.findall(r"Ordinal\s*: (0x\w+)\s+Offset\s*: 0x\w+\s+Size\s*: (0x\w+)", text)
-        key = symbol if symbol in passed else symbol.rpartition("_")[0] if name == "persistent" else name
-        assert [int(size, 16) for _, size in sorted(found)] == passed[key], symbol
+        passed = [ctypes.sizeof(each) for each in parameters(name, symbol)]
+        assert [int(size, 16) for _, size in sorted(found)] == passed, symbol
 
 
 @pytest.mark.parametrize("module", mirror.MODULES)
