@@ -67,12 +67,15 @@ sanitize: build-present
 clean:
 	rm -rf nvfp4/_cubins build dist
 
-SOURCES := $(shell find ptx -name '*.cu')
-HEADERS := $(shell find ptx -name '*.cuh')
-source_of = $(filter %/$(1).cu,$(SOURCES))
+# Each word is NAME=FILE, for a cubin's source or a header that it includes.
+INPUTS := $(shell $(BASE_PYTHON) -m cubin_build inputs)
+ifeq ($(INPUTS),)
+$(error $(BASE_PYTHON) could not follow the includes in ptx/)
+endif
+inputs_of = $(patsubst $(1)=%,%,$(filter $(1)=%,$(INPUTS)))
 
 .SECONDEXPANSION:
-nvfp4/_cubins/%.cubin: $$(call source_of,$$(*F)) $(HEADERS) cubin_build/toolchain.py | $(COMPILER)
+nvfp4/_cubins/%.cubin: $$(call inputs_of,$$(*F)) cubin_build/toolchain.py | $(COMPILER)
 	$(PYTHON) -m cubin_build compile $@
 
 # The lock keeps parallel jobs from installing at once.

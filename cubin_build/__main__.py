@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from . import mirror
-from .toolchain import TARGETS, UnsoundCompiler, cubins, missing_packages, run_nvcc, sources
+from .toolchain import PTX, ROOT, TARGETS, UnsoundCompiler, cubins, inputs, missing_packages, run_nvcc, sources
 
-USAGE = "list [TARGET ...] | present-target | missing-packages | mirrors | compile nvfp4/_cubins/TARGET/NAME.cubin"
+USAGE = "list [TARGET ...] | inputs | present-target | missing-packages | mirrors | compile FOLDER/TARGET/NAME.cubin"
 
 
 def present_target() -> str:
@@ -26,6 +26,8 @@ match sys.argv[1:]:
         if unknown := set(targets) - set(TARGETS):
             sys.exit(f"targets must be among {' '.join(TARGETS)}, got {' '.join(unknown)}")
         print(*cubins(tuple(targets) or TARGETS))
+    case ["inputs"]:
+        print(*(f"{source.stem}={path.relative_to(ROOT)}" for source in PTX.rglob("*.cu") for path in inputs(source)))
     case ["present-target"]:
         print(present_target())
     case ["missing-packages"]:

@@ -54,6 +54,12 @@ def sources(target: str) -> list[Path]:
     return [source for source in everything if source.stem not in _NEED_TMA or target not in _TARGETS_WITHOUT_TMA]
 
 
+def inputs(source: Path) -> set[Path]:
+    """Returns a source and every header of ours that it includes, directly or not. Includes are relative to ptx/."""
+    included = re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE)
+    return {source}.union(*(inputs(PTX / header) for header in included))
+
+
 def cubins(targets: tuple[str, ...] = TARGETS) -> list[Path]:
     """Relative to ROOT."""
     return [Path("nvfp4/_cubins", target, f"{source.stem}.cubin") for target in targets for source in sources(target)]
