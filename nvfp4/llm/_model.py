@@ -26,7 +26,7 @@ from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, res
 from ._program import MOST_DRAFTS, Program
 from ._requests import Echo, End, Evaluation, Generation, not_numbers
 from ._scheduler import Scheduler
-from ._text.grammar import THINK, grammar_source
+from ._text.grammar import grammar_source
 from ._text.template import MOST_CHARACTERS, Message, Tool, check_template_inputs
 from ._text.text import Text
 from ._text.writer import TokenWriter
@@ -127,11 +127,27 @@ class Model:
         """Those at which the answer to a string or a chat stops by default."""
         return self._defaults.options.get("stop_ids", frozenset()) | self._text.end_ids(self._defaults.model_stop_ids)
 
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """Those at which an answer stops by default."""
+        return resolve({}, self._defaults.options, self._vocabulary).stop
+
+    @property
+    def thought_markers(self) -> tuple[str, str]:
+        """What opens and what closes a thought, as the chat template spells them."""
+        return self._text.thought_markers
+
+    @property
+    def failure(self) -> BaseException | None:
+        """Why the model can no longer answer, such as a fault of the GPU, or None while it can."""
+        return self._scheduler.failure
+
     @staticmethod
     def check_options(**options: Any) -> None:
         """Refuses options that `generate` would refuse for any model, without the wait for one to load."""
         check_template_inputs(options.pop("tools", None), options.pop("template_options", None))
         grammar_source(options.pop("json_schema", None), options.pop("grammar", None))
+        grammar_source(None, options.pop("thought_grammar", None))
         if unknown := options.keys() - {each.name for each in dataclasses.fields(Options)}:
             raise TypeError(f"generate has no option {min(unknown)}")
         resolve(options, {}, _ANY_VOCABULARY)
@@ -157,12 +173,14 @@ class Model:
         template_options: Mapping[str, Any] | None = None,
         json_schema: dict[str, Any] | None = None,
         grammar: str | None = None,
+        thought_grammar: str | None = None,
     ) -> Answer:
         """Its tokens end at a stop id or a stop string (which is left out), `max_tokens`, or a full context.
 
         prompt: a string to continue, chat messages for the checkpoint's template, or token ids.
         tools, template_options: for the template, the JSON schemas of functions and its own variables.
         json_schema, grammar: what the text must follow after any thinking. A grammar is in llguidance's Lark syntax.
+        thought_grammar: with either of those, what the answer may end on without closing its thought, such as a call.
         Options left at None come from generation_config.json. `temperature=0` is greedy.
         """
         given = {
@@ -185,9 +203,12 @@ class Model:
             defaults = defaults | {"stop_ids": self.stop_ids}
         options, room = resolve(given, defaults, self._vocabulary), self.context - len(ids)
         count = room if options.max_tokens is None else min(options.max_tokens, room)
-        source = grammar_source(json_schema, grammar)
-        constraint = self._text.constraint(source, ids, options.stop_ids, self._vocabulary) if source else None
-        request = Generation(ids, options, count, self._text.writer(ids, options.stop), constraint, self._drafting)
+        source, thought_source = grammar_source(json_schema, grammar), grammar_source(None, thought_grammar)
+        constraint = None
+        if source:
+            constraint = self._text.constraint(source, thought_source, ids, options.stop_ids, self._vocabulary)
+        writer = self._text.writer(ids, options.stop, is_chat=_is_text(prompt) and not isinstance(prompt, str))
+        request = Generation(ids, options, count, writer, constraint, self._drafting)
         if not count:
             request.end(End("length"))
         return Answer(request, self._scheduler, self)
@@ -213,8 +234,8 @@ class Model:
         return self._text.token_bytes(*all_token_ids("token_id", [token_id], self._vocabulary))
 
     def is_thinking(self, ids: Iterable[int]) -> bool:
-        """Whether a prompt ends by opening a thought, which its answer then continues up to `</think>`."""
-        return self._text.ends_with(self._fitting("ids", ids), THINK)
+        """Whether a prompt ends by opening a thought, which its answer then continues."""
+        return self._text.ends_with(self._fitting("ids", ids), self._text.thought_markers.start)
 
     def logits(self, ids: Iterable[int]) -> NDArray:
         """float32 `[len(ids), vocabulary]`: what the model expects after each id, from an empty cache."""

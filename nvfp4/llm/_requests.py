@@ -5,6 +5,7 @@ takes no lock, so it can be interrupted anywhere.
 """
 
 import collections
+import dataclasses
 import math
 import queue
 import weakref
@@ -78,7 +79,9 @@ class Generation(Request):
         constraint: Constraint | None,
         drafting: Drafting,
     ) -> None:
-        super().__init__(ids, options)
+        # Under a grammar, a stop id counts only where the text may end, and the runner cannot tell where that is.
+        super().__init__(ids, dataclasses.replace(options, stop_ids=frozenset()) if constraint else options)
+        self._stop_ids = options.stop_ids
         self.tokens_left, self._writer, self._constraint = max_tokens, writer, constraint
         self.limit = len(ids) - 1 + max_tokens
         self.mask = constraint.mask if constraint else None
@@ -105,7 +108,7 @@ class Generation(Request):
             self._writer.finish(self.put)
             is_of_a_draft = choice.id == DRAFT_NOT_NUMBERS
             return self.end(ValueError(_BAD_DRAFT) if is_of_a_draft else not_numbers(len(self.ids) - 1))
-        has_stopped = choice.id in self.options.stop_ids
+        has_stopped = choice.id in self._stop_ids and (self._constraint is None or self._constraint.may_stop)
         if not has_stopped:
             self.ids.append(choice.id)
             self.tokens_left -= 1

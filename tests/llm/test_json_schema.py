@@ -7,6 +7,7 @@ import pytest
 
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model
+from nvfp4.llm._text import grammar as _grammar
 
 from tests.helpers.answers import text_of
 from tests.helpers.scripted import THOUGHTS, TURNS, script, text_model
@@ -64,6 +65,39 @@ def test_a_stop_id_comes_only_where_the_value_is_whole(tmp_path):
     assert re.fullmatch(r"\s*ab{3}", text_of(model.generate("Hi", grammar="start: /ab{3,}/", logit_bias=eager)))
 
 
+@pytest.mark.parametrize("letter", ['"', "s", ":"])
+def test_an_ordinary_token_among_the_stop_ids_does_not_cut_the_value(letter, device, tmp_path):
+    model = text_model(tmp_path, device=device)
+    answer = model.generate("Hi", json_schema=SCHEMA, stop_ids=model.encode(letter), max_tokens=500)
+    assert_follows(text_of(answer))
+    assert answer.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"properties": {f"p{at}": {"type": "integer"} for at in range(510)}}, '{"p1": 1, "p509": 2}'),
+        ({"items": {"anyOf": [{"properties": {"k": {"const": at}}} for at in range(2048)]}}, '[{"k": 2047}]'),
+        ({"items": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}, "[-1000000000000000000]"),
+        ({"items": {"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}}, "[1.5]"),
+        ({"type": "string", "maxLength": 2**63 - 1}, '"a"'),
+        ({"const": {"maxItems": 2**40}}, '{"maxItems": 1099511627776}'),
+    ],
+    ids=["properties", "alternatives", "int64", "float64", "length", "data"],
+)
+def test_a_wide_schema_is_followed_to_its_end(schema, text, tmp_path):
+    model = script(text_model(tmp_path), lambda _: text)
+    assert json.loads(text_of(model.generate("Hi", json_schema=schema))) == json.loads(text)
+
+
+def test_a_long_string_of_bounded_length_outlasts_the_lexers_limit(tmp_path, monkeypatch):
+    monkeypatch.setitem(_grammar._PARSER_LIMITS, "max_lexer_states", 2000)
+    text = json.dumps("q" * 600)
+    model = script(text_model(tmp_path), lambda _: text)
+    answers = [model.generate("Hi", json_schema={"type": "string", "maxLength": 10_000}) for _ in range(2)]
+    assert list(map(text_of, answers)) == [text] * 2
+
+
 def test_whitespace_cannot_go_on_for_ever(tmp_path):
     model = text_model(tmp_path)
     answer = model.generate("Hi", json_schema=SCHEMA, logit_bias={model.encode(" ")[0]: 100}, max_tokens=500)
@@ -115,6 +149,8 @@ def test_a_thought_does_not_end_the_answer(tmp_path):
         ({"json_schema": {"$ref": "other.json"}}, "does not fetch"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"json_schema": {"const": "a" * 2**18}}, "the limit is 262,144"),
+        ({"json_schema": {"items": {"properties": dict.fromkeys(map(str, range(2049)), True)}}}, "limit is 2,048"),
+        ({"grammar": 'start: "a"', "thought_grammar": "start: missing"}, "missing"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": 5}, "grammar must be a string"),
         ({"grammar": 'start: "a"', "json_schema": {}}, "not both"),

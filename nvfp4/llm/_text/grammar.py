@@ -11,14 +11,17 @@ import numpy as np
 
 from ..._core.extras import import_extra
 from ..._core.formats import INT32, NDArray
+from ..._core.json_schemas import within_limits
 from ..._core.sizes import ceil_div
 from .._errors import SchemaError
+from .thoughts import Thought
 
-THINK, END_THINK = b"<think>", b"</think>"
 _MOST_CHARACTERS, _KEPT_GRAMMARS = 2**18, 8
 # The compiler recurses through each $ref, with some 500 bytes of stack for each character of the schema.
 _STACK_BYTES = 2048 * _MOST_CHARACTERS
 _STACK_LOCK = threading.Lock()
+# llguidance's own limits would end an answer partway through an object of 500 properties. Ours are checked at the call.
+_PARSER_LIMITS = {"max_items_in_row": 200_000, "step_max_items": 5_000_000}
 # Whitespace is bounded, or a model could write it for ever. A schema cannot ask for its own keywords to be ignored.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \n\t]{1,40}"}}
 # A blank line follows a thought. Forcing would split fixed text in one way only, by a call to the tokenizer.
@@ -39,7 +42,10 @@ def grammar_source(json_schema: Any, grammar: Any) -> str | None:
             text = json.dumps(json_schema, ensure_ascii=False, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema may hold only strings, numbers, lists and dicts: {error}") from None
-        name, answer = "json_schema", {"json_schema": json_schema | _JSON_OPTIONS}
+        try:
+            name, answer = "json_schema", {"json_schema": within_limits(json_schema) | _JSON_OPTIONS}
+        except (ValueError, RecursionError) as error:
+            raise SchemaError(f"json_schema cannot be used: {error}") from None
     elif isinstance(grammar, str):
         name, text, answer = "grammar", grammar, {"lark_grammar": grammar}
     else:
@@ -68,8 +74,9 @@ class Vocabulary:
     def __init__(self, tokens: list[bytes], special_ids: Collection[int]) -> None:
         self._llguidance = import_extra("llguidance", "a JSON schema or a grammar")
         self.tokens, self.end_id = tokens, len(tokens)
-        self.think_ids = [at for at, each in enumerate(tokens) if each == THINK]
-        special = [*(each for each in special_ids if each < self.end_id), self.end_id]
+        self.special_ids = frozenset(each for each in special_ids if each < self.end_id)
+        self.openers = functools.cache(self._find_openers)
+        special = [*self.special_ids, self.end_id]
         wrapper = self._llguidance.TokenizerWrapper(_Tokens([*tokens, b"<end>"], special, self.end_id))
         self.tokenizer = self._llguidance.LLTokenizer(wrapper)
         self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
@@ -77,8 +84,16 @@ class Vocabulary:
     def matcher(self, source: str) -> Any:
         return self._compiled(source).deep_copy()
 
+    def forget_grammars(self) -> None:
+        self._compiled.cache_clear()
+
+    def _find_openers(self, marker: bytes) -> list[int]:
+        """Finds the ids that open a thought: its whole marker, or a special token that the marker starts with."""
+        whole = [at for at, each in enumerate(self.tokens) if each == marker]
+        return whole or [at for at in self.special_ids if marker.startswith(self.tokens[at])]
+
     def _compile(self, source: str) -> Any:
-        limits = self._llguidance.LLParserLimits(verbose_errors=False)
+        limits = self._llguidance.LLParserLimits(verbose_errors=False, **_PARSER_LIMITS)
         with ThreadPoolExecutor(1) as thread:
             with _STACK_LOCK:
                 usual = threading.stack_size(_STACK_BYTES)
@@ -90,59 +105,96 @@ class Vocabulary:
 
 
 class Constraint:
-    """One answer's place in its grammar. `mask` is changed in place.
+    """One answer's place in its grammar. `mask` has a bit for each id that may come next, and is changed in place.
 
-    is_thinking: whether the prompt has opened a thought. may_think: whether the answer's first token may open one.
+    may_think: whether the answer's first token may open a thought.
+    thought_source: a grammar for what may end the answer while its thought is still open, such as a tool call.
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, source: str, stop_ids: Collection[int], *, is_thinking: bool, may_think: bool
+        self,
+        vocabulary: Vocabulary,
+        source: str,
+        stop_ids: Collection[int],
+        thought: Thought,
+        *,
+        may_think: bool,
+        thought_source: str | None,
     ) -> None:
-        self._vocabulary, self._matcher = vocabulary, vocabulary.matcher(source)
+        self._vocabulary, self._source, self._thought = vocabulary, source, thought
+        self._matcher, self._consumed = vocabulary.matcher(source), list[int]()
+        self._ending = _Ending(vocabulary, thought_source) if thought_source else None
         self._stop_ids = [each for each in stop_ids if each < vocabulary.end_id]
         self._words = np.empty(ceil_div(vocabulary.end_id + 1, 32), INT32)
         self._bits = self._words.data.cast("B")
         self.mask: NDArray = self._words[: ceil_div(vocabulary.end_id, 32)]
-        self._thought: bytes | None = None  # its last few bytes, while it lasts
-        self._openers = vocabulary.think_ids if may_think and not is_thinking else []
+        self.may_stop = False  # whether a stop id would end the answer here. If not, it is a token like any other
+        self._openers = vocabulary.openers(thought.start) if may_think and not thought.is_open else []
         self._fill("cannot be used")
         self._allow(self._openers, True)
-        if is_thinking:
-            self._think()
+        if thought.is_open:
+            self._fill_for_thought(may_stop=False)
 
     @property
     def is_complete(self) -> bool:
-        return self._thought is None and self._matcher.is_stopped()
+        return not self._thought.is_open and self._matcher.is_stopped()
 
     def advance(self, token_id: int) -> None:
-        openers, self._openers = self._openers, []
-        if token_id in openers:
-            return self._think()
-        if self._thought is None:
-            self._matcher.consume_token(token_id)
-        else:
-            thought, is_over, rest = (self._thought + self._vocabulary.tokens[token_id]).partition(END_THINK)
-            self._thought = None if is_over else thought[-len(END_THINK) :]
-            if not is_over:
-                return
-            self._matcher.consume_tokens(self._vocabulary.tokenizer.greedy_tokenize(rest.decode(errors="replace")))
+        if token_id in self._openers:
+            self._thought.is_open = True
+        self._openers, token_ids = [], [token_id]
+        if self._thought.is_open:
+            rest = self._thought.advance(self._vocabulary.tokens[token_id])
+            if self._thought.is_open:
+                return self._fill_for_thought(may_stop=self._ending is not None and self._ending.advance(token_id))
+            token_ids = self._vocabulary.tokenizer.greedy_tokenize(rest.decode(errors="replace"))
+        self._consumed += token_ids
+        self._matcher.consume_tokens(token_ids)
         self._fill("could not be followed")
 
-    def _think(self) -> None:
-        """Any id may come but a stop, which would leave no answer."""
-        self._thought, self._words[:] = b"", -1
-        self._allow(self._stop_ids, False)
+    def _fill_for_thought(self, *, may_stop: bool) -> None:
+        """Any id may come in a thought, but for an end of the turn that would leave no answer."""
+        self._words[:], self.may_stop = -1, may_stop
+        self._allow(self._vocabulary.special_ids.intersection(self._stop_ids), may_stop)
 
     def _fill(self, failure: str) -> None:
-        matcher, end = self._matcher, self._vocabulary.end_id
-        matcher.unsafe_compute_mask_ptr(self._words.ctypes.data, self._words.nbytes)
-        if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
-            reason = " ".join(matcher.get_error().partition("<backtrace>")[0].split()) or "no token can come next"
-            raise SchemaError(f"the JSON schema or grammar {failure}: {reason:.300}")
-        if self._bits[end // 8] >> end % 8 & 1:
+        end = self._vocabulary.end_id
+        self._matcher.unsafe_compute_mask_ptr(self._words.ctypes.data, self._words.nbytes)
+        if self._matcher.is_error():
+            # All answers with a grammar share its lexer, which their masks fill with states until it fails.
+            self._vocabulary.forget_grammars()
+            self._matcher = self._vocabulary.matcher(self._source)
+            self._matcher.consume_tokens(self._consumed)
+            self._matcher.unsafe_compute_mask_ptr(self._words.ctypes.data, self._words.nbytes)
+        _check(self._matcher, failure)
+        self.may_stop = bool(self._bits[end // 8] >> end % 8 & 1)
+        if self.may_stop:
             self._allow([end], False)
             self._allow(self._stop_ids, True)
 
     def _allow(self, ids: Collection[int], is_allowed: bool) -> None:
         for at, bit in (divmod(each, 8) for each in ids):
             self._bits[at] = self._bits[at] & ~(1 << bit) | is_allowed << bit
+
+
+class _Ending:
+    """Watches a thought for text that follows a grammar. It masks nothing, since the thought may only mention it."""
+
+    def __init__(self, vocabulary: Vocabulary, source: str) -> None:
+        self._matcher, self._has_started = vocabulary.matcher(source), False
+        _check(self._matcher, "cannot be used")
+
+    def advance(self, token_id: int) -> bool:
+        """Gives whether the thought's last tokens, up to this one, are a whole match."""
+        if self._has_started and (self._matcher.is_stopped() or not self._matcher.try_consume_tokens([token_id])):
+            self._matcher.reset()
+            self._has_started = False
+        if not self._has_started:
+            self._has_started = bool(self._matcher.try_consume_tokens([token_id]))
+        return self._has_started and self._matcher.is_accepting()
+
+
+def _check(matcher: Any, failure: str) -> None:
+    if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
+        reason = " ".join(matcher.get_error().partition("<backtrace>")[0].split()) or "no token can come next"
+        raise SchemaError(f"the JSON schema or grammar {failure}: {reason:.300}")

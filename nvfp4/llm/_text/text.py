@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import PromptTooLong, TemplateError
-from .grammar import END_THINK, THINK, Constraint, Vocabulary
+from .grammar import Constraint, Vocabulary
 from .template import MOST_CHARACTERS, Message, Template, Tool, plain_messages, read_template
+from .thoughts import Thought, ThoughtMarkers, find_markers
 from .tokenizer import Tokenizer
 from .tokenizer_files import has_tokenizer
 from .writer import Detokenizer, TextWriter, TokenWriter, token_bytes
@@ -36,6 +37,10 @@ class Text:
     @functools.cached_property
     def _tool_template(self) -> Template | None:
         return self._read_template("tool_use")
+
+    @functools.cached_property
+    def thought_markers(self) -> ThoughtMarkers:
+        return find_markers(self.template.source if self.template else "")
 
     def encode(
         self,
@@ -74,11 +79,14 @@ class Text:
         eos_id = self.tokenizer.eos_id
         return (model_stop_ids & self.tokenizer.special_ids).union(() if eos_id is None else [eos_id])
 
-    def writer(self, prompt: Sequence[int], stop: Sequence[str] = ()) -> TokenWriter:
+    def writer(self, prompt: Sequence[int], stop: Sequence[str] = (), *, is_chat: bool = False) -> TokenWriter:
+        """In a chat, stop strings are meant for the answer and not its thought, unless one ends the thought itself."""
         if not stop and (self._folder is None or not has_tokenizer(self._folder)):
             return TokenWriter()
         try:
-            return TextWriter(Detokenizer(self.tokenizer, prompt), stop)
+            spares_thought = is_chat and stop and not any(self.thought_markers.end in each for each in stop)
+            thought = self._thought_after(prompt) if spares_thought else None
+            return TextWriter(Detokenizer(self.tokenizer, prompt), stop, thought)
         except ValueError as error:
             if stop:
                 raise ValueError(f"stop strings need a tokenizer: {error}") from error
@@ -87,18 +95,24 @@ class Text:
     def token_bytes(self, token_id: int) -> bytes:
         return token_bytes(self.tokenizer, token_id)
 
-    def ends_with(self, ids: Sequence[int], marker: bytes) -> bool:
-        """But for a few tokens of whitespace."""
-        return b"".join(map(self.token_bytes, ids[-2 * len(marker) :])).rstrip().endswith(marker)
+    def ends_with(self, ids: Sequence[int], marker: str) -> bool:
+        """Whether these ids end with a marker, but for a few tokens of whitespace."""
+        return b"".join(map(self.token_bytes, ids[-2 * len(marker) :])).rstrip().endswith(marker.encode())
 
-    def constraint(self, source: str, prompt: Sequence[int], stop_ids: Collection[int], vocabulary: int) -> Constraint:
+    def constraint(
+        self, source: str, thought_source: str | None, prompt: Sequence[int], stop_ids: Collection[int], vocabulary: int
+    ) -> Constraint:
         """A model may think if its template knows of thoughts, and has not already closed one for it."""
         if self._vocabulary is None:
             self._vocabulary = Vocabulary(list(map(self.token_bytes, range(vocabulary))), self.tokenizer.special_ids)
-        knows_thoughts = self.template is not None and END_THINK.decode() in self.template.source
-        may_think = knows_thoughts and not self.ends_with(prompt, END_THINK)
-        is_thinking = self.ends_with(prompt, THINK)
-        return Constraint(self._vocabulary, source, stop_ids, is_thinking=is_thinking, may_think=may_think)
+        end, thought = self.thought_markers.end, self._thought_after(prompt)
+        may_think = self.template is not None and end in self.template.source and not self.ends_with(prompt, end)
+        return Constraint(
+            self._vocabulary, source, stop_ids, thought, may_think=may_think, thought_source=thought_source
+        )
+
+    def _thought_after(self, prompt: Sequence[int]) -> Thought:
+        return Thought(self.thought_markers, is_open=self.ends_with(prompt, self.thought_markers.start))
 
     def _read_template(self, name: str) -> Template | None:
         if self._folder is None or (source := read_template(self._folder, name)) is None:

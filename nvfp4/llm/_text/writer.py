@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._sampling import Choice
+from .thoughts import Thought
 from .tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -84,6 +85,9 @@ class Detokenizer:
         self._previous = [token_id]
         return text
 
+    def token_bytes(self, token_id: int) -> bytes:
+        return token_bytes(self._tokenizer, token_id)
+
     def finish(self) -> str:
         return self._utf8.decode(b"", final=True)
 
@@ -118,11 +122,12 @@ class TokenWriter:
 class TextWriter(TokenWriter):
     """Holds tokens back while they end within a character, or while their text may be the start of a stop string.
 
-    A token with no text belongs to the next character, so none of a stop string's bytes is ever given.
+    A token with no text belongs to the next character, so none of a stop string's bytes is ever given. The tokens of
+    a `thought` are not searched.
     """
 
-    def __init__(self, detokenizer: Detokenizer, stop: Sequence[str] = ()) -> None:
-        self._detokenizer, self._stop = detokenizer, sorted(stop)
+    def __init__(self, detokenizer: Detokenizer, stop: Sequence[str] = (), thought: Thought | None = None) -> None:
+        self._detokenizer, self._stop, self._thought = detokenizer, sorted(stop), thought
         self._held = collections.deque[Token]()
         self._sure = 0  # how many of the held tokens' characters come before any match
         self._unsure = ""  # the rest of them
@@ -130,7 +135,10 @@ class TextWriter(TokenWriter):
     def write(self, choice: Choice, emit: Emit) -> None:
         text = self._detokenizer.step(choice.id)
         self._held.append(Token(choice.id, text, choice.logprob, list(choice.top)))
-        self._scan(text)
+        if self._thought and not self._thought.advance(self._detokenizer.token_bytes(choice.id)):
+            self._sure, self._unsure = self._sure + len(self._unsure) + len(text), ""
+        else:
+            self._scan(text)
         if self.has_stopped or not (self._unsure or self._detokenizer.is_within_a_character):
             return self._release(emit)
         # The last token stays, to bring any bytes that are left over at the end.
