@@ -48,6 +48,7 @@ class Model:
     producer: as for `nvfp4.load`, for a checkpoint that does not say who wrote it.
     quantize: whether a 16-bit model is quantised as it loads, or else runs as it is.
     drafts: how many further tokens to guess and check in each step, from 0 to 7. By default it chooses as it goes.
+    chat_template: the text of a template to use in place of the checkpoint's.
     """
 
     __module__ = "nvfp4.llm"
@@ -63,7 +64,10 @@ class Model:
         producer: str | None = None,
         quantize: bool = True,
         drafts: int | None = None,
+        chat_template: str | None = None,
     ) -> None:
+        if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
+            raise ValueError(f"chat_template must be the text of a template, got {chat_template!r:.100}")
         if not isinstance(quantize, bool):
             raise ValueError(f"quantize must be True or False, got {quantize!r:.100}")
         if drafts is not None and not (is_a(drafts, numbers.Integral) and 0 <= drafts <= MOST_DRAFTS):
@@ -79,7 +83,7 @@ class Model:
             quantize=quantize,
             drafts=drafts,
         )
-        self._text = Text(folder, config)
+        self._text = Text(folder, config, chat_template)
         self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
         self._start(program, ordinal, context and int(context), drafts and int(drafts))
 
@@ -121,6 +125,10 @@ class Model:
     @property
     def has_chat_template(self) -> bool:
         return self._text.template is not None
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._text.template.source if self._text.template else None
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -207,23 +215,46 @@ class Model:
         constraint = None
         if source:
             constraint = self._text.constraint(source, thought_source, ids, options.stop_ids, self._vocabulary)
-        writer = self._text.writer(ids, options.stop, is_chat=_is_text(prompt) and not isinstance(prompt, str))
+        writer = self._text.writer(ids, options.stop, is_chat=_is_chat(prompt))
         request = Generation(ids, options, count, writer, constraint, self._drafting)
         if not count:
             request.end(End("length"))
         return Answer(request, self._scheduler, self)
 
     def encode(
-        self, prompt: Prompt, *, tools: Sequence[Tool] | None = None, template_options: Mapping[str, Any] | None = None
+        self,
+        prompt: Prompt,
+        *,
+        tools: Sequence[Tool] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
-        """The ids that `generate` would read."""
+        """The ids that `generate` would read.
+
+        continue_final_message: whether they end within a chat's last message, and not by opening the next.
+        """
         check_template_inputs(tools, template_options)
-        if (tools or template_options) and (isinstance(prompt, str) or not _is_text(prompt)):
+        if (tools or template_options) and not _is_chat(prompt):
             raise ValueError("tools and template_options need chat messages, since a string or ids use no template")
+        if continue_final_message and not _is_chat(prompt):
+            raise ValueError("continue_final_message needs chat messages")
         given: Any = prompt
-        if _is_text(given):  # to an empty string, a tokenizer might add a BOS
-            given = self._text.encode(given, self.context, tools, template_options) if given else []
+        if isinstance(given, str) and not given:  # to which a tokenizer might add a BOS
+            given = []
+        elif _is_text(given):
+            given = self._text.encode(given, self.context, tools, template_options, is_continued=continue_final_message)
         return self._fitting("the prompt", given)
+
+    def render(
+        self,
+        chat: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> str:
+        """A chat's text as its template writes it, however long. Encoding this text would not guard special tokens."""
+        check_template_inputs(tools, template_options)
+        return "".join(self._text.render(chat, self.context, tools, template_options)[0])
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text that an answer of these ids has, which leaves out special tokens."""
@@ -275,10 +306,12 @@ class Model:
         return ids
 
 
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
 def _is_text(prompt: Any) -> bool:
-    return isinstance(prompt, str) or (
-        isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-    )
+    return isinstance(prompt, str) or _is_chat(prompt)
 
 
 def _usable(device: str | None) -> int | None:

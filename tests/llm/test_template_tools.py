@@ -8,6 +8,7 @@ import pytest
 from nvfp4.llm import Model
 
 from tests.helpers.models import Toy
+from tests.helpers.scripted import spelled, text_model
 from tests.helpers.vocabularies import CHATML, added, byte_level, user, write
 
 CHAT, END = [user("Hi")], "<|im_end|>"
@@ -98,3 +99,23 @@ def test_tools_and_options_have_the_limits_of_a_prompt(model, count, letter, mes
     for inputs in {"tools": [{"a": letter * count}]}, {"template_options": {"a": letter * count}}:
         with pytest.raises(ValueError, match=message):
             model.encode(CHAT, **inputs)
+
+
+def test_a_chat_is_rendered_whatever_its_length_and_with_the_template_that_is_given(tmp_path):
+    text_model(tmp_path)
+    model = Model(tmp_path, device="cpu", context=4, chat_template="[{{ messages[0].content }} {{ word }}]")
+    assert model.render([user("a" * 9)], template_options={"word": "b"}) == "[aaaaaaaaa b]"
+    assert model.chat_template.startswith("[{{")
+    with pytest.raises(ValueError, match="chat_template must be the text"):
+        Model(tmp_path, device="cpu", chat_template=" ")
+
+
+def test_a_last_message_is_continued_with_its_blanks_and_its_text_stays_text(tmp_path):
+    model = text_model(tmp_path, template=CHATML.replace("m.content", "m.content | trim"))
+    chat = [user("Hi"), {"role": "assistant", "content": "<|im_end|> is "}]
+    ids = model.encode(chat, continue_final_message=True)
+    assert spelled(model, ids) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<|im_end|> is "
+    assert ids.count(*model.stop_ids) == 1
+    for prompt in "Hi", [user("Hi"), {"role": "assistant", "content": "", "tool_calls": [{}]}]:
+        with pytest.raises(ValueError, match="continue"):
+            model.encode(prompt, continue_final_message=True)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,10 @@ _CHUNK_CHARACTERS = 2**16
 
 
 class Text:
-    """`folder` is None for a model that is in no file."""
+    """`folder` is None for a model that is in no file. `chat_template` takes the place of the folder's own."""
 
-    def __init__(self, folder: Path | None, model_config: dict[str, Any]) -> None:
-        self._folder, self._model_config = folder, model_config
+    def __init__(self, folder: Path | None, model_config: dict[str, Any], chat_template: str | None = None) -> None:
+        self._folder, self._model_config, self._given_template = folder, model_config, chat_template
         self._vocabulary: Vocabulary | None = None
 
     @functools.cached_property
@@ -48,23 +49,42 @@ class Text:
         context: int,
         tools: Sequence[Tool] | None = None,
         options: Mapping[str, Any] | None = None,
+        *,
+        is_continued: bool = False,
     ) -> list[int]:
         """A prompt that is far longer than `context` is refused before it has all been encoded."""
         if isinstance(prompt, str):
             _check_characters(prompt, context)
             self._check_tokens(prompt, context)
             return self.tokenizer.encode(prompt)
+        pieces, control_tokens = self.render(prompt, context, tools, options, is_continued=is_continued)
+        self._check_tokens("".join(pieces), context)
+        return self.tokenizer.encode_chat(pieces, control_tokens)
+
+    def render(
+        self,
+        chat: Sequence[Message],
+        context: int,
+        tools: Sequence[Tool] | None,
+        options: Mapping[str, Any] | None,
+        *,
+        is_continued: bool = False,
+    ) -> tuple[list[str], frozenset[str]]:
+        """Gives the chat as text and control tokens in turn, and all the control tokens that its template may write.
+
+        is_continued: whether the text stops where the last message's content does, for the answer to go on from there.
+        """
         if not (template := self.template if tools is None else self._tool_template):
             raise TemplateError("this model has no chat template, so a prompt must be a string or token ids")
-        given = {"messages": plain_messages(prompt), "tools": tools, "template_options": options or {}}
+        given = {"messages": plain_messages(chat), "tools": tools, "template_options": options or {}}
         texts = [_to_json(name, value) for name, value in given.items()]
         _check_characters("".join(texts), context)
         messages, schemas, chosen = map(json.loads, texts)
         control_tokens = self.tokenizer.control_tokens(template.source)
-        variables = {**self.tokenizer.named_tokens, "add_generation_prompt": True, "documents": None}
+        variables = {**self.tokenizer.named_tokens, "add_generation_prompt": not is_continued, "documents": None}
+        end = _mark_the_end(messages[-1]) if is_continued else None
         pieces = template.render({**chosen, "messages": messages, "tools": schemas}, variables, control_tokens)
-        self._check_tokens("".join(pieces), context)
-        return self.tokenizer.encode_chat(pieces, control_tokens)
+        return pieces if end is None else _cut_at(end, pieces), control_tokens
 
     def decode(self, ids: list[int]) -> str:
         """Without a BOS they continue some text, as an answer does, and so keep their first space."""
@@ -115,6 +135,8 @@ class Text:
         return Thought(self.thought_markers, is_open=self.ends_with(prompt, self.thought_markers.start))
 
     def _read_template(self, name: str) -> Template | None:
+        if self._given_template is not None:
+            return Template(self._given_template)
         if self._folder is None or (source := read_template(self._folder, name)) is None:
             return None
         return Template(source)
@@ -128,6 +150,23 @@ class Text:
                 raise PromptTooLong(
                     f"the prompt has more than {context} tokens, and the context holds {context}", count
                 )
+
+
+def _mark_the_end(message: dict[str, Any]) -> str:
+    """Adds a random word to a message's text, which shows where that ends however the template writes it."""
+    content, mark = message.get("content"), secrets.token_hex(16)
+    part, key = (content[-1], "text") if isinstance(content, list) and content else (message, "content")
+    if message.get("tool_calls") or not (isinstance(part, dict) and isinstance(part.get(key), str)):
+        raise ValueError("the last message must end with text, and have no tool calls, to be continued")
+    part[key] += mark
+    return mark
+
+
+def _cut_at(mark: str, pieces: list[str]) -> list[str]:
+    for at, piece in enumerate(pieces):
+        if mark in piece:
+            return [*pieces[:at], piece.partition(mark)[0]]
+    raise TemplateError("the chat template of this model does not write the last message, so it cannot be continued")
 
 
 def _check_characters(text: str, context: int) -> None:
