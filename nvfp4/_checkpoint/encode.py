@@ -22,7 +22,7 @@ def _pieces(job: Job) -> Iterator[tuple[Any, NDArray]]:
         experts, rows, columns = job.shape
         step = max(1, _PIECE_VALUES // columns)
         for expert in range(experts):
-            matrix = job.tensor.read(range(expert * columns, (expert + 1) * columns)).T
+            matrix = job.tensor.read(range(expert * columns, (expert + 1) * columns)).T[job.rows.start : job.rows.stop]
             for start in range(0, rows, step):
                 yield np.s_[expert, start : start + step], np.ascontiguousarray(matrix[start : start + step])
     else:
@@ -75,7 +75,7 @@ def encode(
     moments: NDArray | None = None,
     loss: Loss | None = None,
 ) -> HostLayer:
-    """A stack has moments for each expert."""
+    """Quantises a job's rows. A stack may have moments for each expert."""
     *leading, columns = job.shape
 
     def empty(width: int) -> NDArray:
@@ -85,7 +85,7 @@ def encode(
 
     codes, scales = empty(columns // 2), empty(columns // BLOCK_COLUMNS)
     for index, piece in _pieces(job):
-        own = moments[index[0]] if moments is not None and job.transposed else moments
+        own = moments[index[0]] if moments is not None and moments.ndim == 4 else moments
         values = piece if device == "cpu" else to_device(piece, device)
         w = quantize(values, global_scale=global_scale, search=search, moments=own)
         on_host = w.to("cpu")

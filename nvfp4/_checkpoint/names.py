@@ -67,9 +67,11 @@ def _is_vector(parts: Parts) -> bool:
 
 def is_transposed_stack(stack: StoredTensor, tensors: Mapping[str, StoredTensor]) -> bool | None:
     """Whether it is [E, K, M], if that can be told. Only a pair shows it: gate and up are twice as wide as down."""
-    module = stack.name.rpartition(".")[0]
-    gate_up, down = (tensors.get(f"{module}.{name}") for name in ("gate_up_proj", "down_proj"))
-    if not (gate_up and down and stack in (gate_up, down) and len(gate_up.shape) == len(down.shape) == 3):
+    suffix = ".weight" if stack.name.endswith(".weight") else ""
+    module = stack.name.removesuffix(suffix).rpartition(".")[0]
+    names = [f"{module}.{leaf}{suffix}" for leaf in ("gate_up_proj", "down_proj")]
+    gate_up, down = map(tensors.get, names)
+    if not (gate_up and down and stack.name in names and len(gate_up.shape) == len(down.shape) == 3):
         return None
     _, rows, columns = down.shape
     return {(columns, 2 * rows): True, (2 * columns, rows): False}.get((gate_up.shape[1], gate_up.shape[2]))

@@ -25,18 +25,21 @@ _TRANSPOSED_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_tra
 
 @dataclass(frozen=True)
 class Job:
-    """A layer to write: some of a tensor's rows, counted through all of its leading axes."""
+    """A layer to quantise. `rows` are the tensor's, counted through all of its leading axes.
+
+    A transposed stack, which is stored as [E, K, M], stays one layer. Its `rows` are those of M to take in each matrix.
+    """
 
     name: str
     tensor: StoredTensor
     rows: range
-    transposed: bool = False  # a whole stack, stored as [E, K, M]
+    transposed: bool = False
 
     @property
     def shape(self) -> Shape:
         if self.transposed:
-            experts, columns, rows = self.tensor.shape
-            return experts, rows, columns
+            experts, columns, _ = self.tensor.shape
+            return experts, len(self.rows), columns
         return len(self.rows), self.tensor.shape[-1]
 
 
@@ -100,10 +103,11 @@ def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job
     """None of them for a stack whose axes cannot be told apart."""
     if len(tensor.shape) == 2:
         return [Job(tensor.name.removesuffix(".weight"), tensor, range(tensor.shape[0]))]
-    module, _, leaf = tensor.name.rpartition(".")
-    (experts, rows, _), is_transposed = tensor.shape, is_transposed_stack(tensor, tensors)
+    name = tensor.name.removesuffix(".weight")
+    module, _, leaf = name.rpartition(".")
+    (experts, rows, columns), is_transposed = tensor.shape, is_transposed_stack(tensor, tensors)
     if is_transposed:
-        return [Job(tensor.name, tensor, range(experts * rows), transposed=True)]
+        return [Job(name, tensor, range(columns), transposed=True)]
     if is_transposed is None or f"{module}.gate_up_proj_bias" in tensors:
         return []
     leaves = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)

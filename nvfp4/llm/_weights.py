@@ -17,16 +17,18 @@ from .._checkpoint.describe import HARMLESS, StoredLayer
 from .._checkpoint.encode import encode, shared_scale
 from .._checkpoint.headers import FLOAT_DTYPES
 from .._checkpoint.layers import Layers, load
+from .._checkpoint.names import is_transposed_stack
 from .._checkpoint.read import read_stack
 from .._checkpoint.selection import Job, is_quantised, select
 from .._checkpoint.shard import StoredTensor
+from .._checkpoint.widen import Widened
 from .._core.formats import FLOAT32, NVFP4, DType, Format, NDArray, Shape
 from .._ops.combine import concatenate, stack, with_row_major_scales
 from .._ops.tensor import PackedTensor, Tensor
 
 _READERS = 8
 _MTP = re.compile(r"(.*\.)?mtp(?=\.)")
-_IGNORED = re.compile(rf"\.({HARMLESS.pattern}|inv_freq|prob_output_scale)$")
+_IGNORED = re.compile(rf"(\.|_proj_)({HARMLESS.pattern}|inv_freq|(cos|sin)_cached|prob_output_scale)$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,7 @@ class Weight:
     read: Callable[[], Any]  # a tensor or an array, on the host
     layer: StoredLayer | None = None  # which it is, unchanged
     sources: tuple[str, ...] = ()  # the checkpoint's names for what it is made from, or for each of a stack's matrices
+    read_rows: Callable[[range], Any] | None = None  # of each matrix, where that is less work than reading them all
 
     @property
     def is_packed(self) -> bool:
@@ -70,6 +73,8 @@ class Weight:
 
     def rows(self, start: int, stop: int) -> "Weight":
         shape = *self.shape[:-2], stop - start, self.shape[-1]
+        if self.read_rows:
+            return self._part(shape, functools.partial(self.read_rows, range(start, stop)))
         return self._part(shape, lambda: self.read()[..., start:stop, :])
 
     def columns(self, start: int, stop: int) -> "Weight":
@@ -129,15 +134,17 @@ class Checkpoint:
         self._skipped, tensors = layers.skipped, layers._dense_tensors()
         self._weights = {name: _of_layer(layers, name) for name in layers}
         self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
+        self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
+        fp8_codes = [layer.codes for layer in layers._stored.values() if layer.codes.is_fp8]
+        self._stacks = {each.name: each for each in (*tensors.values(), *fp8_codes) if len(each.shape) == 3}
         if quantize and not layers and not is_quantised(layers.tensors._stored, layers.config):
             for group in select(tensors, layers.config, skip=[], takes_stacks=True).groups:
                 scale = functools.cache(functools.partial(shared_scale, group, search=True))
                 for job in group:
-                    self._weights[job.name] = Weight(
-                        job.shape, NVFP4, functools.partial(_quantised, job, scale, device)
-                    )
-                    tensors.pop(job.tensor.name, None)
-        self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
+                    # A stack may become a layer for each expert, and is then no longer known by its own name.
+                    for holder in self._weights, self._others, self._skipped:
+                        holder.pop(job.tensor.name.removesuffix(".weight"), None)
+                    self._weights[job.name] = _of_job(job, scale, device)
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights or name in self._others or name in self._skipped
@@ -146,7 +153,8 @@ class Checkpoint:
         self._taken.add(name)
         weight, other = self._weights.get(name), self._others.get(name)
         if weight is None and other and other.dtype in FLOAT_DTYPES:
-            weight = _of(other)
+            is_stack = len(other.shape) == 3 and ".experts." in name
+            weight = _of_stack(other, self._is_transposed(other, shape)) if is_stack else _of(other)
         if weight is None and name in self:
             reason = self._skipped.get(name) or f"it is {self._others[name].dtype}"
             raise ValueError(f"{name} of {self._folder} cannot be used: {reason}")
@@ -156,13 +164,26 @@ class Checkpoint:
             raise ValueError(f"{name} must have shape {shape} by config.json, got {weight.shape}")
         return replace(weight, sources=(name,))
 
+    def _is_transposed(self, stack: StoredTensor, shape: Shape) -> bool:
+        """Whether a dense stack of experts is stored as [E, K, M], as Qwen3-VL's are, and not as its `shape`."""
+        experts, rows, columns = stack.shape
+        if rows != columns:
+            return (experts, columns, rows) == shape
+        is_transposed = is_transposed_stack(stack, self._stacks)
+        if is_transposed is None and not stack.name.endswith(".weight"):  # a module's weight is always in rows
+            raise ValueError(
+                f"{stack.name} of {self._folder} cannot be used: its matrices are square, and nothing shows whether "
+                "they are stored transposed"
+            )
+        return bool(is_transposed)
+
     def mtp_prefix(self) -> str | None:
         """Of the tensors of an MTP head, if there are any."""
         found = (_MTP.match(name) for name in (*self._weights, *self._others, *self._skipped))
         return next((each[0] for each in found if each), None)
 
     def refuse_further_blocks(self, prefix: str, blocks: int, mtp_blocks: int) -> None:
-        pattern = re.compile(rf"{re.escape(prefix)}\.layers\.(\d+)\.")
+        pattern = re.compile(rf"{re.escape(prefix)}layers\.(\d+)\.")
         for name in (*self._weights, *self._others):
             if (block := pattern.match(name)) and int(block[1]) >= blocks + mtp_blocks:
                 raise ValueError(f"{self._folder} has {name}, but num_hidden_layers in its config.json is {blocks}")
@@ -179,6 +200,23 @@ def _of(tensor: StoredTensor) -> Weight:
     return Weight(tensor.shape, FLOAT_DTYPES[tensor.dtype], tensor.map)
 
 
+def _of_stack(stack: StoredTensor, is_transposed: bool) -> Weight:
+    """A stack that must be transposed or widened is copied a matrix at a time."""
+    if not (is_transposed or isinstance(stack, Widened)):
+        return _of(stack)
+    (experts, height, width), dtype = stack.shape, FLOAT_DTYPES[stack.dtype]
+    shape = (experts, width, height) if is_transposed else stack.shape
+
+    def read_rows(rows: range) -> NDArray:
+        values, wanted = np.empty((experts, len(rows), shape[2]), dtype), slice(rows.start, rows.stop)
+        for expert in range(experts):
+            stored = range(expert * height, (expert + 1) * height)
+            values[expert] = stack.read(stored).T[wanted] if is_transposed else stack.read(stored[wanted])
+        return values
+
+    return Weight(shape, dtype, lambda: read_rows(range(shape[1])), read_rows=read_rows)
+
+
 def _of_layer(layers: Layers, name: str) -> Weight:
     def read() -> PackedTensor:
         return with_row_major_scales(layers[name].weight)  # which are read faster
@@ -187,7 +225,10 @@ def _of_layer(layers: Layers, name: str) -> Weight:
     return Weight(stored.shape, stored.producer.format, read, stored)
 
 
-def _quantised(job: Job, scale: Callable[[], float], device: str) -> Tensor:
-    layer = encode(job, scale(), device, search=True)
-    assert layer.scales is not None
-    return Tensor(np.ascontiguousarray(layer.codes), np.ascontiguousarray(layer.scales), layer.global_scale)
+def _of_job(job: Job, scale: Callable[[], float], device: str) -> Weight:
+    def read_rows(rows: range) -> Tensor:
+        layer = encode(replace(job, rows=job.rows[rows.start : rows.stop]), scale(), device, search=True)
+        assert layer.scales is not None
+        return Tensor(np.ascontiguousarray(layer.codes), np.ascontiguousarray(layer.scales), layer.global_scale)
+
+    return Weight(job.shape, NVFP4, lambda: read_rows(range(len(job.rows))), read_rows=read_rows)

@@ -220,6 +220,43 @@ def stack_experts(tensors, names=None):
     return tensors
 
 
+def with_stacks(tensors, *, transposed=False):
+    """The tensors with their experts in stacks, as Qwen3.6's are published, or transposed as Qwen3-VL's are.
+
+    The scales of FP8 experts are stacked too.
+    """
+    tensors = dict(tensors)
+    for module in {name.partition(".experts.0.")[0] + ".experts" for name in tensors if ".experts.0." in name}:
+        count = sum(bool(re.fullmatch(rf"{module}\.\d+\.up_proj\.weight", name)) for name in tensors)
+        for stack, layers in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
+            for part, suffix in {
+                "weight": "",
+                "weight_scale": "_weight_scale",
+                "weight_scale_inv": "_scale_inv",
+            }.items():
+                if f"{module}.0.{layers[0]}_proj.{part}" in tensors:
+                    each = [
+                        [tensors.pop(f"{module}.{at}.{name}_proj.{part}") for name in layers] for at in range(count)
+                    ]
+                    values = np.stack([np.concatenate(rows) for rows in each])
+                    tensors[f"{module}.{stack}{suffix}"] = values.swapaxes(1, 2) if transposed else values
+    return tensors
+
+
+def with_mtp(toy):
+    """Gives a hybrid toy an MTP head, whose block is a copy of its last."""
+    width = toy.config["hidden_size"]
+    block = {
+        name.replace("model.layers.1", "mtp.layers.0"): each for name, each in toy.values.items() if "layers.1" in name
+    }
+    norms = {
+        f"mtp.{name}.weight": toy.values["model.norm.weight"]
+        for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    toy.values |= block | norms | {"mtp.fc.weight": np.eye(width, 2 * width, dtype=np.float32)}
+    return toy
+
+
 def transformers_logits(config, dense, ids):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
     arrays = stack_experts({name: np.asarray(values).astype(np.float32) for name, values in dense.items()})

@@ -13,7 +13,7 @@ from nvfp4.llm._program import Linear
 from nvfp4.llm._runner import Segment, Sequence
 
 from tests.helpers.answers import ids_of
-from tests.helpers.models import HYBRID, HYBRID_MOE, Toy, assert_runs_as, random_ids
+from tests.helpers.models import HYBRID, HYBRID_MOE, Toy, assert_runs_as, random_ids, with_mtp
 
 
 @pytest.fixture
@@ -101,19 +101,6 @@ def test_the_fixtures_draft_logits(fixtures, name, bound, device):
     errors = np.linalg.norm(got - stored["draft_logits"], axis=1) / np.linalg.norm(stored["draft_logits"], axis=1)
     assert errors.max() <= 1e-4 if device == "cpu" else np.median(errors) <= bound
     assert errors[:4].max() <= 4 * bound  # where a token that should be hidden would matter most
-
-
-def with_mtp(toy):
-    width = toy.config["hidden_size"]
-    block = {
-        name.replace("model.layers.1", "mtp.layers.0"): each for name, each in toy.values.items() if "layers.1" in name
-    }
-    norms = {
-        f"mtp.{name}.weight": toy.values["model.norm.weight"]
-        for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
-    }
-    toy.values |= block | norms | {"mtp.fc.weight": np.eye(width, 2 * width, dtype=np.float32)}
-    return toy
 
 
 @pytest.mark.parametrize(

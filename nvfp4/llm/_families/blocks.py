@@ -15,8 +15,14 @@ from .._weights import Checkpoint, Weight, joined
 
 MAX_BLOCKS, _LARGEST_HEAD = 1024, 256
 _MOST_POSITIONS = 2**63 - 1  # which some configs give for "no limit"
-# Where the text model lies in a checkpoint: by itself, or in a multimodal wrapper as transformers 5 or 4 names it.
-_PREFIXES = "model", "model.language_model", "language_model.model", "model.text_model"
+# How the names of the text model's tensors start, and what its head is called.
+_PREFIXES = (
+    *("model.", ""),  # by itself, or saved from the base class, which has no head
+    *("model.language_model.", "language_model.model.", "model.text_model."),  # in a multimodal wrapper
+    *("language_model.", "model.language_model.model."),  # in a wrapper's base class, or with a whole model in one
+    "model.language_model.language_model.language_model.",  # as some versions of transformers save a Qwen3.5
+)
+_HEADS = "lm_head", "language_model.lm_head", "model.language_model.lm_head", "model.lm_head"
 
 Half = Callable[[int], Iterable[Operation]]  # of the block with that number: from `normed`, added to `residual`
 Layer = tuple[Weight, Weight | None]  # with its bias
@@ -52,10 +58,11 @@ class Blocks:
 
     @cached_property
     def _prefix(self) -> str:
-        return next((each for each in _PREFIXES if f"{each}.embed_tokens" in self.checkpoint), _PREFIXES[0])
+        found = (each for name in ("embed_tokens", "norm") for each in _PREFIXES if each + name in self.checkpoint)
+        return next(found, _PREFIXES[0])
 
     def block(self, at: int) -> str:
-        return f"{self._prefix}.layers.{at}" if at < self.count else self.mtp_block
+        return f"{self._prefix}layers.{at}" if at < self.count else self.mtp_block
 
     def layer_types(self, known: Collection[str], default: list[str]) -> list[str]:
         kinds = self.config.get("layer_types", default)
@@ -82,16 +89,18 @@ class Blocks:
         checkpoint, prefix, names = self.checkpoint, self._prefix, list(map(self.block, range(self.count)))
         checkpoint.refuse_further_blocks(prefix, self.count, mtp_blocks)
 
-        table = checkpoint.take(f"{prefix}.embed_tokens", (vocabulary, self.width))
+        first, last = f"{prefix}embed_tokens", next((name for name in _HEADS if name in checkpoint), _HEADS[0])
+        # Tied weights may be stored under either name. If both are there, each is used, as in transformers.
+        is_in_the_head = is_tied and first not in checkpoint and last in checkpoint
+        table = checkpoint.take(last if is_in_the_head else first, (vocabulary, self.width))
         body: list[Operation] = [Embed(table.widened() if table.format is FP8 else table, self.residual)]
         for at, name in enumerate(names):
             body += [self.norm(f"{name}.input_layernorm"), *attention(at)]
             body += [self.norm(f"{name}.post_attention_layernorm"), *mlp(at)]
 
-        last = "language_model.lm_head" if prefix == "language_model.model" else "lm_head"
-        w = table if is_tied and last not in checkpoint else checkpoint.take(last, table.shape)
-        logits, norm = Buffer("logits", vocabulary), self.norm(f"{prefix}.norm")._replace(gathers=True)
-        checkpoint.refuse_leftovers([*names, f"{prefix}.embed_tokens", f"{prefix}.norm", last])
+        w = table if is_in_the_head or (is_tied and last not in checkpoint) else checkpoint.take(last, table.shape)
+        logits, norm = Buffer("logits", vocabulary), self.norm(f"{prefix}norm")._replace(gathers=True)
+        checkpoint.refuse_leftovers([*names, first, f"{prefix}norm", last])
         return Program(body, [norm, Linear(w, self.normed, logits)], logits, self.max_positions)
 
     def attention(
