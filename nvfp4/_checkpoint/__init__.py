@@ -10,6 +10,7 @@ staging, configs, writer, save       a folder that is filled whole or not at all
 fused, dense                         the layers that a model's readers fuse, and those that they need dense
 source                               finds a model, in a folder or on the hub
 fp8_source, selection, encode        reads a model as dense, chooses its layers, and quantises them
+on_load                              which layers the decoder quantises as it loads them
 """
 
 from .layers import load

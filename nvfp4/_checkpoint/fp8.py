@@ -56,12 +56,18 @@ def reason_to_widen(layer: StoredLayer) -> str | None:
         return None
     if layer.arrangement == "unknown":
         return "it is a stack of FP8 weights, and nothing shows whether it is stored transposed"
-    rows, columns = layer.span[::-1] if layer.arrangement == "transposed" else layer.span
-    if columns < layer.shape[-1] or 1 < rows < layer.shape[-2]:
+    if has_block_scales(layer):
         return "its FP8 weights have a scale for each block"
     if layer.shape[-1] % BLOCK_COLUMNS:
         return f"its FP8 weights have K = {layer.shape[-1]}, which is not a multiple of {BLOCK_COLUMNS}"
     return None
+
+
+def has_block_scales(layer: StoredLayer) -> bool:
+    """Whether an FP8 layer's scales are neither one for each matrix nor one for each row."""
+    assert layer.span
+    rows, columns = layer.span[::-1] if layer.arrangement == "transposed" else layer.span
+    return columns < layer.shape[-1] or 1 < rows < layer.shape[-2]
 
 
 def _find_arrangement(

@@ -50,13 +50,13 @@ class Selection:
     left: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # a reason -> layers of blocks
     unmatched: list[str] = field(default_factory=list)  # patterns
 
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for group in self.groups for job in group]
 
-def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str], takes_stacks: bool) -> Selection:
-    if is_quantised(tensors, config):
-        raise ValueError(QUANTISED_ALREADY)
-    if config.get("model_type") in _TRANSPOSED_MODELS:
-        raise ValueError(f"a {config['model_type']} model stores its layers transposed, which neither format can hold")
 
+def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str]) -> Selection:
+    """Only dense tensors are chosen, and any others are kept."""
     named = {key: key.removesuffix(".weight") for key in sorted(tensors, key=counting_order)}
     jobs = {key: _jobs_of(tensors[key], tensors) for key in named if _is_a_blocks_layer(named[key], tensors[key])}
     reasons = {key: why for key in jobs if (why := _reason_to_leave(named[key], jobs[key], config, skip))}
@@ -70,16 +70,15 @@ def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[
                 selection.left[reasons.get(key, "serving engines fuse them with a layer that is left")].append(name)
             continue
         for job in jobs[key]:
-            if job.transposed and not takes_stacks:
-                raise ValueError(f"{name} is a transposed stack, which only --format modelopt can hold")
             groups[fused_matrix(job.name)].append(job)
-    if not groups:
-        summary = "".join(f"; {len(names)} left since {reason}" for reason, names in selection.left.items())
-        raise ValueError(f"the model has no layer to quantise{summary}")
     selection.groups = list(groups.values())
     seen = [*named.values(), *(job.name for each in jobs.values() for job in each)]
     selection.unmatched = [pattern for pattern in skip if not any(fnmatchcase(name, pattern) for name in seen)]
     return selection
+
+
+def stores_layers_transposed(config: dict[str, Any]) -> bool:
+    return config.get("model_type") in _TRANSPOSED_MODELS
 
 
 def is_quantised(tensors: dict[str, StoredTensor], config: dict[str, Any]) -> bool:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from .._checkpoint import load
 from .._checkpoint.folder import read_config
+from .._checkpoint.on_load import groups_to_quantise
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, NDArray
 from ..llm import Model
 from ..llm._families import build_program
@@ -35,7 +37,14 @@ def calibrate(
     folder: Path, device: str, text: tuple[list[int], list[int]] | None, *, may_take_hours: bool
 ) -> Calibration:
     """`text` is the ids that start every text, and its own. A ValueError says why the model cannot be calibrated."""
-    program = build_program(read_config(folder), lambda: Checkpoint(folder, device))
+
+    def open_checkpoint() -> Checkpoint:
+        """Any FP8 model is quantised too, so that the moments have the names of the layers that will be written."""
+        checkpoint = Checkpoint(folder, device, quantize=False)
+        checkpoint.quantize(groups_to_quantise(load(folder)), device)
+        return checkpoint
+
+    program = build_program(read_config(folder), open_checkpoint)
     values = touched_values(program.operations, _ON_A_CPU["at_once"])
     if device == "cpu" and values > _MOST_VALUES_ON_A_CPU and not may_take_hours:
         raise ValueError("it would take hours on the CPU")

@@ -13,7 +13,8 @@ from .._checkpoint.encode import Loss, encode, shared_scale
 from .._checkpoint.folder import absolute, read_config, read_headers
 from .._checkpoint.fp8_source import widened_model
 from .._checkpoint.producers import MODELOPT
-from .._checkpoint.selection import Selection, select
+from .._checkpoint.selection import QUANTISED_ALREADY, Selection, is_quantised, select, stores_layers_transposed
+from .._checkpoint.shard import StoredTensor
 from .._checkpoint.source import companions, find_model
 from .._checkpoint.staging import refuse_occupied
 from .._checkpoint.widen import Widened
@@ -39,13 +40,13 @@ def run(source: str, target: str, format: str, skip: list[str], method: str | No
     tensors = contents.tensors
     if any(tensor.is_fp8 for tensor in tensors.values()):
         tensors, config = widened_model(contents), without_records(config)
-    selection = select(tensors, config, skip, takes_stacks=FORMATS[format] is MODELOPT)
+    selection = _select(tensors, config, skip, format)
     for pattern in selection.unmatched:
         print(f"--skip {printable(pattern)} matches nothing in this model", file=sys.stderr)
     ids = text.ids(tokenizer_of(folder), source) if text else None
     device = "cuda:0" if _has_gpu() else "cpu"
     with writing(target, format, config) as writer:
-        moments, how = _moments(folder, device, "moments" if text else method, ids, text_path)
+        moments, how = _moments(folder, selection, device, "moments" if text else method, ids, text_path)
         for name, path in companions(folder).items():
             writer.add_file(name, path)
         total = sum(tensor.nbytes for tensor in tensors.values())
@@ -64,10 +65,30 @@ def run(source: str, target: str, format: str, skip: list[str], method: str | No
     print(f"worst relative error: {errors[worst]:.4f}, in {printable(worst)}")
 
 
+def _select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str], format: str) -> Selection:
+    if is_quantised(tensors, config):
+        raise ValueError(QUANTISED_ALREADY)
+    if stores_layers_transposed(config):
+        raise ValueError(f"a {config['model_type']} model stores its layers transposed, which neither format can hold")
+    selection = select(tensors, config, skip)
+    if not selection.groups:
+        summary = "".join(f"; {len(names)} left since {reason}" for reason, names in selection.left.items())
+        raise ValueError(f"the model has no layer to quantise{summary}")
+    for job in selection.jobs:
+        if job.transposed and FORMATS[format] is not MODELOPT:
+            raise ValueError(f"{job.name} is a transposed stack, which only --format modelopt can hold")
+    return selection
+
+
 def _moments(
-    folder: Path, device: str, method: str | None, ids: tuple[list[int], list[int]] | None, text_path: str | None
+    folder: Path,
+    selection: Selection,
+    device: str,
+    method: str | None,
+    ids: tuple[list[int], list[int]] | None,
+    text_path: str | None,
 ) -> tuple[dict[str, NDArray], str]:
-    """Of the layers that have any, and how the scales are chosen."""
+    """Returns the moments of the layers that have any, and the summary's words for how the scales are chosen."""
     if method in ("modelopt", "least-squares"):
         return {}, "by ModelOpt's recipe" if method == "modelopt" else "by least squares"
     try:
@@ -75,9 +96,12 @@ def _moments(
     except (ValueError, MemoryError, _driver.OutOfGpuMemory) as error:
         if method:
             raise ValueError(f"the model cannot be calibrated, since {error}") from error
+        print(f"The model cannot be calibrated, so this takes least squares: {printable(str(error))}", file=sys.stderr)
         return {}, f"by least squares. The model cannot be calibrated, since {error}"
     origin = "that the model sampled" if ids is None else f"of {text_path}"
-    rest = f", and by least squares in {unreached:,} matrices of experts that those did not reach" * bool(unreached)
+    rest = f", and by least squares in {unreached:,} matrices of experts that those did not reach" if unreached else ""
+    if not_run := [job.name for job in selection.jobs if job.name not in moments]:
+        rest += f", and by least squares in {len(not_run):,} layers that the decoder does not run: {_some(not_run)}"
     return moments, f"by the moments of {tokens:,} tokens {origin}{rest}"
 
 

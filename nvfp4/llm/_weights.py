@@ -18,8 +18,9 @@ from .._checkpoint.encode import encode, shared_scale
 from .._checkpoint.headers import FLOAT_DTYPES
 from .._checkpoint.layers import Layers, load
 from .._checkpoint.names import is_transposed_stack
+from .._checkpoint.on_load import groups_to_quantise, is_quantised_on_load
 from .._checkpoint.read import read_stack
-from .._checkpoint.selection import Job, is_quantised, select
+from .._checkpoint.selection import Job
 from .._checkpoint.shard import StoredTensor
 from .._checkpoint.widen import Widened
 from .._core.formats import FLOAT32, NVFP4, DType, Format, NDArray, Shape
@@ -123,9 +124,10 @@ def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weigh
 
 
 class Checkpoint:
-    """Names leave out ".weight". With `quantize`, a 16-bit model is quantised by least squares as it is read.
+    """A checkpoint's weights, by their names without ".weight".
 
-    An FP8 layer that no kernel takes, such as one with a scale for each block, is widened to bfloat16.
+    With `quantize`, a model in 16 bits or in FP8 with block scales is quantised as it is read. Any other FP8 layer that
+    no kernel takes is widened to bfloat16.
     """
 
     def __init__(self, folder: Path, device: str, producer: str | None = None, *, quantize: bool = True) -> None:
@@ -137,14 +139,18 @@ class Checkpoint:
         self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
         fp8_codes = [layer.codes for layer in layers._stored.values() if layer.codes.is_fp8]
         self._stacks = {each.name: each for each in (*tensors.values(), *fp8_codes) if len(each.shape) == 3}
-        if quantize and not layers and not is_quantised(layers.tensors._stored, layers.config):
-            for group in select(tensors, layers.config, skip=[], takes_stacks=True).groups:
-                scale = functools.cache(functools.partial(shared_scale, group, search=True))
-                for job in group:
-                    # A stack may become a layer for each expert, and is then no longer known by its own name.
-                    for holder in self._weights, self._others, self._skipped:
-                        holder.pop(job.tensor.name.removesuffix(".weight"), None)
-                    self._weights[job.name] = _of_job(job, scale, device)
+        if quantize and is_quantised_on_load(layers):
+            self.quantize(groups_to_quantise(layers), device)
+
+    def quantize(self, groups: list[list[Job]], device: str) -> None:
+        """Has these layers quantised by least squares when they are read. Each group shares a global scale."""
+        for group in groups:
+            scale = functools.cache(functools.partial(shared_scale, group, search=True))
+            for job in group:
+                # A stack may become a layer for each expert, and is then no longer known by its own name.
+                for holder in self._weights, self._others, self._skipped:
+                    holder.pop(job.tensor.name.removesuffix(".weight"), None)
+                self._weights[job.name] = _of_job(job, scale, device)
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights or name in self._others or name in self._skipped

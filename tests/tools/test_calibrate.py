@@ -9,7 +9,7 @@ from nvfp4._tools import calibrate, quantize_model
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model
 
-from tests.helpers.models import HYBRID_MOE, MOE, Toy, dequantized, random_ids
+from tests.helpers.models import HYBRID_MOE, MOE, MixedToy, Toy, dequantized, random_ids, with_stacks
 from tests.helpers.vocabularies import byte_tokenizer
 
 TEXT = "Call me a quantiser. " * 30
@@ -117,6 +117,50 @@ def test_an_expert_that_the_text_did_not_reach_gets_least_squares(command, tmp_p
     ours, theirs = nvfp4.load(target), nvfp4.load(command(source, "--method", "least-squares")[0])
     is_same = {name: np.mean(each.weight.scales == theirs[name].weight.scales) > 0.995 for name, each in ours.items()}
     assert is_same == {name: any(f"experts.{at}." in name for at in (3, 4, 5)) for name in ours}
+
+
+def stacked_source(kind, transposed, folder):
+    """A model with its experts in stacks, and the same values in float32 with a layer for each expert."""
+    config = MOE | {"vocab_size": 260, "moe_intermediate_size": 64}
+    toy = MixedToy({"_proj": kind}, **config) if kind else uneven(**MOE)
+    exact = {name: values.astype(np.float32) for name, values in toy.values.items()}
+    plain = Toy.write(toy, folder / "plain", exact)
+    if not kind:
+        return toy.write(folder / "source", with_stacks(toy.values, transposed=transposed)), plain
+    toy.fp8 = with_stacks(toy.fp8)
+    return toy.write(folder / "source", {name: w for name, w in toy.values.items() if "experts" not in name}), plain
+
+
+@pytest.mark.parametrize("kind", [None, "row", "inv"], ids=["dense", "FP8 by row", "FP8 by block"])
+def test_stacks_and_fp8_are_calibrated_as_their_values_alone_would_be(command, kind, tmp_path):
+    (ours, line), (theirs, _) = map(command, stacked_source(kind, False, tmp_path))
+    assert line == "scales: by the moments of 288 tokens that the model sampled"
+    ours, theirs = nvfp4.load(ours), nvfp4.load(theirs)
+    assert ours.keys() == theirs.keys()
+    for name, layer in ours.items():
+        assert np.mean(layer.weight.scales == theirs[name].weight.scales) > 0.99, name
+
+
+def test_each_expert_of_a_transposed_stack_has_its_own_moments(device, tmp_path):
+    text, device = ([], random_ids(200)), "cpu" if device == "cpu" else "cuda:0"
+    folders = stacked_source(None, True, tmp_path)
+    ours, apart = (calibrate.calibrate(each, device, text, may_take_hours=False).moments for each in folders)
+    stack = ours["model.layers.0.mlp.experts.gate_up_proj"]
+    assert len(stack) == 6
+    for at, moments in enumerate(stack):
+        np.testing.assert_allclose(moments, apart[f"model.layers.0.mlp.experts.{at}.up_proj"], rtol=1e-3, atol=1e-2)
+
+
+def test_layers_that_the_decoder_does_not_run_are_named(command, tmp_path):
+    toy = uneven()
+    toy.values["connector.0.fc.weight"] = np.ones((16, 16), np.float32)
+    line = command(toy.save(tmp_path / "source"))[1]
+    assert line.endswith("sampled, and by least squares in 1 layers that the decoder does not run: connector.0.fc")
+
+
+def test_least_squares_is_announced_before_the_long_work(tmp_path, capsys):
+    assert not main(["quantize", str(uneven(model_type="gemma").save(tmp_path / "source")), str(tmp_path / "target")])
+    assert "cannot be calibrated, so this takes least squares" in capsys.readouterr().err.partition("quantising")[0]
 
 
 def no_room(*_, **__):
