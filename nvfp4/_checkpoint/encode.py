@@ -10,6 +10,7 @@ from .._arrays.device_array import to_device
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, UINT8, NDArray, global_scale_for
 from .._ops.quantize import quantize
 from .._ops.tensor import Tensor
+from .read import largest_magnitude
 from .selection import Job
 from .writer import HostLayer
 
@@ -32,11 +33,9 @@ def _pieces(job: Job) -> Iterator[tuple[Any, NDArray]]:
 
 
 def _largest(job: Job) -> np.float32:
-    """Magnitudes order like their bits, which numpy compares far faster than 16-bit floats."""
     largest = np.float32(0)
     for _, piece in _pieces(job):
-        bits = piece.view(f"u{piece.itemsize}")
-        magnitude = (bits & np.iinfo(bits.dtype).max // 2).max().view(piece.dtype).astype(FLOAT32)
+        magnitude = largest_magnitude(piece)
         if not np.isfinite(magnitude):
             raise ValueError(f"values to quantise must be finite, and {job.tensor.name} has {magnitude}")
         largest = max(largest, magnitude)

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,6 +24,7 @@ class Contents:
     folder: Path
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]  # of every header, since a layer's can be in any of them
+    lost: dict[str, str] = field(default_factory=dict)  # optional tensors that an index names in vain, with the reasons
 
     @property
     def nbytes(self) -> int:
@@ -45,8 +47,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     return read_json(path) if path else {}
 
 
-def read_headers(path: Path) -> Contents:
-    """For one shard of several, reads them all: any other may hold a layer's bias, or a reason to skip it."""
+def read_headers(path: Path, is_optional: Callable[[str], bool] = lambda name: False) -> Contents:
+    """For one shard of several, reads them all: any other may hold a layer's bias, or a reason to skip it.
+
+    A tensor that an index names must be there, unless `is_optional` accepts its name.
+    """
     if path.is_dir():
         chosen = _choose_file(path)
         if chosen is None:
@@ -55,7 +60,7 @@ def read_headers(path: Path) -> Contents:
     if not path.is_file():
         raise FileNotFoundError(f"there is no checkpoint file or folder at {path}")
     if path.suffix.lower() == ".json":
-        return _open_indexed(path)
+        return _open_indexed(path, is_optional)
     refuse_pickle(path)
     for index in _files(path.parent, _INDEX_SUFFIX):
         try:
@@ -65,7 +70,7 @@ def read_headers(path: Path) -> Contents:
                 raise
             names_it = False
         if names_it:
-            return _open_indexed(index)
+            return _open_indexed(index, is_optional)
     return open_files([path])
 
 
@@ -130,16 +135,30 @@ def _inside_folder(index: Path, file: str) -> Path:
     return folder / relative
 
 
-def _open_indexed(index: Path) -> Contents:
-    """A tensor that the index leaves out still counts, unless it is a leftover: its layer is wholly elsewhere."""
-    places = _read_index(index)
-    shards = {path: _open_shard(path) for path in sorted(set(places.values()))}
+def _open_indexed(index: Path, is_optional: Callable[[str], bool]) -> Contents:
+    places, shards, errors = _read_index(index), dict[Path, Shard](), dict[Path, Exception]()
+    for path in sorted(set(places.values())):
+        try:
+            shards[path] = _open_shard(path)
+        except (FileNotFoundError, ValueError) as error:
+            errors[path] = error
+    lost = {}
     for name, path in places.items():
-        if name not in shards[path].tensors:
-            raise ValueError(f"{path} lacks the tensor {name}, which {index.name} places there")
+        if path in errors or name not in shards[path].tensors:
+            cause = errors.get(path) or ValueError(f"{path} lacks the tensor {name}, which {index.name} places there")
+            if not is_optional(name):
+                raise cause
+            lost[name] = str(cause)
     tensors = [tensor for shard in shards.values() for tensor in shard.tensors.values()]
-    if len(tensors) == len(places):  # as is usual. A model with experts has over 100,000, so the rest takes a while
-        return _merge(index.parent, list(shards.values()), tensors)
+    contents = _merge(index.parent, list(shards.values()), _without_leftovers(tensors, places, len(lost)))
+    contents.lost.update(lost)
+    return contents
+
+
+def _without_leftovers(tensors: list[StoredTensor], places: dict[str, Path], lost: int) -> list[StoredTensor]:
+    """A tensor that the index leaves out still counts, unless it is a leftover: its layer is wholly elsewhere."""
+    if len(tensors) + lost == len(places):  # as is usual. With experts there are over 100,000, so the rest is slow
+        return tensors
 
     owners, files_of_layer = Owners(places), defaultdict(set)
     for name, path in places.items():
@@ -152,7 +171,7 @@ def _open_indexed(index: Path) -> Contents:
         layers = owners.of(tensor.name)
         return not layers or any(tensor.shard.path in files_of_layer[layer] for layer, _ in layers)
 
-    return _merge(index.parent, list(shards.values()), list(filter(counts, tensors)))
+    return list(filter(counts, tensors))
 
 
 def open_files(paths: list[Path]) -> Contents:

@@ -5,7 +5,7 @@ import difflib
 import functools
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,7 +18,7 @@ from .folder import Contents, absolute, read_config, read_headers
 from .fp8 import block_sizes, describe_fp8, reason_to_widen
 from .identify import Identifier
 from .names import group_by_layer
-from .producers import PRODUCERS, Producer, Unusable
+from .producers import Producer, Unusable, producer_named
 from .read import read_array, read_input_scale, read_weight
 from .records import Record, read_records
 from .shard import StoredTensor
@@ -85,6 +85,7 @@ class Layers(_Lazy[StoredLayer, Linear]):
         self.skipped: dict[str, str] = {}
         self._to_widen: dict[str, StoredLayer] = {}  # of the skipped, those in FP8 whose values are known
         self._parts_to_widen: set[str] = set()  # their codes and scales
+        self._lost = contents.lost
 
         whole = path.is_dir() or path.suffix.lower() == ".json"
         rest = {name: tensor for name, tensor in contents.tensors.items() if whole or tensor.shard.path == path}
@@ -166,12 +167,14 @@ def load(path: str | os.PathLike[str], *, producer: str | None = None) -> Layers
 
     producer: who wrote it, such as "modelopt" or "comfyui", for a file that does not say.
     """
-    if producer is not None and str(producer).lower() not in PRODUCERS:
-        raise ValueError(f"producer must be one of {', '.join(PRODUCERS)}, got {producer!r}")
-    given = None if producer is None else PRODUCERS[producer.lower()]
-    source = absolute(path)
-    contents = read_headers(source)
-    return Layers(source, contents, read_records(contents, forgiving=given is not None), given)
+    return open_layers(absolute(path), producer, is_optional=lambda name: False)
+
+
+def open_layers(path: Path, producer: str | None, is_optional: Callable[[str], bool]) -> Layers:
+    """Does what `load` does, but allows the tensors that `is_optional` accepts to be missing from their shards."""
+    given = producer_named(producer)
+    contents = read_headers(path, is_optional)
+    return Layers(path, contents, read_records(contents, forgiving=given is not None), given)
 
 
 load.__module__ = "nvfp4"  # as pickles name it

@@ -107,3 +107,9 @@ PRODUCERS = {
     producer.name.lower(): producer
     for producer in (MODELOPT, BLOCKED_MODELOPT, COMPRESSED_TENSORS, TORCHAO, QUARK, MLX, COMFYUI, GGUF)
 }
+
+
+def producer_named(name: str | None) -> Producer | None:
+    if name is not None and str(name).lower() not in PRODUCERS:
+        raise ValueError(f"producer must be one of {', '.join(PRODUCERS)}, got {name!r}")
+    return None if name is None else PRODUCERS[name.lower()]

@@ -15,6 +15,7 @@ from .headers import DTYPES
 from .shard import StoredTensor, end_to_end
 
 _SCAN_BYTES = 1 << 18  # of scales at a time, so that extra memory does not grow with the layer
+_SCAN_VALUES = 1 << 20  # of a dense tensor, likewise
 _TRANSPOSE_ROWS = 128  # few enough for their cache lines to stay in a core's cache
 
 
@@ -95,6 +96,20 @@ def read_array(tensor: StoredTensor) -> NDArray:
         return _frozen(gguf.dequantize(tensor.map(), gguf.GGMLQuantizationType[tensor.dtype]))
     except NotImplementedError:
         raise ValueError(f"{tensor.name} is {tensor.dtype}, which the gguf package cannot decode") from None
+
+
+def largest_magnitude(values: NDArray) -> np.float32:
+    """Any NaN gives NaN. Magnitudes order like their bits, which numpy compares far faster than 16-bit floats."""
+    bits = values.view(f"u{values.itemsize}")
+    return (bits & np.iinfo(bits.dtype).max // 2).max().view(values.dtype).astype(FLOAT32)
+
+
+def require_finite(tensor: StoredTensor) -> None:
+    """Reads a dense tensor a piece at a time."""
+    rows, step = range(tensor.size // tensor.shape[-1]), max(1, _SCAN_VALUES // tensor.shape[-1])
+    for start in range(0, len(rows), step):
+        if not np.isfinite(largest := largest_magnitude(tensor.read(rows[start : start + step]))):
+            raise ValueError(f"the values of {tensor.name} must be finite, got {largest}")
 
 
 @np.errstate(all="ignore")

@@ -16,10 +16,10 @@ from tqdm import tqdm
 from .._checkpoint.describe import HARMLESS, StoredLayer
 from .._checkpoint.encode import encode, shared_scale
 from .._checkpoint.headers import FLOAT_DTYPES
-from .._checkpoint.layers import Layers, load
+from .._checkpoint.layers import Layers, open_layers
 from .._checkpoint.names import is_transposed_stack
 from .._checkpoint.on_load import groups_to_quantise, is_quantised_on_load
-from .._checkpoint.read import read_stack
+from .._checkpoint.read import read_stack, require_finite
 from .._checkpoint.selection import Job
 from .._checkpoint.shard import StoredTensor
 from .._checkpoint.widen import Widened
@@ -29,6 +29,7 @@ from .._ops.tensor import PackedTensor, Tensor
 
 _READERS = 8
 _MTP = re.compile(r"(.*\.)?mtp(?=\.)")
+_OF_A_NUMBERED_MTP = "eh_proj", "enorm", "hnorm"  # which no ordinary block has
 _IGNORED = re.compile(rf"(\.|_proj_)({HARMLESS.pattern}|inv_freq|(cos|sin)_cached|prob_output_scale)$")
 
 
@@ -123,6 +124,10 @@ def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weigh
     return done
 
 
+class UnusableMtpHead(ValueError):
+    """The reason that a checkpoint's MTP head cannot be used. The model can run without it."""
+
+
 class Checkpoint:
     """A checkpoint's weights, by their names without ".weight".
 
@@ -132,8 +137,9 @@ class Checkpoint:
 
     def __init__(self, folder: Path, device: str, producer: str | None = None, *, quantize: bool = True) -> None:
         self._folder, self._taken = folder, set[str]()
-        layers = load(folder, producer=producer)
-        self._skipped, tensors = layers.skipped, layers._dense_tensors()
+        self._layers = layers = open_layers(folder, producer, is_optional=lambda name: bool(_MTP.match(name)))
+        self._skipped = layers.skipped | {name.removesuffix(".weight"): why for name, why in layers._lost.items()}
+        tensors = layers._dense_tensors()
         self._weights = {name: _of_layer(layers, name) for name in layers}
         self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
         self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
@@ -189,10 +195,29 @@ class Checkpoint:
         return next((each[0] for each in found if each), None)
 
     def refuse_further_blocks(self, prefix: str, blocks: int, mtp_blocks: int) -> None:
-        pattern = re.compile(rf"{re.escape(prefix)}layers\.(\d+)\.")
+        """Blocks past the config's are refused. If they are all MTP heads, the error is an `UnusableMtpHead`."""
+        pattern, error = re.compile(rf"{re.escape(prefix)}layers\.(\d+)\."), None
         for name in (*self._weights, *self._others):
             if (block := pattern.match(name)) and int(block[1]) >= blocks + mtp_blocks:
-                raise ValueError(f"{self._folder} has {name}, but num_hidden_layers in its config.json is {blocks}")
+                message = f"{self._folder} has {name}, but num_hidden_layers in its config.json is {blocks}"
+                if not any(block[0] + part in self for part in _OF_A_NUMBERED_MTP):
+                    raise ValueError(message)
+                error = UnusableMtpHead(f"{message}, and it declares no such MTP head")
+        if error:
+            raise error
+
+    def check_mtp_values(self) -> None:
+        """Reads the MTP head, and raises `UnusableMtpHead` if any of its scales or values is not finite."""
+        try:
+            for name in filter(_MTP.match, self._taken):
+                if tensor := self._others.get(name):
+                    require_finite(tensor)
+                elif (layer := self._layers._stored.get(name)) and layer.codes.is_fp8:
+                    require_finite(Widened.of(layer, "F32"))
+                else:
+                    self._weights[name].read()  # which checks an NVFP4 layer's scales
+        except ValueError as error:
+            raise UnusableMtpHead(str(error)) from error
 
     def refuse_leftovers(self, modules: Iterable[str]) -> None:
         """A further tensor in a module that runs, such as a bias or a norm, means another architecture."""

@@ -1,10 +1,12 @@
 """Drafts from a checkpoint's MTP head."""
 
 import functools
+import warnings
 
 import numpy as np
 import pytest
 
+from nvfp4._tools.reference import Sample
 from nvfp4.llm import Model
 from nvfp4.llm._gpu import cheaper_mtp, costs
 from nvfp4.llm._gpu.launches import Launcher, in_order
@@ -13,6 +15,7 @@ from nvfp4.llm._program import Linear
 from nvfp4.llm._runner import Segment, Sequence
 
 from tests.helpers.answers import ids_of
+from tests.helpers.checkpoint_files import E4M3, save_index
 from tests.helpers.models import HYBRID, HYBRID_MOE, Toy, assert_runs_as, random_ids, with_mtp
 
 
@@ -103,22 +106,94 @@ def test_the_fixtures_draft_logits(fixtures, name, bound, device):
     assert errors[:4].max() <= 4 * bound  # where a token that should be hidden would matter most
 
 
+FC, UP = "mtp.fc.weight", "mtp.layers.0.mlp.up_proj"
+ONES = np.ones((96, 96), np.float32)
+DAMAGE = {  # changes to the tensors, where None takes one away, and to the config
+    "lacks mtp.norm": ({"mtp.norm.weight": None}, {}),
+    "mtp.fc must have shape": ({FC: ONES}, {}),
+    "has mtp.draft_lm_head": ({"mtp.draft_lm_head.weight": ONES}, {}),
+    "has mtp.layers.1.norm": ({"mtp.layers.1.norm.weight": ONES[0]}, {}),
+    "mtp_num_hidden_layers to 0": ({}, {"mtp_num_hidden_layers": 0}),
+    "mtp_num_hidden_layers to 2": ({}, {"mtp_num_hidden_layers": 2}),
+    "mtp_num_hidden_layers to 'one'": ({}, {"mtp_num_hidden_layers": "one"}),
+    "mtp_use_dedicated_embeddings": ({}, {"mtp_use_dedicated_embeddings": True}),
+    "it is MXFP8": ({f"{UP}.weight": np.ones((160, 96), E4M3), f"{UP}.weight_scale": np.ones((160, 3), np.uint8)}, {}),
+    "up_proj of .* cannot be used": ({f"{UP}.weight": None, f"{UP}.qweight": np.ones((12, 160), np.int32)}, {}),
+    "has model.layers.2.* declares no such MTP head": (
+        {"model.layers.2.eh_proj.weight": ONES, "model.layers.2.input_layernorm.weight": ONES[0]},
+        {},
+    ),
+}
+
+
+def assert_runs_without_its_head(folder, cause, wanted):
+    """`wanted` is the model as it would be with no head in its files."""
+    with pytest.warns(
+        UserWarning, match=f"runs without its MTP head, and drafts by prompt lookup: .*{cause}"
+    ) as caught:
+        model = Model(folder, device="cpu")
+    assert [each.filename for each in caught] == [__file__]
+    assert model._runner._program.mtp is None
+    np.testing.assert_array_equal(model.logits([1, 2, 3]), wanted.logits([1, 2, 3]))
+    answer = model.generate(random_ids(5), max_tokens=40, logit_bias={4: 100})
+    assert (ids_of(answer), answer.steps < 30) == ([4] * 40, True)
+    with warnings.catch_warnings(action="error"):
+        Model(folder, device="cpu", drafts=0)
+
+
+@pytest.fixture(scope="module")
+def headless(tmp_path_factory):
+    """It is in 16 bits, so it also shows that a quantised head does not keep a model from being quantised."""
+    return Model(Toy("nothing", **HYBRID).save(tmp_path_factory.mktemp("headless")), device="cpu")
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_damaged_or_unknown_head_is_left_out_unless_drafts_are_asked_for(cause, headless, tmp_path):
+    toy, (tensors, settings) = with_mtp(Toy("nothing", **HYBRID)), DAMAGE[cause]
+    toy.values = {name: values for name, values in (toy.values | tensors).items() if values is not None}
+    toy.config |= settings
+    with pytest.raises(ValueError, match=f"MTP head cannot be used, and drafts=0 runs without it: .*{cause}"):
+        Model(toy.save(tmp_path), device="cpu", drafts=1)
+    assert_runs_without_its_head(tmp_path, cause, headless)
+
+
 @pytest.mark.parametrize(
-    ("damage", "cause"),
+    "tensors",
     [
-        (lambda toy: toy.values.pop("mtp.norm.weight"), "lacks mtp.norm"),
-        (lambda toy: toy.values.update({"mtp.fc.weight": np.ones((96, 96), np.float32)}), "mtp.fc must have shape"),
-        (lambda toy: toy.values.update({"mtp.layers.1.norm.weight": np.ones(96, np.float32)}), "has mtp.layers.1.norm"),
-        (lambda toy: toy.config.update(mtp_num_hidden_layers=2), "mtp_num_hidden_layers"),
-        (lambda toy: toy.config.update(mtp_use_dedicated_embeddings=True), "mtp_use_dedicated_embeddings"),
+        {f"{UP}.weight": np.full((160, 96), np.inf, np.float32)},
+        {f"{UP}.weight": np.full((160, 96), np.nan, E4M3), f"{UP}.weight_scale": np.float32(1)},
+        {f"{UP}.weight": np.ones((160, 96), E4M3), f"{UP}.weight_scale": np.float32("nan")},
+        {f"{UP}.weight": Sample(np.zeros((160, 48), np.uint8), np.full((160, 6), 0x7F, np.uint8))},
     ],
+    ids=["dense", "FP8", "a scale of FP8", "a scale of NVFP4"],
 )
-def test_a_damaged_or_unknown_head_is_named_and_can_be_left_out(damage, cause, tmp_path):
-    damage(toy := with_mtp(Toy(**HYBRID)))
-    for drafts in None, 2:
-        with pytest.raises(ValueError, match=f"MTP head cannot be used, and drafts=0 runs without it: .*{cause}"):
-            Model(toy.save(tmp_path), device="cpu", drafts=drafts)
-    assert len(list(Model(tmp_path, device="cpu", drafts=0).generate([1], max_tokens=3))) == 3
+def test_a_head_with_a_value_that_is_not_finite_is_left_out(tensors, headless, tmp_path):
+    toy = with_mtp(Toy("nothing", **HYBRID))
+    toy.values |= tensors
+    assert_runs_without_its_head(toy.save(tmp_path), UP, headless)
+
+
+@pytest.mark.parametrize("cause", ["is missing", "is truncated", "lacks the tensor"])
+def test_a_head_that_only_the_index_has_is_left_out(cause, headless, tmp_path):
+    toy = with_mtp(Toy("nothing", **HYBRID))
+    places = {name: "mtp.safetensors" if name.startswith("mtp.") else "model.safetensors" for name in toy.values}
+    toy.write(tmp_path, {name: values for name, values in toy.values.items() if not name.startswith("mtp.")})
+    if cause == "is truncated":
+        (tmp_path / "mtp.safetensors").write_bytes(bytes(9))
+    elif cause == "lacks the tensor":
+        places = dict.fromkeys(places, "model.safetensors")
+    save_index(tmp_path, places)
+    assert_runs_without_its_head(tmp_path, cause, headless)
+    save_index(tmp_path, places | {"lm_head.bias": places[FC]})
+    with pytest.raises((ValueError, FileNotFoundError), match=cause):
+        Model(tmp_path, device="cpu")
+
+
+def test_a_fault_of_the_model_is_not_blamed_on_its_head(tmp_path):
+    toy = Toy(**HYBRID)
+    toy.values |= {"model.layers.2.eh_proj.weight": ONES, "model.layers.1.mlp.norm.weight": ONES[0]}
+    with warnings.catch_warnings(action="error"), pytest.raises(ValueError, match=r"has model\.layers\.1\.mlp"):
+        Model(toy.save(tmp_path), device="cpu")
 
 
 def test_a_head_whose_logits_are_nan_is_named(tmp_path, decoder_device):

@@ -11,7 +11,7 @@ from ..._core.formats import BFLOAT16, FP8
 from .._program import NO_WINDOW, Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SigmoidGate, SiluAndMul
 from .._rope import over_a_whole_head, read_rope, steady_part
 from .._settings import Settings
-from .._weights import Checkpoint, Weight, joined
+from .._weights import Checkpoint, UnusableMtpHead, Weight, joined
 
 MAX_BLOCKS, _LARGEST_HEAD = 1024, 256
 _MOST_POSITIONS = 2**63 - 1  # which some configs give for "no limit"
@@ -84,10 +84,8 @@ class Blocks:
     def decoder(self, attention: Half, mlp: Half) -> Program:
         """An embedding, blocks with a norm before each half, and a head."""
         vocabulary, is_tied = self.config.count("vocab_size"), self.config.flag("tie_word_embeddings")
-        # A checkpoint may number blocks for multi-token prediction after the others. They are not run.
-        mtp_blocks = max(self.config.count(key, 0, least=0, most=MAX_BLOCKS) for key in MTP_COUNTS)
         checkpoint, prefix, names = self.checkpoint, self._prefix, list(map(self.block, range(self.count)))
-        checkpoint.refuse_further_blocks(prefix, self.count, mtp_blocks)
+        self._refuse_further_blocks()
 
         first, last = f"{prefix}embed_tokens", next((name for name in _HEADS if name in checkpoint), _HEADS[0])
         # Tied weights may be stored under either name. If both are there, each is used, as in transformers.
@@ -102,6 +100,15 @@ class Blocks:
         logits, norm = Buffer("logits", vocabulary), self.norm(f"{prefix}norm")._replace(gathers=True)
         checkpoint.refuse_leftovers([*names, first, f"{prefix}norm", last])
         return Program(body, [norm, Linear(w, self.normed, logits)], logits, self.max_positions)
+
+    def _refuse_further_blocks(self) -> None:
+        """A checkpoint may number blocks for multi-token prediction after the others. They are not run."""
+        declared = max([0, *(count for count in map(self.config.get, MTP_COUNTS) if type(count) is int)])
+        try:
+            self.checkpoint.refuse_further_blocks(self._prefix, self.count, declared)
+        except UnusableMtpHead:
+            if self.wants_mtp:
+                raise
 
     def attention(
         self,

@@ -5,11 +5,12 @@ from typing import Any
 
 from ..._core.formats import BFLOAT16
 from .._program import Attention, Buffer, Embed, Linear, MtpHead, Operation, Program, RmsNorm, Shift
+from .._weights import UnusableMtpHead
 from .blocks import Blocks, Half
 
 
 def with_mtp_head(program: Program, blocks: Blocks, attention: Half, mlp: Half) -> Program:
-    """If it is wanted and the checkpoint has one. Many exports leave it out, whatever their configs say."""
+    """Adds the head if it is wanted and there is one. Many exports leave it out, whatever their configs say."""
     prefix = blocks.checkpoint.mtp_prefix() if blocks.wants_mtp else None
     if prefix is None:
         return program
@@ -18,7 +19,7 @@ def with_mtp_head(program: Program, blocks: Blocks, attention: Half, mlp: Half) 
         head = _head(program, blocks, prefix, attention, mlp)
         blocks.checkpoint.refuse_leftovers([prefix])
     except ValueError as error:
-        raise ValueError(f"its MTP head cannot be used, and drafts=0 runs without it: {error}") from error
+        raise UnusableMtpHead(str(error)) from error
     return replace(program, mtp=head)
 
 
