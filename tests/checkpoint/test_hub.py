@@ -1,10 +1,6 @@
 """A model's name on the hub, against a hub of our own that serves a folder."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
 
 import pytest
 
@@ -13,74 +9,15 @@ from nvfp4._checkpoint.source import find_model
 from nvfp4._tools.cli import main
 
 from tests.helpers.checkpoint_files import INDEX, assert_holds, compressed_tensors, save
+from tests.helpers.hub import GATED, NAME
 from tests.helpers.products import ones
 
 client = pytest.importorskip("huggingface_hub")
 
-from huggingface_hub import constants, errors  # noqa: E402
+from huggingface_hub import errors  # noqa: E402
 
-NAME, COMMIT, W = "someone/model", "c0" * 20, ones((4, 32))
-GATED = "Access to this model is restricted.\nAsk its owner for access."
+W = ones((4, 32))
 ROTATION = json.dumps({"rotation_config": {"size": 32}})
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, folder = unquote(urlparse(self.path).path), self.server.folder
-        files = {each.relative_to(folder).as_posix(): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
-        if "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": digest(data)} for name, data in files.items()
-            ]
-            self.answer(200, json.dumps(tree).encode())
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
-        elif self.server.is_gated:
-            self.answer(
-                403,
-                json.dumps({"error": GATED}).encode(),
-                {"X-Error-Code": "GatedRepo", "X-Error-Message": " ".join(GATED.split())},
-            )
-        else:
-            data = files[path.partition("/resolve/")[2].partition("/")[2]]
-            self.answer(200, data, {"ETag": f'"{digest(data)}"', "X-Repo-Commit": COMMIT})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers=None):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-def digest(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.is_gated = tmp_path / "repository", False
-        address = f"http://127.0.0.1:{server.server_port}"
-        for name, value in {
-            "ENDPOINT": address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
 
 
 def fill(folder, files):
