@@ -8,7 +8,7 @@ fp8, widen                           which weights each scale of an FP8 layer is
 read, layers                         a stored layer as a Linear, and the mapping that `load` returns
 staging, configs, writer, save       a folder that is filled whole or not at all, and what goes into it
 fused, dense                         the layers that a model's readers fuse, and those that they need dense
-source                               finds a model, in a folder or on the hub
+source, methods                      finds a model in a folder or on the hub, and what rules out a download
 fp8_source, selection, encode        reads a model as dense, chooses its layers, and quantises them
 on_load                              which layers the decoder quantises as it loads them
 """

@@ -38,6 +38,8 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def find_file(folder: Path, name: str) -> Path | None:
     """In any case of letters, as a copy from another system may have."""
+    if not folder.is_dir():  # The hub's cache has no folder for a model until it has one of its files.
+        return None
     candidates = [folder / name] if (folder / name).is_file() else _files(folder, name)
     return next((path for path in candidates if path.name.lower() == name and path.is_file()), None)
 
@@ -64,7 +66,7 @@ def read_headers(path: Path, is_optional: Callable[[str], bool] = lambda name: F
     refuse_pickle(path)
     for index in _files(path.parent, _INDEX_SUFFIX):
         try:
-            names_it = path in _read_index(index).values()
+            names_it = path in read_index(index).values()
         except ValueError:
             if path.name.lower() != "model.safetensors":  # which is whole, whatever lies beside it
                 raise
@@ -102,10 +104,10 @@ def wanted_files(folder: Path) -> list[str]:
         return []
     files = {chosen}
     if chosen.suffix.lower() == ".json":
-        files |= set(_read_index(chosen).values()) if chosen.is_file() else set()
+        files |= set(read_index(chosen).values()) if chosen.is_file() else set()
     else:
         with suppress(ValueError):  # which is reported when the weights are opened
-            named = [set(_read_index(index).values()) for index in _files(folder, _INDEX_SUFFIX)]
+            named = [set(read_index(index).values()) for index in _files(folder, _INDEX_SUFFIX)]
             files = next((shards for shards in named if chosen in shards), files)
     return sorted(path.relative_to(folder).as_posix() for path in files)
 
@@ -118,7 +120,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise FileNotFoundError(f"{folder} holds no .safetensors file, and no .gguf file")
 
 
-def _read_index(index: Path) -> dict[str, Path]:
+def read_index(index: Path) -> dict[str, Path]:
     names = read_json(index).get("weight_map")
     if not (isinstance(names, dict) and names and all(isinstance(file, str) for file in names.values())):
         raise ValueError(f'{index} must have a "weight_map" from tensor names to file names')
@@ -136,7 +138,7 @@ def _inside_folder(index: Path, file: str) -> Path:
 
 
 def _open_indexed(index: Path, is_optional: Callable[[str], bool]) -> Contents:
-    places, shards, errors = _read_index(index), dict[Path, Shard](), dict[Path, Exception]()
+    places, shards, errors = read_index(index), dict[Path, Shard](), dict[Path, Exception]()
     for path in sorted(set(places.values())):
         try:
             shards[path] = _open_shard(path)

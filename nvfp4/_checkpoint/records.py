@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from .folder import Contents, find_file
@@ -53,10 +54,17 @@ def nested_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def read_records(contents: Contents, *, forgiving: bool) -> list[Record]:
+    records = read_record_files(contents.folder, forgiving=forgiving)
+    with suppress(KeyError, ValueError):  # that the header has this key at all is already a reason for doubt
+        records.append(Record("the header", parse_json(contents.metadata["quantization_config"], "the header")))
+    return records
+
+
+def read_record_files(folder: Path, *, forgiving: bool) -> list[Record]:
     """A file that cannot be read may hide a rotation, so it is an error unless the user has vouched for the layers."""
     records: list[Record] = []
     for name in *CONFIG_FILES, MODELOPT_FILE:
-        if (path := find_file(contents.folder, name)) is None:
+        if (path := find_file(folder, name)) is None:
             continue
         try:
             settings = read_json(path)
@@ -65,6 +73,4 @@ def read_records(contents: Contents, *, forgiving: bool) -> list[Record]:
                 continue
             raise ValueError(f"{error}; to load without what it may record, pass producer=") from None
         records += [Record(path.name, settings)] if name in _RECORD_FILES else records_in(settings, path.name)
-    with suppress(KeyError, ValueError):  # that the header has this key at all is already a reason for doubt
-        records.append(Record("the header", parse_json(contents.metadata["quantization_config"], "the header")))
     return records

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from .._core.extras import import_extra
-from .folder import absolute, wanted_files
-from .records import CONFIG_FILES, MODELOPT_FILE
+from .folder import absolute, read_config, wanted_files
+from .methods import reason_not_to_fetch
+from .producers import MLX, producer_named
+from .records import CONFIG_FILES, MODELOPT_FILE, read_record_files
 
 # What a model needs beside its weights and config, which is copied as it is.
 _COMPANIONS = (
@@ -19,41 +21,84 @@ _COMPANIONS = (
 _USUAL_WEIGHTS = "model.safetensors"
 
 
-def find_model(source: str, subfolder: str = "", **download_options: Any) -> Path:
-    folder = absolute(source)
-    if folder.is_dir():
-        return folder / subfolder
-    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
-        raise FileNotFoundError(f"the source must be a folder or a name on the Hugging Face hub, got {source}")
-    hub = import_extra("huggingface_hub", f"there is no folder {source}, and fetching it from the Hugging Face hub")
-    return _download(hub, source, subfolder, download_options)
+class ModelSource:
+    """A folder, or a name on the hub. Of a name, only the small files are fetched at first, since they may rule it out.
 
+    `folder` has those files: the configs, the indexes and the tokenizer.
+    """
 
-def _download(hub: Any, name: str, subfolder: str, options: dict[str, Any]) -> Path:
-    """The configs and indexes come first, and choose the weights. A repository may hold the model several times."""
+    def __init__(self, name: str, subfolder: str = "", **download_options: Any) -> None:
+        self.name, self._subfolder, self._options = name, subfolder, download_options
+        self._hub: Any = None
+        if (folder := absolute(name)).is_dir():
+            self.folder = folder / subfolder
+            return
+        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise FileNotFoundError(f"the source must be a folder or a name on the Hugging Face hub, got {name}")
+        purpose = f"there is no folder {name}, and fetching it from the Hugging Face hub"
+        self._hub = import_extra("huggingface_hub", purpose)
+        # Offline, the cache may lack files that transformers had no use for, but not one that can hide a rotation.
+        self._fetch([*map(_in_any_case, ("*.safetensors.index.json", MODELOPT_FILE)), *_COMPANIONS], are_needed=False)
+        self._fetch([*map(_in_any_case, CONFIG_FILES)])
 
-    def fetch(patterns: list[str], *, are_needed: bool = True, **more: Any) -> Path:
-        wanted = [str(Path(glob.escape(subfolder), each)) for each in patterns]
+    @property
+    def has_weights(self) -> bool:
+        """Whether it is a folder, or its weights are in the hub's cache, so that no long download is ahead."""
+        if self._hub is None:
+            return True
+        names = wanted_files(self.folder)
+        return bool(names) and all((self.folder / name).is_file() for name in names)
+
+    def require_config(self) -> dict[str, Any]:
+        if not (config := read_config(self.folder)):
+            raise ValueError(f"{self.name} has no config.json, which says what model it holds")
+        return config
+
+    def refuse_unreadable_weights(self, producer: str | None = None) -> None:
+        """Refuses a download whose configs show that `load` would skip its layers. `producer` is as for `load`."""
+        given = producer_named(producer)
+        if self.has_weights:
+            return
+        records = read_record_files(self.folder, forgiving=given is not None)
+        if given is not MLX and (reason := reason_not_to_fetch(records)):  # The user's word overrules MLX's mode.
+            raise ValueError(f"the weights of {self.name} were not downloaded, since they cannot be used: {reason}")
+
+    def fetch_weights(self, suffixes: tuple[str, ...] = (".safetensors",)) -> Path:
+        """Returns the folder. The configs and indexes choose the weights, since a repository may have several sets.
+
+        If they choose none, it takes all the files with the first of `suffixes` that any has.
+        """
+        if self._hub is None:
+            return self.folder
+        self._fetch([_in_any_case(_USUAL_WEIGHTS)])
+        fetched = {_USUAL_WEIGHTS}
+        # A config may name an index, which names shards.
+        while missing := set(chosen := wanted_files(self.folder)) - fetched:
+            self._fetch([*map(glob.escape, sorted(missing))])
+            fetched |= missing
+        if chosen:
+            return self.folder
+        for pattern in (_in_any_case(f"*{suffix}") for suffix in suffixes):
+            self._fetch([pattern], ignore_patterns=[str(Path(glob.escape(self._subfolder), "*", "*"))])
+            if any(self.folder.glob(pattern)):
+                return self.folder
+        raise FileNotFoundError(f"{self.name} holds no {' or '.join(suffixes)} file")
+
+    def _fetch(self, patterns: list[str], *, are_needed: bool = True, **more: Any) -> None:
+        wanted = [str(Path(glob.escape(self._subfolder), each)) for each in patterns]
         try:
-            return Path(hub.snapshot_download(name, allow_patterns=wanted, **more, **options), subfolder)
+            snapshot = self._hub.snapshot_download(self.name, allow_patterns=wanted, **more, **self._options)
         except Exception as error:  # whose classes depend on its version and on its HTTP library
-            if not are_needed and (cached := getattr(error, "snapshot_path", None)):
-                return Path(cached, subfolder)
-            reason = " ".join(str(error).split())
-            raise OSError(f"there is no folder {name}, and the Hugging Face hub did not give it: {reason}") from error
+            if are_needed or not (snapshot := getattr(error, "snapshot_path", None)):
+                reason = " ".join(str(error).split())
+                message = f"there is no folder {self.name}, and the Hugging Face hub did not give it: {reason}"
+                raise OSError(message) from error
+        self.folder = Path(snapshot, self._subfolder)
 
-    # Offline, the cache may lack files that transformers had no use for. It may not lack one that can hide a rotation.
-    fetch([*map(_in_any_case, ("*.safetensors.index.json", MODELOPT_FILE)), *_COMPANIONS], are_needed=False)
-    folder = fetch([*map(_in_any_case, (*CONFIG_FILES, _USUAL_WEIGHTS))])
-    fetched = {_USUAL_WEIGHTS}
-    while missing := set(chosen := wanted_files(folder)) - fetched:  # a config may name an index, which names shards
-        folder = fetch([*map(glob.escape, sorted(missing))])
-        fetched |= missing
-    for pattern in () if chosen else map(_in_any_case, ("*.safetensors", "*.gguf")):
-        folder = fetch([pattern], ignore_patterns=[str(Path(glob.escape(subfolder), "*", "*"))])
-        if any(folder.glob(pattern)):
-            break
-    return folder
+
+def find_model(source: str, subfolder: str = "", **download_options: Any) -> Path:
+    """Gives the folder of any checkpoint that `load` can open, and downloads it if need be."""
+    return ModelSource(source, subfolder, **download_options).fetch_weights((".safetensors", ".gguf"))
 
 
 def _in_any_case(pattern: str) -> str:

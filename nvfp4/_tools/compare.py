@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from tqdm import tqdm
 
-from .._checkpoint.source import find_model
+from .._checkpoint.source import ModelSource
 from .._core.formats import NDArray
 from ..llm import Model
+from ..llm._loading import check_small_files
 from ..llm._sampling import log_softmax
 from ..llm._text.tokenizer import Tokenizer
 from .host import printable
@@ -18,13 +19,14 @@ _SAMPLES, _SAMPLE_TOKENS, _SEED = 16, 256, 1
 
 def run(paths: tuple[str, str], text_path: str | None, device: str | None) -> None:
     text = None if text_path is None else TextFile(text_path)
-    folders = [find_model(path) for path in paths]
-    tokenizers = list(map(tokenizer_of, folders))
+    sources = list(map(ModelSource, paths))
+    sizes = list(map(check_small_files, sources))  # All that needs no weights comes before their download.
+    tokenizers = [tokenizer_of(source.folder) for source in sources]
     start, ids = text.ids(tokenizers[0], paths[0]) if text else (tokenizers[0].start_ids if tokenizers[0] else [], None)
-
-    a, b = (Model(folder, device=device, quantize=False, drafts=0) for folder in folders)
-    if difference := _vocabulary_difference(a._vocabulary, b._vocabulary, *tokenizers):
+    if difference := _vocabulary_difference(sizes[0], sizes[1], *tokenizers):
         raise ValueError(f"{paths[0]} and {paths[1]} have different vocabularies: {difference}")
+
+    a, b = (Model(path, device=device, quantize=False, drafts=0) for path in paths)
     room = min(WINDOW, a.context, b.context) - len(start)
     if room < 2:
         raise ValueError(f"a context of {min(a.context, b.context)} is too short to compare the models in")

@@ -12,15 +12,18 @@ from .._checkpoint.configs import without_records
 from .._checkpoint.encode import Loss, encode, shared_scale
 from .._checkpoint.folder import absolute, read_config, read_headers
 from .._checkpoint.fp8_source import widened_model
+from .._checkpoint.methods import recorded_formats
 from .._checkpoint.producers import MODELOPT
+from .._checkpoint.records import read_record_files
 from .._checkpoint.selection import QUANTISED_ALREADY, Selection, is_quantised, select, stores_layers_transposed
 from .._checkpoint.shard import StoredTensor
-from .._checkpoint.source import companions, find_model
+from .._checkpoint.source import ModelSource, companions
 from .._checkpoint.staging import refuse_occupied
 from .._checkpoint.widen import Widened
 from .._checkpoint.writer import FORMATS, Writer, writing
 from .._core.formats import NVFP4, NDArray
 from .._runtime.cubins import find_kernel
+from ..llm._families import check_config
 from .calibrate import calibrate
 from .host import printable
 from .texts import TextFile, tokenizer_of
@@ -35,7 +38,10 @@ def run(source: str, target: str, format: str, skip: list[str], method: str | No
     if text_path is not None and method not in (None, "moments"):
         raise ValueError(f"--text is for the moments, and --method {method} has no use for it")
     text = None if text_path is None else TextFile(text_path)
-    folder = find_model(source)
+    method, model = "moments" if text else method, ModelSource(source)
+    _check_small_files(model, method)
+    ids = text.ids(tokenizer_of(model.folder), source) if text else None
+    folder = model.fetch_weights()
     contents, config = read_headers(folder), read_config(folder)
     tensors = contents.tensors
     if any(tensor.is_fp8 for tensor in tensors.values()):
@@ -43,10 +49,9 @@ def run(source: str, target: str, format: str, skip: list[str], method: str | No
     selection = _select(tensors, config, skip, format)
     for pattern in selection.unmatched:
         print(f"--skip {printable(pattern)} matches nothing in this model", file=sys.stderr)
-    ids = text.ids(tokenizer_of(folder), source) if text else None
     device = "cuda:0" if _has_gpu() else "cpu"
     with writing(target, format, config) as writer:
-        moments, how = _moments(folder, selection, device, "moments" if text else method, ids, text_path)
+        moments, how = _moments(folder, selection, device, method, ids, text_path)
         for name, path in companions(folder).items():
             writer.add_file(name, path)
         total = sum(tensor.nbytes for tensor in tensors.values())
@@ -65,11 +70,23 @@ def run(source: str, target: str, format: str, skip: list[str], method: str | No
     print(f"worst relative error: {errors[worst]:.4f}, in {printable(worst)}")
 
 
+def _check_small_files(model: ModelSource, method: str | None) -> None:
+    """Refuses what the configs rule out, before the weights are downloaded."""
+    if stores_layers_transposed(config := read_config(model.folder)):
+        raise ValueError(f"a {config['model_type']} model stores its layers transposed, which neither format can hold")
+    if not model.has_weights and recorded_formats(read_record_files(model.folder, forgiving=False)) - {"FP8"}:
+        raise ValueError(QUANTISED_ALREADY)
+    model.refuse_unreadable_weights()
+    if method == "moments":
+        try:
+            check_config(config)
+        except ValueError as error:
+            raise ValueError(f"the model cannot be calibrated, since {error}") from error
+
+
 def _select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str], format: str) -> Selection:
     if is_quantised(tensors, config):
         raise ValueError(QUANTISED_ALREADY)
-    if stores_layers_transposed(config):
-        raise ValueError(f"a {config['model_type']} model stores its layers transposed, which neither format can hold")
     selection = select(tensors, config, skip)
     if not selection.groups:
         summary = "".join(f"; {len(names)} left since {reason}" for reason, names in selection.left.items())

@@ -2,15 +2,21 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._checkpoint.folder import read_config
-from .._checkpoint.source import find_model
+from .._checkpoint.methods import reason_not_to_fetch
+from .._checkpoint.records import read_record_files
+from .._checkpoint.selection import stores_layers_transposed
+from .._checkpoint.source import ModelSource
 from .._core.extras import LLM_PACKAGES, MissingExtra, missing_extra
-from ._families import build_program
+from ._families import build_program, check_config
+from ._families.wrappers import text_settings
+from ._options import read_defaults
 from ._program import Program
+from ._settings import Unsupported
 from ._weights import Checkpoint, UnusableMtpHead
 
 
@@ -24,15 +30,46 @@ def load_model(
     path: str, device: str, *, revision: str | None, producer: str | None, quantize: bool, drafts: int | None
 ) -> Loaded:
     """The arguments are those of `Model`."""
+    source = find_source(path, revision)
+    if not source.has_weights:
+        check_small_files(source, producer)
+    folder, config = source.fetch_weights(), source.require_config()
+    checkpoint = functools.cache(functools.partial(Checkpoint, folder, device, producer, quantize=quantize))
+    with _naming_torch(source):
+        return Loaded(folder, config, _program(config, checkpoint, drafts))
+
+
+def find_source(path: str, revision: str | None = None) -> ModelSource:
     try:
-        folder = find_model(path, revision=revision)
+        return ModelSource(path, revision=revision)
     except MissingExtra as error:  # whoever needs the hub here will need the tokenizer next
         purpose = f"there is no folder {path}, and a model from the Hugging Face hub"
         raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
-    if not (config := read_config(folder)):
-        raise ValueError(f"{folder} has no config.json, which says what model it holds")
-    checkpoint = functools.cache(functools.partial(Checkpoint, folder, device, producer, quantize=quantize))
-    return Loaded(folder, config, _program(config, checkpoint, drafts))
+
+
+def check_small_files(source: ModelSource, producer: str | None = None) -> int:
+    """Refuses whatever `Model` would refuse for the configs alone, and returns the size of the vocabulary."""
+    config = source.require_config()
+    source.refuse_unreadable_weights(producer)
+    with _naming_torch(source):
+        vocabulary = check_config(config)
+        with warnings.catch_warnings(action="ignore"):  # `Model` reads them again, and warns then
+            read_defaults(source.folder, text_settings(config)[0], vocabulary)
+    return vocabulary
+
+
+@contextmanager
+def _naming_torch(source: ModelSource) -> Iterator[None]:
+    """Adds the way through transformers to the refusal of a model, unless that cannot read its weights either."""
+    try:
+        yield
+    except Unsupported as error:
+        records = read_record_files(source.folder, forgiving=True)
+        if reason_not_to_fetch(records) or stores_layers_transposed(source.require_config()):
+            raise
+        first = "" if records else ", after `nvfp4 quantize` if it is in 16 bits"
+        advice = f"If transformers runs this model, so does nvfp4.torch.from_pretrained{first}"
+        raise Unsupported(f"{error}. {advice}") from None
 
 
 def _program(config: dict[str, Any], checkpoint: Callable[[], Checkpoint], drafts: int | None) -> Program:

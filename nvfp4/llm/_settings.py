@@ -10,6 +10,10 @@ from .._checkpoint.json_files import read_json
 _LARGEST_SIZE = 2**24  # far above any model's, and small enough that a product of two sizes fits in 64 bits
 
 
+class Unsupported(ValueError):
+    """The refusal of a model for a setting that may be sound, but that the decoder does not run."""
+
+
 class Settings(dict[str, Any]):
     """A setting that is null counts as left out. `source` names the config in errors."""
 
@@ -29,7 +33,8 @@ class Settings(dict[str, Any]):
         if type(value) is not int or value < least:
             raise self.invalid(key, f"an integer of at least {least}", value)
         if value > most:
-            raise self.invalid(key, f"at most {most:,}", value)
+            error = self.invalid(key, f"at most {most:,}", value)
+            raise Unsupported(str(error)) if most < _LARGEST_SIZE else error  # A lower limit is the decoder's own.
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -60,5 +65,5 @@ class Settings(dict[str, Any]):
     def invalid(self, key: str, rule: str, value: Any) -> ValueError:
         return ValueError(f"{key} in {self.source} must be {rule}, got {value!r:.100}")
 
-    def refusal(self, key: str, hint: str = "") -> ValueError:
-        return ValueError(f"{self.source} sets {key} to {self.get(key)!r:.200}, which nvfp4.llm does not run{hint}")
+    def refusal(self, key: str, hint: str = "") -> Unsupported:
+        return Unsupported(f"{self.source} sets {key} to {self.get(key)!r:.200}, which nvfp4.llm does not run{hint}")

@@ -11,10 +11,12 @@ import torch
 from .._arrays.libraries import TORCH
 from .._checkpoint.configs import STORAGE_KEYS
 from .._checkpoint.dense import is_of_a_tower, is_of_mtp, is_read_directly
+from .._checkpoint.folder import INDEX, find_file, read_index
 from .._checkpoint.headers import WIDE_FLOATS
 from .._checkpoint.layers import Layers, load
 from .._checkpoint.names import OF_THE_CACHE, group_by_layer
-from .._checkpoint.source import find_model
+from .._checkpoint.records import read_record_files
+from .._checkpoint.source import ModelSource
 from .._checkpoint.widen import Widened
 from .._core.extras import import_extra
 from .._core.formats import NDArray
@@ -30,6 +32,7 @@ from ._weight import HeldWeight
 _HUB_OPTIONS = "subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download"
 _CODE_OPTIONS = "trust_remote_code", "code_revision"
 _LOADING_OPTIONS = "dtype", "torch_dtype", "attn_implementation", "experts_implementation", "generation_config"
+_NOT_QUANTISED = "has no NVFP4 or FP8 layer; `nvfp4 quantize` makes NVFP4 from 16 bits"
 
 
 def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
@@ -45,12 +48,15 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     device, wants_info = _one_device(options.pop("device_map", None)), options.pop("output_loading_info", False)
     for name in {"quantization_config", "state_dict", "gguf_file", "variant", "tp_plan"} & options.keys():
         raise ValueError(f"nvfp4.torch.from_pretrained does not take {name}")
-    folder = find_model(os.fspath(path), **_take(options, _HUB_OPTIONS))
-    layers, loading = load(folder, **_take(options, ("producer",))), _take(options, _LOADING_OPTIONS)
+    source, producer = ModelSource(os.fspath(path), **_take(options, _HUB_OPTIONS)), options.pop("producer", None)
+    loading = _take(options, _LOADING_OPTIONS)
+    if not source.has_weights:
+        _check_small_files(transformers, source, producer, options)
+    folder = source.fetch_weights()
+    layers = load(folder, producer=producer)
     if not (layers or layers._to_widen):
         reasons = [f"{name}: {reason}" for name, reason in layers.skipped.items()]
-        heading = f"{folder} has no NVFP4 or FP8 layer; `nvfp4 quantize` makes NVFP4 from 16 bits"
-        raise ValueError(listed(heading, reasons))
+        raise ValueError(listed(f"{folder} {_NOT_QUANTISED}", reasons))
     given = options.keys() - _CODE_OPTIONS
     skeleton, options = _skeleton(transformers, folder, layers, options)
     has_own_config = given <= options.keys()
@@ -94,6 +100,17 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     return (model, info) if wants_info else model
 
 
+def _check_small_files(transformers: Any, source: ModelSource, producer: str | None, options: dict[str, Any]) -> None:
+    """Refuses what the configs and the index rule out, before the weights are downloaded."""
+    source.refuse_unreadable_weights(producer)
+    index, records = find_file(source.folder, INDEX), read_record_files(source.folder, forgiving=True)
+    if index and not records and not any("scale" in name for name in read_index(index)):
+        raise ValueError(f"{source.name} {_NOT_QUANTISED}")
+    if not options.get("config"):
+        source.require_config()
+        _config(transformers, source.folder, dict(options))
+
+
 def _refuse_misshapen(model: Any, skeleton: Any, folder: Path) -> None:
     """With a quantiser, transformers 5.17 takes a tensor of any shape, such as a stack that lacks an expert."""
     wanted = dict(skeleton.named_parameters(remove_duplicate=False))
@@ -116,8 +133,8 @@ def _one_device(device_map: Any) -> torch.device | None:
     return None if device_map is None else torch.device(places.pop())
 
 
-def _skeleton(transformers: Any, folder: Path, layers: Layers, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The model with no memory, and the options that are not its config's."""
+def _config(transformers: Any, folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns the model's config, and the options that are not the config's."""
     trust, config = _take(options, _CODE_OPTIONS), options.pop("config", None) or folder
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
@@ -125,6 +142,13 @@ def _skeleton(transformers: Any, folder: Path, layers: Layers, options: dict[str
         config, options = transformers.AutoConfig.from_pretrained(config, return_unused_kwargs=True, **trust, **options)
         options.pop("name_or_path", None)
     _forget_storage(config)
+    return config, options
+
+
+def _skeleton(transformers: Any, folder: Path, layers: Layers, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model with no memory, and the options that are not its config's."""
+    trust = {name: options[name] for name in _CODE_OPTIONS if name in options}
+    config, options = _config(transformers, folder, options)
     own = _own_class(transformers, config, layers, bool(trust.get("trust_remote_code")))
     with torch.device("meta"):
         return own(config) if own else transformers.AutoModelForCausalLM.from_config(config, **trust), options

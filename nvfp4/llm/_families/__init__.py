@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..._core.formats import FLOAT32, Shape
 from .._program import Program
 from .._settings import Settings
-from .._weights import Checkpoint
+from .._weights import Checkpoint, Weight
 from . import llama, qwen, qwen3_5
 from .blocks import Blocks
 from .wrappers import WRAPPERS, text_settings
@@ -63,3 +66,21 @@ def build_program(
         raise config.refusal("hidden_act")
     config.require({key: value for key, value in _NEUTRAL.items() if key not in family.extras})
     return family.build(Blocks(config, open_checkpoint, family.extras, wants_mtp=wants_mtp))
+
+
+def check_config(values: dict[str, Any]) -> int:
+    """Refuses whatever `build_program` would refuse with any tensors, and returns the size of the vocabulary."""
+    return build_program(values, _AnyTensors).vocabulary
+
+
+class _AnyTensors(Checkpoint):
+    """Stands for weights that have not been downloaded. It has each tensor that is asked for, and no others."""
+
+    def __init__(self) -> None:
+        self._weights, self._others = {}, {}
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def take(self, name: str, shape: Shape) -> Weight:
+        return Weight(shape, FLOAT32, lambda: np.zeros(shape, FLOAT32))

@@ -10,7 +10,7 @@ from ..._checkpoint.dense import MTP_COUNTS
 from ..._core.formats import BFLOAT16, FP8
 from .._program import NO_WINDOW, Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SigmoidGate, SiluAndMul
 from .._rope import over_a_whole_head, read_rope, steady_part
-from .._settings import Settings
+from .._settings import Settings, Unsupported
 from .._weights import Checkpoint, UnusableMtpHead, Weight, joined
 
 MAX_BLOCKS, _LARGEST_HEAD = 1024, 256
@@ -42,7 +42,7 @@ class Blocks:
         if self.heads % self.kv_heads:
             raise config.refusal("num_key_value_heads", f", since it does not divide num_attention_heads, {self.heads}")
         if self.head_size % 16 or self.head_size > _LARGEST_HEAD:
-            raise ValueError(f"head_dim must be a multiple of 16 up to {_LARGEST_HEAD}, got {self.head_size}")
+            raise Unsupported(f"head_dim must be a multiple of 16 up to {_LARGEST_HEAD}, got {self.head_size}")
         self.count = config.count("num_hidden_layers", most=MAX_BLOCKS)
         self.max_positions = config.count("max_position_embeddings", most=_MOST_POSITIONS)
         self.epsilon = config.positive("rms_norm_eps", 1e-6)
