@@ -2,6 +2,7 @@
 
 A module's layer has tensors `P.weight`, `P.weight_scale`, `P._weight_qdata`, `P.bias`. An expert stack is a parameter
 of its module, and has `P.up`, `P.up_weight_scale`, `P._up_qdata`, `P.up_bias`. Both get the first spelling's parts.
+A table in shards, such as Qwen4's of n-grams, is a layer for each `P.shard_N.weight`. They share `P.weight_scale`.
 Our own modules have `P.codes`, `P.scales` and `P.global_scale`.
 """
 
@@ -17,6 +18,7 @@ _OF_MODULE = re.compile(r"q?weight|_?weight_.+")
 _OF_PARAMETER = re.compile(
     r"_(.+?)_(?:qdata|(?:act_)?per_tensor_scale)|(.+?)_(?:weight_scale(?:_2|_inv)?|scale_inv|blocks)"
 )
+SHARD = re.compile(r"(.+)\.shard_(\d+)")  # of a table
 OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")  # for engines that quantise the KV cache
 
 
@@ -51,7 +53,20 @@ def group_by_layer(tensors: dict[str, StoredTensor]) -> dict[str, Parts]:
     for name, tensor in tensors.items():
         for layer, part in owners.of(name) or [(name, "weight")] * _looks_like_weights(tensor):
             layers[layer][part] = tensor
+    _share_among_shards(layers)
     return {name: layers[name] for name in sorted(layers, key=counting_order) if not _is_vector(layers[name])}
+
+
+def _share_among_shards(layers: dict[str, Parts]) -> None:
+    """Gives each shard of a table the table's one scale, and whatever else the table has."""
+    tables = set()
+    for shard in filter(None, map(SHARD.fullmatch, layers)):
+        shared = {part: tensor for part, tensor in layers.get(shard[1], {}).items() if not part.startswith("shard_")}
+        if "weight_scale" in shared and shared["weight_scale"].size == 1 and not shared.keys() & layers[shard[0]]:
+            layers[shard[0]] |= shared
+            tables.add(shard[1])
+    for name in tables:
+        del layers[name]
 
 
 def _looks_like_weights(tensor: StoredTensor) -> bool:

@@ -3,6 +3,7 @@
 _dispatch                  how a call reaches its kernel: at once, or as an op that torch can trace and differentiate
 _weight                    a module that holds NVFP4 or FP8 values as buffers
 _linear, _experts          the layers, each with its ops
+_table                     an embedding that stays on the host
 _matching, _replacing      which of a checkpoint's layers are a module's, and the module that is made of them
 _swap, _pretrained         whole models
 _widening                  layers that a model needs dense
@@ -17,5 +18,6 @@ from ._experts import Experts, _Stack  # noqa: F401 (pickles name it)
 from ._linear import Linear
 from ._pretrained import from_pretrained
 from ._swap import swap_linears
+from ._table import _Table  # noqa: F401 (pickles name it)
 
 __all__ = ["Experts", "Linear", "from_pretrained", "swap_linears"]

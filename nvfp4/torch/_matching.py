@@ -4,7 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-Parts = dict[str, str]  # "" for a linear layer, or such as "7.gate" or "gate_up" for experts -> the checkpoint's name
+from .._checkpoint.names import SHARD
+
+# From "" for a whole layer, such as "7.gate" or "gate_up" for experts, or "7" for a shard, to the checkpoint's name.
+Parts = dict[str, str]
 
 _OF_EXPERTS = re.compile(r"(.*\.)?(?:experts|switch_mlp)\.(\d+\.)?(?:(gate|up|gate_up|down)(?:_proj|_stack)?|w([123]))")
 _NUMBERED = {"1": "gate", "2": "down", "3": "up"}
@@ -18,6 +21,8 @@ def match(modules: Iterable[str], renamed: Mapping[str, str]) -> dict[str, Parts
         stored[name][""] = original
         if found := _OF_EXPERTS.fullmatch(name):
             stored[f"{found[1] or ''}experts"][(found[2] or "") + (found[3] or _NUMBERED[found[4]])] = original
+        elif shard := SHARD.fullmatch(name):
+            stored[shard[1]][shard[2]] = original
 
     names, pairs = list(modules), dict[str, str]()
     for key in str, _unwrapped, _from_its_block:

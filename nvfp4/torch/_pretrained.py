@@ -19,7 +19,7 @@ from .._checkpoint.records import read_record_files
 from .._checkpoint.source import ModelSource
 from .._checkpoint.widen import Widened
 from .._core.extras import import_extra
-from .._core.formats import NDArray
+from .._core.formats import FP8, NDArray
 from .._core.view import View
 from .._runtime.transfer import copy_to
 from ._experts import _Stack
@@ -27,6 +27,7 @@ from ._matching import Parts, match
 from ._replacing import listed, refusal, replacement
 from ._saving import UNPLACED, wrap_save_pretrained
 from ._swap import modules_with_weights, warn_of_unused
+from ._table import table_names, without_tables
 from ._weight import HeldWeight
 
 _HUB_OPTIONS = "subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download"
@@ -55,7 +56,9 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     folder = source.fetch_weights()
     layers = load(folder, producer=producer)
     if not (layers or layers._to_widen):
-        reasons = [f"{name}: {reason}" for name, reason in layers.skipped.items()]
+        dense = {name for name, tensor in layers.tensors._stored.items() if tensor.dtype in WIDE_FLOATS}
+        names = sorted(layers.skipped, key=lambda name: f"{name}.weight" in dense)  # Only the first few are shown.
+        reasons = [f"{name}: {layers.skipped[name]}" for name in names]
         raise ValueError(listed(f"{folder} {_NOT_QUANTISED}", reasons))
     given = options.keys() - _CODE_OPTIONS
     skeleton, options = _skeleton(transformers, folder, layers, options)
@@ -87,7 +90,8 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         heading = f"{folder} has {len(unused)} layer(s) for which its config has no place; to drop them, pass config="
         raise ValueError(listed(heading, unused))
 
-    model.to(device or model.device)
+    with without_tables(model):
+        model.to(device or model.device)
     for name, parts in held.items():
         model.set_submodule(name, replacement(name, model.get_submodule(name), parts, layers, model.device))
     model.name_or_path = model.config.name_or_path = os.fspath(path)
@@ -188,8 +192,12 @@ def _sort_layers(model: Any, layers: Layers, renamer: Any) -> _Sorted:
     modules, readable = modules_with_weights(model), dict.fromkeys((*layers, *layers._to_widen))
     matches = match(modules, {name: renamer.layer(name) for name in (*layers, *layers.skipped)})
     held, reasons, stacks, stacked = {}, dict[str, str](), dict[str, Any](), set[str]()
+    in_fp8, tables = {name for name, each in layers._summaries().items() if each.format is FP8}, table_names(model)
     for name, parts in matches.items():
         module, names = modules[name], list(parts.values())
+        if name in tables and in_fp8.issuperset(names):
+            held[name] = parts
+            continue
         if "" in parts and renamer.is_rearranged(parts[""]):
             continue
         if not (reason := refusal(name, module, parts, layers)):

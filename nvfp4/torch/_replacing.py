@@ -17,6 +17,7 @@ from .._ops.tensor import PackedTensor
 from ._experts import Experts
 from ._linear import Linear
 from ._matching import Parts
+from ._table import _Table
 from ._weight import Device
 
 Layers = Mapping[str, Layer]
@@ -74,6 +75,8 @@ def replacement(name: str, old: Any, parts: Parts, layers: Layers, device: Devic
     with _naming(name):
         if isinstance(old, torch.nn.Linear):
             return _in_place_of(old, _loaded(old, layers[parts[""]], device))
+        if isinstance(old, torch.nn.Embedding):
+            return _loaded_table(old, parts, layers).train(old.training)
         experts = _loaded_experts(old, {part: layers[stored] for part, stored in parts.items()}, device)
         return experts.train(old.training)
 
@@ -120,6 +123,16 @@ def _loaded(old: torch.nn.Linear, layer: Layer, device: Device) -> Linear:
     if (layer.bias is None) != (old.bias is None):
         raise ValueError(f"only the {'model' if layer.bias is None else 'checkpoint'} gives it a bias")
     return Linear(layer.weight, bias=layer.bias, device=device)
+
+
+def _loaded_table(old: torch.nn.Embedding, parts: Parts, layers: Layers) -> _Table:
+    wanted = [""] if parts.keys() == {""} else list(map(str, range(len(parts))))
+    if lacking := [part for part in wanted if part not in parts]:
+        raise ValueError(f"the checkpoint lacks its shard {lacking[0]}")
+    shards, (rows, columns) = [layers[parts[part]].weight for part in wanted], old.weight.shape
+    if sum(shard.shape[0] for shard in shards) != rows or any(shard.shape[1:] != (columns,) for shard in shards):
+        raise ValueError(f"its shape is {(rows, columns)}, the checkpoint's {[shard.shape for shard in shards]!s:.200}")
+    return _Table(shards, old.weight.dtype)
 
 
 def _loaded_experts(old: Any, layers: dict[str, Layer], device: Device) -> Experts:

@@ -265,3 +265,15 @@ def test_fused_fp8_layers_may_differ_in_their_scales(tmp_path):
     nvfp4.save(tmp_path, mapping, config={"model_type": "llama"})
     assert [layer.weight.global_scale for layer in nvfp4.load(tmp_path).values()] == [2, 1]
     assert (record(tmp_path)["quant_algo"], "group_size" in record(tmp_path)) == ("FP8", False)
+
+
+@pytest.mark.parametrize("scale", [np.float32(0.25), np.full(1, 0.25, BFLOAT16)], ids=["float32", "bfloat16"])
+def test_the_shards_of_a_table_share_its_scale(load, rng, scale):
+    shards = {f"table.shard_{at}": rng.standard_normal((4, 16)).astype(E4M3) for at in range(3)}
+    tensors = {f"{name}.weight": codes for name, codes in shards.items()} | {"table.weight_scale": scale}
+    layers = load(tensors)
+    assert (list(layers), layers.skipped, len(layers.tensors)) == (list(shards), {}, 0)
+    for name, codes in shards.items():
+        np.testing.assert_array_equal(layers[name].weight.dequantize(), codes.astype(np.float32) / 4)
+    assert "further step" in load(tensors | {"table.weight_zero_point": scale}).skipped["table.shard_1"]
+    assert not load(tensors | {"table.weight_scale": np.ones((4, 1), np.float32)})

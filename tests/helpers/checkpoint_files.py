@@ -15,6 +15,7 @@ _DTYPES = {
     "uint8": "U8",
     "uint32": "U32",
     "int32": "I32",
+    "int64": "I64",
     "float16": "F16",
     "float32": "F32",
     BFLOAT16.name: "BF16",
