@@ -16,6 +16,7 @@ from .._ops.tensor import PackedTensor
 from .describe import StoredLayer, describe, own_parts
 from .folder import Contents, absolute, read_config, read_headers
 from .fp8 import block_sizes, describe_fp8, reason_to_widen
+from .headers import WIDE_FLOATS
 from .identify import Identifier
 from .names import group_by_layer
 from .producers import Producer, Unusable, producer_named
@@ -118,6 +119,14 @@ class Layers(_Lazy[StoredLayer, Linear]):
         """As `tensors`, but each FP8 layer that can be widened is a tensor of `dtype` and has no scales."""
         rest = {name: tensor for name, tensor in self.tensors._stored.items() if name not in self._parts_to_widen}
         return rest | {layer.codes.name: Widened.of(layer, dtype) for layer in self._to_widen.values()}
+
+    @functools.cached_property
+    def _unpacked_stacks(self) -> dict[str, StoredTensor]:
+        """The tensors of three axes that have one element for each value, whose shapes can show their layout."""
+        tensors = *self.tensors._stored.values(), *(layer.codes for layer in self._stored.values())
+        return {
+            each.name: each for each in tensors if len(each.shape) == 3 and (each.is_fp8 or each.dtype in WIDE_FLOATS)
+        }
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:

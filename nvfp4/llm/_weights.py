@@ -143,8 +143,6 @@ class Checkpoint:
         self._weights = {name: _of_layer(layers, name) for name in layers}
         self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
         self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
-        fp8_codes = [layer.codes for layer in layers._stored.values() if layer.codes.is_fp8]
-        self._stacks = {each.name: each for each in (*tensors.values(), *fp8_codes) if len(each.shape) == 3}
         if quantize and is_quantised_on_load(layers):
             self.quantize(groups_to_quantise(layers), device)
 
@@ -181,7 +179,7 @@ class Checkpoint:
         experts, rows, columns = stack.shape
         if rows != columns:
             return (experts, columns, rows) == shape
-        is_transposed = is_transposed_stack(stack, self._stacks)
+        is_transposed = is_transposed_stack(stack, self._layers._unpacked_stacks)
         if is_transposed is None and not stack.name.endswith(".weight"):  # a module's weight is always in rows
             raise ValueError(
                 f"{stack.name} of {self._folder} cannot be used: its matrices are square, and nothing shows whether "

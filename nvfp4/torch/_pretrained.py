@@ -45,6 +45,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     """
     transformers = import_extra("transformers", "from_pretrained")
     from ._transformers import Renamer, Without
+    from ._widening import with_square_stacks_in_rows
 
     device, wants_info = _one_device(options.pop("device_map", None)), options.pop("output_loading_info", False)
     for name in {"quantization_config", "state_dict", "gguf_file", "variant", "tp_plan"} & options.keys():
@@ -75,7 +76,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     model, info = type(skeleton).from_pretrained(
         None,
         config=skeleton.config,
-        state_dict=tensors | weights,
+        state_dict=with_square_stacks_in_rows(tensors | weights, layers, renamer),
         quantization_config=Without(list(held)),
         output_loading_info=True,
         **loading,

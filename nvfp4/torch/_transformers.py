@@ -42,6 +42,12 @@ class Renamer:
     def is_rearranged(self, name: str) -> bool:
         return self._rename(f"{name}.weight", self._converters)[1] is not None
 
+    def transposes_by_shape(self, name: str) -> bool:
+        """Whether transformers transposes this tensor only if its shape is wrong, and so never if it is square."""
+        pattern = self._rename(name, self._converters)[1]
+        rules = [rule for rule in self._converters if pattern in rule.source_patterns]
+        return any(getattr(operation, "check_dims", False) for rule in rules for operation in rule.operations)
+
     def parameter(self, name: str) -> torch.Tensor | None:
         keys = [self._rename(key, self._converters)[0] for key in (f"{name}.weight", name)]
         return next((self._state[key] for key in keys if key in self._state), None)

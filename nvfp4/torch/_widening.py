@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._checkpoint.layers import Layers
+from .._checkpoint.names import is_transposed_stack
 from .._core.formats import NDArray, Shape
 from ._matching import Parts
 from ._transformers import Deferred, Renamer
@@ -36,6 +37,20 @@ def weights_of(names: Iterable[str], layers: Layers, renamer: Renamer) -> dict[s
     """A stack is a parameter itself, with no ".weight"."""
     keys = {name: f"{name}.weight" if renamer.has_place(f"{name}.weight") else name for name in names}
     return {key: Deferred(functools.partial(_as_stored, layers, name)) for name, key in keys.items()}
+
+
+def with_square_stacks_in_rows(state: dict[str, Any], layers: Layers, renamer: Renamer) -> dict[str, Any]:
+    """Transposes the stacks of experts that transformers should, but would not because they are square."""
+    stacks, state = layers._unpacked_stacks, dict(state)
+    for name in stacks.keys() & state.keys():
+        _, rows, columns = stacks[name].shape
+        if rows == columns and is_transposed_stack(stacks[name], stacks) and renamer.transposes_by_shape(name):
+            state[name] = _transposed(state[name])
+    return state
+
+
+def _transposed(stack: Any) -> Any:
+    return Deferred(lambda: stack.read().swapaxes(1, 2)) if isinstance(stack, Deferred) else stack.mT.contiguous()
 
 
 def _as_stored(layers: Layers, name: str) -> NDArray:

@@ -11,10 +11,10 @@ import nvfp4
 from nvfp4._checkpoint.widen import Widened
 from nvfp4.llm import Model
 
-from tests.helpers.checkpoint_files import E4M3
+from tests.helpers.checkpoint_files import E4M3, save
 from tests.helpers.families import assert_gives
 from tests.helpers.frameworks import Torch
-from tests.helpers.models import MOE, MixedToy, Toy, assert_logits, random_ids
+from tests.helpers.models import MOE, MixedToy, Toy, assert_logits, random_ids, with_stacks
 from tests.helpers.products import BFLOAT16
 
 torch = pytest.importorskip("torch")
@@ -173,3 +173,25 @@ def test_a_widened_layer_with_a_nan_scale_is_refused(tmp_path):
     toy.fp8["model.layers.1.mlp.experts.2.up_proj.weight_scale_inv"][0, 1] = np.nan
     with pytest.raises(ValueError, match=r"2\.up_proj\.weight_scale_inv to be finite"):
         from_pretrained(toy.save(tmp_path))
+
+
+@pytest.mark.parametrize("kinds", [{}, {"experts": "inv"}], ids=["dense", "by block"])
+@pytest.mark.parametrize("inner", [192, 64, 128], ids=["not square", "gate and up square", "down square"])
+def test_qwen3_vls_transposed_stacks_that_are_loaded_dense(inner, kinds, tmp_path):
+    """transformers by itself takes a square one to be in rows."""
+    text = MOE | {"hidden_size": 128, "moe_intermediate_size": inner, "norm_topk_prob": True}
+    toy = MixedToy(kinds | {"self_attn": "row"}, **text)
+    wanted, rope = toy.logits(IDS), {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    tensors = with_stacks(toy.values | toy.fp8, transposed=True)
+    tensors = {name.replace("model.", "model.language_model."): values for name, values in tensors.items()}
+    tower = {"depth": 0, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 128, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=toy.config | {"model_type": "qwen3_vl_moe_text", "rope_parameters": rope},
+        vision_config=tower | {"patch_size": 2, "num_position_embeddings": 4},
+        quantization_config={"quant_method": "fp8", "weight_block_size": toy.BLOCK[::-1]},
+    )
+    config.save_pretrained(tmp_path)
+    state = transformers.Qwen3VLMoeForConditionalGeneration(config).state_dict()
+    save(tmp_path / "model.safetensors", tensors | {name: w.numpy() for name, w in state.items() if "visual" in name})
+    with warnings.catch_warnings(action="ignore"):
+        assert_gives(load(tmp_path), IDS, wanted)
