@@ -23,7 +23,7 @@ from .producers import Producer, Unusable, producer_named
 from .read import read_array, read_input_scale, read_weight
 from .records import Record, read_records
 from .shard import StoredTensor
-from .steps import find_steps
+from .steps import find_steps, recorded_steps
 from .widen import Widened
 
 Stored = TypeVar("Stored")
@@ -93,6 +93,8 @@ class Layers(_Lazy[StoredLayer, Linear]):
         groups = group_by_layer(contents.tensors)
         identifier, steps = Identifier(contents, groups, records, given), find_steps(contents, groups, records)
         blocks = block_sizes(records)
+        # A layer that a config rotates is wrong without that step even if it is dense.
+        self._rotated = {name: why for each in records for why, names in recorded_steps(each, groups) for name in names}
         for name in [name for name, parts in groups.items() if any(part.name in rest for part in parts.values())]:
             try:
                 producer = identifier.producer_of(name, groups[name])

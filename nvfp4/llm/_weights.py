@@ -218,11 +218,14 @@ class Checkpoint:
             raise UnusableMtpHead(str(error)) from error
 
     def refuse_leftovers(self, modules: Iterable[str]) -> None:
-        """A further tensor in a module that runs, such as a bias or a norm, means another architecture."""
+        """Refuses whatever else these modules have: a tensor such as a bias, or a rotation that a config records."""
         prefixes = tuple(f"{module}." for module in modules)
         for name in (*self._weights, *self._others):
             if name not in self._taken and name.startswith(prefixes) and not _IGNORED.search(name):
                 raise ValueError(f"{self._folder} has {name}, for which its config.json has no place")
+        for name, reason in self._layers._rotated.items():
+            if f"{name}.".startswith(prefixes):
+                raise ValueError(f"{name} of {self._folder} cannot be used: {reason}")
 
 
 def _of(tensor: StoredTensor) -> Weight:

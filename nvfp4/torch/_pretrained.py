@@ -68,6 +68,8 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         loading["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
 
     renamer = Renamer(skeleton, options.get("key_mapping"))
+    if rotated := [f"{name}: {why}" for name, why in layers._rotated.items() if renamer.parameter(name) is not None]:
+        raise ValueError(listed(f"{folder} has {len(rotated)} layer(s) that cannot be used:", rotated))
     held, widened, weights, unused = _sort_layers(skeleton, layers, renamer)
     if any(skeleton.get_submodule(name) is skeleton.get_output_embeddings() for name in held):
         skeleton.config.tie_word_embeddings = skeleton.config.get_text_config().tie_word_embeddings = False

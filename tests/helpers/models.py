@@ -41,6 +41,9 @@ HYBRID_MOE = HYBRID | MOE | {"model_type": "qwen3_5_moe_text", "shared_expert_in
 WIDE = BASE | {"hidden_size": 2320, "intermediate_size": 9488, "num_attention_heads": 20, "head_dim": 128}
 WIDE_EXPERTS = WIDE | MOE | {"num_experts": 140, "num_experts_per_tok": 5, "moe_intermediate_size": 528}
 WIDE_HYBRID = WIDE | HYBRID_MOE | {"linear_num_value_heads": 6, "linear_key_head_dim": 128, "num_experts": 290}
+# As compressed-tensors records a rotation of one layer's input. No tensor shows it.
+_ROTATED = {"config_groups": {"u": {"apply": [{"targets": ["re:.*1.self_attn.o_proj"], "location": "input"}]}}}
+ROTATION = {"quantization_config": {"quant_method": "compressed-tensors", "transform_config": _ROTATED}}
 PROJECTIONS = r"_proj(_qkv|_z)?\.weight"
 
 

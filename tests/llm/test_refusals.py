@@ -12,7 +12,7 @@ from nvfp4 import _driver
 from nvfp4.llm import Model
 
 from tests.helpers.checkpoint_files import E4M3
-from tests.helpers.models import BASE, MOE, Toy, random_ids
+from tests.helpers.models import BASE, MOE, ROTATION, Toy, random_ids
 
 SIZES = [*(key for key in BASE if key != "model_type"), "rms_norm_eps"]
 
@@ -106,6 +106,14 @@ def test_blocks_beyond_the_configs_are_refused_unless_they_are_declared_for_mtp(
     logits = Model(toy.save(tmp_path), device="cpu").logits([1, 2])
     toy.values = {name: each for name, each in toy.values.items() if ".layers.3." not in name}
     np.testing.assert_array_equal(Model(toy.save(tmp_path / "without"), device="cpu").logits([1, 2]), logits)
+
+
+@pytest.mark.parametrize("quantised", ["nothing", r"mlp\..*_proj"])
+def test_a_dense_layer_that_needs_a_rotation_is_refused(quantised, tmp_path, unread):
+    toy = Toy(quantised)
+    toy.config |= ROTATION
+    with pytest.raises(ValueError, match=r"1\.self_attn\.o_proj of .* cannot be used: it needs the transform u"):
+        Model(toy.save(tmp_path))
 
 
 def test_a_path_a_device_or_a_context_that_will_not_do(tmp_path):

@@ -15,7 +15,7 @@ from nvfp4.llm import Model
 from tests.helpers import checkpoint_files as files
 from tests.helpers.families import SIZES, assert_gives, quantized_with_twin
 from tests.helpers.frameworks import Torch
-from tests.helpers.models import MOE, Toy, assert_logits, random_ids
+from tests.helpers.models import MOE, ROTATION, Toy, assert_logits, random_ids
 from tests.helpers.programs import run_program
 
 torch = pytest.importorskip("torch")
@@ -332,3 +332,10 @@ def test_smollm_answers_a_question(smollm):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0])
+
+
+def test_a_dense_layer_that_needs_a_rotation_is_refused(tmp_path):
+    toy = Toy(r"mlp\..*_proj")
+    toy.config |= ROTATION
+    with pytest.raises(ValueError, match=r"1\.self_attn\.o_proj: it needs the transform u"):
+        from_pretrained(toy.save(tmp_path))

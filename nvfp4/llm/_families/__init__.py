@@ -1,6 +1,6 @@
 """The families of models. Each reads its config.json as transformers does, and builds a program from shared blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,3 +84,6 @@ class _AnyTensors(Checkpoint):
 
     def take(self, name: str, shape: Shape) -> Weight:
         return Weight(shape, FLOAT32, lambda: np.zeros(shape, FLOAT32))
+
+    def refuse_leftovers(self, modules: Iterable[str]) -> None:
+        """It has only what was taken."""
