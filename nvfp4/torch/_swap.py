@@ -9,6 +9,7 @@ import torch
 
 from .._checkpoint.dense import is_of_mtp, is_read_directly
 from .._checkpoint.fused import fused_matrix, fused_set, grouped
+from .._checkpoint.layers import Layers as LoadedLayers
 from ._experts import Experts
 from ._linear import Linear
 from ._matching import Parts, match
@@ -39,6 +40,8 @@ def swap_linears(
         skipped |= {name for name in linears if is_read_directly(name) or is_of_mtp(name, {})}
         left_sets = {fused_set(name) for name in linears if name in skipped}
         skipped |= {name for name in linears if fused_set(name) in left_sets}
+    if isinstance(layers, LoadedLayers) and layers.skipped.keys() <= set(patterns):
+        _refuse_unscaled(matches, layers)
     offered = [name for name in layers or () if not _is_skipped([name], patterns)]
     wanted = _wanted(modules, matches, set(offered))
     chosen = {
@@ -66,6 +69,15 @@ def swap_linears(
     for name, old in chosen.items():
         model.set_submodule(name, new[first_names[old]])
     return list(chosen)
+
+
+def _refuse_unscaled(matches: dict[str, Parts], layers: LoadedLayers) -> None:
+    """Whoever skips all of `layers.skipped` goes on to load those from `layers.tensors`, where FP8 is not scaled."""
+    in_fp8 = {name.removesuffix(".weight") for name, tensor in layers.tensors._stored.items() if tensor.is_fp8}
+    names = [name for parts in matches.values() for name in parts.values() if name in in_fp8 and name in layers.skipped]
+    if names:
+        heading = f"{len(names)} skipped layer(s) are in FP8, and are wrong without their scales; use from_pretrained"
+        raise ValueError(listed(heading, [f"{name}: {layers.skipped[name]}" for name in names]))
 
 
 def modules_with_weights(model: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -72,6 +72,15 @@ def test_a_swap(device, tmp_path):
     assert_gives(model, IDS, toy.logits(IDS))
 
 
+def test_a_swap_that_would_leave_fp8_to_be_loaded_unscaled_is_refused(tmp_path):
+    toy = MixedToy({"o_proj": "inv"}, r"mlp\..*_proj")
+    layers = nvfp4.load(toy.save(tmp_path))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**toy.config))
+    with pytest.raises(ValueError, match=r"2 skipped layer.* use from_pretrained\n  model.layers.0.self_attn.o_proj"):
+        swap_linears(model, layers, skip=layers.skipped)
+    assert len(swap_linears(model, layers, skip=["*.self_attn.*", "lm_head"])) == 6
+
+
 @pytest.mark.parametrize(
     "features",
     [
