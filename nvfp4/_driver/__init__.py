@@ -1,11 +1,12 @@
 """The CUDA driver, with every status checked. Nothing outside this package imports cuda.bindings."""
 
 from .device import Device, current_ordinal, get_device, has_gpu
+from .free_memory import footprint, free_bytes
 from .holding import hold_until
 from .in_use import in_use
 from .kernel_graph import KernelGraph
 from .launch import Launch, load_kernel
-from .memory import Allocation, download, enqueue_upload, fill_words, free_bytes, is_pinned, pinned, upload
+from .memory import Allocation, download, enqueue_upload, fill_words, is_pinned, pinned, upload
 from .scratch import scratch
 from .status import CudaError, GpuFault, OutOfGpuMemory
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
@@ -31,6 +32,7 @@ __all__ = [
     "encode_tensor_map",
     "enqueue_upload",
     "fill_words",
+    "footprint",
     "free_bytes",
     "get_device",
     "has_gpu",

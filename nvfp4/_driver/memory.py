@@ -2,19 +2,16 @@
 
 import ctypes
 import functools
-import platform
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
 
 from .device import Device
+from .free_memory import footprint, ledger
 from .holding import hold_until
 from .in_use import in_use
-from .status import CudaError, call, failure
+from .status import CudaError, OutOfGpuMemory, call
 from .streams import LEGACY_STREAM, Event, on_collection, release_with
-
-_MEMINFO, _LEAST_SYSTEM_BYTES = Path("/proc/meminfo"), 1 << 30
 
 
 def allocate_with(device: Device, function: Any, nbytes: int, *arguments: Any) -> int:
@@ -30,27 +27,20 @@ class Allocation:
     def __init__(self, device: Device, nbytes: int) -> None:
         with device.current():
             in_use(device).free()  # whatever a capture held up
-            self.pointer = allocate_with(device, driver.cuMemAlloc, nbytes)
-        on_collection(self, device, functools.partial(in_use(device).free, self.pointer))
+            sums = ledger(device)
+            try:
+                self.pointer = allocate_with(device, driver.cuMemAlloc, nbytes)
+            except OutOfGpuMemory:
+                sums.note_refusal(nbytes)
+                raise
+        taken = footprint(nbytes)
+        sums.allocated += taken
+        on_collection(self, device, functools.partial(_free, device, self.pointer, taken))
 
 
-def free_bytes(device: Device) -> int:
-    """On an integrated GPU, it leaves the system a sixteenth of all memory, and at least 1 GiB."""
-    with device.current():
-        in_use(device).free()
-        status, free, total = driver.cuMemGetInfo()
-    if status:
-        raise failure(driver.cuMemGetInfo, status)
-    # Under WSL, the GPU's memory comes from Windows and not from Linux.
-    if device.is_integrated and "microsoft" not in platform.release().lower():
-        return max(0, _available_on_the_host() - max(_LEAST_SYSTEM_BYTES, int(total) // 16))
-    return int(free)
-
-
-def _available_on_the_host() -> int:
-    """Unlike the driver's figure, this counts the page cache, which the system gives up when asked."""
-    fields = dict(line.split()[:2] for line in _MEMINFO.read_text().splitlines())
-    return 1024 * int(fields["MemAvailable:"])
+def _free(device: Device, pointer: int, taken: int) -> None:
+    in_use(device).free(pointer)
+    ledger(device).freed += taken
 
 
 def pinned(device: Device, kind: Any) -> Any:
@@ -69,7 +59,7 @@ def is_pinned(device: Device, address: int) -> bool:
 
 
 def enqueue_upload(device: Device, target: int, source: int, nbytes: int, stream: int, owner: object) -> None:
-    """The driver may read even pageable memory after it returns, so `owner` is held until the copy has ended."""
+    """`source` must not be a mapped file. The driver may read it after this returns, so `owner` is held until then."""
     with device.current():
         call(driver.cuMemcpyHtoDAsync, target, source, nbytes, stream)
         hold_until(device, Event(device, stream), owner)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from cuda.bindings import driver
 
-from nvfp4._driver import memory
+from nvfp4._driver import free_memory as memory
 
 GIB = 1 << 30
 
@@ -26,7 +26,6 @@ def test_the_page_cache_is_not_in_use(is_integrated, kernel, total, available, w
     """The driver reports 2 GiB free."""
     (tmp_path / "meminfo").write_text(f"MemFree: {2 << 20} kB\nMemAvailable:  {available << 20} kB\nHugePages_Total: 0")
     monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(memory, "in_use", lambda _: SimpleNamespace(free=lambda: None))
     monkeypatch.setattr(driver, "cuMemGetInfo", lambda: (0, 2 * GIB, total * GIB))
     monkeypatch.setattr("platform.release", lambda: kernel)
-    assert memory.free_bytes(SimpleNamespace(is_integrated=is_integrated, current=nullcontext)) == wanted * GIB
+    assert memory._reported(SimpleNamespace(is_integrated=is_integrated, current=nullcontext)) == wanted * GIB
