@@ -6,14 +6,16 @@ from .holding import hold_until
 from .in_use import in_use
 from .kernel_graph import KernelGraph
 from .launch import Launch, load_kernel
-from .memory import Allocation, download, enqueue_upload, fill_words, is_pinned, pinned, upload
+from .memory import Allocation, download, enqueue_upload, fill_words, is_pinned, pinned
 from .scratch import scratch
+from .staging import KEPT_STAGING_BYTES, upload
 from .status import CudaError, GpuFault, OutOfGpuMemory
 from .streams import LEGACY_STREAM, Event, Graph, Stream, is_capturing, relaxed_capture, synchronize
 from .tensor_map import TENSOR_MAP_BYTES, encode_tensor_map
 from .work_queue import WorkQueue
 
 __all__ = [
+    "KEPT_STAGING_BYTES",
     "LEGACY_STREAM",
     "TENSOR_MAP_BYTES",
     "Allocation",

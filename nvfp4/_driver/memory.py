@@ -65,12 +65,6 @@ def enqueue_upload(device: Device, target: int, source: int, nbytes: int, stream
         hold_until(device, Event(device, stream), owner)
 
 
-def upload(device: Device, target: int, source: int, nbytes: int) -> None:
-    with device.current():
-        call(driver.cuMemcpyHtoDAsync, target, source, nbytes, LEGACY_STREAM)
-        call(driver.cuStreamSynchronize, LEGACY_STREAM)
-
-
 def download(device: Device, target: int, source: int, nbytes: int) -> None:
     with device.current():
         call(driver.cuMemcpyDtoHAsync, target, source, nbytes, LEGACY_STREAM)

@@ -8,10 +8,11 @@ import numpy as np
 from .. import _driver
 from .._core.formats import BLOCK_COLUMNS, UINT8, DType, Format, NDArray, Shape
 from .._core.packed import Packed
-from .._core.sizes import round_up
+from .._core.sizes import round_up, runs
 from .._core.view import WIDEST_LOAD, View, contiguous_strides
 from .copy import strided_copy
 
+_PIECE_BYTES = 16 << 20
 _SHORTEST_PADDED_ROW = 128  # columns; padding would be most of a shorter one
 
 
@@ -87,7 +88,9 @@ def copy_into(target: View, source: View) -> None:
     elif not source.layout.is_contiguous():
         copy_into(target, copy_to(source, source.device))
     elif not target.layout.is_contiguous():
-        copy_into(target, copy_to(source, target.device))
+        # The contiguous copy that this takes must not double what a large tensor needs.
+        for piece in runs(target.shape[0], max(_PIECE_BYTES * target.shape[0] // target.nbytes, 1)):
+            copy_into(target[piece], copy_to(source[piece], target.device))
     elif source.device is None:
         assert target.device is not None
         _driver.upload(_driver.get_device(target.device), target.pointer, source.pointer, source.nbytes)
@@ -111,7 +114,7 @@ def enqueue_copy(target: View, source: View, stream: int) -> None:
         raise ValueError("a copy from the host cannot be captured in a graph; make it before each replay")
     else:
         if not (source.layout.is_contiguous() and _driver.is_pinned(gpu, source.pointer)):
-            source = copy_to(source, None)  # so that the caller may change the array at once
+            source = copy_to(source, None)  # The caller may change the array at once, and it may be a mapped file.
         if target.layout.is_contiguous():
             _driver.enqueue_upload(gpu, target.pointer, source.pointer, source.nbytes, stream, owner=source)
             return
