@@ -1,7 +1,7 @@
 """A program's operations in numpy. Activations, the KV cache and any recurrent state are float32."""
 
 import math
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -89,6 +89,8 @@ class Interpreter:
                     for segment in self._batch:
                         own = slice(first, first := first + segment.stop - segment.start)
                         buffers[out][own, 0] = mix(operation, buffers[x][own, 0], segment)
+                case _:
+                    assert_never(operation)
 
     def _normed(self, x: NDArray, weight: Weight | None, epsilon: float) -> NDArray:
         if weight is None:

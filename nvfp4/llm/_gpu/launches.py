@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
+from typing import assert_never
 
 from ..._core.operands import Operands, Views, addresses_of, layouts_of
 from ..._core.packed import Packed
@@ -166,6 +167,8 @@ class Launcher:
                 yield from [self._decode(operation)] if self._is_decode else self._prefill(operation)
             case DeltaNet():
                 yield from self._delta_net(operation)
+            case _:
+                assert_never(operation)
 
     def _operands(self, linear: Linear) -> Views:
         """Vectors are [token, slot, column]."""
