@@ -32,7 +32,7 @@ class Admission:
             try:
                 if self._must_follow(request, admitted):
                     continue
-                if self._reserve(request, victims):
+                if self._reserve_or_count_again(request, victims):
                     admitted.append(request)
                 else:
                     is_full = True
@@ -63,13 +63,20 @@ class Admission:
             request.page_names = list(page_names(request.ids, size))
         return self._pool.cached(request.page_names[: (len(request.ids) - 1) // size * request.reuses_cache])
 
+    def _reserve_or_count_again(self, request: Request, victims: list[Request]) -> bool:
+        """Another program can take memory between its count and its allocation. The request may then have to wait."""
+        try:
+            return self._reserve(request, victims)
+        except self._runner.out_of_memory:
+            return self._reserve(request, victims)
+
     def _reserve(self, request: Request, victims: list[Request]) -> bool:
         """Victims lose their pages if need be, and start again later."""
         size, state_pages = self._runner.page_tokens, self._runner.layout.state_pages
         drafts = request.plan.count if isinstance(request, Generation) and request.has_tokens else 0
         positions = max(min(len(request.ids) + drafts, request.limit), len(request.ids))
         needed, holders = ceil_div(positions, size), (each for each in victims if each.pages)
-        if len(request.pages) >= needed:
+        if len(request.pages) >= needed and len(request.state) == state_pages:
             return True
         while True:
             reused, own = [] if request.pages else self._reusable(request), len(request.pages) + len(request.state)

@@ -89,7 +89,10 @@ class PagePool:
                 return
             if len(self._snapshots) >= self._runner.layout.max_snapshots:
                 self._blank += self._snapshots.popitem(last=False)[1]
-            copy = [self._unused() for _ in state]
+            try:
+                copy = [self._unused() for _ in state]
+            except self._runner.out_of_memory:  # Another program has just taken it, and no answer needs a snapshot.
+                return
             for target, source in zip(copy, state, strict=True):
                 self._runner.copy_page(target.memory, source.memory)
             self._snapshots[page] = copy
