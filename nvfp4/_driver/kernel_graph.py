@@ -17,7 +17,7 @@ class KernelGraph:
     """The launches of `enqueue`, in order. It is given this graph in place of a stream, and may only launch kernels."""
 
     def __init__(self, device: Device, enqueue: Callable[[Any], object]) -> None:
-        self._last = None
+        self._last, self.nodes = None, 0
         with device.current():
             self._graph = call(driver.cuGraphCreate, 0)
             try:
@@ -45,3 +45,4 @@ class KernelGraph:
         if self._last is not None:
             call(_add_edges, self._graph, [self._last], [node], [edge], 1)
         self._last = node
+        self.nodes += 1

@@ -1,7 +1,8 @@
 """Runs a program on a GPU.
 
-memory, stacks            where its weights and buffers lie
-inputs                    a batch, as the kernels read it
+memory, stacks, fit       where its weights and buffers lie, and whether they fit
+spare                     the memory that is left, for pages and for graphs
+inputs, penalties         a batch, as the kernels read it
 launches                  its operations as launches of ptx/decoder/
 arguments                 the parameters of those that the resident kernel runs too
 attention, delta_net      the sizes of those two's kernels

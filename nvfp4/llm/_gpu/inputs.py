@@ -2,19 +2,16 @@
 
 import array
 import ctypes
-import weakref
 
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import INT32, UINT8
+from ..._core.formats import INT32
 from ..._core.sizes import ceil_div
-from ..._core.view import View
-from ..._runtime.transfer import allocate, copy_into
 from .._runner import Segment, Sequence
-from .._sampling import penalties
 from .memory import TABLE_PAGES, Inputs, Memory
-from .params import HISTORY_TOKENS, MAX_SEQUENCES, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, Penalty, StepInputs
+from .params import HISTORY_TOKENS, MAX_SEQUENCES, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, StepInputs
+from .penalties import PenaltyTables
 
 _PADDING = array.array("i", (0, -1, 0))  # as a BatchToken
 
@@ -23,13 +20,12 @@ class InputWriter:
     """After each write, `uploads` has the target, the source and the bytes of what the GPU needs."""
 
     def __init__(self, memory: Memory, vocabulary: int) -> None:
-        self._memory, self._device, self._vocabulary = memory, memory.device, vocabulary
+        self._memory = memory
         self._inputs = _driver.pinned(memory.device, Inputs)
         self.uploads: list[tuple[int, int, int]] = []
         self._masks = _driver.pinned(memory.device, ctypes.c_int32 * ceil_div(vocabulary, 32) * MAX_SEQUENCES)
         self._histories = _driver.pinned(memory.device, ctypes.c_int32 * HISTORY_TOKENS * max(memory.histories, 1))
-        self._penalties = weakref.WeakKeyDictionary[Sequence, View]()  # which the sampler keeps up to date
-        self._spare_penalties: list[View] = []
+        self._penalties = PenaltyTables(memory.scratch["penalties"], vocabulary)
 
     def write_batch(self, batch: list[Segment], drafts: int = 0) -> None:
         pages, first_pages = list[int](), list[int]()
@@ -42,6 +38,9 @@ class InputWriter:
                 f"a step can see {TABLE_PAGES * PAGE_TOKENS:,} tokens, and this would see more"
             )
         self._inputs.page_table[: len(pages)] = pages
+        self._penalties.assign(
+            [each.sequence for each in batch if each.samples and each.sequence.options.has_penalties]
+        )
         step, nbytes = self._inputs.step, ctypes.sizeof(StepInputs)
         self._write_step(step, batch, first_pages, drafts)
         self.uploads = [
@@ -103,25 +102,12 @@ class InputWriter:
             repetition_penalty=options.repetition_penalty,
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
-            penalties=self._penalties_of(sequence).pointer if options.has_penalties else 0,
+            penalties=self._penalties.address(sequence) if options.has_penalties else 0,
             mask=0 if sequence.mask is None else ctypes.addressof(self._masks[number]),
             seed=options.seed,
             top_logprobs=options.top_logprobs,
             stop_ids=tuple(stop_ids),
         )
-
-    def _penalties_of(self, sequence: Sequence) -> View:
-        if sequence not in self._penalties:
-            values = np.empty(self._vocabulary, np.dtype(Penalty))
-            values["offset"], values["seen"] = penalties(
-                sequence.options, sequence.ids, sequence.prompt_tokens, len(values)
-            )
-            spare = self._spare_penalties
-            view = spare.pop() if spare else allocate((values.nbytes,), UINT8, self._device.ordinal)
-            weakref.finalize(sequence, spare.append, view)  # freeing it would wait for the GPU
-            copy_into(view, View.of_numpy(values.view(UINT8)))
-            self._penalties[sequence] = view
-        return self._penalties[sequence]
 
 
 def _write_outputs(step: StepInputs, outputs: list[BatchOutput]) -> None:

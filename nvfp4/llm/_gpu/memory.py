@@ -1,4 +1,4 @@
-"""All that a model keeps on a GPU but its KV cache, and whether it fits there."""
+"""All that a model keeps on a GPU but its KV cache."""
 
 import ctypes
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from ... import _driver
 from ..._core.formats import FLOAT16, FLOAT32, INT32, UINT8, DType, Shape
 from ..._core.packed import Packed
-from ..._core.sizes import round_up
+from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, fill, upload
@@ -18,12 +18,22 @@ from .._runner import PageLayout
 from .._weights import Weight, read_all
 from .attention import scratch_bytes
 from .delta_net import gates_bytes, mixed_bytes, state_bytes, updates_bytes
-from .params import FEW_TOKENS, HISTORY_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken, StepInputs
-from .stacks import Stacks, row_pitches
+from .fit import check_fit
+from .params import (
+    FEW_TOKENS,
+    HISTORY_TOKENS,
+    MAX_QUEUED_STEPS,
+    MAX_SEQUENCES,
+    PAGE_TOKENS,
+    Penalty,
+    SampledToken,
+    StepInputs,
+)
+from .resident_launch import resident_sizes
+from .stacks import Stacks
 
-SPARE_BYTES = 256 << 20  # for kernels, graphs and penalties
 TABLE_PAGES = 1 << 18  # of all the sequences in a batch, counting a shared page for each
-_ALLOCATION_UNIT = 2 << 20  # the driver rounds each large allocation up to this
+_Results = SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS
 
 
 class Inputs(ctypes.Structure):
@@ -45,13 +55,16 @@ def page_layout(program: Program) -> PageLayout:
         state_bytes(each) if isinstance(each, DeltaNet) else _shift_bytes(each.x.width) for each in program.with_states
     ]
     nbytes = max([PAGE_TOKENS * program.cached_values * FLOAT16.itemsize, *states])
-    return PageLayout(nbytes if nbytes < _ALLOCATION_UNIT // 2 else round_up(nbytes, _ALLOCATION_UNIT), states)
+    return PageLayout(_driver.footprint(nbytes), states)
 
 
 class Memory:
-    """A step with drafts has up to `drafted_tokens`."""
+    """A step with drafts has up to `drafted_tokens`.
 
-    def __init__(self, program: Program, device: _driver.Device, drafted_tokens: int) -> None:
+    It refuses a model that does not fit. Reading the weights takes a further `loading_bytes` for a while.
+    """
+
+    def __init__(self, program: Program, device: _driver.Device, drafted_tokens: int, loading_bytes: int) -> None:
         self.device, self.chip, self.layout = device, chip_of(device), page_layout(program)
         attentions = {(each.heads, each.kv_heads, each.head_size): each for each in program.attentions}.values()
         summed = [each for each in program.operations if isinstance(each, Linear) and each.topk_weights]
@@ -60,6 +73,7 @@ class Memory:
         # Each has one use at a time, so all layers share it.
         sizes = {
             "penalized": _nbytes(program, program.logits),
+            "penalties": MAX_SEQUENCES * program.vocabulary * ctypes.sizeof(Penalty),
             "queries": _most(PAGE_TOKENS * each.out.width * FLOAT16.itemsize for each in attentions),
             "parts": _most(scratch_bytes(each, self.chip) for each in attentions),
             "arrivals": _most(MAX_SEQUENCES * each.heads * INT32.itemsize for each in attentions),
@@ -71,19 +85,29 @@ class Memory:
             "experts' products": _most(_nbytes(program, each.out) * each.x.slots for each in summed),
             "inputs": ctypes.sizeof(Inputs),
         }
-        moments = sum(math.prod(each.shape) for each in program.moments) * FLOAT32.itemsize
-        _check_fit(
-            program, device, sum(sizes.values()) + moments + (1 + self.layout.state_pages) * self.layout.page_bytes
+        matrices, buffers = _matrices(program), program.parts(Buffer)
+        working = [*sizes.values(), *(_nbytes(program, each) for each in buffers), *resident_sizes(program, self.chip)]
+        working += [math.prod(each.shape) * FLOAT32.itemsize for each in program.moments]
+        working += [self.layout.page_bytes] * (1 + self.layout.state_pages)
+        masks_bytes = MAX_SEQUENCES * ceil_div(program.vocabulary, 32) * INT32.itemsize
+        check_fit(
+            device,
+            matrices,
+            list(set(program.parts(Weight)) - set(matrices)),
+            working,
+            pinned_bytes=sizes["inputs"] + sizes["histories"] + masks_bytes + ctypes.sizeof(_Results),
+            loading_bytes=loading_bytes,
         )
+
+        # The weights come first, so that loading them can use the memory that the rest will have.
+        self.stacks = Stacks(matrices, device)
+        self.weights = read_all(program.parts(Weight), self._upload)
         self.scratch = {name: self._zeros((nbytes,), UINT8) for name, nbytes in sizes.items()}
         self.draft_step, self.step, self.page_table = (
             self.scratch["inputs"].pointer + each.offset for each in (Inputs.draft_step, Inputs.step, Inputs.page_table)
         )
-        self.results = _driver.pinned(device, SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS)
-
-        self.stacks = Stacks(_matrices(program), device)
-        self.weights = read_all(program.parts(Weight), self._upload)
-        self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in program.parts(Buffer)}
+        self.results = _driver.pinned(device, _Results)
+        self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in buffers}
         self.moments = {each: self._zeros(each.shape, FLOAT32) for each in program.moments}
         ropes = {each.rope for each in program.attentions}
         self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
@@ -125,21 +149,3 @@ def _matrices(program: Program) -> list[Weight]:
     layers = [each for each in program.operations if isinstance(each, Linear)]
     tables = [each.table for each in program.operations if isinstance(each, Embed)]
     return list(dict.fromkeys([*tables, *(w for each in layers for w in (each.w, each.up) if w)]))
-
-
-def _rounding(program: Program) -> int:
-    """At most what is lost to whole allocations, and to the aligned rows of stacks."""
-    matrices = set(_matrices(program))
-    in_stacks = sum(math.prod(w.shape[:-1]) * sum(row_pitches(w)) - w.nbytes for w in matrices)
-    return in_stacks + sum(min(w.nbytes, _ALLOCATION_UNIT) for w in program.parts(Weight) if w not in matrices)
-
-
-def _check_fit(program: Program, device: _driver.Device, scratch: int) -> None:
-    weights, free = sum(w.nbytes for w in program.parts(Weight)), _driver.free_bytes(device)
-    buffers = sum(_nbytes(program, each) for each in program.parts(Buffer))
-    working = _rounding(program) + buffers + scratch + SPARE_BYTES
-    if weights + working > free:
-        raise ValueError(
-            f"the model needs {(weights + working) / 1e9:,.2f} GB and cuda:{device.ordinal} has {free / 1e9:,.2f} GB "
-            f"free: {weights / 1e9:,.2f} for weights and {working / 1e9:,.2f} to work in"
-        )

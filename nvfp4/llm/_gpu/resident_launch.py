@@ -1,16 +1,18 @@
 """How the resident kernel divides an SM's shared memory, for some number of tokens."""
 
+import ctypes
 from dataclasses import dataclass
 
 from ..._core.chips import Chip
 from ..._core.formats import FP8
 from ..._core.sizes import ceil_div
 from ..._plan.launch import Plan
-from .._program import Attention, Linear
+from .._program import Attention, Linear, Program
 from .attention import Decode
 from .params import DELTA_TOKEN_BYTES, FEW_TOKENS, ROUTE_BYTES
-from .phases import Phase, ResidentPlan, box_columns, require
+from .phases import Phase, ResidentPlan, Unsuitable, box_columns, plan_resident, require
 from .resident_params import BAND_ROWS, BOX_TILES, GROUPS, MOST_SLOTS, SLOT_BYTES, STATIC_BYTES, THREADS, WARPS
+from .resident_params import Phase as BoundPhase
 
 _IN_FLIGHT_NANOSECONDS = 1450  # of the SM's share of memory's speed. With more on their way, hand-offs are late
 _PIECE_COLUMNS = 256  # of one token's x, which share a unit
@@ -40,6 +42,15 @@ def resident_launch(plan: ResidentPlan, chip: Chip, tokens: int) -> ResidentLaun
     )
     ahead = max(round(_IN_FLIGHT_NANOSECONDS * chip.memory_speed / chip.sm_count / (GROUPS * SLOT_BYTES)), 1)
     return ResidentLaunch(launch, GROUPS * laps, (GROUPS * min(ahead, laps), GROUPS * min(ahead + 1, laps)))
+
+
+def resident_sizes(program: Program, chip: Chip) -> list[int]:
+    """Returns the most bytes of the hand-offs and of the table of phases, if the resident kernel suits the program."""
+    try:
+        plan = plan_resident(program, chip)
+    except Unsuitable:
+        return []
+    return [plan.parts_bytes + FEW_TOKENS * plan.token_bytes, len(plan.phases) * ctypes.sizeof(BoundPhase)]
 
 
 def _most(tokens: int) -> int:

@@ -26,10 +26,11 @@ from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
 from .inputs import InputWriter
 from .launches import Launch, Launcher, in_order
-from .memory import SPARE_BYTES, Memory
+from .memory import Memory
 from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken
 from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
+from .spare import PageMemory, Step, Steps
 
 _FEWEST_QUEUED, _CALM_STEPS = 2, 256  # after that many steps in which the GPU never ran dry, one fewer is queued
 _LONG_CONTEXT = 1024
@@ -46,21 +47,22 @@ class GpuRunner:
     def __init__(
         self, program: Program, device: _driver.Device, drafts: int | None = 0, is_resident: bool | None = None
     ) -> None:
-        program = with_cheaper_mtp(program, f"cuda:{device.ordinal}")
+        program, loading_bytes = with_cheaper_mtp(program, f"cuda:{device.ordinal}")
         drafted_tokens = MOST_TOKENS_BY_DEFAULT if drafts is None else MAX_SEQUENCES if drafts else 0
-        self._program, self._device, self._memory = program, device, Memory(program, device, drafted_tokens)
+        self._program, self._device = program, device
+        self._memory = Memory(program, device, drafted_tokens, loading_bytes)
         self.layout = self._memory.layout
         self._inputs = InputWriter(self._memory, program.vocabulary)
         self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
         self._ahead, self._calm_steps = _FEWEST_QUEUED, 0  # how many steps to queue, and since when that has sufficed
-        self._uses_graphs = not is_on("NVFP4_NO_GRAPHS")
-        self._steps: dict[tuple[object, ...], _driver.KernelGraph | Enqueue] = {}
+        self._steps = Steps(device)
         table = b"".join(bytes(delta_net_params(each, self._memory)) for each in program.delta_nets)
         self._delta_nets = upload(np.frombuffer(table or bytes(1), UINT8), device.ordinal)
-        self._resident: ResidentKernel | None = None
+        self._resident, reason = self._make_resident(is_resident)
         self._resident_tokens = 0  # the most in a step that it takes
+        self._pages = PageMemory(device, self.layout.page_bytes)
 
-        most, reason = self._choose(is_resident)
+        most, reason = self._choose(self._resident, is_resident) if self._resident else (0, reason)
         self._use(most)
         self._costs = Costs(program, most)
         self.way = f"{'one resident kernel' if most else 'launches'}, since {reason}"
@@ -71,12 +73,11 @@ class GpuRunner:
         log(f"a token on cuda:{device.ordinal} runs by {self.way}")
 
     def room(self) -> int:
-        with self._current():
-            return max(0, _driver.free_bytes(self._device) - SPARE_BYTES) // self.layout.page_bytes
+        return self._pages.room()
 
     def new_page(self) -> _driver.Allocation:
         with self._current():
-            return _driver.Allocation(self._device, self.layout.page_bytes)
+            return self._pages.new_page()
 
     def copy_page(self, target: _driver.Allocation, source: _driver.Allocation) -> None:
         with self._current():
@@ -137,7 +138,7 @@ class GpuRunner:
             list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))]))
             yield part
 
-    def _repeat(self, parts: list[_driver.KernelGraph | Enqueue], limit: Callable[[], int] = one_step) -> Iterator[int]:
+    def _repeat(self, parts: list[Step], limit: Callable[[], int] = one_step) -> Iterator[int]:
         """Uploads the inputs, and gives the number of each step once it has ended."""
         queue, queued = self._queue, 0
         try:
@@ -170,12 +171,8 @@ class GpuRunner:
         elif self._calm_steps > _CALM_STEPS:
             self._ahead, self._calm_steps = max(self._ahead - 1, _FEWEST_QUEUED), 0
 
-    def _step(self, build: Callable[..., Enqueue], *sizes: object) -> _driver.KernelGraph | Enqueue:
-        key = build.__name__, *sizes
-        if key not in self._steps:
-            enqueue = build(*sizes)
-            self._steps[key] = _driver.KernelGraph(self._device, enqueue) if self._uses_graphs else enqueue
-        return self._steps[key]
+    def _step(self, build: Callable[..., Enqueue], *sizes: object) -> Step:
+        return self._steps.get((build.__name__, *sizes), lambda: build(*sizes))
 
     def _prefill(self, tokens: int) -> Enqueue:
         return self._body(Launcher(self._memory, tokens), tokens, [])
@@ -208,19 +205,23 @@ class GpuRunner:
         return in_turn([in_order(launcher.of([embed])), resident.bind(tokens), in_order(after)])
 
     def _use(self, resident_tokens: int) -> None:
-        self._resident_tokens, self._steps = resident_tokens, {}
+        self._resident_tokens = resident_tokens
+        self._steps.kept.clear()
         with self._current():
             self._step(self._decode, 1, 0, False)
 
-    def _choose(self, is_resident: bool | None) -> tuple[int, str]:
-        """The most tokens for the resident kernel, and why."""
+    def _make_resident(self, is_resident: bool | None) -> tuple[ResidentKernel | None, str]:
+        """Returns the resident kernel, or else None and why the model runs by launches."""
         if is_resident is False or (is_resident is None and is_on("NVFP4_LAUNCHES")):
-            return 0, "NVFP4_LAUNCHES is set" if is_resident is None else "they were asked for"
+            return None, "NVFP4_LAUNCHES is set" if is_resident is None else "they were asked for"
         try:
-            plan = plan_resident(self._program, self._memory.chip)
-            resident = self._resident = ResidentKernel(self._program, self._memory, plan)
+            return ResidentKernel(self._program, self._memory, plan_resident(self._program, self._memory.chip)), ""
         except Unsuitable as reason:
-            return 0, str(reason)
+            return None, str(reason)
+
+    def _choose(self, resident: ResidentKernel, is_resident: bool | None) -> tuple[int, str]:
+        """Returns the most tokens for the resident kernel, and why."""
+        plan = resident.plan
         if is_resident:
             return resident.most_tokens, "it was asked for"
         if trial.is_proven(self._memory.chip):

@@ -7,6 +7,7 @@ takes longer than a small layer.
 import collections
 import itertools
 import math
+from collections.abc import Iterator
 
 from ... import _driver
 from ..._core.formats import BLOCK_COLUMNS, NVFP4, UINT8, Shape
@@ -81,13 +82,24 @@ class Stack:
         return _driver.encode_tensor_map(self._device, view.pointer, *tiling)
 
 
+def _alike(weights: list[Weight]) -> list[list[Weight]]:
+    alike = collections.defaultdict[tuple[str, Shape], list[Weight]](list)
+    for w in weights:
+        alike[w.format.name, w.shape[-2:]].append(w)
+    return list(alike.values())
+
+
+def stack_sizes(weights: list[Weight]) -> Iterator[int]:
+    """Gives the most bytes of each allocation that `Stacks` makes for these matrices."""
+    for members in _alike(weights):
+        rows, (codes, scales) = sum(math.prod(w.shape[:-1]) for w in members), row_pitches(members[0])
+        yield from (rows * codes + TILE_ROW_BYTES, rows * scales)
+
+
 class Stacks:
     def __init__(self, weights: list[Weight], device: _driver.Device) -> None:
-        alike = collections.defaultdict[tuple[str, Shape], list[Weight]](list)
-        for w in weights:
-            alike[w.format.name, w.shape[-2:]].append(w)
         self.places: dict[Weight, tuple[Stack, int]] = {}  # with the number of its first matrix there
-        for members in alike.values():
+        for members in _alike(weights):
             *firsts, count = itertools.accumulate((math.prod(w.shape[:-2]) for w in members), initial=0)
             stack = Stack(members[0], count, device)
             self.places |= {w: (stack, first) for w, first in zip(members, firsts, strict=True)}

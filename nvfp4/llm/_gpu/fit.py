@@ -1,0 +1,46 @@
+"""Whether a model fits on a GPU, which is checked before any of it is uploaded."""
+
+import math
+from collections.abc import Iterable
+
+from ... import _driver
+from ..._core.formats import FLOAT32, FP8
+from .._weights import Weight
+from .spare import SPARE_BYTES
+from .stacks import stack_sizes
+
+
+def check_fit(
+    device: _driver.Device,
+    matrices: list[Weight],
+    vectors: list[Weight],
+    working: Iterable[int],
+    *,
+    pinned_bytes: int,
+    loading_bytes: int,
+) -> None:
+    """`working` has the size of each allocation that follows the weights, and `loading_bytes` are freed before those.
+
+    The spare memory has no other use during a load, so it holds the pieces that are being quantised or padded.
+    """
+    sizes = [*stack_sizes(matrices), *(_global_scale_bytes(w) for w in matrices), *(w.nbytes for w in vectors)]
+    needed = _total(sizes) + max(_total(working), loading_bytes) + SPARE_BYTES
+    if device.is_integrated:  # Pinned memory then comes out of the GPU's.
+        needed += pinned_bytes + _driver.KEPT_STAGING_BYTES
+    weights, free = sum(w.nbytes for w in (*matrices, *vectors)), _driver.free_bytes(device)
+    if needed > free:
+        raise ValueError(
+            f"the model needs {needed / 1e9:,.2f} GB and cuda:{device.ordinal} has {free / 1e9:,.2f} GB free: "
+            f"{weights / 1e9:,.2f} for weights and {(needed - weights) / 1e9:,.2f} to work in"
+        )
+
+
+def _total(sizes: Iterable[int]) -> int:
+    return sum(_driver.footprint(size) for size in sizes if size)
+
+
+def _global_scale_bytes(w: Weight) -> int:
+    """Each row may have its own, except in a stack of NVFP4 experts, where each expert has one."""
+    if not w.is_packed:
+        return 0
+    return FLOAT32.itemsize * (math.prod(w.shape[:-1]) if w.format is FP8 else w.shape[0])
