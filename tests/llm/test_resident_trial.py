@@ -1,6 +1,8 @@
 """The choice between the resident kernel and launches."""
 
-import sys
+import functools
+import multiprocessing
+import os
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from nvfp4._runtime import tuned
 from nvfp4.llm import Model
 from nvfp4.llm._gpu import resident as _resident
 from nvfp4.llm._gpu import trial as _trial
+from nvfp4.llm._gpu.runner import _TRIAL_STOPS
 
 from tests.helpers.models import MOE, Toy
 
@@ -55,6 +58,21 @@ def test_a_trial_that_disagrees_leaves_launches(way, monkeypatch):
     assert way().startswith("launches, since the resident kernel's logits were off by")
 
 
+@pytest.fixture
+def verdict(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned, "cache_path", lambda device: tmp_path / "chip.json")
+    monkeypatch.setattr(tuned, "made_for", lambda device: {})
+    return functools.partial(_trial.verdict, None, "shape", 8)
+
+
+def agreeing(tokens, is_resident):
+    return _trial.Outcome(np.ones((5, 9)), 0.5 if is_resident else 1)
+
+
+def never(*_):
+    pytest.fail("it was tried again")
+
+
 @pytest.mark.parametrize(
     ("gains", "seconds", "most"),
     [
@@ -66,23 +84,59 @@ def test_a_trial_that_disagrees_leaves_launches(way, monkeypatch):
         ((np.nan, 1, 1), (0.5, 0.5, 0.5), 0),
     ],
 )
-def test_a_trial_keeps_it_only_if_it_agrees_and_is_faster(gains, seconds, most, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuned, "cache_path", lambda device: tmp_path / "chip.json")
-    monkeypatch.setattr(tuned, "made_for", lambda device: {})
-
+def test_a_trial_keeps_it_only_if_it_agrees_and_is_faster(gains, seconds, most, verdict):
     def attempt(tokens, is_resident):
         at = (1, 2, 8).index(tokens)
-        return (
-            _trial.Outcome(np.full((5, 9), gains[at]), seconds[at])
-            if is_resident
-            else _trial.Outcome(np.ones((5, 9)), 1)
-        )
+        return _trial.Outcome(np.full((5, 9), gains[at]), seconds[at]) if is_resident else agreeing(tokens, False)
 
-    assert _trial.verdict(None, "shape", 8, attempt).tokens == most
-    assert _trial.verdict(None, "shape", 8, lambda *_: pytest.fail("it was tried again")).tokens == most
+    assert verdict(attempt).tokens == verdict(never).tokens == most
 
-    [path] = tmp_path.iterdir()
-    path.write_text("damaged")
-    with pytest.raises(SystemExit):
-        _trial.verdict(None, "shape", 8, lambda tokens, is_resident: sys.exit() if is_resident else attempt(1, False))
-    assert "did not finish" in _trial.verdict(None, "shape", 8, attempt).reason
+
+@pytest.mark.parametrize("noise", [0.01, 0.015, 0.03])
+@pytest.mark.parametrize(("fault", "most"), [(0, 8), (0.2, 0)], ids=["right", "wrong"])
+def test_chance_does_not_decide_where_rounding_tips_routers(noise, fault, most, verdict, rng, tmp_path):
+    """Every way has its own error at each position, so that two of them differ by about `noise` at the median."""
+
+    def attempt(tokens, is_resident):
+        sizes = noise / 2**0.5 * rng.lognormal(0, 0.4, (len(_TRIAL_STOPS), 1)) + fault * is_resident
+        return _trial.Outcome(1 + sizes * rng.standard_normal((len(sizes), 200)), 0.5 if is_resident else 1)
+
+    for _ in range(30):
+        assert verdict(attempt).tokens == most
+        next(tmp_path.glob("*.json")).unlink()
+
+
+def test_a_model_whose_logits_are_not_numbers_gives_no_verdict(verdict):
+    assert verdict(lambda *_: _trial.Outcome(np.full((5, 9), np.nan), 1)).tokens == 0
+    assert verdict(agreeing).tokens == 8
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, MemoryError])
+def test_a_trial_that_is_interrupted_gives_no_verdict(kind, verdict):
+    def attempt(tokens, is_resident):
+        if is_resident:
+            raise kind
+        return agreeing(tokens, False)
+
+    for _ in range(3):
+        with pytest.raises(kind):
+            verdict(attempt)
+    assert verdict(agreeing).tokens == 8
+
+
+@pytest.mark.parametrize(("deaths", "most"), [(1, 8), (2, 0)])
+def test_only_trials_that_keep_ending_their_process_count_against_the_kernel(deaths, most, verdict):
+    def attempt(tokens, is_resident):
+        return os._exit(0) if is_resident else agreeing(tokens, False)
+
+    for _ in range(deaths):
+        process = multiprocessing.get_context("fork").Process(target=verdict, args=[attempt])
+        process.start()
+        process.join()
+    assert verdict(agreeing).tokens == verdict(never).tokens == most
+
+
+def test_a_damaged_verdict_is_replaced(verdict, tmp_path):
+    verdict(agreeing)
+    next(tmp_path.glob("*.json")).write_text("damaged")
+    assert verdict(agreeing).tokens == verdict(never).tokens == 8

@@ -35,7 +35,8 @@ from .spare import PageMemory, Step, Steps
 _FEWEST_QUEUED, _CALM_STEPS = 2, 256  # after that many steps in which the GPU never ran dry, one fewer is queued
 _LONG_CONTEXT = 1024
 _MOST_IDLE_BYTES = 8 << 30
-_TRIAL_PROMPTS = 9, 40, 150, 300, 480  # most of which have attention in several splits
+# A trial compares the logits at these positions. Most are far enough in for attention to have several splits.
+_TRIAL_STOPS = 30, 60, 90, 120, 150, 180, 210, 240, *range(265, 512, 25)
 
 
 class GpuRunner:
@@ -231,15 +232,15 @@ class GpuRunner:
         return trial.verdict(self._device, shape, resident.most_tokens, self._attempt)
 
     def _attempt(self, tokens: int, is_resident: bool) -> trial.Outcome:
-        """The logits are after that many last tokens of a prompt, and the time is for as many sequences."""
+        """Reads a text in short steps, of which every other has so many tokens, and then times as many sequences."""
         self._use(tokens if is_resident else 0)
-        ids = np.random.default_rng(0).integers(self._program.vocabulary, size=max(_TRIAL_PROMPTS)).tolist()
+        ids = np.random.default_rng(0).integers(self._program.vocabulary, size=_TRIAL_STOPS[-1]).tolist()
         page, *state = (self.new_page() for _ in range(1 + self.layout.state_pages))
         segment = functools.partial(Segment, Sequence(ids, Options()), pages=[page], state=tuple(state))
         logits, seconds = [], math.inf
-        for length in _TRIAL_PROMPTS:
-            for start, stop in (0, length - tokens), (length - tokens, length):
-                list(self.run([segment(start, stop, samples=stop == length)]))
+        for start, stop in itertools.pairwise((0, *_TRIAL_STOPS)):
+            list(self.run([segment(start, stop - tokens, samples=False)]))
+            list(self.run([segment(stop - tokens, stop, samples=True)]))
             logits.append(self.last_logits())
         for _ in range(3):  # these all have the same pages, since only their time matters
             batch = [segment(127, 128, samples=True)] * tokens

@@ -1,9 +1,15 @@
-"""Whether to use the resident kernel on a kind of chip where it has not been run: by a trial, whose verdict is kept."""
+"""Whether to use the resident kernel on a kind of chip where it has not been run: by a trial, whose verdict is kept.
 
+Only a finding about the kernel is kept. If anything else spoils a trial, that load uses launches, and the next load
+tries again.
+"""
+
+import fcntl
 import hashlib
 import json
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +18,14 @@ import numpy as np
 from ..._checkpoint.json_files import read_json
 from ..._core.chips import Chip
 from ..._core.formats import NDArray
-from ..._driver import CudaError, Device
+from ..._driver import CudaError, Device, GpuFault, OutOfGpuMemory
 from ..._runtime import tuned
 
 _PROVEN = {("sm_90a", 132)}  # an H100 SXM and an H200, by target and number of SMs
 MOST_WITH_EXPERTS = 1  # tokens on those chips, where launches are faster for more
-_MOST_ERROR = 0.02  # at the median, since rounding can tip a router's choice
+_LEAST_LIMIT, _MOST_LIMIT = 0.02, 0.3  # on the median of ‖error‖ / ‖logits‖
+_MOST_UNFINISHED = 2  # One trial can be killed by chance, but two in a row point to the kernel.
+_PATIENCE_SECONDS = 120  # with another process's trial
 
 
 class Verdict(NamedTuple):
@@ -26,53 +34,136 @@ class Verdict(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    logits: NDArray  # after each of some prompts
+    logits: NDArray  # at the same positions of the same text in every attempt
     seconds: float
+
+
+Attempt = Callable[[int, bool], Outcome]  # runs so many tokens in a step, with the resident kernel or without
+
+
+class _NoVerdict(Exception):
+    """Says why a trial could tell nothing about the kernel."""
 
 
 def is_proven(chip: Chip) -> bool:
     return (chip.target, chip.sm_count) in _PROVEN
 
 
-def verdict(device: Device, shape: object, most: int, attempt: Callable[[int, bool], Outcome]) -> Verdict:
-    """`attempt` runs some tokens, with the resident kernel or without. Keeping the verdict makes a seed repeat."""
+def verdict(device: Device, shape: object, most: int, attempt: Attempt) -> Verdict:
+    """Returns the kept verdict, which makes a seed repeat from run to run, or else holds a trial."""
     digest = hashlib.sha256(repr((tuned.made_for(device), shape)).encode()).hexdigest()
     path = tuned.cache_path(device).with_suffix(f".trial-{digest[:16]}.json")
-    with suppress(OSError, ValueError, TypeError):
-        kept = Verdict(**read_json(path))
-        return Verdict(range(most + 1).index(kept.tokens), f"{kept.reason} (delete {path} to try again)")
-
-    counts = sorted({1, min(2, most), most})  # one token has a loop of its own
-    by_launches = [attempt(tokens, False) for tokens in counts]
-    _keep(path, Verdict(0, "a trial of the resident kernel did not finish"))  # in case it ends the process
+    if kept := _kept(path, most):
+        return kept
     try:
-        found = _judge(
-            {tokens: (attempt(tokens, True), other) for tokens, other in zip(counts, by_launches, strict=True)}
-        )
-    except CudaError as error:
+        with _only_trial(tuned.cache_path(device).with_suffix(".trial-lock")):
+            return _kept(path, most) or _hold_trial(path, most, attempt)
+    except OutOfGpuMemory:
+        return Verdict(0, "there was no memory for a trial of the resident kernel")
+    except _NoVerdict as reason:
+        return Verdict(0, str(reason))
+
+
+@contextmanager
+def _only_trial(lock: Path) -> Iterator[None]:
+    """Trials take turns, since two at once would spoil each other's times. The lock ends with its process."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with ExitStack() as stack:
+        with suppress(OSError):  # Where no file can be written, no verdict is kept either.
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(lock.open("w"))
+            while not _try_to_lock(file.fileno()):
+                if time.monotonic() > deadline:
+                    raise _NoVerdict("another process's trial of the resident kernel has not ended")
+                time.sleep(0.05)
+        yield
+
+
+def _try_to_lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _hold_trial(path: Path, most: int, attempt: Attempt) -> Verdict:
+    if (unfinished := _unfinished(path)) >= _MOST_UNFINISHED:
+        found = Verdict(0, f"{unfinished} trials of the resident kernel in a row did not finish")
+        _keep(path, found._asdict())
+        return _kept(path, most) or found
+
+    counts = sorted({1, 2, most})  # One token has a loop of its own.
+    by_launches = {tokens: attempt(tokens, False) for tokens in counts}
+    limit = _error_limit(by_launches[counts[0]], by_launches[counts[-1]])
+    _keep(path, {"unfinished": unfinished + 1})  # This stays if the kernel hangs and the process is killed.
+    try:
+        found = _judge({each: (attempt(each, True), by_launches[each]) for each in counts if each <= most}, limit)
+    except BaseException as error:
+        if not isinstance(error, CudaError) or isinstance(error, OutOfGpuMemory):
+            with suppress(OSError):
+                path.unlink()
+            raise
         found = Verdict(0, f"the resident kernel failed in a trial: {error}")
-    except KeyboardInterrupt:
-        with suppress(OSError):
-            path.unlink()
-        raise
-    _keep(path, found)
+        if isinstance(error, GpuFault):
+            advice = "Run it again" if _keep(path, found._asdict()) else "Run it again with NVFP4_LAUNCHES=1"
+            raise GpuFault(
+                f"{found.reason}. This process cannot use the GPU any more. {advice}, and it will work, "
+                "without that kernel"
+            ) from error
+    _keep(path, found._asdict())
     return found
 
 
-def _judge(outcomes: dict[int, tuple[Outcome, Outcome]]) -> Verdict:
-    """Given the resident kernel's and the launches', for rising counts of tokens."""
+def _error_limit(one: Outcome, other: Outcome) -> float:
+    """Returns how far the resident kernel may be off, given two right ways of finding the same logits.
+
+    Rounding can tip a router's choice, and with hundreds of experts it does so for most tokens. How much that moves the
+    logits depends on the model, so the limit is twice what it does to the unluckier tokens between those two ways.
+    """
+    limit = 2 * float(np.percentile(_errors(one, other), 90))
+    if not limit <= _MOST_LIMIT:  # This is also true of NaN.
+        raise _NoVerdict(f"rounding alone moves this model's logits by {limit / 2:.3g}, so a trial can tell nothing")
+    return max(limit, _LEAST_LIMIT)
+
+
+@np.errstate(all="ignore")
+def _errors(ours: Outcome, theirs: Outcome) -> NDArray:
+    return np.linalg.norm(ours.logits - theirs.logits, axis=1) / np.linalg.norm(theirs.logits, axis=1)
+
+
+def _judge(outcomes: dict[int, tuple[Outcome, Outcome]], limit: float) -> Verdict:
+    """`outcomes` has the resident kernel's and the launches', for rising counts of tokens."""
     most, ratios = 0, {}
     for tokens, (ours, theirs) in outcomes.items():
-        error = np.median(np.linalg.norm(ours.logits - theirs.logits, axis=1) / np.linalg.norm(theirs.logits, axis=1))
-        if not error <= _MOST_ERROR:  # which any NaN makes NaN
-            return Verdict(0, f"the resident kernel's logits were off by {error:.3g} in a trial")
+        error = np.median(_errors(ours, theirs))
+        if not error <= limit:  # Any NaN makes the median NaN.
+            return Verdict(
+                0, f"the resident kernel's logits were off by {error:.3g} in a trial, of {limit:.3g} allowed"
+            )
         ratios[tokens] = ours.seconds / theirs.seconds
         most = tokens if max(ratios.values()) < 1 else most
     times = ", ".join(f"{ratio:.2f} for {tokens}" for tokens, ratio in ratios.items())
     return Verdict(most, f"in a trial the resident kernel agreed, and its share of the launches' time was {times}")
 
 
-def _keep(path: Path, found: Verdict) -> None:
-    """Where nothing can be written, every load has a trial."""
+def _kept(path: Path, most: int) -> Verdict | None:
+    with suppress(OSError, ValueError, TypeError):
+        kept = Verdict(**read_json(path))
+        return Verdict(range(most + 1).index(kept.tokens), f"{kept.reason} (delete {path} to try again)")
+    return None
+
+
+def _unfinished(path: Path) -> int:
+    """Returns how many trials in a row have been cut short by the end of their process."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return int(read_json(path)["unfinished"])
+    return 0
+
+
+def _keep(path: Path, record: dict[str, object]) -> bool:
+    """Returns whether it could be written. Where nothing can, every load has a trial."""
     with suppress(OSError):
-        tuned.write_whole(path, json.dumps(found._asdict()))
+        tuned.write_whole(path, json.dumps(record))
+        return True
+    return False
