@@ -1,0 +1,70 @@
+"""Full-size models load and run on a stand-in for every chip, which checks each launch against its cubin."""
+
+import numpy as np
+import pytest
+
+from nvfp4.llm import Model
+
+from tests.helpers.answers import ids_of
+from tests.helpers.stand_in import CHIPS
+from tests.helpers.stand_in.kernels import LOGPROB
+
+MODELS = "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.6-27B", "Qwen3.6-35B-A3B"
+
+
+def assert_answers(model, lengths, count=4, **options):
+    """The stand-in's sampler counts up, so an answer shows that each step had the right token in the right row."""
+    prompts = [range(1000 * at, 1000 * at + length) for at, length in enumerate(lengths)]
+    answers = [model.generate(prompt, max_tokens=count, **options) for prompt in prompts]
+    assert list(map(ids_of, answers)) == [list(range(each.stop, each.stop + count)) for each in prompts]
+
+
+def has_run(gpu, start):
+    return any(name.startswith(start) for name in gpu.launched)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_of_step(name, chip, stand_in, sparse):
+    gpu = stand_in(chip)
+    model = Model(sparse(name), device="cuda", drafts=3)
+    gpu.launched.clear()  # of any trial
+
+    assert_answers(model, [1100])
+    assert_answers(model, [1030, 7, 30], temperature=0.7, top_k=20, presence_penalty=1.5)
+    assert_answers(model, [2] * 40)
+    masked = model.generate([5], max_tokens=3)
+    masked._request.mask = np.zeros(model._vocabulary // 32, np.int32)
+    masked._request.mask[2] = 1
+    assert ids_of(masked) == [64] * 3
+    assert model.score(range(100)).tolist() == [LOGPROB] * 99
+
+    is_hybrid = name.startswith("Qwen3.6")
+    wanted = {
+        "prefill_attention": True,
+        "decode_attention_8": True,
+        "resident": CHIPS[chip].is_hopper_or_later,
+        "route": "A3B" in name,
+        "delta_scan": is_hybrid,
+        "delta_commit": is_hybrid,
+        "shift": is_hybrid,  # which only an MTP head has
+        "draft_from_text": not is_hybrid,
+    }
+    assert {start: has_run(gpu, start) for start in wanted} == wanted
+
+
+@pytest.mark.parametrize("chip", ["B200", "RTX 3090"])
+def test_steps_without_graphs(chip, stand_in, sparse, monkeypatch):
+    gpu = stand_in(chip)
+    monkeypatch.setenv("NVFP4_NO_GRAPHS", "1")
+    monkeypatch.setattr(gpu, "cuGraphCreate", lambda _: pytest.fail("a graph was made"))
+    assert_answers(Model(sparse("Qwen3.6-35B-A3B", num_hidden_layers=4), device="cuda"), [600, 3])
+
+
+@pytest.mark.parametrize("chip", ["RTX 4090", "Jetson Orin"])
+def test_a_model_that_does_not_fit_is_refused_before_any_upload(chip, stand_in, sparse):
+    gpu = stand_in(chip)
+    gpu.memory.leave_free(16 * 10**9)
+    with pytest.raises(ValueError, match=r"needs 2\d\.\d\d GB and cuda:0 has 16\.00 GB free"):
+        Model(sparse("Qwen3.6-27B"), device="cuda")
+    assert gpu.memory.least_free > 15.9e9
