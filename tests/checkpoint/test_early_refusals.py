@@ -191,6 +191,11 @@ def test_compare_checks_both_models_first(hub, other, message, tmp_path, capsys)
 
 
 def test_generate(hub, capsys):
+    publish(hub, {})
+    assert "no tokenizer" in command_refusal(hub, capsys, "generate", NAME, "Hello")
+
+
+def test_generate_names_torch(hub, capsys):
     byte_tokenizer(publish(hub, {"model_type": "gemma2"}))
     assert TORCH in command_refusal(hub, capsys, "generate", NAME, "Hello")
 

@@ -15,9 +15,11 @@ from pathlib import Path
 import pytest
 
 import nvfp4
+from nvfp4._checkpoint.source import ModelSource
 from nvfp4._tools import generate
 from nvfp4._tools.cli import main
-from nvfp4.llm import Model, _model, _weights
+from nvfp4.llm import Model, _loading, _model, _weights
+from nvfp4.llm._loading import load_model
 from nvfp4.llm._text.writer import Detokenizer
 
 from tests.helpers import ROOT
@@ -100,7 +102,9 @@ def test_no_graphs_is_set_before_the_model_loads(folder, monkeypatch):
     monkeypatch.setenv("NVFP4_NO_GRAPHS", "0")
     seen = []
     monkeypatch.setattr(
-        _model, "find_model", lambda path, **_: seen.append(os.environ["NVFP4_NO_GRAPHS"]) or Path(path)
+        _model,
+        "load_model",
+        lambda *args, **options: seen.append(os.environ["NVFP4_NO_GRAPHS"]) or load_model(*args, **options),
     )
     for arguments in [], ["--no-graphs"]:
         assert main(["generate", folder, "hi", "--max-tokens", "2", *arguments]) == 0
@@ -234,8 +238,10 @@ def test_a_missing_package_names_the_whole_extra_before_any_work(package, capsys
 
 def test_the_producer_and_the_revision_reach_the_reader(folder, monkeypatch):
     asked = {}
-    monkeypatch.setattr(_model, "find_model", lambda path, **options: asked.update(options) or Path(path))
-    monkeypatch.setattr(_weights, "load", lambda path, **options: asked.update(options) or nvfp4.load(path))
+    monkeypatch.setattr(_loading, "ModelSource", lambda path, **options: asked.update(options) or ModelSource(path))
+    monkeypatch.setattr(
+        _weights, "open_layers", lambda path, producer, **_: asked.update(producer=producer) or nvfp4.load(path)
+    )
     assert main(["generate", folder, "hi", "--max-tokens", "1", "--revision", "v2", "--producer", "modelopt"]) == 0
     assert asked == {"revision": "v2", "producer": "modelopt"}
 
