@@ -69,6 +69,7 @@ extern "C" __global__ __maxnreg__(128) void delta_step_8(const __grid_constant__
 extern "C" __global__ __launch_bounds__(32 * STATE_WARPS, 2) void delta_commit(const DeltaNetParams* layers) {
   __shared__ __align__(16) DeltaUpdate updates[FEW_TOKENS];
   constexpr int PIECES = sizeof(DeltaUpdate) / 16;
+  griddepcontrol_wait();
   const DeltaNetParams& p = layers[blockIdx.y];
   const Progress& progress = p.step->progress[blockIdx.z];
   const int first = blockIdx.z * p.step->width, column = threadIdx.x / 8 * 2;
@@ -117,6 +118,7 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 4) void delta_scan(cons
   static_assert(2 * sizeof(ScanTile) == SCAN_SHARED_BYTES);
   const int own = threadIdx.x / 8 * 2, column = blockIdx.y * ScanTile::COLUMNS + own;
   int buffer = 0;
+  griddepcontrol_wait();
 #pragma unroll 1
   for (int segment = 0; segment < p.step->segment_count; segment++) {
     const auto [start, tokens] = p.step->segments[segment];

@@ -93,6 +93,7 @@ DEVICE void run(const DenseParams& p) {
     for (int n = 0; n < 4 * GROUPS; n++) totals[n / 4][n % 4] += weight * sums[n / 4][n % 4];
   }
 
+  griddepcontrol_wait();  // for a warp that had no columns
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
   for (int n = 0; n < 4 * GROUPS; n++) {

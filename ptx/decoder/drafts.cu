@@ -8,6 +8,7 @@
 // Continues the latest of the longest earlier matches of the last few tokens, as nvfp4/llm/_drafts.py does. A
 // continuation that reaches the end repeats itself.
 extern "C" __global__ __launch_bounds__(1024) void draft_from_text(StepInputs* step) {
+  griddepcontrol_wait();
   BatchToken* tokens = step->tokens + blockIdx.x * step->width;
   const int position = tokens[0].position, known = min(position + 1, HISTORY_TOKENS);
   if (position < 0) return;

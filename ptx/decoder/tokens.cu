@@ -11,6 +11,7 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
   const u32 row = p.step->tokens[blockIdx.x].id;
   const u8* values = p.table.codes.at({}, row);
   float* out = p.out + blockIdx.x * p.pitch;
+  griddepcontrol_wait();
   if (!p.table.scales.data) {
     for (int i = 4 * threadIdx.x; i < p.pitch; i += 4 * blockDim.x) {
       *reinterpret_cast<float4*>(out + i) = load_floats(values + i * (p.type == Type::float32 ? 4 : 2), p.type);
@@ -84,8 +85,9 @@ extern "C" __global__ void route(const __grid_constant__ RouterParams p) {
   griddepcontrol_launch_dependents();
   Launches link;
   const u32 first = blockIdx.x * p.slots_pitch;
-  if (p.step->tokens[blockIdx.x].position < 0) {  // so that no expert is read for it
-    griddepcontrol_wait();
+  const bool is_padding = p.step->tokens[blockIdx.x].position < 0;
+  griddepcontrol_wait();
+  if (is_padding) {  // so that no expert is read for it
     for (int slot = threadIdx.x; slot < p.slots + p.has_shared; slot += 32) p.ids[first + slot] = -1;
     return;
   }

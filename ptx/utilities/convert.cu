@@ -169,8 +169,11 @@ DEVICE void quantize_blocks(const Convert& p) {
 
 }  // namespace
 
-#define KERNEL(name, body) \
-  extern "C" __global__ void name(const __grid_constant__ Convert p) { body; }
+#define KERNEL(name, body)                                             \
+  extern "C" __global__ void name(const __grid_constant__ Convert p) { \
+    griddepcontrol_wait();                                             \
+    body;                                                              \
+  }
 
 KERNEL(find_global_scale, raise_global_scale(p, LARGEST_SCALE))
 KERNEL(find_searched_scale, raise_global_scale(p, LARGEST_SCALE / 2))

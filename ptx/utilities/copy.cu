@@ -1,8 +1,10 @@
 // Copies between two strided arrays of the same shape.
 
 #include "core/params.cuh"
+#include "wrappers/memory.cuh"
 
 extern "C" __global__ void strided_copy(const __grid_constant__ Copy p) {
+  griddepcontrol_wait();
   const i64 threads = i64{gridDim.x} * blockDim.x;
   for (i64 piece = i64{blockIdx.x} * blockDim.x + threadIdx.x; piece < p.count; piece += threads) {
     u8* target = p.target;

@@ -150,7 +150,7 @@ def test_a_proxy_fence_stands_between_the_stores_of_x_and_the_tensor_cores_that_
 def test_direct_asks_for_weights_before_it_waits_for_the_kernel_before(target):
     for symbol, code in sass(target, "direct").items():
         order = order_of({r"LDG\.E\.(NA|EF)": "l", "ACQBULK": "w"}, code)
-        assert order.endswith("llw"), symbol
+        assert order.endswith("llww"), symbol  # the last wait is for a thread that skips the loop
 
 
 @pytest.mark.parametrize("target", WITH_RESIDENT)

@@ -110,6 +110,7 @@ DEVICE void compute(const ResidentParams& p) {
 
 template <int SIZE, bool SEVERAL>
 DEVICE void resident(const ResidentParams& p, const Maps& maps) {
+  griddepcontrol_wait();
   if (threadIdx.x < GROUPS * MOST_SLOTS) {
     const u32 is_full = shared_address(ring_barriers) + 16 * threadIdx.x;
     mbarrier_init(is_full, 1), mbarrier_init(is_full + 8, SEVERAL ? WARPS : BOX_TILES);

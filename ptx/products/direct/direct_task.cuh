@@ -64,6 +64,7 @@ struct Task {
   }
 
   DEVICE void finish() const {
+    griddepcontrol_wait();  // for a thread that had no columns
     __syncthreads();
     const u32 index = result_index();
     float y[1] = {};

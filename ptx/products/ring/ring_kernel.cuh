@@ -73,17 +73,15 @@ template <int WIDTH, class Format, class Element, class MakeFetcher>
 DEVICE void run_ring(const Gemv& p, MakeFetcher make_fetcher) {
   extern __shared__ __align__(1024) u8 memory[];  // as the 128-byte swizzle demands
   constexpr int TERMS = VectorPiece<Element, 4>::TERMS;
-  if (p.expert_count) {
-    ExpertPasses(p, Ring(p, Format{}, TERMS, memory)).start();
-    griddepcontrol_wait();
-  }
+  if (p.expert_count) ExpertPasses(p, Ring(p, Format{}, TERMS, memory)).start();
   do {
     const Ring ring(p, Format{}, TERMS, memory);
     Pass pass;
     if (!p.expert_count) {
       pass = pass_without_ids(p, ring.tables);
-    } else if (!ExpertPasses(p, ring).next(pass)) {
-      return;
+    } else {
+      griddepcontrol_wait();
+      if (!ExpertPasses(p, ring).next(pass)) return;
     }
     run_pass<WIDTH, Format, Element>(p, pass, ring, make_fetcher);
     finish_pass<WIDTH>(p, Ring(p, Format{}, TERMS, memory));
