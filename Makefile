@@ -1,6 +1,6 @@
 # make build      compile the kernels for every chip, or for TARGETS="sm_90a ..."
 # make run        compile them for the GPU that is present, if any, and run the benchmark
-# make test       compile them for every chip, and run the tests
+# make test       compile them for every chip, and run the tests: on every core, or in one process if there is a GPU
 # make lint       ruff and mypy
 # make mirrors    write the Python side of the structs and sizes that kernels share with it
 # make rehearse   on a Hopper GPU: the GPU tests, with other chips' code and plans
@@ -38,13 +38,15 @@ build: $(CUBINS)
 build-present: $(PACKAGE)
 	@target=$$($(PYTHON) -m cubin_build present-target) && { [ -z "$$target" ] || $(MAKE) build TARGETS=$$target; }
 
-setup: build $(TOOLS)
+# The compiler is installed first, so that the other packages arrive while it works.
+setup: $(COMPILER)
+	@$(MAKE) $(TOOLS) build
 
 run: build-present
 	$(PYTHON) -m nvfp4 bench $(ARGS)
 
 test: setup
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest --numprocesses auto --dist worksteal $(ARGS)
 
 lint: $(TOOLS)
 	$(PYTHON) -m ruff check .

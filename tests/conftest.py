@@ -16,7 +16,7 @@ from nvfp4._runtime.launches import Prepared
 from nvfp4._tools.cli import main
 from nvfp4.llm._gpu import trial as _trial
 
-from tests.helpers import rehearsal
+from tests.helpers import once, rehearsal
 from tests.helpers.models import SMOL
 from tests.helpers.products import Backend
 
@@ -33,6 +33,22 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse", choices=rehearsal.CHIPS, help="run this chip's code and plans on a Hopper GPU")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """With a GPU, all tests run in one process, since the leak tests need it to themselves."""
+    try:
+        _driver.get_device(0)
+    except nvfp4.CudaError:
+        return len(os.sched_getaffinity(0))
+    return 0
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Each worker has a core, so further threads of numpy's or torch's would only compete with other workers."""
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
 def pytest_report_header(config):
     if target := config.getoption("--rehearse"):
         return f"rehearsing {target} as compiled by nvcc {rehearsal.build(target).name}"
@@ -42,6 +58,8 @@ def pytest_report_header(config):
 def _surroundings(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NVFP4_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))  # not the user's tuning
+        own, is_worker = tmp_path_factory.getbasetemp(), hasattr(request.config, "workerinput")
+        patch.setattr(once, "folder", own.parent if is_worker else own)
         if target := request.config.getoption("--rehearse"):
             gpu = _driver.get_device(0)
             assert gpu.capability == (9, 0), "a rehearsal needs a Hopper GPU"
@@ -108,13 +126,16 @@ def smollm_on_the_hub():
 
 
 @pytest.fixture(scope="session")
-def smollm(request, tmp_path_factory):
+def smollm(request):
     """The folder of a quantised copy. NVFP4_SMOLLM may name one, for a machine that cannot reach the hub."""
     if copy := os.environ.get("NVFP4_SMOLLM"):
         return Path(copy)
-    source, folder = request.getfixturevalue("smollm_on_the_hub"), tmp_path_factory.mktemp("smollm")
-    assert main(["quantize", source, str(folder), "--method", "least-squares"]) == 0
-    return folder
+    source = request.getfixturevalue("smollm_on_the_hub")
+
+    def quantize(folder):
+        assert main(["quantize", source, str(folder), "--method", "least-squares"]) == 0
+
+    return once.made_once("smollm", quantize)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
-"""Reads the machine code of the cubins. Each is disassembled once in a process."""
+"""Reads the machine code of the cubins. Each is disassembled once in a test run."""
 
 import functools
+import hashlib
 import os
 import re
 import shutil
@@ -12,6 +13,8 @@ import pytest
 from cubin_build import toolchain
 from nvfp4._core.chips import Chip
 from nvfp4._runtime.cubins import CUBINS
+
+from tests.helpers.once import made_once
 
 ALL_CUBINS = [(target, source.stem) for target in toolchain.TARGETS for source in toolchain.sources(target)]
 BLACKWELL = [target for target in toolchain.TARGETS if Chip(target, 1, 0, 0).is_blackwell]
@@ -25,13 +28,21 @@ def cubin_path(target, name):
 
 
 @functools.cache
+def _tools():
+    return [toolchain.packaged_tool(tool) or shutil.which(tool) for tool in ("cuobjdump", "nvdisasm")]
+
+
+@functools.cache
 def cuobjdump(option, cubin):
-    tools = [toolchain.packaged_tool(tool) or shutil.which(tool) for tool in ("cuobjdump", "nvdisasm")]
+    tools = _tools()
     if not all(tools):
         pytest.skip("needs cuobjdump and nvdisasm")
     environment = {**os.environ, "PATH": str(Path(tools[1]).parent)}
-    command = [tools[0], option, cubin]
-    return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
+
+    def dump(path):
+        path.write_bytes(subprocess.check_output([tools[0], option, cubin], env=environment))
+
+    return made_once(hashlib.sha256(cubin.read_bytes()).hexdigest() + option, dump).read_text()
 
 
 @functools.cache
