@@ -8,15 +8,16 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from cubin_build import toolchain
 
 from tests.helpers.models import SMOL
+from tests.helpers.once import made_once
 
 PROGRAM = """
 import numpy as np, nvfp4, pathlib
@@ -30,7 +31,7 @@ import nvfp4, pytest, sys
 assert nvfp4.__file__.startswith(sys.prefix), nvfp4.__file__
 sys.exit(pytest.main(["-q", *sys.argv[1:]]))
 """
-CUBIN_COUNT = sum(len(toolchain.sources(target)) for target in toolchain.TARGETS)
+QUICKEST_TARGET = "sm_80"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -40,15 +41,23 @@ def _asked_for(request):
 
 
 @pytest.fixture(scope="module")
-def distributions(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    program = f"from cubin_build import backend as b; b.build_wheel({str(folder)!r}); b.build_sdist({str(folder)!r})"
-    subprocess.run([sys.executable, "-c", program], cwd=toolchain.ROOT, check=True)
+def distributions():
+    def build(folder):
+        program = f"from cubin_build import backend as b; f = {str(folder)!r}; b.build_wheel(f); b.build_sdist(f)"
+        subprocess.run([sys.executable, "-c", program], cwd=toolchain.ROOT, check=True)
+
+    folder = made_once("dist", build)
     return {
         "wheel": next(folder.glob("*.whl")),
         "sdist": next(folder.glob("*.tar.gz")),
         "git": f"git+file://{toolchain.ROOT}",
     }
+
+
+def new_environment(folder):
+    """Returns its folder of scripts, and the command that runs our pip on it, which is quicker than giving it one."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    return folder / "bin", [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
 
 
 def run_tests_on_what_is_installed(python, *paths):
@@ -62,8 +71,28 @@ def test_the_wheel_is_small_and_holds_only_the_package(distributions):
     assert "nvfp4/py.typed" in names
 
 
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_the_sources_that_are_handed_out_are_those_that_were_compiled_for_every_chip(distributions, source, tmp_path):
+    """So an install from them need compile for only one chip to show that they build."""
+    if source == "sdist":
+        with tarfile.open(distributions["sdist"]) as archive:
+            archive.extractall(tmp_path, filter="data")
+    else:
+        subprocess.run(["git", "clone", "--quiet", toolchain.ROOT], cwd=tmp_path, check=True)
+
+    def build_inputs(root):
+        paths = root / "Makefile", *root.glob("cubin_build/*.py"), *root.glob("ptx/**/*.cu*")
+        return {path.relative_to(root): path.read_text() for path in paths}
+
+    [copy] = tmp_path.iterdir()
+    assert build_inputs(copy) == build_inputs(toolchain.ROOT), "git installs only what is committed"
+    assert not (copy / "nvfp4" / "_cubins").exists()
+
+
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_install(distributions, source, tmp_path):
+    targets = toolchain.TARGETS if source == "wheel" else (QUICKEST_TARGET,)
+    settings = [] if source == "wheel" else ["--config-settings", f"cubins={QUICKEST_TARGET}"]
     folders = os.environ["PATH"].split(os.pathsep)
     path = os.pathsep.join(folder for folder in folders if not shutil.which("nvcc", path=folder))
     hidden = {"CUDA_HOME", "PYTHONPATH", "MAKEFLAGS"}
@@ -72,23 +101,22 @@ def test_install(distributions, source, tmp_path):
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
-    scripts = Path(tmp_path, "env", "bin")
-    run(sys.executable, "-m", "venv", scripts.parent)
-    run(scripts / "pip", "install", "--no-cache-dir", distributions[source])
-    assert run(scripts / "python", "-c", PROGRAM) == f"[96.0, 96.0, 96.0, 96.0] {CUBIN_COUNT} site-packages\n"
+    scripts, pip = new_environment(tmp_path / "env")
+    run(*pip, "install", "--no-cache-dir", *settings, distributions[source])
+    cubins = len(toolchain.cubins(targets))
+    assert run(scripts / "python", "-c", PROGRAM) == f"[96.0, 96.0, 96.0, 96.0] {cubins} site-packages\n"
     assert "geomean" in run(scripts / "nvfp4", "bench", "64,256")
     for cubin in scripts.parent.rglob("nvfp4/_cubins/*/*.cubin"):
         assert toolchain.version_in(cubin.read_bytes()) >= (13, 2, 86), cubin
-    assert "nvcc" not in run(scripts / "pip", "list")
+    assert "nvcc" not in run(*pip, "list")
 
 
 def test_the_llm_extra_answers_with_no_framework(distributions, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
-    scripts = tmp_path / "bin"
-    subprocess.run([scripts / "pip", "install", f"{distributions['wheel']}[llm]", "pytest", "hypothesis"], check=True)
+    scripts, pip = new_environment(tmp_path)
+    subprocess.run([*pip, "install", f"{distributions['wheel']}[llm]", "pytest", "hypothesis"], check=True)
     # transformers holds tokenizers back, so only here is it the newest.
     run_tests_on_what_is_installed(scripts / "python", "tests/llm/test_text.py")
-    assert not re.search("torch|jax|transformers", subprocess.check_output([scripts / "pip", "list"], text=True))
+    assert not re.search("torch|jax|transformers", subprocess.check_output([*pip, "list"], text=True))
     command = [scripts / "nvfp4", "generate", SMOL, "What is the capital of France?", "--max-tokens", "8"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     if "hub did not give it" in done.stderr:
@@ -101,10 +129,7 @@ def test_the_lowest_declared_versions(distributions, tmp_path):
     declared = tomllib.loads((toolchain.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     lowest = [re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in declared]
     assert all("==" in requirement for requirement in lowest)
-    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
-    python = tmp_path / "bin" / "python"
-    subprocess.run(
-        [python, "-m", "pip", "install", distributions["wheel"], *lowest, "pytest", "hypothesis"], check=True
-    )
+    scripts, pip = new_environment(tmp_path)
+    subprocess.run([*pip, "install", distributions["wheel"], *lowest, "pytest", "hypothesis"], check=True)
     tests = [f"tests/{name}" for name in ("driver", "arrays", "ops", "checkpoint", "tools")]
-    run_tests_on_what_is_installed(python, *tests)
+    run_tests_on_what_is_installed(scripts / "python", *tests)
