@@ -47,7 +47,8 @@ FEATURES = {
     "experts": MOE,
     "experts, normalised, with a window": MOE | WINDOW | {"norm_topk_prob": True},
     "many experts": MOE | {"num_experts": 70, "num_experts_per_tok": 8, "moe_intermediate_size": 64},
-    "one expert for each token": MOE | {"num_experts_per_tok": 1},
+    # Only the last block has experts, so a token whose one choice is tipped by rounding spoils no later token.
+    "one expert for each token": MOE | {"num_experts_per_tok": 1, "mlp_only_layers": [0]},
     "dense blocks among expert ones": MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     "theta, as in 4": {"rope_theta": 500.0, "rope_scaling": None},
     "theta, as in 5": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
