@@ -73,12 +73,13 @@ def resources(target, name):
 
 
 def count(instructions, pattern):
-    return sum(bool(re.search(pattern, instruction)) for instruction in instructions)
+    return len(list(filter(re.compile(pattern).search, instructions)))
 
 
 def order_of(steps, code):
     """A letter for each instruction that matches one of `steps`."""
-    return "".join(step for instruction in code for mark, step in steps.items() if re.search(mark, instruction))
+    searches = [(re.compile(mark).search, step) for mark, step in steps.items()]
+    return "".join(step for instruction in code for search, step in searches if search(instruction))
 
 
 def loops(code):

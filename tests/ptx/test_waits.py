@@ -41,7 +41,8 @@ EARLY_READS = {
 
 
 def indices(code, pattern):
-    return [at for at, instruction in enumerate(code) if re.match(pattern, paths.split_guard(instruction)[1])]
+    matches = re.compile(rf"(@\S+ )?{pattern}").match
+    return [at for at, instruction in enumerate(code) if matches(instruction)]
 
 
 def pointer_offsets(kind, start):
@@ -87,7 +88,7 @@ def faults(target, cubin, symbol, code):
         # The producer warp, which is the last to elect a thread, never waits. It writes only its SM's fetch lock.
         producer = max(early.intersection(indices(code, "ELECT")))
         consumers = paths.reached_before(code, stops | {producer})
-        locks = set(indices(code, r"ATOMG\.E\.CAS|STG\.E\.STRONG\.GPU")) - consumers
+        locks = set(indices(code, r"(ATOMG\.E\.CAS|STG\.E\.STRONG\.GPU)")) - consumers
         writes, exits = writes - locks, exits & consumers
     if symbol == "fill":
         writes = set()  # It is meant to run beside the kernel before, which does not use its target.
