@@ -145,8 +145,8 @@ constexpr int RUN_COLUMNS = 128;
 
 // Adds the products of two rows' octets with an octet of x. See mma_m16n8k16 for who holds what.
 // `sums` may take at most RUN_COLUMNS before it is moved into an ordinary float32 sum.
-template <class Pair>
-DEVICE void multiply_add(float (&sums)[4], const Octet<Pair>& upper, const Octet<Pair>& lower, const Octet<Pair>& x) {
+template <class Pair, class XPair>
+DEVICE void multiply_add(float (&sums)[4], const Octet<Pair>& upper, const Octet<Pair>& lower, const Octet<XPair>& x) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
     mma_m16n8k16(sums, {upper.pairs[i], lower.pairs[i], upper.pairs[i + 1], lower.pairs[i + 1]},

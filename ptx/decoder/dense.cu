@@ -14,10 +14,13 @@ extern __shared__ float shared_sums[];
 namespace {
 
 constexpr int ROWS = DENSE_ROWS, STEP_COLUMNS = DENSE_COLUMNS, OCTETS = STEP_COLUMNS / 32;
-using Values = Octet<nv_bfloat162>;
 
-template <class Element>
+// XPair is the type of two values of x.
+template <class Element, class XPair>
 struct Weights {
+  static constexpr bool BOTH_FLOAT16 = std::is_same_v<Element, half> && std::is_same_v<XPair, half2>;
+  using Values = Octet<std::conditional_t<BOTH_FLOAT16, half2, nv_bfloat162>>;
+
   u32 words[sizeof(Element) / 2][4];
 
   DEVICE void read(const u8* row, int column) {
@@ -27,7 +30,7 @@ struct Weights {
   }
 
   // Two bfloat16 terms hold all of a float16, and 16 bits of a float32.
-  static constexpr int TERMS = std::is_same_v<Element, nv_bfloat16> ? 1 : 2;
+  static constexpr int TERMS = std::is_same_v<Element, nv_bfloat16> || BOTH_FLOAT16 ? 1 : 2;
 
   DEVICE Values term(int which) const {
     Values term;
@@ -47,13 +50,13 @@ struct Weights {
   }
 };
 
-template <class Element, int GROUPS>
+template <class Element, class XPair, int GROUPS>
 DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, Batch first, u32 vectors, u32 expert) {
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = blockIdx.y * ROWS + g;
   const u8 *upper = p.w.at({expert, 0}, min(row, p.rows - 1)), *lower = p.w.at({expert, 0}, min(row + 8, p.rows - 1));
 #pragma unroll 1
   for (int step = threadIdx.x / 32 * STEP_COLUMNS; step < p.pitch; step += blockDim.x / 32 * STEP_COLUMNS) {
-    Weights<Element> w[OCTETS][2];
+    Weights<Element, XPair> w[OCTETS][2];
 #pragma unroll
     for (int i = 0; i < OCTETS; i++) {
       const int column = min(step + 32 * i + 8 * t, p.pitch - 8);  // past the end, x is zero
@@ -67,15 +70,15 @@ DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, Batch f
       const u8* address = p.x.at({first.outer + 8 * group + g, first.inner}) + 2 * column;
       const uint4 x = 8 * group + g < vectors && column < p.pitch ? load<uint4>(address) : uint4{};
 #pragma unroll
-      for (int term = 0; term < Weights<Element>::TERMS; term++) {
-        multiply_add(sums[group], w[i][0].term(term), w[i][1].term(term), bit_cast<Values>(x));
+      for (int term = 0; term < Weights<Element, XPair>::TERMS; term++) {
+        multiply_add(sums[group], w[i][0].term(term), w[i][1].term(term), bit_cast<Octet<XPair>>(x));
       }
     }
   }
 }
 
 // Every warp has some of K.
-template <class Element, int GROUPS>
+template <class Element, class XPair, int GROUPS>
 DEVICE void run(const DenseParams& p) {
   const auto of_warps = reinterpret_cast<float (*)[8 * GROUPS][ROWS]>(shared_sums);
   const u32 most = p.experts.data ? 1 : 8 * GROUPS, token = blockIdx.x * most, vectors = min(most, p.tokens - token);
@@ -87,7 +90,7 @@ DEVICE void run(const DenseParams& p) {
     float sums[GROUPS][4] = {};
     const int expert = p.experts.data ? load<int>(p.experts.at({token, slot})) : 0;
     if (expert < 0) continue;
-    add_products<Element>(sums, p, {token, slot}, vectors, expert);
+    add_products<Element, XPair>(sums, p, {token, slot}, vectors, expert);
     const float weight = p.topk_weights.data ? load<float>(p.topk_weights.at({token, slot})) : 1;
 #pragma unroll
     for (int n = 0; n < 4 * GROUPS; n++) totals[n / 4][n % 4] += weight * sums[n / 4][n % 4];
@@ -111,14 +114,16 @@ DEVICE void run(const DenseParams& p) {
 
 }  // namespace
 
-// Named by the most tokens in a pass and the type of the weights.
-#define KERNELS(type, Element)                                                                               \
-  extern "C" __global__ __launch_bounds__(512) void dense_8_##type(const __grid_constant__ DenseParams p) {  \
-    run<Element, 1>(p);                                                                                      \
-  }                                                                                                          \
-  extern "C" __global__ __launch_bounds__(128) void dense_32_##type(const __grid_constant__ DenseParams p) { \
-    run<Element, 4>(p);                                                                                      \
+// Named by the most tokens in a pass, the type of the weights and the type of x.
+#define KERNEL(name, threads, Element, XPair, groups)                                                 \
+  extern "C" __global__ __launch_bounds__(threads) void name(const __grid_constant__ DenseParams p) { \
+    run<Element, XPair, groups>(p);                                                                   \
   }
+#define KERNELS(type, Element)                                     \
+  KERNEL(dense_8_##type##_float16, 512, Element, half2, 1)         \
+  KERNEL(dense_8_##type##_bfloat16, 512, Element, nv_bfloat162, 1) \
+  KERNEL(dense_32_##type##_float16, 128, Element, half2, 4)        \
+  KERNEL(dense_32_##type##_bfloat16, 128, Element, nv_bfloat162, 4)
 
 KERNELS(float16, half)
 KERNELS(bfloat16, nv_bfloat16)

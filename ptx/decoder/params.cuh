@@ -1,7 +1,7 @@
 // The parameters and sizes of the decoder's kernels. After a change, `make mirrors` writes Python's side of them.
 //
 // Each row of an activation, and of a dense weight, is padded with zeros to a `pitch` that is a multiple of 16 values.
-// The residual stream and what products give are float32. What products take is bfloat16.
+// The residual stream and what products give are float32. What products take is bfloat16, or float16 after some norms.
 #pragma once
 
 #include "core/params.cuh"

@@ -86,6 +86,25 @@ DEVICE float ex2_approx(float x) {
 MMA_M16N8K16(half2, "f16")
 MMA_M16N8K16(nv_bfloat162, "bf16")
 
+// sums[16, 8] += a[16, 8] * b[8, 8], laid out in the same way, with one value in place of each pair. It reads only 11
+// significant bits of each factor.
+DEVICE void mma_m16n8k8_tf32(float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(bit_cast<u32>(a[0])), "r"(bit_cast<u32>(a[1])), "r"(bit_cast<u32>(a[2])), "r"(bit_cast<u32>(a[3])),
+        "r"(bit_cast<u32>(b[0])), "r"(bit_cast<u32>(b[1])));
+}
+
+// No instruction multiplies bfloat16 by float16, but tf32 holds both exactly.
+DEVICE void mma_m16n8k16(float (&sums)[4], const nv_bfloat162 (&a)[4], const half2 (&b)[2]) {
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    const float2 upper = __bfloat1622float2(a[2 * i]), lower = __bfloat1622float2(a[2 * i + 1]);
+    mma_m16n8k8_tf32(sums, {upper.x, lower.x, upper.y, lower.y}, {__low2float(b[i]), __high2float(b[i])});
+  }
+}
+
 #if __CUDA_ARCH__ >= 890
 DEVICE half2 cvt_f16x2_e4m3x2(u16 bytes) {
   u32 pair;

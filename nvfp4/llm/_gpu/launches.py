@@ -231,7 +231,8 @@ class Launcher:
         grid = ceil_div(self._tokens, 1 if ids else vectors), ceil_div(rows, DENSE_ROWS), 1 if topk_weights else slots
         is_small = vectors == 8 and grid[0] * grid[1] * grid[2] < 2 * self._chip.sm_count
         warps = min(ceil_div(pitch, DENSE_COLUMNS), 16 if is_small else 4)
-        return self._launch("dense", f"dense_{vectors}_{w.dtype}", grid, warps, p, warps * vectors * DENSE_ROWS * 4)
+        symbol = f"dense_{vectors}_{w.dtype}_{x.dtype}"
+        return self._launch("dense", symbol, grid, warps, p, warps * vectors * DENSE_ROWS * 4)
 
     def _decode(self, op: Attention) -> Launch:
         sizes, p = Decode(op, self._chip), attention_params(op, self._memory)

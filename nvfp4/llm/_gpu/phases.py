@@ -7,7 +7,7 @@ used, and refuses whatever it does not wholly recognise.
 from dataclasses import dataclass, field
 
 from ..._core.chips import Chip
-from ..._core.formats import BFLOAT16, FLOAT32
+from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32
 from ..._core.sizes import ceil_div, round_up
 from .._program import (
     Attention,
@@ -24,6 +24,7 @@ from .._program import (
 )
 from .._weights import Weight
 from .attention import Decode, size_class
+from .params import FEW_TOKENS
 from .resident_params import BAND_ROWS, CODING_NUMBERS, MOST_CHOSEN, MOST_EXPERTS, MOST_SHAPES, THREADS
 
 _HANDOFF_ALIGNMENT = 128
@@ -54,7 +55,10 @@ class Phase:
 
 @dataclass(frozen=True)
 class ResidentPlan:
-    """Each token has its own hand-offs, which start at offset 0. Attention's parts come before those of the first."""
+    """Each token has its own hand-offs, which start at offset 0.
+
+    Before the first token's come `parts_bytes` that all tokens share: attention's parts, and norms' sums of squares.
+    """
 
     phases: list[Phase]
     parts_bytes: int
@@ -162,10 +166,13 @@ class _Planner:
         last = self.phases[-1]
         is_fresh = norm.x == self._residual and last.kind == "residual" and not last.norm_weight
         require(is_fresh, "a norm does not directly follow a change of the residual stream")
-        require(norm.out.dtype == BFLOAT16 and norm.out.slots == 1 and not norm.gathers, "a norm's result is unusual")
+        is_16_bit = norm.out.dtype in (BFLOAT16, FLOAT16)
+        require(is_16_bit and norm.out.slots == 1 and not norm.gathers, "a norm's result is unusual")
         self._send(last, norm.out)
         value, last.norm_weight = self._values[norm.out], norm.weight
-        last.handoffs["out_squares"] = value.handoffs["x_squares"] = self._new_handoff(4 * norm.out.width // BAND_ROWS)
+        self.parts_bytes += round_up(4 * FEW_TOKENS * norm.out.width // BAND_ROWS, _HANDOFF_ALIGNMENT)
+        last.handoffs["out_squares"] = value.handoffs["x_squares"] = -self.parts_bytes
+        last.numbers["out_is_float16"] = norm.out.dtype == FLOAT16
         value.epsilon = norm.epsilon
 
     def _add_product(self, linear: Linear) -> None:
@@ -174,8 +181,8 @@ class _Planner:
         phase = Phase("product", linear, "gated" if linear.up else "residual" if linear.adds else "plain")
         phase.handoffs, phase.epsilon = dict(x.handoffs), x.epsilon
         x_slots, out_slots = (slots, 1) if linear.adds else (1, slots)
-        x_form = linear.x.dtype, linear.x.width, linear.x.slots
-        require(x_form == (BFLOAT16, columns, x_slots), "a layer's x is unusual")
+        has_usual_type = "x_squares" in x.handoffs or linear.x.dtype == BFLOAT16
+        require(has_usual_type and (linear.x.width, linear.x.slots) == (columns, x_slots), "a layer's x is unusual")
         require(columns % BAND_ROWS == 0, f"a layer's columns are not a multiple of {BAND_ROWS}")
         is_part = phase.kind == "plain" and not linear.experts and linear.start + rows <= linear.out.width
         require(is_part or (linear.start, rows) == (0, linear.out.width), "a layer is in several parts")
@@ -194,7 +201,7 @@ class _Planner:
 
         boxes, has_slots = ceil_div(columns, box_columns(linear.w)), bool(linear.experts) and not linear.adds
         numbers = {"columns": columns, "boxes": boxes, "sides": 2 if linear.up else 1, "has_slots": has_slots}
-        self._append_product(phase, rows, numbers)
+        self._append_product(phase, rows, numbers | {"x_is_float16": linear.x.dtype == FLOAT16})
 
     def _use_experts(self, phase: Phase, linear: Linear, x: _Value) -> None:
         router = self._router

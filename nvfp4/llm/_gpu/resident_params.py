@@ -42,6 +42,8 @@ class Layer(ctypes.Structure):
     _fields_ = (
         ("x", ctypes.c_uint64),
         ("x_squares", ctypes.c_uint64),
+        ("x_is_float16", ctypes.c_int32),
+        ("out_is_float16", ctypes.c_int32),
         ("first_block", ctypes.c_int32),
         ("block_step", ctypes.c_int32),
         ("band_step", ctypes.c_int32),
@@ -89,7 +91,6 @@ class Phase(ctypes.Structure):
         ("task", Task),
         ("work", ctypes.c_int32),
         ("number", ctypes.c_int32),
-        ("padding", ctypes.c_uint64),
     )
 
 

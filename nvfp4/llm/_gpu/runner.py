@@ -24,6 +24,7 @@ from . import trial
 from .arguments import delta_net_params
 from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
+from .float16_norms import with_float16_norms
 from .inputs import InputWriter
 from .launches import Launch, Launcher, in_order
 from .memory import Memory
@@ -49,6 +50,7 @@ class GpuRunner:
         self, program: Program, device: _driver.Device, drafts: int | None = 0, is_resident: bool | None = None
     ) -> None:
         program, loading_bytes = with_cheaper_mtp(program, f"cuda:{device.ordinal}")
+        program = with_float16_norms(program)
         drafted_tokens = MOST_TOKENS_BY_DEFAULT if drafts is None else MAX_SEQUENCES if drafts else 0
         self._program, self._device = program, device
         self._memory = Memory(program, device, drafted_tokens, loading_bytes)

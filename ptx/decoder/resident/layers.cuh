@@ -51,7 +51,7 @@ class Product {
 
   // By a whole warp. Its lanes that are not wanted have any band and token that exist.
   DEVICE void finish(const Sums& sums, const Place& own, u32 token, u32 slot, bool is_wanted) {
-    const float of_x = inverse_rms(sums.squares_of(token), layer.columns, layer.epsilon);
+    const float of_x = inverse_rms(squares_of(token), layer.columns, layer.epsilon);
     const float norm = layer.x_squares ? of_x : 1;
     const auto result = [&](int side) {
       return sums.sum_of(own.band * layer.sides + side, own.row % BAND_ROWS, token) * norm * (side ? other : scale);
@@ -69,10 +69,16 @@ class Product {
       y += token == own.first_token || !is_wanted ? other : residual_at(token, own.row);
       if (is_wanted) residual_at(token, own.row) = y;
       if (!layer.out) return;
-      worker.send_pair(layer.out + offset, index, y * gain, is_wanted);
-      const u32 squares = bit_cast<u32>(across_lanes<BAND_ROWS>(y * y, Sum{}));
+      BandWord band;
+      if (layer.out_is_float16) {
+        band = BandWord::with_unit(y, y * gain);
+        worker.send_pair<Type::float16>(layer.out + offset, index, y * gain * band.inverse_unit(), is_wanted);
+      } else {
+        worker.send_pair(layer.out + offset, index, y * gain, is_wanted);
+        band = BandWord::without_unit(y);
+      }
       if (is_wanted && index % BAND_ROWS == 0)
-        worker.handoff.send(layer.out_squares + offset + index / BAND_ROWS, squares);
+        worker.handoff.send(layer.out_squares + index / BAND_ROWS * (SEVERAL ? FEW_TOKENS : 1) + token, band.word);
     }
   }
 

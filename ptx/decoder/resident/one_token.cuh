@@ -2,7 +2,7 @@
 // and each warp a tile.
 #pragma once
 
-#include "decoder/reduce.cuh"
+#include "decoder/resident/float16_bands.cuh"
 #include "decoder/resident/worker.cuh"
 #include "products/tile.cuh"
 
@@ -13,6 +13,7 @@ class OneToken {
   const Layer& layer;
   const Assignment& assigned;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
+  const bool is_float16 = layer.x_is_float16;
   Cursor cursor = Cursor(places_of_warps[warp]);
   const int box_pieces = BOX_TILES >> int(layer.coding), pieces = assigned.length * box_pieces;
   const int parts = BOX_TILES * min(assigned.length, GROUPS);  // warps that have some of a band
@@ -22,7 +23,29 @@ class OneToken {
   float* const sums = reinterpret_cast<float*>(x + pieces * PIECE_BYTES);
   float* const units = sums + assigned.bands * layer.sides * parts * BAND_ROWS;
 
-  // For packed weights, each piece is scaled to fit float16, and its unit undoes that. Past a row's end the unit is 0.
+  // A lane's part of a piece, in the form that the weights need.
+  struct Converted {
+    uint4 octet;
+    float unit;
+  };
+
+  DEVICE static Converted of_bfloat16(uint4 raw, bool is_packed) {
+    const RawOctet<nv_bfloat16> octet[1] = {bit_cast<RawOctet<nv_bfloat16>>(raw)};
+    const auto scaled = normalize<WHOLE_WARP>(octet);
+    return {is_packed ? bit_cast<uint4>(scaled.terms[0][0]) : raw, is_packed ? scaled.unit : 1};
+  }
+
+  DEVICE static Converted of_float16(uint4 raw, BandWord band, bool is_packed) {
+    const CommonUnit<WHOLE_WARP> common({band});
+    RawOctet<half> octet[1] = {bit_cast<RawOctet<half>>(raw)};
+#pragma unroll
+    for (u32& word : octet[0].words) scale_pair(word, common.factor(band));
+    return {is_packed ? bit_cast<uint4>(reorder(octet).terms[0][0]) : bit_cast<uint4>(octet[0]),
+            is_packed ? common.unit * DECODED_UNIT : common.unit};
+  }
+
+  // If x is float16 or the weights are packed, each piece is scaled to fit float16, and its unit undoes that. Past a
+  // row's end the unit is 0.
   DEVICE void receive_x() {
     constexpr int BATCH = 4;
     const u32 row_pieces = layer.boxes * box_pieces;
@@ -30,7 +53,8 @@ class OneToken {
     float squares = 0;
 #pragma unroll 1
     for (int first = warp; first < pieces; first += BATCH * WARPS) {
-      u32 octets[BATCH], own_squares[BATCH];
+      u32 octets[BATCH];
+      BandWord bands[BATCH];
       int columns_left[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
@@ -41,29 +65,29 @@ class OneToken {
       }
       uint4 raw[BATCH];
       const uint4* values = reinterpret_cast<const uint4*>(layer.x);
-      const u32* x_squares = lane % 2 ? nullptr : layer.x_squares;
+      const u32* x_squares = layer.x_squares;
       worker.handoff.receive([&] {
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
           const bool is_wanted = 8 * int(lane) < columns_left[i];
           raw[i] = worker.handoff.read(values + octets[i], is_wanted);
-          own_squares[i] = worker.handoff.read(x_squares + octets[i] / 2, is_wanted && x_squares);
+          bands[i].word = worker.handoff.read(x_squares + octets[i] / 2, is_wanted && x_squares);
         }
       });
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
         const int piece = first + i * WARPS;
         if (piece >= pieces) break;
-        const RawOctet<nv_bfloat16> octet[1] = {bit_cast<RawOctet<nv_bfloat16>>(raw[i])};
-        const auto scaled = normalize<WHOLE_WARP>(octet);
-        store(x + piece * PIECE_BYTES + 16 * lane, is_packed ? bit_cast<uint4>(scaled.terms[0][0]) : raw[i]);
-        if (lane == 0) units[piece] = columns_left[i] <= 0 ? 0 : is_packed ? scaled.unit : 1;
-        squares += bit_cast<float>(own_squares[i]);
+        const auto [octet, unit] =
+            is_float16 ? of_float16(raw[i], bands[i], is_packed) : of_bfloat16(raw[i], is_packed);
+        store(x + piece * PIECE_BYTES + 16 * lane, octet);
+        if (lane == 0) units[piece] = columns_left[i] <= 0 ? 0 : unit;
+        squares += bands[i].squares();
       }
     }
     bar_sync(0, THREADS);
-    squares = across_lanes(squares, Sum{});
-    if (lane == 0) squares_of_warps[warp] = squares;
+    squares = across_lanes(lane % 2 ? 0 : squares, Sum{});  // two lanes read each band's
+    if (lane == 0) squares_of_warps[0][warp] = squares;
   }
 
   // Lane 4g+t has 32 bytes of rows g and g + 8, through the swizzles. Only NVFP4 has scales.
@@ -96,7 +120,11 @@ class OneToken {
         multiply_add(sums, of(w[0]), of(w[1]), bit_cast<Octet<half2>>(octet));
       } else {
         const auto of = [&](const auto& row) { return reinterpret_cast<const Octet<nv_bfloat162>*>(row.codes)[i]; };
-        multiply_add(sums, of(w[0]), of(w[1]), bit_cast<Octet<nv_bfloat162>>(octet));
+        if (is_float16) {
+          multiply_add(sums, of(w[0]), of(w[1]), bit_cast<Octet<half2>>(octet));
+        } else {
+          multiply_add(sums, of(w[0]), of(w[1]), bit_cast<Octet<nv_bfloat162>>(octet));
+        }
       }
     }
     products[0] = sums[0], products[1] = sums[2];
@@ -176,15 +204,5 @@ class OneToken {
       if (group < assigned.length) sum += (own[0] + own[BAND_ROWS]) + (own[2 * BAND_ROWS] + own[3 * BAND_ROWS]);
     }
     return sum;
-  }
-
-  DEVICE float squares_of(int) const {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < WARPS; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(squares_of_warps + i);
-      squares += (four.x + four.y) + (four.z + four.w);
-    }
-    return squares;
   }
 };

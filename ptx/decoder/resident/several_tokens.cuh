@@ -10,15 +10,13 @@
 //           +--+--+-----+--+  +--+--+-----+--+       +--+--+-----+--+    and then the next chunk of x
 #pragma once
 
-#include "decoder/reduce.cuh"
+#include "decoder/resident/float16_bands.cuh"
 #include "decoder/resident/worker.cuh"
-#include "products/vector.cuh"
 
 __shared__ u64 handed_in;  // a barrier, at which each warp arrives with its sums for a band
 
 class SeveralTokens {
-  static constexpr int RESULTS = FEW_TOKENS * BAND_ROWS;      // of a band
-  static constexpr int SQUARES_LANES = THREADS / FEW_TOKENS;  // that sum a token's squares
+  static constexpr int RESULTS = FEW_TOKENS * BAND_ROWS;  // of a band
 
   // A lane's part of a box of x, in words, and of a chunk.
   template <Coding CODING>
@@ -26,12 +24,19 @@ class SeveralTokens {
   template <Coding CODING>
   using Chunk = RawOctet<nv_bfloat16>[chunk_boxes(CODING) * BOX_WORDS<CODING> / 4];
 
+  // After a norm, a warp's columns of a box are some bands of x. A token's four lanes take those of a chunk in turn.
+  template <Coding CODING>
+  static constexpr int BOX_BANDS = box_columns(CODING) / WARPS / BAND_ROWS;
+  template <Coding CODING>
+  using Bands = BandWord[chunk_boxes(CODING) * BOX_BANDS<CODING> / 4];
+
   Worker& worker;
   const Layer& layer;
   const Assignment& assigned;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
   Cursor cursor = Cursor(places_of_warps[warp]);
   const u32 g = lane / 4, t = lane % 4;
+  const bool is_float16 = layer.x_is_float16;
 
   // Scratch memory has two bands of every warp's sums, the sums [band][side][token][row], and any scales of rows.
   float* const of_warps = reinterpret_cast<float*>(worker.scratch());
@@ -49,13 +54,13 @@ class SeveralTokens {
 
   // A token that did not choose an expert has zeros there. Gives a bit for each box in which this warp has columns.
   template <Coding CODING>
-  DEVICE u32 receive_x(Chunk<CODING>& x, int start, int count) {
+  DEVICE u32 receive_x(Chunk<CODING>& x, Bands<CODING>& bands, int start, int count) {
     using Piece = std::conditional_t<CODING == Coding::bfloat16, uint2, uint4>;
     constexpr int BOXES = chunk_boxes(CODING), COLUMNS = box_columns(CODING), PIECE_COLUMNS = sizeof(Piece) / 2;
     constexpr int PIECES = COLUMNS / WARPS / 4 / PIECE_COLUMNS;  // of a box, for each lane
     static_assert(BOXES * PIECES * sizeof(Piece) == sizeof x);
     Piece pieces[BOXES][PIECES];
-    u32 busy, squares[BOXES * COLUMNS / BAND_ROWS / SQUARES_LANES] = {};
+    u32 busy;
     // Addresses are worked out for each poll, or every one would be kept in a register.
     const auto own_x = [&] { return layer.x + fresh_thread_x() % 32 / 4 * worker.p.handoff_pitch; };
     const auto own_column = [] {
@@ -84,26 +89,51 @@ class SeveralTokens {
     } else {
       const int first = start * COLUMNS + own_column(), left = tokens.is_running(g) ? layer.columns - first : 0;
       const Piece* own = reinterpret_cast<const Piece*>(own_x() + first / 2);
-      const u32 token = warp / (SQUARES_LANES / 32),
-                band = start * (COLUMNS / BAND_ROWS) + fresh_thread_x() % SQUARES_LANES;
-      const u32* own_squares = layer.x_squares + (token * worker.p.handoff_pitch + band);
-      const int bands_left = layer.x_squares && tokens.is_running(token) ? layer.columns / BAND_ROWS - int(band) : 0;
+      constexpr int BANDS = BOX_BANDS<CODING>, BAND_STEP = 4 * WARPS;
+      const u32 band = ((start + t / BANDS) * WARPS + warp) * BANDS + t % BANDS;
+      const u32* own_bands = layer.x_squares + (band * FEW_TOKENS + g);
+      const int bands_left = layer.x_squares && tokens.is_running(g) ? layer.columns / BAND_ROWS - int(band) : 0;
       worker.handoff.receive([&] {
 #pragma unroll
         for (int i = 0; i < BOXES; i++) read_box(i, own + i * COLUMNS / PIECE_COLUMNS, left - i * COLUMNS);
 #pragma unroll
-        for (int i = 0; i < sizeof squares / 4; i++)
-          squares[i] = worker.handoff.read(own_squares + i * SQUARES_LANES, i * SQUARES_LANES < bands_left);
+        for (int i = 0; i < sizeof bands / 4; i++)
+          bands[i].word = worker.handoff.read(own_bands + i * BAND_STEP * FEW_TOKENS, i * BAND_STEP < bands_left);
       });
       busy = (1u << min(max(layer.columns - first + COLUMNS - 1, 0) / u32(COLUMNS), BOXES)) - 1;
-      float sum = 0;
-#pragma unroll
-      for (const u32 word : squares) sum += bit_cast<float>(word);
-      sum = across_lanes(sum, Sum{});
-      if (lane == 0) squares_of_warps[warp] = sum + (start ? squares_of_warps[warp] : 0);
     }
     memcpy(x, pieces, sizeof pieces);
     return __shfl_sync(ALL_LANES, busy, 0);
+  }
+
+  template <Coding CODING>
+  DEVICE void add_squares(const Bands<CODING>& bands, bool is_first_chunk) const {
+    float sum = 0;
+#pragma unroll
+    for (const BandWord band : bands) sum += band.squares();
+    sum = across_lanes<4>(sum, Sum{});
+    if (t == 0) squares_of_warps[g][warp] = sum + (is_first_chunk ? 0 : squares_of_warps[g][warp]);
+  }
+
+  // Scales a chunk of float16 to one unit, which it returns, and puts it in the order of the weights.
+  template <Coding CODING, int WORDS>
+  DEVICE float convert_float16(u32 (&x)[WORDS], const Bands<CODING>& bands) const {
+    // Of the four bands that a token's lanes read side by side, a lane has half of two, or a quarter of each.
+    constexpr int PIECES = CODING == Coding::bfloat16 ? 4 : 2, PIECE_WORDS = 8 / PIECES;
+    const CommonUnit<FOUR_IN_A_ROW> common(bands);
+#pragma unroll
+    for (int piece = 0; piece < WORDS / PIECE_WORDS; piece++) {
+      const u32 reader = (4 * (piece % PIECES) + t) / PIECES;
+      const half2 factor = __shfl_sync(ALL_LANES, common.factor(bands[piece / PIECES]), reader, 4);
+#pragma unroll
+      for (int i = 0; i < PIECE_WORDS; i++) scale_pair(x[piece * PIECE_WORDS + i], factor);
+    }
+    if constexpr (CODING == Coding::bfloat16) return common.unit;
+    RawOctet<half> octets[WORDS / 4];
+    memcpy(octets, x, sizeof x);
+    const auto reordered = reorder(octets);
+    memcpy(x, reordered.terms, sizeof x);
+    return common.unit * reordered.unit;
   }
 
   // `x` is this box's. `codes` and `scales` are this lane's first in a slot.
@@ -129,8 +159,12 @@ class SeveralTokens {
       if constexpr (CODING == Coding::fp8) {
         multiply_add(products[0], decode_fp8(upper.x, upper.y), decode_fp8(lower.x, lower.y), octet(0));
       } else {
-        mma_m16n8k16(products[0], {pair(upper.x), pair(lower.x), pair(upper.y), pair(lower.y)},
-                     {pair(x[0]), pair(x[1])});
+        const nv_bfloat162 w[4] = {pair(upper.x), pair(lower.x), pair(upper.y), pair(lower.y)};
+        if (is_float16) {
+          mma_m16n8k16(products[0], w, {bit_cast<half2>(x[0]), bit_cast<half2>(x[1])});
+        } else {
+          mma_m16n8k16(products[0], w, {pair(x[0]), pair(x[1])});
+        }
       }
     }
     cursor.advance(worker.p, 1);
@@ -171,17 +205,22 @@ class SeveralTokens {
     for (int start = 0; start < assigned.length; start += BOXES) {
       const int count = min(BOXES, assigned.length - start);
       Chunk<CODING> raw;
-      const u32 busy = receive_x<CODING>(raw, start, count);
+      Bands<CODING> bands = {};
+      const u32 busy = receive_x<CODING>(raw, bands, start, count);
       u32 x[BOXES * WORDS];
-      float2 units = {1, 1};  // of this lane's results
-      if constexpr (CODING == Coding::bfloat16) {
-        memcpy(x, raw, sizeof x);
-      } else {
+      memcpy(x, raw, sizeof x);
+      float unit = 1;
+      if (layer.x_squares) add_squares<CODING>(bands, start == 0);
+      if (is_float16) {
+        unit = convert_float16<CODING>(x, bands);
+      } else if constexpr (CODING != Coding::bfloat16) {
         const auto scaled = normalize<FOUR_IN_A_ROW>(raw, (32 - __clz(busy)) * WORDS / 4);
         memcpy(x, scaled.terms, sizeof x);
-        const float unit = scaled.unit * (CODING == Coding::fp8 ? UNPACKED_UNIT / DECODED_UNIT : 1);
-        units = {__shfl_sync(ALL_LANES, unit, 8 * t), __shfl_sync(ALL_LANES, unit, 8 * t + 4)};
+        unit = scaled.unit;
       }
+      if (CODING == Coding::fp8) unit *= UNPACKED_UNIT / DECODED_UNIT;
+      // Of the two tokens whose results this lane has.
+      const float2 units = {__shfl_sync(ALL_LANES, unit, 8 * t), __shfl_sync(ALL_LANES, unit, 8 * t + 4)};
       if (start == 0) worker.start_multiplying(phase);
 
 #pragma unroll 1
@@ -228,6 +267,4 @@ class SeveralTokens {
   DEVICE float sum_of(int band_and_side, int row, int token) const {
     return assigned.length ? sums[band_and_side * RESULTS + token * BAND_ROWS + row] : 0;
   }
-
-  DEVICE float squares_of(int token) const { return squares_of_warps[2 * token] + squares_of_warps[2 * token + 1]; }
 };

@@ -33,12 +33,13 @@ struct Term {
   DEVICE float at(u32 expert, u32 row) const { return __ldg(values + (expert * expert_step + row * row_step)); }
 };
 
-// A product. Its pointers into the hand-offs are the first token's. By its kind, it gives:
+// A product. Its pointers into the hand-offs are the first token's, except that the sums of squares of several tokens
+// lie together, as [band][FEW_TOKENS], so that a warp reads few lines of them. By its kind, it gives:
 //
 //   plain      float32
 //   gated      bfloat16: up's result times the SiLU of gate's, which is its first side or the earlier `gates`
-//   residual   what it adds to the residual stream. With an `out`, it then sends that stream times the gain as
-//              bfloat16, and the sum of the squares of each band. Readers finish the RMS norm
+//   residual   what it adds to the residual stream. With an `out`, it then sends that stream times the gain in
+//              16 bits, and the sum of the squares of each band. Readers finish the RMS norm
 //
 // With experts, the first two have a result for each slot, and a gated one is multiplied by its top-k weight. The sum
 // over experts is then a single product, whose rows are those of the chosen experts end to end.
@@ -46,7 +47,8 @@ struct Term {
 // Whatever a phase does before it polls delays every SM. So dense layers and experts share formulas with no branches,
 // and the host has worked out the divisions.
 struct Layer {
-  const u32 *x, *x_squares;  // pairs of bfloat16. The squares are null if x has no norm
+  const u32 *x, *x_squares;          // pairs of 16-bit values. The squares are null if x has no norm
+  int x_is_float16, out_is_float16;  // as float16_bands.cuh describes, and not bfloat16. Only a norm's result can be
 
   // A thread block's first band is `block_step` after the last one's, and its own are `band_step` apart.
   int first_block, block_step, band_step, most_bands;
@@ -78,7 +80,6 @@ struct Phase {
   Task task;
   Work work;
   int number;
-  u64 padding;
 };
 static_assert(sizeof(Phase) % 16 == 0);
 

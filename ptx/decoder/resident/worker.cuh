@@ -7,7 +7,17 @@
 #include "decoder/links.cuh"
 #include "decoder/resident/stream.cuh"
 
-__shared__ __align__(16) float squares_of_warps[WARPS];  // of a layer's x
+__shared__ __align__(16) float squares_of_warps[FEW_TOKENS][WARPS];  // of a layer's x
+
+DEVICE float squares_of(u32 token) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < WARPS; i += 4) {
+    const float4 four = *reinterpret_cast<const float4*>(squares_of_warps[token] + i);
+    squares += (four.x + four.y) + (four.z + four.w);
+  }
+  return squares;
+}
 
 __shared__ u32 places_of_warps[WARPS];  // in the ring, as Cursors' words
 
@@ -22,9 +32,12 @@ struct Worker {
     if (fresh_thread_x() == 0) atomicExch(&multiplied_phase, phase);
   }
 
-  // Neighbouring lanes' values as bfloat16, for a column of `out`.
+  // Neighbouring lanes' values in 16 bits, for a column of `out`.
+  template <Type TYPE = Type::bfloat16>
   DEVICE void send_pair(u32* out, u32 column, float value, bool is_wanted) const {
-    const u32 word = bit_cast<u32>(__floats2bfloat162_rn(value, __shfl_xor_sync(ALL_LANES, value, 1)));
+    const float next = __shfl_xor_sync(ALL_LANES, value, 1);
+    const u32 word = TYPE == Type::float16 ? bit_cast<u32>(__floats2half2_rn(value, next))
+                                           : bit_cast<u32>(__floats2bfloat162_rn(value, next));
     if (is_wanted && column % 2 == 0) handoff.send(out + column / 2, word);
   }
 
