@@ -88,7 +88,9 @@ DEVICE auto tile_x(const RawOctet<Element> (&raw)[1]) {
   } else if constexpr (Format::HAS_SCALES) {
     return reorder(raw);  // a block of FP4 codes spans so few binades that its sum keeps every bit of a subnormal
   } else {
-    return lift_subnormals<WHOLE_WARP>(raw);
+    VectorPiece<half, 1> x[1] = {reorder(raw)};
+    lift_subnormals<WHOLE_WARP>(x);
+    return x[0];
   }
 }
 

@@ -1,7 +1,7 @@
 // Turns a thread's share of x into what a tensor core takes, in the order of the decoded weights.
 //
 //   reorder           16-bit values, as they are
-//   lift_subnormals   float16, times 2^10 if all of it is below 2
+//   lift_subnormals   float16 that has been reordered, times 2^10 if all of it is below 2
 //   normalize         bfloat16 or float32, times a power of two that puts its largest magnitude in [2^14, 2^15),
 //                     as one or two float16 terms
 //
@@ -69,19 +69,24 @@ DEVICE auto reorder(const RawOctet<Element> (&raw)[OCTETS]) {
 // A tensor core lines up its products as if a subnormal factor were 2^-14, and so may cut ten more bits from the
 // others: up to 2^-35 of that factor's weight. Times 2^10, no float16 is subnormal. Where that could overflow, some
 // |x| is 2 or more, and the accuracy bound's term of 2^-36 max|x| for each weight covers the loss.
-template <Lanes LANES, int OCTETS>
-DEVICE VectorPiece<half, OCTETS> lift_subnormals(const RawOctet<half> (&raw)[OCTETS]) {
+//
+// All of the pieces get the same unit.
+template <Lanes LANES, int OCTETS, int PIECES>
+DEVICE void lift_subnormals(VectorPiece<half, OCTETS> (&pieces)[PIECES]) {
   u32 bits = 0;
 #pragma unroll
-  for (int i = 0; i < 4 * OCTETS; i++) bits |= raw[i / 4].words[i % 4];
+  for (const auto& x : pieces) {
+#pragma unroll
+    for (int i = 0; i < 4 * OCTETS; i++) bits |= bit_cast<u32>(x.terms[0][i / 4].pairs[i % 4]);
+  }
   const bool below_two = !largest_among<LANES>(bits & 0x40004000);  // the exponent's top bit
   const half2 gain = below_two ? __float2half2_rn(0x1p10f) : __float2half2_rn(1);
-
-  VectorPiece<half, OCTETS> x = reorder(raw);
-  x.unit *= below_two ? 0x1p-10f : 1;
 #pragma unroll
-  for (int i = 0; i < 4 * OCTETS; i++) x.terms[0][i / 4].pairs[i % 4] *= gain;
-  return x;
+  for (auto& x : pieces) {
+    x.unit *= below_two ? 0x1p-10f : 1;
+#pragma unroll
+    for (int i = 0; i < 4 * OCTETS; i++) x.terms[0][i / 4].pairs[i % 4] *= gain;
+  }
 }
 
 // Only the first `count` octets are converted, and the others must be zeros.

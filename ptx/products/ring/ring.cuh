@@ -40,7 +40,9 @@ struct VectorForm {
   static constexpr bool KEEPS_BFLOAT16 = std::is_same_v<Element, nv_bfloat16> && Format::HAS_SCALES && !NATIVE_FP4;
   using Pair = std::conditional_t<KEEPS_BFLOAT16, nv_bfloat162, half2>;
   using Piece = VectorPiece<Element, 4, Pair>;
-  static constexpr bool HAS_UNITS = std::is_same_v<Pair, half2> && !std::is_same_v<Element, Nvfp4>;  // for each run
+  static constexpr bool HAS_UNITS = std::is_same_v<Pair, half2> && !std::is_same_v<Element, Nvfp4>;
+  // With float16, both runs of a stage have the same unit.
+  static constexpr bool HAS_UNIT_FOR_EACH_RUN = HAS_UNITS && !std::is_same_v<Element, half>;
 };
 
 // Consumers take vectors eight at a time, and beyond eight, sixteen at a time.

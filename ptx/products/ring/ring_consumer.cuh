@@ -129,7 +129,7 @@ struct Consumer {
 
   // Hopper's form, which takes half the time for 64 vectors. The tensor cores read x from shared memory themselves.
   DEVICE void multiply_by_warpgroup(u32 stage, int tile) {
-    constexpr bool ONE_RUN = !HAS_UNITS;  // which saves moving sums
+    constexpr bool ONE_RUN = !VectorForm<Format, Element>::HAS_UNIT_FOR_EACH_RUN;  // which saves moving sums
     static_assert(TERMS * TILE_COLUMNS / (ONE_RUN ? 1 : RUNS) <= RUN_COLUMNS);
     const u64 x = matrix_descriptor(x_at + stage * ring.x_bytes, 128, X_GROUP_BYTES);
     float products[GROUPS][4];

@@ -78,9 +78,7 @@ struct VectorProducer {
       }
       RawOctet<Element> raw[4];
       memcpy(raw, pieces, sizeof raw);
-      if constexpr (std::is_same_v<Element, half>) {
-        return lift_subnormals<EVERY_EIGHTH>(raw);
-      } else if constexpr (VectorForm<Format, Element>::HAS_UNITS) {
+      if constexpr (VectorForm<Format, Element>::HAS_UNIT_FOR_EACH_RUN) {
         return normalize<EVERY_EIGHTH>(raw);
       } else {
         return reorder(raw);
@@ -98,6 +96,7 @@ struct VectorProducer {
       Piece x[TOGETHER];
 #pragma unroll
       for (int n = 0; n < TOGETHER; n++) x[n] = read(group, vector, run + n, octet);
+      if constexpr (std::is_same_v<Element, half>) lift_subnormals<EVERY_EIGHTH>(x);
       __syncwarp();
 #pragma unroll
       for (int n = 0; n < TOGETHER; n++) {
