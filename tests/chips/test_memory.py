@@ -30,10 +30,11 @@ def test_a_crowd_with_penalties_on_a_small_card_and_then_the_whole_context(stand
     assert_takes_its_whole_context(model, presence_penalty=1.5)
 
 
-@pytest.mark.parametrize("node_bytes", [8 << 10, 100 << 10], ids=["small graphs", "more than is spare"])
-def test_the_whole_context_fits_after_graphs_of_every_size(node_bytes, stand_in, sparse):
-    stand_in("RTX 3090", graph_node_bytes=node_bytes).memory.leave_free(8 * GB)
-    model = Model(sparse("Llama-3.1-8B"), device="cuda", drafts=7)
+def test_the_whole_context_fits_after_graphs_of_every_size(stand_in, sparse):
+    """The model is so deep that its graphs would take more than the spare memory, if all were kept."""
+    stand_in("RTX 3090", graph_node_bytes=8 << 10).memory.leave_free(3 * GB)
+    sizes = {"num_hidden_layers": 256, "hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = Model(sparse("Llama-3.1-8B", intermediate_size=256, head_dim=64, **sizes), device="cuda", drafts=7)
     for length in (16, 32, 48, *range(64, 513, 64)):
         assert ids_of(model.generate(range(length), max_tokens=1)) == [length]
     for count in 1, 2, 4, 8, 16, 20:

@@ -294,7 +294,7 @@ def test_steps_without_graphs_give_the_same_bits(tmp_path, monkeypatch):
     def answer():
         model = load(tmp_path, "cuda", **MOE)
         tokens = list(model.generate(random_ids(600), max_tokens=20, temperature=1, seed=0))
-        return tokens, {isinstance(step, _driver.KernelGraph) for step, _ in model._runner._steps.kept.values()}
+        return tokens, {isinstance(step, _driver.KernelGraph) for step in model._runner._steps.kept.values()}
 
     wanted, are_graphs = answer()
     monkeypatch.setenv("NVFP4_NO_GRAPHS", "1")

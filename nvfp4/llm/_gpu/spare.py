@@ -7,7 +7,6 @@ The driver takes memory for each graph and for each kernel's code, when those ar
 import collections
 import weakref
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
 
 from ... import _driver
 from ..._runtime.launches import Enqueue
@@ -15,8 +14,8 @@ from ..._runtime.switches import is_on
 
 SPARE_BYTES = 256 << 20
 _LEAST_SPARE_BYTES = 32 << 20  # which pages always leave, for the code of all kernels and for one more graph
-_GRAPH_BYTES = SPARE_BYTES - 2 * _LEAST_SPARE_BYTES  # for all the graphs that are kept
-_LEAST_NODE_BYTES = 8 << 10
+_NODE_BYTES = 8 << 10  # A graph takes 3 KB for each node on an H100. Other chips may need more.
+_MOST_NODES = (SPARE_BYTES - 2 * _LEAST_SPARE_BYTES) // _NODE_BYTES
 
 Step = _driver.KernelGraph | Enqueue
 
@@ -40,37 +39,33 @@ class PageMemory:
         return page
 
 
-class _Kept(NamedTuple):
-    step: Step
-    nbytes: int
-
-
 class Steps:
-    """Keeps the graph for each size of step, and gives up those used longest ago to stay within the spare memory."""
+    """Keeps the graph for each size of step, and gives up those used longest ago to stay within the spare memory.
+
+    The driver keeps the memory of a graph that is destroyed, and uses it for later ones.
+    """
 
     def __init__(self, device: _driver.Device) -> None:
         self._device, self._uses_graphs = device, not is_on("NVFP4_NO_GRAPHS")
-        self.kept = collections.OrderedDict[Hashable, _Kept]()
+        self.kept = collections.OrderedDict[Hashable, Step]()
 
     def get(self, key: Hashable, build: Callable[[], Enqueue]) -> Step:
         """No step may be running, since a graph may be destroyed."""
         if key in self.kept:
             self.kept.move_to_end(key)
-            return self.kept[key].step
+            return self.kept[key]
         try:
             self.kept[key] = self._make(build)
         except _driver.OutOfGpuMemory:  # Another program has taken some of the spare memory.
             self.kept.clear()
             self.kept[key] = self._make(build)
-        while len(self.kept) > 1 and sum(each.nbytes for each in self.kept.values()) > _GRAPH_BYTES:
+        while len(self.kept) > 1 and sum(map(_nodes, self.kept.values())) > _MOST_NODES:
             self.kept.popitem(last=False)
-        return self.kept[key].step
+        return self.kept[key]
 
-    def _make(self, build: Callable[[], Enqueue]) -> _Kept:
-        enqueue = build()
-        if not self._uses_graphs:
-            return _Kept(enqueue, 0)
-        free = _driver.free_bytes(self._device)
-        graph = _driver.KernelGraph(self._device, enqueue)
-        # The driver does not say what a graph takes, and the free memory does not always show it.
-        return _Kept(graph, max(free - _driver.free_bytes(self._device), graph.nodes * _LEAST_NODE_BYTES))
+    def _make(self, build: Callable[[], Enqueue]) -> Step:
+        return _driver.KernelGraph(self._device, build()) if self._uses_graphs else build()
+
+
+def _nodes(step: Step) -> int:
+    return step.nodes if isinstance(step, _driver.KernelGraph) else 0

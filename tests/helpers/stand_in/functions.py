@@ -65,10 +65,11 @@ class StandIn:
     Copies of more than `most_copied_bytes` are checked and not carried out. Once `fault` is a status, every call fails.
     """
 
-    def __init__(self, chip, *, hides_frees=False, most_copied_bytes=2**62, graph_node_bytes=8 << 10):
+    def __init__(self, chip, *, hides_frees=False, most_copied_bytes=2**62, graph_node_bytes=3000):
         self.chip, self.memory, self.kernels = chip, Memory(chip, hides_frees), dict(KERNELS)
         self.launched, self.violations, self.arguments = collections.Counter(), [], {}
-        self.fault, self._most_copied_bytes, self._node_bytes = None, most_copied_bytes, graph_node_bytes
+        self.fault, self._most_copied_bytes = None, most_copied_bytes
+        self._node_bytes, self._unused_nodes = graph_node_bytes, 0
         self.seconds = self._gpu_seconds = 0.0  # The host's clock moves only when it waits for the GPU.
         self._objects, self._handles, self._functions, self._callbacks = {}, itertools.count(0x1000, 16), {}, {}
         self._contexts, self._lock = collections.defaultdict(list), threading.RLock()
@@ -365,11 +366,14 @@ class StandIn:
         graph = self._get(handle)
         require(graph.edges == list(itertools.pairwise(range(len(graph.nodes)))), "a graph's nodes are not a chain")
         executable = self._checked(graph.nodes)
-        self.memory.take(self._node_bytes * len(graph.nodes))
+        # As on an H100, the memory of a destroyed graph stays with the driver, which uses it for later ones.
+        reused = min(self._unused_nodes, len(graph.nodes))
+        self.memory.take(self._node_bytes * (len(graph.nodes) - reused))
+        self._unused_nodes -= reused
         return self._new(executable)
 
     def cuGraphExecDestroy(self, handle):
-        self.memory.give_back(self._node_bytes * len(self._get(handle).nodes))
+        self._unused_nodes += len(self._get(handle).nodes)
         self._destroy(handle)
 
     def cuGraphLaunch(self, handle, stream):
