@@ -13,9 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .._core.formats import NDArray
 from ._drafts import Drafting, DraftPlan
 from ._options import Options
 from ._pages import Page
@@ -155,22 +152,12 @@ class Echo(Evaluation):
             self.end(End("length"))
 
     def _report(self, runner: Runner, start: int, stop: int) -> None:
-        choices = runner.score(self._next_ids[start:stop])
-        logits = runner.logits(stop - start) if self._top_logprobs else None
-        for at, choice in enumerate(choices):
+        for at, choice in enumerate(runner.score(self._next_ids[start:stop], self._top_logprobs)):
             if choice.id < 0:
                 raise not_numbers(start + at)
-            self._writer.write(choice if logits is None else self._with_top(choice, logits[at]), self.put)
+            self._writer.write(choice, self.put)
         if stop == len(self.ids):
             self._writer.finish(self.put)
-
-    def _with_top(self, choice: Choice, logits: NDArray) -> Choice:
-        """Logprobs differ as logits do, so the one that is known gives the others."""
-        count = self._top_logprobs
-        best = logits.argmax(0, keepdims=True) if count == 1 else np.argpartition(logits, -count)[-count:]
-        best = best[np.argsort(-logits[best], kind="stable")]
-        logprobs = logits[best].astype(np.float64) - float(logits[choice.id]) + choice.logprob
-        return choice._replace(top=tuple(zip(best.tolist(), logprobs.tolist(), strict=True)))
 
 
 def not_numbers(position: int) -> ValueError:

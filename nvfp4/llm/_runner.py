@@ -98,5 +98,5 @@ class Runner(Protocol):
     def logits(self, tokens: int) -> NDArray:
         """After each of the first tokens of the last batch."""
 
-    def score(self, next_ids: list[int]) -> list[Choice]:
-        """Likewise, the logprobs of the ids that follow them."""
+    def score(self, next_ids: list[int], top_logprobs: int) -> list[Choice]:
+        """Likewise, the logprobs of the ids that follow them, and of that many of the likeliest ids."""

@@ -28,10 +28,10 @@ def penalties(options: Options, ids: list[int], prompt_tokens: int, vocabulary: 
     return offsets, seen
 
 
-def score(logits: NDArray, token: int) -> Choice:
+def score(logits: NDArray, token: int, top_logprobs: int = 0) -> Choice:
     if not np.isfinite(logits.max()):
         return Choice(NOT_NUMBERS, np.nan)
-    return Choice(token, float(log_softmax(logits)[token]))
+    return _with_logprobs(token, log_softmax(logits), top_logprobs)
 
 
 def choose(
@@ -51,8 +51,15 @@ def choose(
             return Choice(NOT_NUMBERS, np.nan)
     logits -= logits.max()
     token = logits.argmax() if options.temperature == 0 else _draw(logits / options.temperature, options, len(ids) - 1)
-    best = np.argsort(-logprobs, kind="stable")[: options.top_logprobs].tolist() if options.top_logprobs else []
-    return Choice(int(token), float(logprobs[token]), tuple(zip(best, logprobs[best].tolist(), strict=True)))
+    return _with_logprobs(int(token), logprobs, options.top_logprobs)
+
+
+def _with_logprobs(token: int, logprobs: NDArray, top_count: int) -> Choice:
+    best = []
+    if top_count:
+        candidates = np.flatnonzero(logprobs >= np.partition(logprobs, -top_count)[-top_count])
+        best = candidates[np.argsort(-logprobs[candidates], kind="stable")[:top_count]].tolist()
+    return Choice(token, float(logprobs[token]), tuple(zip(best, logprobs[best].tolist(), strict=True)))
 
 
 def log_softmax(logits: NDArray) -> NDArray:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import nvfp4
+from nvfp4.llm._gpu.runner import GpuRunner
 
 from tests.helpers.answers import ids_of, text_of
 from tests.helpers.models import assert_close, random_ids
@@ -69,7 +70,9 @@ def test_no_room_raises_a_memory_error_which_on_a_gpu_is_a_cuda_error_too(device
 @pytest.mark.parametrize(("length", "count"), [(1, 1), (2, 0), (130, 1), (600, 5)])
 def test_an_echo_has_the_scores_and_the_likeliest_ids(length, count, device, tmp_path):
     model, ids = text_model(tmp_path, device=device), random_ids(length, 300)
-    first, *rest = tokens = list(model.echo(ids, top_logprobs=count))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GpuRunner, "logits", None)  # bringing them to the host would stall every other answer
+        first, *rest = tokens = list(model.echo(ids, top_logprobs=count))
     assert (ids_of(tokens), text_of(tokens)) == (ids, model.decode(ids))
     assert (np.isnan(first.logprob), first.top) == (True, [])
     np.testing.assert_array_equal(np.float32([token.logprob for token in rest]), model.score(ids))

@@ -100,8 +100,8 @@ class CpuRunner:
     def logits(self, tokens: int) -> NDArray:
         return self._interpreter.head(list(range(tokens)))
 
-    def score(self, next_ids: list[int]) -> list[Choice]:
-        return list(map(score, self.logits(len(next_ids)), next_ids))
+    def score(self, next_ids: list[int], top_logprobs: int) -> list[Choice]:
+        return [score(row, each, top_logprobs) for row, each in zip(self.logits(len(next_ids)), next_ids, strict=True)]
 
 
 def _cost(program: Program, drafts: int) -> float:

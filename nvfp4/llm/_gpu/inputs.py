@@ -55,9 +55,12 @@ class InputWriter:
                 output.top_logprobs = 0
             self.uploads.append((self._memory.draft_step, ctypes.addressof(self._inputs.draft_step), nbytes))
 
-    def write_given(self, first_token: int, next_ids: list[int]) -> None:
+    def write_given(self, first_token: int, next_ids: list[int], top_logprobs: int) -> None:
         """Asks for the logprobs of these ids, after consecutive tokens of the same batch."""
-        outputs = [BatchOutput(token=first_token + at, given_id=each) for at, each in enumerate(next_ids)]
+        outputs = [
+            BatchOutput(token=first_token + at, given_id=each, top_logprobs=top_logprobs)
+            for at, each in enumerate(next_ids)
+        ]
         _write_outputs(self._inputs.step, outputs)
 
     def _write_step(self, step: StepInputs, batch: list[Segment], first_pages: list[int], drafts: int) -> None:

@@ -123,10 +123,11 @@ class GpuRunner:
                 logits[part] = download(view[: len(logits[part])])[:, 0, : logits.shape[1]]
         return logits
 
-    def score(self, next_ids: list[int]) -> list[Choice]:
+    def score(self, next_ids: list[int], top_logprobs: int) -> list[Choice]:
         with self._current():
             results = self._memory.results[0]
-            return [_choice(each, 0) for part in self._heads(next_ids) for each in results[: len(next_ids[part])]]
+            parts = self._heads(next_ids, top_logprobs)
+            return [_choice(each, top_logprobs) for part in parts for each in results[: len(next_ids[part])]]
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -134,10 +135,10 @@ class GpuRunner:
         with self._device.current(), _driver.relaxed_capture():
             yield
 
-    def _heads(self, next_ids: list[int]) -> Iterator[slice]:
+    def _heads(self, next_ids: list[int], top_logprobs: int = 0) -> Iterator[slice]:
         """Runs the head for as many of the last batch's tokens at a time as it takes."""
         for part in runs(len(next_ids), MAX_SEQUENCES):
-            self._inputs.write_given(part.start, next_ids[part])
+            self._inputs.write_given(part.start, next_ids[part], top_logprobs)
             list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))]))
             yield part
 
