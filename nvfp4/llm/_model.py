@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import closing
@@ -20,6 +21,7 @@ from ._cpu.runner import CpuRunner
 from ._drafts import Drafting
 from ._errors import PromptTooLong
 from ._families.wrappers import text_settings
+from ._gpu.fit import DoesNotFit
 from ._gpu.runner import GpuRunner
 from ._loading import load_model
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
@@ -75,17 +77,22 @@ class Model:
         if context is not None and not (is_a(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
             raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
         ordinal = _usable(device)
-        folder, config, program = load_model(
-            os.fspath(path),
-            device_name(ordinal),
-            revision=revision,
-            producer=producer,
-            quantize=quantize,
-            drafts=drafts,
-        )
+        options: dict[str, Any] = {"revision": revision, "producer": producer, "quantize": quantize}
+        folder, config, program = load_model(os.fspath(path), device_name(ordinal), drafts=drafts, **options)
         self._text = Text(folder, config, chat_template)
         self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
-        self._start(program, ordinal, context and int(context), drafts and int(drafts))
+        context, drafts = context and int(context), drafts and int(drafts)
+        try:
+            self._start(program, ordinal, context, drafts)
+        except DoesNotFit as error:
+            if program.mtp is None or drafts is not None:
+                raise
+            self._start(
+                load_model(str(folder), device_name(ordinal), drafts=0, **options).program, ordinal, context, None
+            )
+            warnings.warn(
+                f"the model runs without its MTP head, and drafts by prompt lookup: with it, {error}", stacklevel=2
+            )
 
     @classmethod
     def _of(

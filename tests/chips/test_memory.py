@@ -134,3 +134,17 @@ def test_under_wsl2_an_array_that_was_dropped_leaves_room_for_a_model(stand_in, 
     stand_in("RTX 4090", hides_frees=True)
     nvfp4.empty((20 * GB,), np.uint8)
     assert Model(sparse("Llama-3.1-8B"), device="cuda").context > 100_000
+
+
+def test_a_model_that_fits_only_without_its_mtp_head_runs_so(stand_in, sparse):
+    memory, folder = stand_in("RTX 4090").memory, sparse("Qwen3.6-27B")
+    memory.leave_free(9 * GB)
+    with pytest.raises(ValueError, match="the model needs") as caught:
+        Model(folder, device="cuda", drafts=1)
+    needed = float(re.search(r"needs ([\d.]+) GB", str(caught.value))[1])
+    stand_in("H100").memory.leave_free(int((needed - 0.1) * GB))
+    with pytest.raises(ValueError, match="the model needs"):
+        Model(folder, device="cuda", drafts=1)
+    with pytest.warns(UserWarning, match="without its MTP head"):
+        model = Model(folder, device="cuda")
+    assert ids_of(model.generate([5], max_tokens=2)) == [6, 7]

@@ -10,6 +10,10 @@ from .spare import SPARE_BYTES
 from .stacks import stack_sizes
 
 
+class DoesNotFit(ValueError):
+    """The model needs more than the GPU's free memory. None of it has been uploaded."""
+
+
 def check_fit(
     device: _driver.Device,
     matrices: list[Weight],
@@ -29,7 +33,7 @@ def check_fit(
         needed += pinned_bytes + _driver.KEPT_STAGING_BYTES
     weights, free = sum(w.nbytes for w in (*matrices, *vectors)), _driver.free_bytes(device)
     if needed > free:
-        raise ValueError(
+        raise DoesNotFit(
             f"the model needs {needed / 1e9:,.2f} GB and cuda:{device.ordinal} has {free / 1e9:,.2f} GB free: "
             f"{weights / 1e9:,.2f} for weights and {(needed - weights) / 1e9:,.2f} to work in"
         )
