@@ -7,13 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from .. import _driver
-from .._checkpoint.source import ModelSource
 from .._core.extras import import_extra
 from .._runtime.transfer import parse_device
 from ..llm import Model
-from ..llm._loading import check_small_files, find_source
-from ..llm._text.text import Text
-from ..llm._text.tokenizer import Tokenizer
 from .host import for_stdout, printable, read_text
 
 _CHAT_OPTIONS = "--system, --tools and --template-options"
@@ -46,8 +42,8 @@ def run(
     if no_graphs:
         os.environ["NVFP4_NO_GRAPHS"] = "1"
     start = time.perf_counter()
-    if not (source := find_source(path, model_options["revision"])).has_weights:
-        _check_small_files(source, model_options["producer"], needs_chat=bool(needs_chat))
+    revision, producer = model_options["revision"], model_options["producer"]
+    Model.check_download(path, revision=revision, producer=producer, needs_chat_template=bool(needs_chat))
     model = Model(path, **model_options)
     gpu = "" if (ordinal := parse_device(model.device)) is None else f" ({_driver.get_device(ordinal).name})"
     _note(f"loaded on {model.device}{gpu} in {time.perf_counter() - start:.1f} s, with a context of {model.context:,}")
@@ -59,14 +55,6 @@ def run(
         _converse(conversation)
     else:
         conversation.answer(prompt)
-
-
-def _check_small_files(source: ModelSource, producer: str | None, *, needs_chat: bool) -> None:
-    """`Model` can do without a tokenizer and a template, and this command cannot, so it looks before the download."""
-    check_small_files(source, producer)
-    Tokenizer(source.folder, source.require_config())
-    if needs_chat and Text(source.folder, source.require_config()).template is None:
-        raise ValueError(f"{_CHAT_OPTIONS} need a chat template, and {source.name} has none")
 
 
 def _note(message: str, end: str = "\n") -> None:

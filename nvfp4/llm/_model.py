@@ -23,7 +23,7 @@ from ._errors import PromptTooLong
 from ._families.wrappers import text_settings
 from ._gpu.fit import DoesNotFit
 from ._gpu.runner import GpuRunner
-from ._loading import load_model
+from ._loading import check_small_files, find_source, load_model
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import MOST_DRAFTS, Program
 from ._requests import Echo, End, Evaluation, Generation, not_numbers
@@ -166,6 +166,18 @@ class Model:
         if unknown := options.keys() - {each.name for each in dataclasses.fields(Options)}:
             raise TypeError(f"generate has no option {min(unknown)}")
         resolve(options, {}, _ANY_VOCABULARY)
+
+    @staticmethod
+    def check_download(
+        path: str, *, revision: str | None = None, producer: str | None = None, needs_chat_template: bool = False
+    ) -> None:
+        """Refuses a name on the hub that could not be used for text, before its weights are fetched."""
+        if (source := find_source(path, revision)).has_weights:
+            return
+        check_small_files(source, producer)
+        text = Text(source.folder, source.require_config())
+        if text.tokenizer and needs_chat_template and text.template is None:
+            raise ValueError(f"a chat template is needed, and {path} has none")
 
     def generate(
         self,
