@@ -27,7 +27,7 @@ from ._loading import check_small_files, find_source, load_model
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import MOST_DRAFTS, Program
 from ._requests import Echo, End, Evaluation, Generation, not_numbers
-from ._scheduler import Scheduler
+from ._scheduler import Activity, Scheduler
 from ._text.grammar import grammar_source
 from ._text.template import MOST_CHARACTERS, Message, Tool, check_template_inputs
 from ._text.text import Text
@@ -151,6 +151,11 @@ class Model:
     def thought_markers(self) -> tuple[str, str]:
         """What opens and what closes a thought, as the chat template spells them."""
         return self._text.thought_markers
+
+    @property
+    def activity(self) -> Activity:
+        """How many answers are running, and the bytes of the cache that they use and that finished ones have left."""
+        return self._scheduler.activity()
 
     @property
     def failure(self) -> BaseException | None:

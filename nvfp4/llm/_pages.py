@@ -43,6 +43,11 @@ class PagePool:
         self._snapshots = collections.OrderedDict[Page, list[Page]]()  # of named pages, the first to be given up first
         self.held = 0
 
+    @property
+    def kept(self) -> int:
+        """How many pages no request holds, but are kept for later prompts. Snapshots count too."""
+        return len(self._idle) + len(self._snapshots) * self._runner.layout.state_pages
+
     def cached(self, names: list[bytes]) -> list[Page]:
         """The longest start of these pages that a sequence can go on from."""
         pages = [self._named[name] for name in itertools.takewhile(self.has, names)]
@@ -55,7 +60,7 @@ class PagePool:
 
     def shortage(self, count: int, reused: list[Page]) -> int:
         """How many pages would have to be released, for `count` new ones beside those that are `reused`."""
-        unheld = len(self._blank) + len(self._idle) + len(self._snapshots) * self._runner.layout.state_pages
+        unheld = len(self._blank) + self.kept
         lacking = count - unheld + sum(not page.holders for page in reused)
         return max(0, lacking - self._runner.room()) if lacking > 0 else 0
 

@@ -13,6 +13,7 @@ import queue
 import threading
 import weakref
 from contextlib import suppress
+from typing import NamedTuple
 
 from .._driver import CudaError, GpuFault
 from ._admission import Admission
@@ -20,6 +21,12 @@ from ._batch import Batch
 from ._pages import PagePool
 from ._requests import Evaluation, Generation, Request
 from ._runner import Runner
+
+
+class Activity(NamedTuple):
+    running: int  # answers that have their place in the cache, and so in the steps
+    used_bytes: int  # of the cache, which they hold
+    kept_bytes: int  # of the cache, which finished answers have left
 
 
 class Scheduler:
@@ -40,7 +47,11 @@ class Scheduler:
         self._thread.start()
         self._process = os.getpid()
 
-    # Any thread may call these three.
+    # Any thread may call these four.
+
+    def activity(self) -> Activity:
+        running, size = sum(1 for each in self._open.copy() if each.pages), self.runner.layout.page_bytes
+        return Activity(running, self.pool.held * size, self.pool.kept * size)
 
     def submit(self, request: Request, reader: object) -> None:
         """The request lasts no longer than its reader."""
