@@ -1,0 +1,169 @@
+"""Copies arguments that are written as JSON, piece by piece, and reads a call that is a JSON object."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from pydantic_core import from_json
+
+from .cursor import Cursor, Waits
+from .dialect import Calls, Outcome
+from .lark import Lark, Tool, either, text
+
+Write = Callable[[str], object]
+ReadOther = Callable[[Cursor, Write], Waits[bool]]
+
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates write them
+_ARGUMENTS = "arguments", "parameters"
+_KEYS = {*_ARGUMENTS, "name", "type", "id"}
+_PLAIN, _WORD = re.compile(r'[^"\\\x00-\x1f]*'), re.compile(r'[^][{},:"<]*')
+_NOT_JSON = object()
+
+
+def parse(source: str) -> Any:
+    """Raises ValueError for anything but strict JSON."""
+    return from_json(source, allow_inf_nan=False, cache_strings=False)
+
+
+def escaped(piece: str) -> str:
+    return json.dumps(piece, ensure_ascii=False)[1:-1]
+
+
+def copy_arguments(cursor: Cursor, write: Write, read_other: ReadOther | None = None) -> Waits[bool]:
+    """Copies the object at the cursor but for its last brace, which the caller writes once the call is sure.
+
+    Gives whether the object is valid. `read_other` reads a string that starts with "<", for a dialect that has such.
+    """
+    pieces, written = list[str](), 0
+
+    def take(piece: str) -> None:
+        """The opening brace waits for a key, and any other piece waits only if it may be the last brace."""
+        nonlocal written
+        pieces.append(piece)
+        if piece != "}" and (written or '"' in piece):
+            write("".join(pieces[written:]))
+            written = len(pieces)
+
+    is_closed = yield from _copy_value(cursor, take, read_other)
+    if not (is_closed and isinstance(_parsed("".join(pieces)), dict)):
+        return False
+    write("".join(pieces[written:-1]))
+    return True
+
+
+def read_json_call(cursor: Cursor, calls: Calls, *, is_marked: bool = True) -> Waits[Outcome]:
+    """Reads {"name": N, "arguments": A}, with its keys in any order.
+
+    Where no opener marks it, only a known name and its arguments tell a call from any other JSON.
+    """
+    failure = Outcome.MALFORMED if is_marked else Outcome.NO_CALL
+    fields: dict[str, Any] = {}
+    has_streamed = False
+    cursor.at += len("{")
+    while True:
+        key = yield from _read_value(cursor)
+        if not (isinstance(key, str) and (is_marked or key in _KEYS) and (yield from _accept_sign(cursor, ":"))):
+            return failure
+        name = fields.get("name")
+        if key in _ARGUMENTS and isinstance(name, str) and not has_streamed and (yield from cursor.sees("{")):
+            if not (is_marked or calls.knows(name)):
+                return failure
+            calls.start(name)
+            failure, has_streamed = Outcome.UNFINISHED, True
+            if not (yield from copy_arguments(cursor, calls.write)):
+                return failure
+        elif (value := (yield from _read_value(cursor))) is _NOT_JSON:
+            return failure
+        else:
+            fields[key] = value
+        if not (yield from _accept_sign(cursor, ",")):
+            break
+    # Models often leave out the call's own last brace. Any other text there means that a string ended too early.
+    if not ((yield from cursor.accept("}")) or (yield from cursor.sees("</")) or not (yield from cursor.peek())):
+        return failure
+    if has_streamed:
+        calls.write("}")
+        return Outcome.WHOLE
+    name, given = fields.get("name"), [fields[key] for key in _ARGUMENTS if key in fields]
+    arguments = given[0] if given else {}
+    arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
+    if not (isinstance(name, str) and isinstance(arguments, dict) and (is_marked or (given and calls.knows(name)))):
+        return failure
+    calls.start(name)
+    calls.write(json.dumps(arguments, ensure_ascii=False))
+    return Outcome.WHOLE
+
+
+def json_call_rule(lark: Lark, tools: list[Tool], key: str = "arguments") -> str:
+    """The call is spelled in JSON's own lexemes, since a longer one would win, and rule out a JSON answer."""
+    options = []
+    for tool in tools:
+        head = "{", '"name"', ": ", text(tool.name), ", ", text(key), ": "
+        options.append(f"{' '.join(map(text, head))} {lark.json_arguments(tool)}")
+    return lark.rule(either(options))
+
+
+def _accept_sign(cursor: Cursor, sign: str) -> Waits[bool]:
+    yield from cursor.skip_spaces()
+    if is_there := (yield from cursor.accept(sign)):
+        yield from cursor.skip_spaces()
+    return is_there
+
+
+def _parsed(source: str) -> Any:
+    try:
+        return parse(source)
+    except ValueError:
+        return _NOT_JSON
+
+
+def _read_value(cursor: Cursor) -> Waits[Any]:
+    pieces: list[str] = []
+    yield from cursor.skip_spaces()
+    return _parsed("".join(pieces)) if (yield from _copy_value(cursor, pieces.append, None)) else _NOT_JSON
+
+
+def _copy_value(cursor: Cursor, write: Write, read_other: ReadOther | None) -> Waits[bool]:
+    """Gives whether the value was closed. It follows only brackets and strings, and leaves the rest to `parse`."""
+    depth = 0
+    while letter := (yield from cursor.peek()):
+        if letter in "{[}],:":
+            cursor.at += 1
+            depth += (letter in "{[") - (letter in "}]")
+            write(letter)
+        elif letter == '"':
+            if not (yield from _copy_string(cursor, write)):
+                return False
+        elif letter == "<":
+            if not (read_other and (yield from read_other(cursor, write))):
+                return False
+        else:
+            word = yield from cursor.run(_WORD)
+            if word.strip() and depth and (yield from cursor.sees(":")):  # a key without quotes
+                write(text(word.strip()))
+            else:
+                write(word.replace(word.strip(), PYTHON_WORDS.get(word.strip(), word.strip())))
+        if depth <= 0:
+            return True
+    return False
+
+
+def _copy_string(cursor: Cursor, write: Write) -> Waits[bool]:
+    """Mends the two slips that can have only one meaning: a raw newline or tab, and an escape that JSON lacks."""
+    cursor.at += 1
+    write('"')
+    while True:
+        yield from cursor.run(_PLAIN, write)
+        if not (letter := (yield from cursor.peek())):
+            return False
+        cursor.at += 1
+        if letter == '"':
+            write('"')
+            return True
+        following = (yield from cursor.peek()) if letter == "\\" else ""
+        if following and following in "\"\\/bfnrtu'":
+            cursor.at += 1
+            write("'" if following == "'" else letter + following)
+        else:
+            write(escaped(letter))
