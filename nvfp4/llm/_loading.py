@@ -1,6 +1,7 @@
 """Finds a checkpoint, and turns it into a program. Only an MTP head's weights are read yet, to check them."""
 
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ def load_model(
     source = find_source(path, revision)
     if not source.has_weights:
         check_small_files(source, producer)
+        logging.getLogger("nvfp4.loading").info("fetching the weights of %s", path)
     folder, config = source.fetch_weights(), source.require_config()
     checkpoint = functools.cache(functools.partial(Checkpoint, folder, device, producer, quantize=quantize))
     with _naming_torch(source):

@@ -1,9 +1,11 @@
 """A checkpoint's tensors. Their headers are checked at once, and their values are read when a device takes them."""
 
 import functools
+import logging
 import math
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -27,7 +29,8 @@ from .._core.formats import FLOAT32, NVFP4, DType, Format, NDArray, Shape
 from .._ops.combine import concatenate, stack, with_row_major_scales
 from .._ops.tensor import PackedTensor, Tensor
 
-_READERS = 8
+_READERS, _SECONDS_BETWEEN_LINES = 8, 3
+_log = logging.getLogger("nvfp4.loading")
 _MTP = re.compile(r"(.*\.)?mtp(?=\.)")
 _OF_A_NUMBERED_MTP = "eh_proj", "enorm", "hnorm"  # which no ordinary block has
 _IGNORED = re.compile(rf"(\.|_proj_)({HARMLESS.pattern}|inv_freq|(cos|sin)_cached|prob_output_scale)$")
@@ -111,16 +114,21 @@ def _sources(parts: Sequence[Weight]) -> tuple[str, ...]:
     return tuple(name for part in parts for name in part.sources)
 
 
-def read_all(weights: list[Weight], read: Callable[[Weight], Any]) -> dict[Weight, Any]:
-    """On several threads, with a progress bar if that takes a while in a terminal."""
-    done, total = {}, sum(w.nbytes for w in weights)
+def read_all(weights: list[Weight], read: Callable[[Weight], Any], doing: str) -> dict[Weight, Any]:
+    """Reads on several threads. A terminal gets a progress bar, and the log otherwise gets a line now and then."""
+    done, total, done_bytes, last_time = {}, sum(w.nbytes for w in weights), 0, time.monotonic()
+    _log.info("%s %.2f GB of weights", doing, total / 1e9)
     with (
         ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS)) as pool,
-        tqdm(total=total, desc="loading", unit="B", unit_scale=True, leave=False, disable=None, delay=1) as progress,
+        tqdm(total=total, desc=doing, unit="B", unit_scale=True, leave=False, disable=None, delay=1) as progress,
     ):
         for weight, result in zip(weights, pool.map(read, weights), strict=True):
             done[weight] = result
             progress.update(weight.nbytes)
+            done_bytes += weight.nbytes
+            if progress.disable and time.monotonic() > last_time + _SECONDS_BETWEEN_LINES:
+                last_time = time.monotonic()
+                _log.info("%s the weights: %d%%", doing, 100 * done_bytes // total)
     return done
 
 
@@ -144,7 +152,8 @@ class Checkpoint:
         self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
         self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
         if quantize and is_quantised_on_load(layers):
-            self.quantize(groups_to_quantise(layers), device)
+            self.quantize(groups := groups_to_quantise(layers), device)
+            _log.info("quantising %d layers to NVFP4 as they are read", sum(map(len, groups)))
 
     def quantize(self, groups: list[list[Job]], device: str) -> None:
         """Has these layers quantised by least squares when they are read. Each group shares a global scale."""

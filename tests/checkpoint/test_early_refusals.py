@@ -1,6 +1,7 @@
 """What the small files of a name on the hub rule out is refused before any weight is fetched."""
 
 import json
+import logging
 import re
 import warnings
 
@@ -11,7 +12,7 @@ import nvfp4
 from nvfp4._checkpoint.methods import reason_not_to_fetch, recorded_formats
 from nvfp4._checkpoint.records import read_record_files
 from nvfp4._tools.cli import main
-from nvfp4.llm import Model
+from nvfp4.llm import Model, _weights
 
 from tests.helpers.checkpoint_files import save_shards
 from tests.helpers.hub import NAME
@@ -193,6 +194,16 @@ def test_compare_checks_both_models_first(hub, other, message, tmp_path, capsys)
 def test_generate(hub, capsys):
     publish(hub, {})
     assert "no tokenizer" in command_refusal(hub, capsys, "generate", NAME, "Hello")
+
+
+def test_a_load_says_what_it_is_doing(hub, caplog, monkeypatch):
+    monkeypatch.setattr(_weights, "_SECONDS_BETWEEN_LINES", 0)
+    publish(hub, {})
+    with caplog.at_level(logging.INFO, "nvfp4"):
+        Model(NAME, device="cpu")
+    lines = [each.getMessage() for each in caplog.records if each.name == "nvfp4.loading"]
+    assert [each.split()[0] for each in lines[:3]] == ["fetching", "quantising", "reading"]
+    assert lines[-1] == "reading the weights: 100%"
 
 
 def test_generate_names_torch(hub, capsys):

@@ -34,11 +34,13 @@ def fault(gpu, _):
     gpu.fault = driver.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
 
 
-def test_a_verdict_is_kept(stand_in, way):
+def test_a_verdict_is_kept(stand_in, way, caplog):
     stand_in(CHIP)
+    caplog.set_level("INFO", "nvfp4")
     first = way()
     assert first.startswith(AGREED)
     assert way().startswith(f"{first} (delete ")
+    assert [each.split()[0] for each in caplog.messages] == ["uploading", "holding", "uploading"]
 
 
 @pytest.mark.parametrize("has_run", [False, True], ids=["by launches", "with the resident kernel"])

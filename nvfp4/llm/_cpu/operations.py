@@ -33,7 +33,7 @@ from .._weights import Weight, read_all
 class Interpreter:
     def __init__(self, program: Program, page_tokens: int) -> None:
         self._program, self._page_tokens = program, page_tokens
-        self._weights = read_all(program.parts(Weight), lambda w: w.read())
+        self._weights = read_all(program.parts(Weight), lambda w: w.read(), "reading")
         states = [FLOAT32.itemsize * sum(map(math.prod, _state_shapes(each))) for each in program.with_states]
         self.layout = PageLayout(FLOAT32.itemsize * page_tokens * program.cached_values, states)
         self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}

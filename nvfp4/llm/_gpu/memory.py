@@ -101,7 +101,7 @@ class Memory:
 
         # The weights come first, so that loading them can use the memory that the rest will have.
         self.stacks = Stacks(matrices, device)
-        self.weights = read_all(program.parts(Weight), self._upload)
+        self.weights = read_all(program.parts(Weight), self._upload, "uploading")
         self.scratch = {name: self._zeros((nbytes,), UINT8) for name, nbytes in sizes.items()}
         self.draft_step, self.step, self.page_table = (
             self.scratch["inputs"].pointer + each.offset for each in (Inputs.draft_step, Inputs.step, Inputs.page_table)

@@ -7,6 +7,7 @@ tries again.
 import fcntl
 import hashlib
 import json
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -55,6 +56,7 @@ def verdict(device: Device, shape: object, most: int, attempt: Attempt) -> Verdi
     path = tuned.cache_path(device).with_suffix(f".trial-{digest[:16]}.json")
     if kept := _kept(path, most):
         return kept
+    logging.getLogger("nvfp4.loading").info("holding a trial of the resident kernel, once for this model and GPU")
     try:
         with _only_trial(tuned.cache_path(device).with_suffix(".trial-lock")):
             return _kept(path, most) or _hold_trial(path, most, attempt)
