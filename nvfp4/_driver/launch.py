@@ -17,7 +17,8 @@ from .status import CudaError, call, failure
 def _load_library(cubin: Path) -> Any:
     """It stays loaded, since a captured graph may hold its kernels."""
     if not cubin.is_file():
-        raise CudaError(f"the cubin {cubin} is missing; in a checkout, run `make build` and see what it leaves out")
+        advice = "install again without `-C cubins`, or in a checkout run `make build` and see what it leaves out"
+        raise CudaError(f"the cubin {cubin} is missing; {advice}")
     return call(driver.cuLibraryLoadFromFile, bytes(cubin), [], [], 0, [], [], 0)
 
 
