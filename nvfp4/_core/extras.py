@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 LLM_PACKAGES = "tokenizers jinja2 huggingface-hub llguidance"
-SERVE_PACKAGES = f"{LLM_PACKAGES} pydantic starlette uvicorn"
+SERVE_PACKAGES = f"{LLM_PACKAGES} prometheus-client pydantic starlette uvicorn"
 # An extra of several packages is named whole, so that one `pip install` is enough.
 _WHOLE_EXTRAS = {"tokenizers": LLM_PACKAGES, "jinja2": LLM_PACKAGES, "transformers": "transformers torch"}
 

@@ -1,15 +1,12 @@
-"""The routes, the queue and the life of a request, on Starlette and uvicorn."""
+"""The routes, the queue and the life of a request."""
 
 import asyncio
 import functools
-import json
 import logging
-import socket
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -18,130 +15,162 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .._driver import CudaError
-from ..llm import Model, PromptTooLong
-from .chat import Chat
-from .completions import Completion
-from .errors import ApiError, Json
-from .guard import Guard, is_loopback
-from .reply import Reply, Served
+from ..llm import PromptTooLong, SchemaError, TemplateError
+from .apis.chat_completions import ChatCompletion
+from .apis.completions import Completion
+from .apis.reply import MOST_RUNNING, Reply
+from .errors import ANTHROPIC_PATH, ApiError, Json
+from .guard import guarded
+from .metrics import Metrics
+from .record import CLIENT_LEFT, Recorder, record_of
+from .served import Served
+from .stream import Stream, encode
 
 MOST_BODY_BYTES, MOST_OPEN_ANSWERS = 16 << 20, 1024
+_SMALL_BODY_BYTES = 1 << 14  # such a body is parsed in less time than a thread takes to start on it
 # Sending takes the GIL from the scheduler. So as more answers are open, each sends more of its tokens at a time.
 _ANSWERS_FOR_A_MILLISECOND, _LONGEST_PAUSE = 4, 0.02
-_SECONDS_AFTER_A_FAULT = 3  # for clients to take their errors
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_REPLIES: dict[str, type[Reply]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+}
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _log = logging.getLogger("uvicorn.error")
 
 
-class Server:
-    """It serves `listener` from `run`, until a signal, `stop` or a fault of the GPU."""
+class App:
+    """`asgi` answers requests. `on_fault` is called once the model can no longer answer.
 
-    def __init__(self, model: Model, name: str, listener: socket.socket, key: str | None = None) -> None:
-        self._served, self._listener = Served(model, name), listener
+    has_spare_files: whether the process can keep one more connection open, and still answer others.
+    """
+
+    def __init__(
+        self, served: Served, key: str | None, on_fault: Callable[[], None], has_spare_files: Callable[[], bool]
+    ) -> None:
+        self._served, self._on_fault, self._has_spare_files = served, on_fault, has_spare_files
         self.open_answers = 0
-        self._fault: CudaError | None = None
-        self._has_failed = asyncio.Event()
+        self.fault: BaseException | None = None
+        self._ending: ApiError | None = None
+        self._must_end = asyncio.Event()
+        metrics = Metrics(served.model, served.name, lambda: self.open_answers)
         routes = [
             Route("/health", self._health),
+            Route("/metrics", lambda request: metrics.response()),
             Route("/v1/models", self._models),
-            Route("/v1/chat/completions", functools.partial(self._post, Chat), methods=["POST"]),
-            Route("/v1/completions", functools.partial(self._post, Completion), methods=["POST"]),
+            Route("/v1/models/{id:path}", self._model),
+            *(Route(path, functools.partial(self._post, kind), methods=["POST"]) for path, kind in _REPLIES.items()),
         ]
-        app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
-        guarded = Guard(app, key, is_loopback(listener.getsockname()[0]))
-        config = uvicorn.Config(
-            guarded,
-            loop="asyncio",  # these are named so that nothing depends on what else is installed
-            http="h11",
-            ws="none",
-            lifespan="off",
-            log_level="warning",
-            access_log=False,
-            timeout_keep_alive=75,  # longer than a load balancer's, or it would send into a connection that is closing
-        )
-        self._uvicorn = uvicorn.Server(config)
+        app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, ApiError: _refuse})
+        self.asgi = Recorder(guarded(app, key), metrics)
 
-    def run(self) -> None:
-        self._uvicorn.run([self._listener])
-        if self._fault:
-            raise self._fault
-
-    def stop(self) -> None:
-        """Open requests finish first."""
-        self._uvicorn.should_exit = True
+    def end_requests(self, error: ApiError) -> None:
+        """Every open request, and any later one, fails with this error."""
+        self._ending = self._ending or error
+        self._must_end.set()
 
     async def _health(self, request: Request) -> Response:
-        return _after_a_fault().response() if self._fault else JSONResponse({"status": "ok"})
+        if failure := self._served.model.failure or self.fault:
+            raise self._note_fault(failure)
+        return JSONResponse({"status": "ok"})
 
     async def _models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._description()]})
+
+    async def _model(self, request: Request) -> Response:
+        if request.path_params["id"] != self._served.name:
+            raise ApiError(404, "there is no model of that name; see /v1/models", param="model", code="model_not_found")
+        return JSONResponse(self._description())
+
+    def _description(self) -> Json:
         served = self._served
         model = {"id": served.name, "object": "model", "created": served.created, "owned_by": "nvfp4"}
-        return JSONResponse({"object": "list", "data": [model | {"max_model_len": served.model.context}]})
+        return model | {"max_model_len": served.model.context}
 
     async def _post(self, kind: type[Reply], request: Request) -> ASGIApp:
         try:
-            body = kind.body_type.parse(await _read_body(request))
-        except ApiError as error:
-            return error.response()
+            text = await _first(_read_body(request), self._end())
         except ClientDisconnect:
-            return Response(status_code=400)
-        return functools.partial(self._respond, kind(self._served, body))
+            return Response(status_code=CLIENT_LEFT)
+        if not self._has_spare_files():
+            raise ApiError(429, "the server has reached its limit of open connections")
+        parse = kind.body_type.parse
+        body = parse(text) if len(text) <= _SMALL_BODY_BYTES else await asyncio.to_thread(parse, text)
+        return functools.partial(self._respond, kind(self._served, body, record_of(request.scope)))
 
     async def _respond(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
         """The answers are closed, and their places freed, as soon as the client leaves."""
-        stream = _Stream(send)
-        self.open_answers += reply.body.answers
+        stream, record, failure = Stream(reply, send), record_of(scope), None
+        self.open_answers += reply.unfinished
         try:
             if self.open_answers > MOST_OPEN_ANSWERS:
                 raise ApiError(429, f"the server has reached its limit of {MOST_OPEN_ANSWERS:,} open answers")
-            response = await _first(self._answer(reply, stream), _departure(receive), self._failure())
+            others = [stream.keep_alive()] if reply.body.stream else []
+            last_events = await _first(self._answer(reply, stream), _departure(receive), self._end(), *others)
         except Exception as error:
             failure = self._classify(error)
-            response = functools.partial(stream.fail, failure) if stream.has_started else failure.response()
         finally:
-            self.open_answers -= reply.body.answers
+            self.open_answers -= reply.unfinished
             reply.close()
-        if response:
-            await response(scope, receive, send)
+        if failure:
+            record.fail(failure)
+            await (
+                stream.fail(failure) if stream.has_started else failure.response(scope["path"])(scope, receive, send)
+            )
+        elif last_events is None:
+            record.status = CLIENT_LEFT
+        elif reply.body.stream:
+            await stream.send(last_events, is_last=True)
+        else:
+            await Response(encode(reply.whole(last_events)), media_type="application/json")(scope, receive, send)
 
-    async def _answer(self, reply: Reply, stream: "_Stream") -> ASGIApp | None:
-        """A stream is sent from here, and a whole response is left to the caller."""
+    async def _answer(self, reply: Reply, stream: Stream) -> list[Json]:
+        """Gives the events that have not been sent, which for a whole response are all of them."""
         try:
             await asyncio.to_thread(reply.start)
         except ValueError as error:
-            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-            raise ApiError(400, str(error), code=code) from None
-        if not reply.body.stream:
-            choices: list[list[Json]] = [[] for _ in reply.choices]
+            raise self._as_refusal(error) from None
+        kept: list[Json] = []
 
-            async def keep(part: Json) -> None:
-                choices[part["index"]].append(part)
+        async def keep(events: list[Json]) -> None:
+            kept.extend(events)
 
-            await self._follow_all(reply, keep)
-            return Response(_encode(reply.whole(choices)), media_type="application/json")
-        await stream.start()
-        await self._follow_all(reply, lambda part: stream.send(reply.chunk([part])))
-        if reply.body.stream_options.include_usage:
-            await stream.send(reply.chunk([], has_usage=True))
-        await stream.end()
-        return None
+        if reply.body.stream:
+            await stream.start()
+        await self._follow(reply, stream.send if reply.body.stream else keep)
+        return kept + reply.end()
 
-    async def _follow_all(self, reply: Reply, take: Callable[[Json], Awaitable[None]]) -> None:
-        async def follow(parts: AsyncIterator[Json]) -> None:
-            async for part in parts:
-                await take(part)
-                if not part["finish_reason"]:
-                    await asyncio.sleep(min(self.open_answers // _ANSWERS_FOR_A_MILLISECOND / 1000, _LONGEST_PAUSE))
+    async def _follow(self, reply: Reply, take: Callable[[list[Json]], Awaitable[None]]) -> None:
+        """A request runs only some of its answers at a time, so that others keep a place in the steps."""
+        indices = iter(range(reply.unfinished))
+
+        async def follow() -> None:
+            for index in indices:
+                async for events in await reply.choice(index):
+                    if events:
+                        await take(events)
+                    if index not in reply.ended:
+                        await asyncio.sleep(min(self.open_answers // _ANSWERS_FOR_A_MILLISECOND / 1000, _LONGEST_PAUSE))
+                reply.unfinished -= 1
+                self.open_answers -= 1
 
         async with asyncio.TaskGroup() as tasks:
-            for parts in reply.choices:
-                tasks.create_task(follow(parts))
+            for _ in range(min(reply.unfinished, MOST_RUNNING)):
+                tasks.create_task(follow())
 
-    async def _failure(self) -> None:
-        await self._has_failed.wait()
-        raise _after_a_fault()
+    async def _end(self) -> None:
+        await self._must_end.wait()
+        assert self._ending
+        raise ApiError(self._ending.status, self._ending.message)
+
+    def _as_refusal(self, error: ValueError) -> ApiError:
+        """These messages may quote the request, so the log gets only their kind."""
+        if isinstance(error, PromptTooLong):
+            # Clients know an overflow by these words, and some read the two counts.
+            count = error.tokens if error.is_exact else f"at least {error.tokens}"
+            message = f"prompt is too long: {count} tokens > {self._served.model.context} maximum"
+            return ApiError(400, message, code="context_length_exceeded")
+        reasons = {TemplateError: "the chat template refused the chat", SchemaError: "a schema cannot be enforced"}
+        return ApiError(400, str(error), reason=reasons.get(type(error), "the model refused the prompt or an option"))
 
     def _classify(self, error: BaseException) -> ApiError:
         if isinstance(error, ExceptionGroup):
@@ -149,40 +178,20 @@ class Server:
         if isinstance(error, ApiError):
             return error
         if isinstance(error, MemoryError):
-            return ApiError(503, f"out of memory: {error}")
-        if isinstance(error, CudaError):
-            self._fault, self._uvicorn.config.timeout_graceful_shutdown = self._fault or error, _SECONDS_AFTER_A_FAULT
-            self._has_failed.set()
-            self.stop()
-            return _after_a_fault()
-        # The message might quote a prompt, so only the client gets it.
-        _log.error(
-            "a request failed with %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-        )
-        return ApiError(500, str(error) or type(error).__name__)
+            return ApiError(503, f"out of memory: {error}", reason="out of memory")
+        if isinstance(error, CudaError) or self._served.model.failure:
+            return self._note_fault(self._served.model.failure or error)
+        # The message might quote a prompt, so only the client gets it, unless it may hold one of this machine's paths.
+        kind = type(error).__name__
+        _log.error("a request failed with %s\n%s", kind, "".join(traceback.format_tb(error.__traceback__)))
+        return ApiError(500, kind if isinstance(error, OSError) else str(error) or kind, reason=kind)
 
-
-class _Stream:
-    """Server-sent events."""
-
-    def __init__(self, send: Send) -> None:
-        self._send, self.has_started = send, False
-
-    async def start(self) -> None:
-        self.has_started = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-
-    async def send(self, event: Json) -> None:
-        await self._send(
-            {"type": "http.response.body", "body": f"data: {_encode(event)}\n\n".encode(), "more_body": True}
-        )
-
-    async def end(self) -> None:
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-    async def fail(self, error: ApiError, *_: object) -> None:
-        await self.send(error.body)
-        await self.end()
+    def _note_fault(self, fault: BaseException) -> ApiError:
+        self.fault = self.fault or fault
+        part = "the GPU" if isinstance(self.fault, CudaError) else "the model"
+        self.end_requests(error := ApiError(500, f"{part} has failed, and the server is stopping"))
+        self._on_fault()
+        return error
 
 
 async def _read_body(request: Request) -> bytearray:
@@ -215,9 +224,11 @@ async def _first(*coroutines: Coroutine[Any, Any, Any]) -> Any:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _no_route(request: Request, error: Any) -> Response:
-    return ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path:.100}").response()
+async def _refuse(request: Request, error: Any) -> Response:
+    record_of(request.scope).fail(error)
+    return error.response(request.scope["path"])
 
 
-def _after_a_fault() -> ApiError:
-    return ApiError(500, "the GPU has failed, and the server is stopping")
+async def _no_route(request: Request, error: Any) -> Response:
+    message = f"{error.detail}: {request.method} {request.scope['path']:.100}"
+    return await _refuse(request, ApiError(error.status_code, message, reason=error.detail))

@@ -1,13 +1,15 @@
-"""Who may call: those with the key, if there is one, and on loopback no web page."""
+"""Who may call: those with the key if there is one, and otherwise any program on this machine but no web page."""
 
 import ipaddress
 import secrets
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError
+from .record import record_of
 
 
 def is_loopback(host: str | None) -> bool:
@@ -18,25 +20,39 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, key: str | None, is_local: bool) -> None:
-        self._app, self._key, self._is_local = app, key, is_local
+def guarded(app: ASGIApp, key: str | None) -> ASGIApp:
+    """A browser never sends a key by itself, so with one any page may try."""
+    if not key:
+        return _Guard(app, None)
+    everything = ["*"]
+    return CORSMiddleware(_Guard(app, key), everything, everything, everything, allow_private_network=True)
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, key: str | None) -> None:
+        self._app, self._key = app, key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._refusal(Headers(scope=scope), scope["path"])
-        await (error.response() if error else self._app)(scope, receive, send)
+        headers, path = Headers(scope=scope), scope["path"]
+        if error := _refuse_without(self._key, headers, path) if self._key else _refuse_web_page(headers):
+            record_of(scope).fail(error)
+        await (error.response(path) if error else self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers, path: str) -> ApiError | None:
-        if self._is_local:
-            if (port := _loopback_port(f"http://{headers.get('host', '')}")) is None:
-                return ApiError(403, "the Host header must be localhost or a loopback address")
-            if "origin" in headers and _loopback_port(headers["origin"]) != port:
-                return ApiError(403, "the Origin header is a web page's, and no web page may use this server")
-        if self._key and path != "/health":
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if not (scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._key.encode())):
-                return ApiError(401, "the Authorization header must be Bearer and the API key", code="invalid_api_key")
+
+def _refuse_without(key: str, headers: Headers, path: str) -> ApiError | None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    if path == "/health" or any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in given):
         return None
+    return ApiError(401, "the API key must come after Bearer in Authorization, or in x-api-key", code="invalid_api_key")
+
+
+def _refuse_web_page(headers: Headers) -> ApiError | None:
+    if (port := _loopback_port(f"http://{headers.get('host', '')}")) is None:
+        return ApiError(403, "the Host header must be localhost or a loopback address, unless the server has a key")
+    if "origin" in headers and _loopback_port(headers["origin"]) != port:
+        return ApiError(403, "the Origin header is a web page's, and no web page may use a server that has no key")
+    return None
 
 
 def _loopback_port(url: str) -> int | None:

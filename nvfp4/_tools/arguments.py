@@ -1,6 +1,7 @@
 """What may be typed after `nvfp4`."""
 
 import argparse
+import importlib.metadata
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,8 +28,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return _parser().parse_args(argv) if rest else arguments
 
 
+class _Version(argparse.Action):
+    """argparse's own action needs the version beforehand, which a checkout that is not installed does not have."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(f"nvfp4 {importlib.metadata.version('nvfp4')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nvfp4", description="Exact NVFP4 GEMV at the speed of GPU memory.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
 
     reading = argparse.ArgumentParser(add_help=False)
@@ -97,10 +107,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_generate(commands.add_parser("generate", parents=[model], help="answer a prompt with a language model"))
 
-    served = commands.add_parser("serve", parents=[model], help="serve a language model with the OpenAI API")
+    served = commands.add_parser(
+        "serve", parents=[model], help="serve a language model with OpenAI's and Anthropic's APIs"
+    )
     served.add_argument("--host", default="127.0.0.1", help="any but loopback needs a key (default: 127.0.0.1)")
     served.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
     served.add_argument("--api-key", metavar="KEY", help="that requests must bear (default: NVFP4_API_KEY)")
+    served.add_argument("--name", help="the model's name in responses (default: PATH)")
+    served.add_argument("--chat-template", type=_text_file, metavar="FILE", help="in place of the checkpoint's")
+    served.add_argument("--template-options", type=_json, metavar="JSON", help="defaults for the template's variables")
+    served.add_argument("--quiet", action="store_true", help="log no line for each request")
     return parser
 
 
@@ -152,8 +168,12 @@ def _json(text: str) -> Any:
 
 
 def _json_file(path: str) -> Any:
+    return _json(_text_file(path))
+
+
+def _text_file(path: str) -> str:
     try:
         with open(path) as file:
-            return _json(read_text(file, path, Model.max_prompt_characters))
+            return read_text(file, path, Model.max_prompt_characters)
     except (OSError, ValueError) as error:
         raise argparse.ArgumentTypeError(printable(str(error))) from None

@@ -1,11 +1,13 @@
 """The `nvfp4` command."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from .._driver import CudaError
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"nvfp4 {arguments.command}: {printable(str(message))}", file=sys.stderr)
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _logging_to_stderr(arguments.command):
             warnings.showwarning = report
             status = _run(arguments)
         print(end="", flush=True)  # so that a closed pipe shows here
@@ -57,6 +59,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 1
+
+
+@contextmanager
+def _logging_to_stderr(command: str) -> Iterator[None]:
+    """The package logs what a long load is doing, and the server its requests. Other commands say their own."""
+    logger, handler = logging.getLogger("nvfp4"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    level = logger.level
+    logger.addHandler(handler)
+    is_wanted = command == "serve" or (command == "generate" and sys.stderr is not None and sys.stderr.isatty())
+    logger.setLevel(logging.INFO if is_wanted else logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -77,11 +95,14 @@ def _run(arguments: argparse.Namespace) -> int:
             others = named("system", "raw", "no_graphs")
             generate.run(arguments.path, arguments.prompt, named(*_MODEL_OPTIONS), options, **others)
         case "serve":
-            serve.run(arguments.path, named(*_MODEL_OPTIONS), **named("host", "port", "api_key"))
+            others = named("host", "port", "api_key", "name", "template_options", "quiet")
+            serve.run(arguments.path, named(*_MODEL_OPTIONS, "chat_template"), **others)
         case "tune":
             tune.run(workloads_of(arguments))
         case "bench":
             _bench(arguments)
+        case unknown:
+            raise AssertionError(f"the command {unknown} is parsed but never run")
     return 0
 
 

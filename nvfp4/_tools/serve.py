@@ -1,6 +1,7 @@
-"""`nvfp4 serve`: the address goes to stdout, and failures to stderr."""
+"""`nvfp4 serve`: the address goes to stdout, and the log to stderr."""
 
 import json
+import logging
 import os
 import signal
 import socket
@@ -13,46 +14,63 @@ from .host import printable
 _KEY_VARIABLE = "NVFP4_API_KEY"
 
 
-def run(path: str, model_options: dict[str, Any], *, host: str, port: int, api_key: str | None) -> None:
+def run(
+    path: str,
+    model_options: dict[str, Any],
+    *,
+    host: str,
+    port: int,
+    api_key: str | None,
+    name: str | None,
+    template_options: Any,
+    quiet: bool,
+) -> None:
     """A missing package or key, or a port that is taken, is refused before a long download."""
-    for package in "tokenizers", "jinja2", "llguidance", "pydantic", "starlette", "uvicorn":
+    for package in "tokenizers", "jinja2", "llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn":
         import_extra(package, "the server", SERVE_PACKAGES)
-    from .._server.app import Server
     from .._server.guard import is_loopback
+    from .._server.server import Server
 
+    Model.check_options(template_options=template_options)
+    if name == "":
+        raise ValueError("--name must not be empty")
+    name = printable(path if name is None else name)
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if key is not None and not (key and all("!" <= each <= "~" for each in key)):
         raise ValueError(f"the key in --api-key or {_KEY_VARIABLE} must be ASCII, with no spaces, and not empty")
     if key is None and not is_loopback(host):
         raise ValueError(f"other machines could reach {host!r}, so it needs a key: give --api-key or {_KEY_VARIABLE}")
     with bind(host, port) as listener:
+        Model.check_download(path, revision=model_options["revision"], producer=model_options["producer"])
         model = Model(path, **model_options)
-        server = Server(model, printable(path), listener, key)
-        signal.signal(signal.SIGTERM, lambda *_: server.stop())  # uvicorn passes it on once it has stopped
-        listener.listen()
-        print(_greeting(model, path, listener, has_key=key is not None), flush=True)
+        logging.getLogger("nvfp4.server").info("reading the tokenizer and the chat template")
+        server = Server(model, name, listener, key, template_options)
+        logging.getLogger("nvfp4.requests").disabled = quiet
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())  # until uvicorn has its own handler
+        print(_greeting(model, name, listener, has_key=key is not None), flush=True)
         server.run()
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so that clients are refused, and not kept waiting, while the model loads."""
+    """It listens at once, since only that keeps a second server off the port. Clients wait while the model loads."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
+        listener.listen()
     except (OSError, OverflowError) as error:
         listener.close()
         raise ValueError(f"cannot listen on port {port} of {host}: {error}") from None
     return listener
 
 
-def _greeting(model: Model, path: str, listener: socket.socket, *, has_key: bool) -> str:
+def _greeting(model: Model, name: str, listener: socket.socket, *, has_key: bool) -> str:
     host, port, *_ = listener.getsockname()
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
     chat = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
     route, body = chat if model.has_chat_template else ("completions", {"prompt": "Hello"})
     key = f' -H "Authorization: Bearer ${_KEY_VARIABLE}"' * has_key
     return (
-        f"serving {printable(path)} on {model.device}, with a context of {model.context:,}, at {url}\n"
+        f"serving {name} on {model.device}, with a context of {model.context:,}, at {url}\n"
         f"try: curl {url}/{route}{key} -d '{json.dumps(body | {'max_tokens': 64})}'"
     )

@@ -13,7 +13,7 @@ from tests.helpers.scripted import THOUGHTS, TURNS, script, text_model
 from tests.helpers.vocabularies import byte_level, user
 from tests.helpers.waiting import PATIENCE
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -27,6 +27,11 @@ class Running:
         self.openai = pytest.importorskip("openai").OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=PATIENCE
         )
+
+    @property
+    def anthropic(self):
+        url = f"http://127.0.0.1:{self.port}"
+        return pytest.importorskip("anthropic").Anthropic(base_url=url, api_key="none", max_retries=0, timeout=PATIENCE)
 
     def send(self, path, body=None, headers=None):
         """Gives the connection, without waiting for a response."""
@@ -56,35 +61,51 @@ class Running:
 def said(messages, finish_reason):
     """Reasoning, content, calls and why it ended."""
     texts = ("".join(getattr(each, name, None) or "" for each in messages) for name in ("reasoning_content", "content"))
-    calls = [call.function for each in messages for call in each.tool_calls or []]
-    return *texts, [(each.name, json.loads(each.arguments)) for each in calls], finish_reason
+    calls = []
+    for call in (call for each in messages for call in each.tool_calls or []):
+        if call.id:
+            calls.append([call.function.name, ""])
+        calls[-1][1] += call.function.arguments
+    return *texts, [(name, json_or_text(arguments)) for name, arguments in calls], finish_reason
+
+
+def json_or_text(text):
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def read(response):
     text = response.read().decode()
     if response.headers["content-type"] != "text/event-stream":
         return response.status, json.loads(text)
-    *events, last, rest = text.split("\n\n")
-    assert (last, rest) == ("data: [DONE]", "")
-    return response.status, [json.loads(each.removeprefix("data: ")) for each in events]
+    *blocks, rest = text.split("\n\n")
+    assert rest == ""
+    if not text.startswith("event: "):
+        assert blocks.pop() == "data: [DONE]"
+        return response.status, [json.loads(each.removeprefix("data: ")) for each in blocks]
+    names, events = zip(*(each.split("\ndata: ") for each in blocks), strict=True)
+    events = list(map(json.loads, events))
+    assert list(names) == [f"event: {each['type']}" for each in events]
+    return response.status, events
 
 
 @contextmanager
-def serving(model, key=None):
-    for package in "llguidance", "pydantic", "starlette", "uvicorn":
+def serving(model, key=None, name="toy", template_options=None):
+    for package in "llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn":
         pytest.importorskip(package)
-    from nvfp4._server.app import Server
+    from nvfp4._server.server import Server
 
     with bind("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as thread:
-        listener.listen(128)
-        server, port = Server(model, "toy", listener, key), listener.getsockname()[1]
+        server, port = Server(model, name, listener, key, template_options), listener.getsockname()[1]
         ended = thread.submit(server.run)
         try:
             running = Running(server, port, ended)
             with running.openai:
                 yield running
         finally:
-            server._uvicorn.config.timeout_graceful_shutdown = 1  # a failed test may have left a request open
+            server._uvicorn.seconds_to_finish = 0  # a failed test may have left a request open
             server.stop()
 
 

@@ -26,6 +26,36 @@ def trained(fixtures):
 def test_health_and_the_list_of_models(server):
     assert server.ask("/health") == (200, {"status": "ok"})
     assert [(each.id, each.max_model_len) for each in server.openai.models.list()] == [("toy", 4096)]
+    assert server.openai.models.retrieve("toy") == server.openai.models.list().data[0]
+    assert server.ask("/v1/models/a/b")[1]["error"]["code"] == "model_not_found"
+
+
+def test_a_response_has_every_field_that_openais_specification_requires(server):
+    body = {"messages": [user("Hi")], "logprobs": True}
+    (choice,) = server.ask(CHAT, body)[1]["choices"]
+    assert (choice["message"]["refusal"], choice["logprobs"]["refusal"]) == (None, None)
+    chunks = server.ask(CHAT, body | {"stream": True})[1]
+    assert {each["choices"][0]["logprobs"]["refusal"] for each in chunks if each["choices"][0]["logprobs"]} == {None}
+
+
+def test_other_servers_fields_work(server):
+    options = {"max_tokens": 9, "extra_body": {"ignore_eos": True, "min_tokens": 9, "top_k": -1}}
+    reply = server.chat("Hi", **options)
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (9, "length")
+    assert server.both_ways("Hm", extra_body={"enable_thinking": True}) == ("Hm", "", [], "stop")
+
+
+def test_a_stop_string_ends_the_usage_and_the_answer_there(server):
+    reply = server.chat("ab." + "c" * 99, stop=".", extra_body={"stop_ids": []})
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("ab", 2)
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(tmp_path):
+    model, prompts = text_model(tmp_path, template="{{ messages[1].tool_calls[0].function | tojson }}"), []
+    call = {"id": "a", "function": {"name": "f", "arguments": '{"a": 1, "b": "so fa'}}
+    with serving(script(model, lambda prompt: prompts.append(prompt) or "")) as server:
+        server.chat([user("Hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": None}])
+    assert json.loads(prompts[-1])["arguments"] == {"a": 1, "b": "so fa"}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +67,7 @@ def test_health_and_the_list_of_models(server):
         ("a EN b END c", {"stop": ["END", "?"]}, ("", "a EN b ", "stop")),
         ("Hm.\n\nSo.\n</think>\n\n  Yes.\n", THINKS, ("Hm.\n\nSo.", "  Yes.\n", "stop")),
         ("<think>\nHm.\n</think>\n\nYes.", {}, ("Hm.", "Yes.", "stop")),
+        ("A. B\n</think>\n\nC. D", THINKS | {"stop": [".", "\n"]}, ("A. B", "C", "stop")),
         ("abcdef", THINKS | {"max_tokens": 3}, ("abc", "", "length")),
         ("Write <think> and </think>.", {}, ("", "Write <think> and </think>.", "stop")),
         ('<tool_call>{"name": "f"}</tool_call>', {}, ("", '<tool_call>{"name": "f"}</tool_call>', "stop")),

@@ -1,12 +1,14 @@
 """Each limit and refusal, and who may call."""
 
 import json
+import re
+import threading
 from contextlib import closing
 
 import pytest
 
 from tests.helpers.scripted import text_model
-from tests.helpers.servers import CHAT, COMPLETIONS, parrot, read, serving
+from tests.helpers.servers import CHAT, COMPLETIONS, MESSAGES, parrot, read, serving
 from tests.helpers.vocabularies import user
 
 HELLO = {"messages": [user("Hello")]}
@@ -28,7 +30,10 @@ def called(arguments):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        *(({name: "x"}, f"{name} is not supported") for name in ("chat_template", "grammar", "reasoning_effort")),
+        *(({name: "x"}, f"{name} is not supported") for name in ("chat_template", "grammar", "thought_grammar")),
+        ({"reasoning_effort": "x"}, "reasoning_effort"),
+        ({"min_tokens": 3}, "min_tokens"),
+        ({"reasoning": {"max_tokens": 3}}, "reasoning.max_tokens"),
         *(({name: {}}, f"{name} is not supported") for name in ("audio", "web_search_options", "function_call")),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"best_of": 2}, "best_of"),
@@ -77,7 +82,10 @@ def called(arguments):
         ({"tool_choice": TOOL}, "not in tools"),
         ({"tool_choice": "some"}, "tool_choice"),
         ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
-        ({"tools": [TOOL | {"function": {"name": "f", "parameters": UNIQUE}}], "tool_choice": TOOL}, "uniqueItems"),
+        ({"tools": [TOOL | {"function": {"name": "f", "parameters": UNIQUE, "strict": True}}]}, "uniqueItems"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}] * 500_000}]}, "131,072 objects"),
+        ({"messages": [called(f'{{"a": {[[]] * 500_000}}}')]}, "131,072 objects"),
+        ({"messages": [user("a"), {"role": "assistant", "content": "{"}], "json_schema": {}}, "cannot be continued"),
     ],
     ids=lambda each: str(each)[:40],
 )
@@ -114,6 +122,27 @@ def test_a_prompt_past_the_context_has_openais_code(server):
     for length in 5000, 2**23:
         status, body = server.ask(CHAT, {"messages": [user("a" * length)]})
         assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+        assert re.fullmatch(r"prompt is too long: (5013|at least 4097) tokens > 4096 maximum", body["error"]["message"])
+
+
+def test_code_with_many_brackets_is_not_taken_for_many_objects():
+    from nvfp4._server.apis.chat_completions import ChatCompletion
+
+    text = '\\"{[' * 100_000 + "\\"
+    assert (
+        ChatCompletion.body_type.parse(json.dumps({"messages": [user(text)] * 2}).encode()).messages[1].content == text
+    )
+
+
+def test_a_templates_error_has_no_path_and_a_killed_renderer_is_a_500(tmp_path):
+    template = "{{ raise_exception('No.') if messages[0].content == 'a' }}{{ 9 ** (9 ** (messages | length)) > 0 }}"
+    model = text_model(tmp_path, template=template)
+    with serving(model) as server:
+        response = server.ask(CHAT, {"messages": [user("a")]})
+        assert_refused(response, 400, "No.")
+        assert tmp_path.name not in str(response)
+        threading.Timer(0.5, model._text.template._child._process.kill).start()
+        assert_refused(server.ask(CHAT, {"messages": [user("b"), called("{}")] * 5}), 500, "ChildProcessError")
 
 
 def test_what_cannot_change_the_answer_is_accepted(server):
@@ -169,5 +198,26 @@ def test_a_key_is_needed_for_all_but_health(tmp_path):
             assert_refused(server.ask(path, body), 401, "API key")
             for value in "Bearer secre", "Bearer ", "Basic secret", "Bearer é":
                 assert_refused(server.ask(path, body, {"Authorization": value}), 401, "API key")
-            with closing(server.send(path, body, {"Authorization": "Bearer secret"})) as connection:
-                assert read(connection.getresponse())[0] == 200
+            for headers in {"Authorization": "Bearer secret"}, {"x-api-key": "secret", "Authorization": "Bearer a"}:
+                assert server.ask(path, body, headers)[0] == 200
+        assert server.ask("/metrics")[0] == 401
+        assert server.ask(MESSAGES, HELLO, {"x-api-key": "a"})[1]["error"]["type"] == "authentication_error"
+
+
+@pytest.mark.parametrize("key", ["secret", None])
+def test_a_web_page_or_a_container_may_use_it_only_with_a_key(key, tmp_path):
+    page = {"Origin": "https://a.invalid", "Host": "b.invalid"}
+    with (
+        serving(parrot(tmp_path), key) as server,
+        closing(server.send(CHAT, HELLO, page | {"x-api-key": "secret"})) as it,
+    ):
+        response = it.getresponse()
+        assert (read(response)[0], response.headers["access-control-allow-origin"]) == (
+            (200, "*") if key else (403, None)
+        )
+        asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        it.request("OPTIONS", CHAT, headers=page | asks)
+        response = it.getresponse()
+        assert (response.status, response.headers["access-control-allow-headers"]) == (
+            (200, "authorization") if key else (403, None)
+        )

@@ -1,6 +1,5 @@
 """Each family's form of tool call: read, forced, and sent back."""
 
-import itertools
 import json
 import re
 from typing import NamedTuple
@@ -10,10 +9,6 @@ import pytest
 from tests.helpers.scripted import TURNS, script, spelled, text_model
 from tests.helpers.servers import serving
 from tests.helpers.vocabularies import added, byte_level, user
-
-pytest.importorskip("starlette")
-
-from nvfp4._server.splitter import Splitter
 
 PARAMETERS = {
     "type": "object",
@@ -114,7 +109,10 @@ def family(request, tmp_path_factory):
 def test_calls_are_read(family):
     assert family.says(family.form.one) == ("", [LOOK], "tool_calls")
     assert family.says("No call.\n") == ("No call.\n", [], "stop")
-    assert family.says(family.form.one[:40]) == (family.form.one[:40], [], "stop")
+    content, [(name, arguments)], reason = family.says(
+        family.form.one[:-45] if "<" in family.form.one else family.form.one[:-20]
+    )
+    assert (content, name, JSON.startswith(arguments), reason) == ("", "look", True, "length")
     if family.form.two:
         assert family.says(f"First:\n\n{family.form.two}") == ("First:", [LOOK, WAIT], "tool_calls")
         assert family.says(family.form.two, parallel_tool_calls=False) == ("", [LOOK], "tool_calls")
@@ -172,71 +170,3 @@ def test_random_weights_are_forced_into_a_valid_call(form, code, tmp_path):
         assert arguments["code"] in code.get("enum", ["1", "2"])
         assert arguments["unit"] in ("c", "f")
         assert set(arguments.get("days", [])) <= {1, 2}
-
-
-def split(pieces, schemas):
-    splitter = Splitter(schemas, is_thinking=False)
-    deltas = [*map(splitter.feed, pieces), splitter.feed("", is_last=True)]
-    texts = ("".join(each.get(name, "") for each in deltas) for name in ("reasoning_content", "content"))
-    calls = [call["function"] for each in deltas for call in each.get("tool_calls", [])]
-    return *texts, [(each["name"], json.loads(each["arguments"])) for each in calls]
-
-
-CALL = FORMS["qwen3"].one
-STAYS = [
-    "a <tool_ b <",
-    "<thin",
-    " \n",
-    "Use <tool_call> tags.",
-    '<tool_call>{"name": "look", "arguments": [1]}</tool_call>',
-    '<tool_call>{"name": "look", "arguments": {"a": NaN}}</tool_call>',
-    '<tool_call>{"name": "look"} and</tool_call>',
-    "<tool_call><function=look><parameter=code>1</function></tool_call>",
-    "<tool_call>" + "[" * 5000,
-    "[TOOL_CALLS][]",
-    '{"name": "Ada", "parameters": {}}',
-    '{"name": "look", "age": 3}',
-    'See {"name": "look", "parameters": {}}',
-]
-
-
-@pytest.mark.parametrize(
-    ("text", "wanted"),
-    [
-        *((each, ("", each, [])) for each in STAYS),
-        *((f"<think>\na </t\n</think>\n\n{each.one}", ("a </t", "", [LOOK])) for each in FORMS.values()),
-        (f"<think>{CALL}</think>b", (CALL, "b", [])),
-        (f"a\n<tool_call>{{</tool_call>\n{CALL} b\n", ("", "a\n<tool_call>{</tool_call>\n b", [LOOK])),
-        (CALL.removesuffix("</tool_call>"), ("", "", [LOOK])),
-        (CALL.replace("12", "</tool_call>"), ("", "", [("look", ARGUMENTS | {"code": "</tool_call>"})])),
-        (f'{FORMS["llama3"].one}; {{"type": "function", "name": "wait", "parameters": {{}}}}', ("", "", [LOOK, WAIT])),
-        ("[TOOL_CALLS]wait[CALL_ID]abcdefghi[ARGS]{}", ("", "", [WAIT])),
-    ],
-    ids=lambda each: repr(each)[:30],
-)
-def test_the_split_is_the_same_wherever_tokens_end(text, wanted):
-    schemas = {"look": PARAMETERS, "wait": {}}
-    for pieces in itertools.chain([text], ([text[:at], text[at:]] for at in range(min(len(text), 300)))):
-        assert split(pieces, schemas) == wanted
-
-
-@pytest.mark.parametrize(
-    ("schema", "text", "value"),
-    [
-        ({"type": "string"}, "\n  [1]\n", "\n  [1]\n"),
-        ({"type": "string"}, "null", "null"),
-        ({"type": "string"}, "a</parameter>b", "a</parameter>b"),
-        ({"type": "integer"}, "7", 7),
-        ({"type": "integer"}, "seven", "seven"),
-        ({"type": "boolean"}, "True", True),
-        ({"type": ["string", "null"]}, "null", None),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
-        ({"$ref": "#/$defs/word"}, "7", "7"),
-        ({"$ref": "#/properties/a"}, "7", 7),
-        (True, '{"b": 1}', {"b": 1}),
-    ],
-)
-def test_a_parameter_has_the_type_of_its_schema(schema, text, value):
-    schemas = {"f": {"properties": {"a": schema}, "$defs": {"word": {"enum": ["7"]}}}}
-    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
-    assert split([call], schemas) == ("", "", [("f", {"a": value})])
