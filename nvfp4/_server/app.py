@@ -19,6 +19,7 @@ from ..llm import PromptTooLong, SchemaError, TemplateError
 from .apis.chat_completions import ChatCompletion
 from .apis.completions import Completion
 from .apis.reply import MOST_RUNNING, Reply
+from .apis.responses import ModelResponse
 from .errors import ANTHROPIC_PATH, ApiError, Json
 from .guard import guarded
 from .metrics import Metrics
@@ -33,6 +34,7 @@ _ANSWERS_FOR_A_MILLISECOND, _LONGEST_PAUSE = 4, 0.02
 _REPLIES: dict[str, type[Reply]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
+    "/v1/responses": ModelResponse,
 }
 
 _log = logging.getLogger("uvicorn.error")
