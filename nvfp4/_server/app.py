@@ -18,6 +18,7 @@ from .._driver import CudaError
 from ..llm import PromptTooLong, SchemaError, TemplateError
 from .apis.chat_completions import ChatCompletion
 from .apis.completions import Completion
+from .apis.messages import Message, TokenCount
 from .apis.reply import MOST_RUNNING, Reply
 from .apis.responses import ModelResponse
 from .errors import ANTHROPIC_PATH, ApiError, Json
@@ -35,6 +36,8 @@ _REPLIES: dict[str, type[Reply]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/responses": ModelResponse,
+    ANTHROPIC_PATH: Message,
+    f"{ANTHROPIC_PATH}/count_tokens": TokenCount,
 }
 
 _log = logging.getLogger("uvicorn.error")
