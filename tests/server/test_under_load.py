@@ -15,7 +15,7 @@ import nvfp4
 from nvfp4._driver import OutOfGpuMemory
 
 from tests.helpers.memory import resident_bytes
-from tests.helpers.servers import CHAT, COMPLETIONS, parrot, read, serving
+from tests.helpers.servers import CHAT, COMPLETIONS, MESSAGES, RESPONSES, parrot, read, serving
 from tests.helpers.vocabularies import user
 from tests.helpers.waiting import PATIENCE, wait_until
 
@@ -121,16 +121,62 @@ def test_a_fault_fails_every_open_request_and_ends_the_server(tmp_path):
             server.ended.result(PATIENCE)
 
 
+def test_a_model_that_has_stopped_fails_health_and_ends_the_server(tmp_path):
+    model = parrot(tmp_path)
+    with serving(model) as server:
+        model._scheduler.pool.free_blank = lambda: sys.exit("a panic")
+        model._scheduler._inbox.put(None)
+        wait_until(lambda: model.failure)
+        assert server.ask("/health")[0] == 500
+        with pytest.raises(RuntimeError, match="a panic"):
+            server.ended.result(PATIENCE)
+
+
+def test_a_request_for_many_answers_leaves_places_for_others(tmp_path):
+    model = parrot(tmp_path, slowly, context=2**24)
+    with serving(model) as server, closing(server.send(CHAT, ENDLESS | {"n": 200})):
+        wait_until(lambda: model.activity.running >= 32)
+        assert (content(server, "Hi"), server.server.open_answers) == ("Hi", 200)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "is_heartbeat"),
+    [
+        (CHAT, {"messages": [user("Hi")]}, lambda event: event["choices"][0]["delta"] == {}),
+        (COMPLETIONS, {"prompt": "Hi"}, lambda event: event["choices"][0]["text"] == ""),
+        (RESPONSES, {"input": "Hi"}, lambda event: event["type"] == "response.in_progress"),
+        (MESSAGES, {"messages": [user("Hi")]}, lambda event: event["type"] == "ping"),
+    ],
+)
+@pytest.mark.parametrize("stage", ["encoding", "prefill"])
+def test_a_stream_is_not_silent_while_it_waits(path, body, is_heartbeat, stage, tmp_path, monkeypatch):
+    may_go_on, events = threading.Event(), []
+    model = parrot(tmp_path, lambda _: may_go_on.wait(PATIENCE))
+    with serving(model) as server:
+        monkeypatch.setattr("nvfp4._server.stream.LONGEST_SILENCE", 0.01)
+        if stage == "encoding":
+            encode = model.encode
+            model.encode = lambda *given, **more: may_go_on.wait(PATIENCE) and encode(*given, **more)
+        with closing(server.send(path, body | {"stream": True})) as connection:
+            for line in connection.getresponse():
+                events += [json.loads(line[6:])] if line.startswith(b"data: {") else []
+                if not may_go_on.is_set() and sum(map(is_heartbeat, events)) == 3:
+                    assert '"Hi"' not in json.dumps(events)
+                    may_go_on.set()
+    assert may_go_on.is_set()
+    assert '"Hi"' in json.dumps(events)
+
+
 def soak_request(server, number):
-    text, kind = f"{number} the sky", number % 10
+    text, kind = f"{number} the sky", number % 14
     chat = {"messages": [user(text)]}
     if kind == 0:
-        with closing(server.send(CHAT, ENDLESS | {"stream": number % 20 == 0, "n": 2})) as connection:
-            if number % 40 == 0:
+        with closing(server.send(CHAT, ENDLESS | {"stream": number % 28 == 0, "n": 2})) as connection:
+            if number % 56 == 0:
                 connection.getresponse().read(300)
     elif kind == 1:
         bad = b'{"messages": [', chat | {"top_p": 7}, chat | {"json_schema": {"type": text}}, chat | {text: 1}
-        assert server.ask(CHAT, bad[number // 10 % 4])[0] == 400
+        assert server.ask(CHAT, bad[number // 14 % 4])[0] == 400
     elif kind in (2, 3):
         _, events = server.ask(CHAT, chat | {"stream": True, "stop": " sky"})
         assert "".join(each["choices"][0]["delta"].get("content", "") for each in events) == f"{number} the"
@@ -146,13 +192,27 @@ def soak_request(server, number):
             CHAT, {"messages": [user(call)], "tools": [{"type": "function", "function": {"name": "f"}}]}
         )
         assert body["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] == f'{{"a": {number}}}'
+    elif kind == 8:
+        _, events = server.ask(RESPONSES, {"input": text, "stream": True})
+        assert events[-1]["response"]["output"][0]["content"][0]["text"] == text
+    elif kind == 9:
+        assert server.ask(MESSAGES, chat)[1]["content"] == [{"type": "text", "text": text}]
+    elif kind == 10:
+        _, events = server.ask(MESSAGES, chat | {"stream": True, "stop_sequences": [" sky"]})
+        assert "".join(each.get("delta", {}).get("text", "") for each in events) == f"{number} the"
+    elif kind == 11:
+        path, body = (MESSAGES, ENDLESS) if number // 14 % 2 else (RESPONSES, {"input": text, "ignore_eos": True})
+        with closing(server.send(path, body | {"stream": True})) as connection:
+            connection.getresponse().read(300)
     else:
         _, body = server.ask(CHAT, chat | {"n": 2})
         assert [each["message"]["content"] for each in body["choices"]] == [text] * 2
 
 
-def test_a_soak_leaves_memory_flat_and_every_answer_right(tmp_path):
+def test_a_soak_leaves_memory_flat_and_every_answer_right(tmp_path, monkeypatch):
     model = parrot(tmp_path)
+    for name in "_CONVERSATION_BYTES", "_ITEM_BYTES":  # so that the stores are full from the start
+        monkeypatch.setattr(f"nvfp4._server.served.{name}", 9999)
 
     def memory_after(numbers):
         list(clients.map(lambda number: soak_request(server, number), numbers))
