@@ -1,4 +1,4 @@
-"""How much of a model's speed in the process its clients get from `nvfp4 serve`, streamed.
+"""How much of a model's speed in the process its clients get from `nvfp4 serve`, streamed, through each API.
 
     python -m tests.benchmarks.serve [NAME]      # on a GPU, with random weights. The default is Llama-3.1-8B
     python -m tests.benchmarks.serve --tiny      # a small model on the CPU
@@ -25,7 +25,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nvfp4._server.app import Server
+from nvfp4._server.server import Server
 from nvfp4._tools.random_model import CONFIGS, model_name, random_program
 from nvfp4._tools.serve import bind
 from nvfp4.llm import Model
@@ -115,25 +115,45 @@ def in_process(model, chats):
     return [("".join(each), len(each)) for each in texts], time.perf_counter() - start
 
 
-def stream(port, body):
+def events_of(port, path, body):
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        connection.request("POST", "/v1/chat/completions", json.dumps(body))
+        connection.request("POST", path, json.dumps(body | {"stream": True}))
         response = connection.getresponse()
         if response.status != 200:
             raise RuntimeError(response.read())
-        *chunks, last = (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
-    if "error" in last:
-        raise RuntimeError(last)
-    return "".join(each["choices"][0]["delta"].get("content", "") for each in chunks), last["usage"][
-        "completion_tokens"
-    ]
+        return [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
 
 
-def over_http(port, chats):
+def by_chat_completions(port, body):
+    *chunks, last = events_of(port, "/v1/chat/completions", body | {"stream_options": {"include_usage": True}})
+    text = "".join(each["choices"][0]["delta"].get("content", "") for each in chunks)
+    return text, last["usage"]["completion_tokens"]
+
+
+def by_responses(port, body):
+    body = dict(body)
+    body |= {"input": body.pop("messages"), "max_output_tokens": body.pop("max_tokens")}
+    if schema := body.pop("json_schema", None):
+        body["text"] = {"format": {"type": "json_schema", "schema": schema}}
+    events = events_of(port, "/v1/responses", body)
+    return "".join(each.get("delta", "") for each in events), events[-1]["response"]["usage"]["output_tokens"]
+
+
+def by_messages(port, body):
+    body = dict(body)
+    if schema := body.pop("json_schema", None):
+        body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+    events = events_of(port, "/v1/messages", body)
+    return "".join(each.get("delta", {}).get("text", "") for each in events), events[-2]["usage"]["output_tokens"]
+
+
+APIS = {"chat": by_chat_completions, "responses": by_responses, "messages": by_messages}
+
+
+def over_http(api, port, chats):
     start = time.perf_counter()
     with ThreadPoolExecutor(len(chats)) as threads:
-        return list(threads.map(functools.partial(stream, port), chats)), time.perf_counter() - start
+        return list(threads.map(functools.partial(APIS[api], port), chats)), time.perf_counter() - start
 
 
 def check(model, vocabulary, local, remote):
@@ -152,24 +172,25 @@ def check(model, vocabulary, local, remote):
         raise SystemExit(f"{CLIENTS} answers at once are {got}, and should be {wanted}")
 
 
-def measure(vocabulary, local, remote):
+def measure(vocabulary, local, remotes):
     loads = {
         "1 client": [chat(1)],
         f"{CLIENTS} clients": list(map(chat, range(CLIENTS))),
         "1 client with a schema": [people(ANSWER, vocabulary)],
     }
-    print(f"{'tokens a second':<24}{'in process':>12}{'over HTTP':>12}{'ratio':>8}")
+    print(f"{'tokens a second':<24}{'in process':>12}" + "".join(f"{api:>12}{'':>6}" for api in APIS))
     lone = None
     for name, chats in loads.items():
-        speeds = dict.fromkeys((local, remote), 0)
-        for way in [local, remote] * ROUNDS:
+        speeds = dict.fromkeys((local, *remotes), 0)
+        for way in [local, *remotes] * ROUNDS:
             answers, seconds = way(chats)
             if {count for _, count in answers} != {ANSWER}:
                 raise SystemExit(f"with {name}, an answer ended early")
             speeds[way] = max(speeds[way], len(chats) * ANSWER / seconds)
         lone = lone or speeds[local]
-        ratio = speeds[remote] / (lone if len(chats) == 1 else speeds[local])
-        print(f"{name:<24}{speeds[local]:>12,.0f}{speeds[remote]:>12,.0f}{ratio:>8.0%}", flush=True)
+        whole = lone if len(chats) == 1 else speeds[local]
+        columns = "".join(f"{speeds[each]:>12,.0f}{speeds[each] / whole:>6.0%}" for each in remotes)
+        print(f"{name:<24}{speeds[local]:>12,.0f}{columns}", flush=True)
 
 
 def main():
@@ -193,13 +214,14 @@ def main():
         write_tokenizer(Path(folder), vocabulary)
         model._text = Text(Path(folder), {})
         server, port = Server(model, arguments.name, listener), listener.getsockname()[1]
-        listener.listen()
         ended = thread.submit(server.run)
-        ways = functools.partial(in_process, model), lambda chats: clients.submit(over_http, port, chats).result()
+        local = functools.partial(in_process, model)
+        remotes = [lambda chats, api=api: clients.submit(over_http, api, port, chats).result() for api in APIS]
         try:
-            check(model, vocabulary, *ways)
+            for remote in remotes:
+                check(model, vocabulary, local, remote)
             print(f"the answers are right on {model.device}, where a lone token runs by {model._runner.way}")
-            measure(vocabulary, *ways)
+            measure(vocabulary, local, remotes)
         finally:
             server.stop()
             ended.result()
