@@ -16,6 +16,7 @@ from .tokenizer_files import has_tokenizer
 from .writer import Detokenizer, TextWriter, TokenWriter, token_bytes
 
 _CHUNK_CHARACTERS = 2**16
+_ALWAYS_ENCODED = 2**19  # characters. A prompt up to this is encoded once, and a refusal gives its exact count
 
 
 class Text:
@@ -143,6 +144,8 @@ class Text:
 
     def _check_tokens(self, text: str, context: int) -> None:
         """A cut between chunks can add a few tokens to the count, so the exact one is left to the caller."""
+        if len(text) <= _ALWAYS_ENCODED:
+            return
         count = 0
         for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
             count += self.tokenizer.count(text[end - _CHUNK_CHARACTERS : end])

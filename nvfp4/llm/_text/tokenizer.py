@@ -103,7 +103,8 @@ class Tokenizer:
 
     def _ids(self, backend: Any, text: str, *, add_special_tokens: bool = False) -> list[int]:
         try:
-            return backend.encode(text, add_special_tokens=add_special_tokens).ids
+            # Before version 1, only a batch lets go of the GIL, and a long prompt would stall every answer.
+            return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         except Exception as error:
             raise ValueError(f"the tokenizer cannot encode the prompt: {error}") from None
 
