@@ -242,6 +242,8 @@ DEFINITIONS = {"$defs": {"word": {"enum": ["7", 8]}, "all": {"properties": {"a":
         ({"oneOf": [STRING, {"type": "array"}]}, "[7]", [7]),
         ({"type": ["string", "number"]}, "3.10", "3.10"),
         ({"minLength": 1}, "7", "7"),
+        ({"type": "STRING"}, "7", "7"),
+        ({"type": "text"}, "3.10", "3.10"),
         ({"$ref": "#/$defs/word"}, "7", "7"),
         ({"$ref": "#/$defs/word"}, "8", 8),
         ({"$ref": "#/properties/a"}, "7", 7),

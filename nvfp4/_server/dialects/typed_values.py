@@ -23,8 +23,10 @@ class TypedValue:
             if (literals := literals_of(schema)) is not None:
                 self._kinds.update(map(kind_of, literals))
                 self._words.update(each for each in literals if isinstance(each, str))
-            elif "type" in schema or schema.keys() & _OF_STRINGS:
-                self._kinds.add(schema.get("type", "string"))
+            elif (kind := schema.get("type", "").lower()) in ALL_KINDS:
+                self._kinds.add(kind)
+            elif kind == "str" or schema.keys() & _OF_STRINGS:
+                self._kinds.add("string")
             else:
                 self._kinds |= ALL_KINDS
         if "number" in self._kinds:
