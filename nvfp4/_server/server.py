@@ -87,7 +87,8 @@ class _Uvicorn(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         seconds = 0 if self._app.fault else self.seconds_to_finish
-        if seconds and (count := len(self.server_state.tasks)):
+        if seconds:
+            count = len(self.server_state.tasks)
             _log.warning(
                 "stopping: %d open requests have %g s to finish. A second signal stops at once", count, seconds
             )

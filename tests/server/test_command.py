@@ -102,6 +102,14 @@ def test_the_wait_for_open_requests_is_bounded_and_named(tmp_path):
         assert process.returncode == 0
 
 
+def test_ctrl_c_says_that_it_stops_and_prints_no_traceback(tmp_path):
+    with started(tmp_path, "--quiet") as (process, connection, _):
+        assert status_of_health(connection.port) == 200
+        process.send_signal(signal.SIGINT)
+        assert "stopping: 0 open requests" in process.communicate(timeout=PATIENCE)[1].splitlines()[-1]
+        assert process.returncode == 130
+
+
 def test_a_second_signal_ends_it_at_once(tmp_path):
     with started(tmp_path, "--quiet") as (process, connection, _):
         half_sent(connection)
