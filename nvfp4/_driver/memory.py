@@ -53,9 +53,10 @@ def pinned(device: Device, kind: Any) -> Any:
 
 
 def is_pinned(device: Device, address: int) -> bool:
-    """The driver knows nothing of pageable memory, and gives an error for it."""
+    """Pageable memory has no type. Asking for that one attribute alone would be an error, which memcheck reports."""
+    attributes = [driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
     with device.current():
-        return not driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)[0]
+        return bool(call(driver.cuPointerGetAttributes, 1, attributes, address)[0])
 
 
 def enqueue_upload(device: Device, target: int, source: int, nbytes: int, stream: int, owner: object) -> None:

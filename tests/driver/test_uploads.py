@@ -32,7 +32,7 @@ class LateDriver:
         monkeypatch.setattr(holding, "relaxed_capture", nullcontext)
         monkeypatch.setattr(memory, "Event", lambda *_: SimpleNamespace(wait=self._wait))
         monkeypatch.setattr(driver, "cuMemcpyHtoDAsync", lambda *copy: self._copies.append(copy[:3]) or (0,))
-        monkeypatch.setattr(driver, "cuPointerGetAttribute", lambda *_: (not self.is_pinned, None))
+        monkeypatch.setattr(driver, "cuPointerGetAttributes", lambda *_: (0, [int(self.is_pinned)]))
 
     def upload(self, source, *, is_pinned):
         self.is_pinned, target = is_pinned, np.full(source.shape, np.nan)

@@ -248,10 +248,8 @@ class StandIn:
     def cuMemFreeAsync(self, address, stream):
         self.memory.release(address)
 
-    def cuPointerGetAttribute(self, attribute, address):
-        if not self.memory.is_pinned(address):
-            raise Refusal(Status.CUDA_ERROR_INVALID_VALUE)
-        return driver.CUmemorytype.CU_MEMORYTYPE_HOST
+    def cuPointerGetAttributes(self, count, attributes, address):
+        return [int(driver.CUmemorytype.CU_MEMORYTYPE_HOST) if self.memory.is_pinned(address) else 0]
 
     def cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
         is_safe = self.memory.is_pinned(source, nbytes) or not is_in_a_mapped_file(source)
