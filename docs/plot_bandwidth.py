@@ -9,9 +9,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from nvfp4 import _driver
-from nvfp4._tools.bench import time_on_gpu
-from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Workload
+from nvfp4._tools.benchmarks.products import time_on_gpu
+from nvfp4._tools.benchmarks.timing import Timer
+from nvfp4._tools.benchmarks.workload import Workload
 
 SHAPES = (
     (1024, 2048),

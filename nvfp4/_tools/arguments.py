@@ -11,11 +11,11 @@ from .._checkpoint.producers import PRODUCERS
 from .._checkpoint.writer import FORMATS
 from .._plan.kernels import KERNELS
 from ..llm import Model
-from . import quantize_model
-from .cases import X_TYPES
+from .benchmarks.shapes import THREE_SHAPES
+from .commands import quantize_model
 from .host import printable, read_text
-from .random_model import CONFIGS, model_name
-from .shapes import THREE_SHAPES
+from .random_models.model import CONFIGS, model_name
+from .reference.cases import X_TYPES
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -11,23 +11,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._driver import CudaError
-from . import (
-    bench,
-    check,
-    compare,
-    decode_step,
-    draft_speed,
-    generate,
-    generation_speed,
-    inspect,
-    quantize_model,
-    serve,
-    tune,
-)
 from .arguments import parse
+from .benchmarks import decode_step, draft_speed, generation_speed
+from .benchmarks import products as bench
+from .benchmarks.shapes import workloads_of
+from .benchmarks.workload import WrongResult
+from .commands import check, compare, generate, inspect, quantize_model, serve, tune
 from .host import memory_limit, printable, tolerate_any_locale
-from .shapes import workloads_of
-from .workload import WrongResult
 
 _MODEL_OPTIONS = "device", "context", "revision", "producer", "quantize", "drafts"
 _ANSWER_OPTIONS = (

@@ -10,7 +10,7 @@ import pytest
 import nvfp4
 from nvfp4._arrays import dlpack
 from nvfp4._core.view import View
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.frameworks import Bare, Copying
 from tests.helpers.products import BFLOAT16, assert_meets

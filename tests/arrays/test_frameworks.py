@@ -9,7 +9,7 @@ import pytest
 
 import nvfp4
 from nvfp4._arrays.libraries import library_of
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.frameworks import STALL_CYCLES, Bare, Copying, Jax, Torch, open_framework
 from tests.helpers.products import BFLOAT16, FLOATS, assert_meets, poison

@@ -10,9 +10,9 @@ import numpy as np
 import nvfp4
 from nvfp4 import _driver
 from nvfp4._runtime import convert
-from nvfp4._tools.reference import Expected, expect_gemv
-from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Workload, random_weights
+from nvfp4._tools.benchmarks.timing import Timer
+from nvfp4._tools.benchmarks.workload import Workload, random_weights
+from nvfp4._tools.reference.products import Expected, expect_gemv
 
 from tests.helpers.products import assert_meets, poison
 

@@ -15,8 +15,8 @@ import torch
 from humming.layer import HummingLayer
 
 from nvfp4 import _driver
-from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Uploaded, Workload
+from nvfp4._tools.benchmarks.timing import Timer
+from nvfp4._tools.benchmarks.workload import Uploaded, Workload
 
 from tests.benchmarks.peers import cublas_products, time_peer
 

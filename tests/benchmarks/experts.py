@@ -15,9 +15,9 @@ import torch
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._tools.reference import expect_gated, expect_gemv
-from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Workload, random_ids, random_weights
+from nvfp4._tools.benchmarks.timing import Timer
+from nvfp4._tools.benchmarks.workload import Workload, random_ids, random_weights
+from nvfp4._tools.reference.products import expect_gated, expect_gemv
 
 from tests.benchmarks.peers import PEER_TOLERANCE
 from tests.helpers import products

@@ -19,8 +19,8 @@ from nvfp4 import _driver
 from nvfp4._plan.choose import choose
 from nvfp4._plan.kernels import Direct, direct_cost, ring_cost
 from nvfp4._runtime.cubins import chip_of
-from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Uploaded
+from nvfp4._tools.benchmarks.timing import Timer
+from nvfp4._tools.benchmarks.workload import Uploaded
 
 from tests.benchmarks import real_layers
 

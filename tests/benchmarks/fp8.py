@@ -9,8 +9,8 @@ Each result is checked against float64 first.
 import torch
 
 from nvfp4 import _driver
-from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Uploaded, Workload
+from nvfp4._tools.benchmarks.timing import Timer
+from nvfp4._tools.benchmarks.workload import Uploaded, Workload
 
 from tests.benchmarks.peers import cublas_products, time_peer
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from nvfp4._runtime import caches
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 from nvfp4.torch import Linear, _linear
 
 SHAPES = (1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336)

@@ -1,6 +1,6 @@
 """The linear layers of published models, from the sizes in their configs."""
 
-from nvfp4._tools.workload import Workload
+from nvfp4._tools.benchmarks.workload import Workload
 
 # The width, the MLP's width, and the columns of all query heads and of all key heads.
 FITTED = {

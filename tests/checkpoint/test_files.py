@@ -12,7 +12,7 @@ import pytest
 
 import nvfp4
 from nvfp4._checkpoint.shard import StoredTensor
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers.checkpoint_files import (
     INDEX,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._tools.reference import Expected
+from nvfp4._tools.reference.products import Expected
 
 from tests.helpers.products import FLOATS, assert_meets, poison, put, to_host
 

@@ -10,7 +10,7 @@ import pytest
 import nvfp4
 from nvfp4._checkpoint import widen, writer
 from nvfp4._core.formats import FP8
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers.checkpoint_files import E4M3, assert_holds, compressed_tensors, fp8, named, save_shards
 from tests.helpers.memory import traced_memory

@@ -9,7 +9,7 @@ import pytest
 import nvfp4
 from nvfp4._checkpoint.layers import Summary
 from nvfp4._core.formats import NVFP4
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.checkpoint_files import (
     E4M3,

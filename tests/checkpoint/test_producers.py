@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers.checkpoint_files import assert_holds, comfyui, compressed_tensors, mlx, modelopt, modelopt_stack
 from tests.helpers.products import ones

@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 import nvfp4
 from nvfp4._checkpoint import writer
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers import ROOT
 from tests.helpers.checkpoint_files import E4M3, INDEX, assert_holds

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 import nvfp4
 from nvfp4 import _driver
 from nvfp4._driver import holding
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.products import assert_meets, poison, put, random_x
 from tests.helpers.waiting import wait_until

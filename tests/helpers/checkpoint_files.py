@@ -5,7 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers.products import BFLOAT16
 

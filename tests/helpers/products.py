@@ -10,7 +10,7 @@ import nvfp4
 from nvfp4 import _driver
 from nvfp4._plan.kernels import KERNELS
 from nvfp4._runtime.cubins import chip_of
-from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gated, expect_gemv
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32))

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from nvfp4._tools.serve import bind
+from nvfp4._tools.commands.serve import bind
 
 from tests.helpers.scripted import THOUGHTS, TURNS, script, text_model
 from tests.helpers.vocabularies import byte_level, user

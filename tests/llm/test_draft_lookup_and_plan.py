@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4._runtime.transfer import download
-from nvfp4._tools.random_model import random_program
+from nvfp4._tools.random_models.model import random_program
 from nvfp4.llm import Model, _drafts
 from nvfp4.llm._drafts import Drafting, DraftPlan, Lookup
 from nvfp4.llm._gpu.launches import Launcher, in_order

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nvfp4._tools.draft_speed import PredictableCheckpoint
+from nvfp4._tools.benchmarks.draft_speed import PredictableCheckpoint
 from nvfp4.llm import Model, _drafts, _sampling
 from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._families import build_program

@@ -9,8 +9,8 @@ import pytest
 
 import nvfp4
 from nvfp4._tools.cli import main
-from nvfp4._tools.random_model import decoder_mismatch, random_program, small_config
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.random_models.model import decoder_mismatch, random_program, small_config
+from nvfp4._tools.reference.products import Sample
 from nvfp4.llm import Model
 
 from tests.helpers import checkpoint_files as files

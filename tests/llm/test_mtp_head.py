@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 from nvfp4.llm import Model
 from nvfp4.llm._gpu import cheaper_mtp, costs
 from nvfp4.llm._gpu.launches import Launcher, in_order

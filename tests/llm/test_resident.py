@@ -8,7 +8,7 @@ import pytest
 
 import nvfp4
 from nvfp4._core.formats import BFLOAT16, FP8, NVFP4
-from nvfp4._tools.random_model import RandomCheckpoint, random_program
+from nvfp4._tools.random_models.model import RandomCheckpoint, random_program
 from nvfp4.llm import Model
 from nvfp4.llm._families import build_program
 from nvfp4.llm._gpu import trial as _trial

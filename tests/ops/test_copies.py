@@ -9,7 +9,7 @@ import pytest
 
 import nvfp4
 from nvfp4._core.view import View
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers.checkpoint_files import assert_holds, modelopt, save
 from tests.helpers.products import BFLOAT16, ones, poison, put, to_host

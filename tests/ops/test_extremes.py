@@ -7,7 +7,7 @@ import nvfp4
 from nvfp4._arrays.libraries import OWN
 from nvfp4._core.view import View
 from nvfp4._runtime.transfer import allocate, copy_into, parse_device
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers.products import ones, product
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._tools.reference import RANDOM_RMS, Sample, expect_gated, expect_gemv
+from nvfp4._tools.reference.products import RANDOM_RMS, Sample, expect_gated, expect_gemv
 
 from tests.helpers.products import FLOATS, X_TYPES, assert_meets, ones, poison, put, random_x, to_host
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._tools.cases import TYPES, Case
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.cases import TYPES, Case
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.products import BFLOAT16, FLOATS, X_TYPES, assert_meets, ones, poison, put, random_x, to_host
 

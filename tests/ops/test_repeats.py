@@ -11,7 +11,7 @@ from nvfp4._ops.call import Call
 from nvfp4._ops.dispatch import Dispatch
 from nvfp4._ops.gemv import _run
 from nvfp4._runtime import caches
-from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gated, expect_gemv
 
 from tests.helpers.products import assert_meets, ones, poison
 

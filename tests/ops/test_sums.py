@@ -5,7 +5,7 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.products import FLOATS, X_TYPES, assert_meets, ones, poison, put, random_x, to_host
 

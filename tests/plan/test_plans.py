@@ -9,7 +9,7 @@ from nvfp4._core.chips import warps_per_sm
 from nvfp4._plan.choose import candidates, choose
 from nvfp4._plan.kernels import KERNELS, direct, kernels_for, persistent, ring, ring_cost
 from nvfp4._plan.slots import in_two_launches, needs_two_launches
-from nvfp4._tools.cases import TYPES
+from nvfp4._tools.reference.cases import TYPES
 
 from tests.helpers.problems import CHIPS, KB, problem
 from tests.helpers.products import X_TYPES

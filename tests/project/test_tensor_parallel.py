@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from nvfp4._tools.reference import Sample, expect_gated, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gated, expect_gemv
 
 from tests.helpers import ROOT
 from tests.helpers.products import assert_meets

@@ -11,7 +11,7 @@ from nvfp4._core.chips import Chip, target_for
 from nvfp4._core.formats import FORMATS, NVFP4
 from nvfp4._plan.kernels import DESIGNS, direct, persistent, ring
 from nvfp4._runtime import params
-from nvfp4._tools.cases import TYPES
+from nvfp4._tools.reference.cases import TYPES
 from nvfp4.llm._gpu import params as decoder_params
 from nvfp4.llm._gpu import resident_params
 from nvfp4.llm._gpu.launches import _BESIDE_RINGS

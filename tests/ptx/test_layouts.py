@@ -12,7 +12,7 @@ import pytest
 from cubin_build import toolchain
 from nvfp4._plan.kernels.persistent import Persistent
 from nvfp4._plan.kernels.ring import Tma
-from nvfp4._tools.cases import TYPES
+from nvfp4._tools.reference.cases import TYPES
 
 from tests.helpers.problems import CHIPS, problem
 from tests.helpers.sources import read_sources, write_sources

@@ -5,7 +5,7 @@ import pytest
 
 import nvfp4
 from nvfp4._runtime import caches
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers import rehearsal
 from tests.helpers.products import Backend

@@ -11,7 +11,7 @@ import nvfp4
 from nvfp4 import _driver
 from nvfp4._ops import repeats
 from nvfp4._runtime import caches
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.memory import resident_bytes
 from tests.helpers.products import assert_meets, poison, put

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 import nvfp4
 from nvfp4 import _driver
 from nvfp4._driver.status import call
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.products import assert_meets, ones, poison, put, to_host
 

@@ -8,7 +8,7 @@ from nvfp4 import _driver
 from nvfp4._plan.kernels import KERNELS
 from nvfp4._runtime.copy import strided_copy
 from nvfp4._runtime.cubins import chip_of
-from nvfp4._tools.reference import RANDOM_RMS, Sample, expect_gemv
+from nvfp4._tools.reference.products import RANDOM_RMS, Sample, expect_gemv
 
 from tests.helpers.products import assert_meets, ones, poison
 from tests.helpers.programs import run_program

@@ -11,10 +11,10 @@ from nvfp4._plan.kernels.persistent import Persistent
 from nvfp4._plan.kernels.ring import CpAsync, Tma
 from nvfp4._runtime import caches, tuned
 from nvfp4._runtime.cubins import chip_of
+from nvfp4._tools.benchmarks.timing import Timer
+from nvfp4._tools.benchmarks.workload import Uploaded, Workload
 from nvfp4._tools.cli import main
-from nvfp4._tools.reference import Sample, expect_gemv
-from nvfp4._tools.timing import Timer
-from nvfp4._tools.workload import Uploaded, Workload
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.products import assert_meets
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from nvfp4._tools.cli import main
-from nvfp4._tools.serve import bind
+from nvfp4._tools.commands.serve import bind
 
 from tests.helpers import ROOT
 from tests.helpers.scripted import text_model

@@ -1,6 +1,6 @@
 import pytest
 
-from nvfp4._tools import quantize_model
+from nvfp4._tools.commands import quantize_model
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._tools import calibrate, quantize_model
 from nvfp4._tools.cli import main
+from nvfp4._tools.commands import calibrate, quantize_model
 from nvfp4.llm import Model
 
 from tests.helpers.models import HYBRID_MOE, MOE, MixedToy, Toy, dequantized, random_ids, with_stacks

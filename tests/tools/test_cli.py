@@ -9,11 +9,11 @@ import pytest
 import nvfp4
 from nvfp4 import _cpu
 from nvfp4._runtime.gemv import PreparedGemv
-from nvfp4._tools import bench
-from nvfp4._tools.check import _sampler_trial, random_cases
+from nvfp4._tools.benchmarks import products as bench
 from nvfp4._tools.cli import main
-from nvfp4._tools.random_model import CONFIGS
-from nvfp4._tools.reference import Expected
+from nvfp4._tools.commands.check import _sampler_trial, random_cases
+from nvfp4._tools.random_models.model import CONFIGS
+from nvfp4._tools.reference.products import Expected
 from nvfp4.llm._gpu.inputs import InputWriter
 
 from tests.helpers import ROOT

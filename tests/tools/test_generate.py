@@ -16,8 +16,8 @@ import pytest
 
 import nvfp4
 from nvfp4._checkpoint.source import ModelSource
-from nvfp4._tools import generate
 from nvfp4._tools.cli import main
+from nvfp4._tools.commands import generate
 from nvfp4.llm import Model, _loading, _model, _weights
 from nvfp4.llm._loading import load_model
 from nvfp4.llm._text.writer import Detokenizer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers.frameworks import Torch
 

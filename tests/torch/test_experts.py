@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._tools.reference import Sample
+from nvfp4._tools.reference.products import Sample
 
 from tests.helpers.frameworks import Torch
 

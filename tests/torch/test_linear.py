@@ -11,7 +11,7 @@ import pytest
 import nvfp4
 from nvfp4._ops.dispatch import Dispatch
 from nvfp4._runtime import caches
-from nvfp4._tools.reference import Expected, Sample, expect_gemv
+from nvfp4._tools.reference.products import Expected, Sample, expect_gemv
 
 from tests.helpers.frameworks import STALL_CYCLES, Torch
 from tests.helpers.products import BFLOAT16, FLOATS, assert_meets, ones

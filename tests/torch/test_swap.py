@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nvfp4
-from nvfp4._tools.reference import Sample, expect_gemv
+from nvfp4._tools.reference.products import Sample, expect_gemv
 
 from tests.helpers.checkpoint_files import modelopt, save, torchao
 from tests.helpers.frameworks import Torch

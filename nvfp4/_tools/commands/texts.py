@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from .._checkpoint.folder import read_config
-from .._core.sizes import runs
-from ..llm import Model
-from ..llm._text.tokenizer import Tokenizer
-from ..llm._text.tokenizer_files import has_tokenizer
-from .host import read_text
+from ..._checkpoint.folder import read_config
+from ..._core.sizes import runs
+from ...llm import Model
+from ...llm._text.tokenizer import Tokenizer
+from ...llm._text.tokenizer_files import has_tokenizer
+from ..host import read_text
 
 WINDOW, _FEWEST_TOKENS = 512, 64
 # Whatever generation_config.json says, samples come from the model's own distribution and do not stop.

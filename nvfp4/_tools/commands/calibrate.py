@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from .._checkpoint import load
-from .._checkpoint.folder import read_config
-from .._checkpoint.on_load import groups_to_quantise
-from .._core.formats import BLOCK_COLUMNS, FLOAT32, NDArray
-from ..llm import Model
-from ..llm._families import build_program
-from ..llm._program import AddMoments, Buffer, Linear, Operation, Program, touched_values
-from ..llm._weights import Checkpoint, Weight
+from ..._checkpoint import load
+from ..._checkpoint.folder import read_config
+from ..._checkpoint.on_load import groups_to_quantise
+from ..._core.formats import BLOCK_COLUMNS, FLOAT32, NDArray
+from ...llm import Model
+from ...llm._families import build_program
+from ...llm._program import AddMoments, Buffer, Linear, Operation, Program, touched_values
+from ...llm._weights import Checkpoint, Weight
 from .texts import WINDOW, sample, windows_of
 
 _SEED = 1000  # `nvfp4 compare` samples with others

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _driver
-from .._core.formats import UINT8
-from .._runtime.transfer import allocate
-from ..llm import Model
-from ..llm._program import touched_bytes
-from .random_model import CONFIGS, decoder_mismatch, logprob_mismatch, random_program, sampled
+from ... import _driver
+from ..._core.formats import UINT8
+from ..._runtime.transfer import allocate
+from ...llm import Model
+from ...llm._program import touched_bytes
+from ..random_models.model import CONFIGS, decoder_mismatch, logprob_mismatch, random_program, sampled
 from .timing import Timer
 from .workload import WrongResult
 

@@ -9,19 +9,19 @@ from importlib import metadata
 import numpy as np
 from tqdm import tqdm
 
-from .. import _driver
-from .._arrays.device_array import to_device
-from .._core.chips import Chip
-from .._core.sizes import ceil_div
-from .._ops.quantize import quantize
-from .._plan.kernels import kernels_for
-from .._runtime.cubins import chip_of
-from ..llm._gpu.runner import GpuRunner
-from ..llm._options import Options
-from ..llm._runner import Segment, Sequence
-from ..llm._sampling import choose
-from .cases import TYPES, X_TYPES, Case
-from .random_model import decoder_mismatch, random_program, small_config
+from ... import _driver
+from ..._arrays.device_array import to_device
+from ..._core.chips import Chip
+from ..._core.sizes import ceil_div
+from ..._ops.quantize import quantize
+from ..._plan.kernels import kernels_for
+from ..._runtime.cubins import chip_of
+from ...llm._gpu.runner import GpuRunner
+from ...llm._options import Options
+from ...llm._runner import Segment, Sequence
+from ...llm._sampling import choose
+from ..random_models.model import decoder_mismatch, random_program, small_config
+from ..reference.cases import TYPES, X_TYPES, Case
 
 _SHOWN_FAILURES = 5
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._arrays.libraries import NUMPY
-from .._core.formats import FORMATS, UINT8, NDArray, Shape
-from .._core.operands import Operands, Views, addresses_of, layouts_of
-from .._core.packed import Packed
-from .._core.sizes import round_up
-from .._core.view import View, contiguous_strides
-from .._ops.call import Call
-from .._plan.kernels import Config
-from .._plan.problem import Problem, describe
-from .._runtime.gemv import PreparedGemv
-from .._runtime.launches import Enqueue
-from .._runtime.transfer import allocate, copy_into, copy_packed, download, upload
-from .reference import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
+from ..._arrays.libraries import NUMPY
+from ..._core.formats import FORMATS, UINT8, NDArray, Shape
+from ..._core.operands import Operands, Views, addresses_of, layouts_of
+from ..._core.packed import Packed
+from ..._core.sizes import round_up
+from ..._core.view import View, contiguous_strides
+from ..._ops.call import Call
+from ..._plan.kernels import Config
+from ..._plan.problem import Problem, describe
+from ..._runtime.gemv import PreparedGemv
+from ..._runtime.launches import Enqueue
+from ..._runtime.transfer import allocate, copy_into, copy_packed, download, upload
+from ..reference.products import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
 from .timing import Timer
 
 _ARRAY_ALIGNMENT = 256  # as an allocator would give

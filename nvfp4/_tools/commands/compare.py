@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from tqdm import tqdm
 
-from .._checkpoint.source import ModelSource
-from .._core.formats import NDArray
-from ..llm import Model
-from ..llm._loading import check_small_files
-from ..llm._sampling import log_softmax
-from ..llm._text.tokenizer import Tokenizer
-from .host import printable
+from ..._checkpoint.source import ModelSource
+from ..._core.formats import NDArray
+from ...llm import Model
+from ...llm._loading import check_small_files
+from ...llm._sampling import log_softmax
+from ...llm._text.tokenizer import Tokenizer
+from ..host import printable
 from .texts import WINDOW, TextFile, sample, tokenizer_of, windows_of
 
 _SAMPLES, _SAMPLE_TOKENS, _SEED = 16, 256, 1

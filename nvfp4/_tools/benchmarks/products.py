@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from tqdm import tqdm
 
-from .. import _driver
-from .._ops.gemv import gated_gemv, gemv
-from .._runtime.gemv import prepare
-from .reference import Sample
+from ... import _driver
+from ..._ops.gemv import gated_gemv, gemv
+from ..._runtime.gemv import prepare
+from ..reference.products import Sample
 from .timing import Timer
 from .workload import HostOperands, Uploaded, Workload
 

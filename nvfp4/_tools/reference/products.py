@@ -8,8 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._core.formats import FP8, NVFP4, Format, NDArray, Shape
-from .._ops.tensor import from_arrays
+from ..._core.formats import FP8, NVFP4, Format, NDArray, Shape
+from ..._ops.tensor import from_arrays
 
 _NIBBLES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float64)
 _CODE_PAIRS = np.array([(_NIBBLES[byte % 16], _NIBBLES[byte // 16]) for byte in range(256)])

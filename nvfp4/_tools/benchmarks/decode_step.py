@@ -10,18 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 from tqdm import tqdm
 
-from .. import _driver
-from .._arrays.libraries import NUMPY
-from .._core.operands import Operands
-from .._core.packed import Packed
-from .._core.sizes import ceil_div
-from .._core.view import View
-from .._ops.call import Call
-from .._runtime.transfer import copy_into, download, upload
-from ..llm._program import Linear
-from .bench import Timing
-from .random_model import CONFIGS, random_program
-from .reference import Expected
+from ... import _driver
+from ..._arrays.libraries import NUMPY
+from ..._core.operands import Operands
+from ..._core.packed import Packed
+from ..._core.sizes import ceil_div
+from ..._core.view import View
+from ..._ops.call import Call
+from ..._runtime.transfer import copy_into, download, upload
+from ...llm._program import Linear
+from ..random_models.model import CONFIGS, random_program
+from ..reference.products import Expected
+from .products import Timing
 from .timing import Timer
 from .workload import Copies, Workload, WrongResult, expect, random_ids, random_weights
 

@@ -4,13 +4,13 @@ import sys
 
 from tqdm import tqdm
 
-from .. import _driver
-from .._plan.choose import candidates, choose, key_of
-from .._plan.kernels import Config
-from .._runtime import tuned
-from .._runtime.cubins import chip_of
-from .timing import Timer
-from .workload import Uploaded, Workload, WrongResult
+from ... import _driver
+from ..._plan.choose import candidates, choose, key_of
+from ..._plan.kernels import Config
+from ..._runtime import tuned
+from ..._runtime.cubins import chip_of
+from ..benchmarks.timing import Timer
+from ..benchmarks.workload import Uploaded, Workload, WrongResult
 
 _FINALISTS = 4  # are timed again with care, since the first round is quick and so noisy
 

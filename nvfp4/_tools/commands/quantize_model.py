@@ -7,25 +7,25 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .. import _driver
-from .._checkpoint.configs import without_records
-from .._checkpoint.encode import Loss, encode, shared_scale
-from .._checkpoint.folder import absolute, read_config, read_headers
-from .._checkpoint.fp8_source import widened_model
-from .._checkpoint.methods import recorded_formats
-from .._checkpoint.producers import MODELOPT
-from .._checkpoint.records import read_record_files
-from .._checkpoint.selection import QUANTISED_ALREADY, Selection, is_quantised, select, stores_layers_transposed
-from .._checkpoint.shard import StoredTensor
-from .._checkpoint.source import ModelSource, companions
-from .._checkpoint.staging import refuse_occupied
-from .._checkpoint.widen import Widened
-from .._checkpoint.writer import FORMATS, Writer, writing
-from .._core.formats import NVFP4, NDArray
-from .._runtime.cubins import find_kernel
-from ..llm._families import check_config
+from ... import _driver
+from ..._checkpoint.configs import without_records
+from ..._checkpoint.encode import Loss, encode, shared_scale
+from ..._checkpoint.folder import absolute, read_config, read_headers
+from ..._checkpoint.fp8_source import widened_model
+from ..._checkpoint.methods import recorded_formats
+from ..._checkpoint.producers import MODELOPT
+from ..._checkpoint.records import read_record_files
+from ..._checkpoint.selection import QUANTISED_ALREADY, Selection, is_quantised, select, stores_layers_transposed
+from ..._checkpoint.shard import StoredTensor
+from ..._checkpoint.source import ModelSource, companions
+from ..._checkpoint.staging import refuse_occupied
+from ..._checkpoint.widen import Widened
+from ..._checkpoint.writer import FORMATS, Writer, writing
+from ..._core.formats import NVFP4, NDArray
+from ..._runtime.cubins import find_kernel
+from ...llm._families import check_config
+from ..host import printable
 from .calibrate import calibrate
-from .host import printable
 from .texts import TextFile, tokenizer_of
 
 METHODS = "moments", "least-squares", "modelopt"

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, Format, NDArray, Shape
-from ..llm import Model
-from ..llm._families import build_program
-from ..llm._program import Program
-from ..llm._weights import Checkpoint, Weight
-from .reference import Sample
+from ..._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, Format, NDArray, Shape
+from ...llm import Model
+from ...llm._families import build_program
+from ...llm._program import Program
+from ...llm._weights import Checkpoint, Weight
+from ..reference.products import Sample
 
 Config = dict[str, Any]
 

@@ -4,9 +4,9 @@ import argparse
 import re
 from dataclasses import replace
 
-from .._checkpoint import load
-from .._core.packed import check_shape
-from .host import memory_limit
+from ..._checkpoint import load
+from ..._core.packed import check_shape
+from ..host import memory_limit
 from .workload import Workload
 
 THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # of GPU MODE's nvfp4_gemv task

@@ -7,9 +7,9 @@ import signal
 import socket
 from typing import Any
 
-from .._core.extras import SERVE_PACKAGES, import_extra
-from ..llm import Model
-from .host import printable
+from ..._core.extras import SERVE_PACKAGES, import_extra
+from ...llm import Model
+from ..host import printable
 
 _KEY_VARIABLE = "NVFP4_API_KEY"
 
@@ -28,8 +28,8 @@ def run(
     """A missing package or key, or a port that is taken, is refused before a long download."""
     for package in "tokenizers", "jinja2", "llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn":
         import_extra(package, "the server", SERVE_PACKAGES)
-    from .._server.guard import is_loopback
-    from .._server.server import Server
+    from ..._server.guard import is_loopback
+    from ..._server.server import Server
 
     Model.check_options(template_options=template_options)
     if name == "":

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import _driver
-from .._core.formats import BFLOAT16, NVFP4, Shape
-from .._ops.tensor import Tensor
-from ..llm import Model
-from ..llm._families import build_program
-from ..llm._program import MOST_DRAFTS
-from .random_model import CONFIGS, Config, RandomCheckpoint, published_checkpoint
+from ... import _driver
+from ..._core.formats import BFLOAT16, NVFP4, Shape
+from ..._ops.tensor import Tensor
+from ...llm import Model
+from ...llm._families import build_program
+from ...llm._program import MOST_DRAFTS
+from ..random_models.model import CONFIGS, Config, RandomCheckpoint, published_checkpoint
 from .workload import WrongResult
 
 _ANSWER, _WARM_UP, _PROMPT = 512, 96, 128

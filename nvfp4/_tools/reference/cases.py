@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from .. import _driver
-from .._arrays.libraries import NUMPY, OWN
-from .._core.formats import BLOCK_COLUMNS, FORMATS, UINT8, NDArray, Shape
-from .._core.operands import Operands, addresses_of, layouts_of
-from .._core.sizes import round_up
-from .._ops.gemv import gated_gemv, gemv, read_operands
-from .._ops.tensor import PackedTensor, from_arrays
-from .._plan.choose import choose
-from .._plan.kernels import KERNELS
-from .._plan.kernels.interface import Alignments
-from .._plan.problem import describe
-from .._runtime.cubins import chip_of
-from .._runtime.gemv import PreparedGemv
-from .._runtime.transfer import allocate, copy_into, copy_to, parse_device
-from .reference import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
+from ... import _driver
+from ..._arrays.libraries import NUMPY, OWN
+from ..._core.formats import BLOCK_COLUMNS, FORMATS, UINT8, NDArray, Shape
+from ..._core.operands import Operands, addresses_of, layouts_of
+from ..._core.sizes import round_up
+from ..._ops.gemv import gated_gemv, gemv, read_operands
+from ..._ops.tensor import PackedTensor, from_arrays
+from ..._plan.choose import choose
+from ..._plan.kernels import KERNELS
+from ..._plan.kernels.interface import Alignments
+from ..._plan.problem import describe
+from ..._runtime.cubins import chip_of
+from ..._runtime.gemv import PreparedGemv
+from ..._runtime.transfer import allocate, copy_into, copy_to, parse_device
+from .products import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
 
 X_TYPES = ("nvfp4", "float16", "bfloat16", "float32")
 TYPES = [("nvfp4", x_type) for x_type in X_TYPES] + [("fp8", x_type) for x_type in X_TYPES[1:]]  # of weights and x

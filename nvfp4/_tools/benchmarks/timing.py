@@ -4,15 +4,15 @@ import ctypes
 import statistics
 from collections.abc import Callable, Sequence
 
-from .. import _driver
-from .._core.formats import UINT8
-from .._core.sizes import ceil_div
-from .._core.view import View
-from .._plan.launch import Plan
-from .._runtime import launches
-from .._runtime.cubins import chip_of
-from .._runtime.launches import Enqueue
-from .._runtime.transfer import allocate
+from ... import _driver
+from ..._core.formats import UINT8
+from ..._core.sizes import ceil_div
+from ..._core.view import View
+from ..._plan.launch import Plan
+from ..._runtime import launches
+from ..._runtime.cubins import chip_of
+from ..._runtime.launches import Enqueue
+from ..._runtime.transfer import allocate
 
 _READ_THREADS, _READ_PIECES_EACH = 256, 4  # as in ptx/utilities/read.cu
 

@@ -1,0 +1,1 @@
+"""What `nvfp4 bench` times."""

@@ -1,0 +1,1 @@
+"""The reference that results are checked against."""
