@@ -1,0 +1,213 @@
+"""The scheduler's and the cache's policies, step by step. A page has 64 tokens."""
+
+from tests.helpers.steps import PAGE, Steps
+
+
+def text(*pages, tail=1):
+    """A prompt in which each number stands for a whole page."""
+    return [each for each in pages for _ in range(PAGE)] + [0] * tail
+
+
+# What a step holds
+
+
+def test_a_whole_page_is_prefilled_alone_and_takes_turns_with_decode():
+    steps = Steps()
+    steps.add("a", 3, 5)
+    steps.add("b", 3 * PAGE + 2)
+    assert steps.run() == ["b64", "a3", "b64", "a1", "b64", "b2 a1", "a1 x2"]
+
+
+def test_the_ends_of_prompts_share_a_step_before_any_decode_and_the_rest_wait():
+    steps = Steps()
+    steps.add("a", 1, 2)
+    for name, length in ("b", 40), ("c", 30), ("d", 24):
+        steps.add(name, length)
+    assert steps.run() == ["b40 d24", "c30 a1", "a1"]
+
+
+def test_an_evaluation_has_steps_of_its_own_and_reuses_nothing():
+    steps = Steps()
+    steps.cached(text(1))
+    steps.add("a", 2, 3)
+    steps.add("e", text(1, tail=3), None)
+    assert steps.run() == ["e64", "a2", "e3", "a1 x2"]
+
+
+def test_decode_repeats_up_to_the_end_of_a_page_or_an_answer():
+    steps = Steps()
+    steps.add("a", PAGE - 6, 20)
+    steps.add("b", 2, 10)
+    assert steps.run() == ["a58 b2", "a1 b1 x6", "a1 b1 x3", "a1 x10"]
+
+
+def test_a_mask_stops_repeats_for_every_answer():
+    steps = Steps()
+    steps.add("a", 2, 6)
+    steps.add("b", 2, 3, has_mask=True)
+    assert steps.run() == ["a2 b2", "a1 b1", "a1 b1", "a1 x3"]
+
+
+def test_steps_stop_32_tokens_ahead_of_the_consumer_and_carry_an_answer_that_has_none():
+    steps = Steps()
+    first = steps.add("a", 2, 40)
+    steps.add("b", 2, 40, is_consumed=False)
+    assert steps.run() == ["a2 b2", "a1 b1 x31"]
+    steps.consume(first)
+    assert steps.run() == ["a1 b1 x8"]
+
+
+def test_drafts_start_after_the_first_token_and_fit_the_step():
+    steps = Steps(max_sequences=8)
+    steps.add("a", 2, 9, drafts=7)
+    steps.add("b", 2, 25, drafts=7)
+    assert steps.run() == ["a2 b2", "a1 b1 +3 x2", "b1 +7 x2"]
+
+
+def test_a_page_is_reserved_for_drafts():
+    steps = Steps()
+    steps.add("a", PAGE - 2, 9, drafts=3)
+    assert steps.run() == ["a62", "a1 +3 x2"]
+
+
+def test_by_default_five_answers_draft_nothing_and_four_draft_one():
+    for count, has_drafts in (4, True), (5, False):
+        steps = Steps()
+        for name in "abcde"[:count]:
+            steps.add(name, 2, 20, drafts=None)
+        assert {each.partition(" +")[2][:1] for each in steps.run()} == ({"", "1"} if has_drafts else {""})
+
+
+# Who goes first
+
+
+def test_places_go_to_requests_with_a_waiting_consumer_and_then_to_the_oldest():
+    steps = Steps(max_sequences=2)
+    steps.add("a", 2, is_consumed=False)
+    for name in "bcd":
+        steps.add(name, 2)
+    assert steps.run() == ["b2 c2", "d2 a2"]
+
+
+def test_long_prompts_start_one_at_a_time_and_short_ones_pass_them():
+    steps = Steps()
+    steps.add("a", text(1, 2, tail=2))
+    steps.add("b", text(1, 2, 3, tail=3))
+    steps.add("c", 5)
+    assert steps.run() == ["a64", "c5", "a64", "a2", "b64", "b3"]
+
+
+def test_a_long_prompt_that_is_cached_need_not_wait_for_another():
+    steps = Steps()
+    steps.cached(text(1, 2))
+    steps.add("a", text(3, 4, 5))
+    steps.add("b", text(1, 2, tail=4))
+    assert steps.run(2) == ["a64", "b4"]
+
+
+# Preemption
+
+
+def test_a_growing_answer_preempts_the_youngest_which_is_prefilled_again_later():
+    steps = Steps(pages=3)
+    steps.add("a", PAGE - 1, 5)
+    steps.add("b", 1, 6)
+    youngest = steps.add("c", 1, 6)
+    assert steps.run() == ["a63 b1", "a1 b1 c1", "a1 b1 x3", "c2 b1", "c1 x4"]
+    assert len(steps.consume(youngest)) == 6 + 1
+
+
+def test_the_youngest_preempts_nobody():
+    steps = Steps(pages=2)
+    steps.add("a", 2, 6)
+    steps.add("b", PAGE - 2, 5)
+    assert steps.run() == ["a2 b62", "a1 b1 x2", "a1 x3", "b1 x2"]
+
+
+def test_a_new_request_preempts_only_one_that_nobody_waits_for():
+    steps = Steps(pages=2)
+    for name in "ab":
+        steps.add(name, 2, 50)
+    waiting = steps.add("c", 3)
+    assert steps.run(2) == ["a2 b2", "a1 b1 x31"]
+    assert steps.run() == ["c3 a1"]
+    assert len(steps.consume(waiting)) == 1 + 1
+
+
+def test_a_consumer_that_comes_back_does_not_preempt_another_that_waits():
+    steps = Steps(pages=1)
+    first = steps.add("a", 2, 35)
+    steps.run()
+    steps.add("b", 2, 4)
+    assert steps.run(1) == ["b2"]
+    steps.consume(first)
+    assert steps.run() == ["b1 x3", "a34", "a1 x2"]
+
+
+def test_a_small_request_does_not_overtake_one_that_waits_for_memory():
+    steps = Steps(pages=2)
+    steps.add("a", 2, 3)
+    steps.add("b", PAGE + 1)
+    steps.add("c", 2)
+    assert steps.run() == ["a2", "a1 x2", "b64", "b1", "c2"]
+
+
+def test_only_a_request_that_could_not_fit_alone_fails():
+    steps = Steps(pages=2)
+    steps.add("a", 2, 2)
+    too_long = steps.add("b", 2 * PAGE + 1)
+    assert steps.run() == ["a2", "a1"]
+    assert "which holds 128" in str(steps.consume(too_long)[0])
+
+
+# What is cached, and what is evicted
+
+
+def test_the_last_token_is_always_prefilled():
+    steps = Steps()
+    assert [steps.cached(text(1, 2, tail=tail)) for tail in (1, 0, 1)] == [0, 1, 2]
+
+
+def test_the_end_of_the_least_recently_used_prompt_is_evicted_first():
+    steps = Steps(max_evictable_pages=5)
+    assert [steps.cached(text(*pages)) for pages in [(1, 2), (3, 4), (1, 2), (5, 6)]] == [0, 0, 2, 0]
+    assert [steps.cached(text(*pages)) for pages in [(1, 2), (3, 4)]] == [2, 1]
+
+
+def test_cached_pages_are_evicted_only_for_want_of_memory_and_before_any_preemption():
+    steps = Steps(pages=4)
+    assert [steps.cached(text(page)) for page in (1, 2, 1)] == [0, 0, 1]
+    steps.add("a", 2, 3)
+    steps.add("b", 2, 3)
+    steps.add("c", 2, 3)
+    assert steps.run() == ["a2 b2 c2", "a1 b1 c1 x2"]
+    assert [steps.cached(text(page)) for page in (1, 2)] == [1, 0]
+
+
+def test_a_snapshot_near_a_prompts_end_outlasts_those_before_it():
+    steps = Steps(max_snapshots=2)
+    assert [steps.cached(text(*pages, tail=40)) for pages in [(1, 2, 3), (4, 5, 6), (1, 2, 3), (4, 5, 6)]] == [
+        0,
+        0,
+        3,
+        3,
+    ]
+
+
+def test_the_page_before_a_short_end_is_kept_too_since_a_template_may_rewrite_that_end():
+    for tail, cached in (32, 2), (33, 1):
+        steps = Steps(max_snapshots=3)
+        steps.cached(text(1, 2, 3, tail=tail))
+        steps.cached(text(4, 5, tail=40))
+        assert steps.cached(text(1, 2, tail=40)) == cached
+
+
+def test_a_snapshot_is_kept_where_two_prompts_part():
+    steps = Steps(max_snapshots=3)
+    prompts = [(1, 2, 3, 4), (9, 9, 9), (1, 2, 5, 6), (1, 2, 7, 8)]
+    assert [steps.cached(text(*pages, tail=40)) for pages in prompts] == [0, 0, 1, 2]
+
+
+def test_the_snapshot_that_was_used_last_stays():
+    steps = Steps(max_snapshots=2)
+    assert [steps.cached(text(page, tail=40)) for page in (1, 2, 1, 3, 1, 2)] == [0, 0, 1, 0, 1, 0]
