@@ -13,7 +13,7 @@ _text                             the tokenizer, the chat template, grammars, an
 _model, _errors                   the public class, and its own errors
 """
 
-from ._answer import Answer
+from ._engine.answer import Answer
 from ._errors import PromptTooLong, SchemaError, TemplateError
 from ._model import Model
 from ._text.writer import Token

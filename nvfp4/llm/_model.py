@@ -16,9 +16,11 @@ from .._core.formats import FLOAT32, NDArray
 from .._core.view import device_name
 from .._runtime.cubins import find_kernel
 from .._runtime.transfer import parse_device
-from ._answer import Answer, Results
 from ._cpu.runner import CpuRunner
-from ._drafts import Drafting
+from ._drafts.plan import Drafting
+from ._engine.answer import Answer, Results
+from ._engine.loop import Activity, Scheduler
+from ._engine.requests import Echo, End, Evaluation, Generation, not_numbers
 from ._errors import PromptTooLong
 from ._families.wrappers import text_settings
 from ._gpu.fit import DoesNotFit
@@ -26,8 +28,6 @@ from ._gpu.runner import GpuRunner
 from ._loading import check_small_files, find_source, load_model
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import MOST_DRAFTS, Program
-from ._requests import Echo, End, Evaluation, Generation, not_numbers
-from ._scheduler import Activity, Scheduler
 from ._text.grammar import grammar_source
 from ._text.template import MOST_CHARACTERS, Message, Tool, check_template_inputs
 from ._text.text import Text

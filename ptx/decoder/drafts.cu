@@ -5,7 +5,7 @@
 
 // grid x: sequences
 //
-// Continues the latest of the longest earlier matches of the last few tokens, as nvfp4/llm/_drafts.py does. A
+// Continues the latest of the longest earlier matches of the last few tokens, as nvfp4/llm/_drafts/plan.py does. A
 // continuation that reaches the end repeats itself.
 extern "C" __global__ __launch_bounds__(1024) void draft_from_text(StepInputs* step) {
   griddepcontrol_wait();

@@ -3,12 +3,12 @@
 import itertools
 import weakref
 
-from nvfp4.llm._drafts import Drafting
+from nvfp4.llm._drafts.plan import Drafting
+from nvfp4.llm._engine.loop import Scheduler
+from nvfp4.llm._engine.requests import Evaluation, Generation
 from nvfp4.llm._options import Options
-from nvfp4.llm._requests import Evaluation, Generation
 from nvfp4.llm._runner import PageLayout
 from nvfp4.llm._sampling import Choice
-from nvfp4.llm._scheduler import Scheduler
 from nvfp4.llm._text.writer import TokenWriter
 
 PAGE = 64

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from nvfp4._runtime.transfer import download
 from nvfp4._tools.random_models.model import random_program
-from nvfp4.llm import Model, _drafts
-from nvfp4.llm._drafts import Drafting, DraftPlan, Lookup
+from nvfp4.llm import Model
+from nvfp4.llm._drafts import plan as _drafts
+from nvfp4.llm._drafts.plan import Drafting, DraftPlan, Lookup
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
 from nvfp4.llm._runner import Segment, Sequence

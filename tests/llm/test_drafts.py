@@ -10,8 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nvfp4._tools.benchmarks.draft_speed import PredictableCheckpoint
-from nvfp4.llm import Model, _drafts, _sampling
+from nvfp4.llm import Model, _sampling
 from nvfp4.llm._cpu.runner import CpuRunner
+from nvfp4.llm._drafts import plan as _drafts
 from nvfp4.llm._families import build_program
 from nvfp4.llm._gpu import params
 from nvfp4.llm._options import Options

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from nvfp4 import _driver
-from nvfp4.llm import Model, _admission
+from nvfp4.llm import Model
+from nvfp4.llm._cache.pool import page_names
 from nvfp4.llm._cpu.runner import CpuRunner
-from nvfp4.llm._pages import page_names
+from nvfp4.llm._engine import admission as _admission
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory
 from tests.helpers.models import HYBRID, HYBRID_MOE, MOE, Toy, assert_close, random_ids

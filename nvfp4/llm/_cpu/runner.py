@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..._core.formats import FLOAT32, NDArray
-from .._drafts import Lookup
+from .._drafts.plan import Lookup
 from .._program import MOST_DRAFTS, AddMoments, Program, touched_values
 from .._runner import Segment, Sequence, one_step
 from .._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score

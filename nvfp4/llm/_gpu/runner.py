@@ -15,7 +15,7 @@ from ..._core.sizes import round_up, runs
 from ..._runtime.launches import Enqueue, in_turn
 from ..._runtime.switches import is_on, log
 from ..._runtime.transfer import download, upload
-from .._drafts import MOST_TOKENS_BY_DEFAULT
+from .._drafts.plan import MOST_TOKENS_BY_DEFAULT
 from .._options import Options
 from .._program import AddMoments, Program
 from .._runner import Segment, Sequence, one_step

@@ -28,8 +28,8 @@ from cuda.bindings import driver
 from nvfp4 import _driver
 from nvfp4._driver import free_memory, kernel_graph, memory, streams
 from nvfp4._runtime import caches
+from nvfp4.llm._engine.loop import Scheduler
 from nvfp4.llm._gpu import runner
-from nvfp4.llm._scheduler import Scheduler
 
 from tests.helpers.stand_in.chips import CHIPS
 from tests.helpers.stand_in.functions import StandIn

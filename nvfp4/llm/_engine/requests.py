@@ -13,13 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ._drafts import Drafting, DraftPlan
-from ._options import Options
-from ._pages import Page
-from ._runner import Runner, Sequence
-from ._sampling import DRAFT_NOT_NUMBERS, Choice
-from ._text.grammar import Constraint
-from ._text.writer import TokenWriter
+from .._cache.pool import Page
+from .._drafts.plan import Drafting, DraftPlan
+from .._options import Options
+from .._runner import Runner, Sequence
+from .._sampling import DRAFT_NOT_NUMBERS, Choice
+from .._text.grammar import Constraint
+from .._text.writer import TokenWriter
 
 _READ_AHEAD = 32  # results that a reader may fall behind by, before its request no longer calls for steps
 _BAD_DRAFT = "the MTP head's logits are NaN or infinite: one of its weights is. drafts=0 runs without it"

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
-from ._requests import End, Request
-from ._scheduler import Scheduler
-from ._text.writer import Token
+from .._text.writer import Token
+from .loop import Scheduler
+from .requests import End, Request
 
 
 class Results:

@@ -15,12 +15,12 @@ import weakref
 from contextlib import suppress
 from typing import NamedTuple
 
-from .._driver import CudaError, GpuFault
-from ._admission import Admission
-from ._batch import Batch
-from ._pages import PagePool
-from ._requests import Evaluation, Generation, Request
-from ._runner import Runner
+from ..._driver import CudaError, GpuFault
+from .._cache.pool import PagePool
+from .._runner import Runner
+from .admission import Admission
+from .repeats import Batch
+from .requests import Evaluation, Generation, Request
 
 
 class Activity(NamedTuple):

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from ._program import MOST_DRAFTS
+from .._program import MOST_DRAFTS
 
 HISTORY_TOKENS, LONGEST_MATCH = 32768, 8  # for drafts from the text
 MOST_TOKENS_BY_DEFAULT = 8  # in a step with drafts

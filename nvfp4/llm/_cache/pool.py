@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ._runner import Runner
+from .._runner import Runner
 
 
 @dataclass(eq=False)

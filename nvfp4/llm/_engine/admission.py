@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from .._core.sizes import ceil_div
-from .._driver import GpuFault
-from ._pages import Page, PagePool, page_names
-from ._requests import Generation, Request
-from ._runner import Runner
+from ..._core.sizes import ceil_div
+from ..._driver import GpuFault
+from .._cache.pool import Page, PagePool, page_names
+from .._runner import Runner
+from .requests import Generation, Request
 
 _REWRITTEN_TOKENS = 32  # at the end of a prompt, which a template may write otherwise in the next turn
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from ._drafts import MOST_TOKENS_BY_DEFAULT
-from ._requests import Generation, Request
-from ._runner import Runner, Segment
-from ._sampling import Choice
+from .._drafts.plan import MOST_TOKENS_BY_DEFAULT
+from .._runner import Runner, Segment
+from .._sampling import Choice
+from .requests import Generation, Request
 
 
 class Batch:

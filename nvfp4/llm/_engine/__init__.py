@@ -1,0 +1,1 @@
+"""Runs requests in steps."""
