@@ -1,9 +1,11 @@
-"""All of the decoder that concerns text.
+"""Converts between text and token ids for the decoder.
 
-tokenizer_files, tokenizer   what a checkpoint's files say of its tokenizer, and text as ids
-template, renderer           its chat template, and the child process that runs it within limits
-thoughts                     how the template marks a thought, and which of an answer's tokens belong to one
-writer                       ids as text, a token at a time, up to a stop string
-grammar                      which tokens a JSON schema or a grammar allows
-text                         those together, for one model
+tokenizer_files   merges a checkpoint's tokenizer files into one tokenizer.json
+tokenizer         encodes text as ids
+template          finds the chat template, and starts the child process that renders it
+renderer          is that child process, which runs under limits of time and memory
+thoughts          finds the markers around a model's thought, and tracks which of an answer's tokens are inside it
+writer            detokenizes an answer a token at a time, and ends it at a stop string
+grammar           computes the mask of tokens that a JSON schema or a grammar allows
+text              puts those together for one model
 """

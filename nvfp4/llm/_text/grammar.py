@@ -1,4 +1,4 @@
-"""Keeps an answer to a JSON schema or a grammar, after any thinking. llguidance says which ids may come next."""
+"""Constrains an answer, after any thought, to a JSON schema or a grammar. llguidance computes the token masks."""
 
 import functools
 import json
@@ -17,19 +17,22 @@ from .._errors import SchemaError
 from .thoughts import Thought
 
 _MOST_CHARACTERS, _KEPT_GRAMMARS = 2**18, 8
-# The compiler recurses through each $ref, with some 500 bytes of stack for each character of the schema.
+# llguidance's compiler recurses through each $ref, using some 500 bytes of stack for each character of the schema.
 _STACK_BYTES = 2048 * _MOST_CHARACTERS
 _STACK_LOCK = threading.Lock()
-# llguidance's own limits would end an answer partway through an object of 500 properties. Ours are checked at the call.
+# llguidance's default limits would end an answer partway through an object of 500 properties, so they are raised. Our
+# own limits are checked before generation starts.
 _PARSER_LIMITS = {"max_items_in_row": 200_000, "step_max_items": 5_000_000}
-# Whitespace is bounded, or a model could write it for ever. A schema cannot ask for its own keywords to be ignored.
+# Whitespace is bounded, or a model could write it for ever. These options replace any "x-guidance" of the schema's own,
+# through which it could ask for its keywords to be ignored.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \n\t]{1,40}"}}
-# A blank line follows a thought. Forcing would split fixed text in one way only, by a call to the tokenizer.
+# The answer may start with the blank line that follows a thought. Token forcing is off, because it would call the
+# tokenizer and then allow only that one tokenization of any fixed text.
 _START = '%llguidance {"no_forcing": true}\nstart: /[ \\n]{1,2}/? @answer'
 
 
 def grammar_source(json_schema: Any, grammar: Any) -> str | None:
-    """In llguidance's own format."""
+    """Returns the JSON schema or Lark grammar in llguidance's own format, or None if neither is given."""
     if json_schema is None and grammar is None:
         return None
     if json_schema is not None and grammar is not None:
@@ -56,7 +59,7 @@ def grammar_source(json_schema: Any, grammar: Any) -> str | None:
 
 
 class _Tokens(NamedTuple):
-    """What llguidance reads of a tokenizer."""
+    """Has the attributes that llguidance reads from a tokenizer."""
 
     tokens: list[bytes]
     special_token_ids: list[int]
@@ -64,12 +67,15 @@ class _Tokens(NamedTuple):
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        """Only forcing would encode any text."""
+        """Encodes nothing. llguidance needs to encode text only for token forcing, which is off."""
         return []
 
 
 class Vocabulary:
-    """The bytes of a model's ids. One more id stands for the end of an answer, since each has its own stop ids."""
+    """Holds the bytes of each of a model's tokens, and caches the grammars that were compiled for them.
+
+    Each answer has its own stop ids, so llguidance is given one extra id, `end_id`, as its end-of-sequence token.
+    """
 
     def __init__(self, tokens: list[bytes], special_ids: Collection[int]) -> None:
         self._llguidance = import_extra("llguidance", "a JSON schema or a grammar")
@@ -105,7 +111,9 @@ class Vocabulary:
 
 
 class Constraint:
-    """One answer's place in its grammar. `mask` has a bit for each id that may come next, and is changed in place.
+    """Tracks one answer's progress through its grammar.
+
+    `mask` has a bit set for each id that may come next, and is updated in place.
 
     may_think: whether the answer's first token may open a thought.
     thought_source: a grammar for what may end the answer while its thought is still open, such as a tool call.
@@ -128,7 +136,8 @@ class Constraint:
         self._words = np.empty(ceil_div(vocabulary.end_id + 1, 32), INT32)
         self._bits = self._words.data.cast("B")
         self.mask: NDArray = self._words[: ceil_div(vocabulary.end_id, 32)]
-        self.may_stop = False  # whether a stop id would end the answer here. If not, it is a token like any other
+        # This is whether a stop id would end the answer here. If not, a stop id is a token like any other.
+        self.may_stop = False
         self._openers = vocabulary.openers(thought.start) if may_think and not thought.is_open else []
         self._fill("cannot be used")
         self._allow(self._openers, True)
@@ -153,7 +162,7 @@ class Constraint:
         self._fill("could not be followed")
 
     def _fill_for_thought(self, *, may_stop: bool) -> None:
-        """Any id may come in a thought, but for an end of the turn that would leave no answer."""
+        """Allows every id, except that special stop ids need `may_stop`, since stopping would leave no answer."""
         self._words[:], self.may_stop = -1, may_stop
         self._allow(self._vocabulary.special_ids.intersection(self._stop_ids), may_stop)
 
@@ -161,7 +170,8 @@ class Constraint:
         end = self._vocabulary.end_id
         self._matcher.unsafe_compute_mask_ptr(self._words.ctypes.data, self._words.nbytes)
         if self._matcher.is_error():
-            # All answers with a grammar share its lexer, which their masks fill with states until it fails.
+            # All answers that use a grammar share its lexer. Computing masks adds states to the lexer until it reaches
+            # its limit and fails, so compile the grammar afresh and replay this answer's tokens.
             self._vocabulary.forget_grammars()
             self._matcher = self._vocabulary.matcher(self._source)
             self._matcher.consume_tokens(self._consumed)
@@ -185,7 +195,7 @@ class _Ending:
         _check(self._matcher, "cannot be used")
 
     def advance(self, token_id: int) -> bool:
-        """Gives whether the thought's last tokens, up to this one, are a whole match."""
+        """Consumes a token, and returns whether the thought now ends with a complete match of the grammar."""
         if self._has_started and (self._matcher.is_stopped() or not self._matcher.try_consume_tokens([token_id])):
             self._matcher.reset()
             self._has_started = False

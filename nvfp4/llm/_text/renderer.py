@@ -1,11 +1,11 @@
-"""The program that renders a chat template. template.py runs it as a child process, so it imports nothing of ours.
+"""This program renders a chat template. template.py runs it as a child process, so it imports nothing from nvfp4.
 
-A template is code from a checkpoint. jinja2's sandbox keeps it from the machine, and this process's limits keep it from
-taking all time or memory. Each line of stdin is a request, and gets a line on stdout; both are JSON.
+A template is code from a checkpoint. jinja2's sandbox keeps it from reaching the system, and this process's limits keep
+it from taking all time or memory. Each line of stdin is a request, and gets a reply on a line of stdout. Both are JSON.
 
-Only the template may write control tokens, but its output does not say who wrote what. So the chat is also rendered
-with a mask for each character of the messages, tools and options that could start or end one. The control tokens that
-are still there are the template's own.
+Only the template may write control tokens, but its output does not show which text came from the messages. So the chat
+is rendered a second time, with a placeholder (a "mask") for each character of the messages, tools and options that
+could start or end a control token. The control tokens that remain in that output are the template's own.
 """
 
 import functools
@@ -25,11 +25,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 # Some templates build a control token from a role, as in "<|" + role + "|>".
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"}
-_MASKS = range(0x20000, 0x2A6E0)  # rare ideographs, which no filter strips, escapes or changes in case
+_MASKS = range(0x20000, 0x2A6E0)  # Masks are rare ideographs, which no filter strips, escapes or changes in case.
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks text for training, and here only writes it."""
+    """Accepts the `{% generation %}` tag, which marks text for training, and just renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -48,7 +48,10 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 @functools.lru_cache(4)
 def _compile(source: str) -> tuple[Template, set[str], set[str]]:
-    """With what transformers gives a template. Also the words that it may look up or compare, and its variables."""
+    """Compiles a template with the filters and globals that transformers provides.
+
+    Returns the template, the words that it may look up or compare with, and the names of the variables that it reads.
+    """
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
@@ -61,7 +64,7 @@ def _compile(source: str) -> tuple[Template, set[str], set[str]]:
 
 
 class _Masks:
-    """Stands in for characters with others that the request does not have."""
+    """Masks characters by replacing them with placeholders that occur nowhere in the request."""
 
     def __init__(self, request: dict[str, Any], words: set[str]) -> None:
         tokens = sorted(request["control_tokens"], key=len, reverse=True)
@@ -82,7 +85,10 @@ class _Masks:
         return self.tokens.sub(lambda token: self._mask(token[0][0]) + token[0][1:], text)
 
     def every_part(self, text: str) -> str:
-        """Parts can be joined by the template, to each other or to its own text."""
+        """Masks anything that could be part of a control token.
+
+        The template may join such parts to each other, or to its own text. Words that it compares with are left alone.
+        """
         if text in self._words:
             return text
         if (inner := text.strip()) and inner in self._spellings:
@@ -90,7 +96,7 @@ class _Masks:
         return self.whole_tokens(text.translate(self._edges))
 
     def remove(self, text: str) -> str:
-        """`tojson` may have written a mask as an escape."""
+        """Restores the masked characters, including those whose mask `tojson` wrote as an escape."""
         for character, mask in self._masks.items():
             text = text.replace(mask, character).replace(json.dumps(mask)[1:-1], json.dumps(character)[1:-1])
         return text
@@ -113,7 +119,7 @@ def _bounded(parts: Iterator[str], most: int) -> Iterator[str]:
 
 
 def _render(request: dict[str, Any], most_characters: int) -> list[str]:
-    """Text and control tokens in turn."""
+    """Returns the rendered chat as pieces that alternate between text and control tokens, starting with text."""
     template, words, variables = _compile(request["template"])
     if request["inputs"]["tools"] and "tools" not in variables:
         raise ValueError("it never uses tools, so the model would not see them")
@@ -123,7 +129,8 @@ def _render(request: dict[str, Any], most_characters: int) -> list[str]:
         inputs = {name: _map_strings(change, value) for name, value in request["inputs"].items()}
         return masks.tokens.split("".join(_bounded(template.generate(request["variables"] | inputs), most_characters)))
 
-    # A template may look for text that a mask hides, such as "</think>", so the fewest masks that are enough are used.
+    # A template may look for text that a mask would hide, such as "</think>". So use the rendering with the fewest
+    # masks whose control tokens are the same as those of the fully masked one.
     plain, masked = pieces(str), pieces(masks.every_part)
     if plain[1::2] == masked[1::2]:
         return plain
@@ -144,7 +151,7 @@ def _serve(seconds: int, most_bytes: int, most_characters: int) -> None:
             reply: dict[str, Any] = {"pieces": _render(json.loads(line), most_characters)}
         except MemoryError:
             reply = {"error": f"it needs more than the limit of {most_bytes >> 20:,} MiB of memory"}
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:  # A template is a program, and can raise anything.
             reply = {"error": str(error)[:1000]}
         print(json.dumps(reply), flush=True)
 

@@ -22,18 +22,18 @@ from .tokenizer_files import CONFIG, read_text
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 
-MOST_CHARACTERS = 2**23  # of a prompt. A tokenizer can take over 100 bytes of memory for each
-_CPU_SECONDS, _MEMORY_BYTES = 3, 2**30  # for one chat
+MOST_CHARACTERS = 2**23  # This limits a prompt, since a tokenizer can take over 100 bytes of memory for each character.
+_CPU_SECONDS, _MEMORY_BYTES = 3, 2**30  # These limit the rendering of one chat.
 _REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 _MEDIA = re.compile(r"(input_)?(image|video|audio|file)(s|_url|_embeds|_pil)?")
-# Arguments of transformers' apply_chat_template that change the prompt, and that a template's options cannot stand for.
+# These arguments of transformers' apply_chat_template change the prompt, and cannot be given as template options.
 _NOT_OPTIONS = "messages", "tools", "chat_template", "continue_final_message"
 
 
 def read_template(folder: Path, name: str = "default") -> str | None:
-    """From the first file that has one: that of this name, or else the default.
+    """Returns the source of the chat template called `name`, or else of the default one, or None if there is none.
 
-    One that is there but unusable is an error, and never means "none".
+    The first file that has a template decides. If that template is unusable, this raises rather than return None.
     """
     named = folder / "additional_chat_templates" / f"{name}.jinja"
     if path := named if named.is_file() else find_file(folder, "chat_template.jinja"):
@@ -68,7 +68,10 @@ def check_template_inputs(tools: Any, options: Any) -> None:
 
 
 def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """As transformers gives them to a template: without null fields, and with reasoning under both usual names."""
+    """Validates messages, and returns them in the form that transformers gives to a template.
+
+    Null fields are dropped, and any reasoning appears as both "thinking" and "reasoning_content".
+    """
     plain = []
     for message in messages:
         has_content = isinstance(message, Mapping) and message.keys() & {"content", "tool_calls"}
@@ -83,7 +86,7 @@ def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 
 def _refuse_media(message: Message) -> None:
-    """A template would write a placeholder for an image, and the model would then make up what it shows."""
+    """Raises if a message has media. A template would write a placeholder, and the model would invent its content."""
     parts = content if isinstance(content := message.get("content"), list | tuple) else [content]
     for part in (message, *(each for each in parts if isinstance(each, Mapping))):
         names = [part.get("type"), *(key for key, value in part.items() if value)]
@@ -92,7 +95,10 @@ def _refuse_media(message: Message) -> None:
 
 
 class Template:
-    """The child starts with the first chat, and lives as long as this does. Any thread may render."""
+    """Renders a chat template in a child process, from any thread.
+
+    The child starts with the first chat, and lives as long as this object does.
+    """
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -100,12 +106,16 @@ class Template:
         self._lock = threading.Lock()
 
     def render(self, inputs: dict[str, Any], variables: dict[str, Any], control_tokens: Collection[str]) -> list[str]:
-        """Text and control tokens in turn. `variables` may write control tokens, and `inputs` stay text."""
+        """Returns the rendered chat as pieces that alternate between text and control tokens, starting with text.
+
+        A control token that is spelled in `variables` counts as one. One that is spelled in `inputs` stays plain text.
+        """
         import_extra("jinja2", "a chat template")
         request = {"template": self.source, "inputs": inputs, "variables": variables}
         line = json.dumps(request | {"control_tokens": list(control_tokens)}).encode() + b"\n"
         with self._lock:
-            # A child is kept only once it has replied, or after Ctrl-C its reply would be taken for the next chat's.
+            # The child is stored only once it has replied. Otherwise, after Ctrl-C, its late reply would be taken for
+            # the next chat's.
             child, self._child = self._child if self._child and self._child.is_alive() else _Child(), None
             try:
                 reply = child.ask(line)
@@ -126,14 +136,14 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            # It finds jinja2 where this process did.
+            # This lets the child import jinja2 from wherever this process would.
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
-            start_new_session=True,  # out of the reach of Ctrl-C
+            start_new_session=True,  # Ctrl-C in the terminal must not reach the child.
         )
         self.stop = weakref.finalize(self, _stop, self._process)
 
     def is_alive(self) -> bool:
-        """False in a forked process, which then starts a child of its own."""
+        """Returns whether the child is running. After a fork this is False, so the fork starts its own child."""
         return self._process.poll() is None
 
     def ask(self, line: bytes) -> dict[str, Any]:

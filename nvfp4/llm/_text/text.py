@@ -1,4 +1,4 @@
-"""Between text and ids: a checkpoint's tokenizer and chat template. Each is loaded when it is first needed."""
+"""Converts between text and ids with a checkpoint's tokenizer and chat template, each loaded on first use."""
 
 import functools
 import json
@@ -16,11 +16,15 @@ from .tokenizer_files import has_tokenizer
 from .writer import Detokenizer, TextWriter, TokenWriter, token_bytes
 
 _CHUNK_CHARACTERS = 2**16
-_ALWAYS_ENCODED = 2**19  # characters. A prompt up to this is encoded once, and a refusal gives its exact count
+# A prompt of up to this many characters is encoded in one go, so a refusal can give its exact number of tokens.
+_ALWAYS_ENCODED = 2**19
 
 
 class Text:
-    """`folder` is None for a model that is in no file. `chat_template` takes the place of the folder's own."""
+    """Holds one model's tokenizer and chat templates.
+
+    `folder` is None for a model that was not loaded from files. `chat_template` overrides the folder's template.
+    """
 
     def __init__(self, folder: Path | None, model_config: dict[str, Any], chat_template: str | None = None) -> None:
         self._folder, self._model_config, self._given_template = folder, model_config, chat_template
@@ -53,7 +57,7 @@ class Text:
         *,
         is_continued: bool = False,
     ) -> list[int]:
-        """A prompt that is far longer than `context` is refused before it has all been encoded."""
+        """Returns the ids of a string or a chat. One far longer than `context` is refused before it is all encoded."""
         if isinstance(prompt, str):
             _check_characters(prompt, context)
             self._check_tokens(prompt, context)
@@ -71,9 +75,9 @@ class Text:
         *,
         is_continued: bool = False,
     ) -> tuple[list[str], frozenset[str]]:
-        """Gives the chat as text and control tokens in turn, and all the control tokens that its template may write.
+        """Returns the chat as alternating text and control tokens, and the set of tokens that count as control tokens.
 
-        is_continued: whether the text stops where the last message's content does, for the answer to go on from there.
+        is_continued: whether to cut the text off at the end of the last message's content, which the answer continues.
         """
         if not (template := self.template if tools is None else self._tool_template):
             raise TemplateError("this model has no chat template, so a prompt must be a string or token ids")
@@ -88,20 +92,25 @@ class Text:
         return pieces if end is None else _cut_at(end, pieces), control_tokens
 
     def decode(self, ids: list[int]) -> str:
-        """Without a BOS they continue some text, as an answer does, and so keep their first space."""
+        """Returns the text of `ids`. Without a BOS they are taken to continue some text, so a leading space is kept."""
         before = [] if self.tokenizer.starts_with_bos(ids) else self.tokenizer.some_text
         detokenizer = Detokenizer(self.tokenizer, before)
         return "".join(map(detokenizer.step, ids)) + detokenizer.finish()
 
     def end_ids(self, model_stop_ids: frozenset[int]) -> frozenset[int]:
-        """Often only one file names the end of a turn. config.json may also have kept its class's default, such as
-        Llama's 2, which is "#" in a byte-level vocabulary, so only its special tokens count.
+        """Returns the ids that end a turn: the tokenizer's EOS, and the special tokens among config.json's stop ids.
+
+        Often only one of those files names the end of a turn. But config.json may have kept its class's default, such
+        as Llama's 2, which is "#" in a byte-level vocabulary, so its ordinary tokens do not count.
         """
         eos_id = self.tokenizer.eos_id
         return (model_stop_ids & self.tokenizer.special_ids).union(() if eos_id is None else [eos_id])
 
     def writer(self, prompt: Sequence[int], stop: Sequence[str] = (), *, is_chat: bool = False) -> TokenWriter:
-        """In a chat, stop strings are meant for the answer and not its thought, unless one ends the thought itself."""
+        """Returns the writer that turns the ids generated after `prompt` into `Token`s.
+
+        In a chat, stop strings are not looked for in the thought, unless one of them contains the thought's end marker.
+        """
         if not stop and (self._folder is None or not has_tokenizer(self._folder)):
             return TokenWriter()
         try:
@@ -117,13 +126,16 @@ class Text:
         return token_bytes(self.tokenizer, token_id)
 
     def ends_with(self, ids: Sequence[int], marker: str) -> bool:
-        """Whether these ids end with a marker, but for a few tokens of whitespace."""
+        """Returns whether the text of `ids` ends with `marker`, ignoring a few tokens of trailing whitespace."""
         return b"".join(map(self.token_bytes, ids[-2 * len(marker) :])).rstrip().endswith(marker.encode())
 
     def constraint(
         self, source: str, thought_source: str | None, prompt: Sequence[int], stop_ids: Collection[int], vocabulary: int
     ) -> Constraint:
-        """A model may think if its template knows of thoughts, and has not already closed one for it."""
+        """Returns a constraint for the answer to `prompt`.
+
+        The model may think first if its template mentions thoughts, and the prompt does not end by closing one.
+        """
         if self._vocabulary is None:
             self._vocabulary = Vocabulary(list(map(self.token_bytes, range(vocabulary))), self.tokenizer.special_ids)
         end, thought = self.thought_markers.end, self._thought_after(prompt)
@@ -143,7 +155,10 @@ class Text:
         return Template(source)
 
     def _check_tokens(self, text: str, context: int) -> None:
-        """A cut between chunks can add a few tokens to the count, so the exact one is left to the caller."""
+        """Counts a long text's tokens a chunk at a time, and raises as soon as they clearly exceed the context.
+
+        Cutting text into chunks can add a few tokens, so this leaves a margin. The caller checks the exact count.
+        """
         if len(text) <= _ALWAYS_ENCODED:
             return
         count = 0
@@ -156,7 +171,7 @@ class Text:
 
 
 def _mark_the_end(message: dict[str, Any]) -> str:
-    """Adds a random word to a message's text, which shows where that ends however the template writes it."""
+    """Appends a random word to a message's text and returns it, so that the text's end can be found once rendered."""
     content, mark = message.get("content"), secrets.token_hex(16)
     part, key = (content[-1], "text") if isinstance(content, list) and content else (message, "content")
     if message.get("tool_calls") or not (isinstance(part, dict) and isinstance(part.get(key), str)):

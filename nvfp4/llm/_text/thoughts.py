@@ -1,4 +1,4 @@
-"""How a model marks the thought that comes before its answer."""
+"""Finds the markers around the thought (the reasoning) that comes before a model's answer, and tracks it."""
 
 import re
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _UNPAIRED = (
 
 
 def find_markers(template: str) -> ThoughtMarkers:
-    """Finds the markers that a chat template spells. One that spells none gets <think> and </think>."""
+    """Returns the thought markers that appear in a chat template, or <think> and </think> if it has none."""
     for markers in _USUAL, *_UNPAIRED:
         if markers.end in template:
             return markers
@@ -39,11 +39,11 @@ class Thought:
     def __init__(self, markers: ThoughtMarkers, *, is_open: bool) -> None:
         self.is_open, self._may_open = is_open, not is_open
         self.start, self._end = markers.start.encode(), markers.end.encode()
-        self._recent = b""  # enough of the last bytes to find a marker that spans several tokens
+        self._recent = b""  # This keeps enough of the latest bytes to find a marker that spans several tokens.
         self._has_just_ended = False
 
     def advance(self, spelling: bytes) -> bytes:
-        """Takes a token's bytes, and gives those that are outside the thought and the newlines after it."""
+        """Consumes a token's bytes, and returns those that are neither in the thought nor newlines just after it."""
         if self._may_open:
             self._recent = (self._recent + spelling).lstrip()
             self.is_open = self.is_open or self._recent.startswith(self.start)

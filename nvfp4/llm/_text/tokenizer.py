@@ -21,9 +21,9 @@ class Tokenizer:
         import_extra("tokenizers", "text")
         try:
             spec, self.named_tokens, self._splits_special_tokens = read_tokenizer_files(folder, model_config)
-        except (TypeError, KeyError, AttributeError) as error:  # a part of tokenizer.json is missing or misshapen
+        except (TypeError, KeyError, AttributeError) as error:  # A part of tokenizer.json is missing or malformed.
             raise self._unreadable(repr(error)) from None
-        self._spec = json.dumps(spec)  # a tenth of the size of the objects
+        self._spec = json.dumps(spec)  # The string takes a tenth of the memory of the parsed objects.
         self._backend = self._compile(self._spec)
         self._added: dict[str, int] = {each["content"]: each["id"] for each in spec["added_tokens"]}
         self._special = frozenset(each["content"] for each in spec["added_tokens"] if each["special"])
@@ -37,18 +37,18 @@ class Tokenizer:
         return self._backend.decode(ids)
 
     def spelling(self, token_id: int) -> str | None:
-        """As in the vocabulary. A model may have more ids than its tokenizer."""
+        """Returns a token as the vocabulary spells it, or None for an id that the model has and the tokenizer lacks."""
         return self._backend.id_to_token(token_id)
 
     def count(self, text: str) -> int:
         return len(self._ids(self._backend, text))
 
     def control_tokens(self, template: str) -> frozenset[str]:
-        """The special tokens, and turn markers that a checkpoint does not flag as special, such as DeepSeek's."""
+        """Returns the special tokens, and the template's turn markers that are not flagged as special (DeepSeek's)."""
         return self._special | {each for each in self._added if _TURN_MARKER.fullmatch(each) and each in template}
 
     def encode(self, text: str) -> list[int]:
-        """With what the tokenizer puts around a text, but no BOS before one that starts with it."""
+        """Returns the ids of `text`, with any BOS and EOS that the tokenizer adds. A leading BOS is not doubled."""
         is_split = self._splits_special_tokens
         ids = self._guard(self._special).encode([text]) if is_split else self._ids(self._backend, text)
         start, end = self._ends
@@ -56,19 +56,19 @@ class Tokenizer:
 
     @property
     def start_ids(self) -> list[int]:
-        """What it puts before every text, which is a BOS or nothing."""
+        """Returns the ids that the tokenizer puts before every text: a BOS, or none."""
         return self._ends[0]
 
     def starts_with_bos(self, ids: list[int]) -> bool:
         return bool(ids) and ids[0] in (*self.start_ids[:1], self._added.get(self.named_tokens.get("bos_token", "")))
 
     def encode_chat(self, pieces: list[str], control_tokens: frozenset[str]) -> list[int]:
-        """`pieces` has text and control tokens in turn, starting with text."""
+        """Returns the ids of a chat whose `pieces` alternate between text and control tokens, starting with text."""
         text = "".join(pieces)
         if self._splits_special_tokens:
             return self._guard(self._special).encode([text])
         ids, control_ids = self._ids(self._backend, text), {self._added[each] for each in control_tokens}
-        # Text can also become a control token without spelling it, by the normaliser.
+        # The normaliser can turn text into a control token that it does not spell, so the ids are checked as well.
         found = Counter(each for each in ids if each in control_ids)
         is_spelled = any(each in piece for each in control_tokens if each in text for piece in pieces[::2])
         if is_spelled or found - Counter(self._added[each] for each in pieces[1::2]):
@@ -77,18 +77,18 @@ class Tokenizer:
 
     @functools.cached_property
     def some_text(self) -> list[int]:
-        """Ids after which a token keeps its first space."""
+        """Returns the ids of an arbitrary word. A token that is decoded after them keeps its leading space."""
         return self._ids(self._backend, "a")
 
     @functools.cached_property
     def _ends(self) -> tuple[list[int], list[int]]:
-        """The ids that the post-processor puts before and after a text."""
+        """Returns the ids that the post-processor puts before a text, and those that it puts after."""
         bare, whole = (self._ids(self._backend, "a", add_special_tokens=adds) for adds in (False, True))
         start = whole.index(bare[0]) if bare else len(whole)
         return whole[:start], whole[start + len(bare) :]
 
     def _guard(self, control_tokens: frozenset[str]) -> "_Guarded":
-        """Built when it is first needed, since it is a second copy of the tokenizer."""
+        """Returns a tokenizer that treats these control tokens' spellings as text. It is a full copy, so it is lazy."""
         if control_tokens not in self._guarded:
             self._guarded[control_tokens] = _Guarded(self, control_tokens)
         return self._guarded[control_tokens]
@@ -97,13 +97,15 @@ class Tokenizer:
         tokenizers = import_extra("tokenizers", "text")
         try:
             backend = tokenizers.Tokenizer.from_str(spec)
-            return backend.compile() if hasattr(backend, "compile") else backend  # as from version 1 on
-        except Exception as error:  # before which it raises nothing more exact
+            # `compile` exists from tokenizers 1.0 on.
+            return backend.compile() if hasattr(backend, "compile") else backend
+        except Exception as error:  # Before version 1, tokenizers raises a bare Exception.
             raise self._unreadable(str(error)) from None
 
     def _ids(self, backend: Any, text: str, *, add_special_tokens: bool = False) -> list[int]:
         try:
-            # Before version 1, only a batch lets go of the GIL, and a long prompt would stall every answer.
+            # Before version 1, only encode_batch releases the GIL. Holding it for a long prompt would stall every
+            # answer.
             return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         except Exception as error:
             raise ValueError(f"the tokenizer cannot encode the prompt: {error}") from None
@@ -113,10 +115,10 @@ class Tokenizer:
 
 
 class _Guarded:
-    """The same tokenizer with secret names for its control tokens, so that their usual spellings are only text.
+    """A copy of a tokenizer whose control tokens have secret names, so that their usual spellings are only text.
 
-    Encoding the pieces one by one would not do: a space that SentencePiece puts first, or that a token strips from
-    its neighbour, depends on the whole text.
+    Encoding the pieces one by one would not work: whether SentencePiece adds a leading space, or a token strips a space
+    from its neighbour, depends on the whole text.
     """
 
     def __init__(self, tokenizer: Tokenizer, control_tokens: frozenset[str]) -> None:
@@ -126,7 +128,8 @@ class _Guarded:
         for each in spec["added_tokens"]:
             if each["content"] in control_tokens:
                 each |= {"content": self._aliases[each["content"]], "single_word": False, "normalized": False}
-        # The model could merge letters into one that is in its own vocabulary. A letter or a word is only itself.
+        # A control token that is also in the model's own vocabulary could be produced by merging characters, so it is
+        # renamed there too. A single character or a plain word is left, since ordinary text needs it.
         _rename(spec["model"], {it: alias for it, alias in self._aliases.items() if len(it) > 1 and not it.isalnum()})
         self._backend = tokenizer._compile(json.dumps(spec))
         self._real_ids = {

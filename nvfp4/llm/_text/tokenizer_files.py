@@ -1,7 +1,8 @@
-"""A checkpoint's tokenizer files, merged into one tokenizer.json that encodes as transformers 5's AutoTokenizer does.
+"""Merges a checkpoint's tokenizer files into one tokenizer.json that encodes as transformers 5's AutoTokenizer does.
 
-There, the class that tokenizer_config.json names keeps only the vocabulary, the merges and the post-processor of
-tokenizer.json and supplies the rest itself. Three further files can add tokens.
+In transformers, the class that tokenizer_config.json names keeps only the vocabulary, the merges and the post-processor
+of tokenizer.json, and supplies the rest itself. tokenizer_config.json, special_tokens_map.json and added_tokens.json
+can each add tokens.
 """
 
 import json
@@ -19,22 +20,23 @@ Json = dict[str, Any]
 CONFIG = "tokenizer_config.json"
 _MOST_TEXT_BYTES = 100_000_000
 _FORMS = "tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*.tiktoken"
-_ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"  # in id order
+# Tokens that are new to the vocabulary get their ids in this order.
+_ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Combining marks stay with their letters.
+# Qwen3.5 keeps combining marks with their letters.
 _QWEN3_5_WORDS = _QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 
 
 class TokenizerFiles(NamedTuple):
-    spec: Json  # in the format of tokenizer.json
-    named_tokens: dict[str, str]  # such as "eos_token"
+    spec: Json  # This has the format of tokenizer.json.
+    named_tokens: dict[str, str]  # This maps a role, such as "eos_token", to its token.
     splits_special_tokens: bool
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """Or any part of one, including the forms that are refused."""
+    """Returns whether the folder has any tokenizer file, even of a format that is refused."""
     return bool(_forms_in(folder))
 
 
@@ -61,15 +63,15 @@ def read_tokenizer_files(folder: Path, model_config: Json) -> TokenizerFiles:
         model = {"type": "BPE", "vocab": spec["model"]["vocab"], "merges": spec["model"]["merges"]}
         parts = rebuild.parts(config)
         spec |= parts | {"model": model | parts.get("model", {})}
-        config = Settings(rebuild.default_tokens | settings, CONFIG)  # where a null removes a default
+        config = Settings(rebuild.default_tokens | settings, CONFIG)  # A null in the settings removes a default.
 
     named, unnamed = _special_tokens(config)
     tokens = _added_tokens(folder, spec, config, named, unnamed)
-    if rebuild in (_QWEN, _QWEN3_5):  # which reset the flags of their special tokens
+    if rebuild in (_QWEN, _QWEN3_5):  # These classes reset the flags of their special tokens.
         tokens |= {each["content"]: _token(each["content"], CONFIG) for each in (*named.values(), *unnamed)}
     spec |= {"added_tokens": _numbered(tokens, spec["model"]["vocab"]), "truncation": None, "padding": None}
     names = {role: token["content"] for role, token in named.items()}
-    if not path:  # otherwise tokenizer.json has the last word, whatever add_bos_token says
+    if not path:  # If there is a tokenizer.json, its post-processor is used, whatever add_bos_token says.
         spec["post_processor"] = _post_processor(config, names, spec["added_tokens"])
     return TokenizerFiles(spec, names, config.flag("split_special_tokens"))
 
@@ -97,7 +99,7 @@ def _vocabulary_and_merges(folder: Path, rebuild: "_Class | None") -> Json:
 
 
 class _Class(NamedTuple):
-    parts: Callable[[Settings], Json]  # that replace those of tokenizer.json
+    parts: Callable[[Settings], Json]  # This returns the parts that replace those of tokenizer.json.
     is_byte_level: bool
     default_tokens: dict[str, str]
 
@@ -142,7 +144,7 @@ _CLASSES = {
     "GPT2Tokenizer": _Class(_gpt2_parts, True, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
     "LlamaTokenizer": _Class(_llama_parts, False, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
 }
-# Many checkpoints of these families name the wrong class, so transformers does not trust them.
+# Many checkpoints of these families name the wrong class, so transformers ignores the name that they give.
 _FORCED_CLASSES = {
     "qwen2": "Qwen2Tokenizer",
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
@@ -160,7 +162,10 @@ def _class_name(config: Settings, model_config: Json) -> str:
 
 
 def _is_for(rebuild: _Class, spec: Json) -> bool:
-    """Some checkpoints name LlamaTokenizer for a byte-level vocabulary, of which it would drop every space."""
+    """Returns whether a tokenizer class suits the vocabulary in `spec`.
+
+    Some checkpoints name LlamaTokenizer for a byte-level vocabulary, with which it would drop every space.
+    """
     is_byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
     return "merges" in spec["model"] and is_byte_level == rebuild.is_byte_level
 
@@ -169,7 +174,7 @@ def _is_for(rebuild: _Class, spec: Json) -> bool:
 
 
 def _token(value: Any, source: str, *, special: bool = True) -> Json:
-    """An entry of tokenizer.json's "added_tokens", without its id."""
+    """Returns a token as an entry of tokenizer.json's "added_tokens", without its id."""
     given = {"content": value} if isinstance(value, str) else value
     if not (isinstance(given, dict) and isinstance(given.get("content"), str)):
         raise ValueError(f'{source} must give a token as a string, or an object with a "content", got {value!r:.100}')
@@ -181,7 +186,7 @@ def _token(value: Any, source: str, *, special: bool = True) -> Json:
 
 
 def _special_tokens(config: Settings) -> tuple[dict[str, Json], list[Json]]:
-    """Those that have a role, by its name, and the others."""
+    """Returns the special tokens that have a role, such as "eos_token", by role, and a list of the others."""
     key = "extra_special_tokens" if config.get("extra_special_tokens") else "additional_special_tokens"
     extra = config.get(key, [])
     if not isinstance(extra, list | dict):
@@ -198,7 +203,7 @@ def _special_tokens(config: Settings) -> tuple[dict[str, Json], list[Json]]:
 def _added_tokens(
     folder: Path, spec: Json, config: Settings, named: dict[str, Json], unnamed: list[Json]
 ) -> dict[str, Json]:
-    """By their contents, in the order in which they get ids."""
+    """Returns the added tokens of all the files, keyed by their text, in the order in which they get ids."""
     in_spec = {each["id"]: _token(each, "tokenizer.json") for each in spec.get("added_tokens") or ()}
     special, roles = [*named.values(), *unnamed], {each["content"] for each in named.values()}
     if "added_tokens_decoder" in config:
@@ -219,7 +224,10 @@ def _added_tokens(
 
 
 def _numbered(tokens: dict[str, Json], vocabulary: Any) -> list[Json]:
-    """The tokenizers package numbers new tokens in turn, whatever ids the files declare for them."""
+    """Returns the tokens with their ids.
+
+    The tokenizers package numbers new tokens consecutively, whatever ids the files declare, so this does too.
+    """
     ids = vocabulary if isinstance(vocabulary, dict) else {piece: at for at, (piece, _) in enumerate(vocabulary)}
     new = {text: at for at, text in enumerate((text for text in tokens if text and text not in ids), len(ids))}
     return [{"id": ids[text] if text in ids else new[text], **each} for text, each in tokens.items() if text]

@@ -13,7 +13,7 @@ from .thoughts import Thought
 from .tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_LONGEST_CHARACTER = 4  # in bytes of UTF-8
+_LONGEST_CHARACTER = 4  # This is in bytes of UTF-8.
 
 # A byte-level vocabulary spells a visible byte as its Latin-1 letter, and the others with the letters from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -24,9 +24,9 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
 
 class Token(NamedTuple):
     id: int
-    text: str  # empty if it only begins a character, which then comes with a later token
-    logprob: float  # the model's own, before any penalty, temperature or filter
-    top: list[tuple[int, float]]  # the likeliest ids with their logprobs, likewise
+    text: str  # This is empty if the token only begins a character, which then comes with a later token.
+    logprob: float  # This is the model's own, before any penalty, temperature or filter.
+    top: list[tuple[int, float]]  # These are the likeliest ids with their logprobs, also before any of those.
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -44,7 +44,7 @@ class _TokenWithoutText(Token):
 
 
 def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
-    """What it adds to some text, or the spelling of a special token."""
+    """Returns the bytes that a token adds in the middle of a text. For a special token, returns its spelling."""
     spelling = tokenizer.spelling(token_id) or ""
     if token_id in tokenizer.special_ids or not spelling:
         return spelling.encode()
@@ -53,22 +53,25 @@ def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
 
 def _bytes_after(tokenizer: Tokenizer, previous: list[int], token_id: int, spelling: str) -> bytes:
     if tokenizer.is_byte_level:
-        is_in_bytes = all(letter in _BYTE_OF_LETTER for letter in spelling)  # an added token need not be
+        # An added token may be spelled as plain text.
+        is_in_bytes = all(letter in _BYTE_OF_LETTER for letter in spelling)
         return bytes(_BYTE_OF_LETTER[letter] for letter in spelling) if is_in_bytes else spelling.encode()
     byte = tokenizer.has_byte_fallback and _BYTE_TOKEN.fullmatch(spelling)
-    if byte and (previous or byte[1] != "20"):  # a first space is the decoder's to keep or drop
+    # At the start of a text, the tokenizer's decoder decides whether a space is kept.
+    if byte and (previous or byte[1] != "20"):
         return bytes.fromhex(byte[1])
     return tokenizer.decode([*previous, token_id])[len(tokenizer.decode(previous)) :].encode()
 
 
 class Detokenizer:
-    """Takes constant time for each token. Bytes that are not UTF-8 become U+FFFD."""
+    """Decodes ids incrementally, in constant time for each token. Bytes that are not UTF-8 become U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._previous: list[int] = []  # the last id that had text, which decides whether the next has its space
-        # The prompt may end within a character.
+        # This holds the last id that had text, which decides whether the next token keeps its leading space.
+        self._previous: list[int] = []
+        # The prompt may end partway through a character, so its last few tokens are decoded first.
         last = itertools.islice(filter(self._spelling, reversed(prompt)), _LONGEST_CHARACTER)
         for token_id in reversed(list(last)):
             self.step(token_id)
@@ -78,7 +81,7 @@ class Detokenizer:
         return bool(self._utf8.getstate()[0])
 
     def step(self, token_id: int) -> str:
-        """The characters whose last byte this token has."""
+        """Consumes a token, and returns the characters that it completes."""
         if not (spelling := self._spelling(token_id)):
             return ""
         text = self._utf8.decode(_bytes_after(self._tokenizer, self._previous, token_id, spelling))
@@ -99,9 +102,10 @@ Emit = Callable[[Token], None]
 
 
 class TokenWriter:
-    """Makes Tokens of an answer's choices. This one is for a model with no tokenizer.
+    """Turns the sampler's choices into `Token`s without text, for a model that has no usable tokenizer.
 
-    Ids need no tokenizer, so one that cannot be read, for a `reason`, is an error only for whoever takes `text`.
+    `reason` says why the tokenizer could not be read. Ids need no tokenizer, so it is raised only when a token's `text`
+    is accessed. Without a `reason`, `text` is empty.
     """
 
     has_stopped = False
@@ -116,21 +120,22 @@ class TokenWriter:
         emit(token)
 
     def finish(self, emit: Emit) -> None:
-        """It holds nothing back."""
+        """Emits any tokens that were held back. This class holds none."""
 
 
 class TextWriter(TokenWriter):
-    """Holds tokens back while they end within a character, or while their text may be the start of a stop string.
+    """Turns the sampler's choices into `Token`s with text, and ends the answer at a stop string.
 
-    A token with no text belongs to the next character, so none of a stop string's bytes is ever given. The tokens of
-    a `thought` are not searched.
+    Tokens are held back while they end partway through a character, or while their text may be the start of a stop
+    string. A token with no text belongs to the next character, so none of a stop string's bytes is ever emitted. The
+    tokens of a `thought` are not searched for stop strings.
     """
 
     def __init__(self, detokenizer: Detokenizer, stop: Sequence[str] = (), thought: Thought | None = None) -> None:
         self._detokenizer, self._stop, self._thought = detokenizer, sorted(stop), thought
         self._held = collections.deque[Token]()
-        self._sure = 0  # how many of the held tokens' characters come before any match
-        self._unsure = ""  # the rest of them
+        self._sure = 0  # This counts the held tokens' leading characters that cannot be part of a stop string.
+        self._unsure = ""  # This is the rest of the held text.
 
     def write(self, choice: Choice, emit: Emit) -> None:
         text = self._detokenizer.step(choice.id)
@@ -141,7 +146,7 @@ class TextWriter(TokenWriter):
             self._scan(text)
         if self.has_stopped or not (self._unsure or self._detokenizer.is_within_a_character):
             return self._release(emit)
-        # The last token stays, to bring any bytes that are left over at the end.
+        # The last token is held back, so that `finish` can attach any incomplete character to it.
         while len(self._held) > 1 and max(len(self._held[0].text), 1) <= self._sure:
             self._sure -= len(self._held[0].text)
             emit(self._held.popleft())
@@ -165,7 +170,7 @@ class TextWriter(TokenWriter):
         return at < len(self._stop) and self._stop[at].startswith(text)
 
     def _release(self, emit: Emit) -> None:
-        """After a match, the token in which it starts is cut, and the later ones are dropped."""
+        """Emits the held tokens. If a stop string matched, the token where it starts is cut and the rest dropped."""
         for token in self._held:
             if not self.has_stopped:
                 emit(token)
