@@ -1,4 +1,4 @@
-"""The refusals that a caller may need to tell from other bad input."""
+"""Defines the errors that a caller may need to tell apart from other bad input."""
 
 
 class PromptTooLong(ValueError):

@@ -1,4 +1,4 @@
-"""Finds a checkpoint, and turns it into a program. Only an MTP head's weights are read yet, to check them."""
+"""Finds a checkpoint, and turns it into a program. No weights are read here, except to check an MTP head's."""
 
 import functools
 import logging
@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
 def load_model(
     path: str, device: str, *, revision: str | None, producer: str | None, quantize: bool, drafts: int | None
 ) -> Loaded:
-    """The arguments are those of `Model`."""
+    """Downloads the model if need be, and builds its program. The arguments are those of `Model`."""
     source = find_source(path, revision)
     if not source.has_weights:
         check_small_files(source, producer)
@@ -44,25 +44,26 @@ def load_model(
 def find_source(path: str, revision: str | None = None) -> ModelSource:
     try:
         return ModelSource(path, revision=revision)
-    except MissingExtra as error:  # whoever needs the hub here will need the tokenizer next
+    # Whoever lacks the hub's package will need the tokenizer next, so name all of the decoder's packages.
+    except MissingExtra as error:
         purpose = f"there is no folder {path}, and a model from the Hugging Face hub"
         raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
 
 
 def check_small_files(source: ModelSource, producer: str | None = None) -> int:
-    """Refuses whatever `Model` would refuse for the configs alone, and returns the size of the vocabulary."""
+    """Raises whatever `Model` would raise for the configs alone, and returns the size of the vocabulary."""
     config = source.require_config()
     source.refuse_unreadable_weights(producer)
     with _naming_torch(source):
         vocabulary = check_config(config)
-        with warnings.catch_warnings(action="ignore"):  # `Model` reads them again, and warns then
+        with warnings.catch_warnings(action="ignore"):  # `Model` reads these again, and warns then.
             read_defaults(source.folder, text_settings(config)[0], vocabulary)
     return vocabulary
 
 
 @contextmanager
 def _naming_torch(source: ModelSource) -> Iterator[None]:
-    """Adds the way through transformers to the refusal of a model, unless that cannot read its weights either."""
+    """Adds advice to use nvfp4.torch to an `Unsupported` error, unless that could not read the weights either."""
     try:
         yield
     except Unsupported as error:
@@ -75,10 +76,13 @@ def _naming_torch(source: ModelSource) -> Iterator[None]:
 
 
 def _program(config: dict[str, Any], checkpoint: Callable[[], Checkpoint], drafts: int | None) -> Program:
-    """An MTP head cannot change an answer, so one that cannot be used is left out, unless `drafts` asks for drafts."""
+    """Builds the program, leaving out an unusable MTP head with a warning, since it cannot change an answer.
+
+    If `drafts` explicitly asks for drafts, an unusable head is an error.
+    """
     try:
         program = build_program(config, checkpoint, wants_mtp=drafts != 0)
-        if program.mtp and drafts is None:  # Otherwise a bad value is an error once it is used.
+        if program.mtp and drafts is None:  # If drafts were asked for, a bad value raises when it is used.
             checkpoint().check_mtp_values()
         return program
     except UnusableMtpHead as error:

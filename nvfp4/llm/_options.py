@@ -1,4 +1,4 @@
-"""The options of one generation: the caller's, and else those of generation_config.json."""
+"""Validates the options of one generation. Those that the caller leaves out come from generation_config.json."""
 
 import itertools
 import math
@@ -17,11 +17,12 @@ from ._settings import Settings
 
 _FILE, _EOS = "generation_config.json", "eos_token_id"
 MAX_TOP_LOGPROBS, _MAX_STOP_STRINGS, _LONGEST_STOP_STRING = 20, 256, 1024
-_MOST_IDS = 2**23  # where nothing else bounds them
-_ALIKE = "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"  # in that file
+_MOST_IDS = 2**23  # This limits a sequence of ids that nothing else bounds.
+# These options have the same names in generation_config.json as in `generate`.
+_ALIKE = "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 _USED = {*_ALIKE, "do_sample", "temperature", _EOS, "max_new_tokens", "stop_strings"}
 _BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "use_cache", "output_", "return_dict")
-# Settings with which transformers would choose other tokens, and the value of each that changes nothing.
+# transformers would choose other tokens with these settings, so each is refused unless it has this neutral value.
 _REFUSED: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("penalty_alpha", "min_length", "min_new_tokens"), 0),
@@ -37,8 +38,8 @@ _NEUTRAL = _REFUSED | _REFUSED_IN_SAMPLING
 @dataclass(frozen=True)
 class Options:
     max_tokens: int | None = None
-    temperature: float = 0  # which is greedy
-    top_k: int = 0  # which is no limit
+    temperature: float = 0  # 0 is greedy.
+    top_k: int = 0  # 0 is no limit.
     top_p: float = 1
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
@@ -56,8 +57,9 @@ class Options:
 
 
 class Defaults(NamedTuple):
-    options: dict[str, Any]  # by the names of `generate`'s arguments
-    model_stop_ids: frozenset[int] = frozenset()  # of config.json, even where generation_config.json has its own
+    options: dict[str, Any]  # The keys are the names of `generate`'s arguments.
+    # These are config.json's stop ids, even where generation_config.json has its own.
+    model_stop_ids: frozenset[int] = frozenset()
 
 
 def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defaults:
@@ -85,7 +87,8 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
 
 def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) -> Options:
     chosen = {name: value for source in (defaults, given) for name, value in source.items() if value is not None}
-    if given.get("top_logprobs", 0) is None:  # elsewhere None means the file's value, and this has none
+    # For other options None means the file's value, but the file has none for this one.
+    if given.get("top_logprobs", 0) is None:
         raise ValueError(f"top_logprobs must be an integer from 0 to {MAX_TOP_LOGPROBS}, got None")
 
     def refusal(name: str, rule: str) -> ValueError:
@@ -94,7 +97,8 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
 
     def number(name: str, default: Any, kind: type, most: float = math.inf, least: float = 0) -> Any:
         value = chosen.get(name, default)
-        value = value.item() if isinstance(value, np.number) else value  # in whose type the bounds may overflow
+        # Comparing in a numpy scalar's own type could overflow the bounds.
+        value = value.item() if isinstance(value, np.number) else value
         if name in chosen and not (is_a(value, kind) and least <= value <= min(most, sys.float_info.max)):
             noun = "an integer" if kind is numbers.Integral else "a number"
             raise refusal(name, f"{noun} from {least}{f' to {most}' * (most < math.inf)}")
@@ -116,7 +120,7 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
         biases = chosen.get("logit_bias", {})
         if not (isinstance(biases, Mapping) and all(is_a(b, numbers.Real) and abs(b) <= 100 for b in biases.values())):
             raise refusal("logit_bias", "a mapping from ids to numbers from -100 to 100")
-        # JSON, and so OpenAI's API, has the ids as strings.
+        # JSON keys are strings, so OpenAI's API gives the ids as strings.
         keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in biases]
         ids = all_token_ids("logit_bias", keys, vocabulary)
         if len(set(ids)) < len(ids):
@@ -134,7 +138,8 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
     temperature, top_k = float(number("temperature", 0, numbers.Real)), int(number("top_k", 0, numbers.Integral))
     return Options(
         max_tokens=number("max_tokens", None, numbers.Integral),
-        temperature=temperature and min(max(temperature, 1e-20), 1e20),  # so that float32 holds its reciprocal
+        # The clamp keeps the temperature's reciprocal within the range of float32.
+        temperature=temperature and min(max(temperature, 1e-20), 1e20),
         top_k=top_k if top_k < vocabulary else 0,
         top_p=float(number("top_p", 1, numbers.Real, most=1)),
         seed=int(number("seed", secrets.randbits(64), numbers.Integral, most=2**64 - 1)),
@@ -156,13 +161,14 @@ def all_token_ids(name: str, given: Any, vocabulary: int) -> list[int]:
 
 
 def token_ids(name: str, given: Any, vocabulary: int, most: int) -> list[int]:
-    """Takes only the first `most`, since an iterable need not end."""
+    """Validates and returns at most the first `most` ids of `given`, which may be an endless iterable."""
     ids = given[:most] if getattr(given, "ndim", 0) else given
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__iter__"):
         raise TypeError(f"{name} must be a sequence of token ids, got {type(given).__name__}")
     checked = list(itertools.islice(ids, most))
-    if set(map(type, checked)) == {int} and min(checked) >= 0 and max(checked) < vocabulary:  # at a tenth of the cost
+    # This fast path takes a tenth of the time of the loop below.
+    if set(map(type, checked)) == {int} and min(checked) >= 0 and max(checked) < vocabulary:
         return checked
     for at, each in enumerate(checked):
         if not (is_a(each, numbers.Integral) and 0 <= each < vocabulary):

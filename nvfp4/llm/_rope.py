@@ -1,4 +1,4 @@
-"""The frequencies of RoPE, which rotates each pair of a head's values by an angle that grows with the position."""
+"""Computes the frequencies of RoPE, which rotates each pair of a head's values by an angle that grows with position."""
 
 import math
 from collections.abc import Collection
@@ -16,11 +16,14 @@ _KINDS = "default", "linear", "llama3", "yarn"
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: NDArray  # of each pair, in cycles for each position, in float64
-    gain: float = 1.0  # of queries and of keys
+    frequencies: NDArray  # Each pair has one, in cycles per position, in float64.
+    gain: float = 1.0  # This multiplies both queries and keys.
 
     def rotate(self, heads: NDArray, factors: NDArray) -> NDArray:
-        """Multiplies each pair by a complex factor, and by the gain. A head's halves are paired."""
+        """Multiplies each pair by a complex factor and by the gain.
+
+        Column i is paired with column i + head size / 2.
+        """
         first, second = np.split(heads, 2, axis=-1)
         pairs = (first + 1j * second) * (self.gain * factors)
         return np.concatenate([pairs.real, pairs.imag], axis=-1, dtype=np.float32)
@@ -30,16 +33,16 @@ class Rope:
 
 
 def steady_part(bias: NDArray, rope: Rope) -> NDArray:
-    """The mean of the keys' bias after RoPE, over a typical context. Only pairs that rotate slowly keep much of it."""
+    """Returns the mean of the keys' bias after RoPE, over a typical context. Only slow pairs keep much of it."""
     cycles = _TYPICAL_CONTEXT * rope.frequencies
     return rope.rotate(bias.reshape(-1, 2 * len(cycles)), np.exp(1j * np.pi * cycles) * np.sinc(cycles)).ravel()
 
 
 def over_a_whole_head(rope: Rope, head_size: int) -> tuple[Rope, NDArray, NDArray]:
-    """Turns RoPE on a head's first columns into RoPE on all of them, in which the other pairs stand still.
+    """Turns RoPE on a head's first columns into RoPE on the whole head, in which the other pairs have frequency 0.
 
-    Also gives the order that the columns of queries and keys must then have, which a score does not mind, and the gain
-    that each must be given.
+    Also returns the order into which the columns of queries and keys must be permuted, which leaves the attention
+    scores unchanged, and the gain by which each permuted column must be multiplied.
     """
     pairs = len(rope.frequencies)
     if 2 * pairs == head_size:
@@ -50,7 +53,9 @@ def over_a_whole_head(rope: Rope, head_size: int) -> tuple[Rope, NDArray, NDArra
 
 
 def read_rope(config: Settings, head_size: int, limit: int, extras: Collection[str]) -> Rope:
-    """transformers 4 has `rope_scaling` beside `rope_theta`, and 5 has all of it in `rope_parameters`.
+    """Reads RoPE's settings, for a model whose context holds `limit` positions.
+
+    transformers 4 has `rope_scaling` beside `rope_theta`, and transformers 5 has all of it in `rope_parameters`.
 
     extras: which of "mrope_section" and "partial_rotary_factor" the family has. For text, M-RoPE's axes are all equal.
     """

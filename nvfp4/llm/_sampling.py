@@ -8,7 +8,8 @@ from .._core.formats import NDArray
 from ._options import Options
 
 NOT_SEEN, IN_PROMPT, IN_ANSWER = range(3)
-NOT_NUMBERS, DRAFT_NOT_NUMBERS = -1, -2  # in place of an id, for such logits
+# These take the place of a token id when the logits, or a draft's logits, are not finite.
+NOT_NUMBERS, DRAFT_NOT_NUMBERS = -1, -2
 
 
 class Choice(NamedTuple):
@@ -18,7 +19,7 @@ class Choice(NamedTuple):
 
 
 def penalties(options: Options, ids: list[int], prompt_tokens: int, vocabulary: int) -> tuple[NDArray, NDArray]:
-    """For each id: what is added to its logit, and where it has been seen."""
+    """Returns two arrays by token id: the offset to add to its logit, and NOT_SEEN, IN_PROMPT or IN_ANSWER."""
     counts = np.bincount(np.array(ids[prompt_tokens:], np.intp), minlength=vocabulary)
     offsets = -options.frequency_penalty * counts - options.presence_penalty * (counts > 0)
     for token, bias in options.logit_bias:
@@ -37,7 +38,7 @@ def score(logits: NDArray, token: int, top_logprobs: int = 0) -> Choice:
 def choose(
     logits: NDArray, options: Options, ids: list[int], prompt_tokens: int, mask: NDArray | None = None
 ) -> Choice:
-    """The token after `ids`."""
+    """Samples the token that follows `ids`. `mask` has a bit set for each id that is allowed."""
     if not np.isfinite(logits.max()):
         return Choice(NOT_NUMBERS, np.nan)
     logprobs, logits = log_softmax(logits), logits.astype(np.float64)
@@ -68,7 +69,11 @@ def log_softmax(logits: NDArray) -> NDArray:
 
 
 def _draw(logits: NDArray, options: Options, position: int) -> np.intp:
-    """Each token waits an exponential time, at a rate of its probability, and the first to arrive is drawn."""
+    """Draws a token by an exponential race, after top-k, top-p and min-p.
+
+    Each token waits an exponentially distributed time, at a rate equal to its probability, and the first to arrive
+    wins.
+    """
     ranked = np.sort(logits)[::-1]
     kept = ranked[ranked >= ranked[options.top_k - 1]]
     if options.top_p < 1:
@@ -82,7 +87,7 @@ def _draw(logits: NDArray, options: Options, position: int) -> np.intp:
 
 
 def _scramble(bits: NDArray) -> NDArray:
-    """The last step of SplitMix64."""
+    """Applies the finaliser of SplitMix64."""
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
     return bits ^ bits >> 31

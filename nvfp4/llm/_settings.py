@@ -1,4 +1,4 @@
-"""Typed access to a JSON config."""
+"""Reads the settings of a JSON config, and checks their types."""
 
 import sys
 from pathlib import Path
@@ -7,15 +7,15 @@ from typing import Any, Self
 from .._checkpoint.folder import find_file
 from .._checkpoint.json_files import read_json
 
-_LARGEST_SIZE = 2**24  # far above any model's, and small enough that a product of two sizes fits in 64 bits
+_LARGEST_SIZE = 2**24  # This is far above any model's sizes, and small enough that a product of two fits in 64 bits.
 
 
 class Unsupported(ValueError):
-    """The refusal of a model for a setting that may be sound, but that the decoder does not run."""
+    """Refuses a model because of a setting that may be valid, but that the decoder does not implement."""
 
 
 class Settings(dict[str, Any]):
-    """A setting that is null counts as left out. `source` names the config in errors."""
+    """Holds a JSON config, in which a null setting counts as absent. `source` names the config in errors."""
 
     def __init__(self, values: Any, source: str) -> None:
         if not isinstance(values, dict):
@@ -25,7 +25,7 @@ class Settings(dict[str, Any]):
 
     @classmethod
     def read(cls, folder: Path, name: str) -> Self:
-        """Empty if there is no such file."""
+        """Reads the JSON file `name` in `folder`. The settings are empty if there is no such file."""
         return cls(read_json(path) if (path := find_file(folder, name)) else {}, name)
 
     def count(self, key: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE) -> int:
@@ -49,7 +49,7 @@ class Settings(dict[str, Any]):
         return bool(value)
 
     def indices(self, key: str, limit: int = _LARGEST_SIZE) -> frozenset[int]:
-        """Given as one integer, or as a list."""
+        """Returns the indices below `limit` that a setting gives as one integer or a list. If absent, it gives none."""
         value = self.get(key, [])
         values = value if isinstance(value, list) else [value]
         if not all(type(each) is int and 0 <= each < limit for each in values):
@@ -57,7 +57,7 @@ class Settings(dict[str, Any]):
         return frozenset(values)
 
     def require(self, values: dict[str, Any]) -> None:
-        """Each of these settings must be left out, or have this value."""
+        """Raises `Unsupported` unless each of these settings is absent or has the given value."""
         for key, value in values.items():
             if self.get(key, value) != value:
                 raise self.refusal(key)

@@ -1,4 +1,7 @@
-"""A checkpoint's tensors. Their headers are checked at once, and their values are read when a device takes them."""
+"""Gives the decoder a checkpoint's weights.
+
+Headers are checked at once, and values are read when a device needs them.
+"""
 
 import functools
 import logging
@@ -32,7 +35,8 @@ from .._ops.tensor import PackedTensor, Tensor
 _READERS, _SECONDS_BETWEEN_LINES = 8, 3
 _log = logging.getLogger("nvfp4.loading")
 _MTP = re.compile(r"(.*\.)?mtp(?=\.)")
-_OF_A_NUMBERED_MTP = "eh_proj", "enorm", "hnorm"  # which no ordinary block has
+# An MTP head that is stored as a numbered block has these parts, which no ordinary block has.
+_OF_A_NUMBERED_MTP = "eh_proj", "enorm", "hnorm"
 _IGNORED = re.compile(rf"(\.|_proj_)({HARMLESS.pattern}|inv_freq|(cos|sin)_cached|prob_output_scale)$")
 
 
@@ -40,14 +44,16 @@ _IGNORED = re.compile(rf"(\.|_proj_)({HARMLESS.pattern}|inv_freq|(cos|sin)_cache
 class Weight:
     shape: Shape
     format: Format | DType
-    read: Callable[[], Any]  # a tensor or an array, on the host
-    layer: StoredLayer | None = None  # which it is, unchanged
-    sources: tuple[str, ...] = ()  # the checkpoint's names for what it is made from, or for each of a stack's matrices
-    read_rows: Callable[[range], Any] | None = None  # of each matrix, where that is less work than reading them all
+    read: Callable[[], Any]  # This returns a packed tensor or an array, on the host.
+    layer: StoredLayer | None = None  # This is the stored layer, if the weight is exactly that layer.
+    # These are the checkpoint's names for the weights that this one was joined, stacked or cut from.
+    sources: tuple[str, ...] = ()
+    # This reads only the given rows of each matrix. It is set where that is less work than reading them all.
+    read_rows: Callable[[range], Any] | None = None
 
     @property
     def is_packed(self) -> bool:
-        """Whether `gemv` takes it."""
+        """Returns whether the weight is in NVFP4 or FP8, the formats that `gemv` takes."""
         return isinstance(self.format, Format)
 
     @property
@@ -61,11 +67,11 @@ class Weight:
         return Weight(self.shape, FLOAT32, lambda: self.read().astype(FLOAT32))
 
     def mapped(self, function: Callable[[NDArray], NDArray], shape: Shape | None = None) -> "Weight":
-        """A function of its values in float32."""
+        """Returns a float32 weight that reads as `function` applied to this one's values in float32."""
         return Weight(shape or self.shape, FLOAT32, lambda: function(self.widened().read()).astype(FLOAT32, order="C"))
 
     def reordered(self, order: NDArray) -> "Weight":
-        """With the rows, or a vector's values, of these numbers."""
+        """Returns a weight whose row i, or value i of a vector, is number `order[i]` of this one's."""
 
         def read() -> Any:
             values = self.read()
@@ -86,12 +92,12 @@ class Weight:
         return Weight((*self.shape[:-1], stop - start), self.format, lambda: self.read()[..., start:stop])
 
     def _part(self, shape: Shape, read: Callable[[], Any]) -> "Weight":
-        """Some of its rows."""
+        """Returns a weight that is made of some of this one's rows, and keeps its `sources`."""
         return Weight(shape, self.format, read, sources=self.sources)
 
 
 def joined(parts: Sequence[Weight]) -> Weight:
-    """Matrices or vectors of one format, end to end."""
+    """Concatenates matrices or vectors of one format along their first axis."""
     if len(parts) == 1:
         return parts[0]
     join: Any = concatenate if parts[0].is_packed else np.concatenate
@@ -100,7 +106,7 @@ def joined(parts: Sequence[Weight]) -> Weight:
 
 
 def stacked(parts: Sequence[Weight]) -> Weight:
-    """A stack has one format, so if a checkpoint's experts differ in theirs, all are widened."""
+    """Stacks experts' matrices. A stack has one format, so if theirs differ, all are widened to float32."""
     if len({part.format.name for part in parts}) > 1:
         parts = [part.widened() for part in parts]
     shape, layers = (len(parts), *parts[0].shape), [part.layer for part in parts if part.layer]
@@ -115,7 +121,10 @@ def _sources(parts: Sequence[Weight]) -> tuple[str, ...]:
 
 
 def read_all(weights: list[Weight], read: Callable[[Weight], Any], doing: str) -> dict[Weight, Any]:
-    """Reads on several threads. A terminal gets a progress bar, and the log otherwise gets a line now and then."""
+    """Calls `read` on each weight, on several threads, and returns the results.
+
+    Progress goes to a bar on a terminal, and otherwise to the log every few seconds. `doing` is its label.
+    """
     done, total, done_bytes, last_time = {}, sum(w.nbytes for w in weights), 0, time.monotonic()
     _log.info("%s %.2f GB of weights", doing, total / 1e9)
     with (
@@ -133,11 +142,11 @@ def read_all(weights: list[Weight], read: Callable[[Weight], Any], doing: str) -
 
 
 class UnusableMtpHead(ValueError):
-    """The reason that a checkpoint's MTP head cannot be used. The model can run without it."""
+    """Says why a checkpoint's MTP head cannot be used. The model can run without it."""
 
 
 class Checkpoint:
-    """A checkpoint's weights, by their names without ".weight".
+    """Holds a checkpoint's weights, by their names without ".weight".
 
     With `quantize`, a model in 16 bits or in FP8 with block scales is quantised as it is read. Any other FP8 layer that
     no kernel takes is widened to bfloat16.
@@ -156,7 +165,7 @@ class Checkpoint:
             _log.info("quantising %d layers to NVFP4 as they are read", sum(map(len, groups)))
 
     def quantize(self, groups: list[list[Job]], device: str) -> None:
-        """Has these layers quantised by least squares when they are read. Each group shares a global scale."""
+        """Arranges for these layers to be quantised by least squares when read. Each group shares a global scale."""
         for group in groups:
             scale = functools.cache(functools.partial(shared_scale, group, search=True))
             for job in group:
@@ -184,12 +193,12 @@ class Checkpoint:
         return replace(weight, sources=(name,))
 
     def _is_transposed(self, stack: StoredTensor, shape: Shape) -> bool:
-        """Whether a dense stack of experts is stored as [E, K, M], as Qwen3-VL's are, and not as its `shape`."""
+        """Returns whether a dense stack of experts is stored as [E, K, M], as in Qwen3-VL, rather than as `shape`."""
         experts, rows, columns = stack.shape
         if rows != columns:
             return (experts, columns, rows) == shape
         is_transposed = is_transposed_stack(stack, self._layers._unpacked_stacks)
-        if is_transposed is None and not stack.name.endswith(".weight"):  # a module's weight is always in rows
+        if is_transposed is None and not stack.name.endswith(".weight"):  # A module's weight is never transposed.
             raise ValueError(
                 f"{stack.name} of {self._folder} cannot be used: its matrices are square, and nothing shows whether "
                 "they are stored transposed"
@@ -197,12 +206,12 @@ class Checkpoint:
         return bool(is_transposed)
 
     def mtp_prefix(self) -> str | None:
-        """Of the tensors of an MTP head, if there are any."""
+        """Returns the prefix of the names of the MTP head's tensors, or None if there are none."""
         found = (_MTP.match(name) for name in (*self._weights, *self._others, *self._skipped))
         return next((each[0] for each in found if each), None)
 
     def refuse_further_blocks(self, prefix: str, blocks: int, mtp_blocks: int) -> None:
-        """Blocks past the config's are refused. If they are all MTP heads, the error is an `UnusableMtpHead`."""
+        """Raises if there are more blocks than the config gives: `UnusableMtpHead` if the extras are all MTP heads."""
         pattern, error = re.compile(rf"{re.escape(prefix)}layers\.(\d+)\."), None
         for name in (*self._weights, *self._others):
             if (block := pattern.match(name)) and int(block[1]) >= blocks + mtp_blocks:
@@ -222,12 +231,12 @@ class Checkpoint:
                 elif (layer := self._layers._stored.get(name)) and layer.codes.is_fp8:
                     require_finite(Widened.of(layer, "F32"))
                 else:
-                    self._weights[name].read()  # which checks an NVFP4 layer's scales
+                    self._weights[name].read()  # Reading an NVFP4 layer checks its scales.
         except ValueError as error:
             raise UnusableMtpHead(str(error)) from error
 
     def refuse_leftovers(self, modules: Iterable[str]) -> None:
-        """Refuses whatever else these modules have: a tensor such as a bias, or a rotation that a config records."""
+        """Raises if these modules have anything that the model did not use, such as a bias or a recorded rotation."""
         prefixes = tuple(f"{module}." for module in modules)
         for name in (*self._weights, *self._others):
             if name not in self._taken and name.startswith(prefixes) and not _IGNORED.search(name):
@@ -242,7 +251,7 @@ def _of(tensor: StoredTensor) -> Weight:
 
 
 def _of_stack(stack: StoredTensor, is_transposed: bool) -> Weight:
-    """A stack that must be transposed or widened is copied a matrix at a time."""
+    """Returns a dense stack as a weight. One that must be transposed or widened is copied a matrix at a time."""
     if not (is_transposed or isinstance(stack, Widened)):
         return _of(stack)
     (experts, height, width), dtype = stack.shape, FLOAT_DTYPES[stack.dtype]
@@ -260,7 +269,7 @@ def _of_stack(stack: StoredTensor, is_transposed: bool) -> Weight:
 
 def _of_layer(layers: Layers, name: str) -> Weight:
     def read() -> PackedTensor:
-        return with_row_major_scales(layers[name].weight)  # which are read faster
+        return with_row_major_scales(layers[name].weight)  # The kernels read row-major scales faster than blocked ones.
 
     stored = layers._stored[name]
     return Weight(stored.shape, stored.producer.format, read, stored)

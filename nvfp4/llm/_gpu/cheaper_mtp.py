@@ -1,4 +1,4 @@
-"""A draft cannot change the answer, so on a GPU the large layers of an MTP head are quantised as they load."""
+"""Quantises the large layers of an MTP head as they load onto a GPU. A draft cannot change the answer."""
 
 import functools
 import math
@@ -17,12 +17,13 @@ from ..._runtime.transfer import copy_into
 from .._program import Linear, MtpHead, Operation, Program
 from .._weights import Weight
 
-_FEWEST_VALUES = 1 << 22  # in a smaller layer, the launch takes longer than the weights
-_PIECE_VALUES = 1 << 25  # of a stack of experts, which is quantised a few matrices at a time
+_FEWEST_VALUES = 1 << 22  # In a smaller layer, the kernel launch takes longer than reading the weights.
+# A stack of experts is quantised a few matrices at a time, in pieces of about this many values.
+_PIECE_VALUES = 1 << 25
 
 
 def with_cheaper_mtp(program: Program, device: str) -> tuple[Program, int]:
-    """Also returns the most bytes of the GPU's memory that quantising will take at one time."""
+    """Returns the program with those layers in NVFP4, and the peak bytes of GPU memory that quantising them takes."""
     if not program.mtp:
         return program, 0
     one_at_a_time, cheaper = threading.Lock(), dict[Weight, Weight]()
@@ -45,7 +46,7 @@ def _is_worth_quantising(w: Weight) -> bool:
 
 
 def _matrices_in_a_piece(w: Weight) -> int:
-    """A matrix is never cut, since its global scale depends on all of it."""
+    """Returns how many matrices to quantise at once. None is split, since its global scale depends on all of it."""
     return min(max(_PIECE_VALUES // math.prod(w.shape[-2:]), 1), math.prod(w.shape[:-2]))
 
 

@@ -1,4 +1,4 @@
-"""Whether a model fits on a GPU, which is checked before any of it is uploaded."""
+"""Checks that a model fits on a GPU, before any of it is uploaded."""
 
 import math
 from collections.abc import Iterable
@@ -23,9 +23,11 @@ def check_fit(
     pinned_bytes: int,
     loading_bytes: int,
 ) -> None:
-    """`working` has the size of each allocation that follows the weights, and `loading_bytes` are freed before those.
+    """Raises `DoesNotFit` if the model needs more than the GPU's free memory.
 
-    The spare memory has no other use during a load, so it holds the pieces that are being quantised or padded.
+    `working` has the size of each allocation that is made after the weights. `loading_bytes` are needed only during the
+    load, and are freed before those. The spare memory has no other use during a load, so it holds the pieces that are
+    being quantised or padded.
     """
     sizes = [*stack_sizes(matrices), *(_global_scale_bytes(w) for w in matrices), *(w.nbytes for w in vectors)]
     needed = _total(sizes) + max(_total(working), loading_bytes) + SPARE_BYTES
@@ -44,7 +46,7 @@ def _total(sizes: Iterable[int]) -> int:
 
 
 def _global_scale_bytes(w: Weight) -> int:
-    """Each row may have its own, except in a stack of NVFP4 experts, where each expert has one."""
+    """Returns the most bytes of a weight's global scales: one for each row, or for each expert in an NVFP4 stack."""
     if not w.is_packed:
         return 0
     return FLOAT32.itemsize * (math.prod(w.shape[:-1]) if w.format is FP8 else w.shape[0])

@@ -19,7 +19,8 @@ def with_float16_norms(program: Program) -> Program:
     if program.moments:  # Calibration's kernel reads only bfloat16.
         return program
     body: list[Operation] = []
-    buffers: dict[Buffer, Buffer] = {}  # where each norm's latest result has gone
+    # This maps each norm's original output buffer to the buffer that now holds its latest result.
+    buffers: dict[Buffer, Buffer] = {}
     for at, operation in enumerate(program.body):
         if isinstance(operation, RmsNorm):
             after_its_layers = next((each for each in program.body[at + 1 :] if not isinstance(each, Linear)), None)
@@ -35,7 +36,7 @@ def with_float16_norms(program: Program) -> Program:
 
 
 def _fits_float16(norm: RmsNorm) -> bool:
-    """Whether no result of the norm can overflow, and a typical one is not subnormal.
+    """Returns whether no result of the norm can overflow float16, and a typical one is not subnormal.
 
     Before its weight is applied, a result has an RMS of 1, so none is larger than the square root of the width.
     """

@@ -1,4 +1,4 @@
-"""Each answer's penalty for every id, in a table on the GPU that the sampler keeps up to date."""
+"""Keeps each sequence's penalty for every token id in a table on the GPU, which the sampler updates."""
 
 import weakref
 
@@ -15,12 +15,14 @@ from .params import MAX_SEQUENCES, Penalty
 class PenaltyTables:
     """Holds a table for each sequence of a full batch, so their memory is fixed however many answers are open.
 
-    When all are taken, the sequence that ran longest ago loses its table. It is made again from the sequence's ids.
+    When all are taken, the least recently run sequence loses its table, which is rebuilt from its ids when it next
+    runs.
     """
 
     def __init__(self, memory: View, vocabulary: int) -> None:
         self._tables, self._vocabulary = memory.reshape((MAX_SEQUENCES, -1)), vocabulary
-        self._numbers = weakref.WeakKeyDictionary[Sequence, int]()  # the one that ran longest ago comes first
+        # This maps a sequence to its table's index, with the least recently run first.
+        self._numbers = weakref.WeakKeyDictionary[Sequence, int]()
 
     def assign(self, sequences: list[Sequence]) -> None:
         """Gives a table to each of a batch's sequences. No step may be running."""
@@ -37,7 +39,8 @@ class PenaltyTables:
         return self._tables.pointer + self._numbers[sequence] * self._tables.strides[0]
 
     def _take_table(self) -> int:
-        owners = dict(self._numbers.items())  # This keeps them alive, though another thread drops its answer.
+        # This copy keeps the sequences alive even if another thread drops an answer.
+        owners = dict(self._numbers.items())
         if len(owners) == MAX_SEQUENCES:
             return self._numbers.pop(next(iter(owners)))
         return min(set(range(MAX_SEQUENCES)) - set(owners.values()))

@@ -13,7 +13,7 @@ from ..._runtime.launches import Enqueue
 from ..._runtime.switches import is_on
 
 SPARE_BYTES = 256 << 20
-_LEAST_SPARE_BYTES = 32 << 20  # which pages always leave, for the code of all kernels and for one more graph
+_LEAST_SPARE_BYTES = 32 << 20  # Pages always leave this much free, for the code of all kernels and for one more graph.
 _NODE_BYTES = 8 << 10  # A graph takes 3 KB for each node on an H100. Other chips may need more.
 _MOST_NODES = (SPARE_BYTES - 2 * _LEAST_SPARE_BYTES) // _NODE_BYTES
 
@@ -21,7 +21,7 @@ Step = _driver.KernelGraph | Enqueue
 
 
 class PageMemory:
-    """Allocates pages. It must be made before the first graph is."""
+    """Allocates the KV cache's pages. It must be created before the first graph is."""
 
     def __init__(self, device: _driver.Device, page_bytes: int) -> None:
         self._device, self._page_bytes = device, page_bytes
@@ -29,7 +29,10 @@ class PageMemory:
         self.room()
 
     def room(self) -> int:
-        """Returns how many more pages fit. As many as ever fitted still do, unless another program has their memory."""
+        """Returns how many more pages fit.
+
+        Memory that the driver has taken since loading does not lower the total, but another program's memory can.
+        """
         free, live = _driver.free_bytes(self._device), len(self._live)
         self._most_pages = max(self._most_pages, live + (free - SPARE_BYTES) // self._page_bytes)
         return max(0, min(self._most_pages - live, (free - _LEAST_SPARE_BYTES) // self._page_bytes))
@@ -40,7 +43,7 @@ class PageMemory:
 
 
 class Steps:
-    """Keeps the graph for each size of step, and gives up those used longest ago to stay within the spare memory.
+    """Caches a graph for each size of step, and evicts the least recently used to stay within the spare memory.
 
     The driver keeps the memory of a graph that is destroyed, and uses it for later ones.
     """
@@ -50,7 +53,10 @@ class Steps:
         self.kept = collections.OrderedDict[Hashable, Step]()
 
     def get(self, key: Hashable, build: Callable[[], Enqueue]) -> Step:
-        """No step may be running, since a graph may be destroyed."""
+        """Returns the step for `key`, building it if need be.
+
+        No step may be running, since this can destroy a graph.
+        """
         if key in self.kept:
             self.kept.move_to_end(key)
             return self.kept[key]

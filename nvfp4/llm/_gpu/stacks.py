@@ -1,7 +1,7 @@
-"""A model's matrices on a GPU. All with one format and shape are in one stack.
+"""Stores a model's matrices on a GPU, with all those of one format and shape in one stack.
 
-Then a few tensor maps reach them all, and can be a kernel's parameters. A map in global memory would need a fence that
-takes longer than a small layer.
+A few tensor maps then cover them all, and can be passed as a kernel's parameters. A tensor map in global memory would
+need a fence that takes longer than a small layer.
 """
 
 import collections
@@ -24,14 +24,16 @@ _SCALES_BOX = BOX_TILES * TILE_ROW_BYTES * 2 // BLOCK_COLUMNS
 
 
 def row_bytes(w: Weight) -> tuple[int, int]:
-    """Of codes, and of any scales."""
+    """Returns the bytes of codes in a row, and the bytes of block scales, which are 0 except in NVFP4."""
     scales = w.shape[-1] // BLOCK_COLUMNS if w.format is NVFP4 else 0
     return w.nbytes // math.prod(w.shape[:-1]) - scales, scales
 
 
 def row_pitches(w: Weight) -> tuple[int, int]:
-    """A row's last tile of NVFP4 codes may reach into the next row, since its scales there are zeros. Other rows are
-    padded with zeros to whole tiles.
+    """Returns the row strides, in bytes, of the codes and of the scales on the GPU.
+
+    A row's last tile of NVFP4 codes may reach into the next row, since its scales there are zeros. Rows of other
+    formats are padded with zeros to whole tiles.
     """
     (codes, scales), unit = row_bytes(w), WIDEST_LOAD if w.format is NVFP4 else TILE_ROW_BYTES
     return round_up(codes, unit), round_up(scales, 16)
@@ -51,7 +53,10 @@ class Stack:
         return memory.restride((*self._shape, length), contiguous_strides((*self._shape, pitch), 1))
 
     def upload(self, weight: Weight, first: int) -> Packed | View:
-        """A dense matrix comes back with its rows padded to a multiple of 16 values."""
+        """Copies a weight into the stack, starting at matrix number `first`, and returns its place there.
+
+        The view of a dense matrix has its rows padded to a multiple of 16 values.
+        """
         values, place = weight.read(), slice(first, first + weight.shape[0]) if len(weight.shape) == 3 else first
         codes, scales = self._codes[place], self._scales and self._scales[place]
         if not weight.is_packed:
@@ -68,7 +73,7 @@ class Stack:
         return Packed(codes, scales, scale, blocked=False)
 
     def tensor_maps(self) -> bytes:
-        """Of its codes, and of its scales."""
+        """Returns the encoded tensor map of the codes, followed by that of the scales, or by zeros if it has none."""
         length = self._codes.shape[-1]
         tiles, box = ceil_div(length, TILE_ROW_BYTES), (TILE_ROW_BYTES, BAND_ROWS, BOX_TILES, 1)
         codes = self._map(self._codes, min(length, TILE_ROW_BYTES), tiles, box)
@@ -90,7 +95,7 @@ def _alike(weights: list[Weight]) -> list[list[Weight]]:
 
 
 def stack_sizes(weights: list[Weight]) -> Iterator[int]:
-    """Gives the most bytes of each allocation that `Stacks` makes for these matrices."""
+    """Yields an upper bound on the bytes of each allocation that `Stacks` makes for these matrices."""
     for members in _alike(weights):
         rows, (codes, scales) = sum(math.prod(w.shape[:-1]) for w in members), row_pitches(members[0])
         yield from (rows * codes + TILE_ROW_BYTES, rows * scales)
@@ -98,7 +103,8 @@ def stack_sizes(weights: list[Weight]) -> Iterator[int]:
 
 class Stacks:
     def __init__(self, weights: list[Weight], device: _driver.Device) -> None:
-        self.places: dict[Weight, tuple[Stack, int]] = {}  # with the number of its first matrix there
+        # This gives each weight's stack, and the index of its first matrix in that stack.
+        self.places: dict[Weight, tuple[Stack, int]] = {}
         for members in _alike(weights):
             *firsts, count = itertools.accumulate((math.prod(w.shape[:-2]) for w in members), initial=0)
             stack = Stack(members[0], count, device)

@@ -1,7 +1,7 @@
-"""Whether to use the resident kernel on a kind of chip where it has not been run: by a trial, whose verdict is kept.
+"""Decides by a trial whether to use the resident kernel on a kind of chip where it is not known to work.
 
-Only a finding about the kernel is kept. If anything else spoils a trial, that load uses launches, and the next load
-tries again.
+A trial compares its logits and time with those of separate launches, and the verdict is cached on disk. Only a finding
+about the kernel is cached. If anything else spoils a trial, that load uses launches, and the next load tries again.
 """
 
 import fcntl
@@ -22,24 +22,27 @@ from ..._core.formats import NDArray
 from ..._driver import CudaError, Device, GpuFault, OutOfGpuMemory
 from ..._runtime import tuned
 
-_PROVEN = {("sm_90a", 132)}  # an H100 SXM and an H200, by target and number of SMs
-MOST_WITH_EXPERTS = 1  # tokens on those chips, where launches are faster for more
-_LEAST_LIMIT, _MOST_LIMIT = 0.02, 0.3  # on the median of ‖error‖ / ‖logits‖
+# The H100 SXM and the H200 need no trial. A chip is identified by its target and its number of SMs.
+_PROVEN = {("sm_90a", 132)}
+# On those chips, launches are faster for a model with experts once a step has more tokens than this.
+MOST_WITH_EXPERTS = 1
+_LEAST_LIMIT, _MOST_LIMIT = 0.02, 0.3  # These bound the tolerance on the median of ‖error‖ / ‖logits‖.
 _MOST_UNFINISHED = 2  # One trial can be killed by chance, but two in a row point to the kernel.
-_PATIENCE_SECONDS = 120  # with another process's trial
+_PATIENCE_SECONDS = 120  # This is how long to wait for another process's trial.
 
 
 class Verdict(NamedTuple):
-    tokens: int  # the most that the resident kernel takes, which may be none
+    tokens: int  # This is the most tokens in a step for which the resident kernel is used. 0 means never.
     reason: str
 
 
 class Outcome(NamedTuple):
-    logits: NDArray  # at the same positions of the same text in every attempt
+    logits: NDArray  # Every attempt gives these for the same positions of the same text.
     seconds: float
 
 
-Attempt = Callable[[int, bool], Outcome]  # runs so many tokens in a step, with the resident kernel or without
+# An attempt takes the number of tokens in a step, and whether to use the resident kernel.
+Attempt = Callable[[int, bool], Outcome]
 
 
 class _NoVerdict(Exception):
@@ -51,7 +54,7 @@ def is_proven(chip: Chip) -> bool:
 
 
 def verdict(device: Device, shape: object, most: int, attempt: Attempt) -> Verdict:
-    """Returns the kept verdict, which makes a seed repeat from run to run, or else holds a trial."""
+    """Returns the cached verdict, or else runs a trial. Caching makes a seed give the same tokens in every run."""
     digest = hashlib.sha256(repr((tuned.made_for(device), shape)).encode()).hexdigest()
     path = tuned.cache_path(device).with_suffix(f".trial-{digest[:16]}.json")
     if kept := _kept(path, most):
@@ -68,10 +71,10 @@ def verdict(device: Device, shape: object, most: int, attempt: Attempt) -> Verdi
 
 @contextmanager
 def _only_trial(lock: Path) -> Iterator[None]:
-    """Trials take turns, since two at once would spoil each other's times. The lock ends with its process."""
+    """Holds a file lock, since two trials at once would spoil each other's times. It is freed if the process dies."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with ExitStack() as stack:
-        with suppress(OSError):  # Where no file can be written, no verdict is kept either.
+        with suppress(OSError):  # Where no file can be written, no verdict is cached either.
             lock.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(lock.open("w"))
             while not _try_to_lock(file.fileno()):
@@ -95,7 +98,7 @@ def _hold_trial(path: Path, most: int, attempt: Attempt) -> Verdict:
         _keep(path, found._asdict())
         return _kept(path, most) or found
 
-    counts = sorted({1, 2, most})  # One token has a loop of its own.
+    counts = sorted({1, 2, most})  # The kernel has a separate loop for a single token.
     by_launches = {tokens: attempt(tokens, False) for tokens in counts}
     limit = _error_limit(by_launches[counts[0]], by_launches[counts[-1]])
     _keep(path, {"unfinished": unfinished + 1})  # This stays if the kernel hangs and the process is killed.
@@ -118,10 +121,10 @@ def _hold_trial(path: Path, most: int, attempt: Attempt) -> Verdict:
 
 
 def _error_limit(one: Outcome, other: Outcome) -> float:
-    """Returns how far the resident kernel may be off, given two right ways of finding the same logits.
+    """Returns the tolerance for the resident kernel's logits, given two correct ways of computing the same logits.
 
     Rounding can tip a router's choice, and with hundreds of experts it does so for most tokens. How much that moves the
-    logits depends on the model, so the limit is twice what it does to the unluckier tokens between those two ways.
+    logits depends on the model, so the tolerance is twice the 90th percentile of the difference between those two ways.
     """
     limit = 2 * float(np.percentile(_errors(one, other), 90))
     if not limit <= _MOST_LIMIT:  # This is also true of NaN.
@@ -135,7 +138,7 @@ def _errors(ours: Outcome, theirs: Outcome) -> NDArray:
 
 
 def _judge(outcomes: dict[int, tuple[Outcome, Outcome]], limit: float) -> Verdict:
-    """`outcomes` has the resident kernel's and the launches', for rising counts of tokens."""
+    """Returns a verdict, given the outcomes of the resident kernel and of launches for rising numbers of tokens."""
     most, ratios = 0, {}
     for tokens, (ours, theirs) in outcomes.items():
         error = np.median(_errors(ours, theirs))
@@ -157,14 +160,14 @@ def _kept(path: Path, most: int) -> Verdict | None:
 
 
 def _unfinished(path: Path) -> int:
-    """Returns how many trials in a row have been cut short by the end of their process."""
+    """Returns how many trials in a row were cut short because their process died."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         return int(read_json(path)["unfinished"])
     return 0
 
 
 def _keep(path: Path, record: dict[str, object]) -> bool:
-    """Returns whether it could be written. Where nothing can, every load has a trial."""
+    """Writes the record, and returns whether that succeeded. Where nothing can be written, every load runs a trial."""
     with suppress(OSError):
         tuned.write_whole(path, json.dumps(record))
         return True
