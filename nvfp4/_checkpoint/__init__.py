@@ -1,16 +1,16 @@
 """Reads and writes checkpoints.
 
-headers, shard, json_files, folder   the files, and which of them holds each tensor
-names                                sorts tensors into layers
-records, steps                       what the configs say, and the steps there that make a layer unusable
-producers, identify, describe        how each producer stores a layer, whose this one is, and whether it fits
-fp8, widen                           which weights each scale of an FP8 layer is for, and its dense values
-read, layers                         a stored layer as a Linear, and the mapping that `load` returns
-staging, configs, writer, save       a folder that is filled whole or not at all, and what goes into it
-fused, dense                         the layers that a model's readers fuse, and those that they need dense
-source, methods                      finds a model in a folder or on the hub, and what rules out a download
-fp8_source, selection, encode        reads a model as dense, chooses its layers, and quantises them
-on_load                              which layers the decoder quantises as it loads them
+headers, shard, json_files, folder   open the files, and find which of them holds each tensor
+names                                groups tensors into layers
+records, steps                       read quantisation settings, and find run-time steps that make a layer unusable
+producers, identify, describe        list how each tool stores a layer, find which wrote this one, and check its shapes
+fp8, widen                           find which weights each scale of an FP8 layer covers, and dequantise the layer
+read, layers                         read a stored layer as a Linear, and make the mapping that `load` returns
+staging, configs, writer, save       write a checkpoint's folder, completely or not at all
+fused, dense                         name the layers that serving engines fuse, and those that must stay unquantised
+source, methods                      find a model in a folder or on the hub, and refuse a useless download early
+fp8_source, selection, encode        read a model as dense, choose which layers to quantise, and quantise them
+on_load                              chooses the layers that the decoder quantises as it loads them
 """
 
 from .layers import load

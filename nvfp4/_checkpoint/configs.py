@@ -1,4 +1,4 @@
-"""The configs that each format's readers expect."""
+"""Builds the config files that readers of the ModelOpt and compressed-tensors formats expect."""
 
 import json
 import re
@@ -11,7 +11,8 @@ from .steps import recorded_steps
 
 Json = dict[str, Any]
 
-STORAGE_KEYS = *RECORD_KEYS, "transformers_weights"  # of a config: they describe the files, not the model
+# These keys of a config describe how the files are stored, not the model.
+STORAGE_KEYS = *RECORD_KEYS, "transformers_weights"
 
 _FP4 = {"num_bits": 4, "type": "float", "group_size": BLOCK_COLUMNS, "dynamic": False}
 _PACKED_FP4 = _FP4 | {"strategy": "tensor_group", "symmetric": True, "scale_dtype": "torch.float8_e4m3fn"}
@@ -20,7 +21,7 @@ _EACH_TOKEN = {"dynamic": True, "strategy": "token"}
 
 
 def without_records(config: Json | None) -> Json:
-    """A copy that says nothing of how some other checkpoint was stored."""
+    """Returns a copy of a config without the keys that describe how its original checkpoint was stored."""
     if not isinstance(config, dict | None):
         raise TypeError(f"config must be a dict, got {type(config).__name__}")
     plain: Json = json.loads(json.dumps(config or {}))
@@ -34,8 +35,9 @@ def without_records(config: Json | None) -> Json:
 
 
 def config_files(producer: Producer, config: Json, layers: dict[str, Scheme], dense: list[str]) -> dict[str, Json]:
-    """By file name. `layers` are the quantised ones, and `dense` names the others."""
-    if "lm_head" not in layers and "lm_head" not in dense:  # a tied head has no tensor, but is a layer to its readers
+    """Returns each config file's JSON by file name. `layers` are the quantised layers, and `dense` names the others."""
+    # A tied head has no tensor, but readers still treat it as a layer.
+    if "lm_head" not in layers and "lm_head" not in dense:
         dense = [*dense, "lm_head"]
     schemes = sorted(set(layers.values()), key=lambda each: (each.format.name, each.has_input_scale, each.by_row))
     targets = {
@@ -65,7 +67,7 @@ def _modelopt(
         each = {name: settings(scheme) for name, scheme in layers.items()}
         common = {"quant_algo": "MIXED_PRECISION", "quantized_layers": each}
     groups = {f"group_{at}": {"targets": names, **group(scheme)} for at, (scheme, names) in enumerate(targets.items())}
-    producer = {"producer": {"name": "modelopt"}}  # by which readers know the format
+    producer = {"producer": {"name": "modelopt"}}  # Readers recognise the format by this.
     record = {"quant_method": "modelopt", **common, "config_groups": groups, "ignore": dense, **producer}
     return {
         "config.json": config | {"quantization_config": record},
@@ -76,7 +78,7 @@ def _modelopt(
 
 def _compressed_tensors(config: Json, targets: dict[Scheme, list[str]], dense: list[str]) -> dict[str, Json]:
     def spellings(names: list[str]) -> list[str]:
-        """transformers renames the outer modules of a multimodal model as it loads it."""
+        """Adds a pattern for each name, since transformers renames a multimodal model's outer modules as it loads."""
         if "text_config" not in config or names == ["Linear"]:
             return names
         return [*names, *(rf"re:(.*\.)?{re.escape(_without_outer_modules(name))}$" for name in names)]
@@ -86,7 +88,7 @@ def _compressed_tensors(config: Json, targets: dict[Scheme, list[str]], dense: l
         for at, (scheme, names) in enumerate(targets.items())
     }
     formats = {group["format"] for group in groups.values()}
-    # Engines ask for a dense stack by the names that its experts would have as layers.
+    # Serving engines look up a dense stack by the names that its experts would have as separate layers.
     stacks = [name.removesuffix(".gate_up_proj") for name in dense if name.endswith("experts.gate_up_proj")]
     record = {
         "quant_method": "compressed-tensors",

@@ -1,4 +1,4 @@
-"""The layers of a model's blocks that its readers need dense, by their names."""
+"""Recognises, by name, the layers in a model's blocks that must stay unquantised for other libraries to run it."""
 
 import re
 from typing import Any
@@ -14,17 +14,21 @@ _DECODER_BLOCK = re.compile(r"(?:(?:language_)?model\.)*layers\.(\d+)\.")
 
 
 def is_read_directly(name: str) -> bool:
-    """Whether the model's code uses this layer's weight, where it would call any other layer."""
+    """Returns whether the model's code uses this layer's `weight` directly, rather than calling the layer."""
     return bool(_READ_DIRECTLY.search(name))
 
 
 def is_of_a_tower(name: str, config: dict[str, Any]) -> bool:
-    """For images or sound."""
+    """Returns whether a layer belongs to the model's vision or audio encoder (a "tower"), or to its projector."""
     return bool(_TOWER.search(name)) and any(map(_TOWER.search, config))
 
 
 def is_of_mtp(name: str, config: dict[str, Any], *, only_declared: bool = False) -> bool:
-    """A head for multi-token prediction has a name of its own, or is a block numbered after the model's last."""
+    """Returns whether a layer belongs to a multi-token prediction (MTP) head.
+
+    Such a head has a name of its own, or is a block numbered after the model's last. With `only_declared`, a numbered
+    block counts only if the config declares MTP layers.
+    """
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     count, block = text.get("num_hidden_layers"), _DECODER_BLOCK.match(name)
     if block and isinstance(count, int) and int(block[1]) >= count:

@@ -12,7 +12,7 @@ from .names import Parts
 from .producers import MODELOPT, STATE_DICT, Producer, Unusable
 from .shard import StoredTensor
 
-# These describe the KV cache, activations or calibration, and leave the product as it is.
+# These parts describe the KV cache, activations or calibration, and do not affect the layer's product.
 HARMLESS = re.compile(
     r"[qkv]_(scale|bias|zero_point)|(input|output)_(global_)?(scale(_2)?|zero_point)|activation_scale|weight_shape"
     r"|.*_quantizer\._\w*amax"
@@ -27,18 +27,19 @@ Arrangement = Literal["rows", "blocked", "transposed", "unknown"]
 class StoredLayer:
     name: str
     producer: Producer
-    shape: Shape  # [M, K] or [E, M, K], in values
+    shape: Shape  # This is [M, K] or [E, M, K], counted in values rather than bytes.
     arrangement: Arrangement
     codes: StoredTensor
-    scales: StoredTensor | None  # the codes again, where they hold both. FP8 has none
+    scales: StoredTensor | None  # In GGUF this is the same tensor as `codes`, which holds both. FP8 has None.
     global_scale: StoredTensor | None
     input_scale: StoredTensor | None
     bias: StoredTensor | None
-    span: Shape | None = None  # for FP8, the stored rows and columns that share a value of `global_scale`
+    # In FP8, a block of this many stored rows and columns shares one value of `global_scale`.
+    span: Shape | None = None
 
 
 def own_parts(producer: Producer, parts: Parts) -> list[StoredTensor]:
-    """Those that mean nothing apart from the layer."""
+    """Returns the tensors that belong to the layer itself, and have no meaning without it."""
     return [tensor for part, tensor in parts.items() if part in (*producer.parts, COMFY_MARKER, "weight_shape")]
 
 
@@ -75,7 +76,10 @@ def refuse_extras(producer: Producer, parts: Parts) -> None:
 
 
 def usable_input_scale(scale: StoredTensor | None) -> StoredTensor | None:
-    """No product needs it. Experts share x, so a scale for each has no use."""
+    """Returns the input scale if it is a single float, and otherwise None.
+
+    No product needs it, so any other is dropped. Experts share their input, so a scale for each expert has no use.
+    """
     return scale if scale and scale.size == 1 and scale.dtype in WIDE_FLOATS else None
 
 

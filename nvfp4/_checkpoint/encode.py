@@ -18,7 +18,7 @@ _PIECE_VALUES = 1 << 23
 
 
 def _pieces(job: Job) -> Iterator[tuple[Any, NDArray]]:
-    """Whole rows of the layer, each with its index there."""
+    """Yields the layer in pieces of whole rows, each after the index that selects it in the layer."""
     if job.transposed:
         experts, rows, columns = job.shape
         step = max(1, _PIECE_VALUES // columns)
@@ -47,7 +47,7 @@ def shared_scale(group: list[Job], *, search: bool) -> float:
 
 
 class Loss:
-    """What quantising has changed, a piece at a time."""
+    """Accumulates the error of quantising a layer, a piece at a time."""
 
     def __init__(self) -> None:
         self._change = self._size = 0.0
@@ -61,7 +61,7 @@ class Loss:
 
     @property
     def relative(self) -> float:
-        """The norm of the change over that of the weights."""
+        """Returns the norm of the error divided by the norm of the weights."""
         return math.sqrt(self._change / self._size) if self._size else 0.0
 
 
@@ -78,7 +78,7 @@ def encode(
     *leading, columns = job.shape
 
     def empty(width: int) -> NDArray:
-        if job.transposed:  # laid out as it will be stored, so that it need not be copied
+        if job.transposed:  # Use the layout in which it will be stored, so that it need not be copied.
             return np.empty((leading[0], width, leading[1]), UINT8).swapaxes(1, 2)
         return np.empty((*leading, width), UINT8)
 
@@ -95,6 +95,6 @@ def encode(
 
 
 def _squares(values: NDArray, unit: float) -> float:
-    """Their sum, in a unit in which float32 can hold it. It spoils `values`."""
+    """Returns the sum of squares of `values / unit`, where `unit` keeps it within float32. It overwrites `values`."""
     values /= np.float32(unit)
     return float(np.einsum("ij,ij->i", values, values).sum(dtype=np.float64))

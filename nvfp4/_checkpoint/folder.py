@@ -23,8 +23,9 @@ _NUMBERED_SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\.(?:safetensors|gguf))", re.
 class Contents:
     folder: Path
     tensors: dict[str, StoredTensor]
-    metadata: dict[str, str]  # of every header, since a layer's can be in any of them
-    lost: dict[str, str] = field(default_factory=dict)  # optional tensors that an index names in vain, with the reasons
+    metadata: dict[str, str]  # This merges every file's header, since a layer's metadata can be in any of them.
+    # This maps each optional tensor that the index names but that cannot be read to the reason.
+    lost: dict[str, str] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
@@ -32,12 +33,12 @@ class Contents:
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """Links are not resolved, since a link's neighbours are the rest of the checkpoint."""
+    """Makes a path absolute without resolving links, since the rest of a checkpoint lies beside the link."""
     return Path(path if os.path.lexists(path) else os.path.expanduser(path)).absolute()
 
 
 def find_file(folder: Path, name: str) -> Path | None:
-    """In any case of letters, as a copy from another system may have."""
+    """Returns the file `name` in `folder`, or None. Case is ignored, since a copy from another system may change it."""
     if not folder.is_dir():  # The hub's cache has no folder for a model until it has one of its files.
         return None
     candidates = [folder / name] if (folder / name).is_file() else _files(folder, name)
@@ -50,9 +51,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_headers(path: Path, is_optional: Callable[[str], bool] = lambda name: False) -> Contents:
-    """For one shard of several, reads them all: any other may hold a layer's bias, or a reason to skip it.
+    """Reads the headers of the checkpoint at `path`, which is a folder, an index or a file of weights.
 
-    A tensor that an index names must be there, unless `is_optional` accepts its name.
+    Given one shard of several, it reads them all: any other may hold a layer's bias, or a reason to skip the layer. A
+    tensor that an index names must exist, unless `is_optional` accepts its name.
     """
     if path.is_dir():
         chosen = _choose_file(path)
@@ -68,7 +70,8 @@ def read_headers(path: Path, is_optional: Callable[[str], bool] = lambda name: F
         try:
             names_it = path in read_index(index).values()
         except ValueError:
-            if path.name.lower() != "model.safetensors":  # which is whole, whatever lies beside it
+            # That file is complete by itself, whatever index lies beside it.
+            if path.name.lower() != "model.safetensors":
                 raise
             names_it = False
         if names_it:
@@ -77,15 +80,15 @@ def read_headers(path: Path, is_optional: Callable[[str], bool] = lambda name: F
 
 
 def _files(folder: Path, *suffixes: str) -> list[Path]:
-    """Leaves out hidden files, such as the `._` companions that macOS writes."""
+    """Lists the files with these suffixes, except hidden ones such as the `._` files that macOS writes."""
     names = (name for name in os.listdir(folder) if name.lower().endswith(suffixes) and not name.startswith("."))
     return [folder / name for name in sorted(names)]
 
 
 def _choose_file(folder: Path) -> Path | None:
-    """In the order that transformers does, so that both read the same weights."""
+    """Returns the weights file or index that transformers would choose, or None if the folder has no such file."""
     named = None
-    with suppress(ValueError):  # which is reported when the config's records of quantisation are wanted
+    with suppress(ValueError):  # A bad config is reported later, when its quantisation settings are read.
         named = read_config(folder).get("transformers_weights")
     if isinstance(named, str):
         return _inside_folder(folder / "config.json", named)
@@ -98,7 +101,7 @@ def _choose_file(folder: Path) -> Path | None:
 
 
 def wanted_files(folder: Path) -> list[str]:
-    """The weights that `read_headers` would open, as far as the files that are there already tell."""
+    """Returns the names of the files that `read_headers` would open, as far as those already downloaded tell."""
     chosen = _choose_file(folder) if folder.is_dir() else None
     if chosen is None:
         return []
@@ -106,7 +109,7 @@ def wanted_files(folder: Path) -> list[str]:
     if chosen.suffix.lower() == ".json":
         files |= set(read_index(chosen).values()) if chosen.is_file() else set()
     else:
-        with suppress(ValueError):  # which is reported when the weights are opened
+        with suppress(ValueError):  # A bad index is reported later, when the weights are opened.
             named = [set(read_index(index).values()) for index in _files(folder, _INDEX_SUFFIX)]
             files = next((shards for shards in named if chosen in shards), files)
     return sorted(path.relative_to(folder).as_posix() for path in files)
@@ -129,7 +132,10 @@ def read_index(index: Path) -> dict[str, Path]:
 
 
 def _inside_folder(index: Path, file: str) -> Path:
-    """The file itself may be a link, as in a Hugging Face cache."""
+    """Returns the path of a file that `index` names, and raises if it is outside the index's folder.
+
+    The file itself may be a link, as in a Hugging Face cache.
+    """
     folder, relative = index.parent, PurePosixPath(file)
     plain = relative.name and not (relative.is_absolute() or ".." in relative.parts or re.search(r"[\\:\0]", file))
     if not (plain and (folder / relative).parent.resolve().is_relative_to(folder.resolve())):
@@ -158,8 +164,12 @@ def _open_indexed(index: Path, is_optional: Callable[[str], bool]) -> Contents:
 
 
 def _without_leftovers(tensors: list[StoredTensor], places: dict[str, Path], lost: int) -> list[StoredTensor]:
-    """A tensor that the index leaves out still counts, unless it is a leftover: its layer is wholly elsewhere."""
-    if len(tensors) + lost == len(places):  # as is usual. With experts there are over 100,000, so the rest is slow
+    """Drops stale tensors: copies that the index places in another shard, and parts of layers that are elsewhere.
+
+    Any other tensor that the index leaves out is kept.
+    """
+    # This is the usual case. The rest is slow, since a model with experts has over 100,000 tensors.
+    if len(tensors) + lost == len(places):
         return tensors
 
     owners, files_of_layer = Owners(places), defaultdict(set)
@@ -177,7 +187,7 @@ def _without_leftovers(tensors: list[StoredTensor], places: dict[str, Path], los
 
 
 def open_files(paths: list[Path]) -> Contents:
-    """With the rest of any numbered series that they belong to."""
+    """Opens these files, and the other files of any numbered series that they belong to."""
     shards = {path: _open_shard(path) for path in paths}
     numbered = filter(None, (_NUMBERED_SHARD.fullmatch(path.name) for path in paths))
     for stem, digits, ending, count in sorted(

@@ -1,4 +1,4 @@
-"""Works out from the headers and configs which of an FP8 layer's weights each of its scales is for."""
+"""Works out, from the headers and configs, which of an FP8 layer's weights each of its scales covers."""
 
 from collections.abc import Iterable, Mapping
 
@@ -11,11 +11,11 @@ from .producers import MODELOPT, STATE_DICT_FP8, Producer, Unusable
 from .records import Record
 from .shard import StoredTensor
 
-_MODELOPT_BLOCK = 128, 128  # which its FP8_PB_WO implies, and its config does not give
+_MODELOPT_BLOCK = 128, 128  # ModelOpt's FP8_PB_WO implies this block size, but its config does not state it.
 
 
 def block_sizes(records: Iterable[Record]) -> set[Shape]:
-    """The rows and columns of a block, for each size that the configs give."""
+    """Returns every size of scale block that the configs give, as (rows, columns)."""
     return {
         tuple(value)
         for record in records
@@ -42,7 +42,8 @@ def describe_fp8(
     arrangement = _find_arrangement(producer, codes, scale, tensors)
     *experts, rows, columns = codes.shape
     shape = (*experts, columns, rows) if arrangement == "transposed" else codes.shape
-    is_broadcast = producer is STATE_DICT_FP8 and scale.shape in ((rows,), (1, rows))  # over any experts
+    # All experts then share the same scale for a row.
+    is_broadcast = producer is STATE_DICT_FP8 and scale.shape in ((rows,), (1, rows))
     span = (1, columns) if is_broadcast else _find_span(codes.shape, scale.shape, arrangement, blocks)
     if arrangement != "unknown":
         check_bias(shape, parts.get("bias"))
@@ -51,7 +52,7 @@ def describe_fp8(
 
 
 def reason_to_widen(layer: StoredLayer) -> str | None:
-    """For an FP8 layer whose values are known, but that no `FP8Tensor` can hold."""
+    """Returns why an FP8 layer cannot be an `FP8Tensor` and must be dequantised, or None for any other layer."""
     if layer.span is None:
         return None
     if layer.arrangement == "unknown":
@@ -64,7 +65,7 @@ def reason_to_widen(layer: StoredLayer) -> str | None:
 
 
 def has_block_scales(layer: StoredLayer) -> bool:
-    """Whether an FP8 layer's scales are neither one for each matrix nor one for each row."""
+    """Returns whether an FP8 layer's scales are neither one for each matrix nor one for each row."""
     assert layer.span
     rows, columns = layer.span[::-1] if layer.arrangement == "transposed" else layer.span
     return columns < layer.shape[-1] or 1 < rows < layer.shape[-2]
@@ -73,7 +74,10 @@ def has_block_scales(layer: StoredLayer) -> bool:
 def _find_arrangement(
     producer: Producer, codes: StoredTensor, scale: StoredTensor, tensors: Mapping[str, StoredTensor]
 ) -> Arrangement:
-    """A module's weight is in rows. A stack that is a parameter can be either way round, so all signs must agree."""
+    """Returns whether FP8 codes are stored in rows or transposed, or "unknown".
+
+    A module's weight is always in rows. A stack that is a bare parameter can be either, so all the evidence must agree.
+    """
     if len(codes.shape) == 2 or codes.name.rpartition(".")[2] == producer.codes:
         return "rows"
     experts, rows, columns = codes.shape
@@ -89,7 +93,10 @@ def _find_arrangement(
 
 
 def _find_span(codes: Shape, scale: Shape, arrangement: Arrangement, blocks: set[Shape]) -> Shape:
-    """The stored rows and columns that share a scale. The last block of an axis may be short, so shapes cannot tell."""
+    """Returns how many stored rows and columns share a scale.
+
+    A block size must come from the configs. Shapes alone cannot give it, since the last block of an axis may be short.
+    """
     *experts, rows, columns = codes
     if set(scale) <= {1} or scale in [(*experts, *[1] * axes) for axes in range(3)]:
         return rows, columns

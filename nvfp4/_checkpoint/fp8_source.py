@@ -1,4 +1,4 @@
-"""An FP8 model as a source to quantise."""
+"""Presents an FP8 model as a dense one, so that it can be quantised to NVFP4."""
 
 from .._core.formats import FP8
 from .describe import HARMLESS
@@ -12,7 +12,7 @@ from .widen import Widened
 
 
 def widened_model(contents: Contents) -> dict[str, StoredTensor]:
-    """Its tensors with each FP8 layer in float32, and without the scales that were calibrated for FP8."""
+    """Returns the model's tensors with each FP8 layer in float32, and without the scales calibrated for FP8."""
     layers = Layers(contents.folder, contents, read_records(contents, forgiving=False))
     tensors = layers._dense_tensors("F32")
     for layer in layers._stored.values():

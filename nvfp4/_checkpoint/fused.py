@@ -1,4 +1,4 @@
-"""The sets of layers that serving engines fuse.
+"""Finds the sets of layers that serving engines fuse.
 
 vLLM and SGLang join q, k and v into one matrix, and keep one of their global scales without rescaling the rest. So the
 parts of such a matrix must share a global scale, and be quantised all or none. A block's experts run in one kernel, so
@@ -36,13 +36,13 @@ _OF_EXPERTS = re.compile(r"((?:.*\.)?(?:experts|switch_mlp))\.(?:\d+\.[^.]+|\w+_
 
 
 def fused_matrix(name: str) -> str:
-    """A key that is equal for layers that must share a global scale."""
+    """Returns a key that is equal for layers that must share a global scale."""
     module, dot, leaf = name.rpartition(".")
     return module + dot + _FIRST_PART.get(leaf, leaf)
 
 
 def fused_set(name: str) -> str:
-    """A key that is equal for layers that must be quantised all or none."""
+    """Returns a key that is equal for layers that must be quantised all or none."""
     return experts[1] if (experts := _OF_EXPERTS.fullmatch(name)) else fused_matrix(name)
 
 
@@ -54,7 +54,10 @@ def grouped(names: Iterable[str], key: Callable[[str], str]) -> list[list[str]]:
 
 
 def refuse_unfusable(schemes: Mapping[str, Scheme], global_scales: Mapping[str, NDArray], dense: Iterable[str]) -> None:
-    """Given a model's quantised layers, the scales of those in NVFP4, and the names of its other layers."""
+    """Raises if layers that serving engines fuse are not stored alike.
+
+    `schemes` has the quantised layers, `global_scales` has those in NVFP4, and `dense` names the unquantised ones.
+    """
     left = {fused_set(name): name for name in dense}
     for name in schemes:
         if other := left.get(fused_set(name)):

@@ -1,4 +1,4 @@
-"""The two containers, safetensors and GGUF: what a file holds, and where."""
+"""Reads the header of a safetensors or GGUF file, which says what tensors it holds and at what offsets."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from .._core.extras import import_extra
 from .._core.formats import BFLOAT16, E4M3, FLOAT16, FLOAT32, DType, Shape
 
 FLOAT_DTYPES = {"F16": FLOAT16, "BF16": BFLOAT16, "F32": FLOAT32}
-WIDE_FLOATS = (*FLOAT_DTYPES, "F64")  # of 16 bits or more, and so not quantised
+WIDE_FLOATS = (*FLOAT_DTYPES, "F64")  # These floats have 16 bits or more, so a tensor in one of them is not quantised.
 DTYPES: dict[str, DType] = {
     **FLOAT_DTYPES,
     **{f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
@@ -26,12 +26,12 @@ DTYPES: dict[str, DType] = {
 }
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
+_LENGTH_BYTES = 8  # A safetensors file starts with the length of its header.
 
 
 class Entry(NamedTuple):
     dtype: str
-    shape: Shape  # in values
+    shape: Shape  # This counts values, not bytes.
     offset: int
     nbytes: int
 
@@ -63,7 +63,7 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 
 
 def _read_safetensors(path: Path, file: BinaryIO) -> Header:
-    """The library checks that the header is well formed and fills the file, but cannot say where tensors are."""
+    """Parses the header itself, since the safetensors library validates it but does not expose tensors' offsets."""
     import safetensors
 
     try:
@@ -99,5 +99,5 @@ def _read_gguf(path: Path) -> Header:
 
 
 def _as_text(field: Any, gguf: Any) -> str:
-    """Arrays, such as the vocabulary, are long and of no use here."""
+    """Returns a GGUF metadata field as text. Arrays, such as the vocabulary, are long and unused, so are elided."""
     return "[...]" if field.types[0] == gguf.GGUFValueType.ARRAY else str(field.contents())

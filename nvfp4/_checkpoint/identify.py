@@ -1,4 +1,7 @@
-"""Tells which producer wrote a layer. Several use the same names for different layouts, and not every file says."""
+"""Identifies which producer wrote a layer.
+
+Several use the same names for different layouts, and not every file says.
+"""
 
 import re
 from dataclasses import replace
@@ -41,7 +44,10 @@ _SETTLE_IT = (
 
 
 class Identifier:
-    """For one checkpoint. `given` is the user's word, which counts where a layer's names leave a choice."""
+    """Identifies the producer of each layer of one checkpoint.
+
+    `given` is the user's `producer=`, which decides only where a layer's tensor names are ambiguous.
+    """
 
     def __init__(self, contents: Contents, groups: dict[str, Parts], records: list[Record], given: Producer | None):
         self._metadata, self._records, self._given = contents.metadata, records, given
@@ -50,14 +56,14 @@ class Identifier:
         self._doubt = self._find_doubt(groups)
         listed = _parse_or_empty(self._metadata.get(_COMFY_HEADER, "")).get("layers")
         self._listed: dict[str, Any] = listed if isinstance(listed, dict) else {}
-        # ModelOpt and SGLang write such a list too, but then always beside the other key.
+        # ModelOpt and SGLang also list layers in this way, but their headers always have "quantization_config" too.
         self._list_is_comfyuis = "quantization_config" not in self._metadata and not self._named
         is_compressed = any(record.settings.get("quant_method") == COMPRESSED_TENSORS.name for record in records)
         author = given or self._named or (COMPRESSED_TENSORS if is_compressed else ANY_FP8)
         self._usual_fp8 = replace(ANY_FP8, name=author.name)
 
     def _find_doubt(self, groups: dict[str, Parts]) -> str | None:
-        """A sign that ModelOpt's names may not mean its plain layout here."""
+        """Returns a reason to doubt that ModelOpt's tensor names mean its plain layout here, or None."""
         for key in "quantization_config", _COMFY_HEADER:
             if key in self._metadata:
                 return f"the header has {key}, as a diffusion export's does"
@@ -85,7 +91,7 @@ class Identifier:
         if MLX.scales in parts and MLX.codes in parts and parts[MLX.codes].dtype == MLX.code_dtype:
             return self._mlx(name, parts)
         if not _has_modelopts_names(parts):
-            return MODELOPT  # whose checks then say what it is instead
+            return MODELOPT  # Checking the layer as ModelOpt's then reports what it is instead.
         return self._among_modelopts_names(name, parts)
 
     def _listing_of(self, name: str) -> dict[str, Any] | None:
@@ -103,7 +109,7 @@ class Identifier:
 
     def _among_modelopts_names(self, name: str, parts: Parts) -> Producer:
         given = self._given if self._given and self._given.global_scale == MODELOPT.global_scale else None
-        if listed := self._listing_of(name):  # a step that it records is needed whoever wrote it
+        if listed := self._listing_of(name):  # A run-time step that the header records is needed, whoever wrote it.
             _check_nvfp4_mark(listed, parts)
         if marker := parts.get(COMFY_MARKER):
             if given not in (None, COMFYUI):
@@ -115,7 +121,8 @@ class Identifier:
 
         producer = given or (QUARK if QUARK.input_scale in parts else self._named)
         if self._padded and not (producer and producer.blocked_width):
-            # Whatever the user says: blocked scales of an aligned layer have the shape of plain ones.
+            # This overrides `producer=`. An aligned layer's blocked scales have the same shape as plain ones, so one
+            # padded layer is the only evidence that all are blocked.
             raise Unusable(
                 f"the scales of {self._padded} are padded to whole tiles, as in a diffusion export, so "
                 'all are blocked; say whose they are with producer="modelopt-blocked" or "comfyui"'
@@ -127,7 +134,7 @@ class Identifier:
         return producer or MODELOPT
 
     def _mlx(self, name: str, parts: Parts) -> Producer:
-        """Its other modes use the same names, and a layer may have a mode of its own."""
+        """Returns MLX if the layer is in MLX's nvfp4 mode. Other modes use the same names, and can be set per layer."""
         own = [record.settings.get(name) for record in self._records]
         settings = [each for each in own if isinstance(each, dict)] + [record.settings for record in self._records]
         mode = next((each["mode"] for each in settings if "mode" in each), None)
@@ -138,7 +145,7 @@ class Identifier:
         return MLX
 
     def _torchao(self, name: str, parts: Parts) -> Producer:
-        """The header says whether the scales are blocked, and tells an optional tensor from a lost one."""
+        """Chooses torchao's plain or blocked layout from the header, which also lists the required tensors."""
         codes = parts.get(TORCHAO.codes)
         if codes is None or codes.dtype != TORCHAO.code_dtype:
             return TORCHAO
@@ -167,7 +174,7 @@ def require_parts(producer: Producer, parts: Parts, needed: list[str]) -> None:
 
 
 def _parse_or_empty(text: str | bytes) -> dict[str, Any]:
-    """Empty if it is not a JSON object, and then whatever was wanted of it is reported missing."""
+    """Parses a JSON object, or returns an empty dict, so that the caller reports the key it wanted as missing."""
     try:
         return parse_json(text, "")
     except ValueError:

@@ -6,11 +6,11 @@ from typing import Any
 
 from .headers import refuse_lfs_pointer
 
-_MOST_BYTES = 100_000_000  # as for a safetensors header; the index of the largest models is a quarter of it
+_MOST_BYTES = 100_000_000  # This is also safetensors' limit for a header. The largest models' index is a quarter of it.
 
 
 def parse_json(text: str | bytes, source: str) -> dict[str, Any]:
-    """Given bytes, `json` finds their encoding, with or without a byte-order mark."""
+    """Parses a JSON object. For bytes, `json` detects the encoding, with or without a byte-order mark."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

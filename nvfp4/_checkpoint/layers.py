@@ -1,4 +1,4 @@
-"""A checkpoint as a lazy mapping of layers."""
+"""Opens a checkpoint as a lazy mapping of layers."""
 
 import bisect
 import difflib
@@ -32,7 +32,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Summary:
-    shape: Shape  # in values
+    shape: Shape  # This counts values, not bytes.
     format: Format
     producer: str
     has_bias: bool
@@ -40,7 +40,7 @@ class Summary:
 
 
 class _Lazy(Mapping[str, Value], Generic[Stored, Value]):
-    """Reads a value only when it is taken, which Mapping's own `in` and `get` would not hold to."""
+    """A mapping that reads a value only when it is asked for. Mapping's own `in` would read it just to test the key."""
 
     def __init__(self, stored: dict[str, Stored]) -> None:
         self._stored = stored
@@ -59,7 +59,7 @@ class _Lazy(Mapping[str, Value], Generic[Stored, Value]):
 
 
 class Tensors(_Lazy[StoredTensor, NDArray]):
-    """Whatever is no part of a loaded layer, as read-only arrays."""
+    """Maps the name of each tensor that is not part of a loaded layer to a read-only array."""
 
     def __getitem__(self, name: str) -> NDArray:
         return read_array(self._stored[name])
@@ -72,20 +72,20 @@ class Tensors(_Lazy[StoredTensor, NDArray]):
 
 
 class Layers(_Lazy[StoredLayer, Linear]):
-    """The NVFP4 and FP8 layers of a checkpoint.
+    """Maps names to the NVFP4 and FP8 layers of a checkpoint.
 
-    `skipped` maps the name of each other layer to the reason, `tensors` has the rest of the model, and `config` is
-    its config.json.
+    `skipped` maps the name of each other layer to the reason, `tensors` has the rest of the model, and `config` is its
+    config.json.
     """
 
     def __init__(self, path: Path, contents: Contents, records: list[Record], given: Producer | None = None) -> None:
         super().__init__({})
         self._path, self._folder, self._given = path, contents.folder, given
-        # A weight that is still in use is not scanned or rearranged again; one that is not holds no memory.
+        # The cache is weak: a weight that is still in use is not scanned or rearranged again, and any other is freed.
         self._weights: weakref.WeakValueDictionary[str, PackedTensor] = weakref.WeakValueDictionary()
         self.skipped: dict[str, str] = {}
-        self._to_widen: dict[str, StoredLayer] = {}  # of the skipped, those in FP8 whose values are known
-        self._parts_to_widen: set[str] = set()  # their codes and scales
+        self._to_widen: dict[str, StoredLayer] = {}  # These are the skipped FP8 layers that can still be dequantised.
+        self._parts_to_widen: set[str] = set()  # These are the names of their codes and scales.
         self._lost = contents.lost
 
         whole = path.is_dir() or path.suffix.lower() == ".json"
@@ -93,7 +93,7 @@ class Layers(_Lazy[StoredLayer, Linear]):
         groups = group_by_layer(contents.tensors)
         identifier, steps = Identifier(contents, groups, records, given), find_steps(contents, groups, records)
         blocks = block_sizes(records)
-        # A layer that a config rotates is wrong without that step even if it is dense.
+        # A layer for which a config records a rotation is wrong without that rotation, even if it is dense.
         self._rotated = {name: why for each in records for why, names in recorded_steps(each, groups) for name in names}
         for name in [name for name, parts in groups.items() if any(part.name in rest for part in parts.values())]:
             try:
@@ -118,13 +118,13 @@ class Layers(_Lazy[StoredLayer, Linear]):
         self.tensors = Tensors(rest)
 
     def _dense_tensors(self, dtype: str = "BF16") -> dict[str, StoredTensor]:
-        """As `tensors`, but each FP8 layer that can be widened is a tensor of `dtype` and has no scales."""
+        """Returns what `tensors` holds, with each skipped FP8 layer that can be dequantised as a tensor of `dtype`."""
         rest = {name: tensor for name, tensor in self.tensors._stored.items() if name not in self._parts_to_widen}
         return rest | {layer.codes.name: Widened.of(layer, dtype) for layer in self._to_widen.values()}
 
     @functools.cached_property
     def _unpacked_stacks(self) -> dict[str, StoredTensor]:
-        """The tensors of three axes that have one element for each value, whose shapes can show their layout."""
+        """Returns the 3-D tensors with one value in each element, whose shapes can show if they are transposed."""
         tensors = *self.tensors._stored.values(), *(layer.codes for layer in self._stored.values())
         return {
             each.name: each for each in tensors if len(each.shape) == 3 and (each.is_fp8 or each.dtype in WIDE_FLOATS)
@@ -149,20 +149,20 @@ class Layers(_Lazy[StoredLayer, Linear]):
     def _explain_absence(self, name: str) -> str:
         if name in self.skipped:
             return f"layer {name} was skipped: {self.skipped[name]}"
-        # A model can have 100,000 names, too many to compare, so only those that sort beside this one are.
+        # A model can have 100,000 names, too many to compare, so only those that sort near this one are compared.
         at = bisect.bisect(self._sorted_names, str(name))
         near = difflib.get_close_matches(str(name), self._sorted_names[max(at - 50, 0) : at + 50], n=1)
         return f"{self._path} has no layer {name}" + (f"; a similar name is {near[0]}" if near else "")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle opens the same path again."""
+        """Makes a copy or a pickle open the same path again."""
         return functools.partial(load, producer=self._given.name.lower() if self._given else None), (str(self._path),)
 
     def __repr__(self) -> str:
         return f"<{len(self)} layers and {len(self.skipped)} skipped, from {self._path}>"
 
     def _summaries(self) -> dict[str, Summary]:
-        """From the headers alone."""
+        """Returns a summary of each layer, without reading more than the headers."""
         return {
             name: Summary(each.shape, each.producer.format, each.producer.name, bool(each.bias), bool(each.input_scale))
             for name, each in self._stored.items()
@@ -188,4 +188,4 @@ def open_layers(path: Path, producer: str | None, is_optional: Callable[[str], b
     return Layers(path, contents, read_records(contents, forgiving=given is not None), given)
 
 
-load.__module__ = "nvfp4"  # as pickles name it
+load.__module__ = "nvfp4"  # Pickles refer to it by this name.

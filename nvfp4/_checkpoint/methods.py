@@ -1,4 +1,4 @@
-"""What a checkpoint's configs say that its weights are, so that a model can be refused before they are downloaded.
+"""Reads the weights' format from a checkpoint's configs, so that a model can be refused before it is downloaded.
 
 Once the weights are there, the tensors decide. So a method that is not known here is never a reason to refuse.
 """
@@ -24,12 +24,15 @@ _MX_BLOCK = 32
 
 
 def recorded_formats(records: list[Record]) -> set[str]:
-    """Names the formats of the weights, but for towers and MTP heads: "NVFP4", "FP8", or any other by its own name."""
+    """Returns the formats that the configs give the weights: "NVFP4", "FP8", or any other by its own name.
+
+    Towers and MTP heads are left out.
+    """
     return {format for record in records for format in _formats(record.settings)}
 
 
 def reason_not_to_fetch(records: list[Record]) -> str | None:
-    """Says why `load` would skip the model's layers, if the configs show that already."""
+    """Returns why `load` would skip the model's layers, or None if the configs show no reason."""
     for record in records:
         if others := sorted(recorded_formats([record]) - {"NVFP4", "FP8"}):
             return f"{record.source} gives its weights as {others[0]:.100}, and only NVFP4 and FP8 are read"
@@ -53,7 +56,8 @@ def _formats(settings: Json) -> Iterator[str]:
                 yield from _of_type(f"{weights.get('type')}{weights.get('num_bits')}", weights.get("group_size"))
     elif method == "quark":
         stages = _part(settings.get("global_quant_config")).get("weight")
-        first = _part(stages[0] if stages and isinstance(stages, list) else stages)  # a second is for the scales
+        # A second stage would describe the scales.
+        first = _part(stages[0] if stages and isinstance(stages, list) else stages)
         yield from _of_type(str(first.get("dtype")), first.get("group_size"))
     elif method == "auto-round":
         yield from _of_type(f"{settings.get('data_type')}{settings.get('bits')}", settings.get("group_size"))
@@ -61,7 +65,8 @@ def _formats(settings: Json) -> Iterator[str]:
         name = str(_part(_part(settings.get("quant_type")).get("default")).get("_type"))
         if _OTHER_OF_TORCHAO.match(name):
             yield name
-    elif "quant_method" not in settings and {"bits", "group_size"} <= settings.keys():  # MLX's, and AutoGPTQ's
+    # MLX and AutoGPTQ write configs like this.
+    elif "quant_method" not in settings and {"bits", "group_size"} <= settings.keys():
         mode = settings.get("mode", f"int{settings['bits']}")
         yield "NVFP4" if mode == "nvfp4" else str(mode)
 
@@ -77,7 +82,7 @@ def _of_modelopt(settings: Json) -> Iterator[str]:
 
 
 def _of_type(name: str, group_size: Any) -> Iterator[str]:
-    """`name` is such as "int4", "float8" or "nv_fp4"."""
+    """Yields the format of a type such as "int4", "float8" or "nv_fp4", or nothing if it is not recognised."""
     if re.match(r"u?int\d|mx", name):
         yield name
     elif bits := re.match(r"(?:float|fp|nv_fp)([48])", name):
@@ -88,5 +93,5 @@ def _of_type(name: str, group_size: Any) -> Iterator[str]:
 
 
 def _part(value: Any) -> Json:
-    """A part of a config that is not an object says nothing."""
+    """Returns a part of a config if it is a JSON object, and otherwise an empty dict."""
     return value if isinstance(value, dict) else {}

@@ -1,9 +1,10 @@
-"""Sorts tensors into layers by their names.
+"""Groups tensors into layers by their names. Within a layer, each tensor is a "part", such as "weight_scale".
 
-A module's layer has tensors `P.weight`, `P.weight_scale`, `P._weight_qdata`, `P.bias`. An expert stack is a parameter
-of its module, and has `P.up`, `P.up_weight_scale`, `P._up_qdata`, `P.up_bias`. Both get the first spelling's parts.
-A table in shards, such as Qwen4's of n-grams, is a layer for each `P.shard_N.weight`. They share `P.weight_scale`.
-Our own modules have `P.codes`, `P.scales` and `P.global_scale`.
+A module's layer has tensors such as `P.weight`, `P.weight_scale`, `P._weight_qdata` and `P.bias`. A stack of experts is
+a parameter of its module, and has `P.up`, `P.up_weight_scale`, `P._up_qdata` and `P.up_bias`, which get the same part
+names as a module's. A sharded embedding table, such as Qwen4's table of n-grams, is a layer for each
+`P.shard_N.weight`, and those share `P.weight_scale`. The modules of nvfp4.torch have `P.codes`, `P.scales` and
+`P.global_scale`.
 """
 
 import re
@@ -18,15 +19,16 @@ _OF_MODULE = re.compile(r"q?weight|_?weight_.+")
 _OF_PARAMETER = re.compile(
     r"_(.+?)_(?:qdata|(?:act_)?per_tensor_scale)|(.+?)_(?:weight_scale(?:_2|_inv)?|scale_inv|blocks)"
 )
-SHARD = re.compile(r"(.+)\.shard_(\d+)")  # of a table
-OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")  # for engines that quantise the KV cache
+SHARD = re.compile(r"(.+)\.shard_(\d+)")  # This matches a shard of an embedding table.
+# These scales are for engines that quantise the KV cache.
+OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")
 
 
 class Owners:
-    """Which layers each of a checkpoint's tensors belongs to."""
+    """Finds the layers that each of a checkpoint's tensors belongs to."""
 
     def __init__(self, names: Collection[str]) -> None:
-        # How the names of a layer's tensors begin -> the layer, and how its parts then begin.
+        # This maps a prefix of tensor names to their layer, and to what replaces the prefix in their part names.
         self._prefixes: dict[str, tuple[str, str]] = {}
         for name in names:
             module, dot, leaf = name.rpartition(".")
@@ -39,7 +41,7 @@ class Owners:
                 self._prefixes[f"{module}{dot}_{parameter}_"] = layer, "_weight_"
 
     def of(self, name: str) -> list[tuple[str, str]]:
-        """Each layer whose name it is under, and its part there."""
+        """Returns (layer, part) for each layer that the tensor `name` falls under."""
         cuts = [0, *(separator.end() for separator in re.finditer(r"[._]", name))]
         found = [(*self._prefixes[name[:cut]], name[cut:]) for cut in cuts if name[:cut] in self._prefixes]
         stack = [(name, "weight")] if f"{name}_" in self._prefixes else []
@@ -47,7 +49,7 @@ class Owners:
 
 
 def group_by_layer(tensors: dict[str, StoredTensor]) -> dict[str, Parts]:
-    """A layer gets every tensor under its name, so that none that would change its result goes unseen."""
+    """Returns each layer's parts. It gets every tensor under its name, so none that affects its result is missed."""
     owners = Owners(tensors)
     layers: dict[str, Parts] = defaultdict(dict)
     for name, tensor in tensors.items():
@@ -70,18 +72,21 @@ def _share_among_shards(layers: dict[str, Parts]) -> None:
 
 
 def _looks_like_weights(tensor: StoredTensor) -> bool:
-    """Under a name that we do not know. It is listed, so that its absence is explained."""
+    """Returns whether a tensor of an unknown name looks like weights, so should be listed as skipped with a reason."""
     packed = tensor.dtype in ("U8", "F4", "NVFP4") and len(tensor.shape) > 1
     return packed or (len(tensor.shape) == 3 and "expert" in tensor.name)
 
 
 def _is_vector(parts: Parts) -> bool:
-    """A norm has a weight too."""
+    """Returns whether the "layer" is only a vector, such as a norm's weight."""
     return "weight" in parts and len(parts["weight"].shape) < 2 and "weight_scale" not in parts
 
 
 def is_transposed_stack(stack: StoredTensor, tensors: Mapping[str, StoredTensor]) -> bool | None:
-    """Whether it is [E, K, M], if that can be told. Only a pair shows it: gate and up are twice as wide as down."""
+    """Returns whether a stack of experts is stored as [E, K, M], or None if that cannot be told.
+
+    It takes both gate_up_proj and down_proj to tell: the first has twice as many outputs as the second has inputs.
+    """
     suffix = ".weight" if stack.name.endswith(".weight") else ""
     module = stack.name.removesuffix(suffix).rpartition(".")[0]
     names = [f"{module}.{leaf}{suffix}" for leaf in ("gate_up_proj", "down_proj")]
@@ -93,5 +98,5 @@ def is_transposed_stack(stack: StoredTensor, tensors: Mapping[str, StoredTensor]
 
 
 def counting_order(name: str) -> str:
-    """Puts layer 2 before layer 10."""
+    """Returns a sort key that puts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)

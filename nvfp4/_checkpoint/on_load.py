@@ -1,4 +1,4 @@
-"""Which of a model's layers the decoder quantises as it loads them."""
+"""Chooses which of a model's layers the decoder quantises as it loads them."""
 
 from collections import Counter
 
@@ -11,12 +11,12 @@ from .widen import Widened
 
 
 def is_quantised_on_load(layers: Layers) -> bool:
-    """Whether the model is in 16 bits, or mostly in FP8 with block scales, which would be widened to 16 bits.
+    """Returns whether the model is in 16 bits, or mostly in FP8 with block scales, which would be widened to 16 bits.
 
-    In any other mix of formats, the model's author chose which layers to keep more precise. An MTP head or a tower
-    does not count, since it may be stored in another way than the model.
+    In any other mix of formats, the model's author chose which layers to keep more precise. An MTP head or a tower does
+    not count, since it may be stored differently from the rest of the model.
     """
-    values = Counter[bool]()  # by whether they have block scales
+    values = Counter[bool]()  # This counts FP8 values, keyed by whether their layer has block scales.
     for name, layer in (layers._stored | layers._to_widen).items():
         if is_of_mtp(name, layers.config) or is_of_a_tower(name, layers.config):
             continue
@@ -27,7 +27,7 @@ def is_quantised_on_load(layers: Layers) -> bool:
 
 
 def groups_to_quantise(layers: Layers) -> list[list[Job]]:
-    """The layers that `nvfp4 quantize` would choose, in the groups that share a global scale."""
+    """Returns the layers that `nvfp4 quantize` would choose, in groups that share a global scale."""
     in_fp8 = [layer for layer in layers._stored.values() if layer.producer.format is FP8]
     tensors = layers._dense_tensors("F32") | {layer.codes.name: Widened.of(layer, "F32") for layer in in_fp8}
     return select(tensors, layers.config, skip=[]).groups

@@ -1,4 +1,4 @@
-"""How each producer stores a layer. A new one is an entry here, and in identify.py the sign that it is known by."""
+"""Lists how each producer stores a layer. A new one needs an entry here, and a way to recognise it in identify.py."""
 
 import math
 from collections.abc import Callable
@@ -13,18 +13,20 @@ from .._core.formats import BLOCK_BYTES, BLOCK_COLUMNS, FP8, NVFP4, UINT8, Forma
 @dataclass(frozen=True)
 class Producer:
     name: str
-    # What it calls a layer's parts; empty for one that it never has.
+    # These are the producer's names for a layer's parts. A name is empty if it never stores that part.
     codes: str
     scales: str
     global_scale: str
     input_scale: str
     needs_global_scale: bool = True
-    divides: bool = False  # by both global scales
+    divides: bool = False  # If set, values are divided by the global scale and the input scale, not multiplied.
     code_dtype: str = "U8"
-    codes_each: int = 2  # in an element of that dtype
+    codes_each: int = 2  # This is the number of codes in one element of `code_dtype`.
     scale_dtypes: tuple[str, ...] = ("F8_E4M3",)
-    blocked_width: int = 0  # if its scales are blocked: their last axis, for each tile across
-    unpack: Callable[[NDArray], tuple[NDArray, NDArray | None]] | None = None  # stored codes -> ours, and any scales
+    # For blocked scales, this is the length of their last axis for each column of tiles. It is 0 for plain scales.
+    blocked_width: int = 0
+    # This converts stored codes to our layout, and also returns the scales if they are stored among the codes.
+    unpack: Callable[[NDArray], tuple[NDArray, NDArray | None]] | None = None
     format: Format = NVFP4
 
     @property
@@ -32,7 +34,7 @@ class Producer:
         return self.codes, self.scales, self.global_scale, self.input_scale, "bias"
 
     def has_blocked_shape(self, codes: Shape, scales: Shape) -> bool:
-        """Whether scales of this shape can be its blocked ones. A stack is blocked as one tall matrix."""
+        """Returns whether `scales` is a possible shape of its blocked scales. A stack is blocked as one tall matrix."""
         if len(codes) < 2 or not scales or (columns := codes[-1] * self.codes_each) % BLOCK_COLUMNS:
             return False
         tiles = tiles_shape(math.prod(codes[:-1]), columns)
@@ -41,11 +43,11 @@ class Producer:
 
 @dataclass(frozen=True)
 class Scheme:
-    """What a config says of a quantised layer."""
+    """Describes how a layer is quantised, as far as a config records it."""
 
     format: Format
     has_input_scale: bool
-    by_row: bool = False  # FP8 with a scale for each row
+    by_row: bool = False  # This is set for FP8 with a scale for each row.
 
     def __str__(self) -> str:
         if self.format is NVFP4:
@@ -55,7 +57,7 @@ class Scheme:
 
 
 class Unusable(Exception):
-    """The reason to skip a layer."""
+    """Says why a layer must be skipped."""
 
 
 def _swap_nibbles(codes: NDArray) -> tuple[NDArray, None]:
@@ -65,7 +67,10 @@ def _swap_nibbles(codes: NDArray) -> tuple[NDArray, None]:
 
 
 def _split_records(rows: NDArray) -> tuple[NDArray, NDArray]:
-    """36 bytes for 64 columns: four scales, then four blocks in which byte j has columns j and j + 8."""
+    """Splits GGUF's records into our codes and scales.
+
+    A record has 36 bytes for 64 columns: four scales, then four blocks in which byte j has columns j and j + 8.
+    """
     records = rows.reshape(*rows.shape[:-1], -1, 36)
     stored = records[..., 4:].reshape(*records.shape[:-1], 4, BLOCK_BYTES)
     even, odd = stored[..., ::2], stored[..., 1::2]
@@ -74,7 +79,8 @@ def _split_records(rows: NDArray) -> tuple[NDArray, NDArray]:
     return codes.reshape(*rows.shape[:-1], -1), _GGUF_SCALES[records[..., :4]].reshape(*rows.shape[:-1], -1)
 
 
-# They have no sign, and 0x7F is zero. 0xFF is 480 there, which e4m3 lacks, so it stays NaN and is refused.
+# This maps GGUF's scales to e4m3. They have no sign, and 0x7F means zero. 0xFF means 480, which e4m3 lacks, so it stays
+# NaN and is refused.
 _GGUF_SCALES = np.array([*range(0x7F), 0, *range(0x7F), 0xFF], UINT8)
 
 MODELOPT = Producer("ModelOpt", "weight", "weight_scale", "weight_scale_2", "input_scale")
@@ -96,13 +102,15 @@ GGUF = Producer(
 )
 STATE_DICT = Producer("nvfp4.torch", "codes", "scales", "global_scale", "", scale_dtypes=("U8", "F8_E4M3"))
 
-# Most producers of FP8 use the same names, and only a config tells them apart. Every scale multiplies, even an "inv".
+# Most producers of FP8 use the same names, and only a config tells them apart. Every scale is a multiplier, even one
+# whose name ends in "inv".
 ANY_FP8 = Producer("unknown producer", "weight", "", "weight_scale", "input_scale", code_dtype="F8_E4M3", format=FP8)
 DEEPSEEK_FP8 = replace(ANY_FP8, name="DeepSeek", global_scale="weight_scale_inv")
-TRANSFORMERS_FP8 = replace(ANY_FP8, name="transformers", global_scale="scale_inv")  # of a stack
+# It uses this name for a stack of experts.
+TRANSFORMERS_FP8 = replace(ANY_FP8, name="transformers", global_scale="scale_inv")
 STATE_DICT_FP8 = replace(ANY_FP8, name=STATE_DICT.name, codes="codes", global_scale="global_scale", input_scale="")
 
-# By what `producer=` calls them.
+# The keys are the values that `producer=` accepts.
 PRODUCERS = {
     producer.name.lower(): producer
     for producer in (MODELOPT, BLOCKED_MODELOPT, COMPRESSED_TENSORS, TORCHAO, QUARK, MLX, COMFYUI, GGUF)

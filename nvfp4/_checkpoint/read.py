@@ -14,9 +14,9 @@ from .describe import StoredLayer
 from .headers import DTYPES
 from .shard import StoredTensor, end_to_end
 
-_SCAN_BYTES = 1 << 18  # of scales at a time, so that extra memory does not grow with the layer
-_SCAN_VALUES = 1 << 20  # of a dense tensor, likewise
-_TRANSPOSE_ROWS = 128  # few enough for their cache lines to stay in a core's cache
+_SCAN_BYTES = 1 << 18  # Scales are checked this many at a time, so that extra memory does not grow with the layer.
+_SCAN_VALUES = 1 << 20  # A dense tensor is checked this many values at a time.
+_TRANSPOSE_ROWS = 128  # This many rows' cache lines stay in a core's cache.
 
 
 def read_weight(layer: StoredLayer) -> PackedTensor:
@@ -29,7 +29,7 @@ def read_weight(layer: StoredLayer) -> PackedTensor:
     blocked = layer.arrangement == "blocked"
     if layer.arrangement == "transposed":
         codes, scales = _transpose(codes), _transpose(scales)
-    elif blocked and len(layer.shape) == 3 and layer.shape[1] % SCALE_TILE_ROWS:  # its experts share tiles
+    elif blocked and len(layer.shape) == 3 and layer.shape[1] % SCALE_TILE_ROWS:  # Some tiles span two experts.
         scales, blocked = _unblock(scales, layer.shape), False
     refuse_nan(f"layer {layer.name}", layer.shape, scales, blocked, f" (in {layer.scales.shard.path})")
 
@@ -41,14 +41,18 @@ def read_weight(layer: StoredLayer) -> PackedTensor:
 
 
 def read_stack(layers: Sequence[StoredLayer]) -> PackedTensor:
-    """Matrices of one shape and format. A model has tens of thousands, so the usual kind are read as one."""
+    """Reads matrices of one shape and format as a stack.
+
+    A model can have tens of thousands, so those in the usual layout are copied and checked together.
+    """
     first, shape = layers[0], (len(layers), layers[0].shape[0], -1)
     if all(_is_plain(each) and each.producer is first.producer for each in layers):
         codes, scales, stored = (
             end_to_end([getattr(each, part) for each in layers]) for part in ("codes", "scales", "global_scale")
         )
         factors = _factors_of(first, stored.view(FLOAT32))
-        if np.isfinite(factors).all() and (scales & 0x7F).max() < 0x7F:  # or else the layer is found and named below
+        # Otherwise the slow path below finds and names the bad layer.
+        if np.isfinite(factors).all() and (scales & 0x7F).max() < 0x7F:
             return Tensor(codes.reshape(shape), scales.reshape(shape), factors[:, None])
     return stack(map(read_weight, layers))
 
@@ -59,7 +63,10 @@ def _is_plain(layer: StoredLayer) -> bool:
 
 
 def _read_fp8(layer: StoredLayer) -> FP8Tensor:
-    """Scales that repeat are kept once, so a layer comes back as it was if `save` wrote its one scale for each row."""
+    """Reads an FP8 layer, and collapses scales that are all equal into one.
+
+    So a layer comes back as it was, even if `save` repeated its one scale for each row.
+    """
     codes, scales = layer.codes.map().view(UINT8), read_factors(layer)
     if layer.arrangement == "transposed":
         codes = _transpose(codes)
@@ -71,7 +78,7 @@ def _read_fp8(layer: StoredLayer) -> FP8Tensor:
 
 
 def read_factors(layer: StoredLayer) -> NDArray:
-    """Its global scales in one axis, as float32 that multiplies."""
+    """Returns a layer's global scales as a flat array of float32 multipliers. It raises if any is not finite."""
     assert layer.global_scale
     factors = _factors_of(layer, layer.global_scale.map())
     if not np.isfinite(factors).all():
@@ -82,13 +89,13 @@ def read_factors(layer: StoredLayer) -> NDArray:
 
 
 def read_input_scale(layer: StoredLayer) -> float | None:
-    """None for one that nothing could be quantised with, as an expert that calibration never reached has."""
+    """Returns a layer's input scale, or None if it has none or it is unusable, as for an expert never calibrated."""
     scale: float = _factors_of(layer, layer.input_scale.map()).item() if layer.input_scale else math.nan
     return scale if scale >= SMALLEST_GLOBAL_SCALE else None
 
 
 def read_array(tensor: StoredTensor) -> NDArray:
-    """GGUF's own quantised types are decoded to float32."""
+    """Returns a tensor as a read-only array. GGUF's own quantised types are decoded to float32."""
     if tensor.dtype in DTYPES or not tensor.shard.is_gguf:
         return tensor.map()
     gguf = import_extra("gguf", "a GGUF file")
@@ -99,13 +106,16 @@ def read_array(tensor: StoredTensor) -> NDArray:
 
 
 def largest_magnitude(values: NDArray) -> np.float32:
-    """Any NaN gives NaN. Magnitudes order like their bits, which numpy compares far faster than 16-bit floats."""
+    """Returns the largest absolute value, or NaN if there is any NaN.
+
+    Magnitudes have the same order as their bits, which numpy compares far faster than 16-bit floats.
+    """
     bits = values.view(f"u{values.itemsize}")
     return (bits & np.iinfo(bits.dtype).max // 2).max().view(values.dtype).astype(FLOAT32)
 
 
 def require_finite(tensor: StoredTensor) -> None:
-    """Reads a dense tensor a piece at a time."""
+    """Raises if a dense tensor has a NaN or an infinity. It reads the tensor a piece at a time."""
     rows, step = range(tensor.size // tensor.shape[-1]), max(1, _SCAN_VALUES // tensor.shape[-1])
     for start in range(0, len(rows), step):
         if not np.isfinite(largest := largest_magnitude(tensor.read(rows[start : start + step]))):
@@ -114,7 +124,7 @@ def require_finite(tensor: StoredTensor) -> None:
 
 @np.errstate(all="ignore")
 def _factors_of(layer: StoredLayer, values: NDArray) -> NDArray:
-    """Global scales, as float32 that multiplies, and NaN for each that is of no use."""
+    """Converts stored global scales to float32 multipliers, with NaN for each that is not finite either way."""
     stored = values.astype(np.float32).ravel()
     factors = 1 / stored if layer.producer.divides else stored
     return _frozen(np.where(np.isfinite(stored) & np.isfinite(factors), factors, np.float32(np.nan)))
@@ -135,7 +145,7 @@ def _transpose(stack: NDArray) -> NDArray:
 
 
 def _as_tiles(scales: NDArray, shape: Shape) -> NDArray:
-    """A stack is blocked as one tall matrix."""
+    """Reshapes blocked scales into their tiles. A stack is blocked as one tall matrix."""
     return scales.reshape(tiles_shape(math.prod(shape[:-1]), shape[-1]))
 
 
@@ -151,7 +161,7 @@ def refuse_nan(what: str, shape: Shape, scales: NDArray, blocked: bool, source: 
     for start in range(0, len(bands), step):
         is_nan, first_row = bands[start : start + step] & 0x7F == 0x7F, start * band_rows
         if blocked and is_nan.any():
-            is_nan = unblock(is_nan)[: row_count - first_row, :block_count]  # padding may hold anything
+            is_nan = unblock(is_nan)[: row_count - first_row, :block_count]  # The padding may hold anything.
         if is_nan.any():
             row, block = np.argwhere(is_nan)[0]
             expert, row = divmod(first_row + row, shape[-2])

@@ -1,4 +1,4 @@
-"""What a checkpoint records of its quantisation, in any of the places where producers put it."""
+"""Finds a checkpoint's quantisation settings ("records"), in any of the places where producers put them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,10 +10,12 @@ from typing import Any
 from .folder import Contents, find_file
 from .json_files import parse_json, read_json
 
-RECORD_KEYS = ("quantization_config", "compression_config", "quantization")  # of a config, at any depth
+# A config can have these keys at any depth.
+RECORD_KEYS = ("quantization_config", "compression_config", "quantization")
 _RECORD_FILES = ("quantization_config.json", "quantize_config.json")
-CONFIG_FILES = ("config.json", *_RECORD_FILES)  # any of which can hide a rotation
-MODELOPT_FILE = "hf_quant_config.json"  # which cannot, since ModelOpt's further steps all show in the tensors
+CONFIG_FILES = ("config.json", *_RECORD_FILES)  # Any of these files can record a rotation.
+# This one cannot hide a rotation, since ModelOpt's run-time steps all show in the tensors.
+MODELOPT_FILE = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class Record:
 
     @cached_property
     def at_any_depth(self) -> list[tuple[str, Any]]:
-        """Every key that is set to something. One with a dot is a layer's name, and is left out.
+        """Returns (key, value) for every nested setting whose value is truthy.
 
-        So is the inside of the two settings that steps.py reads for itself.
+        Keys with a dot are layers' names, and are left out. So are the contents of "transform_config" and
+        "algo_config", which steps.py reads for itself.
         """
         found: list[tuple[str, Any]] = []
         waiting: list[Any] = [self.settings]
@@ -46,7 +49,7 @@ def records_in(config: dict[str, Any], source: str) -> Iterator[Record]:
 
 
 def nested_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Itself, and such as its `text_config`."""
+    """Yields a config and every config nested in it, such as its `text_config`."""
     waiting = [config]
     while waiting:
         yield (holder := waiting.pop())
@@ -55,13 +58,18 @@ def nested_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def read_records(contents: Contents, *, forgiving: bool) -> list[Record]:
     records = read_record_files(contents.folder, forgiving=forgiving)
-    with suppress(KeyError, ValueError):  # that the header has this key at all is already a reason for doubt
+    # A bad value can be ignored, since the key alone already puts the layout in doubt.
+    with suppress(KeyError, ValueError):
         records.append(Record("the header", parse_json(contents.metadata["quantization_config"], "the header")))
     return records
 
 
 def read_record_files(folder: Path, *, forgiving: bool) -> list[Record]:
-    """A file that cannot be read may hide a rotation, so it is an error unless the user has vouched for the layers."""
+    """Returns the records in a folder's config files.
+
+    A file that cannot be read may hide a rotation, so it is an error unless `forgiving`, which callers set when the
+    user has given `producer=`.
+    """
     records: list[Record] = []
     for name in *CONFIG_FILES, MODELOPT_FILE:
         if (path := find_file(folder, name)) is None:

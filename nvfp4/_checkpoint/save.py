@@ -1,4 +1,4 @@
-"""`nvfp4.save`."""
+"""Implements `nvfp4.save`."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Which of a model's tensors are quantised, and which of them share a global scale. From the headers alone."""
+"""Chooses, from the headers alone, which of a model's tensors to quantise and which of them share a global scale."""
 
 import re
 from collections import defaultdict
@@ -25,7 +25,7 @@ _TRANSPOSED_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_tra
 
 @dataclass(frozen=True)
 class Job:
-    """A layer to quantise. `rows` are the tensor's, counted through all of its leading axes.
+    """Describes a layer to quantise. `rows` are the tensor's rows, with all of its leading axes flattened.
 
     A transposed stack, which is stored as [E, K, M], stays one layer. Its `rows` are those of M to take in each matrix.
     """
@@ -45,10 +45,11 @@ class Job:
 
 @dataclass
 class Selection:
-    groups: list[list[Job]] = field(default_factory=list)  # each shares a global scale
+    groups: list[list[Job]] = field(default_factory=list)  # The layers of a group share a global scale.
     kept: list[StoredTensor] = field(default_factory=list)
-    left: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # a reason -> layers of blocks
-    unmatched: list[str] = field(default_factory=list)  # patterns
+    # This maps each reason for leaving layers unquantised to the names of those layers.
+    left: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    unmatched: list[str] = field(default_factory=list)  # These are the patterns of `skip` that matched nothing.
 
     @property
     def jobs(self) -> list[Job]:
@@ -56,7 +57,7 @@ class Selection:
 
 
 def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str]) -> Selection:
-    """Only dense tensors are chosen, and any others are kept."""
+    """Chooses the layers to quantise. Only dense tensors can be chosen, and all the others are kept as they are."""
     named = {key: key.removesuffix(".weight") for key in sorted(tensors, key=counting_order)}
     jobs = {key: _jobs_of(tensors[key], tensors) for key in named if _is_a_blocks_layer(named[key], tensors[key])}
     reasons = {key: why for key in jobs if (why := _reason_to_leave(named[key], jobs[key], config, skip))}
@@ -99,7 +100,7 @@ def _is_a_blocks_layer(name: str, tensor: StoredTensor) -> bool:
 
 
 def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job]:
-    """None of them for a stack whose axes cannot be told apart."""
+    """Returns the jobs that quantise a tensor, or an empty list for a stack whose layout is not known."""
     if len(tensor.shape) == 2:
         return [Job(tensor.name.removesuffix(".weight"), tensor, range(tensor.shape[0]))]
     name = tensor.name.removesuffix(".weight")

@@ -1,4 +1,4 @@
-"""One file of a checkpoint: its header, and its tensors as read-only memory maps."""
+"""Opens one file of a checkpoint, and gives its tensors as read-only memory maps."""
 
 import math
 import mmap
@@ -16,7 +16,7 @@ from .headers import DTYPES, read_header
 class StoredTensor:
     shard: "Shard"
     name: str
-    dtype: str  # as its file spells it
+    dtype: str  # This is the file's own name for the dtype, such as "BF16".
     shape: Shape
     offset: int
     nbytes: int
@@ -27,11 +27,14 @@ class StoredTensor:
 
     @property
     def is_fp8(self) -> bool:
-        """Of any kind. Such values mean nothing without a scale."""
+        """Returns whether the tensor is in any 8-bit float type. Such values mean nothing without a scale."""
         return self.dtype.startswith("F8_")
 
     def map(self) -> NDArray:
-        """A dtype that numpy lacks comes as the bytes of each row, or of the whole where rows end within a byte."""
+        """Returns the tensor as a read-only view of the memory-mapped file.
+
+        A dtype that numpy lacks comes as the bytes of each row, or as flat bytes if rows end partway through a byte.
+        """
         data = np.frombuffer(self.shard.map(), UINT8, self.nbytes, self.offset)
         if self.dtype in DTYPES:
             return data.view(DTYPES[self.dtype]).reshape(self.shape)
@@ -39,7 +42,10 @@ class StoredTensor:
         return data.reshape(*self.shape[:-1], -1) if rows and self.nbytes % rows == 0 else data
 
     def read(self, rows: range | None = None) -> NDArray:
-        """A copy, of some rows counted through all the leading axes. Unlike a map, it holds no more of the file."""
+        """Returns a copy of the tensor, or of some `rows` with all the leading axes flattened.
+
+        Unlike `map`, this keeps none of the file mapped.
+        """
         if self.dtype not in DTYPES:
             raise ValueError(f"{self.name} is {self.dtype}, which cannot be copied")
         self.shard.check_unchanged()
@@ -62,7 +68,10 @@ class Shard:
             raise ValueError(f"{self.path} has changed since it was opened; load the checkpoint again")
 
     def map(self) -> mmap.mmap:
-        """A map holds a file descriptor, so the file's arrays share one, and it goes with the last of them."""
+        """Returns the file's memory map.
+
+        It holds a file descriptor, so all arrays share it, and the last one frees it.
+        """
         self.check_unchanged()
         mapped = None if self._mapped is None else self._mapped()
         if mapped is None:
@@ -73,7 +82,7 @@ class Shard:
 
 
 def end_to_end(tensors: list[StoredTensor]) -> NDArray:
-    """A copy of their bytes."""
+    """Returns the bytes of these tensors, concatenated into a new array."""
     maps = {shard: shard.map() for shard in {tensor.shard for tensor in tensors}}
     return np.concatenate([np.frombuffer(maps[each.shard], UINT8, each.nbytes, each.offset) for each in tensors])
 

@@ -12,7 +12,7 @@ from .methods import reason_not_to_fetch
 from .producers import MLX, producer_named
 from .records import CONFIG_FILES, MODELOPT_FILE, read_record_files
 
-# What a model needs beside its weights and config, which is copied as it is.
+# A model needs these files beside its weights and config. They are copied unchanged.
 _COMPANIONS = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "tekken.json"),
     *("*.model", "*.tiktoken", "chat_template*", "additional_chat_templates/*.jinja", "generation_config.json"),
@@ -22,8 +22,9 @@ _USUAL_WEIGHTS = "model.safetensors"
 
 
 class ModelSource:
-    """A folder, or a name on the hub. Of a name, only the small files are fetched at first, since they may rule it out.
+    """Locates a model, given a folder or a name on the hub.
 
+    From the hub, only the small files are downloaded at first, since they may show that the model cannot be used.
     `folder` has those files: the configs, the indexes and the tokenizer.
     """
 
@@ -37,13 +38,14 @@ class ModelSource:
             raise FileNotFoundError(f"the source must be a folder or a name on the Hugging Face hub, got {name}")
         purpose = f"there is no folder {name}, and fetching it from the Hugging Face hub"
         self._hub = import_extra("huggingface_hub", purpose)
-        # Offline, the cache may lack files that transformers had no use for, but not one that can hide a rotation.
+        # Offline, the cache may lack files that transformers never fetched. That is allowed, except for the configs,
+        # which can record a rotation.
         self._fetch([*map(_in_any_case, ("*.safetensors.index.json", MODELOPT_FILE)), *_COMPANIONS], are_needed=False)
         self._fetch([*map(_in_any_case, CONFIG_FILES)])
 
     @property
     def has_weights(self) -> bool:
-        """Whether it is a folder, or its weights are in the hub's cache, so that no long download is ahead."""
+        """Returns whether the weights are already on the disk, in a local folder or in the hub's cache."""
         if self._hub is None:
             return True
         names = wanted_files(self.folder)
@@ -60,13 +62,15 @@ class ModelSource:
         if self.has_weights:
             return
         records = read_record_files(self.folder, forgiving=given is not None)
-        if given is not MLX and (reason := reason_not_to_fetch(records)):  # The user's word overrules MLX's mode.
+        # An explicit producer="mlx" overrides the mode in MLX's config.
+        if given is not MLX and (reason := reason_not_to_fetch(records)):
             raise ValueError(f"the weights of {self.name} were not downloaded, since they cannot be used: {reason}")
 
     def fetch_weights(self, suffixes: tuple[str, ...] = (".safetensors",)) -> Path:
-        """Returns the folder. The configs and indexes choose the weights, since a repository may have several sets.
+        """Downloads the weights if need be, and returns the folder.
 
-        If they choose none, it takes all the files with the first of `suffixes` that any has.
+        A repository may have several sets of weights, so the configs and indexes choose the files. If they choose none,
+        this takes all the files that end in the first of `suffixes` that any file has.
         """
         if self._hub is None:
             return self.folder
@@ -88,7 +92,8 @@ class ModelSource:
         wanted = [str(Path(glob.escape(self._subfolder), each)) for each in patterns]
         try:
             snapshot = self._hub.snapshot_download(self.name, allow_patterns=wanted, **more, **self._options)
-        except Exception as error:  # whose classes depend on its version and on its HTTP library
+        # The exception's class depends on the versions of huggingface_hub and its HTTP library.
+        except Exception as error:
             if are_needed or not (snapshot := getattr(error, "snapshot_path", None)):
                 reason = " ".join(str(error).split())
                 message = f"there is no folder {self.name}, and the Hugging Face hub did not give it: {reason}"
@@ -97,17 +102,17 @@ class ModelSource:
 
 
 def find_model(source: str, subfolder: str = "", **download_options: Any) -> Path:
-    """Gives the folder of any checkpoint that `load` can open, and downloads it if need be."""
+    """Returns the folder of any checkpoint that `load` can open, and downloads it if need be."""
     return ModelSource(source, subfolder, **download_options).fetch_weights((".safetensors", ".gguf"))
 
 
 def _in_any_case(pattern: str) -> str:
-    """As a folder's files are found."""
+    """Returns a glob pattern that ignores case, as `find_file` does."""
     return "".join(f"[{each}{each.upper()}]" if each.islower() else each for each in pattern)
 
 
 def companions(folder: Path) -> dict[str, Path]:
-    """By their names within the folder."""
+    """Returns the files to copy along with a model's weights, keyed by their paths within the folder."""
     paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
     named = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
     return {name: path for name, path in named.items() if any(fnmatchcase(name, each) for each in _COMPANIONS)}

@@ -22,7 +22,10 @@ def refuse_occupied(folder: Path) -> None:
 
 
 class Staging:
-    """Drafts lie in a hidden folder under names that no reader takes, so even a killed process leaves no checkpoint."""
+    """Holds a checkpoint's files as drafts until all are written.
+
+    Drafts lie in a hidden folder, under names that no reader opens, so even a killed process leaves no checkpoint.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._count = folder, 0
@@ -33,8 +36,9 @@ class Staging:
         return self.folder / _DRAFTS / str(self._count)
 
     def publish(self, drafts: dict[str, Path]) -> None:
-        """Gives each its name, in order, once all are on the disk."""
-        mode = (self.folder / _DRAFTS).stat().st_mode & 0o666  # by the user's umask, which safetensors ignores
+        """Flushes all the drafts to the disk, and then renames each to its final name, in order."""
+        # This applies the user's umask, which safetensors ignores.
+        mode = (self.folder / _DRAFTS).stat().st_mode & 0o666
         for draft in drafts.values():
             draft.chmod(mode)
             with draft.open("rb") as file:
@@ -49,7 +53,7 @@ class Staging:
 
 
 def _make_folders(folder: Path) -> list[Path]:
-    """Returns those that were missing, outermost first."""
+    """Creates a folder and its parents, and returns those that were missing, outermost first."""
     missing = [path for path in (*reversed(folder.parents), folder) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     return missing
@@ -57,15 +61,15 @@ def _make_folders(folder: Path) -> list[Path]:
 
 @contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP still end the process, but only after the block has cleaned up, as it does for Ctrl-C."""
+    """Delays death by SIGTERM or SIGHUP until the block has cleaned up, as it would for Ctrl-C."""
     received: list[int] = []
 
     def unwind(number: int, _: object) -> None:
-        if not received:  # `timeout` signals twice, and the second must not cut the cleaning short
+        if not received:  # `timeout` signals twice, and the second must not interrupt the cleanup.
             received.append(number)
             raise SystemExit(128 + number)
 
-    # A program's own handler stays, and so does nohup's. Only the main thread can set one.
+    # A handler that the program or nohup has set is left alone. Only the main thread can set handlers.
     numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
     taken = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
     try:
@@ -81,12 +85,12 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Staging]:
-    """After any failure, all that was made is removed."""
+    """Yields a `Staging` for a new or empty folder. After any failure, everything that it made is removed."""
     refuse_occupied(folder)
     staging = Staging(folder)
     with _unwinding_on_signals():
         staging.published += _make_folders(folder)
-        (folder / _DRAFTS).mkdir()  # which fails for all but one of several writers
+        (folder / _DRAFTS).mkdir()  # If several writers race, this fails for all but one.
         try:
             yield staging
             (folder / _DRAFTS).rmdir()

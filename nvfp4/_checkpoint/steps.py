@@ -1,4 +1,4 @@
-"""Steps that a layer needs at run time, such as a rotation of x, and that its own tensors do not show."""
+"""Finds steps that a layer needs at run time, such as a rotation of x, and that its own tensors do not show."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -10,13 +10,14 @@ from .records import Record
 
 _STEP = re.compile(r"rotat(e|ion)|hadamard|transform(?!er)|quarot|spinquant|convrot", re.IGNORECASE)
 _STEP_TENSOR = re.compile(r"(rotation|hadamard|pre_quant_scale)[^.]*(\.weight)?$", re.IGNORECASE)
-_NOT_IN_THE_PRODUCT = ("weight_input", "weight_output", "q_attn", "k_cache")  # folded into weights, or in attention
+# Transforms at these locations are folded into the weights, or act within attention.
+_NOT_IN_THE_PRODUCT = ("weight_input", "weight_output", "q_attn", "k_cache")
 
-Step = tuple[str, Collection[str]]  # the reason, and the layers that need it
+Step = tuple[str, Collection[str]]  # A step is the reason to skip some layers, and their names.
 
 
 def find_steps(contents: Contents, groups: dict[str, Parts], records: list[Record]) -> dict[str, str]:
-    """Layer name -> the reason to skip it."""
+    """Maps the name of each layer that needs such a step to the reason to skip it."""
     steps = [step for record in records for step in recorded_steps(record, groups)]
     answered_for = {tensor.name for parts in groups.values() for part, tensor in parts.items() if part != "weight"}
     for name in contents.tensors:
@@ -50,14 +51,17 @@ def recorded_steps(record: Record, names: Collection[str]) -> Iterator[Step]:
 
 
 def _is_quarks_online_rotation(algorithm: Any) -> bool:
-    """Its other rotations are folded into the weights, or act within attention."""
+    """Returns whether this is a Quark rotation of a layer's input, not one in the weights or within attention."""
     if not (isinstance(algorithm, dict) and _STEP.search(str(algorithm.get("name")))):
         return False
     return bool(algorithm.get("r4", True) or algorithm.get("online_r1_rotation"))
 
 
 def _transforms(config: Any, source: str, names: Collection[str]) -> Iterator[Step]:
-    """compressed-tensors can save a rotation that layers share under only one of them, so only its config tells."""
+    """Yields the steps in a transform_config of compressed-tensors.
+
+    It can save a rotation that several layers share under only one of them, so only the config shows who needs it.
+    """
     for group, scheme in config["config_groups"].items():
         for use in scheme["apply"]:
             if use["location"] in _NOT_IN_THE_PRODUCT:
@@ -65,7 +69,7 @@ def _transforms(config: Any, source: str, names: Collection[str]) -> Iterator[St
             what = f"the transform {group} of {source}, a rotation of its {use['location']} which is not applied"
             ignored = {name for pattern in _as_list(use.get("ignore") or []) for name in _select(pattern, names)}
             for pattern in _as_list(use["targets"]):
-                # A class cannot be told from the files, but every layer here is some kind of Linear.
+                # A target can be a class name. The files do not give classes, but every layer here is a kind of Linear.
                 chosen = names if pattern.endswith("Linear") else _select(pattern, names)
                 if chosen:
                     yield f"it needs {what}", [name for name in chosen if name not in ignored]
@@ -78,7 +82,7 @@ def _as_list(patterns: Any) -> list[Any]:
 
 
 def _select(pattern: str, names: Collection[str]) -> list[str]:
-    """A pattern is a layer's name or a regular expression."""
+    """Returns the names that match `pattern`, which is a layer's name, or "re:" and a regular expression."""
     if pattern.startswith("re:"):
         return list(filter(re.compile(pattern[3:]).match, names))
     return [pattern] if pattern in names else []

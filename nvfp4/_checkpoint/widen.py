@@ -1,4 +1,4 @@
-"""An FP8 layer's weights as a dense tensor, for the readers that cannot keep them in FP8."""
+"""Presents an FP8 layer's weights as a dense tensor, for callers that cannot keep them in FP8."""
 
 import functools
 import math
@@ -14,12 +14,12 @@ from .headers import DTYPES
 from .read import read_factors
 from .shard import StoredTensor
 
-_PIECE_VALUES = 1 << 20  # in float32 at a time
+_PIECE_VALUES = 1 << 20  # This many values are held in float32 at a time.
 
 
 @dataclass(frozen=True)
 class Widened(StoredTensor):
-    """Has the name, shape and place of the layer's codes, and reads as their products with its scales, in `dtype`."""
+    """Has the name, shape and offset of an FP8 layer's codes, but reads as dequantised values in `dtype`."""
 
     layer: StoredLayer
 
@@ -30,7 +30,7 @@ class Widened(StoredTensor):
 
     @functools.cached_property
     def _scales(self) -> NDArray:
-        """[matrix, block of rows, block of columns]"""
+        """Returns the scales, indexed by [matrix, block of rows, block of columns]."""
         assert self.layer.span
         grid = tuple(map(ceil_div, self.shape[-2:], self.layer.span))
         return np.broadcast_to(read_factors(self.layer).reshape(-1, *grid), (math.prod(self.shape[:-2]), *grid))

@@ -1,4 +1,4 @@
-"""Writes layers and arrays as a sharded checkpoint, holding no more than one shard."""
+"""Writes layers and arrays as a sharded checkpoint, holding no more than one shard in memory."""
 
 import json
 import os
@@ -22,20 +22,20 @@ from .read import refuse_nan
 from .staging import Staging, staged
 
 FORMATS = {"modelopt": MODELOPT, "compressed-tensors": COMPRESSED_TENSORS}
-SHARD_BYTES = 2_000_000_000  # a larger tensor gets a shard to itself
+SHARD_BYTES = 2_000_000_000  # A larger tensor gets a shard to itself.
 
 
 class HostLayer(NamedTuple):
-    codes: NDArray  # uint8, of a matrix or a stack
-    scales: NDArray | None  # uint8, in rows. FP8 has none
-    global_scale: NDArray | float  # broadcasts to [M] or [E, M]
+    codes: NDArray  # These are uint8, for a matrix or a stack.
+    scales: NDArray | None  # These are uint8 and row-major. FP8 has None.
+    global_scale: NDArray | float  # This broadcasts to [M] or [E, M].
     bias: NDArray | None = None
     input_scale: float | None = None
 
 
 @contextmanager
 def writing(folder: str | os.PathLike[str], format: str, config: Json | None) -> Iterator["Writer"]:
-    """The checkpoint appears when the block ends without an error."""
+    """Yields a `Writer`. The checkpoint appears when the block ends without an error."""
     if format not in FORMATS:
         raise ValueError(f"format must be {' or '.join(map(repr, FORMATS))}, got {format!r}")
     plain = without_records(config)
@@ -53,11 +53,11 @@ class Writer:
         self._shards: list[Path] = []
         self._shard_of: dict[str, int] = {}
         self._layers: dict[str, Scheme] = {}
-        self._global_scales: dict[str, NDArray] = {}  # of the NVFP4 layers
+        self._global_scales: dict[str, NDArray] = {}  # Only NVFP4 layers have an entry.
         self._files: dict[str, Path] = {}
 
     def make_room(self, nbytes: int) -> None:
-        """Ends the shard if that much more would not fit. Call it before making something large."""
+        """Writes out the current shard if `nbytes` more would not fit. Call it before allocating something large."""
         if self._pending_bytes + nbytes > SHARD_BYTES:
             self._flush()
 
@@ -69,7 +69,7 @@ class Writer:
             if array.dtype not in DTYPES.values():
                 raise TypeError(f"{name} has dtype {array.dtype}, which safetensors cannot hold")
             self._shard_of[name] = len(self._shards)
-            self._pending[name] = np.asarray(array, order="C")  # the library would take its bytes as they lie
+            self._pending[name] = np.asarray(array, order="C")  # safetensors ignores strides.
             self._pending_bytes += array.nbytes
             self.nbytes += array.nbytes
 
@@ -87,7 +87,7 @@ class Writer:
 
         if len(shape) == 2:
             self.add_arrays({f"{name}.{part}": array for part, array in parts.items()})
-        else:  # a stack is a parameter of its module, and is transposed
+        else:  # ModelOpt stores a stack transposed, as a parameter of its module.
             parts = {part: array.swapaxes(1, 2) if array.ndim == 3 else array for part, array in parts.items()}
             codes = parts.pop(MODELOPT.codes)
             self.add_arrays({name: codes} | {f"{name}_{part}": array for part, array in parts.items()})
@@ -109,7 +109,11 @@ class Writer:
         return Scheme(NVFP4, layer.input_scale is not None), parts
 
     def _fp8_parts(self, name: str, layer: HostLayer) -> tuple[Scheme, dict[str, NDArray]]:
-        """Engines take one scale to come with an input scale, so a layer with none gets its scale for each row."""
+        """Returns an FP8 layer's scheme and tensors.
+
+        Engines expect a single weight scale to come with an input scale, so a layer that has no input scale is written
+        with a scale for each row.
+        """
         rows, is_modelopt = layer.codes.shape[:-1], self.producer is MODELOPT
         scale = None if layer.input_scale is None else _one_for_each_matrix(layer.global_scale, rows)
         numbers = {ANY_FP8.global_scale: scale, ANY_FP8.input_scale: layer.input_scale}
@@ -155,17 +159,21 @@ class Writer:
         names = [f"model-{at + 1:05}-of-{len(self._shards):05}.safetensors" for at in range(len(self._shards))]
         places = {name: names[at] for name, at in self._shard_of.items()}
         dense = self._read_back()
-        if config.keys() & {"model_type", "architectures"}:  # without which no engine opens it
+        # No serving engine opens a checkpoint without one of these.
+        if config.keys() & {"model_type", "architectures"}:
             refuse_unfusable(self._layers, self._global_scales, dense)
         files = config_files(self.producer, config, self._layers, dense)
         for name, value in (files | {INDEX: {"metadata": {"total_size": self.nbytes}, "weight_map": places}}).items():
             self._files[name] = self._staging.new_draft()
             self._files[name].write_text(json.dumps(value, indent=2) + "\n")
-        # The shards come last. Until the very last, a reader finds one missing.
+        # The shards are published last, so until the very end a reader finds one missing and refuses the folder.
         self._staging.publish(self._files | dict(zip(names, self._shards, strict=True)))
 
     def _read_back(self) -> list[str]:
-        """Checks that an array's name has not changed what a layer means, and returns the layers that are dense."""
+        """Reopens the shards to check that they load as the same layers, and returns the names of the dense layers.
+
+        An array's name could otherwise make it part of a layer, and change what that layer means.
+        """
         contents = open_files(self._shards)
         layers, groups = Layers(self._staging.folder, contents, [], self.producer), group_by_layer(contents.tensors)
         for name in self._layers.keys() - layers.keys():
@@ -180,7 +188,7 @@ class Writer:
 
 
 def _one_for_each_matrix(scale: Any, rows: Shape) -> NDArray | None:
-    """None if a matrix's rows differ."""
+    """Collapses global scales to one for each matrix, or to one in all. Returns None if a matrix's rows differ."""
     each_row = np.broadcast_to(np.asarray(scale, FLOAT32), rows)
     each_matrix: NDArray = each_row[..., 0]
     if not np.array_equal(each_row, np.broadcast_to(each_matrix[..., None], rows), equal_nan=True):
