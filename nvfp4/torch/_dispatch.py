@@ -1,4 +1,7 @@
-"""How a call reaches its kernel. Weights go in as plain tensors, so that one compiled graph serves a shape's layers."""
+"""Routes a call to its kernel, directly or through a torch op.
+
+Weights are passed as plain tensors, so that one compiled graph serves all the layers of a shape.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +18,7 @@ _LIBRARY = torch.library.Library("nvfp4", "FRAGMENT")  # type: ignore[no-untyped
 
 
 def define(schema: str, run: Function, fake: Function) -> Any:
-    """torch.library.custom_op would take several times as long on each call."""
+    """Registers and returns an op. One from torch.library.custom_op would take several times as long to call."""
     name = _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
     torch.library.register_kernel(f"nvfp4::{name}", None, run)
     torch.library.register_fake(f"nvfp4::{name}", fake)
@@ -23,9 +26,10 @@ def define(schema: str, run: Function, fake: Function) -> Any:
 
 
 class Product:
-    """An op whose first argument is x, and whose derivatives are those of `dense`: the same from torch's own ops.
+    """Wraps a differentiable op whose first argument is x.
 
-    `backward(product, *arguments)` is an autograd function that spares `dense`'s memory in the usual case.
+    `dense` computes the same result with torch's own ops, and defines the derivatives. `backward` is an autograd
+    function, applied to `(product, *arguments)`, that needs less memory than `dense` for ordinary backpropagation.
     """
 
     def __init__(self, schema: str, run: Function, fake: Function, dense: Function, backward: Any) -> None:
@@ -33,7 +37,10 @@ class Product:
         _LIBRARY.impl(self.op, self._with_derivatives, "Autograd")  # type: ignore[no-untyped-call]
 
     def apply(self, *arguments: Any) -> torch.Tensor:
-        """Torch's dispatcher adds to the cost of a call, so it is used only where something is watching it."""
+        """Runs the op.
+
+        Torch's dispatcher is slow, so it is skipped unless a compiler, tracer or mode needs the call.
+        """
         if (
             is_compiling()
             or type(arguments[0]) is not torch.Tensor
@@ -61,5 +68,5 @@ def _any_requires_grad(arguments: tuple[Any, ...]) -> bool:
 
 
 def _is_transformed() -> bool:
-    """By torch.func, or by forward-mode differentiation."""
+    """Returns whether a torch.func transform or forward-mode differentiation is active."""
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()

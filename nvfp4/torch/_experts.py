@@ -1,4 +1,4 @@
-"""The module that stands in for a block's stacked experts."""
+"""Defines the module that replaces a block's stacked experts."""
 
 import re
 from collections.abc import Callable
@@ -61,7 +61,7 @@ class Experts(torch.nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        """x of `[T, H]`, and ids and p of `[T, k]`. Their names are as in transformers."""
+        """Takes x of `[T, H]`, and ids and p of `[T, k]`, under the names that transformers gives them."""
         x, ids, activation = hidden_states, top_k_index, self.activation or torch.nn.functional.silu
         if x.ndim != 2 or ids.ndim != 2 or ids.shape[0] != x.shape[0] or top_k_weights.shape != ids.shape:
             shapes = [tuple(each.shape) for each in (x, ids, top_k_weights)]
@@ -99,7 +99,8 @@ def _fake_sum(x: torch.Tensor, ids: torch.Tensor, weights: Any, codes: torch.Ten
     return x.new_empty((ids.shape[0], codes.shape[1]))
 
 
-# For derivatives. Every token meets every expert, so that no shape depends on the ids.
+# The dense versions below define the derivatives. They run every token through every expert, so that no shape depends
+# on the ids.
 
 
 def _choices(ids: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
@@ -122,7 +123,7 @@ def _dense_sum(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *buffe
 
 
 class _Backward(torch.autograd.Function):
-    """It keeps only the arguments, and makes the dense weights when their turn comes."""
+    """Saves only the arguments, and dequantises the weights during the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, product: Product, *arguments: torch.Tensor) -> torch.Tensor:

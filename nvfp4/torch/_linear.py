@@ -1,4 +1,4 @@
-"""The module that stands in for nn.Linear."""
+"""Defines the module that replaces nn.Linear."""
 
 import math
 from typing import Any
@@ -17,13 +17,13 @@ from .._runtime.transfer import copy_to
 from ._dispatch import Product
 from ._weight import BUFFERS, Device, HeldWeight, as_dense, as_weight, check_input, dequantize
 
-# By whether x is on a GPU and by its dtype: beyond these, weights are dequantised for torch's matmul. An H100 gains by
-# that from 512 tokens on, but the host pays for it, so an eager model gains only from 1024. A GPU's float32 matmul is
-# slow, and float16 would lose small weights.
+# With more tokens than this, the weights are dequantised for torch's matmul. The key is (x is on a GPU, x's dtype). On
+# an H100 that is faster from 512 tokens on, but it costs host time, so an eager model gains only from 1024. Other
+# dtypes never switch on a GPU: its float32 matmul is slow, and float16 would lose small weights.
 MOST_GEMV_TOKENS = {(True, torch.bfloat16): 1024} | {
     (False, dtype): 64 for dtype in (torch.float16, torch.bfloat16, torch.float32)
 }
-TILE_VALUES = 1 << 26  # dequantised at a time
+TILE_VALUES = 1 << 26  # At most about this many weights are dequantised at a time.
 
 
 class Linear(HeldWeight):
@@ -47,8 +47,8 @@ class Linear(HeldWeight):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         try:
-            bias = self._parameters["bias"]  # these dicts are quicker than the attributes
-        except KeyError:  # a wrapper, such as DataParallel, has taken it out
+            bias = self._parameters["bias"]  # This dict is faster than attribute access.
+        except KeyError:  # A wrapper, such as DataParallel, has removed the parameter.
             bias = self.bias
         buffers = self._buffers
         return _LINEAR.apply(x, bias, buffers["codes"], buffers["scales"], buffers["global_scale"])
@@ -65,12 +65,13 @@ class Linear(HeldWeight):
 
 
 def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: Any, scale: torch.Tensor) -> torch.Tensor:
-    """An eager model waits for the host, so a repeat is looked for before anything is checked."""
+    """Runs the layer. An eager model is bound by the host, so a cached launch is tried before anything is checked."""
     weight, x = as_weight(codes, scales, scale), x.contiguous()
     (weight_at, weight_kind), (x_at, x_kind) = weight._fingerprint, TORCH.fingerprint(x)
     bias_at, bias_kind = ABSENT if bias is None else fingerprints([bias])[0]
     key = "linear", weight_kind, x_kind, bias_kind
-    result = repeats.make_again(key, None, (weight_at, x_at, None, bias_at, None, None, None))  # as in Operands
+    # The addresses are in the order of the fields of `Operands`.
+    result = repeats.make_again(key, None, (weight_at, x_at, None, bias_at, None, None, None))
     if result is not None:
         return result
 
@@ -85,7 +86,8 @@ def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: Any, scale: to
 
 def _multiply_by_tiles(weight: PackedTensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     (rows, columns), bias = weight.shape, None if bias is None else bias.to(x.dtype)
-    step = SCALE_TILE_ROWS * max(1, TILE_VALUES // (SCALE_TILE_ROWS * columns))  # where blocked scales can be cut
+    # Blocked scales can be sliced only at a multiple of SCALE_TILE_ROWS.
+    step = SCALE_TILE_ROWS * max(1, TILE_VALUES // (SCALE_TILE_ROWS * columns))
     if rows <= step:
         return torch.nn.functional.linear(x, as_dense(weight, x.dtype), bias)
     vectors = x.view(-1, columns)
@@ -109,7 +111,7 @@ def _dense(x: torch.Tensor, bias: torch.Tensor | None, *buffers: torch.Tensor) -
 
 
 class _Backward(torch.autograd.Function):
-    """It keeps neither x nor a dense weight."""
+    """Saves only the quantised weight for the backward pass, and neither x nor a dense weight."""
 
     @staticmethod
     def forward(ctx: Any, product: Product, x: torch.Tensor, bias: Any, *buffers: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's layers are each module's. Their names may differ in the modules that wrap the model."""
+"""Matches a checkpoint's layers to a model's modules. Their names may differ by wrappers such as "model."."""
 
 import re
 from collections import defaultdict
@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from .._checkpoint.names import SHARD
 
-# From "" for a whole layer, such as "7.gate" or "gate_up" for experts, or "7" for a shard, to the checkpoint's name.
+# This maps each part of a module to the checkpoint's name for it. The part is "" for a whole layer, a name such as
+# "7.gate" or "gate_up" for experts, and a number such as "7" for a shard of an embedding.
 Parts = dict[str, str]
 
 _OF_EXPERTS = re.compile(r"(.*\.)?(?:experts|switch_mlp)\.(\d+\.)?(?:(gate|up|gate_up|down)(?:_proj|_stack)?|w([123]))")
@@ -15,7 +16,7 @@ _WRAPPERS = re.compile(r"^((base_|language_|text_)?model\.|transformer\.)+")
 
 
 def match(modules: Iterable[str], renamed: Mapping[str, str]) -> dict[str, Parts]:
-    """`renamed` maps each name in the checkpoint to what it is best known as."""
+    """Returns the parts of each module that has a match. `renamed` maps each stored name to the name to match by."""
     stored: dict[str, Parts] = defaultdict(dict)
     for original, name in renamed.items():
         stored[name][""] = original
@@ -41,16 +42,16 @@ def _unique(names: Iterable[str], key: Callable[[str], str]) -> dict[str, str]:
 
 
 def _unwrapped(name: str) -> str:
-    """Mixtral's checkpoints have their own word for a block's MLP."""
+    """Strips wrapper prefixes from a name, and replaces Mixtral's own word for a block's MLP."""
     return _WRAPPERS.sub("", name).replace(".block_sparse_moe.", ".mlp.")
 
 
 def _from_its_block(name: str) -> str:
-    """Such as "layers.3.mlp.up_proj", or else its last part."""
+    """Returns a name from its block on, such as "layers.3.mlp.up_proj", or its last part if it is in no block."""
     return re.search(r"[^.]+\.\d+\..*|[^.]*$", _unwrapped(name))[0]  # type: ignore[index]
 
 
 def _one_ends_the_other(*names: str) -> bool:
-    """An encoder's layer is no match for a decoder's."""
+    """Returns whether one name is a suffix of the other, so that an encoder's layer cannot match a decoder's."""
     shorter, longer = sorted((f".{_unwrapped(name)}" for name in names), key=len)
     return longer.endswith(shorter)

@@ -1,4 +1,4 @@
-"""A transformers model from a checkpoint. transformers loads the dense tensors, and our layers go in after."""
+"""Loads a checkpoint as a transformers model. transformers loads the dense tensors, and then our layers are put in."""
 
 import copy
 import os
@@ -37,7 +37,7 @@ _NOT_QUANTISED = "has no NVFP4 or FP8 layer; `nvfp4 quantize` makes NVFP4 from 1
 
 
 def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
-    """A transformers model of the checkpoint's own class, whose NVFP4 and FP8 layers and experts stay as they are.
+    """Loads a transformers model of the checkpoint's own class, keeping its NVFP4 and FP8 layers and experts quantised.
 
     path: a folder, or a name on the Hugging Face hub.
     options: as `AutoModelForCausalLM.from_pretrained` takes, and `producer` as `nvfp4.load` does. `device_map` must
@@ -99,7 +99,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         model.set_submodule(name, replacement(name, model.get_submodule(name), parts, layers, model.device))
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     if unplaced := _state_of(aside, layers):
-        wrap_save_pretrained(HeldWeight)  # which no layer has done, if all were widened
+        wrap_save_pretrained(HeldWeight)  # If every layer was dequantised, none has installed the wrapper.
         setattr(model, UNPLACED, {renamer.tensor(name): tensor for name, tensor in unplaced.items()})
     warn_of_unused(unused)
     if notable := [f"{name}: {why}" for name, why in widened.items() if why]:
@@ -108,7 +108,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
 
 
 def _check_small_files(transformers: Any, source: ModelSource, producer: str | None, options: dict[str, Any]) -> None:
-    """Refuses what the configs and the index rule out, before the weights are downloaded."""
+    """Raises if the configs or the index already rule the model out, before its weights are downloaded."""
     source.refuse_unreadable_weights(producer)
     index, records = find_file(source.folder, INDEX), read_record_files(source.folder, forgiving=True)
     if index and not records and not any("scale" in name for name in read_index(index)):
@@ -119,7 +119,7 @@ def _check_small_files(transformers: Any, source: ModelSource, producer: str | N
 
 
 def _refuse_misshapen(model: Any, skeleton: Any, folder: Path) -> None:
-    """With a quantiser, transformers 5.17 takes a tensor of any shape, such as a stack that lacks an expert."""
+    """Checks the loaded shapes. With a quantiser, transformers 5.17 accepts any, such as a stack lacking an expert."""
     wanted = dict(skeleton.named_parameters(remove_duplicate=False))
     for name, got in model.named_parameters():
         if name in wanted and got.shape != wanted[name].shape:
@@ -141,7 +141,7 @@ def _one_device(device_map: Any) -> torch.device | None:
 
 
 def _config(transformers: Any, folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Returns the model's config, and the options that are not the config's."""
+    """Returns the model's config, and the options that the config did not consume."""
     trust, config = _take(options, _CODE_OPTIONS), options.pop("config", None) or folder
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
@@ -153,7 +153,7 @@ def _config(transformers: Any, folder: Path, options: dict[str, Any]) -> tuple[A
 
 
 def _skeleton(transformers: Any, folder: Path, layers: Layers, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The model with no memory, and the options that are not its config's."""
+    """Returns the model on the meta device, and the options that its config did not consume."""
     trust = {name: options[name] for name in _CODE_OPTIONS if name in options}
     config, options = _config(transformers, folder, options)
     own = _own_class(transformers, config, layers, bool(trust.get("trust_remote_code")))
@@ -162,13 +162,13 @@ def _skeleton(transformers: Any, folder: Path, layers: Layers, options: dict[str
 
 
 def _own_class(transformers: Any, config: Any, layers: Layers, trusts_code: bool) -> Any:
-    """None for a causal LM that is found by its config alone."""
+    """Returns the model's class in transformers, or None if AutoModelForCausalLM should choose it."""
     if trusts_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
         return None
     settings, names = config.to_dict(), (*layers, *layers.tensors)
     has_tower = any(is_of_a_tower(name, settings) for name in names)
     if "vision_config" in settings and not has_tower and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return None  # only its language model was exported
+        return None  # Only its language model was exported.
     for name in config.architectures or ():
         if getattr(named := getattr(transformers, name, None), "config_class", None) is type(config):
             return named
@@ -183,9 +183,9 @@ def _forget_storage(config: Any) -> None:
 
 
 class _Sorted(NamedTuple):
-    held: dict[str, Parts]  # by the modules that we replace
-    widened: dict[str, str]  # the layers that must be dense, with any reason to mention
-    weights: dict[str, Any]  # of those, where they are not among the checkpoint's dense tensors
+    held: dict[str, Parts]  # This maps each module that we replace to its parts in the checkpoint.
+    widened: dict[str, str]  # This maps each layer that must be dequantised to the reason to warn of, or "".
+    weights: dict[str, Any]  # These are those layers' weights, unless the checkpoint's dense tensors include them.
     unused: list[str]
 
 
@@ -228,13 +228,13 @@ def _sort_layers(model: Any, layers: Layers, renamer: Any) -> _Sorted:
 
 
 def _is_set_aside(name: str, layers: Layers, renamer: Any) -> bool:
-    """For a layer or a tensor that is part of the model, but that transformers does not run, such as an MTP head."""
+    """Returns whether a layer or tensor belongs to the model but is not run by transformers, as with an MTP head."""
     is_known = is_of_mtp(name, layers.config, only_declared=True) or renamer.is_ignored(name)
     return is_known and not (renamer.has_place(name) or renamer.has_place(f"{name}.weight"))
 
 
 def _state_of(names: set[str], layers: Layers) -> dict[str, torch.Tensor]:
-    """On the host, as `save_pretrained` writes layers and tensors."""
+    """Returns a state dict of these layers and tensors on the host, in the form that `save_pretrained` writes."""
     state = {name: _copied(tensor.map()) for name, tensor in layers._dense_tensors().items() if name in names}
     for name in names & layers.keys():
         layer = layers[name]
@@ -244,7 +244,10 @@ def _state_of(names: set[str], layers: Layers) -> dict[str, torch.Tensor]:
 
 
 def _dense_tensors(layers: Layers, widened: dict[str, str], aside: set[str]) -> tuple[dict[str, Any], list[str]]:
-    """Also the layers that are left out since they are quantised in another way, which transformers would not see."""
+    """Returns the tensors for transformers to load, and the names of the layers that were left out of them.
+
+    Those layers are quantised in some other way, which transformers would not notice.
+    """
     from ._transformers import Deferred
 
     stored, left_out = {name: tensor for name, tensor in layers._dense_tensors("F32").items() if name not in aside}, []
@@ -256,12 +259,12 @@ def _dense_tensors(layers: Layers, widened: dict[str, str], aside: set[str]) -> 
     tensors: dict[str, Any] = {
         name: Deferred(tensor.read) if isinstance(tensor, Widened) else _copied(tensor.map())
         for name, tensor in stored.items()
-        if not (tensor.is_fp8 or OF_THE_CACHE.search(name))  # transformers would cast FP8 without its scale
+        if not (tensor.is_fp8 or OF_THE_CACHE.search(name))  # transformers would cast FP8 without its scale.
     }
     biases = (layers._stored[name].bias for name in widened if name in layers)
     return tensors | {bias.name: _copied(bias.map()) for bias in biases if bias}, left_out
 
 
 def _copied(array: NDArray) -> torch.Tensor:
-    """A parameter may be written, and the file's map may not."""
+    """Copies an array into a tensor, since a parameter must be writable and the file's memory map is not."""
     return TORCH.export(copy_to(View.of_numpy(array), None))

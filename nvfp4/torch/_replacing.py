@@ -1,4 +1,4 @@
-"""Makes the module that replaces one of a model's, or says why none can."""
+"""Builds the quantised module that replaces one of a model's modules, or says why it cannot be replaced."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -31,7 +31,7 @@ def listed(heading: str, lines: list[str]) -> str:
 
 
 def refusal(name: str, old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> str | None:
-    """Without `layers`, its own weight is to be quantised."""
+    """Returns why a module cannot be replaced, or None if it can. `layers` is None to quantise its own weight."""
     if old._forward_hooks or old._forward_pre_hooks or "forward" in vars(old):
         return "it has hooks, which would be lost"
     if is_read_directly(name):
@@ -46,7 +46,8 @@ def refusal(name: str, old: torch.nn.Module, parts: Parts | None, layers: Layers
 
 
 def _refusal_of_linear(old: torch.nn.Linear) -> str | None:
-    if type(old) is not torch.nn.Linear and type(old).__name__ != "FalconLinear":  # which only adds its bias apart
+    # FalconLinear differs only in adding its bias separately.
+    if type(old) is not torch.nn.Linear and type(old).__name__ != "FalconLinear":
         return f"it is a {type(old).__name__}, which may do more than nn.Linear"
     if old.in_features % BLOCK_COLUMNS:
         return f"in_features must be a multiple of {BLOCK_COLUMNS}, got {old.in_features}"
@@ -54,7 +55,7 @@ def _refusal_of_linear(old: torch.nn.Linear) -> str | None:
 
 
 def is_stacked(module: torch.nn.Module) -> bool:
-    """transformers marks the experts that have its usual interface with `is_transposed`."""
+    """Returns whether a module has transformers' usual interface for experts, which `is_transposed` marks."""
     return hasattr(module, "is_transposed")
 
 
@@ -71,7 +72,7 @@ def _refusal_of_experts(old: torch.nn.Module) -> str | None:
 
 
 def replacement(name: str, old: Any, parts: Parts, layers: Layers, device: Device) -> torch.nn.Module:
-    """From a checkpoint's layers."""
+    """Builds the module that replaces `old`, from a checkpoint's layers."""
     with _naming(name):
         if isinstance(old, torch.nn.Linear):
             return _in_place_of(old, _loaded(old, layers[parts[""]], device))
@@ -82,7 +83,7 @@ def replacement(name: str, old: Any, parts: Parts, layers: Layers, device: Devic
 
 
 def quantized(group: Mapping[str, Any]) -> dict[str, torch.nn.Module]:
-    """From the own weights of some nn.Linear layers, by least squares, with one global scale."""
+    """Quantises a group of nn.Linear layers by least squares, with one global scale, and returns the new modules."""
     largest, new = 0.0, dict[str, torch.nn.Module]()
     for name, old in group.items():
         with _naming(name):
@@ -112,7 +113,7 @@ def _largest_magnitude(weight: torch.Tensor) -> float:
     if weight.is_meta:
         raise ValueError("its weight is on the meta device, and has no values")
     largest = weight.abs().max().item() if weight.numel() else 0.0
-    if not math.isfinite(largest):  # on a GPU, quantize cannot wait to find out
+    if not math.isfinite(largest):  # On a GPU, `quantize` does not synchronise, so it cannot check this.
         raise ValueError("values to quantize must be finite")
     return largest
 
@@ -136,7 +137,7 @@ def _loaded_table(old: torch.nn.Embedding, parts: Parts, layers: Layers) -> _Tab
 
 
 def _loaded_experts(old: Any, layers: dict[str, Layer], device: Device) -> Experts:
-    """Producers store experts as stacks, with gate and up apart or together, or one by one."""
+    """Builds `Experts` from stacks, with gate and up separate or fused, or from a layer for each expert."""
     if any(layer.bias is not None for layer in layers.values()):
         raise ValueError("only the checkpoint gives its experts biases")
     count, width, inner = (old.down_proj.mT if old.is_transposed else old.down_proj).shape
@@ -154,7 +155,8 @@ def _loaded_experts(old: Any, layers: dict[str, Layer], device: Device) -> Exper
     gate: PackedTensor | None
     is_gated = hasattr(old, "gate_up_proj")
     if is_gated and any(part.endswith("gate_up") for part in unused):
-        both = with_row_major_scales(take("gate_up", (count, 2 * inner, width)))  # which can be cut at any row
+        # Row-major scales can be sliced at any row.
+        both = with_row_major_scales(take("gate_up", (count, 2 * inner, width)))
         gate, up = both[:, :inner], both[:, inner:]
     else:
         gate, up = take("gate", (count, inner, width)) if is_gated else None, take("up", (count, inner, width))

@@ -49,7 +49,7 @@ def swap_linears(
         for name, old in modules.items()
         if name not in skipped and (name in wanted or _is_chosen(model, name, old, matches.get(name), layers))
     }
-    first_names = {module: name for name, module in reversed(chosen.items())}  # a shared layer stays shared
+    first_names = {module: name for name, module in reversed(chosen.items())}  # A shared layer stays shared.
     distinct = {name: module for name, module in chosen.items() if first_names[module] == name}
 
     reasons = {name: refusal(name, old, matches.get(name), layers) for name, old in distinct.items()}
@@ -72,7 +72,10 @@ def swap_linears(
 
 
 def _refuse_unscaled(matches: dict[str, Parts], layers: LoadedLayers) -> None:
-    """Whoever skips all of `layers.skipped` goes on to load those from `layers.tensors`, where FP8 is not scaled."""
+    """Raises if a skipped layer of the model is in FP8.
+
+    A caller who skips all of `layers.skipped` will load those from `layers.tensors`, where FP8 has no scale applied.
+    """
     in_fp8 = {name.removesuffix(".weight") for name, tensor in layers.tensors._stored.items() if tensor.is_fp8}
     names = [name for parts in matches.values() for name in parts.values() if name in in_fp8 and name in layers.skipped]
     if names:
@@ -98,7 +101,7 @@ def _is_skipped(names: list[str], patterns: list[str]) -> bool:
 
 
 def _wanted(modules: dict[str, torch.nn.Module], matches: dict[str, Parts], offered: set[str]) -> set[str]:
-    """The modules whose weights the checkpoint has quantised. One that was passed over would stay random."""
+    """Returns the modules whose weights the checkpoint has quantised. One left unreplaced would stay random."""
     placed = {stored for parts in matches.values() for stored in parts.values()}
     has_stray_experts = any("expert" in name for name in offered - placed)
     return {
@@ -116,7 +119,10 @@ def _is_chosen(model: Any, name: str, old: torch.nn.Module, parts: Parts | None,
 
 
 def _is_tied_head(model: Any, layer: torch.nn.Linear) -> bool:
-    """A model that was built without weights may not have been tied yet."""
+    """Returns whether a layer is a head tied to the embedding.
+
+    A model without weights may only say so in its config.
+    """
     if any(isinstance(each, torch.nn.Embedding) and each.weight is layer.weight for each in model.modules()):
         return True
     ties = getattr(getattr(model, "config", None), "tie_word_embeddings", False)

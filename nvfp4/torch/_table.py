@@ -1,4 +1,4 @@
-"""An embedding that is too large for a GPU, such as Qwen4's table of n-grams. It stays on the host."""
+"""Defines an embedding that stays on the host because it is too large for a GPU, such as Qwen4's table of n-grams."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,13 +39,13 @@ class _Table(HeldWeight):
         return f"shape={tuple(self.codes.shape)}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Behind `to`, `cuda`, `half` and the like. Its results follow the dtype, and it ignores the device."""
+        """Implements `to`, `cuda`, `half` and the like. Results take the new dtype, but the table never moves."""
         self._dtype = fn(self.codes.new_empty(0, dtype=self._dtype)).dtype
         return self
 
 
 def table_names(model: Any) -> list[str]:
-    """Names the embeddings that transformers lets stay on the host. The model's code moves the ids there itself."""
+    """Returns the names of the embeddings that transformers lets stay on the host. The model moves ids there itself."""
     endings = tuple(getattr(model, "_no_placement_params", None) or ())
     return [
         name
@@ -56,7 +56,7 @@ def table_names(model: Any) -> list[str]:
 
 @contextmanager
 def without_tables(model: Any) -> Iterator[None]:
-    """Takes them out meanwhile, so that moving the model leaves them where they are."""
+    """Removes those embeddings for the duration of the block, so that moving the model leaves them where they are."""
     tables = {name: model.get_submodule(name) for name in table_names(model)}
     for name in tables:
         model.set_submodule(name, torch.nn.Identity())

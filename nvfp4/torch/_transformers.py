@@ -1,4 +1,4 @@
-"""All that reaches into transformers' loader. It is imported only when a model is loaded."""
+"""Holds all the code that uses the internals of transformers' loader. It is imported only when a model is loaded."""
 
 import re
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _METHOD = "nvfp4.torch"
 
 
 class Renamer:
-    """What transformers would do with a layer of the checkpoint, if it were dense."""
+    """Predicts how transformers would rename and convert a layer of the checkpoint, if it were dense."""
 
     def __init__(self, model: Any, key_mapping: dict[str, str] | None) -> None:
         rules = get_model_conversion_mapping(model, key_mapping)
@@ -33,7 +33,7 @@ class Renamer:
         return self._rename(name, self._converters)[0] in self._state
 
     def is_ignored(self, name: str) -> bool:
-        """Whether transformers says nothing if it has no place for this tensor."""
+        """Returns whether transformers silently drops this tensor if the model has no place for it."""
         return any(re.search(pattern, self.tensor(name)) for pattern in self._ignored)
 
     def layer(self, name: str) -> str:
@@ -43,7 +43,7 @@ class Renamer:
         return self._rename(f"{name}.weight", self._converters)[1] is not None
 
     def transposes_by_shape(self, name: str) -> bool:
-        """Whether transformers transposes this tensor only if its shape is wrong, and so never if it is square."""
+        """Returns whether transformers transposes this tensor only if its shape is wrong, so never if it is square."""
         pattern = self._rename(name, self._converters)[1]
         rules = [rule for rule in self._converters if pattern in rule.source_patterns]
         return any(getattr(operation, "check_dims", False) for rule in rules for operation in rule.operations)
@@ -59,10 +59,10 @@ class Renamer:
 
 @dataclass(frozen=True)
 class Deferred:
-    """Stands for a tensor as a slice of a file does. transformers casts each as it reads it, so few are float32."""
+    """Imitates a lazy safetensors slice. transformers casts each as it reads it, so few are in float32 at once."""
 
-    read: Callable[[], NDArray]  # new float32 values
-    dtype = torch.bfloat16  # for a model whose config and other tensors name none
+    read: Callable[[], NDArray]  # This returns a new float32 array.
+    dtype = torch.bfloat16  # A model gets this dtype if its config and its other tensors give none.
 
     def is_floating_point(self) -> bool:
         return True
@@ -73,7 +73,7 @@ class Deferred:
 
 @register_quantization_config(_METHOD)
 class Without(QuantizationConfigMixin):
-    """Has transformers load all but these modules' parameters."""
+    """Tells transformers to load everything except the parameters of these modules."""
 
     def __init__(self, modules: list[str]) -> None:
         self.quant_method, self.modules = _METHOD, modules
@@ -87,11 +87,11 @@ class _Quantizer(HfQuantizer):
         return False
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        """As plain attributes with no memory, they are neither loaded nor initialised, but a parent can see them."""
+        """Turns those parameters into plain attributes, which are not loaded or initialised but can still be read."""
         for module in map(model.get_submodule, self.quantization_config.modules):
             vars(module).update(module._parameters)
             module._parameters.clear()
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
-        """What is left is an ordinary model, which can be cast, moved, compiled and saved."""
+        """Leaves an ordinary model, which can be cast, moved, compiled and saved."""
         self.remove_quantization_config(model)

@@ -1,4 +1,4 @@
-"""NVFP4 or FP8 values as a module's buffers."""
+"""Holds NVFP4 or FP8 values as a module's buffers."""
 
 import pickle
 import weakref
@@ -19,21 +19,22 @@ from .._runtime.transfer import copy_packed, parse_device
 from ._dispatch import define
 from ._saving import wrap_save_pretrained
 
-BUFFERS = "Tensor codes, Tensor? scales, Tensor global_scale"  # in an op's schema. FP8 has no scales
+BUFFERS = "Tensor codes, Tensor? scales, Tensor global_scale"  # This goes in an op's schema. FP8 has no scales.
 Device = torch.device | str | None
 
 _AS_BYTES = {
     NVFP4: {"codes": torch.float4_e2m1fn_x2, "scales": torch.float8_e4m3fn},
     FP8: {"codes": torch.float8_e4m3fn},
 }
-# What a model's code may ask of a weight that it computes with. `data` and `detach` are how it would write one.
+# A model's code may use these attributes to compute with a weight. `data` and `detach` are left out, since they are how
+# it would write to one.
 _READERS = frozenset(("T", "mT", "t", "transpose", "view", "reshape", "unsqueeze", "chunk", "split", "float", "type"))
-# By their addresses, which nothing else can have while they live, and the shape of their codes.
+# Modules' weights are keyed by their buffers' addresses, which are unique while they live, and their codes' shape.
 _remembered: weakref.WeakValueDictionary[tuple[object, ...], PackedTensor] = weakref.WeakValueDictionary()
 
 
 def as_weight(codes: torch.Tensor, scales: torch.Tensor | None, global_scale: torch.Tensor) -> PackedTensor:
-    """A module's own weight needs no checking. Any other tensors are wrapped."""
+    """Returns buffers as a packed tensor. A module's own weight is found in a cache, and any other is validated."""
     key = codes.data_ptr(), 0 if scales is None else scales.data_ptr(), global_scale.data_ptr(), codes.shape
     if weight := _remembered.get(key):
         return weight
@@ -47,7 +48,7 @@ def _shape_of(codes: torch.Tensor, scales: torch.Tensor | None) -> Shape:
 
 
 def as_dense(weight: PackedTensor, dtype: torch.dtype) -> torch.Tensor:
-    """Made by torch, on its current stream."""
+    """Dequantises a weight into a tensor that torch allocates, on torch's current stream."""
     return tensor_of(weight._packed, TORCH, [(TORCH, None)]).dequantize(dtype=dtype)
 
 
@@ -74,7 +75,7 @@ class HeldWeight(torch.nn.Module):
     codes: torch.Tensor
     scales: torch.Tensor | None
     global_scale: torch.Tensor
-    _dtype = torch.float32  # that a dense weight in its place would have
+    _dtype = torch.float32  # A dense weight in its place would have this dtype.
 
     def __init_subclass__(cls) -> None:
         # torch.multiprocessing would share the buffers, which it can do only with memory that torch allocated.
@@ -82,19 +83,23 @@ class HeldWeight(torch.nn.Module):
 
     @property
     def weight(self) -> Any:
-        """The buffers as one `nvfp4.Tensor` or `FP8Tensor`, without a copy."""
-        if torch.compiler.is_compiling():  # which drops the op again if only its dtype or shape is used
+        """Returns the buffers as one `nvfp4.Tensor` or `FP8Tensor`, without a copy."""
+        if torch.compiler.is_compiling():  # The compiler drops this op again if only its dtype or shape is used.
             return dequantize(self._dtype, *self._parts())
         return _WeightOfModule.of(as_weight(*self._parts()), self._dtype)
 
     def _parts(self) -> tuple[Any, Any, Any]:
-        buffers = self._buffers  # which is quicker than the attributes
+        buffers = self._buffers  # This dict is faster than attribute access.
         return buffers["codes"], buffers["scales"], buffers["global_scale"]
 
     def _keep_copy(self, weight: PackedTensor, device: Device) -> None:
-        """Any kernel may write a buffer, unseen by torch, so its launches never read weights early."""
+        """Copies a weight into the module's buffers.
+
+        Any kernel may write to a buffer without torch knowing, so launches on these weights never read them before the
+        previous kernel has finished.
+        """
         packed, scale = weight._packed, weight._packed.global_scale
-        # A number would be compiled into graphs, where loading new weights could not reach it.
+        # A Python number would be baked into compiled graphs, where loading new weights could not change it.
         if not isinstance(scale, View):
             scale = View.of_numpy(np.array(scale, FLOAT32))
         elif scale.unbroadcast().shape == (1,):
@@ -105,10 +110,10 @@ class HeldWeight(torch.nn.Module):
             self.register_buffer(name, None if view is None else TORCH.export(view))
         self._held = tensor_of(copy, NUMPY if ordinal is None else OWN, [(TORCH, self.codes.detach())])
         _remembered[*copy.addresses, self.codes.shape] = self._held
-        wrap_save_pretrained(HeldWeight)  # here, since every way of making a layer comes by, unpickling too
+        wrap_save_pretrained(HeldWeight)  # Every way of making a layer passes through here, including unpickling.
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Behind `to`, `cuda`, `half` and the like. The values follow the device, but not the dtype."""
+        """Implements `to`, `cuda`, `half` and the like. The buffers move to the new device, but keep their dtypes."""
         moved = fn(self.codes.new_empty(0, dtype=self._dtype))
         if moved.device != self.codes.device:
             self._keep_copy(self.weight, moved.device)
@@ -116,22 +121,23 @@ class HeldWeight(torch.nn.Module):
         return super()._apply(lambda tensor: tensor if id(tensor) in kept else fn(tensor), recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Without the padding that rows may have on a GPU."""
+        """Saves the buffers without the padding that their rows may have on a GPU."""
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
         for name in _AS_BYTES[self._held._format]:
             destination[prefix + name] = destination[prefix + name].contiguous()
-        if self.scales is None and not keep_vars:  # as bytes, a file's reader could not tell them from NVFP4 codes
+        if self.scales is None and not keep_vars:  # As uint8, a file's reader could not tell FP8 from NVFP4 codes.
             destination[f"{prefix}codes"] = destination[f"{prefix}codes"].view(torch.float8_e4m3fn)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         state = dict(state_dict)
-        for name, narrow in _AS_BYTES[self._held._format].items():  # which torch would convert by value
+        # torch would convert these by value, so view them as bytes.
+        for name, narrow in _AS_BYTES[self._held._format].items():
             if isinstance(given := state.get(prefix + name), torch.Tensor):
                 if given.dtype not in (torch.uint8, narrow):
                     raise TypeError(f"{prefix}{name} must be torch.uint8 or {narrow}, got {given.dtype}")
                 state[prefix + name] = given.view(torch.uint8)
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
-        if as_weight(*self._parts()) is not self._held:  # assign=True replaced the buffers
+        if as_weight(*self._parts()) is not self._held:  # This means that assign=True replaced the buffers.
             self._keep_copy(self.weight, None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,7 +155,7 @@ class _DeviceName(str):
 
 
 class _WeightOfModule(PackedTensor):
-    """Also answers what a model's code asks of a parameter: its dtype or device, or its values to compute with."""
+    """A packed tensor that also acts as a parameter: a model's code can read its dtype, its device and its values."""
 
     __slots__ = ("dtype",)
     dtype: torch.dtype
@@ -183,7 +189,7 @@ class _WeightOfModule(PackedTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if (name.endswith("_") and not name.endswith("__")) or isinstance(kwargs.get("out"), _WeightOfModule):
-            return NotImplemented  # a write to a dense copy would be lost
+            return NotImplemented  # A write to a dense copy would be lost.
         args, kwargs = tree_map_only(_WeightOfModule, cls._dense, (args, kwargs))
         return func(*args, **kwargs)
 

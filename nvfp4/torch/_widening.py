@@ -1,4 +1,4 @@
-"""Layers that `load` gives but that a model needs dense, as the tensors that transformers expects."""
+"""Dequantises the layers that a model needs dense, into the tensors that transformers expects."""
 
 import functools
 from collections.abc import Iterable
@@ -14,7 +14,10 @@ from ._transformers import Deferred, Renamer
 
 
 def stacks_of(name: str, module: Any, parts: Parts, layers: Layers) -> dict[str, Deferred]:
-    """Experts that are a layer each, for a family whose loader takes only stacks. Empty if they do not fill them."""
+    """Stacks experts that are stored as separate layers, for a family whose loader takes only stacks.
+
+    Returns an empty dict if the layers do not exactly fill the module's stacks.
+    """
     shapes = {leaf: tuple(stack.shape) for leaf, stack in module.named_parameters()}
     is_usual = getattr(module, "is_concatenated", True) and not getattr(module, "is_transposed", False)
     if not is_usual or shapes.keys() != {"gate_up_proj", "down_proj"} or len(shapes["down_proj"]) != 3:
@@ -34,7 +37,7 @@ def stacks_of(name: str, module: Any, parts: Parts, layers: Layers) -> dict[str,
 
 
 def weights_of(names: Iterable[str], layers: Layers, renamer: Renamer) -> dict[str, Deferred]:
-    """A stack is a parameter itself, with no ".weight"."""
+    """Returns these layers' dense weights by parameter name. A stack is a parameter itself, with no ".weight"."""
     keys = {name: f"{name}.weight" if renamer.has_place(f"{name}.weight") else name for name in names}
     return {key: Deferred(functools.partial(_as_stored, layers, name)) for name, key in keys.items()}
 
@@ -54,7 +57,7 @@ def _transposed(stack: Any) -> Any:
 
 
 def _as_stored(layers: Layers, name: str) -> NDArray:
-    """With its axes as they are in the file, which is how transformers would find a dense one."""
+    """Dequantises a layer with its axes in the file's order, which is how transformers would find a dense one."""
     values: NDArray = layers[name].weight.dequantize()
     return values.swapaxes(1, 2) if layers._stored[name].arrangement == "transposed" else values
 
