@@ -1,4 +1,4 @@
-"""What the Makefile asks of the toolchain."""
+"""Implements the commands that the Makefile uses to query and run the toolchain."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ USAGE = "list [TARGET ...] | inputs | present-target | missing-packages | mirror
 
 
 def present_target() -> str:
-    """That of the GPU which the commands use, or nothing. They say what is wrong where there is none."""
+    """Returns the target of GPU 0, or "" if there is no usable GPU. The `nvfp4` commands then report why."""
     from nvfp4._driver import CudaError, get_device
     from nvfp4._runtime.cubins import chip_of
 
@@ -40,9 +40,9 @@ match sys.argv[1:]:
         try:
             run_nvcc(source, cubin, target=cubin.parent.name)
         except UnsoundCompiler as reason:
-            cubin.unlink(missing_ok=True)  # it is older than its sources
+            cubin.unlink(missing_ok=True)  # Any cubin that is there is older than its sources.
             print(f"left out {cubin}: {reason}", file=sys.stderr)
         except subprocess.CalledProcessError as error:
-            sys.exit(error.returncode)  # nvcc has said why
+            sys.exit(error.returncode)  # nvcc has already printed the error.
     case _:
         sys.exit(f"usage: python -m cubin_build {USAGE}")

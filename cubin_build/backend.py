@@ -1,4 +1,4 @@
-"""The build backend: setuptools, with `make build` before each wheel.
+"""Implements the build backend, which is setuptools with `make build` run before each wheel.
 
 It compiles for every chip, unless the setting `cubins` names some: `pip install . -C cubins=sm_89,sm_120f`.
 The Makefile passes `cubins=none`, and compiles those that it needs itself.
@@ -29,7 +29,7 @@ get_requires_for_build_editable = get_requires_for_build_wheel
 
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
-    """A wheel may go anywhere, so all of its cubins are up to date and from a sound compiler."""
+    """Builds a wheel. It may be installed anywhere, so every cubin must be up to date and from a sound compiler."""
     if packages := missing_packages():
         raise SystemExit(f"a wheel needs nvcc {dotted(OLDEST_SOUND)} or later: pip install '{packages[0]}'")
     asked, present = _targets(config_settings), [cubin for cubin in map(ROOT.joinpath, cubins()) if cubin.exists()]
@@ -62,7 +62,7 @@ def _targets(config_settings: Settings) -> set[str]:
 def _make_cubins(targets: set[str]) -> None:
     if not targets:
         return
-    # pip may itself have been started by make, whose job server does not reach this far.
+    # pip may itself have been started by make, whose job server is not inherited through pip.
     environment = {name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "MAKELEVEL")}
     command = ["make", "build", f'PYTHON="{sys.executable}"', f"TARGETS={' '.join(sorted(targets))}"]
     subprocess.run(command, cwd=ROOT, env=environment, check=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .toolchain import PTX, ROOT
 
-# Each module, with its headers, and how it imports the structs of the one before.
+# This maps each generated module to its headers, and to the line that imports the previous module's structs.
 MODULES = {
     "nvfp4/_runtime/params.py": (("wrappers/types.cuh", "core/params.cuh"), ""),
     "nvfp4/llm/_gpu/params.py": (("decoder/params.cuh",), "from ..._runtime.params import Matrix, Strided"),
@@ -29,7 +29,7 @@ _DECLARATION = re.compile(
 
 
 def _fields(body: str) -> Iterator[str]:
-    """Data members come before any functions."""
+    """Yields a ctypes field for each data member of a struct. Data members must come before any functions."""
     for member in body.partition("DEVICE")[0].split(";")[:-1]:
         base, declarators = re.split(r"(?=[ *])", re.sub(r"\bconst\b", "", member).strip(), maxsplit=1)
         for stars, name, length in re.findall(r"([* ]*)(\w+)(?:\[(\w+)\])?", declarators):
@@ -48,7 +48,7 @@ def _translated(header: Path) -> Iterator[str]:
             base = "Structure" if found["kind"] == "struct" else "Union"
             first, *rest = _fields(found["body"])
             fields = "".join(f"\n        {field}" for field in (first, *rest)) + "\n    " if rest else first
-            # With no slots, setting a field that does not exist is an error.
+            # Empty __slots__ makes it an error to set a field that does not exist.
             yield f"\n\nclass {found['name']}(ctypes.{base}):\n    __slots__ = ()\n    _fields_ = ({fields})\n\n"
 
 
