@@ -1,4 +1,4 @@
-"""The open answers of one request, which it counts and times, and closes when the request ends."""
+"""Counts and times the open answers of one request, and closes them when the request ends."""
 
 import time
 from typing import Any
@@ -18,11 +18,11 @@ class Answers:
 
     @property
     def usage(self) -> Usage:
-        """Of all its answers so far, with each prompt counted once."""
+        """Returns the token counts of all the request's answers so far, with each prompt counted once."""
         return self._record.usage
 
     def generate(self, ids: list[int], number: int, options: Json) -> Answer:
-        """Opens the answer of this number among those to one prompt. Each has a seed of its own."""
+        """Starts answer `number` of those to one prompt. Any seed is offset by `number`, so that they differ."""
         seed = options.get("seed")
         options = {
             "stop_ids": self._served.stop_ids,
@@ -35,7 +35,7 @@ class Answers:
         return self._keep(self._served.model.echo(ids, **options), is_first=False)
 
     async def read(self, answer: Answer) -> list[Token]:
-        """Waits for a generated answer's next tokens. There are none at its end."""
+        """Waits for a generated answer's next tokens, and returns them. An empty list means that it has ended."""
         tokens, progress, now = await answer.read(), self._open[answer], time.perf_counter()
         if progress.last_time is None and progress.counts_prompt:
             self._record.add_prompt(answer.prompt_tokens, answer.cached_tokens)

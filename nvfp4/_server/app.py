@@ -1,4 +1,4 @@
-"""The routes, the queue and the life of a request."""
+"""Defines the routes, and takes each request from its arrival through the queue to its response."""
 
 import asyncio
 import functools
@@ -29,8 +29,9 @@ from .served import Served
 from .stream import Stream, encode
 
 MOST_BODY_BYTES, MOST_OPEN_ANSWERS = 16 << 20, 1024
-_SMALL_BODY_BYTES = 1 << 14  # such a body is parsed in less time than a thread takes to start on it
-# Sending takes the GIL from the scheduler. So as more answers are open, each sends more of its tokens at a time.
+_SMALL_BODY_BYTES = 1 << 14  # A body this small is parsed in less time than handing it to a thread would take.
+# Sending takes the GIL from the scheduler. So each answer pauses between sends, for longer as more answers are open,
+# and sends more tokens at a time.
 _ANSWERS_FOR_A_MILLISECOND, _LONGEST_PAUSE = 4, 0.02
 _REPLIES: dict[str, type[Reply]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -44,7 +45,7 @@ _log = logging.getLogger("uvicorn.error")
 
 
 class App:
-    """`asgi` answers requests. `on_fault` is called once the model can no longer answer.
+    """Holds the ASGI app, `asgi`, and the state of its requests. `on_fault` is called once the model has failed.
 
     has_spare_files: whether the process can keep one more connection open, and still answer others.
     """
@@ -69,7 +70,7 @@ class App:
         self.asgi = Recorder(guarded(app, key), metrics)
 
     def end_requests(self, error: ApiError) -> None:
-        """Every open request, and any later one, fails with this error."""
+        """Makes every open request, and any later one, fail with this error."""
         self._ending = self._ending or error
         self._must_end.set()
 
@@ -103,7 +104,7 @@ class App:
         return functools.partial(self._respond, kind(self._served, body, record_of(request.scope)))
 
     async def _respond(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
-        """The answers are closed, and their places freed, as soon as the client leaves."""
+        """Sends the response. If the client disconnects, its answers are closed and their places freed at once."""
         stream, record, failure = Stream(reply, send), record_of(scope), None
         self.open_answers += reply.unfinished
         try:
@@ -129,7 +130,7 @@ class App:
             await Response(encode(reply.whole(last_events)), media_type="application/json")(scope, receive, send)
 
     async def _answer(self, reply: Reply, stream: Stream) -> list[Json]:
-        """Gives the events that have not been sent, which for a whole response are all of them."""
+        """Runs the answers, and returns the events not yet sent, which without streaming are all of them."""
         try:
             await asyncio.to_thread(reply.start)
         except ValueError as error:
@@ -145,7 +146,7 @@ class App:
         return kept + reply.end()
 
     async def _follow(self, reply: Reply, take: Callable[[list[Json]], Awaitable[None]]) -> None:
-        """A request runs only some of its answers at a time, so that others keep a place in the steps."""
+        """Passes the answers' events to `take`. At most MOST_RUNNING run at once, to leave room for other requests."""
         indices = iter(range(reply.unfinished))
 
         async def follow() -> None:
@@ -168,9 +169,9 @@ class App:
         raise ApiError(self._ending.status, self._ending.message)
 
     def _as_refusal(self, error: ValueError) -> ApiError:
-        """These messages may quote the request, so the log gets only their kind."""
+        """Converts the model's error to a 400. Its message may quote the request, so the log gets only its kind."""
         if isinstance(error, PromptTooLong):
-            # Clients know an overflow by these words, and some read the two counts.
+            # Clients recognise a context overflow by this wording, and some parse the two counts.
             count = error.tokens if error.is_exact else f"at least {error.tokens}"
             message = f"prompt is too long: {count} tokens > {self._served.model.context} maximum"
             return ApiError(400, message, code="context_length_exceeded")
@@ -186,7 +187,8 @@ class App:
             return ApiError(503, f"out of memory: {error}", reason="out of memory")
         if isinstance(error, CudaError) or self._served.model.failure:
             return self._note_fault(self._served.model.failure or error)
-        # The message might quote a prompt, so only the client gets it, unless it may hold one of this machine's paths.
+        # The message might quote a prompt, so it is not logged. The client gets it, unless it is an OSError's, which
+        # may hold one of the server's paths.
         kind = type(error).__name__
         _log.error("a request failed with %s\n%s", kind, "".join(traceback.format_tb(error.__traceback__)))
         return ApiError(500, kind if isinstance(error, OSError) else str(error) or kind, reason=kind)
@@ -200,7 +202,7 @@ class App:
 
 
 async def _read_body(request: Request) -> bytearray:
-    """Starlette's own limit would answer in plain text."""
+    """Reads a request's body, up to the size limit. Starlette's own limit would answer in plain text, not JSON."""
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
     if declared <= MOST_BODY_BYTES:
         async for piece in request.stream():
@@ -218,7 +220,7 @@ async def _departure(receive: Receive) -> None:
 
 
 async def _first(*coroutines: Coroutine[Any, Any, Any]) -> Any:
-    """The result of the one that ends first. The others are cancelled."""
+    """Returns the result of the coroutine that finishes first, and cancels the others."""
     tasks = list(map(asyncio.create_task, coroutines))
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""A request for the next turn of a chat, in no API's terms."""
+"""Defines a request for the next turn of a chat, independently of any API."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,22 +10,22 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 @dataclass
 class Chat:
-    """The messages and the tools have the shapes that templates take, which are those of Chat Completions."""
+    """Holds one such request. Its messages and tools have the shapes of Chat Completions, which templates take."""
 
     messages: list[Json]
-    options: Json  # for `generate`
+    options: Json  # These are passed to `generate`.
     tools: list[Json] = field(default_factory=list)
     tool_choice: Literal["auto", "required"] = "auto"
-    allowed_tools: list[str] | None = None  # the only ones that may be called, though the model is shown all
-    is_parallel: bool = True  # whether there may be several calls
-    schema: Json | None = None  # that the content must follow
+    allowed_tools: list[str] | None = None  # Only these may be called, though the model is shown all the tools.
+    is_parallel: bool = True  # This allows several calls in one answer.
+    schema: Json | None = None  # The answer's content must follow this JSON schema.
     effort: Effort | None = None
-    thinks: bool | None = None  # None leaves it to the effort, or else to the template
+    thinks: bool | None = None  # None leaves it to the effort, or else to the template.
     template_options: Json = field(default_factory=dict)
-    is_continued: bool = False  # whether the answer goes on from the last message, and is not a turn of its own
+    is_continued: bool = False  # If set, the answer continues the last message instead of starting a new turn.
 
     def continue_if_unfinished(self) -> None:
-        """A last message from the assistant is the start of its answer, unless it is empty or has calls."""
+        """Treats a last message from the assistant as the start of the answer, unless it is empty or has calls."""
         last = self.messages[-1]
         if last["role"] == "assistant" and not last.get("tool_calls"):
             self.is_continued = bool(last["content"])

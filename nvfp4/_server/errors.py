@@ -1,4 +1,4 @@
-"""Failures, as the APIs give them."""
+"""Defines the server's errors, and writes them in each API's format."""
 
 import re
 from typing import Any
@@ -15,13 +15,13 @@ _ANTHROPIC_TYPES = _TYPES | {
     500: "api_error",
     503: "overloaded_error",
 }
-# A client that is turned away must not go on holding one of the process's files.
+# A 429 closes the connection, so that a client that was turned away does not go on holding a file descriptor.
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1", "Connection": "close"}}
 _PLAIN_WORD = re.compile(r"[a-z0-9_./-]{1,60}")
 
 
 class ApiError(Exception):
-    """The client gets the message. The log gets the `reason`, which is needed if the message quotes the client."""
+    """An error for the client. If `message` quotes the request, give a `reason`, which is logged in its place."""
 
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None, reason: str | None = None
@@ -43,10 +43,10 @@ class ApiError(Exception):
 
 
 def refusal(param: str, reason: str) -> ApiError:
-    """Both are our own words, or have been through `plain_word`."""
+    """Returns a 400 about a field. Both arguments are logged, so any client's text must go through `plain_word`."""
     return ApiError(400, f"{param} {reason}", param=param)
 
 
 def plain_word(given: object) -> str:
-    """A client's name for a field, a type or a route, if it looks like one. Any other text is not repeated."""
+    """Returns a client's string if it looks like the name of a field, type or route, and otherwise a placeholder."""
     return given if isinstance(given, str) and _PLAIN_WORD.fullmatch(given) else "(not shown)"

@@ -1,4 +1,4 @@
-"""What an answer consists of, in no API's terms. A response, streamed or whole, is written from these alone."""
+"""Defines the API-neutral events of an answer. Every chat response, streamed or whole, is written from these alone."""
 
 from typing import Literal, NamedTuple
 
@@ -17,13 +17,13 @@ class CallStart(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """A piece of the JSON of the arguments of the call that started last."""
+    """Holds a piece of the JSON arguments of the call that started last."""
 
     text: str
 
 
 class Usage(NamedTuple):
-    """Counts of tokens. Those that were cached are among those read, and the thought's are among those written."""
+    """Counts tokens. The cached tokens are among the prompt's, and the thought's are among those generated."""
 
     read: int = 0
     cached: int = 0
@@ -32,7 +32,7 @@ class Usage(NamedTuple):
 
 
 class End(NamedTuple):
-    """The reason is "length" also when the last call is unfinished, since no client may run such a call."""
+    """Ends an answer. The reason is also "length" if the last call is unfinished, so that no client runs it."""
 
     reason: Literal["stop", "calls", "length"]
     stop_string: str | None = None

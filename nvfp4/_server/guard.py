@@ -1,4 +1,4 @@
-"""Who may call: those with the key if there is one, and otherwise any program on this machine but no web page."""
+"""Decides who may call: those with the key if there is one, and otherwise any local program but no web page."""
 
 import ipaddress
 import secrets
@@ -13,7 +13,7 @@ from .record import record_of
 
 
 def is_loopback(host: str | None) -> bool:
-    """A name is never looked up, since whoever owns it can point it here."""
+    """Returns whether a host is a loopback one. Names are never resolved, since a name's owner can point it here."""
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
@@ -21,7 +21,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def guarded(app: ASGIApp, key: str | None) -> ASGIApp:
-    """A browser never sends a key by itself, so with one any page may try."""
+    """Adds access control to an app. A browser never sends a key by itself, so with a key CORS allows every origin."""
     if not key:
         return _Guard(app, None)
     everything = ["*"]

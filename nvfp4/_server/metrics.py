@@ -1,4 +1,4 @@
-"""The server's metrics, in Prometheus's format."""
+"""Defines the server's metrics, in Prometheus's format."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ _BETWEEN_TOKENS_SECONDS = 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.06
 
 
 class Metrics:
-    """`count_open` gives how many answers the open requests have asked for and not yet finished."""
+    """Holds the metrics. `count_open` returns how many answers the open requests have asked for and not finished."""
 
     def __init__(self, model: Model, name: str, count_open: Callable[[], int]) -> None:
         registry = self._registry = CollectorRegistry()

@@ -1,4 +1,4 @@
-"""What is noted of each request, for the log and the metrics. None of it is a prompt's or an answer's text."""
+"""Records each request for the log and the metrics, without any of a prompt's or an answer's text."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ from .errors import ApiError, plain_word
 from .events import Usage
 from .metrics import Metrics
 
-CLIENT_LEFT = 499  # nginx's status for that
+CLIENT_LEFT = 499  # This is nginx's status for a client that disconnected.
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 _log = logging.getLogger("nvfp4.requests")
 
@@ -30,7 +30,10 @@ class Record:
         self._metrics.cached_tokens.inc(cached)
 
     def add_tokens(self, count: int, last_time: float | None, now: float) -> None:
-        """`last_time` is when the same answer last had tokens. Tokens that come together share the wait since then."""
+        """Counts new tokens of an answer, which last had tokens at `last_time`, or never if that is None.
+
+        Tokens that arrive together share the wait equally.
+        """
         read, cached, written, _ = self.usage
         self.usage = Usage(read, cached, written + count)
         self._metrics.written_tokens.inc(count)

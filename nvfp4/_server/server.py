@@ -1,4 +1,4 @@
-"""Runs the app on uvicorn: its connections, its signals, and how it ends."""
+"""Runs the app on uvicorn, and handles its connections, its signals and its shutdown."""
 
 import asyncio
 import errno
@@ -17,17 +17,17 @@ from .app import App
 from .errors import ApiError, Json
 from .served import Served
 
-SECONDS_TO_FINISH = 30  # that open requests get after a signal
-_SECONDS_TO_TAKE_ERRORS = 3  # that their clients then get
+SECONDS_TO_FINISH = 30  # Open requests get this long after a signal.
+_SECONDS_TO_TAKE_ERRORS = 3  # Their clients then get this long to receive the errors.
 _ACCEPTED_AT_ONCE, _BACKLOG = 8, 4096
-# Of the files that the process may open, these are left for the model, for /health, and for clients being turned away.
+# The spare file descriptors are left for the model, for /health, and for clients that are being turned away.
 _SPARE_FILES, _WANTED_FILES = 192, 16384
 
 _log = logging.getLogger("nvfp4.server")
 
 
 class Server:
-    """It serves `listener` from `run`, until a signal, `stop` or a fault of the model."""
+    """Serves a model on `listener`. `run` returns after a signal or `stop`, and raises if the model has failed."""
 
     def __init__(
         self,
@@ -42,14 +42,15 @@ class Server:
         config = uvicorn.Config(
             self.app.asgi,
             interface="asgi3",
-            loop="asyncio",  # these are named so that nothing depends on what else is installed
+            loop="asyncio",  # These are explicit so that nothing depends on what else is installed.
             http="h11",
             ws="none",
             lifespan="off",
             log_level="warning",
             access_log=False,
             backlog=_ACCEPTED_AT_ONCE,
-            timeout_keep_alive=75,  # longer than a load balancer's, or it would send into a connection that is closing
+            # This must be longer than a load balancer's, or that would send into a connection that is closing.
+            timeout_keep_alive=75,
         )
         self._uvicorn = _Uvicorn(config, self.app)
 
@@ -65,7 +66,7 @@ class Server:
             raise RuntimeError(f"the model has failed with {fault!r}") from fault
 
     def stop(self) -> None:
-        """Open requests may finish first."""
+        """Starts a graceful shutdown, in which open requests may finish first."""
         self._uvicorn.should_exit = True
 
     def _has_spare_files(self) -> bool:
@@ -81,7 +82,8 @@ class _Uvicorn(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().set_exception_handler(self._report)
         await super().startup(sockets)
-        # asyncio accepts a whole backlog at once, so a crowd would take every file before any was turned away.
+        # asyncio accepts as many connections at once as its backlog, so a burst would take every file descriptor before
+        # any was turned away. So asyncio is given a small backlog, and the socket's real one is set here.
         for each in sockets or []:
             each.listen(_BACKLOG)
 
@@ -99,17 +101,17 @@ class _Uvicorn(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self._has_had_a_signal:
-            os._exit(128 + sig)  # nothing is left unsaved, and Python's own exit would wait for threads
+            os._exit(128 + sig)  # Nothing needs saving, and Python's own exit would wait for threads.
         self._has_had_a_signal = self.should_exit = True
         if sig == signal.SIGINT:
-            super().handle_exit(sig, frame)  # which raises it again at the end, for the usual status
+            super().handle_exit(sig, frame)  # uvicorn raises it again at the end, for the usual exit status.
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
     def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """asyncio would log a traceback for every connection that it cannot accept."""
+        """Warns once of running out of file descriptors, where asyncio would log a traceback for every connection."""
         if getattr(context.get("exception"), "errno", None) != errno.EMFILE:
             loop.default_exception_handler(context)
         elif not self._has_run_out_of_files:
@@ -118,7 +120,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 def _allow_more_files() -> int:
-    """The usual limit of 1,024 is less than one for each open answer. Gives the new limit."""
+    """Raises the limit on open files and returns it. The usual 1,024 would not allow one for each open answer."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft := max(soft, min(hard, _WANTED_FILES)), hard))
     return soft

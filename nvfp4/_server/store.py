@@ -5,11 +5,11 @@ import json
 import threading
 from typing import Any
 
-_BYTES_FOR_AN_ENTRY = 256  # beside its JSON
+_BYTES_FOR_AN_ENTRY = 256  # Each entry is charged this overhead, in addition to its JSON.
 
 
 class Store:
-    """Holds JSON values up to a total size, and gives up those that were used least recently. Any thread may use it."""
+    """Holds JSON values up to a total size, and evicts the least recently used. Any thread may use it."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._bytes = most_bytes, 0
@@ -25,7 +25,7 @@ class Store:
                 self._bytes -= len(self._entries.popitem(last=False)[1]) + _BYTES_FOR_AN_ENTRY
 
     def get(self, key: str) -> Any:
-        """Gives None for a key that it does not have."""
+        """Returns the stored value, or None if there is none."""
         with self._lock:
             if (encoded := self._entries.get(key)) is None:
                 return None

@@ -9,7 +9,8 @@ from starlette.types import Send
 from .apis.reply import Reply
 from .errors import ApiError, Json
 
-LONGEST_SILENCE = 5.0  # seconds. Agents give up on a silent stream and ask again, and a comment does not stop them
+# This is in seconds. Agents give up on a silent stream and retry, and an SSE comment does not stop them.
+LONGEST_SILENCE = 5.0
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -21,7 +22,7 @@ class Stream:
         self.has_started, self._last_time = False, time.monotonic()
 
     async def start(self) -> None:
-        """Until this, a failure can still have its own status."""
+        """Sends the response's headers, once. Until then, a failure can still have its own HTTP status."""
         if not self.has_started:
             self.has_started = True
             await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
@@ -36,7 +37,7 @@ class Stream:
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
 
     async def keep_alive(self) -> None:
-        """Runs until it is cancelled."""
+        """Sends a heartbeat whenever the stream has been silent for too long, until it is cancelled."""
         while True:
             if (wait := self._last_time + LONGEST_SILENCE - time.monotonic()) > 0:
                 await asyncio.sleep(wait)

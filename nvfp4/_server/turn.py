@@ -1,4 +1,4 @@
-"""Runs one chat: its prompt, the grammar of its calls, and its answers as events."""
+"""Runs one turn of a chat: encodes its prompt, builds the grammar of its calls, and parses its answers into events."""
 
 import bisect
 import collections
@@ -18,14 +18,14 @@ from .served import Served
 
 
 class Update(NamedTuple):
-    """What has come since the last update. The last event of an answer is an End."""
+    """Holds what an answer has produced since the last update. The last event of an answer is an End."""
 
     events: list[Event]
     tokens: list[Token]
 
 
 class Turn:
-    """Making one encodes the prompt, and opening an answer may compile a grammar, so both need a thread."""
+    """Runs one turn. The constructor encodes the prompt and `open` may compile a grammar, so call both in a thread."""
 
     def __init__(self, served: Served, chat: Chat, answers: Answers) -> None:
         self._served, self._chat, self._answers = served, chat, answers
@@ -42,10 +42,11 @@ class Turn:
         self._is_thinking = served.model.is_thinking(self.ids) or (
             written.lstrip().startswith(start) and end not in written
         )
-        self._drops_schemas = False  # of the tools that are not strict, once they have failed to compile
+        # This is set once the schemas fail to compile. Those of non-strict tools are then not enforced.
+        self._drops_schemas = False
 
     def open(self, number: int = 0) -> AsyncIterator[Update]:
-        """Opens the answer of this number. Stop strings are left to the parser, which knows what is content."""
+        """Starts answer `number`. Stop strings are left to the parser, which knows which text is content."""
         options = self._chat.options | {"stop": ()}
         try:
             answer = self._answers.generate(self.ids, number, options | self._grammars)
@@ -59,7 +60,10 @@ class Turn:
 
     @functools.cached_property
     def _grammars(self) -> Json:
-        """The options for `generate` that force calls or a schema. A tool that is not strict keeps to what it can."""
+        """Returns the options for `generate` that force calls or a schema.
+
+        Non-strict tools are enforced if possible.
+        """
         chat, dialect, lark = self._chat, self._served.dialects[0], Lark(self._served.special_markers)
         is_free = chat.tool_choice == "auto" and chat.schema is None
         if not self._tools or (is_free and not any(each.is_strict for each in self._tools)):
@@ -89,8 +93,9 @@ class Turn:
             is_parallel=self._chat.is_parallel,
             stop=self._stop,
         )
-        starts, length = list[int](), 0  # of each token's text, and of all of it
-        waiting = collections.deque[tuple[int, Token]]()  # tokens that a stop string may yet cut, and where they start
+        starts, length = list[int](), 0  # These are the offset of each token's text, and the length of all the text.
+        # This holds the tokens that a stop string may yet cut, each with its offset.
+        waiting = collections.deque[tuple[int, Token]]()
         while True:
             tokens, events = await self._answers.read(answer), list[Event]()
             for run in _runs(tokens, served):
@@ -121,7 +126,10 @@ class Turn:
             return
 
     def _marker_text(self, token: Token, parser: Parser) -> str:
-        """A special token has no text. It gets its spelling where it is markup, or a part of a call's arguments."""
+        """Returns the text to parse for a token that has none.
+
+        That is the spelling of a special token that is markup or is inside a call, and otherwise nothing.
+        """
         served = self._served
         if not served.is_special(token.id):
             return ""
@@ -133,7 +141,7 @@ class Turn:
 
 
 def _runs(tokens: list[Token], served: Served) -> Iterator[list[Token]]:
-    """Each special token starts a run, since its text depends on what the parser has made of the tokens before it."""
+    """Splits tokens before each special one, since its text depends on the parser's state after the earlier ones."""
     start = 0
     for at, token in enumerate(tokens):
         if not token.text and served.is_special(token.id):

@@ -1,7 +1,7 @@
 """Each API reads its own requests and writes its own responses. None of them knows a dialect.
 
-bodies, reply         what all requests share, and what all responses do
-choices               what the next two share
+bodies, reply         hold what all requests have in common, and what all responses do
+choices               holds what Chat Completions and Completions have in common
 chat_completions      POST /v1/chat/completions
 completions           POST /v1/completions
 responses             POST /v1/responses; responses_body reads its requests

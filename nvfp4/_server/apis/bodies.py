@@ -1,4 +1,4 @@
-"""What the requests of every API share. A field that is not known is refused, since it might change the answer."""
+"""Parses what the requests of all APIs share. An unknown field is refused, since it might change the answer."""
 
 import functools
 from collections.abc import Collection
@@ -11,18 +11,20 @@ from pydantic_core import from_json
 from ...llm import Model
 from ..errors import ApiError, Json, plain_word, refusal
 
-MOST_ANSWERS = 256  # for one request
+MOST_ANSWERS = 256  # This limits one request.
 MOST_MESSAGES, MOST_TOOLS = 16_384, 1024
-_MOST_FIELDS, _MOST_CONTAINERS = 256, 131_072  # in one object; objects and lists in a body
+# These limit the fields in one object, and the objects and lists in a body.
+_MOST_FIELDS, _MOST_CONTAINERS = 256, 131_072
 _OPTIONS = {"temperature", "top_k", "top_p", "min_p", "stop", "logit_bias", "max_tokens"}
 _OPTIONS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 OPENAI_IGNORED = {"model", "user", "safety_identifier", "metadata", "store", "service_tier"}
 OPENAI_IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
-_from_json = functools.partial(from_json, allow_inf_nan=False, cache_strings=False)  # its cache would keep prompts
+# Its string cache would keep prompts in memory.
+_from_json = functools.partial(from_json, allow_inf_nan=False, cache_strings=False)
 
 _T = TypeVar("_T")
-List = Annotated[list[_T], Field(fail_fast=True)]  # or a long list would have an error for each item
+List = Annotated[list[_T], Field(fail_fast=True)]  # Otherwise a long list could have an error for each item.
 Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 Count = Annotated[int, Field(ge=0)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -30,7 +32,10 @@ TemplateOptions = Annotated[Json, Field(validation_alias=AliasChoices("chat_temp
 
 
 class Part(BaseModel):
-    """A field that is null is as good as absent. A validator's message goes to the log, so it quotes no text."""
+    """A part of a request, in which a null field counts as absent.
+
+    Validators' messages are logged, so quote no text.
+    """
 
     model_config = ConfigDict(strict=True)
 
@@ -45,23 +50,24 @@ class Part(BaseModel):
 
     @classmethod
     def check(cls, given: Any, *where: str | int) -> Self:
-        """Raises an ApiError that names the field. `where` is the path to this part of the body."""
+        """Validates `given`, or raises an ApiError that names the field. `where` is the path to it within the body."""
         try:
             return cls.model_validate(given)
         except ValidationError as errors:
             error = max(errors.errors(include_input=False), key=lambda each: len(each["loc"]))
             steps = [str(each) for each in (*where, *error["loc"])]
-            param = ".".join(plain_word(each) for each in steps if "[" not in each)  # which is a union's member
+            # A step with "[" names a member of a union type, not a field.
+            param = ".".join(plain_word(each) for each in steps if "[" not in each)
             reason = error["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"{param or 'the body'}: {reason}", param=param or None) from None
 
 
 class Body(Part):
-    """Every API takes all of the decoder's options for sampling, which `generate` checks."""
+    """A request's body. Every API accepts all of the decoder's sampling options, which `generate` checks."""
 
     model_config = ConfigDict(extra="allow")
-    ignored: ClassVar[Collection[str]]  # fields that say who asks, or how to bill, route or store a request
-    neutral: ClassVar[Json] = {}  # fields that are not supported, with the value of each that changes nothing
+    ignored: ClassVar[Collection[str]]  # These fields say who is asking, or how to bill, route or store a request.
+    neutral: ClassVar[Json] = {}  # These fields are unsupported, and accepted only with the value that changes nothing.
 
     stream: bool = False
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -91,12 +97,12 @@ class Body(Part):
         return 1
 
     def options(self, **others: Any) -> Json:
-        """For `generate`. `others` are options that this API has its own names for, and None where they are absent."""
+        """Returns the options for `generate`. `others` are those that this API names differently, or None if absent."""
         options = {name: value for name, value in (self.model_extra or {}).items() if name in _OPTIONS}
         options |= {name: value for name, value in others.items() if value is not None}
-        if options.get("top_k") == -1:  # as other servers spell no limit
+        if options.get("top_k") == -1:  # Other servers use -1 for no limit.
             options["top_k"] = 0
-        for name in options.keys() - {"logit_bias"}:  # which may be long, and which `generate` checks anyway
+        for name in options.keys() - {"logit_bias"}:  # logit_bias may be long, and `generate` checks it anyway.
             try:
                 Model.check_options(**{name: options[name]})
             except ValueError as error:
@@ -123,9 +129,9 @@ def text_of(content: Any, kinds: Collection[str] = ("text",)) -> Any:
 
 
 def arguments_of(given: Any) -> Any:
-    """Templates take a call's arguments as an object, and OpenAI's APIs have them as a string.
+    """Parses a call's arguments, which OpenAI's APIs send as a JSON string and templates take as an object.
 
-    Clients also send back a call that was cut short, and a chat that has one must be able to go on.
+    Partial JSON is accepted, since clients also send back calls that were cut short, and such a chat must go on.
     """
     if not isinstance(given, str):
         return given
@@ -136,7 +142,10 @@ def arguments_of(given: Any) -> Any:
 
 
 def _has_too_many_containers(text: bytes | bytearray) -> bool:
-    """Each becomes a Python object of 30 times its size, and making millions of them would stall every request."""
+    """Returns whether JSON text has too many objects and lists, without parsing it.
+
+    Each becomes a Python object of 30 times its size, and making millions of them would stall every request.
+    """
     if text.count(b"{") + text.count(b"[") <= _MOST_CONTAINERS:
         return False
     letters = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)

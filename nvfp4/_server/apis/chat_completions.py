@@ -17,7 +17,8 @@ from .bodies import MOST_MESSAGES, MOST_TOOLS, Count, List, Name, Part, Template
 from .choices import Choices, ChoicesBody, finite
 from .reply import Choice
 
-_CONTINUES = "prefix", "partial"  # how other servers ask for a last message to be continued, which it is anyway
+# Other servers use these fields to ask for a last message to be continued, which happens here by default.
+_CONTINUES = "prefix", "partial"
 
 
 class _CalledFunction(Part):
@@ -32,7 +33,7 @@ class _Call(Part):
 
 
 class _Message(Part):
-    """Any other field goes to the template as it is."""
+    """A message of the chat. Any undeclared field is passed to the template unchanged."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -50,7 +51,7 @@ class _Message(Part):
         return self
 
     def for_template(self) -> Json:
-        """Some templates take an empty list of calls for a call."""
+        """Returns the message as a dict. An empty list of calls is dropped, since some templates take it for a call."""
         calls = {"tool_calls": [each.model_dump(exclude_none=True) for each in self.tool_calls]}
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": self.content, **(calls if self.tool_calls else {}), **(self.model_extra or {})}
@@ -68,13 +69,13 @@ class _Tool(Part):
 
 
 def _checked_tool(tool: Json) -> Json:
-    """The template gets it as it came, with its fields in their order."""
+    """Validates a tool and returns the original dict, so that the template sees its fields in their order."""
     _Tool.model_validate(tool)
     return tool
 
 
 class _Reasoning(Part):
-    """As other servers spell the switch and the effort."""
+    """Accepts other servers' fields for switching thinking on and setting its effort."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -132,7 +133,7 @@ class ChatCompletion(Choices):
 
     def __init__(self, served: Served, body: _Body, record: Record) -> None:
         super().__init__(served, body, record)
-        self._started: set[int] = set()  # the choices whose role has been sent
+        self._started: set[int] = set()  # These are the choices whose role has been sent.
 
     def prepare(self) -> list[Callable[[], Choice]]:
         turn = Turn(self.served, self.body.chat(), self.answers)

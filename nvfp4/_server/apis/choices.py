@@ -1,4 +1,4 @@
-"""What Chat Completions and Completions share: a response is a list of choices, which streams as chunks."""
+"""Defines what Chat Completions and Completions share: a response is a list of choices, which streams as chunks."""
 
 import time
 from abc import abstractmethod
@@ -12,7 +12,7 @@ from ..served import Served
 from .bodies import MOST_ANSWERS, OPENAI_IGNORED, Body, Part
 from .reply import Reply, new_id
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class _Schema(Part):
@@ -74,11 +74,11 @@ class Choices(Reply):
 
     @abstractmethod
     def joined(self, parts: list[Json]) -> Json:
-        """Folds the parts of one choice."""
+        """Merges the streamed parts of one choice."""
 
     @abstractmethod
     def empty_part(self, index: int) -> Json:
-        """Gives a part that adds nothing to a choice."""
+        """Returns a part that adds nothing to a choice."""
 
     def chunk(self, part: Json) -> Json:
         if part["finish_reason"]:

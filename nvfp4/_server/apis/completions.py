@@ -13,7 +13,7 @@ from .bodies import List, TopCount
 from .choices import Choices, ChoicesBody, finite
 from .reply import Choice
 
-_DEFAULTS = {"max_tokens": 16}  # as OpenAI's
+_DEFAULTS = {"max_tokens": 16}  # This is OpenAI's default.
 _LOGPROBS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 
 
@@ -76,7 +76,7 @@ class Completion(Choices):
         at = 0
         while echo and (tokens := await echo.read()):
             offsets = []
-            for token in tokens:  # the tokenizer may have added a special token or a space, which the text lacks
+            for token in tokens:  # The tokenizer may have added a special token or a space that the text lacks.
                 offsets.append(at)
                 piece = token.text or self.served.spelling(token.id)
                 at += next(len(each) for each in (piece, piece.removeprefix(" "), "") if prompt.startswith(each, at))
@@ -89,13 +89,13 @@ class Completion(Choices):
         yield [self.chunk(self.empty_part(index) | {"finish_reason": answer.finish_reason})]
 
     def _logprobs(self, tokens: list[Token], offsets: list[int]) -> Json:
-        """The first token of a prompt has none."""
+        """Returns the logprobs of these tokens. Those of a prompt's first token are None."""
         logprobs = [None if math.isnan(each.logprob) else finite(each.logprob) for each in tokens]
         tops = [None if math.isnan(each.logprob) else self._top(each) for each in tokens]
         return dict(zip(_LOGPROBS, (list(map(self.served.shown, tokens)), logprobs, tops, offsets), strict=True))
 
     def _top(self, token: Token) -> Json:
-        """With the token itself. Of two ids that are spelled alike, the likelier counts."""
+        """Returns the top logprobs by spelling, with the token's own. Of two ids spelled alike, the likelier wins."""
         top: Json = {}
         for each, logprob in *token.top, (token.id, token.logprob):
             top.setdefault(

@@ -27,7 +27,7 @@ class Message(Reply):
     def __init__(self, served: Served, body: Any, record: Record) -> None:
         super().__init__(served, body, record)
         self._has_begun, self._index = False, -1
-        self._block: str | None = None  # the type of the one that is open
+        self._block: str | None = None  # This is the type of the open block, if any.
         self.note_hosted_tools(body.hosted_tools)
 
     def prepare(self) -> list[Callable[[], Choice]]:
@@ -77,7 +77,10 @@ class Message(Reply):
                 return [*self._close(), last, {"type": "message_stop"}]
 
     def _begin(self) -> list[Json]:
-        """It waits for the first token if it can, since only then is it known how much of the prompt was cached."""
+        """Returns the message_start event the first time, and nothing afterwards.
+
+        It is put off until the first token if possible, since only then is the number of cached tokens known.
+        """
         if self._has_begun:
             return []
         self._has_begun = True
@@ -115,7 +118,7 @@ class TokenCount(Message):
     _count = 0
 
     def prepare(self) -> list[Callable[[], Choice]]:
-        """A client asks in order to learn whether a prompt fits, so one that does not is counted too."""
+        """Counts the prompt's tokens, even if it is too long, since clients ask in order to learn whether it fits."""
         try:
             self._count = len(self.served.prompts.encode(self.body.chat()))
         except PromptTooLong as error:
@@ -134,7 +137,7 @@ def _usage(usage: Usage) -> Json:
 
 
 def _input_so_far(arguments: str) -> Json:
-    """Of a call that is unfinished, it has the values that are whole, as Anthropic's package makes of a stream."""
+    """Parses a call's arguments. If they are unfinished, it keeps the complete values, as Anthropic's SDK does."""
     try:
         return from_json(arguments, allow_partial=True, allow_inf_nan=False, cache_strings=False)
     except ValueError:

@@ -8,11 +8,12 @@ from ..chat import Chat, Effort, function_call, function_tool
 from ..errors import Json, plain_word, refusal
 from .bodies import MOST_MESSAGES, MOST_TOOLS, Body, Count, List, Name, Part, TemplateOptions, text_of
 
-# Anthropic runs these on its own machines, so a client expects nothing of them but that the model may not use them.
+# Anthropic runs these tools on its own machines, and a client never runs them, so they can be left out.
 _HOSTED = "web_search_", "web_fetch_", "code_execution_", "tool_search_tool_"
 # Claude Code opens its system prompt with a header in this form, which may differ each time and so spoil the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
-_EFFORTS: tuple[tuple[int, Effort], ...] = (16384, "high"), (4096, "medium"), (0, "low")  # by the least budget
+# Each effort is paired with the smallest thinking budget that selects it.
+_EFFORTS: tuple[tuple[int, Effort], ...] = (16384, "high"), (4096, "medium"), (0, "low")
 
 
 def _as_blocks(given: Any) -> Any:
@@ -80,7 +81,7 @@ class _OutputConfig(Part):
 
 
 class _Edit(Part):
-    """The only edit of the context that is supported is the one that changes nothing."""
+    """Accepts only the one context edit that changes nothing."""
 
     type: Literal["clear_thinking_20251015"]
     keep: Literal["all"]
@@ -146,7 +147,7 @@ def _is_hosted(tool: Json) -> bool:
 
 
 def _for_template(message: _Message, number: int) -> list[Json]:
-    """Templates take each tool's result as a message of its own, before the text that came with it."""
+    """Converts a message for the template, which takes each tool result as its own message, before any text."""
     texts, thoughts, calls, results = list[str](), list[str](), list[Json](), list[Json]()
     for at, block in enumerate(message.content):
         where = "messages", number, "content", at
@@ -156,7 +157,7 @@ def _for_template(message: _Message, number: int) -> list[Json]:
             case "assistant", "thinking":
                 thoughts.append(_Thought.check(block, *where).thinking)
             case "assistant", "redacted_thinking":
-                pass  # only the model that wrote it could read it
+                pass  # Only the model that wrote it could read it.
             case "assistant", "tool_use":
                 use = _ToolUse.check(block, *where)
                 calls.append(function_call(use.id, use.name, use.input))

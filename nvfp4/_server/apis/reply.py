@@ -1,4 +1,4 @@
-"""What the responses of every API share."""
+"""Defines what the responses of all APIs share."""
 
 import asyncio
 import secrets
@@ -12,46 +12,47 @@ from ..record import Record
 from ..served import Served
 from .bodies import Body
 
-MOST_RUNNING = 32  # of one request's answers at a time, which is half of a step
+MOST_RUNNING = 32  # At most this many of one request's answers run at a time, which is half of a full batch.
 
-Choice = AsyncIterator[list[Json]]  # the events of one answer, in the API's own shapes
+Choice = AsyncIterator[list[Json]]  # This yields the events of one answer, in the API's own shapes.
 
 
 class Reply(ABC):
-    """The response to one request. It is always made as a stream of events, and a whole response is their fold."""
+    """Builds the response to one request as a stream of events. Without streaming, they are merged into one object."""
 
     body_type: ClassVar[type[Body]]
-    names_its_events: ClassVar[bool] = True  # whether each has a type, or else the stream ends with [DONE]
+    # If set, each server-sent event is named by its type. If not, the stream ends with [DONE].
+    names_its_events: ClassVar[bool] = True
 
     def __init__(self, served: Served, body: Any, record: Record) -> None:
         self.served, self.body, self.record, self.answers = served, body, record, Answers(served, record)
         self.unfinished: int = body.answers
-        self.ended: set[int] = set()  # the answers whose last events have been made
+        self.ended: set[int] = set()  # These are the indices of the answers whose last events have been made.
         self._openers: list[Callable[[], Choice]] = []
         self._opened: dict[int, Choice] = {}
 
     @abstractmethod
     def prepare(self) -> list[Callable[[], Choice]]:
-        """Encodes the prompts, and gives a function for each answer that opens it."""
+        """Encodes the prompts, and returns a function for each answer that starts it."""
 
     @abstractmethod
     def heartbeat(self) -> list[Json]:
-        """Gives events that add nothing to the response, for a stream that has been silent."""
+        """Returns events that add nothing to the response, for a stream that has been silent."""
 
     @abstractmethod
     def failure(self, error: ApiError) -> list[Json]:
-        """Gives the last events of a stream that has failed."""
+        """Returns the last events of a stream that has failed."""
 
     @abstractmethod
     def whole(self, events: list[Json]) -> Json:
-        """Folds all the events into a whole response."""
+        """Merges all the events into the response to a request that is not streamed."""
 
     def end(self) -> list[Json]:
-        """Gives the events that follow those of the answers."""
+        """Returns the events that follow those of the answers."""
         return []
 
     def start(self) -> None:
-        """Opens the answers that run first. It needs a thread, and a ValueError is the request's fault."""
+        """Starts the answers that run first. Call it in a thread. A ValueError means that the request is bad."""
         self._openers = self.prepare()
         self._opened = {index: open() for index, open in enumerate(self._openers[:MOST_RUNNING])}
 
@@ -68,5 +69,5 @@ class Reply(ABC):
 
 
 def new_id(prefix: str) -> str:
-    """It cannot be guessed, since it is all that guards a stored response."""
+    """Returns an unguessable id, since the id is all that protects a stored response."""
     return prefix + secrets.token_hex(16)

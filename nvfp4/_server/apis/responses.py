@@ -16,7 +16,7 @@ from .bodies import arguments_of
 from .reply import Choice, Reply, new_id
 from .responses_body import Callee, ResponsesBody
 
-# For each type of item: the stem of its events' types, and the field in which they give all of its text.
+# This maps each type of item to the stem of its events' types, and the field in which they give its whole text.
 _EVENTS = {
     "reasoning": ("reasoning_text", "text"),
     "message": ("output_text", "text"),
@@ -35,7 +35,7 @@ class ModelResponse(Reply):
         super().__init__(served, body, record)
         self._id, self._created, self._sequence = new_id("resp_"), int(time.time()), 0
         self._input, self._output, self._callees = list[Json](), list[Json](), dict[str, Callee]()
-        self._item: Json | None = None  # the one that is open
+        self._item: Json | None = None  # This is the open output item, if any.
         self._pieces, self._custom_input = list[str](), _CustomInput()
         self.note_hosted_tools(body.hosted_tools)
 
@@ -171,7 +171,7 @@ def _part(item: Json, text: str) -> Json:
 
 
 class _CustomInput:
-    """Takes the arguments of a custom tool's call, {"input": TEXT}, in pieces, and gives that text as it comes."""
+    """Extracts TEXT, as it streams, from the arguments of a custom tool's call, which are {"input": TEXT}."""
 
     def __init__(self) -> None:
         self._pending, self._has_started, self._has_ended = "", False, False
@@ -190,7 +190,10 @@ class _CustomInput:
         return json.loads(f'"{whole}"')
 
     def rest(self) -> str:
-        """If the model gave its one argument another name, that is the input. Anything else is passed on as JSON."""
+        """Returns the input of a call whose arguments did not start with "input", and otherwise "".
+
+        A single string argument under another name is taken as the input. Anything else is passed on as JSON.
+        """
         if self._has_started:
             return ""
         with suppress(ValueError):

@@ -24,7 +24,7 @@ from .bodies import (
     text_of,
 )
 
-# OpenAI runs these on its own machines, so a client expects nothing of them but that the model may not use them.
+# OpenAI runs these tools on its own machines, and a client never runs them, so they can be left out.
 _HOSTED = "web_search", "file_search", "code_interpreter", "image_generation", "mcp", "tool_search"
 _MOST_REFERRED_CHARACTERS = 16 << 20
 _TEXT_PARTS = "input_text", "output_text", "text", "reasoning_text", "summary_text"
@@ -99,7 +99,7 @@ def _as_items(given: Any) -> Any:
 
 
 class Callee(NamedTuple):
-    """A tool as the client knows it."""
+    """Identifies a tool by the client's own name for it."""
 
     name: str
     namespace: str | None
@@ -131,7 +131,7 @@ class ResponsesBody(Body):
         return [each for each in self.tools if not _is_hosted(each)]
 
     def items(self, served: Served) -> list[Json]:
-        """Gives the whole conversation, with stored items in place of the references to them."""
+        """Returns the whole conversation, with stored items in place of the references to them."""
         items, size = [], 0
         if (previous := self.previous_response_id) is not None and (
             items := served.conversations.get(previous)
@@ -152,7 +152,7 @@ class ResponsesBody(Body):
         return items
 
     def chat(self, items: list[Json]) -> tuple[Chat, dict[str, Callee]]:
-        """Gives the chat, and each of its tools by the name that the model sees."""
+        """Returns the chat, and each of its tools by the name that the model sees."""
         tools, callees = self._functions()
         names = {(each.namespace, each.name): name for name, each in callees.items()}
         messages = [] if self.instructions is None else [{"role": "system", "content": self.instructions}]
@@ -181,7 +181,7 @@ class ResponsesBody(Body):
         return chat, callees
 
     def _functions(self) -> tuple[list[Json], dict[str, Callee]]:
-        """A function in a namespace keeps its own name, unless another has that too."""
+        """Flattens the tools into functions. One in a namespace gets a prefix only if its name is not unique."""
         found: list[tuple[_Tool, _Tool | None]] = []
         for at, given in enumerate(self.tools):
             if not _is_hosted(given):
@@ -207,7 +207,7 @@ def _is_hosted(tool: Json) -> bool:
 
 
 def _one_string(form: Json) -> Json:
-    """The parameters of a custom tool. The model is shown its grammar, and is not held to it."""
+    """Returns a custom tool's parameters, which are one string. Its grammar is shown to the model but not enforced."""
     grammar = (
         f" It must follow this {form.get('syntax')} grammar:\n{form['definition']}" if "definition" in form else ""
     )
@@ -220,7 +220,7 @@ def _kind(item: Json) -> Any:
 
 
 def _add_item(messages: list[Json], item: Json, names: dict[tuple[str | None, str], str], at: int) -> None:
-    """The thought, the text and the calls of one turn are separate items, and templates take them as one message."""
+    """Adds an item to `messages`. A turn's thought, text and calls are separate items, but become one message."""
 
     def assistants(*, is_new: bool = False) -> Json:
         if is_new or not messages or messages[-1]["role"] != "assistant":

@@ -1,10 +1,10 @@
-"""How each family marks its tool calls: reading them as they stream, and forcing them with a grammar.
+"""Parses each family's format of tool call (its "dialect") as it streams, and forces it with a grammar.
 
 cursor                     reads text that is still arriving
-schemas, lark              what a tool's schema says of its parameters, and that as a grammar
-dialect                    what every dialect provides
-json_text, typed_values    arguments written as JSON, and values written as bare text
-qwen3, qwen3_5, llama, mistral, gemma    the dialects; qwen3_5_values finds where a value of that one ends
-choice                     which of them a template uses
-parser                     an answer's text as events
+schemas, lark              interpret a tool's schema, and turn it into a grammar
+dialect                    defines what every dialect provides
+json_text, typed_values    read arguments that are written as JSON, and values that are written as bare text
+qwen3, qwen3_5, llama, mistral, gemma    are the dialects; qwen3_5_values finds where a value ends in Qwen3.5's
+choice                     finds which of them a template uses
+parser                     turns an answer's text into events
 """

@@ -1,4 +1,4 @@
-"""Finds which dialects a model's template uses, by having it write a chat with a call."""
+"""Finds which dialects a model's template uses, by rendering a probe chat that has a call."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,13 +24,16 @@ PROBE_CHAT: list[Json] = [
 
 def find_dialects(model: Model) -> Sequence[Dialect]:
     shown = ""
-    with suppress(TemplateError):  # a request that has tools gets the reason
+    with suppress(TemplateError):  # A request that has tools will get the error.
         shown = model.render(PROBE_CHAT, tools=PROBE_TOOLS)
     return dialects_for(shown)
 
 
 def dialects_for(shown: str) -> Sequence[Dialect]:
-    """Calls are read in each of these, and forced in the first. A template that shows no form gets all of them."""
+    """Returns the dialects in which to parse calls, given the rendered probe chat. Calls are forced in the first.
+
+    A template that shows no known form gets all of them.
+    """
     qwen3, qwen3_5, gemma, mistral, llama = (each(shown) for each in (Qwen3, Qwen3_5, Gemma, Mistral, Llama))
     # Models that know one of the two forms within <tool_call> often write the other.
     for dialects in [qwen3_5, qwen3], [gemma], [mistral], [qwen3, qwen3_5], [llama]:

@@ -13,7 +13,7 @@ from typing import TypeVar
 _T = TypeVar("_T")
 Waits = Generator[None, None, _T]
 
-_WINDOW = 2048  # characters searched at a time. It is longer than any marker or stop string
+_WINDOW = 2048  # This many characters are searched at a time, which is more than any marker or stop string has.
 _SPACES = re.compile(r"\s*")
 
 
@@ -22,7 +22,7 @@ class TextWasCut(Exception):
 
 
 class Markers:
-    """Strings to search for, in text that may end within one."""
+    """Searches for a set of strings, in text that may end partway through one."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._sorted = sorted(set(markers))
@@ -30,7 +30,7 @@ class Markers:
         self._first_letters = {each[0] for each in self._sorted}
 
     def search(self, text: str, *, is_last: bool) -> tuple[int, str | None]:
-        """Gives the length of the text that is sure to come before any marker, and the marker if one follows it."""
+        """Returns how many characters are sure to come before any marker, and the marker if one follows them."""
         matches = [(at, each) for each in self._sorted if (at := text.find(each)) >= 0]
         found, marker = min(matches, default=(len(text), None))
         if not is_last:
@@ -45,10 +45,10 @@ class Markers:
 
 
 class Cursor:
-    """A position in the text. Any method that waits raises TextWasCut if the text that it needs was cut off."""
+    """Holds the text so far and a position in it. A method that waits for text raises TextWasCut if it was cut off."""
 
     def __init__(self) -> None:
-        self._text = io.StringIO(newline="")  # which, unlike a str, grows without being copied
+        self._text = io.StringIO(newline="")  # Unlike a str, this grows without being copied.
         self.at = self.length = 0
         self.is_over = self.is_cut = False
 
@@ -61,7 +61,7 @@ class Cursor:
         return self._text.read(max(stop - start, 0))
 
     def peek(self) -> Waits[str]:
-        """Gives the next character, or an empty string at the end of the answer."""
+        """Returns the next character, or an empty string at the end of the answer."""
         while self.at == self.length and (yield from self._more()):
             pass
         return self.slice(self.at, self.at + 1)
@@ -79,7 +79,7 @@ class Cursor:
         return is_there
 
     def run(self, letters: re.Pattern[str], take: Callable[[str], object] | None = None) -> Waits[str]:
-        """Moves past a run of characters, such as `[a-z]*`, and gives it. `take` gets it in pieces as they come."""
+        """Moves past a run of characters, such as `[a-z]*`, and returns it. `take` gets it in pieces as they come."""
         start = self.at
         while (yield from self.peek()):
             window = self.slice(self.at, self.at + _WINDOW)
@@ -97,7 +97,7 @@ class Cursor:
     def until(
         self, markers: Markers, take: Callable[[str], object] | None = None, limit: int | None = None
     ) -> Waits[str | None]:
-        """Moves to the start of the next marker, and gives it, or None at the end of the answer or past `limit`.
+        """Moves to the start of the next marker and returns it, or None at the end of the answer or past `limit`.
 
         `take` gets the text that is passed over, in pieces as they come.
         """
@@ -114,7 +114,7 @@ class Cursor:
                 return marker
 
     def _more(self) -> Waits[bool]:
-        """Waits for news of the text. It gives False only if the answer had already ended."""
+        """Waits until more text arrives or the answer ends. Returns False only if the answer had already ended."""
         if self.is_cut:
             raise TextWasCut
         if self.is_over:

@@ -1,4 +1,4 @@
-"""What every dialect provides, and where it puts the calls that it reads."""
+"""Defines the interface of a dialect, and the object to which it reports the calls that it reads."""
 
 import enum
 import secrets
@@ -13,20 +13,21 @@ from .cursor import Cursor, Waits
 from .lark import ANY_TEXT, Lark, Tool, text
 from .schemas import Parameters
 
-ID_LETTERS, ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other ids
+ID_LETTERS, ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates accept no other ids.
 
 
 class Outcome(enum.Enum):
-    """What came after an opener."""
+    """Says what came after an opener, which is the marker that starts a call."""
 
-    NO_CALL = enum.auto()  # the opener is only text, and the search goes on after it
-    MALFORMED = enum.auto()  # a call with no name that can be read. The cursor is past it, so no value is searched
+    NO_CALL = enum.auto()  # The opener is only text, and the search goes on after it.
+    # The call has no readable name. The cursor is past it, so its values are not searched for calls.
+    MALFORMED = enum.auto()
     WHOLE = enum.auto()
-    UNFINISHED = enum.auto()  # its JSON is left open, so that no client can run it
+    UNFINISHED = enum.auto()  # The call's JSON is left open, so that no client can run it.
 
 
 class Calls:
-    """Takes calls from a dialect, and makes events of those to known tools.
+    """Receives calls from a dialect, and emits events for those that name known tools.
 
     is_in_thought: whether the calls may turn out to be mentions, so that a dialect need not look far past one.
     """
@@ -37,11 +38,11 @@ class Calls:
         self._tools, self._emit, self._is_parallel, self.is_in_thought = tools, emit, is_parallel, is_in_thought
         self.count = self.unknown_count = 0
         self._is_muted = False
-        # What a dialect has found by looking to the end of the answer, so that it need not look again.
+        # A dialect caches here what it found by scanning to the end of the answer, so that it need not scan again.
         self.has_open_quote = self.is_rest_balanced = False
 
     def start(self, name: str) -> Parameters:
-        """Commits to a call. Gives its tool's schema, which for an unknown tool allows anything."""
+        """Commits to a call, and returns its tool's schema, which for an unknown tool allows anything."""
         self._is_muted = name not in self._tools or (self.count > 0 and not self._is_parallel)
         if name not in self._tools:
             self.unknown_count += 1
@@ -59,18 +60,18 @@ class Calls:
 
 
 class Dialect(ABC):
-    """`shown` is a chat with a call to `probe`, as the model's template writes it."""
+    """Parses and forces one format of call. `shown` is a chat with a call to `probe`, as the template renders it."""
 
-    opener: ClassVar[str]  # it is empty where a call can only start the answer
-    line_opener: ClassVar[str] = ""  # what also opens a call, but only at the start of a line
-    markers: ClassVar[tuple[str, ...]] = ()  # all of its markup that a tokenizer may have as special tokens
+    opener: ClassVar[str]  # This starts a call. It is empty if a call can only be at the start of the answer.
+    line_opener: ClassVar[str] = ""  # This also starts a call, but only at the start of a line.
+    markers: ClassVar[tuple[str, ...]] = ()  # This is all the markup that a tokenizer may have as special tokens.
 
     def __init__(self, shown: str) -> None:
         self.shown = shown
 
     @abstractmethod
     def is_the_templates(self) -> bool:
-        """Whether the template writes calls in this form."""
+        """Returns whether the template writes calls in this form."""
 
     @abstractmethod
     def read(self, cursor: Cursor, calls: Calls) -> Waits[Outcome]:
@@ -78,14 +79,14 @@ class Dialect(ABC):
 
     @abstractmethod
     def rule_after_opener(self, lark: Lark, tools: list[Tool], is_parallel: bool) -> str:
-        """Gives the rule for the rest of a turn of calls."""
+        """Returns the grammar rule for everything after the first opener, in a turn that consists of calls."""
 
     def forced_rule(self, lark: Lark, tools: list[Tool], is_parallel: bool) -> str:
         opener = lark.marker(self.opener) if self.opener else ""
         return f"{opener} {self.rule_after_opener(lark, tools, is_parallel)}"
 
     def optional_rule(self, lark: Lark, tools: list[Tool], is_parallel: bool) -> str:
-        """Gives the rule for any text, in which a call that starts must keep to its schema."""
+        """Returns the rule for free text in which any call that starts must follow its schema."""
         if self.opener in lark.special_ids:
             return f"{ANY_TEXT} ({self.forced_rule(lark, tools, is_parallel)})?"
         opening = lark.lazy(f"{ANY_TEXT} {text(self.opener)}")

@@ -1,4 +1,4 @@
-"""The calls of Gemma 4, whose keys have no quotes and whose strings have no escapes.
+"""Handles the calls of Gemma 4, whose keys have no quotes and whose strings have no escapes.
 
 <|tool_call>call:NAME{key:<|"|>text<|"|>,count:42}<tool_call|>
 """
@@ -35,7 +35,7 @@ class Gemma(Dialect):
         yield from cursor.accept(_END_CALL)
         end = cursor.at
         yield from cursor.skip_spaces()
-        # A quote mark in the text after a call means that one of its strings went on.
+        # A quote mark in the text after a call means that one of its strings had not really ended.
         if not (calls.is_in_thought or (yield from cursor.sees(_CALL))) and (yield from cursor.until(_QUOTES)):
             return Outcome.UNFINISHED
         cursor.at = end
@@ -49,7 +49,10 @@ class Gemma(Dialect):
 
 
 def _copy_string(cursor: Cursor, write: Write) -> Waits[bool]:
-    """A quote mark ends the string only before a comma or a bracket, and not within a string that it quotes."""
+    """Copies a string as JSON.
+
+    A quote mark ends it only before one of `,}]:`, and not inside a string that it quotes.
+    """
     if not (yield from cursor.accept(_QUOTE)):
         return False
     write('"')
@@ -69,7 +72,10 @@ def _copy_string(cursor: Cursor, write: Write) -> Waits[bool]:
 
 
 def _arguments(lark: Lark, tool: Tool) -> str:
-    """What this form cannot keep to its schema is forced as JSON, which is read too. So are lists and objects."""
+    """Returns the rule for a tool's arguments.
+
+    If this form cannot express the schema, they are forced as JSON, which is parsed too. Lists and objects always are.
+    """
     try:
         return f'"{{" {lark.parameters(tool, functools.partial(_pair, lark, tool), ",")} "}}"'
     except Inexpressible:

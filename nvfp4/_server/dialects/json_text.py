@@ -14,7 +14,7 @@ from .lark import Lark, Tool, either, text
 Write = Callable[[str], object]
 ReadOther = Callable[[Cursor, Write], Waits[bool]]
 
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates write them
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Some templates write these in Python's spelling.
 _ARGUMENTS = "arguments", "parameters"
 _KEYS = {*_ARGUMENTS, "name", "type", "id"}
 _PLAIN, _WORD = re.compile(r'[^"\\\x00-\x1f]*'), re.compile(r'[^][{},:"<]*')
@@ -31,14 +31,14 @@ def escaped(piece: str) -> str:
 
 
 def copy_arguments(cursor: Cursor, write: Write, read_other: ReadOther | None = None) -> Waits[bool]:
-    """Copies the object at the cursor but for its last brace, which the caller writes once the call is sure.
+    """Copies the object at the cursor, except its last brace, which the caller writes once the call is certain.
 
-    Gives whether the object is valid. `read_other` reads a string that starts with "<", for a dialect that has such.
+    Returns whether the object is valid. `read_other` reads a string that starts with "<", for a dialect that has those.
     """
     pieces, written = list[str](), 0
 
     def take(piece: str) -> None:
-        """The opening brace waits for a key, and any other piece waits only if it may be the last brace."""
+        """Writes a piece, but holds back the opening brace until a key comes, and any brace that may be the last."""
         nonlocal written
         pieces.append(piece)
         if piece != "}" and (written or '"' in piece):
@@ -55,7 +55,7 @@ def copy_arguments(cursor: Cursor, write: Write, read_other: ReadOther | None = 
 def read_json_call(cursor: Cursor, calls: Calls, *, is_marked: bool = True) -> Waits[Outcome]:
     """Reads {"name": N, "arguments": A}, with its keys in any order.
 
-    Where no opener marks it, only a known name and its arguments tell a call from any other JSON.
+    If no opener marks it, it counts as a call only if it has a known tool's name and arguments.
     """
     failure = Outcome.MALFORMED if is_marked else Outcome.NO_CALL
     fields: dict[str, Any] = {}
@@ -96,7 +96,10 @@ def read_json_call(cursor: Cursor, calls: Calls, *, is_marked: bool = True) -> W
 
 
 def json_call_rule(lark: Lark, tools: list[Tool], key: str = "arguments") -> str:
-    """The call is spelled in JSON's own lexemes, since a longer one would win, and rule out a JSON answer."""
+    """Returns the rule for a call as a JSON object, without its closing brace.
+
+    It is spelled in JSON's own lexemes, since the lexer would prefer a longer one, and so rule out a JSON answer.
+    """
     options = []
     for tool in tools:
         head = "{", '"name"', ": ", text(tool.name), ", ", text(key), ": "
@@ -125,7 +128,7 @@ def _read_value(cursor: Cursor) -> Waits[Any]:
 
 
 def _copy_value(cursor: Cursor, write: Write, read_other: ReadOther | None) -> Waits[bool]:
-    """Gives whether the value was closed. It follows only brackets and strings, and leaves the rest to `parse`."""
+    """Copies a value and returns whether it was closed. It tracks only brackets and strings, and `parse` validates."""
     depth = 0
     while letter := (yield from cursor.peek()):
         if letter in "{[}],:":
@@ -140,7 +143,7 @@ def _copy_value(cursor: Cursor, write: Write, read_other: ReadOther | None) -> W
                 return False
         else:
             word = yield from cursor.run(_WORD)
-            if word.strip() and depth and (yield from cursor.sees(":")):  # a key without quotes
+            if word.strip() and depth and (yield from cursor.sees(":")):  # This is a key without quotes.
                 write(text(word.strip()))
             else:
                 write(word.replace(word.strip(), PYTHON_WORDS.get(word.strip(), word.strip())))
@@ -150,7 +153,7 @@ def _copy_value(cursor: Cursor, write: Write, read_other: ReadOther | None) -> W
 
 
 def _copy_string(cursor: Cursor, write: Write) -> Waits[bool]:
-    """Mends the two slips that can have only one meaning: a raw newline or tab, and an escape that JSON lacks."""
+    """Copies a string, and repairs two unambiguous mistakes: a raw newline or tab, and an escape that JSON lacks."""
     cursor.at += 1
     write('"')
     while True:

@@ -11,9 +11,9 @@ from ..._core.json_schemas import Schema, within_limits
 from .schemas import Inexpressible, Parameters, literals_of, other_properties, properties_of
 
 ANY_TEXT = "/(?s:.*)/"
-# As a template's `tojson` spaces it, so that a call which is sent back has the same tokens.
+# This is the spacing of a template's `tojson`, so that a call which is sent back has the same tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_MOST_IN_ANY_ORDER = 64  # parameters. A rule has that many bits to remember those that have come
+_MOST_IN_ANY_ORDER = 64  # A rule has this many bits with which to remember the parameters that have appeared.
 _ON_ANY_VALUE = {"allOf", "not", "if"}
 _ON_OBJECTS = {"patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"}
 _ON_OBJECTS |= {"dependentRequired", "dependentSchemas", "dependencies", "enum", "const"}
@@ -35,7 +35,7 @@ _FORMATS = {
 
 
 class Tool(NamedTuple):
-    """A tool that a grammar may call. If it is not strict, keywords that cannot be enforced are passed over."""
+    """A tool that a grammar may call. If it is not strict, keywords that cannot be enforced are ignored."""
 
     name: str
     parameters: Parameters
@@ -43,7 +43,7 @@ class Tool(NamedTuple):
 
 
 class Value(NamedTuple):
-    """What one parameter may be, sorted by how a dialect has to write it."""
+    """Lists what one parameter may be, grouped by how a dialect has to write it."""
 
     literals: list[Any]
     strings: list[Schema]
@@ -72,11 +72,11 @@ class Lark:
         return "\n".join([f"start: {start}", *rules])
 
     def rule(self, body: str, options: str = "") -> str:
-        """Gives the name of a rule with this body, in which %self stands for that name."""
+        """Returns the name of a rule with this body, in which %self stands for that name."""
         return self._names.setdefault((options, body), f"r{len(self._names)}")
 
     def lazy(self, terminal: str) -> str:
-        """Gives a rule that ends as soon as it matches."""
+        """Returns a rule that ends as soon as it matches."""
         return self.rule(terminal, "[lazy]")
 
     def terminal(self, body: str) -> str:
@@ -94,7 +94,7 @@ class Lark:
         return self.json(tool.parameters.standalone({"anyOf": alternatives}), is_strict=tool.is_strict)
 
     def json_arguments(self, tool: Tool) -> str:
-        """Gives a rule for a tool's arguments as a JSON object, with its keys in any order where that can be said."""
+        """Returns a rule for a tool's arguments as a JSON object, with its keys in any order if that is expressible."""
 
         def pair(name: str | None, schema: Any) -> str:
             if name is None:
@@ -107,9 +107,9 @@ class Lark:
             return self.json(tool.parameters.schema | {"type": "object"}, is_strict=tool.is_strict)
 
     def parameters(self, tool: Tool, pair: Callable[[str | None, Any], str], separator: str = "") -> str:
-        """Gives a rule for a tool's parameters, in any order, each at most once and with all that are required.
+        """Returns a rule for a tool's parameters, in any order, each at most once and with all that are required.
 
-        `pair` gives the rule for a name and its value. It gets None for a name that the schema does not declare.
+        `pair` returns the rule for a name and its value. It gets None for a name that the schema does not declare.
         """
         options = []
         for each in tool.parameters.alternatives(tool.parameters.schema | {"type": "object"}):
@@ -144,7 +144,10 @@ class Lark:
         return self.rule(" | ".join(first if required else [*first, '""']))
 
     def other_name(self, tool: Tool, pattern: str, spelling: str) -> str:
-        """Gives a terminal for a name that the tool does not declare. `spelling` formats one as `pattern` has it."""
+        """Returns a terminal for any name that the tool does not declare.
+
+        `pattern` matches a name with its markup, and `spelling` is a format string that adds the same markup to a name.
+        """
         declared = [text(spelling.format(each)) for each in sorted(tool.parameters.names)]
         return self.terminal(f"/{pattern}/ & ~{either(declared)}" if declared else f"/{pattern}/")
 
@@ -153,12 +156,12 @@ class Lark:
         for each in tool.parameters.alternatives(schema):
             if (literals := literals_of(each)) is not None:
                 value.literals.extend(literals)
-            else:  # with no type, any text is a value
+            else:  # A schema with no type accepts any text.
                 (value.strings if each.get("type", "string") == "string" else value.others).append(each)
         return value
 
     def string(self, tool: Tool, schema: Schema) -> str:
-        """Gives a terminal for a string that is written without JSON's quotes and escapes."""
+        """Returns a terminal for a string that is written without JSON's quotes and escapes."""
         schema = within_limits(schema)
         least, most, form = schema.get("minLength", 0), schema.get("maxLength", ""), str(schema.get("format", ""))
         if not (isinstance(least, int) and (most == "" or isinstance(most, int))):
@@ -172,7 +175,7 @@ class Lark:
 
 
 def _whole_string(pattern: str) -> str:
-    """A schema's pattern may match anywhere unless it is anchored, and a terminal must match all of the string."""
+    """Converts a schema's pattern, which may match anywhere unless anchored, to one that matches the whole string."""
     branches, depth = [list[str]()], 0
     for part in _PATTERN_PART.findall(pattern):
         depth += {"(": 1, ")": -1}.get(part, 0)

@@ -1,4 +1,4 @@
-"""The calls of Llama 3, which have no marker: the answer is {"name": NAME, "parameters": {...}}."""
+"""Handles the calls of Llama 3, which have no marker: the answer is {"name": NAME, "parameters": {...}}."""
 
 import re
 
@@ -31,14 +31,14 @@ class Llama(Dialect):
         return outcome
 
     def rule_after_opener(self, lark: Lark, tools: list[Tool], is_parallel: bool) -> str:
-        """Llama's templates take one call at a time."""
+        """Returns the rule for a single call, since Llama's templates take only one at a time."""
         return f'{json_call_rule(lark, tools, "parameters")} "}}"'
 
     def optional_rule(self, lark: Lark, tools: list[Tool], is_parallel: bool) -> str:
         return rf"{self.forced_rule(lark, tools, is_parallel)} | /\s*[^{{\s](?s:.*)/"
 
     def fit(self, messages: list[Json]) -> list[Json]:
-        """A turn with several calls becomes a turn for each, just before its result."""
+        """Splits a turn with several calls into a turn for each, placed just before its result."""
         fitted, waiting = list[Json](), list[Json]()
         for message in messages:
             count = 1 if message["role"] == "tool" else len(waiting)

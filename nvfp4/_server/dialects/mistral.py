@@ -1,4 +1,4 @@
-"""The calls of Mistral's models, in the forms of their older and their newer templates.
+"""Handles the calls of Mistral's models, in the forms of their older and their newer templates.
 
 [TOOL_CALLS][{"name": NAME, "arguments": {...}, "id": ID}, ...]
 [TOOL_CALLS]NAME[ARGS]{...}                    with [CALL_ID]ID before [ARGS] in some
@@ -28,7 +28,7 @@ class Mistral(Dialect):
         yield from cursor.skip_spaces()
         is_a_list = yield from cursor.accept("[")
         outcome = yield from (_read_list if is_a_list else _read_named)(cursor, calls)
-        if outcome is Outcome.MALFORMED:  # nothing closes a call, so all the rest may be its arguments
+        if outcome is Outcome.MALFORMED:  # No marker closes a call, so all the remaining text may be its arguments.
             yield from cursor.until(Markers(()))
         return outcome
 
@@ -42,7 +42,7 @@ class Mistral(Dialect):
         return f"{call} ({lark.marker(_CALLS)} {call})*" if is_parallel else call
 
     def fit(self, messages: list[Json]) -> list[Json]:
-        """The templates take only ids of nine letters and digits, and a thought only as a part of the content."""
+        """Shortens ids to nine letters and digits, and moves a thought into the content, as the templates require."""
         fitted = []
         for message in map(dict, messages):
             if "tool_calls" in message:
@@ -87,7 +87,7 @@ def _read_named(cursor: Cursor, calls: Calls) -> Waits[Outcome]:
 
 
 def _short_id(given: object) -> str:
-    """Another server's id always gets the same short one, so that a chat stays cached."""
+    """Returns an id that the templates accept. Any other id is hashed, so that a chat stays the same and cached."""
     if re.fullmatch(_ID, str(given)):
         return str(given)
     digest = hashlib.sha256(str(given).encode()).digest()

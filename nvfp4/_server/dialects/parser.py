@@ -18,7 +18,7 @@ _NEWLINES, _NOTHING = re.compile("\n*"), Markers(())
 
 
 class _Ended(Exception):
-    """The answer ends here, whatever the model goes on to write."""
+    """Ends the answer here, whatever the model goes on to write."""
 
     def __init__(self, reason: Literal["stop", "length"], stop_string: str | None = None) -> None:
         self.reason, self.stop_string = reason, stop_string
@@ -47,12 +47,12 @@ class Parser:
         self._cursor, self._stops, self._events = Cursor(), Markers(stop), list[Event]()
         self._is_thinking, self._has_content = is_thinking, False
         self._calls = Calls(tools, self._emit_call, is_parallel=is_parallel, is_in_thought=False)
-        self._words_end = 0  # where the content so far ends, without the blanks after it
-        self._part_start = 0  # where the thought or the content starts
+        self._words_end = 0  # The content so far ends here, not counting trailing whitespace.
+        self._part_start = 0  # The current thought or stretch of content starts here.
         self._fences, self._fences_counted = 0, 0
         self.is_in_call = False
-        self.settled = 0  # the text before this position is in events, or is markup
-        self.thought_length = 0  # with its markers
+        self.settled = 0  # All text before this position has been emitted in events, or is markup.
+        self.thought_length = 0  # This includes the thought's markers.
         self._steps = self._read()
 
     def feed(self, text: str) -> list[Event]:
@@ -62,7 +62,7 @@ class Parser:
         return _merged(events) if len(events) > 1 else events
 
     def finish(self, *, is_cut: bool) -> list[Event]:
-        """is_cut: whether the answer reached its limit of tokens, and not the end of its turn."""
+        """Returns the last events. `is_cut` means that the answer hit its token limit before the end of its turn."""
         self._cursor.is_over, self._cursor.is_cut = True, is_cut
         return self.feed("")
 
@@ -110,7 +110,7 @@ class Parser:
                 cursor.at += len(marker)
 
     def _read_calls_in_thought(self, opener: str) -> Waits[None]:
-        """Calls that end the turn also end its thought. Any others were only mentioned, and stay in the thought."""
+        """Reads calls inside a thought. They count only if they end the turn, and are otherwise just its text."""
         cursor, start, events = self._cursor, self._cursor.at, list[Event]()
         calls = Calls(self._tools, events.append, is_parallel=self._is_parallel, is_in_thought=True)
         ends_turn = False
@@ -123,7 +123,8 @@ class Parser:
         except TextWasCut:
             # What follows may be a value that was cut short, so nothing in it is a call.
             outcome, cursor.at, self._dialects = Outcome.UNFINISHED, cursor.length, []
-        # A mention that is never finished takes in the end of the thought, and may seem to end with a real call's end.
+        # A call that was only mentioned, and never finished, swallows the thought's end marker, and may seem to be
+        # closed by a later, real call.
         thought_end = cursor.slice(start, cursor.at).find(self._thought_end)
         if thought_end >= 0 and (calls.has_open_quote or outcome in (Outcome.UNFINISHED, Outcome.MALFORMED)):
             cursor.at = start + thought_end
@@ -137,7 +138,7 @@ class Parser:
         for opener in self._openers:
             if (yield from self._cursor.sees(opener)):
                 return opener
-        return self._thought_end  # which no dialect reads
+        return self._thought_end  # No dialect has this opener.
 
     def _skip_newlines(self) -> Waits[None]:
         def skip(_: str) -> None:
@@ -176,7 +177,7 @@ class Parser:
         except TextWasCut:
             if calls.count > count or (opener and calls.unknown_count == unknown_count):
                 self._say(self._words_end, is_last=True)
-                self.settled = cursor.length  # the markup of a call that was cut is not text
+                self.settled = cursor.length  # The markup of a call that was cut off is not content.
             raise
         if outcome is Outcome.UNFINISHED and calls.count > count:
             self.settled = cursor.length
@@ -200,7 +201,7 @@ class Parser:
             self._say(self._words_end, is_last=False)
 
     def _say(self, stop: int, *, is_last: bool) -> None:
-        """Unless it `is_last`, text that may be the start of a stop string waits."""
+        """Emits content up to `stop`. Unless `is_last`, text that may be the start of a stop string is held back."""
         text = self._cursor.slice(self.settled, stop)
         length, stop_string = self._stops.search(text, is_last=is_last)
         if length:
@@ -214,7 +215,7 @@ class Parser:
             self._say(self._words_end, is_last=True)
         self._events.append(event)
 
-    # Both
+    # Calls, in either the thought or the content
 
     def _read_call(self, opener: str, calls: Calls) -> Waits[Outcome]:
         """Tries each dialect that has this opener. The cursor stays where it is if there is no call."""
@@ -230,7 +231,7 @@ class Parser:
         return Outcome.NO_CALL
 
     def _starts_a_line(self) -> bool:
-        """Whether the cursor is at the start of a line, and not in a fenced block of code, which shows an example."""
+        """Returns whether the cursor starts a line outside any fenced code block, where a call is just an example."""
         cursor = self._cursor
         self._fences += cursor.slice(self._fences_counted, cursor.at).count("```")
         self._fences_counted = cursor.at

@@ -1,4 +1,4 @@
-"""The calls of Qwen2.5, Qwen3 and the many templates like theirs.
+"""Handles the calls of Qwen2.5, Qwen3 and the many templates like theirs.
 
 <tool_call>
 {"name": NAME, "arguments": {...}}
@@ -31,7 +31,7 @@ class Qwen3(Dialect):
             yield from skip_to_closing_tag(cursor)
         elif outcome is Outcome.WHOLE:
             yield from cursor.skip_spaces()
-            yield from cursor.accept("}")  # one too many
+            yield from cursor.accept("}")  # Tolerate one closing brace too many.
             yield from cursor.skip_spaces()
             yield from cursor.accept(END_CALL)
         return outcome
@@ -41,7 +41,7 @@ class Qwen3(Dialect):
 
 
 def tagged_calls(lark: Lark, call: str, is_parallel: bool) -> str:
-    """Gives the rule for what follows the first <tool_call>. Some templates end the last call with a newline."""
+    """Returns the rule for what follows the first <tool_call>. Some templates end the last call with a newline."""
     closed = lark.rule(rf'"\n" ({call}) "\n" {lark.marker(END_CALL)}')
     return rf'{closed} ("\n" {lark.marker(CALL)} {closed})* "\n"?' if is_parallel else closed
 

@@ -1,4 +1,4 @@
-"""The calls of Qwen3-Coder, Qwen3.5 and later, and Nemotron. A string is written bare, and any other value as JSON.
+"""Handles the calls of Qwen3-Coder, Qwen3.5 and later, and Nemotron. Strings are written bare, and the rest as JSON.
 
 <tool_call>
 <function=NAME>
@@ -44,7 +44,7 @@ class Qwen3_5(Dialect):
             return Outcome.UNFINISHED
         key = yield from read_tag(cursor, PARAMETER)
         if key is None and not (yield from accept_end(cursor)):
-            if not (is_wrapped and letter in "<{"):  # prose that names the tag
+            if not (is_wrapped and letter in "<{"):  # This is prose that mentions the tag.
                 return Outcome.NO_CALL
             yield from skip_to_closing_tag(cursor)
             return Outcome.MALFORMED
@@ -61,7 +61,10 @@ class Qwen3_5(Dialect):
         return Outcome.WHOLE
 
     def rule_after_opener(self, lark: Lark, tools: list[Tool], is_parallel: bool) -> str:
-        """A schema that this form cannot keep to is forced as JSON, which is read too."""
+        """Returns the rule for calls.
+
+        One whose schema this form cannot express is forced as JSON, which is parsed too.
+        """
         functions, others = _functions(lark, tools)
         options = [f"{text(FUNCTION)} {functions}"] if functions else []
         options += [f'{json_call_rule(lark, others)} "}}"'] if others else []
@@ -74,7 +77,7 @@ class Qwen3_5(Dialect):
 
 
 def _functions(lark: Lark, tools: list[Tool]) -> tuple[str | None, list[Tool]]:
-    """Gives the rule for what follows "<function=", and the tools that it leaves out."""
+    """Returns the rule for what follows "<function=", and the tools whose schemas it cannot express."""
     options, others = [], []
     for tool in tools:
         try:
@@ -94,7 +97,8 @@ def _parameter(lark: Lark, tool: Tool, name: str | None, schema: Any) -> str:
         raise Inexpressible
     value = lark.value(tool, schema)
     options = [_string(lark, tool, each) for each in value.strings]
-    if not any(_is_free(each) and not each.get("minLength") for each in value.strings):  # which covers all others
+    # A free string would already match every other option.
+    if not any(_is_free(each) and not each.get("minLength") for each in value.strings):
         literals = value.literals + [it for each in value.others for it in _WORDS.get(each["type"], [])]
         options += [text(word + _END_VALUE) for each in literals for word in _spellings(each)]
         if others := [each for each in value.others if each["type"] not in _WORDS]:
@@ -103,19 +107,19 @@ def _parameter(lark: Lark, tool: Tool, name: str | None, schema: Any) -> str:
 
 
 def _spellings(value: Any) -> set[str]:
-    """Some templates write True and None, and others true and null."""
+    """Returns the ways to write a literal. Some templates write True and None, and others true and null."""
     if isinstance(value, str):
         return {value}
     return {json.dumps(value, ensure_ascii=False), *([str(value)] if value is None or isinstance(value, bool) else [])}
 
 
 def _is_free(schema: dict[str, Any]) -> bool:
-    """Whether any string suits it, or any that is not nearly empty."""
+    """Returns whether a schema accepts any string, apart from a small minimum length."""
     return not schema.keys() & {"maxLength", "pattern", "format"} and schema.get("minLength", 0) in range(20)
 
 
 def _string(lark: Lark, tool: Tool, schema: dict[str, Any]) -> str:
-    """Gives the rule for a string and its closing tag. A free string may quote whole calls, closing tags and all."""
+    """Returns the rule for a string and its closing tag. A free string may quote whole calls, closing tags and all."""
     closing = text(_END_VALUE)
     body = lark.terminal(f"{lark.string(tool, schema)} & ~({ANY_TEXT} {closing} {ANY_TEXT})")
     if not _is_free(schema):

@@ -25,11 +25,12 @@ _FUNCTION_TAGS, _PARAMETER_TAGS = Markers((FUNCTION, END_FUNCTION)), Markers((FU
 _ALL_TAGS = Markers((FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER))
 _NAME = re.compile(r"[^<>\n]*")
 _BEFORE_AN_END = re.compile(r"(</parameter>|<function=[^<>\n]+>)\s*\Z")
-_MOST_UNCLOSED = 16  # quotes in one call that are followed to its end, which bounds the work
-_LOOK_BACK = 200  # characters, which is more than a tag with a tool's name has
-_MOST_HELD = 1000  # characters of the calls after a call, which wait in case they turn out to be quoted in it
+_MOST_UNCLOSED = 16  # At most this many unclosed quotes in one call are scanned to its end, which bounds the work.
+_LOOK_BACK = 200  # This is more characters than a tag with a tool's name has.
+# This many characters of the calls after a call are held back, in case they turn out to be quoted in it.
+_MOST_HELD = 1000
 
-Ending = str | Outcome  # the next parameter's name, or how the call ended
+Ending = str | Outcome  # This is the next parameter's name, or how the call ended.
 
 
 class _Next(enum.Enum):
@@ -39,7 +40,7 @@ class _Next(enum.Enum):
 
 
 def read_tag(cursor: Cursor, opening: str) -> Waits[str | None]:
-    """Moves past a tag such as <function=NAME> if one comes next, and gives the name."""
+    """Moves past a tag such as <function=NAME> and returns the name, or returns None if none comes next."""
     start = cursor.at
     if (
         (yield from cursor.accept(opening))
@@ -52,7 +53,7 @@ def read_tag(cursor: Cursor, opening: str) -> Waits[str | None]:
 
 
 def accept_end(cursor: Cursor) -> Waits[int]:
-    """Moves past </function> and </tool_call>, and gives how many of the two were there."""
+    """Moves past </function> and </tool_call>, and returns how many of the two were there."""
     count = 0
     for tag in END_FUNCTION, END_CALL:
         start = cursor.at
@@ -70,20 +71,21 @@ class ValueReader:
     def __init__(self, cursor: Cursor, calls: Calls, parameters: Parameters) -> None:
         self._cursor, self._calls, self._parameters = cursor, calls, parameters
         self._seen: set[str] = set()
-        self._lasts_until = 0  # the call is known not to end before this position
+        self._lasts_until = 0  # The call is known not to end before this position.
         self._unclosed_quotes = 0
-        # Of the present value: whether it starts on a line of its own, and the quoted tags in it that are still open.
+        # These say whether the current value starts on its own line, and count the quoted tags in it that are still
+        # open.
         self._is_block, self._open_calls, self._open_parameters = False, 0, 0
 
     def read(self, key: str, add: Callable[[str], None]) -> Waits[Ending]:
-        """Starts after a parameter's tag, and gives `add` its value in pieces."""
+        """Reads the value after a parameter's tag, passes it to `add` in pieces, and returns what ended it."""
         cursor = self._cursor
         self._seen.add(key)
         self._is_block, self._open_calls, self._open_parameters = (yield from cursor.accept("\n")), 0, 0
         added = cursor.at
 
         def add_up_to(stop: int) -> None:
-            """A last newline waits, since it may belong to the closing tag."""
+            """Passes on the text up to `stop`, except a last newline, which may belong to the closing tag."""
             nonlocal added
             if piece := cursor.slice(added, stop).removesuffix("\n"):
                 added += len(piece)
@@ -103,7 +105,7 @@ class ValueReader:
         return Outcome.UNFINISHED
 
     def _ending(self, tag: str) -> Waits[Ending | None]:
-        """Gives None if the tag at the cursor is part of the value, and leaves the cursor where the value goes on."""
+        """Returns how the tag at the cursor ends the value, or None, with the cursor where the value goes on."""
         cursor, start = self._cursor, self._cursor.at
         if tag == FUNCTION:
             if (yield from _starts_a_call(cursor)) and self._unclosed_quotes < _MOST_UNCLOSED:
@@ -137,15 +139,15 @@ class ValueReader:
         return ending
 
     def _opened_parameter(self) -> Waits[str | None]:
-        """Moves past a parameter's tag, and gives its name if it is laid out as this value's own tag was."""
+        """Moves past a parameter's tag, and returns its name if it is laid out as this value's own tag was."""
         name = yield from read_tag(self._cursor, PARAMETER)
         return name if not self._is_block or (yield from self._cursor.sees("\n")) else None
 
     def _what_follows_the_quote(self) -> Waits[_Next]:
-        """Moves past the end of the innermost quoted call and any calls just after it, and says what follows them.
+        """Moves past the end of the innermost quoted call and any calls just after it, and returns what follows them.
 
-        Text shows that they were all quoted. If the answer ends at the first end, that was the real call's. If calls
-        follow up to the answer's end, it is in doubt.
+        TEXT means that they were all quoted. END means that the answer stops at the first end, which was therefore the
+        real call's. CALL means that calls follow up to the answer's end, which is ambiguous.
         """
         cursor = self._cursor
         if not (yield from _skip_to_unmatched_end(cursor)):
@@ -176,7 +178,7 @@ class ValueReader:
         return not is_quoted
 
     def _is_quoted_parameter(self, key: str) -> Waits[bool]:
-        """Whether the rest of the call names this parameter again, or closes more parameters than it opens."""
+        """Returns whether the rest of the call names this parameter again, or closes more parameters than it opens."""
         cursor, depth = self._cursor, 1
         while tag := (yield from cursor.until(_PARAMETER_TAGS)):
             start = cursor.at
@@ -196,7 +198,7 @@ class ValueReader:
         return False
 
     def _is_in_place(self, position: int) -> bool:
-        """A value that starts on a line of its own ends on one too."""
+        """Returns whether a tag at `position` can end the value, which must start a line if the value did."""
         return not self._is_block or self._cursor.slice(position - 1, position) == "\n"
 
     def _end_of_call(self, start: int, is_closed: bool) -> Waits[Outcome | None]:
@@ -225,7 +227,7 @@ class ValueReader:
 
 
 def _starts_a_call(cursor: Cursor) -> Waits[bool]:
-    """Whether the "<function=" at the cursor goes on as a call does. The cursor moves past its tag."""
+    """Returns whether the "<function=" at the cursor continues as a call does, and moves past its tag."""
     if (yield from read_tag(cursor, FUNCTION)) is None:
         cursor.at += len(FUNCTION)
         return False
@@ -256,13 +258,13 @@ def _is_where_a_call_starts(cursor: Cursor) -> bool:
 
 
 def _has_a_stray_tag(cursor: Cursor) -> Waits[bool]:
-    """Whether the next tag belongs to no call, unless to the one that seemed to have ended. It moves to that tag."""
+    """Moves to the next tag, and returns whether it is stray: one that does not start a new call."""
     tag = yield from cursor.until(_ALL_TAGS)
     return tag is not None and not (tag == FUNCTION and _is_where_a_call_starts(cursor))
 
 
 def _skip_call(cursor: Cursor) -> Waits[bool]:
-    """Moves past the call that comes next, and gives whether it has an end."""
+    """Moves past the call that comes next, and returns whether it has an end."""
     yield from cursor.accept(CALL)
     yield from cursor.skip_spaces()
     if (yield from cursor.accept(FUNCTION)):
@@ -272,7 +274,7 @@ def _skip_call(cursor: Cursor) -> Waits[bool]:
 
 
 def _skip_to_unmatched_end(cursor: Cursor, limit: int | None = None) -> Waits[bool]:
-    """Moves past the first end of a call that does not start after the cursor, and gives whether there is one."""
+    """Moves past the first end of a call that did not start after the cursor, and returns whether there is one."""
     depth = 0
     while tag := (yield from cursor.until(_FUNCTION_TAGS, limit=limit)):
         if tag == FUNCTION:

@@ -1,4 +1,7 @@
-"""What a tool's JSON schema says of its parameters. No one has checked that schema, so any part may be misshapen."""
+"""Interprets the JSON schema of a tool's parameters.
+
+The schema has not been validated, so any part may be malformed.
+"""
 
 import functools
 from typing import Any
@@ -11,11 +14,11 @@ from ..._core.json_schemas import Schema, map_schemas
 ALL_KINDS = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions"}
-_MOST_VISITS, _DEEPEST = 8192, 64  # in unfolding one schema
+_MOST_VISITS, _DEEPEST = 8192, 64  # These limit the work of unfolding one schema.
 
 
 class Inexpressible(Exception):
-    """A schema says something that cannot be said in a dialect's own form."""
+    """Says that a schema has a constraint that a dialect's own form cannot express."""
 
 
 def kind_of(value: Any) -> str:
@@ -23,7 +26,7 @@ def kind_of(value: Any) -> str:
 
 
 def literals_of(schema: Schema) -> list[Any] | None:
-    """The values of its `const` or `enum` that suit its type, or None if it has neither."""
+    """Returns the values of a schema's `const` or `enum` that suit its type, or None if it has neither."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if not isinstance(values, list):
         return None
@@ -36,19 +39,19 @@ def properties_of(schema: Schema, key: str = "properties") -> Schema:
 
 
 def other_properties(schema: Schema) -> Any:
-    """The schema for names that it does not declare. A tool that declares some is taken to want no others."""
+    """Returns the schema for undeclared properties. By default, a schema that declares some allows no others."""
     return True if "patternProperties" in schema else schema.get("additionalProperties", not properties_of(schema))
 
 
 class Parameters:
-    """The schema of one tool's arguments."""
+    """Wraps the schema of one tool's arguments."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
 
     @functools.cached_property
     def objects(self) -> list[Schema]:
-        """The root's alternatives, or one that allows anything if the schema is too complex to unfold."""
+        """Returns the root's alternatives, or one that allows anything if the schema is too complex to unfold."""
         try:
             return self.alternatives(self.schema)
         except Inexpressible:
@@ -63,7 +66,7 @@ class Parameters:
         return any(other_properties(each) is not False for each in self.objects)
 
     def schemas_of(self, name: str) -> list[Schema]:
-        """The alternatives for one parameter's value."""
+        """Returns the alternative schemas for one parameter's value."""
         schemas = []
         for each in self.objects:
             if name in properties_of(each):
@@ -107,7 +110,7 @@ class Parameters:
         return unfold(schema, 0)
 
     def standalone(self, schema: Schema) -> Schema:
-        """Makes a part of the schema stand alone, by giving it the other parts that it refers to."""
+        """Returns a part of the schema as a schema of its own, with the parts that it refers to under `$defs`."""
         references: dict[str, int] = {}
         pending: list[str] = []
 
@@ -143,7 +146,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _merged(a: Schema, b: Schema) -> Schema | None:
-    """The intersection of two unfolded schemas, or None if their types differ."""
+    """Returns the intersection of two unfolded schemas, or None if their types conflict."""
     both = a | b
     for key in a.keys() & b.keys():
         if a[key] == b[key]:
@@ -166,7 +169,7 @@ def _merged(a: Schema, b: Schema) -> Schema | None:
 
 
 def _matches(pattern: str, name: str) -> bool:
-    """A client's pattern could take Python's engine exponential time, and pydantic's takes linear time."""
+    """Matches a client's pattern with pydantic's linear-time engine, since Python's could take exponential time."""
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(name)
     except SchemaError:

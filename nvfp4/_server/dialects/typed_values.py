@@ -8,8 +8,9 @@ from ..._core.json_schemas import Schema
 from .json_text import PYTHON_WORDS, escaped, parse
 from .schemas import ALL_KINDS, kind_of, literals_of
 
-_LONGEST_SCALAR = 64  # characters. Any longer text that may be a string, and is no list or object, is one
-_LONGEST_HELD = 1000  # characters of a list or an object, which can still be mended while it is held
+# Text with more characters than this is taken as a string if its schema allows, unless it is a list or an object.
+_LONGEST_SCALAR = 64
+_LONGEST_HELD = 1000  # A list or an object is held back up to this many characters, so that it can still be repaired.
 _OF_STRINGS = {"minLength", "maxLength", "pattern", "format"}
 
 
@@ -32,7 +33,7 @@ class TypedValue:
         if "number" in self._kinds:
             self._kinds.add("integer")
         self._pieces: list[str] = []
-        self._head = ""  # as much of the text as decides how it streams
+        self._head = ""  # This is the start of the text, which decides how it streams.
         self._streams_as: str | None = None
 
     def add(self, piece: str) -> None:
@@ -47,7 +48,7 @@ class TypedValue:
         self._write(escaped(piece) if self._streams_as == "string" else piece)
 
     def finish(self) -> bool:
-        """Gives whether what has been written is valid JSON."""
+        """Writes the rest of the value, and returns whether it is valid JSON."""
         whole = "".join(self._pieces)
         if self._streams_as == "json":
             return _as_json(whole) is not None
@@ -65,7 +66,7 @@ class TypedValue:
         return None
 
     def _typed(self, whole: str) -> str:
-        """A value that suits none of its types stays a string, for the tool to complain of."""
+        """Returns the value as JSON. One that suits none of its types stays a string, for the tool to reject."""
         source, string = _as_json(PYTHON_WORDS.get(whole.strip(), whole)), f'"{escaped(whole)}"'
         if "string" not in self._kinds:
             return source or _from_python(whole) or string
@@ -86,7 +87,7 @@ def _as_json(source: str) -> str | None:
 
 
 def _from_python(source: str) -> str | None:
-    """Models also write a list or an object as Python prints it."""
+    """Converts a list or an object from Python's syntax, which models also write, to JSON. Returns None otherwise."""
     try:
         value = ast.literal_eval(source.strip()) if source.lstrip()[:1] in ("{", "[") else None
         return _as_json(json.dumps(value, ensure_ascii=False)) if isinstance(value, dict | list) else None
