@@ -1,4 +1,7 @@
-"""Runs each page's examples in order, in one namespace. A comment on the line before a block can hold it back."""
+"""Checks the manual's links, and runs each page's Python examples in order, in one namespace.
+
+An example with an HTML comment on the line before it is skipped, except that "needs a GPU" runs where there is one.
+"""
 
 import re
 
@@ -10,10 +13,11 @@ from tests.helpers.servers import parrot, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SERVING = ROOT / "docs/serve.md"
-CHECKPOINT = "Qwen3-8B-NVFP4"  # as the examples name it
+CHECKPOINT = "Qwen3-8B-NVFP4"  # The examples' name for a checkpoint, which the test links to a small fixture.
 
 
 def examples(page):
+    """Returns (comment, code) for each Python block. The comment is empty if the block has none."""
     return re.findall(r"(?:<!-- ([^\n]*) -->\n)?```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
@@ -43,7 +47,7 @@ def test_the_servers_example(tmp_path, capsys):
 
 
 def anchors(page):
-    """As GitHub makes them from the headings."""
+    """Returns the anchors that GitHub makes from the page's headings."""
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
