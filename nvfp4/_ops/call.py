@@ -76,7 +76,7 @@ class Call:
         return Dispatch(device, self._sources, None if device is None else self._stream)
 
     def _run(self, problem: Problem, operands: Views, dispatch: Dispatch) -> Enqueue | None:
-        if problem.places == 0:
+        if problem.batch_size == 0:
             return None
         if problem.device is not None and operands.x.device is None:
             self._run_with_host_operands(operands, problem.device)

@@ -10,7 +10,7 @@ _LONGEST_AXIS = 2**31 - 1
 
 class _Axis(NamedTuple):
     size: int
-    finest: int | None  # of the axes merged into this one; the strides along it are this one's
+    innermost: int | None  # of the axes merged into this one; the strides along it are this one's
     shared: bool
 
 
@@ -33,7 +33,7 @@ class Axes:
         return self._inner.shared
 
     def strides(self, leading: Shape) -> tuple[int, int]:
-        outer, inner = (0 if axis.finest is None else leading[axis.finest] for axis in (self._outer, self._inner))
+        outer, inner = (0 if axis.innermost is None else leading[axis.innermost] for axis in (self._outer, self._inner))
         return outer, inner
 
 
@@ -47,7 +47,7 @@ def collapse(shape: Shape, *, weights: list[Shape], others: list[Shape]) -> Axes
     for at, size in enumerate(shape):
         if size == 1:
             continue
-        before = axes[-1].finest if axes else None
+        before = axes[-1].innermost if axes else None
         if before is not None and all(strides[before] == strides[at] * size for strides in weights + others):
             size *= axes.pop().size
         axes.append(_Axis(size, at, shared=not any(strides[at] for strides in weights)))

@@ -23,7 +23,7 @@ def key_of(problem: Problem, overlap: bool) -> str:
         "blocked": problem.blocked,
         "overlap": overlap,
     }
-    sizes = f"{problem.rows}x{problem.columns} vectors={problem.places}/{ring.vectors_per_pass(problem)}"
+    sizes = f"{problem.rows}x{problem.columns} vectors={problem.batch_size}/{ring.vectors_per_pass(problem)}"
     return " ".join([sizes, problem.x_type, *(name for name, present in features.items() if present)])
 
 

@@ -76,7 +76,7 @@ class Problem:
         return self.operands.x
 
     @property
-    def places(self) -> int:
+    def batch_size(self) -> int:
         return self.outer * self.inner
 
     @property
@@ -86,7 +86,7 @@ class Problem:
     @functools.cached_property
     def weight_bytes(self) -> int:
         """Of the codes and scales that the call may read."""
-        matrices = min(self.experts, self.places) if self.experts else self.places // self.sharing_vectors
+        matrices = min(self.experts, self.batch_size) if self.experts else self.batch_size // self.sharing_vectors
         return matrices * len(self.weights) * self.rows * self.format.nbytes(self.columns)
 
     @property
@@ -98,13 +98,13 @@ class Problem:
     def sharing_vectors(self) -> int:
         """How many could share a pass over the weights. A token is not expected to choose an expert twice."""
         if self.experts:
-            return self.places // self.slots
+            return self.batch_size // self.slots
         return self.inner if self.shared else 1
 
     @property
     def is_worth_sharing(self) -> bool:
         """Grouping ids has a cost. On an H100 it pays once there are about as many as experts, or enough to hide it."""
-        return self.sharing_vectors > 1 and self.places >= min(self.experts, 128)
+        return self.sharing_vectors > 1 and self.batch_size >= min(self.experts, 128)
 
     @property
     def blocked(self) -> bool:
@@ -121,7 +121,7 @@ class Problem:
         return f"{self.format.name}_{self.x_type}"
 
 
-class _Part(NamedTuple):
+class _SplitLayout(NamedTuple):
     """An array's leading axes, and its stride along the axis after them."""
 
     layout: Layout
@@ -129,28 +129,30 @@ class _Part(NamedTuple):
     strides: Shape
     step: int
 
-    def along(self, places: Shape) -> Shape:
-        return broadcast_strides("an operand", self.shape, self.strides, places)
+    def along(self, batch_shape: Shape) -> Shape:
+        return broadcast_strides("an operand", self.shape, self.strides, batch_shape)
 
 
-def _split(layout: Layout, trailing: int) -> _Part:
+def _split(layout: Layout, trailing: int) -> _SplitLayout:
     leading = max(len(layout.shape) - trailing, 0)
     has_step = leading < len(layout.shape) and layout.shape[leading] > 1
-    return _Part(layout, layout.shape[:leading], layout.strides[:leading], layout.strides[leading] if has_step else 0)
+    return _SplitLayout(
+        layout, layout.shape[:leading], layout.strides[:leading], layout.strides[leading] if has_step else 0
+    )
 
 
-def _split_weights(w: PackedLayout) -> list[_Part]:
+def _split_weights(w: PackedLayout) -> list[_SplitLayout]:
     stored = w.scales or _NO_SCALES
     scales = _split(stored, 3)._replace(step=SCALE_ROW_STEP) if w.blocked else _split(stored, 2)
     return [_split(w.codes, 2), scales, *([_split(w.global_scale, 1)] if w.global_scale else [])]
 
 
-def _split_vectors(x: PackedLayout) -> list[_Part]:
+def _split_vectors(x: PackedLayout) -> list[_SplitLayout]:
     assert x.scales is not None
     scales = _split(x.scales, 1)
     if x.blocked:  # its rows are a leading axis of the call, which `_blocked_rows` follows
         matrices = x.shape[:-2]
-        scales = _Part(x.scales, (*matrices, 1), (*x.scales.strides[: len(matrices)], 0), 0)
+        scales = _SplitLayout(x.scales, (*matrices, 1), (*x.scales.strides[: len(matrices)], 0), 0)
         scales = scales if len(x.shape) > 1 else scales._replace(shape=(), strides=())
     return [
         _split(x.codes, 1)._replace(step=0),
@@ -159,14 +161,14 @@ def _split_vectors(x: PackedLayout) -> list[_Part]:
     ]
 
 
-def _blocked_rows(x: PackedLayout | Layout) -> _Part:
+def _blocked_rows(x: PackedLayout | Layout) -> _SplitLayout:
     """The number of each vector's row among blocked scales, as if it were an address."""
     if isinstance(x, PackedLayout) and x.blocked:
-        return _Part(_NO_SCALES, x.shape[-2:-1], (1,) * len(x.shape[-2:-1]), 0)
-    return _Part(_NO_SCALES, (), (), 0)
+        return _SplitLayout(_NO_SCALES, x.shape[-2:-1], (1,) * len(x.shape[-2:-1]), 0)
+    return _SplitLayout(_NO_SCALES, (), (), 0)
 
 
-def _parts(role: Role, layout: PackedLayout | Layout, weighted: bool) -> list[_Part]:
+def _parts(role: Role, layout: PackedLayout | Layout, weighted: bool) -> list[_SplitLayout]:
     if isinstance(layout, Layout):
         part = _split(layout, role.own_axes)
         if weighted and role.like_result:  # all of a token's slots have the same place in it
@@ -180,26 +182,28 @@ def describe(operands: Layouts) -> Problem:
     shape = result_shape(operands)
     assert operands.out is not None
     check_out(operands.out, shape, x.device)
-    places, weighted = product_shape(operands)[:-1], operands.expert_weights is not None
+    batch_shape, weighted = product_shape(operands)[:-1], operands.expert_weights is not None
 
     parts = {role: _parts(role, layout, weighted) for role, layout in zip(ROLES, operands, strict=True) if layout}
     if operands.experts:
-        choosers = [_split(operands.experts, 0)]
+        selectors = [_split(operands.experts, 0)]
     else:
-        choosers = [part for role, own in parts.items() if role.weights for part in own[:2]]
-    by_place = [part for role, own in parts.items() if not (routed and role.by_expert) for part in own]
-    others = [part.along(places) for part in (*by_place, _blocked_rows(x))]
+        selectors = [part for role, own in parts.items() if role.weights for part in own[:2]]
+    batched = [part for role, own in parts.items() if not (routed and role.by_expert) for part in own]
+    others = [part.along(batch_shape) for part in (*batched, _blocked_rows(x))]
     if weighted:
-        axes = collapse_tokens(places, others)
+        axes = collapse_tokens(batch_shape, others)
     else:
-        axes = collapse(places, weights=[part.along(places) for part in choosers], others=others)
+        axes = collapse(batch_shape, weights=[part.along(batch_shape) for part in selectors], others=others)
 
-    def strided(role: Role, part: _Part) -> Strided:
+    def strided(role: Role, part: _SplitLayout) -> Strided:
         check_aligned(part.layout)
-        outer, inner = (*part.along(w.shape[:1]), 0) if routed and role.by_expert else axes.strides(part.along(places))
+        outer, inner = (
+            (*part.along(w.shape[:1]), 0) if routed and role.by_expert else axes.strides(part.along(batch_shape))
+        )
         return Strided(outer, inner, part.step, part.layout.dtype, part.layout.misalignment)
 
-    def place(role: Role, layout: PackedLayout | Layout) -> Matrix | Strided:
+    def describe_operand(role: Role, layout: PackedLayout | Layout) -> Matrix | Strided:
         if isinstance(layout, Layout):
             return strided(role, *parts[role])
         codes, scales, *global_scale = (strided(role, part) for part in parts[role])
@@ -214,8 +218,10 @@ def describe(operands: Layouts) -> Problem:
         inner=axes.inner,
         shared=axes.shared and not routed,
         experts=w.shape[0] if routed else 0,
-        slots=places[-1] if weighted or (routed and len(places) > 1) else 1,
-        operands=Operands._make(layout and place(role, layout) for role, layout in zip(ROLES, operands, strict=True)),
-        x_row=axes.strides(_blocked_rows(x).along(places)),
+        slots=batch_shape[-1] if weighted or (routed and len(batch_shape) > 1) else 1,
+        operands=Operands._make(
+            layout and describe_operand(role, layout) for role, layout in zip(ROLES, operands, strict=True)
+        ),
+        x_row=axes.strides(_blocked_rows(x).along(batch_shape)),
         device=w.device,
     )

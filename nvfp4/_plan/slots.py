@@ -22,8 +22,8 @@ class TwoLaunches(NamedTuple):
 
 def needs_two_launches(problem: Problem, chip: Chip, kernel: str | None) -> bool:
     """Only `direct` can sum over slots itself, since only there does one thread block have all of a token's."""
-    is_directs = kernel == Direct.kernel or (kernel is None and not problem.is_worth_sharing)
-    return problem.weighted and not (is_directs and Direct.refusal(problem, chip) is None)
+    goes_to_direct = kernel == Direct.kernel or (kernel is None and not problem.is_worth_sharing)
+    return problem.weighted and not (goes_to_direct and Direct.refusal(problem, chip) is None)
 
 
 def in_two_launches(problem: Problem) -> TwoLaunches:
@@ -33,4 +33,4 @@ def in_two_launches(problem: Problem) -> TwoLaunches:
     products = replace(problem, operands=problem.operands._replace(expert_weights=None, residual=None, out=scratch))
     sums = replace(problem, operands=problem.operands._replace(x=scratch))
     grid = ceil_div(quads, _THREADS), min(problem.outer, MAX_GRID_SIDE), 1
-    return TwoLaunches(products, sums, Plan("sum_slots", "sum_slots", grid, (_THREADS, 1)), problem.places * pitch)
+    return TwoLaunches(products, sums, Plan("sum_slots", "sum_slots", grid, (_THREADS, 1)), problem.batch_size * pitch)

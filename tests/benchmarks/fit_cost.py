@@ -1,9 +1,9 @@
-"""Fits the weights of the cost models in nvfp4/_plan/kernels/ to this GPU.
+"""Fits the coefficients of the cost models in nvfp4/_plan/kernels/ to this GPU.
 
     python -m tests.benchmarks.fit_cost
 
-Times every configuration on the layers of real_layers.FITTED. The loss of a set of weights is the geometric
-mean of its choice's time over the fastest. Weights are fitted on half of the shapes and judged on the other half: take
+Times every configuration on the layers of real_layers.FITTED. The loss of a set of coefficients is the geometric
+mean of its choice's time over the fastest. They are fitted on half of the shapes and judged on the other half: take
 new ones only if they do better there.
 """
 
@@ -34,34 +34,35 @@ def workloads(rng):
 
 
 def time_candidates(uploaded, timer, overlap):
-    """The name of the weights that rank them and those weights, then each one's load and time."""
+    """Returns the name and values of the coefficients that rank the candidates, then each one's work and time."""
     problem, chip = uploaded.problem, chip_of(timer.device)
-    rule = choose(problem, chip, "direct" if problem.places == 1 else None, overlap).config
+    rule = choose(problem, chip, "direct" if problem.batch_size == 1 else None, overlap).config
     configs = [config for config in rule.candidates(problem, chip) if not getattr(config, "prefetch", False)]
     timed = [
-        (each.load(problem, chip), timer.chain(uploaded.calls_with(each, overlap=overlap), laps=1)) for each in configs
+        (each.work(problem, chip), timer.chain(uploaded.calls_with(each, overlap=overlap), laps=1)) for each in configs
     ]
     if isinstance(rule, Direct):
-        return (f"direct_cost.WEIGHTS[{rule.integers}, {overlap}]", direct_cost.WEIGHTS[rule.integers, overlap]), timed
+        name = f"direct_cost.COEFFICIENTS[{rule.integers}, {overlap}]"
+        return (name, direct_cost.COEFFICIENTS[rule.integers, overlap]), timed
     name = "OVERLAPPED" if overlap else "ALONE"
     return (f"ring_cost.{name}", getattr(ring_cost, name)), timed
 
 
-def loss(weights, shapes):
+def loss(coefficients, shapes):
     return statistics.geometric_mean(
-        min(timed, key=lambda pair: pair[0].cost(weights))[1] / min(time for _, time in timed) for timed in shapes
+        min(timed, key=lambda pair: pair[0].cost(coefficients))[1] / min(time for _, time in timed) for timed in shapes
     )
 
 
-def fit(weights, shapes, rng):
+def fit(coefficients, shapes, rng):
     """Changes a few at a time at random, and keeps what helps."""
-    least = loss(weights, shapes)
+    least = loss(coefficients, shapes)
     for _ in range(TRIALS):
-        factors = np.exp(rng.normal(0, 0.4, len(weights)) * (rng.random(len(weights)) < 0.3))
-        trial = weights._make(float(f"{value:.2g}") for value in weights * factors)
+        factors = np.exp(rng.normal(0, 0.4, len(coefficients)) * (rng.random(len(coefficients)) < 0.3))
+        trial = coefficients._make(float(f"{value:.2g}") for value in coefficients * factors)
         if (trial_loss := loss(trial, shapes)) < least:
-            weights, least = trial, trial_loss
-    return weights
+            coefficients, least = trial, trial_loss
+    return coefficients
 
 
 def main():
@@ -77,8 +78,8 @@ def main():
         print(name)
         rng.shuffle(shapes)
         half = len(shapes) // 2
-        for label, weights in ("now", now), ("fitted", fit(now, shapes[:half], rng) if half else now):
-            print(f"{label:>8}: loss {loss(weights, shapes[half:]):.3f} with {weights}")
+        for label, coefficients in ("now", now), ("fitted", fit(now, shapes[:half], rng) if half else now):
+            print(f"{label:>8}: loss {loss(coefficients, shapes[half:]):.3f} with {coefficients}")
 
 
 if __name__ == "__main__":

@@ -116,10 +116,10 @@ def check_persistent(plan, problem, chip):
     fields, ctas = plan.fields, plan.grid[0]
     consumers, stages, teams = fields["team_warps"] * fields["teams"], fields["stages"], fields["teams"]
     assert (plan.grid, plan.threads) == ((chip.sm_count, 1, 1), (32 * consumers + 32, 1))
-    assert problem.places <= ctas
+    assert problem.batch_size <= ctas
     assert problem.sharing_vectors == 1
     assert fields["bands"] == -(-problem.rows // 8) // ctas
-    most_bands = -(-problem.rows // (8 * (ctas // problem.places)))
+    most_bands = -(-problem.rows // (8 * (ctas // problem.batch_size)))
     assert 8 * most_bands <= 32 * consumers, "each result needs a thread"
     row_bytes = problem.format.code_bytes(problem.columns)
     assert fields["row_stages"] == -(-row_bytes // (256 * fields["team_warps"]))
@@ -217,7 +217,7 @@ def test_64_vectors_share_one_pass_over_a_large_layer(chip, x_type):
 def test_no_number_of_vectors_is_planned_worse_than_the_next_multiple_of_16(shape):
     def cost(vectors):
         call = problem(*shape, vectors=vectors)
-        return choose(call, CHIPS["H100"], None, True).config.load(call, CHIPS["H100"]).cost(ring_cost.OVERLAPPED)
+        return choose(call, CHIPS["H100"], None, True).config.work(call, CHIPS["H100"]).cost(ring_cost.OVERLAPPED)
 
     costs = {vectors: cost(vectors) for vectors in range(2, 257)}
     assert [vectors for vectors in costs if costs[vectors] > costs[vectors + -vectors % 16]] == []

@@ -101,7 +101,7 @@ def test_directs_share_of_shared_memory_holds_the_thread_blocks_that_its_rules_c
             plan = config.plan(call, chip)
             asked = plan.shared_percent * chip.shared_bytes / 100
             given = next(size * KB for size in (8, 16, 32, 64, 100) if size * KB >= asked)
-            assert config.load(call, chip).resident * (plan.shared_bytes + KB) <= given <= 32 * KB, config
+            assert config.work(call, chip).resident * (plan.shared_bytes + KB) <= given <= 32 * KB, config
 
 
 @pytest.mark.parametrize(("target", "name"), GEMV_CUBINS)

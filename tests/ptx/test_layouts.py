@@ -52,7 +52,7 @@ def ring_probes():
         call = problem(4096, 4096, 5, 1000 // vectors, x_type, experts=routed, format=format)
         plan = Tma(vectors, bands, teams, 3, stages, 1, 1).plan(call, CHIPS["H100"])
         types = {"format": STRUCTS[format], "element": STRUCTS[x_type]}
-        ids = {"experts": call.experts, "ids": min(call.places, plan.fields["window"])}
+        ids = {"experts": call.experts, "ids": min(call.batch_size, plan.fields["window"])}
         yield RING_PROBE.format(number=number, shared_bytes=plan.shared_bytes, **types, **ids, **plan.fields)
 
 

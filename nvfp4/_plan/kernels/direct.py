@@ -11,7 +11,7 @@ from ..._core.formats import Format
 from ..._core.sizes import ceil_div
 from ..launch import GemvPlan
 from ..problem import Matrix, Problem
-from .direct_cost import WEIGHTS, Load
+from .direct_cost import COEFFICIENTS, Work
 from .interface import Alignments, Config
 
 # Enough for as many thread blocks as the registers allow; the rest is L1. It is the same for every launch, because an
@@ -19,7 +19,8 @@ from .interface import Alignments, Config
 _SHARED_BYTES_PER_SM = 32 * 1024
 _TILE_ROWS, _TILE_COLUMNS = 16, 256
 _INTEGER_ROWS, _INTEGER_COLUMNS = 4, 1024  # of a warp's step
-_FEWEST_WARPS, _LONG_ROW = 3, 8  # on a row of this many tiles or more; with fewer, memory is read in too short pieces
+# on a row of this many tiles or more; with fewer, memory is read in too short pieces
+_FEWEST_WARPS, _LONG_ROW_TILES = 3, 8
 _FEWEST_INTEGER_WARPS = 4
 FORMS = ("general", "plain", "gated", "weighted")
 
@@ -92,11 +93,11 @@ class Direct(Config):
 
     @classmethod
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
-        loads = {config: config.load(problem, chip) for config in cls.candidates(problem, chip) if not config.prefetch}
-        best = min(loads, key=lambda config: loads[config].cost(WEIGHTS[config.integers, overlap]))
+        work = {config: config.work(problem, chip) for config in cls.candidates(problem, chip) if not config.prefetch}
+        best = min(work, key=lambda config: work[config].cost(COEFFICIENTS[config.integers, overlap]))
         # A prefetch takes memory's time from the launch before, so it pays only if it brings the whole layer.
-        brings_it_all = overlap and loads[best].leaves_room and loads[best].steps == 2
-        return replace(best, prefetch=brings_it_all and problem.format.has_scales and not best.integers)
+        prefetches_whole_layer = overlap and work[best].leaves_room and work[best].steps == 2
+        return replace(best, prefetch=prefetches_whole_layer and problem.format.has_scales and not best.integers)
 
     @classmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
@@ -105,7 +106,7 @@ class Direct(Config):
         most_rows = _INTEGER_ROWS if integers else _TILE_ROWS // len(problem.weights)
         # For each number of steps, the fewest warps that take no more.
         for k_warps in sorted({ceil_div(tiles, ceil_div(tiles, most)) for most in range(1, 33)}):
-            if not integers and k_warps < _FEWEST_WARPS and tiles >= _LONG_ROW and not problem.weighted:
+            if not integers and k_warps < _FEWEST_WARPS and tiles >= _LONG_ROW_TILES and not problem.weighted:
                 continue
             all_groups = [problem.inner] if problem.weighted else [n for n in (1, 2, 4) if n == 1 or n * k_warps <= 8]
             if integers:  # whose thread blocks are so short that smaller ones cannot be started fast enough
@@ -116,17 +117,17 @@ class Direct(Config):
                 if config.fits(problem, chip):
                     yield config
 
-    def load(self, problem: Problem, chip: Chip) -> Load:
+    def work(self, problem: Problem, chip: Chip) -> Work:
         warps = self.k_warps * self.groups
         shared_bytes = self.shared_bytes(problem) + RESERVED_SHARED_BYTES
         row_bytes = problem.format.nbytes(problem.columns)
-        return Load(
+        return Work(
             ctas=math.prod(self.grid(problem)) / chip.sm_count,
             resident=min(self.resident_warps(problem, chip) // warps, _SHARED_BYTES_PER_SM // shared_bytes),
             warps=warps,
             steps=ceil_div(problem.columns, self.k_warps * self.step_columns),
             width=problem.format.code_bytes(self.k_warps * self.step_columns) // 128,
-            stream=problem.places * len(problem.weights) * problem.rows * row_bytes / chip.memory_speed,
+            read_time=problem.batch_size * len(problem.weights) * problem.rows * row_bytes / chip.memory_speed,
         )
 
     def shared_bytes(self, problem: Problem) -> int:

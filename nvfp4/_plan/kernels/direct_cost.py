@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 
-class Weights(NamedTuple):
+class Coefficients(NamedTuple):
     step: float  # what one warp's step takes of its SM
     start_up: float  # and what it spends outside its loop, on addresses, the reduction and the epilogue
     crowding: float  # the share of a wave's spare places that the busiest SM fills beyond its even share
@@ -22,15 +22,15 @@ class Weights(NamedTuple):
 
 # By whether the loop is the integer one, and whether the launch overlaps. Thread blocks then start during the launch
 # before, which hides their start-up, but they land wherever there is room.
-WEIGHTS = {
-    (False, False): Weights(62, 78, 0.28, 1000, 710, 1.07, 0.16, 160, 0.05, 2.3),
-    (False, True): Weights(35, 110, 0.61, 1400, 980, 1.07, 0.12, 130, 0.1, 4.9),
-    (True, False): Weights(64, 20, 0.61, 950, 820, 1.07, 0.9, 310, 0.03, 2.2),
-    (True, True): Weights(22, 59, 2.3, 2200, 210, 1.07, 0.57, 190, 0.001, 0.01),
+COEFFICIENTS = {
+    (False, False): Coefficients(62, 78, 0.28, 1000, 710, 1.07, 0.16, 160, 0.05, 2.3),
+    (False, True): Coefficients(35, 110, 0.61, 1400, 980, 1.07, 0.12, 130, 0.1, 4.9),
+    (True, False): Coefficients(64, 20, 0.61, 950, 820, 1.07, 0.9, 310, 0.03, 2.2),
+    (True, True): Coefficients(22, 59, 2.3, 2200, 210, 1.07, 0.57, 190, 0.001, 0.01),
 }
 
 
-class Load(NamedTuple):
+class Work(NamedTuple):
     """What a configuration gives each SM to do, if it is spread evenly."""
 
     ctas: float
@@ -38,25 +38,25 @@ class Load(NamedTuple):
     warps: int  # in each
     steps: int  # along K
     width: int  # of a thread block's step along a row, in units of 128 bytes
-    stream: float  # the time that all the weights take at memory's nominal speed
+    read_time: float  # the time that all the weights take at memory's nominal speed
 
     @property
     def leaves_room(self) -> bool:
         """For as many thread blocks again, so that the next launch's weights arrive during this one."""
         return 2 * math.ceil(self.ctas) <= self.resident
 
-    def cost(self, weights: Weights) -> float:
+    def cost(self, coefficients: Coefficients) -> float:
         """The busiest SM's time. The nearer its three limits are, the more often each waits for another."""
-        w, waves, most = weights, math.ceil(self.ctas / self.resident), math.ceil(self.ctas)
-        ctas = most + w.crowding * (waves * self.resident - most) / waves
+        c, waves, most = coefficients, math.ceil(self.ctas / self.resident), math.ceil(self.ctas)
+        ctas = most + c.crowding * (waves * self.resident - most) / waves
         limits = (
-            ctas * self.warps * (self.steps * w.step + w.start_up),
-            max(1, self.ctas / self.resident) * (self.steps * w.latency + w.ends),
-            self.stream * w.memory * (1 + w.narrow / self.width),
+            ctas * self.warps * (self.steps * c.step + c.start_up),
+            max(1, self.ctas / self.resident) * (self.steps * c.latency + c.ends),
+            self.read_time * c.memory * (1 + c.narrow / self.width),
         )
         time = float(sum(limit**4 for limit in limits) ** (1 / 4))
         if waves > 1:
-            return time + w.tail * self.steps
+            return time + c.tail * self.steps
         if self.leaves_room:
-            return time * (1 - w.head_start)
-        return time + w.uneven * (self.resident - self.ctas) * self.warps * self.steps
+            return time * (1 - c.head_start)
+        return time + c.uneven * (self.resident - self.ctas) * self.warps * self.steps

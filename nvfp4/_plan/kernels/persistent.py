@@ -17,11 +17,12 @@ _SLICE_ROW_BYTES, _LINE_BYTES, _SLICE_ROW_SCALES = 256, 128, 32
 _MOST_TEAM_WARPS = 7  # a box of scales has at most 256 bytes in a row
 
 # From timings on an H100 and an H200.
-_TEAMS = (4, 4), (4, 3), (5, 3), (7, 2), (6, 2), (3, 5), (2, 8)  # the warps in each, and how many. The first wins a tie
-_FLIGHTS = 16 << 10, 32 << 10, 48 << 10, 64 << 10  # bytes that an SM has on their way at once
-_LONG_STREAM = 240_000  # bytes for each SM
-_START_UP = 1  # what a warp costs, in slices
-_SMALLEST_RING = 60 << 10  # bytes. A smaller one cannot keep memory busy between two launches
+# the warps in each, and how many. The first wins a tie
+_TEAM_SHAPES = (4, 4), (4, 3), (5, 3), (7, 2), (6, 2), (3, 5), (2, 8)
+_IN_FLIGHT_BYTES = 16 << 10, 32 << 10, 48 << 10, 64 << 10  # bytes that an SM has on their way at once
+_LONG_STREAM_BYTES = 240_000  # bytes for each SM
+_START_UP_SLICES = 1  # what a warp costs, in slices
+_SMALLEST_RING_BYTES = 60 << 10  # bytes. A smaller one cannot keep memory busy between two launches
 
 
 def registers(x_type: str) -> int:
@@ -35,7 +36,7 @@ def _slices(problem: Problem) -> int:
 
 def _most_bands(problem: Problem, chip: Chip) -> int:
     """Of results, in a thread block."""
-    return ceil_div(problem.rows, BAND_ROWS * (chip.sm_count // problem.places))
+    return ceil_div(problem.rows, BAND_ROWS * (chip.sm_count // problem.batch_size))
 
 
 def _suits(problem: Problem, chip: Chip) -> bool:
@@ -47,7 +48,7 @@ def _suits(problem: Problem, chip: Chip) -> bool:
     return (
         takes_x
         and problem.sharing_vectors == 1
-        and problem.places <= chip.sm_count
+        and problem.batch_size <= chip.sm_count
         and not (problem.experts or problem.blocked or problem.columns % TILE_COLUMNS)
         and all(min(w.codes.alignment, w.scale_alignment) >= 16 for w in problem.weights)
         and all(tensor_maps.runs_forwards(w.scales, problem.rows, scale_bytes) for w in problem.weights)
@@ -79,18 +80,22 @@ class Persistent(Config):
     def is_meant_for(cls, problem: Problem, chip: Chip, overlap: bool) -> bool:
         """It takes layers of any size, since a launch of `direct` cannot overlap one of these."""
         ring = chip.shared_bytes_each(2) - problem.columns * (4 if problem.x_type == "float32" else 2)
-        return overlap and problem.places == 1 and problem.x_type != "nvfp4" and ring >= _SMALLEST_RING
+        return overlap and problem.batch_size == 1 and problem.x_type != "nvfp4" and ring >= _SMALLEST_RING_BYTES
 
     @classmethod
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
         """The teams that leave the fewest warps idle, with little in flight unless the stream is long."""
-        is_long = problem.weight_bytes > _LONG_STREAM * chip.sm_count
+        is_long = problem.weight_bytes > _LONG_STREAM_BYTES * chip.sm_count
 
         def cost(config: Self) -> tuple[int, int, int]:
-            turns = ceil_div(config.all_stages(problem, chip), config.teams) + _START_UP
-            flight = config.in_flight * config.stage_bytes(problem)
-            rank = _TEAMS.index((config.team_warps, config.teams))
-            return turns * config.teams * config.team_warps, rank, abs(flight - _FLIGHTS[2 if is_long else 1])
+            turns = ceil_div(config.all_stages(problem, chip), config.teams) + _START_UP_SLICES
+            in_flight_bytes = config.in_flight * config.stage_bytes(problem)
+            rank = _TEAM_SHAPES.index((config.team_warps, config.teams))
+            return (
+                turns * config.teams * config.team_warps,
+                rank,
+                abs(in_flight_bytes - _IN_FLIGHT_BYTES[2 if is_long else 1]),
+            )
 
         return min(cls.candidates(problem, chip), key=cost)
 
@@ -98,16 +103,19 @@ class Persistent(Config):
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
         if _suits(problem, chip):
             found = (
-                cls._deepest(problem, chip, *teams, flight) for teams, flight in itertools.product(_TEAMS, _FLIGHTS)
+                cls._with_most_stages(problem, chip, *teams, in_flight_bytes)
+                for teams, in_flight_bytes in itertools.product(_TEAM_SHAPES, _IN_FLIGHT_BYTES)
             )
             yield from dict.fromkeys(filter(None, found))
 
     @classmethod
-    def _deepest(cls, problem: Problem, chip: Chip, team_warps: int, teams: int, flight: int) -> Self | None:
+    def _with_most_stages(
+        cls, problem: Problem, chip: Chip, team_warps: int, teams: int, in_flight_bytes: int
+    ) -> Self | None:
         empty = cls(team_warps, teams, 0, 0)
         stage, needed = empty.stage_bytes(problem), empty.all_stages(problem, chip)
         room = (chip.shared_bytes_each(2) - empty.shared_bytes(problem, chip)) // stage
-        stages, in_flight = min(room, needed), max(1, round(flight / stage))
+        stages, in_flight = min(room, needed), max(1, round(in_flight_bytes / stage))
         if stages < needed and stages - teams < in_flight:
             stages -= stages % teams
         config = cls(team_warps, teams, stages, min(in_flight, stages))

@@ -14,25 +14,25 @@ from ..launch import GemvPlan, TensorMap
 from ..problem import Matrix, Problem
 from . import tensor_maps
 from .interface import Alignments, Config
-from .ring_cost import ALONE, OVERLAPPED, Load
+from .ring_cost import ALONE, OVERLAPPED, Work
 
 TILE_ROWS, TILE_COLUMNS = 16, 256
 MAX_VECTORS, MAX_STAGES = 64, 16
 _BOX_ROW_BYTES, _X_ROW_BYTES = 128, 512
 _TABLES_BYTES, _EXPERT_TABLES_BYTES = 32 * MAX_STAGES + 48 + 24 * MAX_VECTORS, 148
-_MOST_EXPERTS, _WINDOW = 4096, 4096  # ids; both cost shared memory
+_MOST_EXPERTS, _IDS_WINDOW = 4096, 4096  # ids; both cost shared memory
 
 # From timings on an H100. `nvfp4 tune` shows where they lose on another chip.
 # For each size of cluster that is worth having, the share of the SMs that it is sure to reach. A cluster lies within
 # one group of SMs, the groups differ from card to card, and large clusters leave some of each over.
-_SPLITS = {1: 1.0, 2: 1.0, 4: 0.91, 5: 0.76, 8: 0.91}
+_SM_SHARE_BY_CLUSTER = {1: 1.0, 2: 1.0, 4: 0.91, 5: 0.76, 8: 0.91}
 _X_WARPS, _LONGEST_X_LEAD = 3, 4
 _BANDS_IN_FLIGHT = 8  # of 32 rows, for each thread block
-_LONG_PASS = 12  # stages
-_STAYS_IN_L2 = 36 << 20  # bytes of weights, which may then be read in more passes with fewer vectors
+_LONG_PASS_TILES = 12  # stages
+_L2_RESIDENT_BYTES = 36 << 20  # bytes of weights, which may then be read in more passes with fewer vectors
 
 
-class _Outline(NamedTuple):
+class _ProblemKey(NamedTuple):
     """All of a problem that decides which configurations are possible. Prompts of many lengths share one."""
 
     format: Format
@@ -40,7 +40,7 @@ class _Outline(NamedTuple):
     x_type: str
     shared: bool
     experts: int
-    places: int  # with experts
+    batch_size: int  # with experts
 
 
 def registers(width: int, x_type: str, chip: Chip) -> int:
@@ -48,7 +48,7 @@ def registers(width: int, x_type: str, chip: Chip) -> int:
     return 168 if width > 16 else (80 if chip.has_warpgroup_mma else 96) + (16 if x_type == "float32" else 0)
 
 
-def _terms(problem: Problem | _Outline) -> int:
+def _terms(problem: Problem | _ProblemKey) -> int:
     return 2 if problem.x_type == "float32" else 1
 
 
@@ -60,7 +60,7 @@ def vectors_per_pass(problem: Problem, most: int = MAX_VECTORS) -> int:
     """The same for every pass, in as few as there can be."""
     sharing = problem.sharing_vectors
     if problem.experts:  # room for twice an even share
-        sharing = min(sharing, max(16, 2 * ceil_div(problem.places, problem.experts)), most)
+        sharing = min(sharing, max(16, 2 * ceil_div(problem.batch_size, problem.experts)), most)
     return min(sharing, padded_vectors(ceil_div(sharing, ceil_div(sharing, most))))
 
 
@@ -93,8 +93,10 @@ class Ring(Config):
         x, least = problem.x, cls.least_alignments
         if problem.weighted:
             return "it cannot sum over slots itself"
-        if problem.experts > _MOST_EXPERTS or (problem.experts and problem.places >= 2**31):
-            return f"it takes {_MOST_EXPERTS} experts and under 2^31 ids, got {problem.experts} and {problem.places}"
+        if problem.experts > _MOST_EXPERTS or (problem.experts and problem.batch_size >= 2**31):
+            return (
+                f"it takes {_MOST_EXPERTS} experts and under 2^31 ids, got {problem.experts} and {problem.batch_size}"
+            )
         for w in problem.weights:
             if w.codes.alignment < least.codes:
                 return f"rows of codes must be aligned to {least.codes} bytes, got {w.codes.alignment}"
@@ -118,7 +120,7 @@ class Ring(Config):
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
         return min(
             cls.candidates(problem, chip),
-            key=lambda config: config.load(problem, chip).cost(OVERLAPPED if overlap else ALONE),
+            key=lambda config: config.work(problem, chip).cost(OVERLAPPED if overlap else ALONE),
         )
 
     @classmethod
@@ -126,26 +128,30 @@ class Ring(Config):
         """Those that read the weights least often, unless the weights are few enough to stay in L2."""
         if cls.refusal(problem, chip):
             return
-        ids = min(problem.places, _WINDOW) if problem.experts else 0
-        outline = _Outline(problem.format, problem.columns, problem.x_type, problem.shared, problem.experts, ids)
+        ids = min(problem.batch_size, _IDS_WINDOW) if problem.experts else 0
+        key = _ProblemKey(problem.format, problem.columns, problem.x_type, problem.shared, problem.experts, ids)
         for vectors in dict.fromkeys(vectors_per_pass(problem, most) for most in (64, 32, 16)):
-            yield from (found := cls._all_possible(outline, chip, vectors))
-            if found and problem.weight_bytes > _STAYS_IN_L2:
+            yield from (found := cls._all_possible(key, chip, vectors))
+            if found and problem.weight_bytes > _L2_RESIDENT_BYTES:
                 return
 
     @classmethod
     @functools.lru_cache(256)
-    def _all_possible(cls, problem: _Outline, chip: Chip, vectors: int) -> tuple[Self, ...]:
-        shapes = itertools.product(range(1, 9), (1, 2), _SPLITS)  # bands, teams and splits
-        return tuple(filter(None, (cls._deepest(problem, chip, vectors, *shape) for shape in shapes)))
+    def _all_possible(cls, problem: _ProblemKey, chip: Chip, vectors: int) -> tuple[Self, ...]:
+        shapes = itertools.product(range(1, 9), (1, 2), _SM_SHARE_BY_CLUSTER)  # bands, teams and splits
+        return tuple(filter(None, (cls._with_most_stages(problem, chip, vectors, *shape) for shape in shapes)))
 
     @classmethod
-    def _deepest(cls, problem: _Outline, chip: Chip, vectors: int, bands: int, teams: int, splits: int) -> Self | None:
+    def _with_most_stages(
+        cls, problem: _ProblemKey, chip: Chip, vectors: int, bands: int, teams: int, splits: int
+    ) -> Self | None:
         """Each team needs a stage to work on, and two more are on their way. A long pass gains from another."""
         tiles = ceil_div(problem.columns, TILE_COLUMNS * splits)
         if splits * teams > max(1, problem.columns // (2 * TILE_COLUMNS)):
             return None
-        wanted = min(2 * teams + 2 + (tiles >= _LONG_PASS and teams == 1 and vectors <= 16), round_up(tiles, teams))
+        wanted = min(
+            2 * teams + 2 + (tiles >= _LONG_PASS_TILES and teams == 1 and vectors <= 16), round_up(tiles, teams)
+        )
         for stages in range(wanted, min(wanted, 2 * teams) - 1, -teams):
             in_flight = min(stages, max(2 * teams, _BANDS_IN_FLIGHT // bands))
             config = cls(vectors, bands, teams, _X_WARPS, stages, in_flight, splits)
@@ -153,15 +159,17 @@ class Ring(Config):
                 return config
         return None
 
-    def load(self, problem: Problem, chip: Chip) -> Load:
+    def work(self, problem: Problem, chip: Chip) -> Work:
         """With ids, it assumes as few passes as there could be, so that even those fill the GPU."""
         row_groups = ceil_div(problem.rows, self.cta_rows(problem))
-        passes = ceil_div(problem.places, self.vectors) if problem.experts else math.prod(self.grid(problem, chip)[1:])
-        return Load(
+        passes = (
+            ceil_div(problem.batch_size, self.vectors) if problem.experts else math.prod(self.grid(problem, chip)[1:])
+        )
+        return Work(
             ctas=row_groups * self.splits * passes,
-            sms=int(chip.sm_count * _SPLITS[self.splits]),
+            sms=int(chip.sm_count * _SM_SHARE_BY_CLUSTER[self.splits]),
             resident=self.ctas_per_sm(problem, chip),
-            stream=problem.weight_bytes / chip.memory_speed,
+            read_time=problem.weight_bytes / chip.memory_speed,
             tiles=ceil_div(problem.columns, TILE_COLUMNS * self.splits),
             bands=self.bands,
             groups=padded_vectors(self.vectors) // 8 * _terms(problem),
@@ -172,8 +180,8 @@ class Ring(Config):
 
     def x_lead(self, problem: Problem) -> int:
         """While a stage's x waits to be converted, consumers must not need it."""
-        goes_round = self.stages < ceil_div(problem.columns, TILE_COLUMNS * self.splits)
-        return min(_LONGEST_X_LEAD, max(0, self.stages - 1 - (self.teams if goes_round else 0)))
+        wraps_around = self.stages < ceil_div(problem.columns, TILE_COLUMNS * self.splits)
+        return min(_LONGEST_X_LEAD, max(0, self.stages - 1 - (self.teams if wraps_around else 0)))
 
     @property
     def width(self) -> int:
@@ -190,24 +198,24 @@ class Ring(Config):
     def cta_rows(self, problem: Problem) -> int:
         return 2 * TILE_ROWS * self.bands // len(problem.weights)
 
-    def tables_offset(self, problem: Problem | _Outline) -> int:
+    def tables_offset(self, problem: Problem | _ProblemKey) -> int:
         """Past the stages, and past the sums that take their place."""
         rows, vectors = 2 * TILE_ROWS * self.bands, padded_vectors(self.vectors)
         stage = rows * problem.format.nbytes(TILE_COLUMNS) + vectors * (_terms(problem) * _X_ROW_BYTES + 8)
         return max(self.stages * stage, self.teams * vectors * (rows + 4) * 4)
 
-    def shared_bytes(self, problem: Problem | _Outline) -> int:
-        for_ids = _EXPERT_TABLES_BYTES + 4 * (problem.experts + 3) + 2 * min(problem.places, _WINDOW)
+    def shared_bytes(self, problem: Problem | _ProblemKey) -> int:
+        for_ids = _EXPERT_TABLES_BYTES + 4 * (problem.experts + 3) + 2 * min(problem.batch_size, _IDS_WINDOW)
         return self.tables_offset(problem) + _TABLES_BYTES + (for_ids if problem.experts else 0)
 
-    def ctas_per_sm(self, problem: Problem | _Outline, chip: Chip) -> int:
+    def ctas_per_sm(self, problem: Problem | _ProblemKey, chip: Chip) -> int:
         by_registers = warps_per_sm(registers(self.width, problem.x_type, chip)) // self.warps
         return min(by_registers, chip.shared_bytes // (self.shared_bytes(problem) + RESERVED_SHARED_BYTES))
 
     def fits(self, problem: Problem, chip: Chip) -> bool:
         return self.refusal(problem, chip) is None and self._is_possible(problem, chip)
 
-    def _is_possible(self, problem: Problem | _Outline, chip: Chip) -> bool:
+    def _is_possible(self, problem: Problem | _ProblemKey, chip: Chip) -> bool:
         return (
             0 < self.vectors <= (MAX_VECTORS if problem.shared or problem.experts else 1)
             and min(self.bands, self.teams, self.x_warps) > 0
@@ -215,14 +223,14 @@ class Ring(Config):
             and self.stages % self.teams == 0
             and 0 < self.in_flight <= self.stages <= MAX_STAGES
             and (self.team_warps % 4 == 0 or not chip.has_warpgroup_mma)
-            and self.splits in (_SPLITS if chip.has_tma and not problem.experts else (1,))
+            and self.splits in (_SM_SHARE_BY_CLUSTER if chip.has_tma and not problem.experts else (1,))
             and self.ctas_per_sm(problem, chip) > 0
         )
 
     def grid(self, problem: Problem, chip: Chip) -> tuple[int, int, int]:
         row_groups = ceil_div(problem.rows, self.cta_rows(problem))
         if problem.experts:
-            return min(row_groups * problem.places, chip.sm_count * self.ctas_per_sm(problem, chip)), 1, 1
+            return min(row_groups * problem.batch_size, chip.sm_count * self.ctas_per_sm(problem, chip)), 1, 1
         return row_groups * self.splits, ceil_div(problem.inner, self.vectors), problem.outer
 
     def plan(self, problem: Problem, chip: Chip) -> GemvPlan:
@@ -240,7 +248,7 @@ class Ring(Config):
                 "cta_rows": self.cta_rows(problem),
                 "split_tiles": split_tiles,
                 "longer_splits": longer_splits,
-                "window": _WINDOW,
+                "window": _IDS_WINDOW,
                 "tables_offset": self.tables_offset(problem),
                 "wide_codes": all(w.codes.alignment >= 16 for w in problem.weights),
                 "wide_scales": all(w.scale_alignment >= 16 for w in problem.weights),

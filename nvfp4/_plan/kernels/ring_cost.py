@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..._core.sizes import ceil_div
 
 
-class Weights(NamedTuple):
+class Coefficients(NamedTuple):
     # For each stage.
     decode: float  # each 32 rows
     multiply: float  # each 32 rows with each 8 vectors
@@ -24,17 +24,17 @@ class Weights(NamedTuple):
     cluster_finish: float  # what `finish` grows by in a cluster
 
 
-ALONE = Weights(120, 7.5, 32, 2, 1.32, 3700, 28, 240, 21)
-OVERLAPPED = Weights(110, 6.8, 38, 1.9, 1.1, 3100, 26, 150, 13)
+ALONE = Coefficients(120, 7.5, 32, 2, 1.32, 3700, 28, 240, 21)
+OVERLAPPED = Coefficients(110, 6.8, 38, 1.9, 1.1, 3100, 26, 150, 13)
 
 
-class Load(NamedTuple):
+class Work(NamedTuple):
     """What a configuration gives the GPU to do."""
 
     ctas: int
     sms: int  # that they can be spread over
     resident: int  # how many fit on one of those
-    stream: float  # the time that all the weights take at memory's nominal speed
+    read_time: float  # the time that all the weights take at memory's nominal speed
     tiles: int  # along K, in each thread block
     bands: int  # of 32 rows
     groups: int  # of 8 vectors, counting each term
@@ -42,14 +42,14 @@ class Load(NamedTuple):
     consumers: int
     splits: int
 
-    def cost(self, weights: Weights) -> float:
+    def cost(self, coefficients: Coefficients) -> float:
         """The busiest SM's time."""
-        w, rounds = weights, ceil_div(self.ctas, self.sms)
-        work = self.bands * (w.decode + w.multiply * self.groups) + w.convert * self.groups
-        stage = work * (1 + w.few_warps / (self.consumers * min(rounds, self.resident)))
-        sms_time = rounds * self.tiles * stage
-        memorys_time = self.stream * w.memory
-        finish = self.bands * self.groups * self.teams * (w.finish + w.cluster_finish * (self.splits > 1))
-        ends = w.start + finish + w.cluster * math.log2(self.splits)
+        c, rounds = coefficients, ceil_div(self.ctas, self.sms)
+        work = self.bands * (c.decode + c.multiply * self.groups) + c.convert * self.groups
+        stage = work * (1 + c.few_warps / (self.consumers * min(rounds, self.resident)))
+        compute_time = rounds * self.tiles * stage
+        memory_time = self.read_time * c.memory
+        finish = self.bands * self.groups * self.teams * (c.finish + c.cluster_finish * (self.splits > 1))
+        ends = c.start + finish + c.cluster * math.log2(self.splits)
         # The nearer the two times are, the more often each waits for the other.
-        return float((sms_time**8 + memorys_time**8) ** (1 / 8)) + ceil_div(rounds, self.resident) * ends
+        return float((compute_time**8 + memory_time**8) ** (1 / 8)) + ceil_div(rounds, self.resident) * ends
