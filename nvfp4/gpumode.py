@@ -35,7 +35,7 @@ def custom_kernel(data: Sequence[Any]) -> Any:
     batches, rows, _ = w.shape
     if out.shape != (rows, 1, batches):
         raise ValueError(f"c must have shape {(rows, 1, batches)}, got {out.shape}")
-    repeats.remember(key, Call(Operands(w, x, out=out.transpose(2, 0)), sources, settled=False).fill_out())
+    repeats.remember(key, Call(Operands(w, x, out=out.transpose(2, 0)), sources, constant_weights=False).fill_out())
     return c
 
 

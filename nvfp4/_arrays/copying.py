@@ -34,9 +34,9 @@ def copy_array(out: Any, array: Any, source: View, device: str, stream: Any) -> 
     if stream is None and source.device is not None:
         copy_into(target, source)  # which waits for whatever may be writing the source
         return
-    handle, chooser = choose_stream(stream, sources, target.device)
+    handle, stream_owner = choose_stream(stream, sources, target.device)
     run_ordered(
-        functools.partial(enqueue_copy, target, source), handle, chooser, sources, target.device, (target, source)
+        functools.partial(enqueue_copy, target, source), handle, stream_owner, sources, target.device, (target, source)
     )
     if stream is None:
         _driver.synchronize(_driver.get_device(target.device), handle)

@@ -92,7 +92,7 @@ def read_capsule(capsule: Any) -> View:
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape, 1)
     kind = tensor.type_code, tensor.bits, tensor.lanes
     if kind == (_FP4, 4, 1):
-        dtype, (shape, strides) = UINT8, _pair_up(shape, strides, padded=bool(flags & _PADDED))
+        dtype, (shape, strides) = UINT8, _fp4_as_bytes(shape, strides, padded=bool(flags & _PADDED))
     elif kind in _DTYPES:
         dtype = _DTYPES[kind]
     else:
@@ -109,7 +109,7 @@ def exports_copies(array: Any) -> bool:
     return first.nbytes > 0 and first.pointer != second.pointer
 
 
-def _pair_up(shape: Shape, strides: Shape, *, padded: bool) -> tuple[Shape, Shape]:
+def _fp4_as_bytes(shape: Shape, strides: Shape, *, padded: bool) -> tuple[Shape, Shape]:
     """From counting FP4 values to counting bytes."""
     steps = [stride for size, stride in zip(shape[:-1], strides[:-1], strict=True) if size > 1]
     if padded or not shape or strides[-1] != 1 or any(count % 2 for count in (shape[-1], *steps)):

@@ -40,7 +40,7 @@ class Library:
         """The stream that the library's next operation would run on, if it tells."""
         return None
 
-    def is_lasting(self, stream: int, device: int) -> bool:
+    def is_permanent_stream(self, stream: int, device: int) -> bool:
         """Whether `stream`, which is the current one, is never destroyed."""
         return False
 

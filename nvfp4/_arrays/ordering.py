@@ -45,25 +45,25 @@ def only_library(sources: Sources) -> Library | None:
 
 def note_launch(library: Library, stream: int, device: int) -> None:
     """After a launch on the library's current stream, so that the caller may drop our memory at once."""
-    users = _driver.in_use(_driver.get_device(device))
-    if stream in users.lasting_streams:
+    tracker = _driver.in_use(_driver.get_device(device))
+    if stream in tracker.permanent_streams:
         return
-    if not users.is_marked(stream) and library.is_lasting(stream, device):
-        users.lasting_streams.add(stream)
+    if not tracker.has_event(stream) and library.is_permanent_stream(stream, device):
+        tracker.permanent_streams.add(stream)
     else:
-        users.mark(stream)
+        tracker.record_launch(stream)
 
 
 def run_ordered(
-    launch: Enqueue, stream: int, chooser: Library | None, sources: Sources, device: int, views: object
+    launch: Enqueue, stream: int, stream_owner: Library | None, sources: Sources, device: int, views: object
 ) -> None:
-    """Calls `launch(stream)`, which uses `views`. With no `chooser`, the caller gave the stream."""
-    if chooser and only_library(sources) is chooser:
+    """Calls `launch(stream)`, which uses `views`. With no `stream_owner`, the caller gave the stream."""
+    if stream_owner and only_library(sources) is stream_owner:
         launch(stream)
     else:
-        _run_among_libraries(launch, stream, chooser is None, sources, _driver.get_device(device), views)
-    if chooser and stream != _driver.LEGACY_STREAM:
-        note_launch(chooser, stream, device)
+        _run_among_libraries(launch, stream, stream_owner is None, sources, _driver.get_device(device), views)
+    if stream_owner and stream != _driver.LEGACY_STREAM:
+        note_launch(stream_owner, stream, device)
 
 
 def _run_among_libraries(
@@ -83,12 +83,12 @@ def _run_among_libraries(
         launch(stream)
     else:
         for other in others:
-            _driver.Event(gpu, other).hold_back(stream)
+            _driver.Event(gpu, other).make_stream_wait(stream)
         capsules = [dlpack.request_capsule(array, stream) for array in exporters]  # which makes `stream` wait
         launch(stream)
         done = _driver.Event(gpu, stream)
         for other in others:
-            done.hold_back(other)
+            done.make_stream_wait(other)
         if capsules:
             _driver.hold_until(gpu, done, (views, capsules))  # the views hold the exports that the kernel reads
     if JAX in libraries:

@@ -100,7 +100,7 @@ class Torch(Library):
     def current_stream(self, device: int) -> int:
         return self._current_handle(device) or LEGACY_STREAM
 
-    def is_lasting(self, stream: int, device: int) -> bool:
+    def is_permanent_stream(self, stream: int, device: int) -> bool:
         """Those of torch's pool are. It numbers them, and gives an external stream its handle as its number."""
         return bool(sys.modules["torch"].cuda.current_stream(device).stream_id != stream)
 

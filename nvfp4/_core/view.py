@@ -142,7 +142,7 @@ class View:
 
     def reshape(self, shape: Shape) -> "View":
         """By numpy's rules, but never a copy."""
-        reshaped = np.reshape(self._addresses(), shape, copy=False)
+        reshaped = np.reshape(self._as_opaque_array(), shape, copy=False)
         return self.restride(reshaped.shape, reshaped.strides)
 
     def frozen(self) -> "View":
@@ -181,7 +181,7 @@ class View:
     def as_numpy(self) -> NDArray:
         """Host memory, without a copy."""
         assert self.device is None
-        return self._addresses().view(self.dtype)
+        return self._as_opaque_array().view(self.dtype)
 
     def is_same_as(self, other: object) -> bool:
         """Whether every element is the same bytes, with the same type."""
@@ -193,9 +193,9 @@ class View:
 
     def shares_memory(self, other: "View") -> bool:
         """Exact, so views that only interleave do not. Compare spans first where time matters."""
-        return self.device == other.device and bool(np.shares_memory(self._addresses(), other._addresses()))
+        return self.device == other.device and bool(np.shares_memory(self._as_opaque_array(), other._as_opaque_array()))
 
-    def _addresses(self) -> NDArray:
+    def _as_opaque_array(self) -> NDArray:
         """The same addresses as an ndarray of opaque items. For GPU memory it must never be read."""
         interface = {
             "version": 3,

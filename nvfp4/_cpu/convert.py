@@ -33,15 +33,15 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None, sear
     assert packed.scales is not None
     values, scale = dense.as_numpy(), packed.global_scale
     if isinstance(scale, View):
-        kept = scale.as_numpy()
-        kept[...] = (
+        stored_scale = scale.as_numpy()
+        stored_scale[...] = (
             given_scale.as_numpy()
             if isinstance(given_scale, View)
-            else _find_global_scale(values, search).reshape(kept.shape)
+            else _find_global_scale(values, search).reshape(stored_scale.shape)
         )
     outputs = packed.codes.as_numpy(), packed.scales.as_numpy()
-    weighting = moments.as_numpy() if moments else None
-    _encode_blocks(values, kept if isinstance(scale, View) else scale, *outputs, search, weighting)
+    moments_array = moments.as_numpy() if moments else None
+    _encode_blocks(values, stored_scale if isinstance(scale, View) else scale, *outputs, search, moments_array)
 
 
 def _find_global_scale(dense: NDArray, search: bool) -> NDArray:
@@ -72,13 +72,17 @@ def _encode_blocks(
             where = *(int(axis[row]) for axis in rows[1:]), int(columns.start + block * BLOCK_COLUMNS + column)
             raise ValueError(f"values to quantize must be finite, got {blocks[row, block, column]} at index {where}")
 
-        outer = global_scales[rows][:, None]
-        ideal = largest / (LARGEST_CODE * outer)
+        row_global_scales = global_scales[rows][:, None]
+        ideal = largest / (LARGEST_CODE * row_global_scales)
         scale_bytes = np.where(ideal == 0, 1, ideal.clip(SMALLEST_SCALE, LARGEST_SCALE)).astype(E4M3).view(np.uint8)
         first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
         if search:
-            scale_bytes = best_scales(blocks, outer, scale_bytes, None if moments is None else moments[first:end])
-        nibbles = _encode(blocks / (E4M3_VALUES.take(scale_bytes) * outer)[..., None]).reshape(len(blocks), -1)
+            scale_bytes = best_scales(
+                blocks, row_global_scales, scale_bytes, None if moments is None else moments[first:end]
+            )
+        nibbles = _encode(blocks / (E4M3_VALUES.take(scale_bytes) * row_global_scales)[..., None]).reshape(
+            len(blocks), -1
+        )
 
         scales[None][(*rows, slice(first, end))] = scale_bytes
         codes[None][(*rows, slice(first * BLOCK_BYTES, end * BLOCK_BYTES))] = nibbles[:, ::2] | nibbles[:, 1::2] << 4

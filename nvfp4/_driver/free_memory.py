@@ -55,7 +55,7 @@ class Ledger:
             hides_frees = False
         return self._read() if hides_frees else _reported(self._device)
 
-    def note_refusal(self, nbytes: int) -> None:
+    def note_failed_allocation(self, nbytes: int) -> None:
         """An allocation that fails shows that less than its size is free, whatever the sums say."""
         free = min(self._read(), max(nbytes - 1, 0))
         self._last = self._last._replace(free=free)

@@ -14,52 +14,52 @@ from .device import Device
 from .status import call
 from .streams import LEGACY_STREAM, Event, relaxed_capture
 
-_MOST_MARKS = 64
+_MOST_EVENTS = 64
 
 
 class InUse:
     """Of one GPU. It takes no lock, since a free can interrupt anything, itself included."""
 
     def __init__(self, device: Device) -> None:
-        self.lasting_streams = {LEGACY_STREAM}  # which are never destroyed, so noting a launch on one costs nothing
+        self.permanent_streams = {LEGACY_STREAM}  # which are never destroyed, so noting a launch on one costs nothing
         self._device = device
-        self._marks: dict[tuple[int, int], Event] = {}  # the last launch on each other stream, from each thread
-        self._unfreed: list[int] = []
+        self._last_launches: dict[tuple[int, int], Event] = {}  # the last launch on each other stream, from each thread
+        self._deferred_frees: list[int] = []
 
-    def is_marked(self, stream: int) -> bool:
-        return (stream, threading.get_ident()) in self._marks
+    def has_event(self, stream: int) -> bool:
+        return (stream, threading.get_ident()) in self._last_launches
 
-    def mark(self, stream: int) -> None:
+    def record_launch(self, stream: int) -> None:
         """Notes a launch on a stream that may be gone by the time of a free. An event outlives it."""
         if not self._device.is_current():
             with self._device.current():
-                return self.mark(stream)
+                return self.record_launch(stream)
         if _is_captured(stream):  # then nothing has been launched
             return
         key = stream, threading.get_ident()
-        if event := self._marks.get(key):
+        if event := self._last_launches.get(key):
             event.record(stream)
             return
-        self._marks[key] = Event(self._device, stream)
-        for old, event in list(self._marks.items())[:-_MOST_MARKS]:
+        self._last_launches[key] = Event(self._device, stream)
+        for old, event in list(self._last_launches.items())[:-_MOST_EVENTS]:
             with relaxed_capture():
                 event.wait()
-            self._marks.pop(old, None)
+            self._last_launches.pop(old, None)
 
     def free(self, *pointers: int) -> None:
         """With the GPU current. A stream cannot be waited for during its capture, so then a later call frees them."""
         waiting = list(pointers)
         with suppress(IndexError):
             while True:
-                waiting.append(self._unfreed.pop())
+                waiting.append(self._deferred_frees.pop())
         if not waiting:
             return
-        for stream in list(self.lasting_streams):
+        for stream in list(self.permanent_streams):
             if _is_captured(stream):
-                self._unfreed += waiting
+                self._deferred_frees += waiting
                 return
             call(driver.cuStreamSynchronize, stream)
-        for event in list(self._marks.values()):
+        for event in list(self._last_launches.values()):
             event.wait()
         for pointer in waiting:
             call(driver.cuMemFree, pointer)

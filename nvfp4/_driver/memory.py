@@ -27,14 +27,14 @@ class Allocation:
     def __init__(self, device: Device, nbytes: int) -> None:
         with device.current():
             in_use(device).free()  # whatever a capture held up
-            sums = ledger(device)
+            totals = ledger(device)
             try:
                 self.pointer = allocate_with(device, driver.cuMemAlloc, nbytes)
             except OutOfGpuMemory:
-                sums.note_refusal(nbytes)
+                totals.note_failed_allocation(nbytes)
                 raise
         taken = footprint(nbytes)
-        sums.allocated += taken
+        totals.allocated += taken
         on_collection(self, device, functools.partial(_free, device, self.pointer, taken))
 
 

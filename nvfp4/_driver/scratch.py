@@ -74,7 +74,7 @@ class _SharedBuffer:
                 self._release()
                 self._memory, self._nbytes = Allocation(self._device, nbytes), nbytes
             elif self._last_use:
-                self._last_use.hold_back(stream)
+                self._last_use.make_stream_wait(stream)
             try:
                 yield self._memory.pointer
             finally:

@@ -18,8 +18,8 @@ from .status import call
 from .streams import LEGACY_STREAM, Event, relaxed_capture
 
 _PIECE_BYTES = 4 << 20
-_KEPT_STAGES = 8  # which is one for each of the threads that load a model
-KEPT_STAGING_BYTES = _KEPT_STAGES * 2 * _PIECE_BYTES
+_KEPT_DOUBLE_BUFFERS = 8  # which is one for each of the threads that load a model
+KEPT_STAGING_BYTES = _KEPT_DOUBLE_BUFFERS * 2 * _PIECE_BYTES
 
 
 def upload(device: Device, target: int, source: int, nbytes: int) -> None:
@@ -29,16 +29,16 @@ def upload(device: Device, target: int, source: int, nbytes: int) -> None:
             call(driver.cuMemcpyHtoDAsync, target, source, nbytes, LEGACY_STREAM)
             call(driver.cuStreamSynchronize, LEGACY_STREAM)
             return
-        idle = _idle_stages(device)
+        idle = _idle_buffers(device)
         try:
-            stage = idle.pop()
+            buffers = idle.pop()
         except IndexError:
-            stage = _Stage(device)
-        stage.upload(target, source, nbytes)
-        idle.append(stage)  # After a failure or Ctrl-C it is not kept, since the GPU may still be reading it.
+            buffers = _DoubleBuffer(device)
+        buffers.upload(target, source, nbytes)
+        idle.append(buffers)  # After a failure or Ctrl-C it is not kept, since the GPU may still be reading it.
 
 
-class _Stage:
+class _DoubleBuffer:
     """Two buffers of pinned memory. The host fills one while the GPU reads the other."""
 
     def __init__(self, device: Device) -> None:
@@ -58,6 +58,6 @@ class _Stage:
 
 
 @functools.cache
-def _idle_stages(device: Device) -> collections.deque[_Stage]:
+def _idle_buffers(device: Device) -> collections.deque[_DoubleBuffer]:
     """Pinning memory is slow, so stages are kept for later uploads."""
-    return collections.deque(maxlen=_KEPT_STAGES)
+    return collections.deque(maxlen=_KEPT_DOUBLE_BUFFERS)

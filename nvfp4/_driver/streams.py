@@ -82,7 +82,7 @@ class Event:
         """Moves it to the present end of `stream`. The GPU must be current."""
         call(driver.cuEventRecord, self._handle, stream)
 
-    def hold_back(self, stream: int) -> None:
+    def make_stream_wait(self, stream: int) -> None:
         """Makes later work on `stream` wait for this event."""
         with self._device.current():
             call(driver.cuStreamWaitEvent, stream, self._handle, 0)

@@ -24,18 +24,22 @@ _describe, _result_shape = memoize(1024)(describe), memoize(1024)(result_shape)
 
 
 class Call:
-    """`settled` says that no kernel can be writing the weights, so they may be read before the previous one ends."""
+    """Checks, plans and runs one product whose operands have been read as views.
 
-    __slots__ = ("_kernel", "_operands", "_settled", "_sources", "_stream")
+    `constant_weights` promises that no kernel can be writing the weights. The launch may then start to read them before
+    the previous kernel has ended.
+    """
+
+    __slots__ = ("_constant_weights", "_kernel", "_operands", "_sources", "_stream")
 
     def __init__(
-        self, operands: Views, sources: Sources, settled: bool, stream: Any = None, kernel: str | None = None
+        self, operands: Views, sources: Sources, constant_weights: bool, stream: Any = None, kernel: str | None = None
     ) -> None:
         if kernel is not None and kernel not in tuple(KERNELS):
             raise ValueError(f"kernel must be one of {tuple(KERNELS)}, got {kernel!r}")
         if (stream is not None or kernel is not None) and operands.w.device is None:
             raise ValueError(f"stream and kernel are for weights on a GPU, got {stream=} and {kernel=} on the cpu")
-        self._operands, self._sources, self._settled = operands, sources, settled
+        self._operands, self._sources, self._constant_weights = operands, sources, constant_weights
         self._stream, self._kernel = stream, kernel
 
     def fill_out(self) -> Repeat | None:
@@ -68,7 +72,7 @@ class Call:
         return out, None if launch is None else dispatch.repeat(self._prepare(problem), out, library)
 
     def _prepare(self, problem: Problem) -> Bind:
-        return prepare(problem, self._kernel, self._settled).bind
+        return prepare(problem, self._kernel, self._constant_weights).bind
 
     def _dispatch(self) -> Dispatch:
         """With a host x, the stream is for the call on its copy."""
@@ -93,5 +97,7 @@ class Call:
         result = allocate(operands.out.shape, operands.out.dtype, device)
         uploaded: Views = Operands._make((*map(upload, operands[:-1]), result))
         sources = [source for source in self._sources if source[0].read(source[1]).device == device]
-        Call(uploaded, [*sources, (OWN, OWN.export(result))], self._settled, self._stream, self._kernel).fill_out()
+        Call(
+            uploaded, [*sources, (OWN, OWN.export(result))], self._constant_weights, self._stream, self._kernel
+        ).fill_out()
         copy_into(operands.out, result)  # which waits for the kernel, so the copies above outlive it

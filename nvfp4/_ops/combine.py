@@ -23,9 +23,9 @@ def concatenate(parts: Iterable[T], /) -> T:
             f"parts must be matrices that differ only in their rows, got shapes {[p.shape for p in packed]}"
         )
     ends = np.cumsum([part.shape[-2] for part in packed]).tolist()
-    places = [np.s_[..., end - part.shape[-2] : end, :] for part, end in zip(packed, ends, strict=True)]
+    regions = [np.s_[..., end - part.shape[-2] : end, :] for part, end in zip(packed, ends, strict=True)]
     *matrices, _, columns = packed[0].shape
-    return _assemble((*matrices, ends[-1], columns), packed, places)
+    return _assemble((*matrices, ends[-1], columns), packed, regions)
 
 
 def stack(parts: Iterable[T], /) -> T:
@@ -54,21 +54,21 @@ def _read_parts(parts: Iterable[PackedTensor]) -> list[Packed]:
     return [tensor._packed for tensor in tensors]
 
 
-def _assemble(shape: Shape, parts: list[Packed], places: list[Any]) -> Any:
+def _assemble(shape: Shape, parts: list[Packed], regions: list[Any]) -> Any:
     check_shape(shape)
     device = parts[0].device
     codes, scales = allocate_codes(shape, parts[0].format, device), parts[0].scales and allocate_scales(shape, device)
     global_scales = np.empty(shape[:-1], np.float32)
-    for part, place in zip(parts, places, strict=True):
-        copy_into(codes[place], part.codes)
+    for part, region in zip(parts, regions, strict=True):
+        copy_into(codes[region], part.codes)
         if scales:
-            copy_into(scales[place], row_major_scales(part))
+            copy_into(scales[region], row_major_scales(part))
         scale = part.global_scale
-        global_scales[place[:-1]] = download(scale) if isinstance(scale, View) else scale
+        global_scales[region[:-1]] = download(scale) if isinstance(scale, View) else scale
 
     distinct = _without_repeats(global_scales)
-    kept = distinct.item() if distinct.size == 1 else upload(distinct, device).frozen()
-    return owning(Packed(codes.frozen(), scales and scales.frozen(), kept, blocked=False))
+    global_scale = distinct.item() if distinct.size == 1 else upload(distinct, device).frozen()
+    return owning(Packed(codes.frozen(), scales and scales.frozen(), global_scale, blocked=False))
 
 
 def _without_repeats(values: NDArray) -> NDArray:

@@ -18,13 +18,13 @@ Arguments = TypeVarTuple("Arguments")
 class Dispatch:
     """Where one operation runs: on the CPU if `device` is None, and else on `stream` or that of its `sources`."""
 
-    __slots__ = ("_chooser", "_device", "_sources", "_stream")
+    __slots__ = ("_device", "_sources", "_stream", "_stream_owner")
 
     def __init__(self, device: int | None, sources: Sources, stream: Any = None) -> None:
         if device is None and stream is not None:
             raise ValueError(f"stream is for arrays on a GPU, got {stream=} on the cpu")
         self._device, self._sources = device, sources
-        self._stream, self._chooser = (0, None) if device is None else choose_stream(stream, sources, device)
+        self._stream, self._stream_owner = (0, None) if device is None else choose_stream(stream, sources, device)
 
     @property
     def is_captured(self) -> bool:
@@ -42,16 +42,16 @@ class Dispatch:
             on_cpu(*arguments)
             return None
         launch = on_gpu(*arguments)
-        run_ordered(launch, self._stream, self._chooser, self._sources, self._device, arguments)
+        run_ordered(launch, self._stream, self._stream_owner, self._sources, self._device, arguments)
         return launch
 
     def repeat(self, launch: Enqueue | Bind, result: View, library: Library | None = None) -> Repeat | None:
         """How to run it again, if a launch is all that it takes. With a `library`, each time has a new result."""
-        if self._chooser:
-            needs_ordering = only_library(self._sources) is not self._chooser
+        if self._stream_owner:
+            needs_ordering = only_library(self._sources) is not self._stream_owner
         else:
             needs_ordering = any(library is JAX for library, _ in self._sources)
         if needs_ordering or self._device is None:
             return None
-        make = library and library.maker(result.layout, is_current=library is self._chooser)
-        return Repeat(launch, self._chooser, self._device, make, result.layout.misalignment)
+        make = library and library.maker(result.layout, is_current=library is self._stream_owner)
+        return Repeat(launch, self._stream_owner, self._device, make, result.layout.misalignment)

@@ -89,18 +89,18 @@ def make_and_remember(
 
 
 def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
-    """The operands as views, the arrays that the call must be ordered with, and whether the weights are settled."""
+    """Returns the operands as views, the arrays to order the call with, and whether the weights are constant."""
     views: list[Packed | View | None] = []
     sources: Sources = []
-    of_weights: Sources = []  # which have the last say in the choice of a stream
-    settled = True
+    weight_sources: Sources = []  # which have the last say in the choice of a stream
+    constant_weights = True
     for role, operand in zip(ROLES, given):  # noqa: B905 (a keyword would double the cost of the zip)
         if operand is None and not role.required:
             views.append(None)
         elif role.takes_tensor and isinstance(operand, PackedTensor):
             views.append(operand._packed)
-            (of_weights if role.weights else sources).extend(operand._sources)
-            settled &= operand._settled or not role.weights
+            (weight_sources if role.weights else sources).extend(operand._sources)
+            constant_weights &= operand._is_constant or not role.weights
         elif role.weights:
             require_weights("weights", operand)
         elif role.written:
@@ -110,4 +110,4 @@ def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
             views.append(view := library.read(operand))
             if role.required or not (library is OWN and view.readonly):  # a layer's own bias, which nothing writes
                 sources.append((library, operand))
-    return Operands._make(views), sources + of_weights, settled
+    return Operands._make(views), sources + weight_sources, constant_weights

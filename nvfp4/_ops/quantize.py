@@ -40,31 +40,37 @@ def quantize(
 
     if not isinstance(search, bool | np.bool_):
         raise TypeError(f"search must be True or False, got {search!r:.100}")
-    weighting = None if moments is None else _read_moments(moments, values, sources)
+    moments_view = None if moments is None else _read_moments(moments, values, sources)
 
     device = values.device
     dispatch = Dispatch(device, sources, stream)
-    if weighting and not any(array is moments for _, array in sources) and dispatch.is_captured:
+    if moments_view and not any(array is moments for _, array in sources) and dispatch.is_captured:
         raise ValueError("a copy from the host cannot be captured in a graph; pass moments that are on the GPU")
     *leading, columns = values.shape
     codes = dispatch.empty(library, (*leading, columns // 2), UINT8)
     scales = dispatch.empty(library, (*leading, columns // BLOCK_COLUMNS), UINT8)
     # An array is copied, because what a tensor owns must not change with the caller's memory.
-    kept: View | float
+    stored_scale: View | float
     if scale is None:
-        kept = dispatch.empty(library, (*leading[:-1], 1) if len(leading) > 1 else (), FLOAT32)
+        stored_scale = dispatch.empty(library, (*leading[:-1], 1) if len(leading) > 1 else (), FLOAT32)
     else:
-        kept = dispatch.empty(library, scale.shape, FLOAT32) if isinstance(scale, View) else scale
-    packed = Packed(codes, scales, kept, blocked=False)
-    dispatch.run(_cpu.quantize, convert.quantize, values, packed, scale, bool(search) or moments is not None, weighting)
+        stored_scale = dispatch.empty(library, scale.shape, FLOAT32) if isinstance(scale, View) else scale
+    packed = Packed(codes, scales, stored_scale, blocked=False)
+    dispatch.run(
+        _cpu.quantize, convert.quantize, values, packed, scale, bool(search) or moments is not None, moments_view
+    )
 
     if device is None:
-        if isinstance(kept, View):  # a scale that was found for one matrix is given as a number
-            kept = kept.as_numpy().item() if scale is None and not kept.shape else kept.frozen()
-        return tensor_of(Packed(codes.frozen(), scales.frozen(), kept, blocked=False), library, [], settled=True)
+        if isinstance(stored_scale, View):  # a scale that was found for one matrix is given as a number
+            stored_scale = (
+                stored_scale.as_numpy().item() if scale is None and not stored_scale.shape else stored_scale.frozen()
+            )
+        return tensor_of(
+            Packed(codes.frozen(), scales.frozen(), stored_scale, blocked=False), library, [], is_constant=True
+        )
     # Later calls are ordered with the library that the memory came from.
-    keeper = library if library is JAX or library.current_stream(device) is not None else OWN
-    return tensor_of(packed, library, [(keeper, keeper.result(codes))])
+    allocator = library if library is JAX or library.current_stream(device) is not None else OWN
+    return tensor_of(packed, library, [(allocator, allocator.result(codes))])
 
 
 def _read_moments(moments: Any, values: View, sources: Sources) -> View:
@@ -75,12 +81,12 @@ def _read_moments(moments: Any, values: View, sources: Sources) -> View:
     if view.shape != shape:
         raise ValueError(f"moments must have shape {shape}, for K = {values.shape[-1]}, got {view.shape}")
     if view.device is None:
-        own = view.as_numpy()
-        if not (np.isfinite(own).all() and (own.diagonal(axis1=1, axis2=2) >= 0).all()):
+        on_host = view.as_numpy()
+        if not (np.isfinite(on_host).all() and (on_host.diagonal(axis1=1, axis2=2) >= 0).all()):
             raise ValueError("moments must be finite, with no negative diagonal, as the mean of x·xᵀ is")
         # Only their ratios within a block matter, and at this size no cost overflows.
-        largest = np.abs(own).max(axis=(1, 2), keepdims=True)
-        return upload((own / np.where(largest, largest, 1)).astype(FLOAT32), values.device)
+        largest = np.abs(on_host).max(axis=(1, 2), keepdims=True)
+        return upload((on_host / np.where(largest, largest, 1)).astype(FLOAT32), values.device)
     if view.device != values.device:
         raise ValueError(f"moments must be on the host or with the values, got {device_name(view.device)}")
     if not view.layout.is_contiguous() or view.pointer % 16:

@@ -14,7 +14,7 @@ from .._arrays.ordering import note_launch, stream_handle
 from .._core.operands import Addresses
 from .._core.view import WIDEST_LOAD
 from .._driver import LEGACY_STREAM
-from .._runtime.caches import Bounded
+from .._runtime.caches import BoundedCache
 
 
 @dataclass(slots=True)
@@ -22,13 +22,13 @@ class Repeat:
     """A launch that needs no ordering between libraries."""
 
     launch: Any  # an Enqueue with `out`, and else a Bind
-    chooser: Library | None  # whose current stream it runs on; None if the caller gave a stream
+    stream_owner: Library | None  # whose current stream it runs on; None if the caller gave a stream
     device: int
     make: Any  # without `out`, the result's Maker
     misalignment: int  # of the result
 
 
-_seen: Bounded[Repeat] = Bounded(4096)
+_seen: BoundedCache[Repeat] = BoundedCache(4096)
 
 
 def remember(key: tuple[Hashable, ...], repeat: Repeat | None) -> None:
@@ -42,11 +42,11 @@ def run_again(key: Hashable, stream: Any) -> bool:
     repeat = _seen.get(key)
     if repeat is None:
         return False
-    chooser, device = repeat.chooser, repeat.device
-    stream = chooser.current_stream(device) if chooser else stream_handle(stream)
+    stream_owner, device = repeat.stream_owner, repeat.device
+    stream = stream_owner.current_stream(device) if stream_owner else stream_handle(stream)
     repeat.launch(stream)
-    if chooser and stream != LEGACY_STREAM:
-        note_launch(chooser, stream, device)
+    if stream_owner and stream != LEGACY_STREAM:
+        note_launch(stream_owner, stream, device)
     return True
 
 
@@ -55,12 +55,12 @@ def make_again(key: Hashable, stream: Any, inputs: Addresses) -> Any:
     repeat = _seen.get(key)
     if repeat is None:
         return None
-    chooser, device = repeat.chooser, repeat.device
-    stream = chooser.current_stream(device) if chooser else stream_handle(stream)
+    stream_owner, device = repeat.stream_owner, repeat.device
+    stream = stream_owner.current_stream(device) if stream_owner else stream_handle(stream)
     address, result = repeat.make(stream)
     if address % WIDEST_LOAD != repeat.misalignment:  # as a user's own allocator could make it
         return None
     repeat.launch((*inputs, (address,)))(stream)
-    if chooser and stream != LEGACY_STREAM:
-        note_launch(chooser, stream, device)
+    if stream_owner and stream != LEGACY_STREAM:
+        note_launch(stream_owner, stream, device)
     return result

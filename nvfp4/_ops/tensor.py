@@ -28,8 +28,8 @@ class PackedTensor:
         "_fingerprint",
         "_given",
         "_guards",
+        "_is_constant",
         "_library",
-        "_settled",
         "_sources",
         "_unguarded",
     )
@@ -40,22 +40,22 @@ class PackedTensor:
     _library: Library  # of the codes
     _given: dict[str, Any]  # the caller's own arrays, where this is the whole of them
     _sources: Sources  # the arrays whose owners a GPU call must be ordered with
-    _settled: bool  # the memory is ours, and nothing writes it, now or later
+    _is_constant: bool  # the memory is ours, and nothing writes it, now or later
 
     def _wrap(self, check: Callable[..., Packed], global_scale: Any, **arrays: Any) -> None:
         """`check` takes the views of the arrays, and then the global scale."""
         sources: Sources = []
         views = [read_held(name, array, sources) for name, array in arrays.items()]
         scale = read_global_scale(global_scale, views[0].device, sources)
-        self._hold(check(*views, scale), sources[0][0], sources, settled=False)
+        self._hold(check(*views, scale), sources[0][0], sources, is_constant=False)
         self._given = {**arrays, "global_scale": global_scale}
         guards = (library.guard(name, held) for name, (library, held) in zip(self._given, sources, strict=False))
         self._guards = [guard for guard in guards if guard]
 
-    def _hold(self, packed: Packed, library: Library, sources: Sources, settled: bool) -> None:
+    def _hold(self, packed: Packed, library: Library, sources: Sources, is_constant: bool) -> None:
         self._unguarded, self._library, self._sources = packed, library, sources
-        self._settled, self._given, self._guards = settled, {}, []
-        self._fingerprint = packed.addresses, (packed.layout, settled, library, *[each for each, _ in sources])
+        self._is_constant, self._given, self._guards = is_constant, {}, []
+        self._fingerprint = packed.addresses, (packed.layout, is_constant, library, *[each for each, _ in sources])
 
     @property
     def _packed(self) -> Packed:
@@ -104,7 +104,7 @@ class PackedTensor:
     def to(self, device: str) -> Self:
         """An immutable tensor on "cpu", "cuda" or "cuda:N", complete on return. Wrapped memory is always copied."""
         ordinal = parse_device(device)
-        if self._settled and ordinal == self._packed.device:
+        if self._is_constant and ordinal == self._packed.device:
             return self
         return owning(copy_packed(self._packed, ordinal))
 
@@ -133,7 +133,7 @@ class PackedTensor:
 
     def __getitem__(self, key: Any) -> Self:
         """A view, by numpy's basic indexing with step 1. Columns are cut at multiples of 16."""
-        view = tensor_of(self._packed[key], self._library, self._sources, settled=self._settled)
+        view = tensor_of(self._packed[key], self._library, self._sources, is_constant=self._is_constant)
         view._guards = self._guards
         return view
 
@@ -191,16 +191,16 @@ class FP8Tensor(PackedTensor):
 FINGERPRINTERS[Tensor] = FINGERPRINTERS[FP8Tensor] = PackedTensor._checked_fingerprint
 
 
-def tensor_of(packed: Packed, library: Library, sources: Sources, *, settled: bool = False) -> Any:
+def tensor_of(packed: Packed, library: Library, sources: Sources, *, is_constant: bool = False) -> Any:
     """A `Tensor` or an `FP8Tensor`, from views that have been checked."""
     tensor = object.__new__(Tensor if packed.format.has_scales else FP8Tensor)
-    tensor._hold(packed, library, sources, settled)
+    tensor._hold(packed, library, sources, is_constant)
     return tensor
 
 
 def owning(packed: Packed) -> Any:
     """The same for memory of our own that nothing writes."""
-    return tensor_of(packed, NUMPY if packed.device is None else OWN, [], settled=True)
+    return tensor_of(packed, NUMPY if packed.device is None else OWN, [], is_constant=True)
 
 
 def from_arrays(codes: Any, scales: Any, global_scale: Any, scale_layout: str = "rows") -> PackedTensor:

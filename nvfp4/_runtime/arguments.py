@@ -24,17 +24,17 @@ class Arguments:
             **fields,
         )
         # What changes from call to call: an operand, which of its addresses, and how and where that goes in `p`.
-        self._slots: list[tuple[int, int, Callable[..., None], int]] = []
+        self._patches: list[tuple[int, int, Callable[..., None], int]] = []
         for at, (role, operand) in enumerate(zip(ROLES, problem.operands, strict=True)):
             if operand is not None:
                 offsets, number = _pack(p, role, operand)
-                self._slots += [(at, part, _put_address, offset) for part, offset in enumerate(offsets)]
-                self._slots += [] if number is None else [(at, len(offsets), _put_float, number)]
+                self._patches += [(at, part, _put_address, offset) for part, offset in enumerate(offsets)]
+                self._patches += [] if number is None else [(at, len(offsets), _put_float, number)]
         self._template = bytearray(p)
 
     def fill(self, addresses: Addresses) -> bytearray:
         p = self._template.copy()
-        for at, part, put, offset in self._slots:
+        for at, part, put, offset in self._patches:
             put(p, offset, addresses[at][part])
         return p
 

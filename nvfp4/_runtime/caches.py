@@ -26,7 +26,7 @@ def memoize(capacity: int) -> Callable[[Function], Function]:
     return decorate
 
 
-class Bounded(OrderedDict[Hashable, Value]):
+class BoundedCache(OrderedDict[Hashable, Value]):
     """A dict that forgets its oldest entry when `put` finds it full."""
 
     def __init__(self, capacity: int) -> None:

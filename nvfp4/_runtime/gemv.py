@@ -28,17 +28,17 @@ _encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)  # from addresses
 
 
 @memoize(1024)
-def prepare(problem: Problem, kernel: str | None, settled: bool) -> "PreparedGemv | PreparedWithScratch":
+def prepare(problem: Problem, kernel: str | None, constant_weights: bool) -> "PreparedGemv | PreparedWithScratch":
     assert problem.device is not None
     device = _driver.get_device(problem.device)
     if needs_two_launches(problem, chip_of(device), kernel):
         return PreparedWithScratch(problem, device, kernel)
-    return _choose(problem, device, kernel, settled)
+    return _choose(problem, device, kernel, constant_weights)
 
 
-def _choose(problem: Problem, device: _driver.Device, kernel: str | None, settled: bool) -> "PreparedGemv":
+def _choose(problem: Problem, device: _driver.Device, kernel: str | None, constant_weights: bool) -> "PreparedGemv":
     chip = chip_of(device)
-    overlap = settled and chip.has_tma
+    overlap = constant_weights and chip.has_tma
     key = key_of(problem, overlap)
     config, source = choose(problem, chip, kernel, overlap, None if rules_only() else tuned.winners(device).get(key))
     log(f"{key} on cuda:{device.ordinal}: {config}, from the {source}{' for a forced kernel' if kernel else ''}")
@@ -78,7 +78,7 @@ class PreparedWithScratch:
         products, sums, plan, self.scratch_bytes = in_two_launches(problem)
         self._device = device
         # It follows an allocation, which it cannot overlap.
-        self._products = _choose(products, device, kernel, settled=False)
+        self._products = _choose(products, device, kernel, constant_weights=False)
         self.config, self.source = self._products.config, self._products.source
         self._sum_arguments = Arguments(sums, {})
         self._sums = Prepared(device, plan, (_GEMV_BYTES,), chip_of(device).has_tma)

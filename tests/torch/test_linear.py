@@ -382,4 +382,4 @@ def test_torch_may_write_a_buffer_at_any_time(case, rng, device):
     for name, values in other.layer.state_dict().items():
         getattr(case.layer, name).data.copy_(values)
     other.check_layer(case.layer)
-    assert not case.layer.weight._settled
+    assert not case.layer.weight._is_constant

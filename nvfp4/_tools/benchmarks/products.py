@@ -95,7 +95,7 @@ def time_on_gpu(workload: Workload, timer: Timer, kernel: str | None = None) -> 
         timings[way] = Timing(
             product, min(map(measure, uploaded.reads(overlap=overlap))), uploaded.operands.weight_bytes
         )
-    alone, overlapped = (prepare(uploaded.problem, kernel, settled) for settled in (False, True))
+    alone, overlapped = (prepare(uploaded.problem, kernel, constant) for constant in (False, True))
     source = "tuning" if "tuning" in (alone.source, overlapped.source) else "rules"
     return Row(workload, alone.config.kernel, overlapped.config.kernel, source, timings)
 
