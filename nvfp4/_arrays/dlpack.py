@@ -138,7 +138,7 @@ def make_capsule(view: View, *, versioned: bool, copied: bool = False) -> Any:
     for axis in range(rank):
         tensor.shape[axis], tensor.strides[axis] = view.shape[axis], view.strides[axis] // view.dtype.itemsize
     if header:
-        header.flags = _READ_ONLY * view.readonly | _COPIED * copied
+        header.flags = (_READ_ONLY if view.readonly else 0) | (_COPIED if copied else 0)
     return capsule
 
 

@@ -53,7 +53,7 @@ class Torch(Library):
         return getattr(sys.modules["torch"]._C, "_len_torch_function_stack", lambda: 1)
 
     def _refuse_tracing(self) -> None:
-        proxies = self._count_modes() and sys.modules.get("torch.fx.experimental.proxy_tensor")
+        proxies = sys.modules.get("torch.fx.experimental.proxy_tensor") if self._count_modes() else None
         if sys.modules["torch"]._C._is_tracing() or (proxies and proxies.get_proxy_mode()):
             raise TypeError("a trace would not record this call, which torch cannot see; use nvfp4.torch.Linear there")
 

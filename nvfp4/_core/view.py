@@ -61,7 +61,8 @@ def normalize_index(key: Any, shape: Shape) -> list[int | range | None]:
     """numpy's basic indexing, spelled out: an int or a range for each axis, and None for a new one."""
     items = list(key) if isinstance(key, tuple) else [key]
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
-    unnamed = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
+    named = [item for item in items if item is not None and item is not Ellipsis]
+    unnamed = len(shape) - len(named)
     if unnamed < 0 or len(ellipses) > 1:
         raise IndexError(f"the index {key!r} does not fit shape {shape}")
     at = ellipses[0] if ellipses else len(items)

@@ -77,12 +77,10 @@ def _encode_blocks(
         scale_bytes = np.where(ideal == 0, 1, ideal.clip(SMALLEST_SCALE, LARGEST_SCALE)).astype(E4M3).view(np.uint8)
         first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
         if search:
-            scale_bytes = best_scales(
-                blocks, row_global_scales, scale_bytes, None if moments is None else moments[first:end]
-            )
-        nibbles = _encode(blocks / (E4M3_VALUES.take(scale_bytes) * row_global_scales)[..., None]).reshape(
-            len(blocks), -1
-        )
+            block_moments = None if moments is None else moments[first:end]
+            scale_bytes = best_scales(blocks, row_global_scales, scale_bytes, block_moments)
+        steps = E4M3_VALUES.take(scale_bytes) * row_global_scales
+        nibbles = _encode(blocks / steps[..., None]).reshape(len(blocks), -1)
 
         scales[None][(*rows, slice(first, end))] = scale_bytes
         codes[None][(*rows, slice(first * BLOCK_BYTES, end * BLOCK_BYTES))] = nibbles[:, ::2] | nibbles[:, 1::2] << 4

@@ -70,11 +70,8 @@ class _Results:
         if self._weights is None:
             self._write((*batch_index, rows), products)
         else:  # a token may choose an expert twice
-            np.add.at(
-                self._sums[..., rows],
-                batch_index[:-1],
-                self._weights[batch_index].astype(np.float64)[:, None] * products,
-            )
+            weighted = self._weights[batch_index].astype(np.float64)[:, None] * products
+            np.add.at(self._sums[..., rows], batch_index[:-1], weighted)
 
     def add_missing_expert(self, batch_index: Rows) -> None:
         if self._weights is None:

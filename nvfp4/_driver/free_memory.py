@@ -46,7 +46,8 @@ class Ledger:
 
     def __init__(self, device: Device) -> None:
         self._device, self.allocated, self.freed = device, 0, 0
-        self._last = _Reading(reported := _reported(device), reported, 0, 0)
+        reported = _reported(device)
+        self._last = _Reading(reported, free=reported, allocated=0, freed=0)
 
     def free_bytes(self) -> int:
         try:

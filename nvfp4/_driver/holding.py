@@ -29,7 +29,8 @@ def hold_with_graph(stream: int, held: object) -> None:
     for entry in list(_held_by_graphs):
         if _LIBC.sem_trywait(entry[0]) == 0:
             _held_by_graphs.remove(entry)
-    _LIBC.sem_init(ended := _SEMAPHORE(), 0, 0)
+    ended = _SEMAPHORE()
+    _LIBC.sem_init(ended, 0, 0)
     _held_by_graphs.append((ended, held))
     post = driver.CUhostFn(ctypes.cast(_LIBC.sem_post, ctypes.c_void_p).value)
     no_sync = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC

@@ -96,8 +96,7 @@ class Call:
         assert operands.out is not None
         result = allocate(operands.out.shape, operands.out.dtype, device)
         uploaded: Views = Operands._make((*map(upload, operands[:-1]), result))
-        sources = [source for source in self._sources if source[0].read(source[1]).device == device]
-        Call(
-            uploaded, [*sources, (OWN, OWN.export(result))], self._constant_weights, self._stream, self._kernel
-        ).fill_out()
+        sources = [(library, array) for library, array in self._sources if library.read(array).device == device]
+        sources.append((OWN, OWN.export(result)))
+        Call(uploaded, sources, self._constant_weights, self._stream, self._kernel).fill_out()
         copy_into(operands.out, result)  # which waits for the kernel, so the copies above outlive it

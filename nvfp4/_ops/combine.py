@@ -57,7 +57,8 @@ def _read_parts(parts: Iterable[PackedTensor]) -> list[Packed]:
 def _assemble(shape: Shape, parts: list[Packed], regions: list[Any]) -> Any:
     check_shape(shape)
     device = parts[0].device
-    codes, scales = allocate_codes(shape, parts[0].format, device), parts[0].scales and allocate_scales(shape, device)
+    codes = allocate_codes(shape, parts[0].format, device)
+    scales = allocate_scales(shape, device) if parts[0].scales else None
     global_scales = np.empty(shape[:-1], np.float32)
     for part, region in zip(parts, regions, strict=True):
         copy_into(codes[region], part.codes)
@@ -87,4 +88,5 @@ def row_major_scales(part: Packed) -> View:
         return part.scales
     shape = padded_shape(part.scales.shape)
     rows = copy_to(in_row_order(part.scales), part.device).restride(shape, contiguous_strides(shape, 1))
-    return rows[..., slice(part.shape[-2]) if len(part.shape) > 1 else 0, : part.shape[-1] // BLOCK_COLUMNS]
+    real_rows = slice(part.shape[-2]) if len(part.shape) > 1 else 0
+    return rows[..., real_rows, : part.shape[-1] // BLOCK_COLUMNS]

@@ -53,5 +53,5 @@ class Dispatch:
             needs_ordering = any(library is JAX for library, _ in self._sources)
         if needs_ordering or self._device is None:
             return None
-        make = library and library.maker(result.layout, is_current=library is self._stream_owner)
+        make = library.maker(result.layout, is_current=library is self._stream_owner) if library else None
         return Repeat(launch, self._stream_owner, self._device, make, result.layout.misalignment)

@@ -99,8 +99,11 @@ def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
             views.append(None)
         elif role.takes_tensor and isinstance(operand, PackedTensor):
             views.append(operand._packed)
-            (weight_sources if role.weights else sources).extend(operand._sources)
-            constant_weights &= operand._is_constant or not role.weights
+            if role.weights:
+                weight_sources.extend(operand._sources)
+                constant_weights = constant_weights and operand._is_constant
+            else:
+                sources.extend(operand._sources)
         elif role.weights:
             require_weights("weights", operand)
         elif role.written:

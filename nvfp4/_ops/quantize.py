@@ -44,7 +44,8 @@ def quantize(
 
     device = values.device
     dispatch = Dispatch(device, sources, stream)
-    if moments_view and not any(array is moments for _, array in sources) and dispatch.is_captured:
+    uploaded_moments = moments_view is not None and not any(array is moments for _, array in sources)
+    if uploaded_moments and dispatch.is_captured:
         raise ValueError("a copy from the host cannot be captured in a graph; pass moments that are on the GPU")
     *leading, columns = values.shape
     codes = dispatch.empty(library, (*leading, columns // 2), UINT8)
@@ -56,18 +57,15 @@ def quantize(
     else:
         stored_scale = dispatch.empty(library, scale.shape, FLOAT32) if isinstance(scale, View) else scale
     packed = Packed(codes, scales, stored_scale, blocked=False)
-    dispatch.run(
-        _cpu.quantize, convert.quantize, values, packed, scale, bool(search) or moments is not None, moments_view
-    )
+    searches = bool(search) or moments is not None
+    dispatch.run(_cpu.quantize, convert.quantize, values, packed, scale, searches, moments_view)
 
     if device is None:
         if isinstance(stored_scale, View):  # a scale that was found for one matrix is given as a number
-            stored_scale = (
-                stored_scale.as_numpy().item() if scale is None and not stored_scale.shape else stored_scale.frozen()
-            )
-        return tensor_of(
-            Packed(codes.frozen(), scales.frozen(), stored_scale, blocked=False), library, [], is_constant=True
-        )
+            is_one_number = scale is None and not stored_scale.shape
+            stored_scale = stored_scale.as_numpy().item() if is_one_number else stored_scale.frozen()
+        frozen = Packed(codes.frozen(), scales.frozen(), stored_scale, blocked=False)
+        return tensor_of(frozen, library, [], is_constant=True)
     # Later calls are ordered with the library that the memory came from.
     allocator = library if library is JAX or library.current_stream(device) is not None else OWN
     return tensor_of(packed, library, [(allocator, allocator.result(codes))])

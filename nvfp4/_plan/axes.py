@@ -57,7 +57,8 @@ def collapse(shape: Shape, *, weights: list[Shape], others: list[Shape]) -> Axes
             f"gives {tuple(axis.size for axis in axes)}; make the operands contiguous, or loop over an axis"
         )
     # Vectors can share a pass only along the inner axis.
-    outer, inner = sorted([unused, unused, *axes][-2:], key=lambda axis: (axis.shared, axis.size))
+    padded = [unused] * (2 - len(axes)) + axes
+    outer, inner = sorted(padded, key=lambda axis: (axis.shared, axis.size))
     return Axes(outer, inner)
 
 

@@ -136,35 +136,39 @@ class _SplitLayout(NamedTuple):
 def _split(layout: Layout, trailing: int) -> _SplitLayout:
     leading = max(len(layout.shape) - trailing, 0)
     has_step = leading < len(layout.shape) and layout.shape[leading] > 1
-    return _SplitLayout(
-        layout, layout.shape[:leading], layout.strides[:leading], layout.strides[leading] if has_step else 0
-    )
+    step = layout.strides[leading] if has_step else 0
+    return _SplitLayout(layout, layout.shape[:leading], layout.strides[:leading], step)
 
 
 def _split_weights(w: PackedLayout) -> list[_SplitLayout]:
     stored = w.scales or _NO_SCALES
     scales = _split(stored, 3)._replace(step=SCALE_ROW_STEP) if w.blocked else _split(stored, 2)
-    return [_split(w.codes, 2), scales, *([_split(w.global_scale, 1)] if w.global_scale else [])]
+    parts = [_split(w.codes, 2), scales]
+    if w.global_scale:
+        parts.append(_split(w.global_scale, 1))
+    return parts
 
 
 def _split_vectors(x: PackedLayout) -> list[_SplitLayout]:
     assert x.scales is not None
-    scales = _split(x.scales, 1)
-    if x.blocked:  # its rows are a leading axis of the call, which `_blocked_rows` follows
+    if not x.blocked:
+        scales = _split(x.scales, 1)._replace(step=0)
+    elif len(x.shape) == 1:
+        scales = _SplitLayout(x.scales, (), (), 0)
+    else:
+        # its rows are a leading axis of the call, which `_blocked_rows` follows
         matrices = x.shape[:-2]
         scales = _SplitLayout(x.scales, (*matrices, 1), (*x.scales.strides[: len(matrices)], 0), 0)
-        scales = scales if len(x.shape) > 1 else scales._replace(shape=(), strides=())
-    return [
-        _split(x.codes, 1)._replace(step=0),
-        scales._replace(step=0),
-        *([_split(x.global_scale, 0)] if x.global_scale else []),
-    ]
+    parts = [_split(x.codes, 1)._replace(step=0), scales]
+    if x.global_scale:
+        parts.append(_split(x.global_scale, 0))
+    return parts
 
 
 def _blocked_rows(x: PackedLayout | Layout) -> _SplitLayout:
     """The number of each vector's row among blocked scales, as if it were an address."""
-    if isinstance(x, PackedLayout) and x.blocked:
-        return _SplitLayout(_NO_SCALES, x.shape[-2:-1], (1,) * len(x.shape[-2:-1]), 0)
+    if isinstance(x, PackedLayout) and x.blocked and len(x.shape) > 1:
+        return _SplitLayout(_NO_SCALES, (x.shape[-2],), (1,), 0)
     return _SplitLayout(_NO_SCALES, (), (), 0)
 
 
@@ -198,9 +202,10 @@ def describe(operands: Layouts) -> Problem:
 
     def strided(role: Role, part: _SplitLayout) -> Strided:
         check_aligned(part.layout)
-        outer, inner = (
-            (*part.along(w.shape[:1]), 0) if routed and role.by_expert else axes.strides(part.along(batch_shape))
-        )
+        if routed and role.by_expert:
+            (outer,), inner = part.along(w.shape[:1]), 0
+        else:
+            outer, inner = axes.strides(part.along(batch_shape))
         return Strided(outer, inner, part.step, part.layout.dtype, part.layout.misalignment)
 
     def describe_operand(role: Role, layout: PackedLayout | Layout) -> Matrix | Strided:

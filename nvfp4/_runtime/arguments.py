@@ -27,9 +27,10 @@ class Arguments:
         self._patches: list[tuple[int, int, Callable[..., None], int]] = []
         for at, (role, operand) in enumerate(zip(ROLES, problem.operands, strict=True)):
             if operand is not None:
-                offsets, number = _pack(p, role, operand)
+                offsets, number_offset = _pack(p, role, operand)
                 self._patches += [(at, part, _put_address, offset) for part, offset in enumerate(offsets)]
-                self._patches += [] if number is None else [(at, len(offsets), _put_float, number)]
+                if number_offset is not None:
+                    self._patches.append((at, len(offsets), _put_float, number_offset))
         self._template = bytearray(p)
 
     def fill(self, addresses: Addresses) -> bytearray:
@@ -42,7 +43,8 @@ class Arguments:
 def _fields_of_tensor(p: params.Gemv, operand: str) -> tuple[params.Matrix, params.GlobalScale] | None:
     """Any operand that cannot be a tensor has a `Strided` of its own name."""
     if operand in ("w", "up"):
-        return p.w[operand == "up"], p.w_scale[operand == "up"]
+        side = 1 if operand == "up" else 0
+        return p.w[side], p.w_scale[side]
     return (p.x, p.x_scale) if operand == "x" else None
 
 
@@ -61,7 +63,8 @@ def _pack(p: params.Gemv, role: Role, operand: Matrix | Strided) -> tuple[list[i
         assert isinstance(operand, Strided)
         address = put(getattr(p, role.name), operand)
         setattr(p, f"{role.name}_type", params.TYPE_NUMBERS[operand.dtype.name])
-        p.has_epilogue_arrays |= role.in_epilogue
+        if role.in_epilogue:
+            p.has_epilogue_arrays = True
         return [address], None
     matrix, scale = packed_fields
     if isinstance(operand, Strided):  # a dense x, whose type is in the kernel's name

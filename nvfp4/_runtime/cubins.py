@@ -27,4 +27,5 @@ def find_kernel(device: Device, source: str, symbol: str, shared_percent: int = 
     """A kernel that asks for a share of shared memory may use all of it."""
     chip = chip_of(device)
     cubin = CUBINS / chip.target / f"{source}.cubin"
-    return load_kernel(device, cubin, symbol, chip.shared_bytes_each(1) * max(shared_percent, 0) // 100, shared_percent)
+    shared_bytes = chip.shared_bytes_each(1) * shared_percent // 100 if shared_percent > 0 else 0
+    return load_kernel(device, cubin, symbol, shared_bytes, shared_percent)

@@ -45,7 +45,7 @@ def allocate_scales(shape: Shape, device: int | None) -> View:
 def _allocate_rows(shape: Shape, length: int, alignment: int, device: int | None) -> View:
     """For a tensor of `shape`. On a GPU, rows that would be too ragged for wide loads are padded."""
     *leading, columns = shape
-    ragged = device is not None and columns % 64 and columns >= _SHORTEST_PADDED_ROW and math.prod(leading) > 1
+    ragged = device is not None and columns % 64 != 0 and columns >= _SHORTEST_PADDED_ROW and math.prod(leading) > 1
     return allocate((*leading, round_up(length, alignment) if ragged else length), UINT8, device)[..., :length]
 
 
@@ -89,7 +89,8 @@ def copy_into(target: View, source: View) -> None:
         copy_into(target, copy_to(source, source.device))
     elif not target.layout.is_contiguous():
         # The contiguous copy that this takes must not double what a large tensor needs.
-        for piece in runs(target.shape[0], max(_PIECE_BYTES * target.shape[0] // target.nbytes, 1)):
+        piece_length = max(_PIECE_BYTES * target.shape[0] // target.nbytes, 1)
+        for piece in runs(target.shape[0], piece_length):
             copy_into(target[piece], copy_to(source[piece], target.device))
     elif source.device is None:
         assert target.device is not None

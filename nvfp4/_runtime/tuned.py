@@ -48,7 +48,8 @@ def save(device: Device, found: dict[str, Config]) -> Path:
     """Adds to the file."""
     caches.reset()
     merged = {key: config.stored() for key, config in (winners(device) | found).items()}
-    write_whole(path := cache_path(device), json.dumps({"made_for": made_for(device), "winners": merged}, indent=1))
+    path = cache_path(device)
+    write_whole(path, json.dumps({"made_for": made_for(device), "winners": merged}, indent=1))
     caches.reset()
     return path
 

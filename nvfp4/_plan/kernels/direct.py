@@ -62,7 +62,11 @@ def form_of(problem: Problem, chip: Chip) -> str:
         and not problem.blocked
         and all(0 <= rows.step < 2**28 for w in problem.weights for rows in (w.codes, w.scales))
     )
-    return "general" if not is_plain else "weighted" if problem.weighted else "gated" if problem.gated else "plain"
+    if not is_plain:
+        return "general"
+    if problem.weighted:
+        return "weighted"
+    return "gated" if problem.gated else "plain"
 
 
 def _suits_integers(problem: Problem, chip: Chip) -> bool:
@@ -105,7 +109,8 @@ class Direct(Config):
         tiles = ceil_div(problem.columns, _INTEGER_COLUMNS if integers else _TILE_COLUMNS)
         most_rows = _INTEGER_ROWS if integers else _TILE_ROWS // len(problem.weights)
         # For each number of steps, the fewest warps that take no more.
-        for k_warps in sorted({ceil_div(tiles, ceil_div(tiles, most)) for most in range(1, 33)}):
+        step_counts = {ceil_div(tiles, warps) for warps in range(1, 33)}
+        for k_warps in sorted({ceil_div(tiles, steps) for steps in step_counts}):
             if not integers and k_warps < _FEWEST_WARPS and tiles >= _LONG_ROW_TILES and not problem.weighted:
                 continue
             all_groups = [problem.inner] if problem.weighted else [n for n in (1, 2, 4) if n == 1 or n * k_warps <= 8]
@@ -152,15 +157,15 @@ class Direct(Config):
             groups_fit = self.groups == problem.inner and form_of(problem, chip) == "weighted"
         else:
             groups_fit = self.groups == 1 or (self.groups > 1 and self.rows.bit_count() == 1)
+        loop_fits = not self.integers or (
+            self.rows == _INTEGER_ROWS and not self.prefetch and _suits_integers(problem, chip)
+        )
         return (
             groups_fit
+            and loop_fits
             and 0 < self.k_warps <= ceil_div(problem.columns, self.step_columns)
             and self.k_warps * self.groups <= self.resident_warps(problem, chip)
             and 0 < self.rows * len(problem.weights) <= _TILE_ROWS
-            and (
-                not self.integers
-                or (self.rows == _INTEGER_ROWS and not self.prefetch and _suits_integers(problem, chip))
-            )
         )
 
     def grid(self, problem: Problem) -> tuple[int, int, int]:

@@ -47,14 +47,13 @@ class Work(NamedTuple):
 
     def cost(self, coefficients: Coefficients) -> float:
         """The busiest SM's time. The nearer its three limits are, the more often each waits for another."""
-        c, waves, most = coefficients, math.ceil(self.ctas / self.resident), math.ceil(self.ctas)
+        c = coefficients
+        waves, most = math.ceil(self.ctas / self.resident), math.ceil(self.ctas)
         ctas = most + c.crowding * (waves * self.resident - most) / waves
-        limits = (
-            ctas * self.warps * (self.steps * c.step + c.start_up),
-            max(1, self.ctas / self.resident) * (self.steps * c.latency + c.ends),
-            self.read_time * c.memory * (1 + c.narrow / self.width),
-        )
-        time = float(sum(limit**4 for limit in limits) ** (1 / 4))
+        compute_time = ctas * self.warps * (self.steps * c.step + c.start_up)
+        latency_time = max(1, self.ctas / self.resident) * (self.steps * c.latency + c.ends)
+        memory_time = self.read_time * c.memory * (1 + c.narrow / self.width)
+        time = float(sum(limit**4 for limit in (compute_time, latency_time, memory_time)) ** (1 / 4))
         if waves > 1:
             return time + c.tail * self.steps
         if self.leaves_room:

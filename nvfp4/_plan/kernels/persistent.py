@@ -86,16 +86,13 @@ class Persistent(Config):
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
         """The teams that leave the fewest warps idle, with little in flight unless the stream is long."""
         is_long = problem.weight_bytes > _LONG_STREAM_BYTES * chip.sm_count
+        wanted_in_flight = _IN_FLIGHT_BYTES[2 if is_long else 1]
 
         def cost(config: Self) -> tuple[int, int, int]:
             turns = ceil_div(config.all_stages(problem, chip), config.teams) + _START_UP_SLICES
             in_flight_bytes = config.in_flight * config.stage_bytes(problem)
             rank = _TEAM_SHAPES.index((config.team_warps, config.teams))
-            return (
-                turns * config.teams * config.team_warps,
-                rank,
-                abs(in_flight_bytes - _IN_FLIGHT_BYTES[2 if is_long else 1]),
-            )
+            return turns * config.teams * config.team_warps, rank, abs(in_flight_bytes - wanted_in_flight)
 
         return min(cls.candidates(problem, chip), key=cost)
 
@@ -185,12 +182,14 @@ class Persistent(Config):
         )
 
     def _tensor_maps(self, problem: Problem, chip: Chip) -> Iterator[TensorMap]:
-        sides, format = [problem.weights[at] for at in (0, -1)], problem.format
+        sides, format = (problem.weights[0], problem.weights[-1]), problem.format
         lines = format.code_bytes(problem.columns) // _LINE_BYTES
         for w in sides:
             axes = (_LINE_BYTES, 1), (problem.rows, w.codes.step), (lines, _LINE_BYTES)
             box = _LINE_BYTES, BAND_ROWS, self.team_warps * _SLICE_ROW_BYTES // _LINE_BYTES
             yield tensor_maps.of(problem, w.codes, axes, box, chip)
-        for w in sides if format.has_scales else ():
+        if not format.has_scales:
+            return
+        for w in sides:
             row = (format.scale_bytes(problem.columns), 1), (problem.rows, w.scales.step)
             yield tensor_maps.of(problem, w.scales, row, (self.scale_pitch(problem), BAND_ROWS), chip)

@@ -45,7 +45,9 @@ class _ProblemKey(NamedTuple):
 
 def registers(width: int, x_type: str, chip: Chip) -> int:
     """As in ptx/products/ring/ring_kernel.cuh."""
-    return 168 if width > 16 else (80 if chip.has_warpgroup_mma else 96) + (16 if x_type == "float32" else 0)
+    if width > 16:
+        return 168
+    return (80 if chip.has_warpgroup_mma else 96) + (16 if x_type == "float32" else 0)
 
 
 def _terms(problem: Problem | _ProblemKey) -> int:
@@ -61,7 +63,8 @@ def vectors_per_pass(problem: Problem, most: int = MAX_VECTORS) -> int:
     sharing = problem.sharing_vectors
     if problem.experts:  # room for twice an even share
         sharing = min(sharing, max(16, 2 * ceil_div(problem.batch_size, problem.experts)), most)
-    return min(sharing, padded_vectors(ceil_div(sharing, ceil_div(sharing, most))))
+    passes = ceil_div(sharing, most)
+    return min(sharing, padded_vectors(ceil_div(sharing, passes)))
 
 
 def _has_wide_results(problem: Problem) -> bool:
@@ -131,7 +134,8 @@ class Ring(Config):
         ids = min(problem.batch_size, _IDS_WINDOW) if problem.experts else 0
         key = _ProblemKey(problem.format, problem.columns, problem.x_type, problem.shared, problem.experts, ids)
         for vectors in dict.fromkeys(vectors_per_pass(problem, most) for most in (64, 32, 16)):
-            yield from (found := cls._all_possible(key, chip, vectors))
+            found = cls._all_possible(key, chip, vectors)
+            yield from found
             if found and problem.weight_bytes > _L2_RESIDENT_BYTES:
                 return
 
@@ -149,10 +153,12 @@ class Ring(Config):
         tiles = ceil_div(problem.columns, TILE_COLUMNS * splits)
         if splits * teams > max(1, problem.columns // (2 * TILE_COLUMNS)):
             return None
-        wanted = min(
-            2 * teams + 2 + (tiles >= _LONG_PASS_TILES and teams == 1 and vectors <= 16), round_up(tiles, teams)
-        )
-        for stages in range(wanted, min(wanted, 2 * teams) - 1, -teams):
+        wanted = 2 * teams + 2
+        if tiles >= _LONG_PASS_TILES and teams == 1 and vectors <= 16:
+            wanted += 1
+        most = min(wanted, round_up(tiles, teams))
+        fewest = min(most, 2 * teams)
+        for stages in range(most, fewest - 1, -teams):
             in_flight = min(stages, max(2 * teams, _BANDS_IN_FLIGHT // bands))
             config = cls(vectors, bands, teams, _X_WARPS, stages, in_flight, splits)
             if config._is_possible(problem, chip):
@@ -162,9 +168,10 @@ class Ring(Config):
     def work(self, problem: Problem, chip: Chip) -> Work:
         """With ids, it assumes as few passes as there could be, so that even those fill the GPU."""
         row_groups = ceil_div(problem.rows, self.cta_rows(problem))
-        passes = (
-            ceil_div(problem.batch_size, self.vectors) if problem.experts else math.prod(self.grid(problem, chip)[1:])
-        )
+        if problem.experts:
+            passes = ceil_div(problem.batch_size, self.vectors)
+        else:
+            passes = math.prod(self.grid(problem, chip)[1:])
         return Work(
             ctas=row_groups * self.splits * passes,
             sms=int(chip.sm_count * _SM_SHARE_BY_CLUSTER[self.splits]),
@@ -202,7 +209,8 @@ class Ring(Config):
         """Past the stages, and past the sums that take their place."""
         rows, vectors = 2 * TILE_ROWS * self.bands, padded_vectors(self.vectors)
         stage = rows * problem.format.nbytes(TILE_COLUMNS) + vectors * (_terms(problem) * _X_ROW_BYTES + 8)
-        return max(self.stages * stage, self.teams * vectors * (rows + 4) * 4)
+        sums = self.teams * vectors * (rows + 4) * 4
+        return max(self.stages * stage, sums)
 
     def shared_bytes(self, problem: Problem | _ProblemKey) -> int:
         for_ids = _EXPERT_TABLES_BYTES + 4 * (problem.experts + 3) + 2 * min(problem.batch_size, _IDS_WINDOW)
@@ -282,5 +290,5 @@ class Tma(Ring):
 
     def _tensor_maps(self, problem: Problem, chip: Chip) -> tuple[TensorMap, ...]:
         row, box = (problem.format.code_bytes(problem.columns), 1), (_BOX_ROW_BYTES, TILE_ROWS * self.bands)
-        codes = (problem.weights[at].codes for at in (0, -1))
+        codes = problem.weights[0].codes, problem.weights[-1].codes
         return tuple(tensor_maps.of(problem, part, (row, (problem.rows, part.step)), box, chip) for part in codes)

@@ -49,7 +49,9 @@ class Work(NamedTuple):
         stage = work * (1 + c.few_warps / (self.consumers * min(rounds, self.resident)))
         compute_time = rounds * self.tiles * stage
         memory_time = self.read_time * c.memory
-        finish = self.bands * self.groups * self.teams * (c.finish + c.cluster_finish * (self.splits > 1))
+        finish_each = c.finish + c.cluster_finish if self.splits > 1 else c.finish
+        finish = self.bands * self.groups * self.teams * finish_each
         ends = c.start + finish + c.cluster * math.log2(self.splits)
+        waves = ceil_div(rounds, self.resident)
         # The nearer the two times are, the more often each waits for the other.
-        return float((compute_time**8 + memory_time**8) ** (1 / 8)) + ceil_div(rounds, self.resident) * ends
+        return float((compute_time**8 + memory_time**8) ** (1 / 8)) + waves * ends
