@@ -1,4 +1,4 @@
-"""Collapses a call's leading axes to the two that kernels have."""
+"""Collapses any number of leading (batch) axes to the two that kernels have, which are called outer and inner."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,12 +10,16 @@ _LONGEST_AXIS = 2**31 - 1
 
 class _Axis(NamedTuple):
     size: int
-    innermost: int | None  # of the axes merged into this one; the strides along it are this one's
-    shared: bool
+    # The index of the last original axis that was merged into this one, whose strides this one has. It is None for a
+    # placeholder that stands for no original axis.
+    innermost: int | None
+    shared: bool  # whether every index along this axis uses the same weights
 
 
 @dataclass(frozen=True)
 class Axes:
+    """The outer and inner axes that a call's leading axes were collapsed to."""
+
     _outer: _Axis
     _inner: _Axis
 
@@ -29,16 +33,21 @@ class Axes:
 
     @property
     def shared(self) -> bool:
-        """Whether the whole inner axis meets the same weights."""
+        """Whether every vector along the inner axis is multiplied by the same weights."""
         return self._inner.shared
 
     def strides(self, leading: Shape) -> tuple[int, int]:
+        """Returns an operand's outer and inner strides, given its strides along the original leading axes."""
         outer, inner = (0 if axis.innermost is None else leading[axis.innermost] for axis in (self._outer, self._inner))
         return outer, inner
 
 
 def collapse(shape: Shape, *, weights: list[Shape], others: list[Shape]) -> Axes:
-    """Merges neighbouring axes of `shape` that every operand, given by its strides, steps through evenly."""
+    """Merges neighbouring axes of `shape` wherever every operand can step through both with one stride.
+
+    Each operand is given as its strides along `shape`. `weights` are the operands that select the matrix, so an axis
+    along which all of them have stride 0 is shared. Raises ValueError if more than two axes remain.
+    """
     unused = _Axis(1, None, False)
     if 0 in shape:
         return Axes(unused, _Axis(0, None, False))
@@ -56,14 +65,18 @@ def collapse(shape: Shape, *, weights: list[Shape], others: list[Shape]) -> Axes
             f"the leading axes must collapse to at most two strided axes, each shorter than 2^31, but {shape} "
             f"gives {tuple(axis.size for axis in axes)}; make the operands contiguous, or loop over an axis"
         )
-    # Vectors can share a pass only along the inner axis.
+    # Vectors can share a pass over the weights only along the inner axis, so a shared axis goes there. Otherwise the
+    # longer axis does.
     padded = [unused] * (2 - len(axes)) + axes
     outer, inner = sorted(padded, key=lambda axis: (axis.shared, axis.size))
     return Axes(outer, inner)
 
 
 def collapse_tokens(shape: Shape, operands: list[Shape]) -> Axes:
-    """For a sum over the last axis of `shape`. That is the inner one, and all others merge into the outer."""
+    """Collapses the axes of a call that sums over the last axis of `shape`, which holds each token's experts.
+
+    That axis becomes the inner one, and all the others must merge into the outer one.
+    """
     tokens = collapse(shape[:-1], weights=[], others=[strides[:-1] for strides in operands])
     if tokens.outer > 1 or shape[-1] > _LONGEST_AXIS:
         raise ValueError(

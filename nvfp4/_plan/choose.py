@@ -14,7 +14,10 @@ class Decision(NamedTuple):
 
 
 def key_of(problem: Problem, overlap: bool) -> str:
-    """What a measurement holds for: the shape, vectors in all and in a pass, x's type, and any features."""
+    """Returns the key under which tuning stores the best configuration for this problem.
+
+    It names the matrix's shape, the number of vectors in all and in one pass, the type of x, and any features in use.
+    """
     features = {
         "fp8": not problem.format.has_scales,
         "gated": problem.gated,
@@ -28,12 +31,18 @@ def key_of(problem: Problem, overlap: bool) -> str:
 
 
 def choose(problem: Problem, chip: Chip, kernel: str | None, overlap: bool, tuned: Config | None = None) -> Decision:
+    """Returns `tuned` if it can run this call, and otherwise the configuration that the rules prefer.
+
+    `kernel` is a name that the user has forced, or None. `overlap` says whether the launch may start before the
+    previous kernel ends.
+    """
     if tuned is not None and kernel in (None, tuned.kernel) and tuned.fits(problem, chip):
         return Decision(tuned, "tuning")
     return Decision(_design_for(problem, chip, kernel, overlap).default(problem, chip, overlap), "rules")
 
 
 def _design_for(problem: Problem, chip: Chip, kernel: str | None, overlap: bool) -> type[Config]:
+    """Returns the first design that is wanted for the call and can run it, or else `Direct`."""
     if kernel is None:
         wanted = (design for design in DESIGNS.values() if design.is_meant_for(problem, chip, overlap))
     elif reason := KERNELS[kernel].refusal(problem, chip):
@@ -44,6 +53,6 @@ def _design_for(problem: Problem, chip: Chip, kernel: str | None, overlap: bool)
 
 
 def candidates(problem: Problem, chip: Chip) -> Iterator[Config]:
-    """Everything that is worth timing."""
+    """Yields every configuration of every kernel that is worth timing for this problem."""
     for design in DESIGNS.values():
         yield from design.candidates(problem, chip)

@@ -1,4 +1,4 @@
-"""The result of planning."""
+"""The descriptions of kernel launches that planning produces."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,37 +10,43 @@ _SMALL_MAP_BYTES = 128 * 1024
 
 
 class TensorMap(NamedTuple):
-    """Of a matrix's codes or scales, in bytes, innermost axis first. The innermost stride is 1 and is left out."""
+    """The geometry of a TMA tensor map over a matrix's codes or scales.
+
+    Elements are bytes, and the innermost axis comes first. Its stride is always 1, so `strides` leaves it out.
+    """
 
     shape: Shape
     strides: Shape
-    box: Shape
-    small: bool  # it needs the workaround for small maps on Blackwell
+    box: Shape  # the shape of the tile that one TMA copy fetches
+    small: bool  # whether it needs the workaround for Blackwell's driver fault with maps under 128 KB
 
     @staticmethod
     def of(shape: Shape, strides: Shape, box: Shape, chip: Chip) -> "TensorMap":
-        # The fault needs a tensor that is not dense too, but the workaround does no harm to one that is.
+        # The fault occurs only if the tensor also has gaps, but the workaround is harmless for a dense one.
         span = shape[0] + sum((size - 1) * stride for size, stride in zip(shape[1:], strides, strict=True))
         return TensorMap(shape, strides, box, small=chip.is_blackwell and span < _SMALL_MAP_BYTES)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Of a launch of any kernel."""
+    """Which kernel to launch, and with what grid, thread block and shared memory."""
 
     cubin: str
     symbol: str
     grid: tuple[int, int, int]
     threads: tuple[int, int]
-    cluster: int = 1  # thread blocks, along x
+    cluster: int = 1  # thread blocks in a cluster, along the grid's x axis
     shared_bytes: int = 0
-    shared_percent: int = -1  # of an SM's most, the rest being L1; by default the driver chooses
-    cooperative: bool = False  # whether its thread blocks wait for each other
+    # The percentage of an SM's maximum shared memory to carve out, with the rest left as L1. At -1 the driver chooses.
+    shared_percent: int = -1
+    cooperative: bool = False  # whether its thread blocks wait for each other, and so must all be resident
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemvPlan(Plan):
-    """Its grid may take more than one launch to cover."""
+    """The plan of a GEMV kernel. Its grid may exceed CUDA's limits, and is then split over several launches."""
 
-    fields: dict[str, int] = field(hash=False)  # of the kernel's parameters
-    tensor_maps: tuple[TensorMap, ...] = ()  # of gate's and up's codes, and then of their scales, if it takes those
+    fields: dict[str, int] = field(hash=False)  # values for fields of the kernel's `Gemv` parameter, by name
+    # Maps of the gate's codes and up's codes, then of their scales if the kernel fetches those by TMA. A call that is
+    # not gated has its one matrix in both positions.
+    tensor_maps: tuple[TensorMap, ...] = ()

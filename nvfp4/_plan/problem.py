@@ -1,4 +1,4 @@
-"""From the layouts of a call's operands to the problem that a kernel sees."""
+"""Reduces the layouts of a call's operands to a `Problem`: the sizes, strides and alignments that a kernel sees."""
 
 import functools
 import math
@@ -14,57 +14,64 @@ from .._core.view import WIDEST_LOAD, Layout, broadcast_strides
 from .axes import collapse, collapse_tokens
 from .shapes import product_shape, result_shape
 
+# Stands in for an array that does not exist, such as the block scales of FP8 weights.
 _NO_SCALES = Layout((), (), UINT8, None, misalignment=0)
 
 
 @dataclass(frozen=True)
 class Strided:
-    """An operand's strides in bytes, along the two leading axes and then from row to row."""
+    """An array's strides in bytes, along the outer and inner batch axes and then (`step`) from row to row."""
 
     outer: int
     inner: int
     step: int
     dtype: DType
-    misalignment: int
+    misalignment: int  # the array's address modulo WIDEST_LOAD
 
     @property
     def start_alignment(self) -> int:
-        """Of the start of every matrix or vector."""
+        """The alignment in bytes that the start of every matrix or vector in the batch is sure to have."""
         return math.gcd(WIDEST_LOAD, self.misalignment, self.outer, self.inner)
 
     @property
     def alignment(self) -> int:
-        """Of the start of every row."""
+        """The alignment in bytes that the start of every row is sure to have."""
         return math.gcd(self.start_alignment, self.step)
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """The strides of a quantised operand, which is the weights or an NVFP4 x."""
+
     codes: Strided
-    scales: Strided  # for FP8, all zeros
-    tile_step: int  # blocked scales: from one band of 128 rows to the next; otherwise 0
-    global_scale: Strided | None
+    scales: Strided  # FP8 has no block scales, so its strides are all 0
+    tile_step: int  # with blocked scales, the bytes from one tile of 128 rows to the next below; otherwise 0
+    global_scale: Strided | None  # None if the global scale is a number, and not an array
 
     @property
     def scale_alignment(self) -> int:
-        """Of the start of every row's scales."""
+        """The alignment in bytes that the start of every row's scales is sure to have."""
         return math.gcd(self.scales.start_alignment, self.tile_step, 4) if self.tile_step else self.scales.alignment
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`outer × inner` products of `rows × columns`."""
+    """A batch of `outer × inner` matrix-vector products, each with a matrix of `rows × columns`.
+
+    It holds no addresses, so one problem serves every call whose operands have the same layouts.
+    """
 
     format: Format
     rows: int
     columns: int
     outer: int
     inner: int
-    shared: bool  # whether the whole inner axis meets the same weights
-    experts: int  # how many there are to choose from, along the weights' outer axis; 0 without ids
-    slots: int  # ids for each token
-    operands: Operands[Matrix, Strided]  # the `step` of a dense x goes from column to column
-    x_row: tuple[int, int]  # how far each axis moves along the rows of x's blocked scales
+    shared: bool  # whether every vector along the inner axis is multiplied by the same weights
+    experts: int  # how many experts the weights hold along their outer axis, or 0 if the call has no expert ids
+    slots: int  # how many experts each token chooses (the k of top-k), or 1 if the call has no expert ids
+    operands: Operands[Matrix, Strided]  # for a dense x, `step` goes from one column to the next
+    # If x has blocked scales, how many of their rows one step along the outer and the inner axis advances.
+    x_row: tuple[int, int]
     device: int | None
 
     @functools.cached_property
@@ -85,30 +92,37 @@ class Problem:
 
     @functools.cached_property
     def weight_bytes(self) -> int:
-        """Of the codes and scales that the call may read."""
+        """The most bytes of codes and scales that the call may read, counting a shared matrix once."""
         matrices = min(self.experts, self.batch_size) if self.experts else self.batch_size // self.sharing_vectors
         return matrices * len(self.weights) * self.rows * self.format.nbytes(self.columns)
 
     @property
     def weighted(self) -> bool:
-        """Whether the inner axis is summed over, with expert weights."""
+        """Whether the products along the inner axis are multiplied by expert weights and summed."""
         return self.operands.expert_weights is not None
 
     @property
     def sharing_vectors(self) -> int:
-        """How many could share a pass over the weights. A token is not expected to choose an expert twice."""
+        """How many vectors could share one pass over a matrix.
+
+        With expert ids that is the number of tokens, since a token is not expected to choose the same expert twice.
+        """
         if self.experts:
             return self.batch_size // self.slots
         return self.inner if self.shared else 1
 
     @property
     def is_worth_sharing(self) -> bool:
-        """Grouping ids has a cost. On an H100 it pays once there are about as many as experts, or enough to hide it."""
+        """Whether vectors should share passes over the weights, rather than each reading them separately.
+
+        With experts, that means grouping the ids, which has a cost. On an H100 it pays once there are about as many ids
+        as experts, or enough ids to hide the cost.
+        """
         return self.sharing_vectors > 1 and self.batch_size >= min(self.experts, 128)
 
     @property
     def blocked(self) -> bool:
-        """Whether any scales are."""
+        """Whether the weights or x have their scales in the blocked layout."""
         return any(isinstance(operand, Matrix) and operand.tile_step for operand in (*self.weights, self.x))
 
     @functools.cached_property
@@ -117,12 +131,12 @@ class Problem:
 
     @property
     def types(self) -> str:
-        """As in the names of kernels."""
+        """The weights' format and the type of x as kernel names spell them, such as "nvfp4_float16"."""
         return f"{self.format.name}_{self.x_type}"
 
 
 class _SplitLayout(NamedTuple):
-    """An array's leading axes, and its stride along the axis after them."""
+    """An array's layout, split into its batch axes (`shape`, `strides`) and its stride along the next axis."""
 
     layout: Layout
     shape: Shape
@@ -130,10 +144,12 @@ class _SplitLayout(NamedTuple):
     step: int
 
     def along(self, batch_shape: Shape) -> Shape:
+        """Returns its strides when it is broadcast to `batch_shape`."""
         return broadcast_strides("an operand", self.shape, self.strides, batch_shape)
 
 
 def _split(layout: Layout, trailing: int) -> _SplitLayout:
+    """Treats all but the last `trailing` axes as batch axes."""
     leading = max(len(layout.shape) - trailing, 0)
     has_step = leading < len(layout.shape) and layout.shape[leading] > 1
     step = layout.strides[leading] if has_step else 0
@@ -141,6 +157,7 @@ def _split(layout: Layout, trailing: int) -> _SplitLayout:
 
 
 def _split_weights(w: PackedLayout) -> list[_SplitLayout]:
+    """Splits the weights' codes, their scales and, if it is an array, their global scale."""
     stored = w.scales or _NO_SCALES
     scales = _split(stored, 3)._replace(step=SCALE_ROW_STEP) if w.blocked else _split(stored, 2)
     parts = [_split(w.codes, 2), scales]
@@ -150,13 +167,15 @@ def _split_weights(w: PackedLayout) -> list[_SplitLayout]:
 
 
 def _split_vectors(x: PackedLayout) -> list[_SplitLayout]:
+    """Splits an NVFP4 x's codes, its scales and, if it is an array, its global scale."""
     assert x.scales is not None
     if not x.blocked:
         scales = _split(x.scales, 1)._replace(step=0)
     elif len(x.shape) == 1:
         scales = _SplitLayout(x.scales, (), (), 0)
     else:
-        # its rows are a leading axis of the call, which `_blocked_rows` follows
+        # The rows of x are a batch axis, but no one stride leads from row to row of blocked scales. So that axis gets
+        # stride 0 here, and the kernel finds the row from the index that `_blocked_rows` describes.
         matrices = x.shape[:-2]
         scales = _SplitLayout(x.scales, (*matrices, 1), (*x.scales.strides[: len(matrices)], 0), 0)
     parts = [_split(x.codes, 1)._replace(step=0), scales]
@@ -166,22 +185,28 @@ def _split_vectors(x: PackedLayout) -> list[_SplitLayout]:
 
 
 def _blocked_rows(x: PackedLayout | Layout) -> _SplitLayout:
-    """The number of each vector's row among blocked scales, as if it were an address."""
+    """Describes each vector's row index in x's blocked scales as an array with stride 1 along the rows.
+
+    The index can then be collapsed with the real operands. If x has no blocked scales, the result has no axes.
+    """
     if isinstance(x, PackedLayout) and x.blocked and len(x.shape) > 1:
         return _SplitLayout(_NO_SCALES, (x.shape[-2],), (1,), 0)
     return _SplitLayout(_NO_SCALES, (), (), 0)
 
 
 def _parts(role: Role, layout: PackedLayout | Layout, weighted: bool) -> list[_SplitLayout]:
+    """Splits each of the arrays that make up one operand."""
     if isinstance(layout, Layout):
         part = _split(layout, role.own_axes)
-        if weighted and role.like_result:  # all of a token's slots have the same place in it
+        # The result has no axis for a token's slots, which are summed, so it gets one with stride 0.
+        if weighted and role.like_result:
             part = part._replace(shape=(*part.shape, 1), strides=(*part.strides, 0))
         return [part]
     return _split_weights(layout) if role.weights else _split_vectors(layout)
 
 
 def describe(operands: Layouts) -> Problem:
+    """Checks the operands' layouts, including that of `out`, and returns the problem that they pose."""
     w, x, routed = operands.w, operands.x, operands.experts is not None
     shape = result_shape(operands)
     assert operands.out is not None
@@ -189,6 +214,7 @@ def describe(operands: Layouts) -> Problem:
     batch_shape, weighted = product_shape(operands)[:-1], operands.expert_weights is not None
 
     parts = {role: _parts(role, layout, weighted) for role, layout in zip(ROLES, operands, strict=True) if layout}
+    # The selectors decide which matrix a vector meets: the ids, or else the weights' own codes and scales.
     if operands.experts:
         selectors = [_split(operands.experts, 0)]
     else:
@@ -203,6 +229,7 @@ def describe(operands: Layouts) -> Problem:
     def strided(role: Role, part: _SplitLayout) -> Strided:
         check_aligned(part.layout)
         if routed and role.by_expert:
+            # The kernel indexes this operand's outer axis by expert id, and not by position in the batch.
             (outer,), inner = part.along(w.shape[:1]), 0
         else:
             outer, inner = axes.strides(part.along(batch_shape))

@@ -1,4 +1,4 @@
-"""Which operands go together, and the shape of their result."""
+"""Checks that a product's operands fit together, and works out the shape of the result."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from .._core.view import Layout, broadcast_strides, device_name
 
 
 def result_shape(operands: Layouts) -> Shape:
-    """Checks everything but `out`."""
+    """Checks every operand but `out`, and returns the shape of the result."""
     shape = product_shape(operands)
     ids, weights, residual = operands.experts, operands.expert_weights, operands.residual
     if weights is not None:
@@ -27,7 +27,7 @@ def result_shape(operands: Layouts) -> Shape:
 
 
 def product_shape(operands: Layouts) -> Shape:
-    """Before any sum over experts."""
+    """Returns the shape of the products before any sum over experts, and checks the operands that decide it."""
     _check_devices_and_dtypes(operands)
     w, x, up, bias, ids = operands.w, operands.x, operands.up, operands.bias, operands.experts
     if len(w.shape) < 2:
@@ -68,7 +68,7 @@ def product_shape(operands: Layouts) -> Shape:
 
 def _check_devices_and_dtypes(operands: Layouts) -> None:
     device = operands.w.device
-    # With GPU weights, a host x is copied in, and other host operands with it.
+    # If x is on the host, it is copied to the weights' GPU, so other operands may be on the host too.
     allowed = {device, None} if operands.x.device is None else {device}
     for role, operand in zip(ROLES, operands[:-1], strict=False):
         if operand is not None and operand.device not in ({device} if role.weights else allowed):

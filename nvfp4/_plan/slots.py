@@ -1,4 +1,8 @@
-"""A sum over experts in two launches: a product that keeps each slot apart, then ptx/products/sum_slots.cu."""
+"""Plans a weighted sum over experts as two launches.
+
+A slot is one of the k experts that a token chose. The first launch writes each slot's product to scratch memory in
+float32, and then ptx/products/sum_slots.cu adds up each token's slots.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,18 +14,21 @@ from .kernels import Direct
 from .launch import Plan
 from .problem import Problem, Strided
 
-_THREADS, _ROWS_EACH = 128, 4
+_THREADS, _ROWS_EACH = 128, 4  # sum_slots has this many threads in a block, and rows for each thread
 
 
 class TwoLaunches(NamedTuple):
-    products: Problem  # whose `out` is the scratch memory
-    sums: Problem  # whose `x` is the same memory
+    products: Problem  # the first launch, whose `out` is the scratch memory
+    sums: Problem  # the second launch, whose `x` is that same memory
     plan_of_sums: Plan
     scratch_bytes: int
 
 
 def needs_two_launches(problem: Problem, chip: Chip, kernel: str | None) -> bool:
-    """Only `direct` can sum over slots itself, since only there does one thread block have all of a token's."""
+    """Returns whether the call sums over experts, and will not go to a kernel that can do so itself.
+
+    Only `direct` can, since only there does one thread block have all of a token's slots.
+    """
     goes_to_direct = kernel == Direct.kernel or (kernel is None and not problem.is_worth_sharing)
     return problem.weighted and not (goes_to_direct and Direct.refusal(problem, chip) is None)
 

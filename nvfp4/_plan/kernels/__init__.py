@@ -1,4 +1,4 @@
-"""The GEMV kernels. A new one is a subclass of `Config`, and an entry in DESIGNS."""
+"""The planners of the GEMV kernels. To add a kernel, subclass `Config` and add it to DESIGNS and KERNELS."""
 
 from ..._core.chips import Chip
 from .direct import Direct
@@ -8,10 +8,12 @@ from .ring import CpAsync, Tma
 
 __all__ = ["DESIGNS", "KERNELS", "Config", "Direct", "kernels_for"]
 
-# By cubin. A call goes to the first that is meant for it and does not refuse it, or else to Direct.
+# Every design, by the name of its cubin. Unless a kernel is forced, a call goes to the first design here that is meant
+# for it and does not refuse it, or else to Direct.
 DESIGNS: dict[str, type[Config]] = {design.cubin: design for design in (Persistent, Direct, Tma, CpAsync)}
 
-# By the names that users force, each with its design that refuses least.
+# The names that users can force with `kernel=`. Where designs share a name, as Persistent and Tma do, this holds the
+# one that accepts the most calls.
 KERNELS: dict[str, type[Config]] = {design.kernel: design for design in (Direct, Tma, CpAsync)}
 
 

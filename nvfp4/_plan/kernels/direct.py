@@ -1,4 +1,8 @@
-"""Plans for ptx/products/direct/direct.cu."""
+"""Plans launches of ptx/products/direct/direct.cu, which loads weights straight into registers.
+
+A thread block is `groups` groups of `k_warps` warps. A group's warps stand side by side along K, and advance along its
+rows together, one step at a time.
+"""
 
 import itertools
 import math
@@ -14,19 +18,21 @@ from ..problem import Matrix, Problem
 from .direct_cost import COEFFICIENTS, Work
 from .interface import Alignments, Config
 
-# Enough for as many thread blocks as the registers allow; the rest is L1. It is the same for every launch, because an
-# SM must drain before it changes this, which would stop launches from overlapping.
+# This carve-out is enough for as many thread blocks as the registers allow, and leaves the rest as L1. Every launch
+# uses the same one, because an SM must drain before it changes its carve-out, which would stop launches from
+# overlapping.
 _SHARED_BYTES_PER_SM = 32 * 1024
-_TILE_ROWS, _TILE_COLUMNS = 16, 256
-_INTEGER_ROWS, _INTEGER_COLUMNS = 4, 1024  # of a warp's step
-# on a row of this many tiles or more; with fewer, memory is read in too short pieces
+_TILE_ROWS, _TILE_COLUMNS = 16, 256  # what a warp covers in one step of the tensor-core loop
+_INTEGER_ROWS, _INTEGER_COLUMNS = 4, 1024  # what a warp covers in one step of the integer loop
+# In the tensor-core loop, a row of at least _LONG_ROW_TILES tiles gets at least _FEWEST_WARPS warps, unless the call
+# sums over experts. With fewer, each step would read too few adjacent bytes.
 _FEWEST_WARPS, _LONG_ROW_TILES = 3, 8
-_FEWEST_INTEGER_WARPS = 4
-FORMS = ("general", "plain", "gated", "weighted")
+_FEWEST_INTEGER_WARPS = 4  # in a thread block
+FORMS = ("general", "plain", "gated", "weighted")  # each is compiled as a kernel of its own; see `form_of`
 
 
 def registers(format: Format, x_type: str, form: str, chip: Chip) -> int:
-    """As in ptx/products/direct/direct.cu."""
+    """Returns a kernel's registers per thread. The numbers must match those in ptx/products/direct/direct.cu."""
     before_hopper = 0 if chip.has_tma else 8
     if x_type == "float32":
         usual, general = (88, 96) if format.has_scales else (120, 128)
@@ -38,16 +44,18 @@ def registers(format: Format, x_type: str, form: str, chip: Chip) -> int:
 
 
 def shared_percent(chip: Chip) -> int:
-    return 100 * _SHARED_BYTES_PER_SM // chip.shared_bytes  # which the driver rounds up to those bytes
+    return 100 * _SHARED_BYTES_PER_SM // chip.shared_bytes  # the driver rounds it up to those bytes
 
 
 def _has_wide_weights(problem: Problem, chip: Chip) -> bool:
+    """Returns whether the weights are aligned for the kernel's widest loads."""
     return all(
         w.codes.alignment >= (32 if chip.is_blackwell else 16) and w.scale_alignment >= 4 for w in problem.weights
     )
 
 
 def _has_wide_x(problem: Problem) -> bool:
+    """Returns whether x is aligned and contiguous enough for 16-byte loads."""
     x = problem.x
     if isinstance(x, Matrix):
         return x.codes.start_alignment >= 16 and x.scale_alignment >= 2
@@ -55,6 +63,7 @@ def _has_wide_x(problem: Problem) -> bool:
 
 
 def form_of(problem: Problem, chip: Chip) -> str:
+    """Returns which of FORMS runs this problem. "general" is the slowest, and takes what the others cannot."""
     is_plain = (
         _has_wide_weights(problem, chip)
         and _has_wide_x(problem)
@@ -70,6 +79,7 @@ def form_of(problem: Problem, chip: Chip) -> str:
 
 
 def _suits_integers(problem: Problem, chip: Chip) -> bool:
+    """Returns whether the integer loop, which multiplies NVFP4 by NVFP4 with dp4a, applies to this problem."""
     is_plain = form_of(problem, chip) == "plain" and problem.rows % _INTEGER_ROWS == 0
     return is_plain and problem.x_type == "nvfp4" and not chip.is_blackwell
 
@@ -79,11 +89,11 @@ class Direct(Config):
     kernel = cubin = "direct"
     least_alignments = Alignments(codes=1, scales=1, x=1)
 
-    k_warps: int  # side by side along K
-    groups: int  # of such warps, each with its own rows. With expert weights, there is one for each slot
-    rows: int  # of each group
-    prefetch: bool = False  # whether the second step's codes are asked into L2 at the start
-    integers: bool = False
+    k_warps: int  # warps in a group, side by side along K
+    groups: int  # groups in a thread block, each with its own rows or, with expert weights, its own slot
+    rows: int  # rows of results for each group
+    prefetch: bool = False  # whether the second step's codes are prefetched into L2 at the start
+    integers: bool = False  # whether to use the integer loop, and not tensor cores
 
     @classmethod
     def refusal(cls, problem: Problem, chip: Chip) -> str | None:
@@ -99,7 +109,7 @@ class Direct(Config):
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
         work = {config: config.work(problem, chip) for config in cls.candidates(problem, chip) if not config.prefetch}
         best = min(work, key=lambda config: work[config].cost(COEFFICIENTS[config.integers, overlap]))
-        # A prefetch takes memory's time from the launch before, so it pays only if it brings the whole layer.
+        # A prefetch takes bandwidth from the previous launch, so it pays only if it brings in the whole layer.
         prefetches_whole_layer = overlap and work[best].leaves_room and work[best].steps == 2
         return replace(best, prefetch=prefetches_whole_layer and problem.format.has_scales and not best.integers)
 
@@ -108,13 +118,14 @@ class Direct(Config):
         integers = _suits_integers(problem, chip)
         tiles = ceil_div(problem.columns, _INTEGER_COLUMNS if integers else _TILE_COLUMNS)
         most_rows = _INTEGER_ROWS if integers else _TILE_ROWS // len(problem.weights)
-        # For each number of steps, the fewest warps that take no more.
+        # For each possible number of steps along K, try only the fewest warps that achieve it.
         step_counts = {ceil_div(tiles, warps) for warps in range(1, 33)}
         for k_warps in sorted({ceil_div(tiles, steps) for steps in step_counts}):
             if not integers and k_warps < _FEWEST_WARPS and tiles >= _LONG_ROW_TILES and not problem.weighted:
                 continue
             all_groups = [problem.inner] if problem.weighted else [n for n in (1, 2, 4) if n == 1 or n * k_warps <= 8]
-            if integers:  # whose thread blocks are so short that smaller ones cannot be started fast enough
+            # These thread blocks finish so soon that the GPU could not start smaller ones fast enough.
+            if integers:
                 all_groups = [groups for groups in all_groups if groups * k_warps >= _FEWEST_INTEGER_WARPS]
             prefetches = (False, True) if ceil_div(tiles, k_warps) == 2 and problem.format.has_scales else (False,)
             for groups, eighths, prefetch in itertools.product(all_groups, (8, 7, 6, 4), prefetches):
@@ -123,6 +134,7 @@ class Direct(Config):
                     yield config
 
     def work(self, problem: Problem, chip: Chip) -> Work:
+        """Returns the cost model's inputs for this configuration."""
         warps = self.k_warps * self.groups
         shared_bytes = self.shared_bytes(problem) + RESERVED_SHARED_BYTES
         row_bytes = problem.format.nbytes(problem.columns)
@@ -136,6 +148,7 @@ class Direct(Config):
         )
 
     def shared_bytes(self, problem: Problem) -> int:
+        """Returns a thread block's shared memory: for each warp, its rows' float32 sums and a tile of x."""
         x_bytes = 0 if self.integers else _TILE_COLUMNS * (4 if problem.x_type == "float32" else 2)
         return self.k_warps * self.groups * (4 * _TILE_ROWS + x_bytes)
 
@@ -143,6 +156,7 @@ class Direct(Config):
         return "direct_integers" if self.integers else f"direct_{problem.types}_{form_of(problem, chip)}"
 
     def resident_warps(self, problem: Problem, chip: Chip) -> int:
+        """Returns how many of this kernel's warps fit in one SM's registers."""
         return warps_per_sm(registers(problem.format, problem.x_type, form_of(problem, chip), chip))
 
     @property
@@ -150,6 +164,7 @@ class Direct(Config):
         return _INTEGER_COLUMNS if self.integers else _TILE_COLUMNS
 
     def cta_rows(self, problem: Problem) -> int:
+        """Returns how many rows of results one thread block computes."""
         return self.rows * (1 if problem.weighted else self.groups)
 
     def fits(self, problem: Problem, chip: Chip) -> bool:

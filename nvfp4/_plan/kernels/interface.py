@@ -1,4 +1,4 @@
-"""What every GEMV kernel tells the planner."""
+"""The interface that every GEMV kernel offers to the planner."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,18 +11,18 @@ from ..problem import Problem
 
 
 class Alignments(NamedTuple):
-    """In bytes."""
+    """The alignments that a kernel needs, in bytes."""
 
-    codes: int  # of each row
-    scales: int  # of each row
-    x: int  # of each dense vector
+    codes: int  # of the start of each row of codes
+    scales: int  # of the start of each row of scales
+    x: int  # of the start of each dense vector
 
 
 @dataclass(frozen=True)
 class Config(ABC):
-    """A subclass is a kernel, and each of its instances is one way to launch it."""
+    """Each subclass stands for one kernel design, and each instance for one configuration of its launch."""
 
-    kernel: ClassVar[str]  # what users call it, by how its weights arrive
+    kernel: ClassVar[str]  # the name that users force it by, which says how it fetches weights
     cubin: ClassVar[str]
     least_alignments: ClassVar[Alignments]
 
@@ -33,35 +33,40 @@ class Config(ABC):
     @classmethod
     @abstractmethod
     def refusal(cls, problem: Problem, chip: Chip) -> str | None:
-        """Why it cannot serve this call, if it cannot."""
+        """Returns the reason why this kernel cannot run the call, or None if it can."""
 
     @classmethod
     @abstractmethod
     def is_meant_for(cls, problem: Problem, chip: Chip, overlap: bool) -> bool:
-        """Whether it should get the call unasked, provided that it does not refuse."""
+        """Returns whether this kernel should get the call when none is forced, provided that it can run it."""
 
     @classmethod
     @abstractmethod
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
-        """Its rules' choice, for a call that it does not refuse."""
+        """Returns the configuration that this kernel's rules choose, for a call that it does not refuse."""
 
     @classmethod
     @abstractmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
-        """Everything that fits and is worth timing."""
+        """Yields every configuration that can run the call and is worth timing."""
 
     @abstractmethod
     def fits(self, problem: Problem, chip: Chip) -> bool:
-        """Whether it would run rightly. The fields may hold anything, since they can come from a file."""
+        """Returns whether this configuration would run the call correctly.
+
+        It must not assume that the fields are sensible, since they can come from a tuning file.
+        """
 
     @abstractmethod
     def plan(self, problem: Problem, chip: Chip) -> GemvPlan: ...
 
     def stored(self) -> dict[str, Any]:
+        """Returns this configuration as the tuning file stores it."""
         return {"cubin": self.cubin, **asdict(self)}
 
     @classmethod
     def restore(cls, values: dict[str, Any]) -> Self:
+        """Rebuilds a configuration from what `stored` returned. Raises TypeError if the fields are wrong."""
         config = cls(**{name: value for name, value in values.items() if name != "cubin"})
         if any(type(getattr(config, field.name)) is not field.type for field in fields(config)):
             raise TypeError(f"a field of {config} has the wrong type")

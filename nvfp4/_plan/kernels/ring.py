@@ -1,4 +1,10 @@
-"""Plans for ptx/products/ring/ring.cuh, which is both `tma` and `cp_async`."""
+"""Plans launches of ptx/products/ring/ring.cuh, which is compiled as both `tma` and `cp_async`.
+
+A pass multiplies some rows of a matrix by up to 64 vectors, and reads those weights once. Weights and x go through a
+ring of stages in shared memory, each with one tile of 256 columns. One warp fetches the weights, a few fetch and
+convert x, and the rest are consumers, which multiply. A team is a group of consumers that covers all of the thread
+block's rows, and teams take the stages in turn. ring.cuh has a diagram.
+"""
 
 import functools
 import itertools
@@ -19,56 +25,67 @@ from .ring_cost import ALONE, OVERLAPPED, Work
 TILE_ROWS, TILE_COLUMNS = 16, 256
 MAX_VECTORS, MAX_STAGES = 64, 16
 _BOX_ROW_BYTES, _X_ROW_BYTES = 128, 512
+# These are the sizes of the kernel's structs `Tables` and `ExpertTables`.
 _TABLES_BYTES, _EXPERT_TABLES_BYTES = 32 * MAX_STAGES + 48 + 24 * MAX_VECTORS, 148
-_MOST_EXPERTS, _IDS_WINDOW = 4096, 4096  # ids; both cost shared memory
+# The kernel groups expert ids one window of ids at a time. Both of these limits cost shared memory.
+_MOST_EXPERTS, _IDS_WINDOW = 4096, 4096
 
-# From timings on an H100. `nvfp4 tune` shows where they lose on another chip.
-# For each size of cluster that is worth having, the share of the SMs that it is sure to reach. A cluster lies within
-# one group of SMs, the groups differ from card to card, and large clusters leave some of each over.
+# The constants below come from timings on an H100. `nvfp4 tune` shows where they lose on another chip.
+# For each cluster size that is worth trying, this is the fraction of the SMs that such clusters are sure to occupy. A
+# cluster lies within one group of SMs (a GPC). Those differ from card to card, and large clusters leave some SMs of
+# each unused.
 _SM_SHARE_BY_CLUSTER = {1: 1.0, 2: 1.0, 4: 0.91, 5: 0.76, 8: 0.91}
 _X_WARPS, _LONGEST_X_LEAD = 3, 4
-_BANDS_IN_FLIGHT = 8  # of 32 rows, for each thread block
-_LONG_PASS_TILES = 12  # stages
-_L2_RESIDENT_BYTES = 36 << 20  # bytes of weights, which may then be read in more passes with fewer vectors
+_BANDS_IN_FLIGHT = 8  # a thread block aims to have this many tiles of 32 rows loading at once
+_LONG_PASS_TILES = 12  # a pass with this many tiles along K may get an extra stage
+_L2_RESIDENT_BYTES = 36 << 20  # weights up to this size stay in L2, so more passes with fewer vectors may pay
 
 
 class _ProblemKey(NamedTuple):
-    """All of a problem that decides which configurations are possible. Prompts of many lengths share one."""
+    """The parts of a `Problem` that decide which configurations are possible, as a key for caching those.
+
+    Prompts of many different lengths have the same key.
+    """
 
     format: Format
     columns: int
     x_type: str
     shared: bool
     experts: int
-    batch_size: int  # with experts
+    batch_size: int  # the number of expert ids, up to one window of them, or 0 without experts
 
 
 def registers(width: int, x_type: str, chip: Chip) -> int:
-    """As in ptx/products/ring/ring_kernel.cuh."""
+    """Returns a kernel's registers per thread. The numbers must match ptx/products/ring/ring_kernel.cuh."""
     if width > 16:
         return 168
     return (80 if chip.has_warpgroup_mma else 96) + (16 if x_type == "float32" else 0)
 
 
 def _terms(problem: Problem | _ProblemKey) -> int:
+    """Returns how many 16-bit terms each value of x is split into."""
     return 2 if problem.x_type == "float32" else 1
 
 
 def padded_vectors(vectors: int) -> int:
+    """Rounds up to the number of vectors that the kernel multiplies: 8, or else a multiple of 16."""
     return 8 if vectors <= 8 else round_up(vectors, 16)
 
 
 def vectors_per_pass(problem: Problem, most: int = MAX_VECTORS) -> int:
-    """The same for every pass, in as few as there can be."""
+    """Returns how many vectors each pass takes, when they are spread evenly over passes of up to `most`."""
     sharing = problem.sharing_vectors
-    if problem.experts:  # room for twice an even share
+    if problem.experts:  # leave room for an expert to get twice its even share of the ids
         sharing = min(sharing, max(16, 2 * ceil_div(problem.batch_size, problem.experts)), most)
     passes = ceil_div(sharing, most)
     return min(sharing, padded_vectors(ceil_div(sharing, passes)))
 
 
 def _has_wide_results(problem: Problem) -> bool:
-    """Whether four rows are one aligned load or store, and a pass's vectors share their global scales and bias."""
+    """Returns whether the kernel can write the results of four rows with one aligned store.
+
+    `out` and `residual` must allow that, and all vectors of a pass must have the same global scales and bias.
+    """
     operands, x = problem.operands, problem.x
     shared = [] if problem.experts else [operands.bias, *(w.global_scale for w in problem.weights)]
     x_scale = x.global_scale if isinstance(x, Matrix) else None
@@ -83,13 +100,13 @@ def _has_wide_results(problem: Problem) -> bool:
 
 @dataclass(frozen=True)
 class Ring(Config):
-    vectors: int  # the most in a pass
-    bands: int  # of 32 rows
-    teams: int  # of consumer warps, which take turns along K
-    x_warps: int
+    vectors: int  # the most vectors in one pass
+    bands: int  # the height of a thread block, in bands of 32 rows
+    teams: int  # teams of consumer warps, which take the stages in turn
+    x_warps: int  # warps that fetch and convert x
     stages: int
-    in_flight: int  # stages whose weights are on their way at once
-    splits: int  # thread blocks in a cluster, which divide K
+    in_flight: int  # stages whose weights may be loading at once
+    splits: int  # thread blocks in a cluster, which divide K between them
 
     @classmethod
     def refusal(cls, problem: Problem, chip: Chip) -> str | None:
@@ -128,7 +145,7 @@ class Ring(Config):
 
     @classmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:
-        """Those that read the weights least often, unless the weights are few enough to stay in L2."""
+        """Yields the configurations with the fewest passes, and also ones with more if the weights stay in L2."""
         if cls.refusal(problem, chip):
             return
         ids = min(problem.batch_size, _IDS_WINDOW) if problem.experts else 0
@@ -149,8 +166,13 @@ class Ring(Config):
     def _with_most_stages(
         cls, problem: _ProblemKey, chip: Chip, vectors: int, bands: int, teams: int, splits: int
     ) -> Self | None:
-        """Each team needs a stage to work on, and two more are on their way. A long pass gains from another."""
+        """Returns the configuration with the most stages that fit and are of use, or None if there is none.
+
+        It aims for two stages for each team and two more, and a long pass with few vectors gains from another. It
+        settles for two for each team, or for as many as the pass has tiles.
+        """
         tiles = ceil_div(problem.columns, TILE_COLUMNS * splits)
+        # the row is too short to give each team two tiles
         if splits * teams > max(1, problem.columns // (2 * TILE_COLUMNS)):
             return None
         wanted = 2 * teams + 2
@@ -166,7 +188,11 @@ class Ring(Config):
         return None
 
     def work(self, problem: Problem, chip: Chip) -> Work:
-        """With ids, it assumes as few passes as there could be, so that even those fill the GPU."""
+        """Returns the cost model's inputs for this configuration.
+
+        With expert ids the number of passes is not known, so it assumes the fewest. The configuration that is chosen
+        then fills the GPU even in that case.
+        """
         row_groups = ceil_div(problem.rows, self.cta_rows(problem))
         if problem.experts:
             passes = ceil_div(problem.batch_size, self.vectors)
@@ -186,16 +212,22 @@ class Ring(Config):
         )
 
     def x_lead(self, problem: Problem) -> int:
-        """While a stage's x waits to be converted, consumers must not need it."""
+        """Returns how many stages ahead of converting x the x warps request it.
+
+        A request waits for its stage to be free. So the lead must be short enough that no request waits for consumers
+        which are themselves waiting for x to be converted.
+        """
         wraps_around = self.stages < ceil_div(problem.columns, TILE_COLUMNS * self.splits)
         return min(_LONGEST_X_LEAD, max(0, self.stages - 1 - (self.teams if wraps_around else 0)))
 
     @property
     def width(self) -> int:
+        """The most vectors that the compiled kernel for this configuration takes."""
         return 16 if self.vectors <= 16 else 64
 
     @property
     def team_warps(self) -> int:
+        """The number of warps in a team. Each has 16 rows in the kernel for 16 vectors, and otherwise 32."""
         return self.bands * (2 if self.width == 16 else 1)
 
     @property
@@ -203,10 +235,11 @@ class Ring(Config):
         return self.team_warps * self.teams + 1 + self.x_warps
 
     def cta_rows(self, problem: Problem) -> int:
+        """Returns how many rows of results one thread block computes. Gate and up each take half of its height."""
         return 2 * TILE_ROWS * self.bands // len(problem.weights)
 
     def tables_offset(self, problem: Problem | _ProblemKey) -> int:
-        """Past the stages, and past the sums that take their place."""
+        """Returns where the tables start in shared memory: after the stages, or the sums that later overwrite them."""
         rows, vectors = 2 * TILE_ROWS * self.bands, padded_vectors(self.vectors)
         stage = rows * problem.format.nbytes(TILE_COLUMNS) + vectors * (_terms(problem) * _X_ROW_BYTES + 8)
         sums = self.teams * vectors * (rows + 4) * 4
@@ -227,7 +260,7 @@ class Ring(Config):
         return (
             0 < self.vectors <= (MAX_VECTORS if problem.shared or problem.experts else 1)
             and min(self.bands, self.teams, self.x_warps) > 0
-            and self.bands <= 16  # a box has at most 256 rows
+            and self.bands <= 16  # a TMA box has at most 256 rows
             and self.stages % self.teams == 0
             and 0 < self.in_flight <= self.stages <= MAX_STAGES
             and (self.team_warps % 4 == 0 or not chip.has_warpgroup_mma)
@@ -238,6 +271,7 @@ class Ring(Config):
     def grid(self, problem: Problem, chip: Chip) -> tuple[int, int, int]:
         row_groups = ceil_div(problem.rows, self.cta_rows(problem))
         if problem.experts:
+            # The passes depend on the ids, so the thread blocks work them out and take them in turn.
             return min(row_groups * problem.batch_size, chip.sm_count * self.ctas_per_sm(problem, chip)), 1, 1
         return row_groups * self.splits, ceil_div(problem.inner, self.vectors), problem.outer
 

@@ -1,6 +1,6 @@
-"""How long a configuration of the ring takes, well enough to rank it against the others for one problem.
+"""Estimates how long a configuration of the ring takes, well enough to rank it against others for the same problem.
 
-The weights are in nanoseconds, from an H100. `python -m tests.benchmarks.fit_cost` fits them again.
+Times are in nanoseconds, and were fitted on an H100. `python -m tests.benchmarks.fit_cost` fits them again.
 """
 
 import math
@@ -10,40 +10,41 @@ from ..._core.sizes import ceil_div
 
 
 class Coefficients(NamedTuple):
-    # For each stage.
-    decode: float  # each 32 rows
-    multiply: float  # each 32 rows with each 8 vectors
-    convert: float  # each 8 vectors
-    few_warps: float  # the share that all of those grow by, if an SM has a single consumer
-    # For the whole call.
-    memory: float  # the time that the weights take to arrive, over that at the nominal speed
-    # For each wave of thread blocks.
+    # These are costs of each stage.
+    decode: float  # the time to decode 32 rows of weights
+    multiply: float  # the time to multiply 32 rows by 8 vectors
+    convert: float  # the time to convert 8 vectors of x
+    few_warps: float  # the fraction by which those three grow if an SM has only one consumer warp
+    # This is a cost of the whole call.
+    memory: float  # the time to read the weights, as a multiple of that at memory's nominal speed
+    # These are costs of each wave, which is as many thread blocks as fit on the GPU at once.
     start: float
-    finish: float  # each 32 rows with each 8 vectors, for each team
-    cluster: float  # for each doubling of its size
-    cluster_finish: float  # what `finish` grows by in a cluster
+    finish: float  # the time to finish 32 rows for 8 vectors, for each team
+    cluster: float  # the time added by each doubling of the cluster's size
+    cluster_finish: float  # the time added to `finish` in a cluster
 
 
+# for a launch that starts after the previous kernel has ended
 ALONE = Coefficients(120, 7.5, 32, 2, 1.32, 3700, 28, 240, 21)
 OVERLAPPED = Coefficients(110, 6.8, 38, 1.9, 1.1, 3100, 26, 150, 13)
 
 
 class Work(NamedTuple):
-    """What a configuration gives the GPU to do."""
+    """The work that a configuration gives the GPU."""
 
-    ctas: int
-    sms: int  # that they can be spread over
-    resident: int  # how many fit on one of those
-    read_time: float  # the time that all the weights take at memory's nominal speed
-    tiles: int  # along K, in each thread block
-    bands: int  # of 32 rows
-    groups: int  # of 8 vectors, counting each term
+    ctas: int  # thread blocks in all
+    sms: int  # SMs that they can be spread over
+    resident: int  # thread blocks that fit on an SM at once
+    read_time: float  # the time to read all the weights at memory's nominal speed
+    tiles: int  # tiles along K in each thread block
+    bands: int  # bands of 32 rows in each thread block
+    groups: int  # groups of 8 vectors in a pass; a float32 vector counts twice, for its two 16-bit terms
     teams: int
-    consumers: int
-    splits: int
+    consumers: int  # consumer warps in each thread block
+    splits: int  # thread blocks in a cluster
 
     def cost(self, coefficients: Coefficients) -> float:
-        """The busiest SM's time."""
+        """Returns the estimated time of the busiest SM, in nanoseconds."""
         c, rounds = coefficients, ceil_div(self.ctas, self.sms)
         work = self.bands * (c.decode + c.multiply * self.groups) + c.convert * self.groups
         stage = work * (1 + c.few_warps / (self.consumers * min(rounds, self.resident)))
@@ -53,5 +54,5 @@ class Work(NamedTuple):
         finish = self.bands * self.groups * self.teams * finish_each
         ends = c.start + finish + c.cluster * math.log2(self.splits)
         waves = ceil_div(rounds, self.resident)
-        # The nearer the two times are, the more often each waits for the other.
+        # This is a soft maximum: the closer the two times are, the more often each waits for the other.
         return float((compute_time**8 + memory_time**8) ** (1 / 8)) + waves * ends
