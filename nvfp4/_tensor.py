@@ -1,4 +1,4 @@
-"""Pickles of a `Tensor` name `nvfp4._tensor._rebuild`, so it can never move."""
+"""Provides `nvfp4._tensor._rebuild`. Stored pickles of a `Tensor` refer to that name, so it can never move."""
 
 from ._ops.tensor import rebuild as _rebuild
 

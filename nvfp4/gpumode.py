@@ -16,8 +16,8 @@ __all__ = ["custom_kernel"]
 def custom_kernel(data: Sequence[Any]) -> Any:
     """Fills and returns `c`, given `(a, b, sfa, sfb, sfa_permuted, sfb_permuted, c)`.
 
-    `a` is `[M, K/2, L]` and `b` is `[rows, K/2, L]`, of which only row 0 counts. The scales are read
-    from `sfa` and `sfb`, whose rows are contiguous; the permuted forms are not looked at.
+    `a` is `[M, K/2, L]` and `b` is `[rows, K/2, L]`, of which only row 0 is used. The scales are read from `sfa` and
+    `sfb`, whose rows are contiguous. The permuted forms are ignored.
     """
     if len(data) != 7:
         raise ValueError(f"data must be (a, b, sfa, sfb, sfa_permuted, sfb_permuted, c), got {len(data)} items")
@@ -40,6 +40,7 @@ def custom_kernel(data: Sequence[Any]) -> Any:
 
 
 def _batch_first(name: str, array: Any, sources: Sources) -> View:
+    """Returns a view of `array` with its last axis, the batch, moved to the front, and adds it to `sources`."""
     library = library_of(name, array)
     view = library.read(array)
     if len(view.shape) != 3 or 0 in view.shape:
@@ -49,4 +50,5 @@ def _batch_first(name: str, array: Any, sources: Sources) -> View:
 
 
 def _first_row(view: View) -> View:
+    """Returns row 0 of each matrix, which turns `[L, rows, n]` into `[L, n]`."""
     return view.transpose(0, 2)

@@ -1,4 +1,4 @@
-"""One product, on operands that have been read as views."""
+"""The full path of one product, which a call takes when `repeats` has not seen it before."""
 
 from typing import Any
 
@@ -43,11 +43,15 @@ class Call:
         self._stream, self._kernel = stream, kernel
 
     def fill_out(self) -> Repeat | None:
-        """Returns how to run it again on the same addresses, if a launch is all that it takes."""
+        """Runs a call that has `out`.
+
+        Returns a `Repeat` that runs it again at the same addresses, or None if that takes more than a launch.
+        """
         operands = self._operands
         assert operands.out is not None
         problem = _describe(layouts_of(operands))
         out = operands.out
+        # `residual` may be `out` itself, but no other input may overlap it.
         inputs = [
             operand
             for role, operand in zip(ROLES, operands[:-1], strict=False)
@@ -59,7 +63,11 @@ class Call:
         return None if launch is None else dispatch.repeat(launch, out)
 
     def make_result(self, library: Library, dtype: DType | None) -> tuple[View, Repeat | None]:
-        """For a call without `out`. It gives how to run it again at any addresses."""
+        """Runs a call that has no `out`, into a new array of `library`.
+
+        Returns the result's view, and a `Repeat` that runs the call again at any addresses, or None if that takes more
+        than a launch.
+        """
         x, layouts = self._operands.x, layouts_of(self._operands)
         shape = _result_shape(layouts)
         if dtype is None:
@@ -75,11 +83,12 @@ class Call:
         return prepare(problem, self._kernel, self._constant_weights).bind
 
     def _dispatch(self) -> Dispatch:
-        """With a host x, the stream is for the call on its copy."""
+        """Returns where to run. If x is on the host, the stream is left for the inner call on its uploaded copy."""
         device = self._operands.x.device
         return Dispatch(device, self._sources, None if device is None else self._stream)
 
     def _run(self, problem: Problem, operands: Views, dispatch: Dispatch) -> Enqueue | None:
+        """Runs the product, and returns its launch. That is None if the batch is empty or x is on the host."""
         if problem.batch_size == 0:
             return None
         if problem.device is not None and operands.x.device is None:
@@ -88,6 +97,8 @@ class Call:
         return dispatch.run(_cpu.gemv, lambda views: self._prepare(problem)(addresses_of(views)), operands)
 
     def _run_with_host_operands(self, operands: Views, device: int) -> None:
+        """Uploads the operands that are on the host, runs the product on the GPU, and downloads the result."""
+
         def upload(operand: Packed | View | None) -> Packed | View | None:
             if operand is None or operand.device == device:
                 return operand
@@ -99,4 +110,4 @@ class Call:
         sources = [(library, array) for library, array in self._sources if library.read(array).device == device]
         sources.append((OWN, OWN.export(result)))
         Call(uploaded, sources, self._constant_weights, self._stream, self._kernel).fill_out()
-        copy_into(operands.out, result)  # which waits for the kernel, so the copies above outlive it
+        copy_into(operands.out, result)  # this waits for the kernel, so the uploaded operands outlive it

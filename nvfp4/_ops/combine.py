@@ -37,7 +37,7 @@ def stack(parts: Iterable[T], /) -> T:
 
 
 def with_row_major_scales(w: T) -> T:
-    """A copy if its scales are blocked, and else itself."""
+    """Returns a copy of `w` with row-major scales if its scales are blocked, and otherwise `w` itself."""
     return concatenate([w]) if w._packed.blocked else w
 
 
@@ -55,6 +55,7 @@ def _read_parts(parts: Iterable[PackedTensor]) -> list[Packed]:
 
 
 def _assemble(shape: Shape, parts: list[Packed], regions: list[Any]) -> Any:
+    """Returns a new tensor of `shape`, with each part copied to the region that the matching index selects."""
     check_shape(shape)
     device = parts[0].device
     codes = allocate_codes(shape, parts[0].format, device)
@@ -73,6 +74,7 @@ def _assemble(shape: Shape, parts: list[Packed], regions: list[Any]) -> Any:
 
 
 def _without_repeats(values: NDArray) -> NDArray:
+    """Cuts each axis along which the values do not change to length 1."""
     if not values.size:
         return np.ones((), np.float32)
     for axis in range(values.ndim):
@@ -83,6 +85,7 @@ def _without_repeats(values: NDArray) -> NDArray:
 
 
 def row_major_scales(part: Packed) -> View:
+    """Returns the tensor's block scales as `[..., M, K/16]`, which takes a copy if they are blocked."""
     assert part.scales is not None
     if not part.blocked:
         return part.scales

@@ -1,4 +1,4 @@
-"""The one place where an operation goes to the CPU or to a GPU."""
+"""The one place that sends an operation to the CPU or to a GPU."""
 
 from collections.abc import Callable
 from typing import Any, TypeVarTuple
@@ -16,7 +16,11 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class Dispatch:
-    """Where one operation runs: on the CPU if `device` is None, and else on `stream` or that of its `sources`."""
+    """Decides where one operation runs, and runs it there.
+
+    That is the CPU if `device` is None. On a GPU it is `stream` or, if that is None, the current stream of the library
+    that `sources` come from.
+    """
 
     __slots__ = ("_device", "_sources", "_stream", "_stream_owner")
 
@@ -28,16 +32,17 @@ class Dispatch:
 
     @property
     def is_captured(self) -> bool:
+        """Whether the operation's stream is being captured into a CUDA graph."""
         return self._device is not None and _driver.is_capturing(_driver.get_device(self._device), self._stream)
 
     def empty(self, library: Library, shape: Shape, dtype: DType) -> View:
-        """Memory for the operation to write."""
+        """Allocates memory from `library` for the operation to write."""
         return library.empty(shape, dtype, self._device, self._stream)
 
     def run(
         self, on_cpu: Callable[[*Arguments], None], on_gpu: Callable[[*Arguments], Enqueue], *arguments: *Arguments
     ) -> Enqueue | None:
-        """Returns the launch, if there was one."""
+        """Calls `on_cpu` and returns None, or else enqueues the launch that `on_gpu` makes and returns that."""
         if self._device is None:
             on_cpu(*arguments)
             return None
@@ -46,7 +51,10 @@ class Dispatch:
         return launch
 
     def repeat(self, launch: Enqueue | Bind, result: View, library: Library | None = None) -> Repeat | None:
-        """How to run it again, if a launch is all that it takes. With a `library`, each time has a new result."""
+        """Returns a `Repeat` of this operation, or None if it ran on the CPU or must be ordered between libraries.
+
+        With a `library`, `launch` is a `Bind`, and each repeat allocates a new result from that library.
+        """
         if self._stream_owner:
             needs_ordering = only_library(self._sources) is not self._stream_owner
         else:

@@ -1,4 +1,4 @@
-"""The public products."""
+"""The public matrix-vector products."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -27,7 +27,7 @@ def gemv(
     stream: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """`w @ x + bias + residual` for each vector in `x`, with the shapes of `numpy.matvec`. Runs where `w` is.
+    """Returns `w @ x + bias + residual` for each vector in `x`, shaped as by `numpy.matvec`. It runs where `w` is.
 
     x: `[..., K]` in float16, bfloat16 or float32, or with NVFP4 weights a `Tensor`.
     residual: has the result's shape, and may be `out` itself.
@@ -52,14 +52,18 @@ def gated_gemv(
     stream: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """`silu(gate @ x) * (up @ x)` in one launch, rounded once. Its keywords are as in `gemv`."""
-    if up is None:  # which would mean a plain product
+    """Returns `silu(gate @ x) * (up @ x)`, computed in one launch and rounded once. Keywords are as in `gemv`."""
+    if up is None:  # further on, None would be taken to mean a product that is not gated
         require_weights("weights", up)
     return _run((gate, x, up, None, experts, None, None, out), dtype, stream, kernel)
 
 
 def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None) -> Any:
-    """`given` is in the order of `Operands`. It is a plain tuple, which a repeated call can better afford."""
+    """Runs a product, by way of `repeats` if the same call has been made before.
+
+    `given` has the operands in the order of `Operands`. It is a plain tuple because building an `Operands` would slow
+    down repeated calls.
+    """
     wanted, out = None if dtype is None else float_dtype(dtype), given[-1]
     if out is not None:
         key: tuple[Hashable, ...] = (*fingerprints(given), kernel, stream is None)
@@ -80,7 +84,10 @@ def make_and_remember(
     stream: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """A call without `out`, with all of its checks. `key` must hold its operands' kinds, and tell its options."""
+    """Checks and runs a call that has no `out`, remembers it under `key`, and returns its result.
+
+    `key` must have each operand's kind as an item, and must differ between calls whose options differ.
+    """
     call, x = Call(*read_operands(given), stream, kernel), given[1]
     library = x._library if isinstance(x, PackedTensor) else library_of("x", x)
     view, repeat = call.make_result(library, dtype)
@@ -92,7 +99,7 @@ def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
     """Returns the operands as views, the arrays to order the call with, and whether the weights are constant."""
     views: list[Packed | View | None] = []
     sources: Sources = []
-    weight_sources: Sources = []  # which have the last say in the choice of a stream
+    weight_sources: Sources = []  # these go last, so they choose the stream only if no other operand does
     constant_weights = True
     for role, operand in zip(ROLES, given):  # noqa: B905 (a keyword would double the cost of the zip)
         if operand is None and not role.required:
@@ -111,6 +118,7 @@ def read_operands(given: tuple[Any, ...]) -> tuple[Views, Sources, bool]:
         else:
             library = library_of(role.name, operand)
             views.append(view := library.read(operand))
-            if role.required or not (library is OWN and view.readonly):  # a layer's own bias, which nothing writes
+            # A read-only DeviceArray, such as a layer's own bias, is never written and needs no ordering.
+            if role.required or not (library is OWN and view.readonly):
                 sources.append((library, operand))
     return Operands._make(views), sources + weight_sources, constant_weights

@@ -1,4 +1,4 @@
-"""A layer of a checkpoint."""
+"""`Linear`, which is how one layer of a checkpoint is held and called."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from .tensor import PackedTensor, require_weights
 
 
 class Linear:
-    """Weights with their bias. `layer(x)` is `gemv(layer.weight, x, bias=layer.bias)`.
+    """A layer's weights and bias. `layer(x)` is `gemv(layer.weight, x, bias=layer.bias)`.
 
-    `input_scale` is the global scale that activations were calibrated with. It is only kept for you:
+    `input_scale` is the global scale that activations were calibrated with. The layer stores it but does not apply it:
     to run W4A4, call `layer(nvfp4.quantize(x, global_scale=layer.input_scale))`.
     """
 
@@ -29,7 +29,7 @@ class Linear:
         self.input_scale = None if input_scale is None else float(input_scale)
 
     def to(self, device: str) -> "Linear":
-        """A copy on "cpu", "cuda" or "cuda:N"."""
+        """Returns this layer on "cpu", "cuda" or "cuda:N"."""
         bias = self.bias
         if bias is not None:
             ordinal = parse_device(device)

@@ -1,4 +1,4 @@
-"""Dense values to NVFP4."""
+"""Quantises dense values to NVFP4."""
 
 from typing import Any
 
@@ -20,12 +20,13 @@ def quantize(
 ) -> Tensor:
     """Quantises float16, bfloat16 or float32 values on the device that they are on, by default as ModelOpt does.
 
-    search: whether each block gets the scale with the least squared error, of ten around the usual one.
-    moments: float32 `[K/16, 16, 16]`, the mean of x·xᵀ within each block. It searches for the least error of products.
+    search: whether to try ten scales around the usual one for each block, and keep the one with least squared error.
+    moments: float32 `[K/16, 16, 16]`, the mean of x·xᵀ within each block of the layer's inputs. If given, the search
+        minimises the error of the products, and not that of the weights.
 
     Without `global_scale`, each matrix (the last two axes) gets the one that fits its largest value, or for a search
     twice that.
-    NaN or infinity is an error on the CPU. A GPU cannot wait to find out, and gives that block a NaN scale.
+    NaN or infinity is an error on the CPU. On a GPU, checking would mean waiting, so that block gets a NaN scale.
     `stream` is as in `gemv`.
     """
     library = library_of("dense", dense)
@@ -50,7 +51,7 @@ def quantize(
     *leading, columns = values.shape
     codes = dispatch.empty(library, (*leading, columns // 2), UINT8)
     scales = dispatch.empty(library, (*leading, columns // BLOCK_COLUMNS), UINT8)
-    # An array is copied, because what a tensor owns must not change with the caller's memory.
+    # A global scale that is an array is copied, so that the tensor does not change if the caller's array does.
     stored_scale: View | float
     if scale is None:
         stored_scale = dispatch.empty(library, (*leading[:-1], 1) if len(leading) > 1 else (), FLOAT32)
@@ -61,18 +62,23 @@ def quantize(
     dispatch.run(_cpu.quantize, convert.quantize, values, packed, scale, searches, moments_view)
 
     if device is None:
-        if isinstance(stored_scale, View):  # a scale that was found for one matrix is given as a number
+        # A scale that was found for a single matrix is returned as a Python number.
+        if isinstance(stored_scale, View):
             is_one_number = scale is None and not stored_scale.shape
             stored_scale = stored_scale.as_numpy().item() if is_one_number else stored_scale.frozen()
         frozen = Packed(codes.frozen(), scales.frozen(), stored_scale, blocked=False)
         return tensor_of(frozen, library, [], is_constant=True)
-    # Later calls are ordered with the library that the memory came from.
+    # Later calls on this tensor must be ordered with the library that allocated its memory.
     allocator = library if library is JAX or library.current_stream(device) is not None else OWN
     return tensor_of(packed, library, [(allocator, allocator.result(codes))])
 
 
 def _read_moments(moments: Any, values: View, sources: Sources) -> View:
-    """Those on the host are checked, and copied to where the values are. On a GPU, NaN leaves the usual scale."""
+    """Returns a view of `moments` on the same device as `values`.
+
+    Moments on the host are checked and copied there. Moments on a GPU are used in place, and their values cannot be
+    checked: a NaN among them leaves its blocks with the usual scale.
+    """
     library = library_of("moments", moments)
     view, shape = library.read(moments), (values.shape[-1] // BLOCK_COLUMNS, BLOCK_COLUMNS, BLOCK_COLUMNS)
     require_dtype("moments", view.dtype, (FLOAT32, np.dtype(np.float64)) if view.device is None else (FLOAT32,))
@@ -82,7 +88,7 @@ def _read_moments(moments: Any, values: View, sources: Sources) -> View:
         on_host = view.as_numpy()
         if not (np.isfinite(on_host).all() and (on_host.diagonal(axis1=1, axis2=2) >= 0).all()):
             raise ValueError("moments must be finite, with no negative diagonal, as the mean of x·xᵀ is")
-        # Only their ratios within a block matter, and at this size no cost overflows.
+        # Only the ratios within a block matter, so each is scaled to at most 1, where the search cannot overflow.
         largest = np.abs(on_host).max(axis=(1, 2), keepdims=True)
         return upload((on_host / np.where(largest, largest, 1)).astype(FLOAT32), values.device)
     if view.device != values.device:
@@ -94,7 +100,10 @@ def _read_moments(moments: Any, values: View, sources: Sources) -> View:
 
 
 def _require_usable(scale: View | float) -> None:
-    """A GPU's array cannot be checked without waiting. There, an unusable value gives NaN scales."""
+    """Raises unless every global scale is a positive, normal float32.
+
+    An array on a GPU cannot be checked without waiting for it. There, an unusable value gives NaN block scales.
+    """
     if isinstance(scale, View) and scale.device is not None:
         return
     values = np.asarray(scale.as_numpy() if isinstance(scale, View) else scale)

@@ -1,8 +1,11 @@
-"""Calls that have been made before.
+"""A cache that takes a repeated call straight to its launch.
 
-A decode loop makes the same calls again and again, and checking one costs more than launching it. So a call with `out`
-goes straight to its launch if its operands have the same fingerprints. Without `out`, nothing can overlap the result,
-so they need only be of the same kinds, and all of a model's layers of one shape share an entry. No array is kept alive.
+A decode loop makes the same calls again and again, and checking one costs more than launching it. An operand's
+fingerprint is its addresses and its kind, which is everything else that the call depends on, such as its layout.
+
+A call with `out` is a repeat if all of its operands have the same fingerprints as before. A call without `out` gets a
+new result, which no input can overlap, so only the kinds need to match. All of a model's layers of one shape then share
+an entry. The cache keeps no array alive.
 """
 
 from collections.abc import Hashable
@@ -19,26 +22,29 @@ from .._runtime.caches import BoundedCache
 
 @dataclass(slots=True)
 class Repeat:
-    """A launch that needs no ordering between libraries."""
+    """What it takes to launch a call again. Only calls that need no ordering between libraries have one."""
 
-    launch: Any  # an Enqueue with `out`, and else a Bind
-    stream_owner: Library | None  # whose current stream it runs on; None if the caller gave a stream
+    launch: Any  # an Enqueue if the call has `out`, and otherwise a Bind
+    stream_owner: Library | None  # the library whose current stream it runs on, or None if the caller gives a stream
     device: int
-    make: Any  # without `out`, the result's Maker
-    misalignment: int  # of the result
+    make: Any  # the Maker that allocates each new result, or None if the call has `out`
+    misalignment: int  # the address modulo WIDEST_LOAD that the launch was planned for the result to have
 
 
 _seen: BoundedCache[Repeat] = BoundedCache(4096)
 
 
 def remember(key: tuple[Hashable, ...], repeat: Repeat | None) -> None:
-    """Each of the operands' fingerprints, or else of their kinds, must be an item of `key`."""
+    """Caches `repeat` under `key`, unless it is None or an operand's fingerprint is UNKNOWN.
+
+    So that this can be seen, each operand's fingerprint or kind must be an item of `key` itself, and not nested.
+    """
     if repeat is not None and not any(item is UNKNOWN or item is UNKNOWN[1] for item in key):
         _seen.put(key, repeat)
 
 
 def run_again(key: Hashable, stream: Any) -> bool:
-    """For a call with `out`. Returns whether it was known, and so has been launched."""
+    """Launches a call that has `out` if it is in the cache, and returns whether it was."""
     repeat = _seen.get(key)
     if repeat is None:
         return False
@@ -51,14 +57,14 @@ def run_again(key: Hashable, stream: Any) -> bool:
 
 
 def make_again(key: Hashable, stream: Any, inputs: Addresses) -> Any:
-    """For a call without `out`. Returns its result if it was known, and else None."""
+    """Launches a call that has no `out` and returns its new result, or returns None if the cache cannot serve it."""
     repeat = _seen.get(key)
     if repeat is None:
         return None
     stream_owner, device = repeat.stream_owner, repeat.device
     stream = stream_owner.current_stream(device) if stream_owner else stream_handle(stream)
     address, result = repeat.make(stream)
-    if address % WIDEST_LOAD != repeat.misalignment:  # as a user's own allocator could make it
+    if address % WIDEST_LOAD != repeat.misalignment:  # a user's own allocator may align results differently each time
         return None
     repeat.launch((*inputs, (address,)))(stream)
     if stream_owner and stream != LEGACY_STREAM:

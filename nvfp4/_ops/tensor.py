@@ -21,7 +21,7 @@ from .dispatch import Dispatch
 
 
 class PackedTensor:
-    """What `Tensor` and `FP8Tensor` share, which is all but the block scales."""
+    """The base of `Tensor` and `FP8Tensor`, which differ only in that `Tensor` has block scales."""
 
     __slots__ = (
         "__weakref__",
@@ -34,16 +34,20 @@ class PackedTensor:
         "_unguarded",
     )
 
-    _unguarded: Packed
-    _guards: list[Callable[[], None]]  # each raises if wrapped memory has moved
+    _unguarded: Packed  # to use its addresses, go through `_packed`, which runs the guards first
+    _guards: list[Callable[[], None]]  # each raises if the memory of one wrapped array has moved
     _fingerprint: Fingerprint
-    _library: Library  # of the codes
-    _given: dict[str, Any]  # the caller's own arrays, where this is the whole of them
-    _sources: Sources  # the arrays whose owners a GPU call must be ordered with
-    _is_constant: bool  # the memory is ours, and nothing writes it, now or later
+    _library: Library  # the array library that the codes came from, and that exports and results belong to
+    _given: dict[str, Any]  # the arrays that the constructor was given, by name; empty for views and copies
+    _sources: Sources  # the arrays whose libraries a GPU call must be ordered with
+    _is_constant: bool  # whether nvfp4 owns the memory and nothing writes it, now or later
 
     def _wrap(self, check: Callable[..., Packed], global_scale: Any, **arrays: Any) -> None:
-        """`check` takes the views of the arrays, and then the global scale."""
+        """Initialises this tensor over the caller's arrays, without a copy.
+
+        `check` is called with the views of `arrays` and then the global scale. It validates them and returns a
+        `Packed`.
+        """
         sources: Sources = []
         views = [read_held(name, array, sources) for name, array in arrays.items()]
         scale = read_global_scale(global_scale, views[0].device, sources)
@@ -67,14 +71,14 @@ class PackedTensor:
         return self._unguarded.format
 
     def _checked_fingerprint(self) -> Fingerprint:
-        """Whatever uses its addresses calls this first."""
+        """Returns the fingerprint, or raises if wrapped memory has moved. Call it before using any address."""
         for guard in self._guards:
             guard()
         return self._fingerprint
 
     @property
     def shape(self) -> Shape:
-        """In values, not bytes."""
+        """The tensor's shape, counted in values and not in bytes."""
         return self._unguarded.shape
 
     @property
@@ -83,7 +87,7 @@ class PackedTensor:
 
     @property
     def nbytes(self) -> int:
-        """Of the codes, any block scales and any array of global scales."""
+        """The total size in bytes of the codes, any block scales and any array of global scales."""
         return sum(view.nbytes for view in self._unguarded.views)
 
     @property
@@ -102,14 +106,20 @@ class PackedTensor:
         return self._library.alias(view) if self._guards else self._library.export(view)
 
     def to(self, device: str) -> Self:
-        """An immutable tensor on "cpu", "cuda" or "cuda:N", complete on return. Wrapped memory is always copied."""
+        """Returns an immutable tensor on "cpu", "cuda" or "cuda:N".
+
+        Any copy is complete on return. A tensor that wraps the caller's memory is always copied.
+        """
         ordinal = parse_device(device)
         if self._is_constant and ordinal == self._packed.device:
             return self
         return owning(copy_packed(self._packed, ordinal))
 
     def dequantize(self, *, dtype: Any = None, out: Any = None, stream: Any = None) -> Any:
-        """`code * (scale * global_scale)` in float32, then rounded to `dtype` (float32 by default) or `out`'s."""
+        """Returns `code * (scale * global_scale)`, computed in float32.
+
+        The result is rounded to the dtype of `out`, or else to `dtype`, which is float32 by default.
+        """
         wanted = FLOAT32 if dtype is None else float_dtype(dtype)
         if out is None:
             return self._make_dense(wanted, stream)
@@ -121,6 +131,7 @@ class PackedTensor:
         return out
 
     def _make_dense(self, dtype: DType, stream: Any) -> Any:
+        """Dequantises into a new array, by way of `repeats` if a tensor of this kind has done so before."""
         (addresses, kind), packed = self._checked_fingerprint(), self._unguarded
         key = "dequantize", kind, stream is None, dtype
         if (result := repeats.make_again(key, stream, [addresses])) is not None:
@@ -132,13 +143,13 @@ class PackedTensor:
         return self._library.result(target)
 
     def __getitem__(self, key: Any) -> Self:
-        """A view, by numpy's basic indexing with step 1. Columns are cut at multiples of 16."""
+        """Returns a view, by numpy's basic indexing with step 1. Columns must be cut at multiples of 16."""
         view = tensor_of(self._packed[key], self._library, self._sources, is_constant=self._is_constant)
         view._guards = self._guards
         return view
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The default would copy raw addresses.
+        # The default pickling would store raw addresses, so this stores a host copy of the values.
         host = self.to("cpu")
         scales, layout = (host.scales, host.scale_layout) if isinstance(host, Tensor) else (None, "rows")
         return rebuild, (host.codes, scales, host.global_scale, layout, self.device)
@@ -192,14 +203,14 @@ FINGERPRINTERS[Tensor] = FINGERPRINTERS[FP8Tensor] = PackedTensor._checked_finge
 
 
 def tensor_of(packed: Packed, library: Library, sources: Sources, *, is_constant: bool = False) -> Any:
-    """A `Tensor` or an `FP8Tensor`, from views that have been checked."""
+    """Returns a `Tensor` or an `FP8Tensor`, according to the format, over views that are already checked."""
     tensor = object.__new__(Tensor if packed.format.has_scales else FP8Tensor)
     tensor._hold(packed, library, sources, is_constant)
     return tensor
 
 
 def owning(packed: Packed) -> Any:
-    """The same for memory of our own that nothing writes."""
+    """Returns a constant tensor over memory that nvfp4 allocated and that nothing will write again."""
     return tensor_of(packed, NUMPY if packed.device is None else OWN, [], is_constant=True)
 
 
@@ -218,12 +229,12 @@ def rebuild(codes: Any, scales: Any, global_scale: Any, scale_layout: str, devic
     return from_arrays(codes, scales, global_scale, scale_layout).to(device)
 
 
-# Pickles know it by this name, which nvfp4/_tensor.py provides.
+# Stored pickles refer to `rebuild` by this name, which nvfp4/_tensor.py provides.
 rebuild.__module__, rebuild.__qualname__ = "nvfp4._tensor", "_rebuild"
 
 
 def read_held(name: str, array: Any, sources: Sources) -> View:
-    """Reads an array that is kept for longer than one call."""
+    """Returns a view of an array that will be kept for longer than one call, and adds the array to `sources`."""
     library = library_of(name, array)
     held = library.hold(array)
     sources.append((library, held))
@@ -231,7 +242,8 @@ def read_held(name: str, array: Any, sources: Sources) -> View:
 
 
 def read_global_scale(scale: Any, device: int | None, sources: Sources) -> View | float:
-    # A 0-d numpy array is how checkpoint readers spell a number.
+    """Returns a view of a global scale that is an array, or else the number rounded to float32."""
+    # Checkpoint readers return a scalar as a 0-d numpy array, so accept one even for a tensor on a GPU.
     if isinstance(scale, np.ndarray) and scale.ndim == 0 and scale.dtype == FLOAT32 and device is not None:
         scale = scale[()]
     if not isinstance(scale, numbers.Real):
