@@ -1,1 +1,1 @@
-"""The format, views of memory, packed tensors and chips. Nothing here touches CUDA."""
+"""The weight formats, views of memory, packed tensors and descriptions of chips. Nothing here touches CUDA."""

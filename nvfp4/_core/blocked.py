@@ -1,4 +1,4 @@
-"""The blocked layout of scales. The kernels' form of it is `Matrix` in ptx/core/params.cuh.
+"""The blocked layout of scales. Kernels address it through `Matrix` in ptx/core/params.cuh.
 
 Scales lie in tiles of 128 rows by 4 blocks. Within a tile, the scale of row r and block c is byte
 16 (r mod 32) + 4 (r div 32) + c.
@@ -12,16 +12,19 @@ SCALE_TILE_ROWS, SCALE_TILE_BLOCKS = 128, 4
 SCALE_TILE_COLUMNS = SCALE_TILE_BLOCKS * BLOCK_COLUMNS
 SCALE_TILE_BYTES = SCALE_TILE_ROWS * SCALE_TILE_BLOCKS
 _GROUPS, _GROUP_ROWS = 4, 32
-SCALE_ROW_STEP = _GROUPS * SCALE_TILE_BLOCKS  # in bytes, within a group of 32 rows
+SCALE_ROW_STEP = _GROUPS * SCALE_TILE_BLOCKS  # bytes from one row to the next, within a group of 32 rows
 
 
 def tiles_shape(rows: int, columns: int) -> Shape:
-    """[tiles down, tiles across, bytes of a tile], for a matrix of this many values."""
+    """Returns the shape of a matrix's blocked scales: [tiles down, tiles across, bytes in a tile]."""
     return ceil_div(rows, SCALE_TILE_ROWS), ceil_div(columns, SCALE_TILE_COLUMNS), SCALE_TILE_BYTES
 
 
 def in_row_order(tiles: View) -> View:
-    """From [..., down, across, 512] to [..., down, 4, 32, across, 4]: three axes of rows, then two of blocks."""
+    """Returns a view of blocked scales whose axes are in row-major order.
+
+    [..., down, across, 512] becomes [..., down, 4, 32, across, 4]: three axes of rows, and then two of blocks.
+    """
     *matrices, down, across, _ = tiles.shape
     *matrix_strides, down_stride, across_stride, _ = tiles.strides
     return tiles.restride(
@@ -31,11 +34,11 @@ def in_row_order(tiles: View) -> View:
 
 
 def padded_shape(tiles: Shape) -> Shape:
-    """[..., rows, blocks] of those tiles, padding and all."""
+    """Returns the [..., rows, blocks] that blocked scales of shape `tiles` hold, including their padding."""
     *matrices, down, across, _ = tiles
     return *matrices, down * SCALE_TILE_ROWS, across * SCALE_TILE_BLOCKS
 
 
 def unblock(tiles: NDArray) -> NDArray:
-    """A row-major copy, padding and all."""
+    """Returns a row-major copy of blocked scales, including their padding."""
     return in_row_order(View.of_numpy(tiles)).as_numpy().reshape(padded_shape(tiles.shape))

@@ -1,4 +1,4 @@
-"""Rules for arrays that several operations share."""
+"""Checks of arrays that several operations share."""
 
 import math
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from .view import Layout, View, device_name
 
 
 def check_aligned(layout: Layout) -> None:
+    """Raises if any element of a GPU array is not aligned to the size of its dtype."""
     steps = (stride for size, stride in zip(layout.shape, layout.strides, strict=True) if size > 1)
     if layout.device is not None and math.gcd(layout.misalignment, *steps) % layout.dtype.itemsize:
         raise ValueError(f"a GPU array must be aligned to its dtype, got one of {layout.dtype} that is not")
@@ -25,7 +26,7 @@ def check_out(out: Layout, shape: Shape, device: int | None) -> None:
 
 
 def refuse_self_overlap(out: Layout) -> None:
-    """Each axis must step over everything that the finer ones reach."""
+    """Raises unless each axis of `out` steps past all the memory that the axes with smaller strides cover."""
     shape, reach = out.shape, out.dtype.itemsize
     for stride, size in sorted((abs(stride), size) for stride, size in zip(out.strides, shape, strict=True)):
         if size > 1 and stride < reach and 0 not in shape:
@@ -34,6 +35,7 @@ def refuse_self_overlap(out: Layout) -> None:
 
 
 def refuse_overlap(out: View, inputs: Iterable[View]) -> None:
+    """Raises if `out` shares memory with an input. The exact test is slow, so spans are compared first."""
     start, (low, high) = out.pointer, out.layout.span
     for view in inputs:
         view_low, view_high = view.layout.span

@@ -1,16 +1,16 @@
-"""Packages that only some features need."""
+"""Imports the optional packages that only some features need, and says what to install if one is missing."""
 
 import importlib
 from typing import Any
 
 LLM_PACKAGES = "tokenizers jinja2 huggingface-hub llguidance"
 SERVE_PACKAGES = f"{LLM_PACKAGES} prometheus-client pydantic starlette uvicorn"
-# An extra of several packages is named whole, so that one `pip install` is enough.
+# If one package of an extra is missing, the error names all of them, so that one `pip install` is enough.
 _WHOLE_EXTRAS = {"tokenizers": LLM_PACKAGES, "jinja2": LLM_PACKAGES, "transformers": "transformers torch"}
 
 
 class MissingExtra(ModuleNotFoundError, ValueError):
-    """Also a ValueError, which is what any other input that cannot be read raises."""
+    """An optional package is not installed. It is also a ValueError, as for any input that cannot be read."""
 
 
 def missing_extra(packages: str, purpose: str, name: str | None) -> MissingExtra:
@@ -19,6 +19,7 @@ def missing_extra(packages: str, purpose: str, name: str | None) -> MissingExtra
 
 
 def import_extra(package: str, purpose: str, extra: str | None = None) -> Any:
+    """Imports `package`, or raises MissingExtra to say that `purpose` needs it, or needs the packages in `extra`."""
     try:
         return importlib.import_module(package)
     except ImportError as error:

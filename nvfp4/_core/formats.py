@@ -12,10 +12,11 @@ NDArray = np.ndarray[Any, DType]
 Shape = tuple[int, ...]
 
 BLOCK_COLUMNS = 16  # columns that share a scale
-BLOCK_BYTES = 8  # their NVFP4 codes
+BLOCK_BYTES = 8  # bytes of NVFP4 codes in one such block
 
 LARGEST_CODE, LARGEST_SCALE, SMALLEST_SCALE = np.float32(6), np.float32(448), np.float32(2**-9)
-SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal  # so that zeros do not divide by zero
+# An all-zero matrix gets this global scale, so that quantising it does not divide by zero.
+SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal
 
 UINT8: DType = np.dtype(np.uint8)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
@@ -30,11 +31,11 @@ FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
 
 @dataclass(frozen=True)
 class Format:
-    """How a weight is stored. Sizes are for a number of values that is a multiple of 16."""
+    """How weights are stored. The methods that take a count of `values` need it to be a multiple of 16."""
 
     name: str
     code_bits: int
-    has_scales: bool  # an e4m3 byte for each block
+    has_scales: bool  # whether each block of 16 values has an e4m3 scale
 
     def code_bytes(self, values: int) -> int:
         return values * self.code_bits // 8
@@ -46,7 +47,7 @@ class Format:
         return self.code_bytes(values) + self.scale_bytes(values)
 
     def shape_of(self, codes: Shape) -> Shape:
-        """In values, from that of the codes in bytes."""
+        """Returns a tensor's shape in values, given the shape of its codes in bytes."""
         return (*codes[:-1], codes[-1] * 8 // self.code_bits) if codes else ()
 
 
@@ -55,7 +56,10 @@ FORMATS = {each.name: each for each in (NVFP4, FP8)}
 
 
 def global_scale_for(largest: Any, *, search: bool = False) -> Any:
-    """That which fits a largest magnitude, in float32. A search needs room for larger scales too."""
+    """Returns the float32 global scale at which the magnitude `largest` takes the largest code and block scale.
+
+    For a search it is twice that, which leaves room to try larger block scales.
+    """
     return np.maximum(largest / (LARGEST_CODE * LARGEST_SCALE / (2 if search else 1)), SMALLEST_GLOBAL_SCALE)
 
 
@@ -65,7 +69,7 @@ def require_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
 
 
 def any_dtype(dtype: Any) -> DType:
-    """A `dtype` argument, spelled as numpy or any framework spells it."""
+    """Converts a `dtype` argument, as numpy or any framework spells it, to a numpy dtype."""
     return _from_torch(dtype) if type(dtype).__module__ == "torch" else np.dtype(dtype)
 
 
@@ -75,6 +79,7 @@ def _from_torch(dtype: Any) -> DType:
 
 
 def float_dtype(dtype: Any) -> DType:
+    """Converts a result's `dtype` argument to a numpy dtype, which must be float16, bfloat16 or float32."""
     try:
         resolved = any_dtype(dtype)
     except TypeError:

@@ -1,12 +1,15 @@
-"""Rewrites JSON schemas into ones that llguidance can follow. The decoder and the server both make grammars of them."""
+"""Rewrites JSON schemas so that llguidance can compile them. The decoder and the server both use this."""
 
 from collections.abc import Callable
 from typing import Any
 
 Schema = dict[str, Any]
 
-MOST_CHOICES = 2048  # of properties or alternatives at one place. A mask's time grows with their square
+# This limits the entries in one `properties`, `anyOf` or `oneOf`. The time to compute a token mask grows with the
+# square of their number.
+MOST_CHOICES = 2048
 _LARGEST_BOUND, _LARGEST_COUNT = 2**62, 2**31 - 1
+# These keywords map names to schemas, and the keywords of _DATA hold values that are not schemas.
 _NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _DATA = {"const", "enum", "default", "examples"}
 
@@ -27,7 +30,10 @@ def map_schemas(change: Callable[[Schema], Schema], schema: Any) -> Any:
 
 
 def within_limits(schema: Any) -> Any:
-    """Narrows bounds that llguidance cannot count to, such as an int64's. Raises ValueError for too many choices."""
+    """Returns the schema with numeric bounds that are too large for llguidance, such as an int64's, clamped.
+
+    Raises ValueError if any part of it has more than MOST_CHOICES properties or alternatives.
+    """
     return map_schemas(_narrowed, schema)
 
 

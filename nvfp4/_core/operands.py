@@ -1,8 +1,8 @@
-"""The operands of a product, each described once.
+"""The table of a product's operands, in which each is described once.
 
-Everything that treats them alike loops over this table: the key of a repeated call, reading, the checks of dtypes,
-devices and overlap, the upload of host operands, strides, and binding. So a new operand is a line here, its shape
-rule in _plan/shapes.py, fields of the same name in the kernels' parameters, and its arithmetic.
+All code that treats operands alike loops over this table: building the key of a repeated call, reading arrays, checking
+dtypes, devices and overlap, uploading host operands, working out strides, and binding addresses. So a new operand needs
+a line here, a shape rule in _plan/shapes.py, fields of the same name in the kernels' parameters, and its arithmetic.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,21 +13,23 @@ from .formats import FLOATS, INT32, INT64, DType
 from .packed import Packed, PackedLayout
 from .view import Layout, View
 
-P = TypeVar("P", covariant=True)  # what stands for NVFP4 or FP8 values
-A = TypeVar("A", covariant=True)  # and for an array
+P = TypeVar("P", covariant=True)  # the type that represents an NVFP4 or FP8 tensor
+A = TypeVar("A", covariant=True)  # the type that represents a plain array
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Role:
-    dtypes: tuple[DType, ...] = ()  # that it may have as an array
-    takes_tensor: bool = False
-    weights: bool = False  # it is a matrix, and the call runs where it is
-    own_axes: int = 1  # as an array, how many follow the call's leading axes
-    by_expert: bool = False  # with ids, its leading axis is the experts' and not the call's
-    in_epilogue: bool = False  # kernels read it when the sums are done
-    like_result: bool = False  # it has the result's shape, and if it is only read, it may be `out` itself
+    """How one operand is read, checked and passed to a kernel."""
+
+    dtypes: tuple[DType, ...] = ()  # the dtypes that it may have if it is a plain array
+    takes_tensor: bool = False  # whether it may be an NVFP4 or FP8 tensor
+    weights: bool = False  # whether it is a weight matrix, whose device decides where the call runs
+    own_axes: int = 1  # if it is a plain array, how many axes follow the call's leading axes
+    by_expert: bool = False  # whether, in a call with expert ids, its leading axis is indexed by expert
+    in_epilogue: bool = False  # whether kernels read it in the epilogue, after the sums are done
+    like_result: bool = False  # whether it has the result's shape; such an input may be `out` itself
     written: bool = False
-    name: str = ""
+    name: str = ""  # ROLES fills in this and `required` from the fields of `Operands`
     required: bool = False
 
 
@@ -35,16 +37,16 @@ _WEIGHTS = Role(takes_tensor=True, weights=True, by_expert=True)
 
 
 class Operands(NamedTuple, Generic[P, A]):
-    """One call's operands: as they were given, or as views, layouts or strides."""
+    """One call's operands, in any one form: as the caller gave them, or as views, layouts or strides."""
 
     w: Annotated[P, _WEIGHTS]
     x: Annotated[P | A, Role(FLOATS, takes_tensor=True)]
-    up: Annotated[P | None, _WEIGHTS] = None  # with it, `w` is the gate
+    up: Annotated[P | None, _WEIGHTS] = None  # if it is given, `w` is the gate
     bias: Annotated[A | None, Role(FLOATS, by_expert=True, in_epilogue=True)] = None
     experts: Annotated[A | None, Role((INT32, INT64), own_axes=0)] = None
     expert_weights: Annotated[A | None, Role(FLOATS, own_axes=0)] = None
     residual: Annotated[A | None, Role(FLOATS, like_result=True)] = None
-    # The last, so that `[:-1]` is the inputs.
+    # `out` must stay last, so that `[:-1]` is the inputs.
     out: Annotated[A | None, Role(FLOATS, like_result=True, written=True)] = None
 
     @property
@@ -59,7 +61,7 @@ ROLES: tuple[Role, ...] = tuple(
 
 Views = Operands[Packed, View]
 Layouts = Operands[PackedLayout, Layout]
-Addresses = Sequence[Any]  # the `addresses` of each operand in turn, or None
+Addresses = Sequence[Any]  # each operand's `addresses` in the order of `Operands`, or None if it is absent
 
 
 def layouts_of(views: Views) -> Layouts:

@@ -15,7 +15,7 @@ _LONGEST_AXIS = 2**30  # kernels count rows and columns in 32 bits, with room to
 
 @dataclass(frozen=True, eq=False)
 class PackedLayout:
-    """All of a `Packed` but its addresses. Interned, like `Layout`."""
+    """Everything about a `Packed` except its addresses. It is interned, as `Layout` is."""
 
     codes: Layout
     scales: Layout | None
@@ -39,7 +39,7 @@ intern_packed_layout = functools.lru_cache(maxsize=4096)(PackedLayout)
 
 
 class Packed:
-    """Views that are known to fit each other.
+    """The views that make up an NVFP4 or FP8 tensor, whose shapes and devices have been checked against each other.
 
     codes         uint8 [..., M, K/2], or for FP8 [..., M, K]
     scales        uint8 [..., M, K/16], or if blocked [..., row tiles, column tiles, 512]. FP8 has none
@@ -61,7 +61,7 @@ class Packed:
 
     @property
     def addresses(self) -> tuple[int, int, int | float]:
-        """All that its layout leaves out. A global scale that is a number stands for itself."""
+        """The addresses of the codes, scales (0 for FP8) and global scale, or the global scale's value if a number."""
         scales, scale = self.scales, self.global_scale
         return self.codes.pointer, scales.pointer if scales else 0, scale.pointer if isinstance(scale, View) else scale
 
@@ -85,8 +85,9 @@ class Packed:
         return Packed(codes, scales, scale, self.blocked)
 
     def _tiles(self, leading: list[int | range | None], columns: range) -> list[int | range | None]:
+        """Translates an index into the values to one into the tiles of blocked scales."""
         column_tiles = _cut("columns with blocked scales", columns, self.shape[-1], SCALE_TILE_COLUMNS)
-        if len(self.shape) == 1:  # one row, to which only new axes can be added
+        if len(self.shape) == 1:  # a vector is one row, and its index can only add new axes before that
             return [*leading[:-1], range(1), column_tiles]
         *matrices, rows = leading
         if not isinstance(rows, range):
@@ -98,7 +99,7 @@ class Packed:
 
 
 def _cut(name: str, cut: range, size: int, unit: int) -> range:
-    """The units that `cut` covers."""
+    """Converts a range of values to a range of whole units. It must end on a unit's boundary, or at `size`."""
     if cut.start % unit or (cut.stop % unit and cut.stop != size):
         raise ValueError(f"{name} must be cut at multiples of {unit}, got {cut.start}:{cut.stop}")
     return range(cut.start // unit, ceil_div(cut.stop, unit))
@@ -132,7 +133,7 @@ def _require_adjacent_bytes(name: str, view: View) -> None:
 
 
 def wrap_fp8(codes: View, global_scale: View | float) -> Packed:
-    """Checks a caller's arrays."""
+    """Checks the views of a caller's FP8 arrays, and returns them as a `Packed`."""
     require_dtype("codes", codes.dtype, (UINT8, E4M3))
     check_shape(codes.shape)
     _require_adjacent_bytes("codes", codes)
@@ -141,7 +142,7 @@ def wrap_fp8(codes: View, global_scale: View | float) -> Packed:
 
 
 def wrap_nvfp4(codes: View, scales: View, global_scale: View | float, scale_layout: str) -> Packed:
-    """Checks a caller's arrays."""
+    """Checks the views of a caller's NVFP4 arrays, and returns them as a `Packed`."""
     if scale_layout not in ("rows", "blocked"):
         raise ValueError(f'scale_layout must be "rows" or "blocked", got {scale_layout!r}')
     if codes.dtype != UINT8:
@@ -166,6 +167,7 @@ def wrap_nvfp4(codes: View, scales: View, global_scale: View | float, scale_layo
 
 
 def _as_tiles(scales: View, shape: Shape) -> View:
+    """Returns a caller's blocked scales, of whatever shape, as [..., row tiles, column tiles, 512]."""
     matrices, rows = shape[:-2], shape[-2] if len(shape) > 1 else 1
     tiles = tiles_shape(rows, shape[-1])
     wanted = (*matrices, *tiles)
@@ -178,7 +180,7 @@ def _as_tiles(scales: View, shape: Shape) -> View:
         return scales.restride(wanted, contiguous_strides(wanted, 1), dtype=UINT8)
     if scales.shape[: len(matrices)] == matrices and scales.layout.is_contiguous(from_axis=len(matrices)):
         return scales.restride(wanted, (*scales.strides[: len(matrices)], *contiguous_strides(tiles, 1)), dtype=UINT8)
-    # This is how a view of some columns exports them.
+    # A tensor that was sliced by columns exports its scales like this, with a gap after each row of tiles.
     if scales.shape == wanted and scales.strides[-2:] == (SCALE_TILE_BYTES, 1) and scales.strides[-3] > 0:
         return scales.restride(wanted, scales.strides, dtype=UINT8)
     raise ValueError(

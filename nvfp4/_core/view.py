@@ -1,4 +1,4 @@
-"""Strided memory, wherever it is."""
+"""Views of strided memory, on the host or on a GPU."""
 
 import functools
 import math
@@ -24,7 +24,10 @@ def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """All of an array but its address. Made by `intern_layout`, so that caches can key on identity."""
+    """Everything about an array except its address.
+
+    Layouts are made by `intern_layout`, so that caches can compare them by identity.
+    """
 
     shape: Shape
     strides: Shape  # in bytes
@@ -34,7 +37,7 @@ class Layout:
 
     @functools.cached_property
     def span(self) -> tuple[int, int]:
-        """The lowest byte and one past the highest, counted from the first element."""
+        """The offsets of the array's lowest byte and of one past its highest, from its first element."""
         if 0 in self.shape:
             return 0, 0
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
@@ -51,6 +54,7 @@ intern_layout = functools.lru_cache(maxsize=4096)(Layout)
 
 
 def broadcast_strides(name: str, shape: Shape, strides: Shape, target: Shape) -> Shape:
+    """Returns an array's strides when it is broadcast to `target`. If it cannot be, the error calls it `name`."""
     added = len(target) - len(shape)
     if added < 0 or any(size not in (1, wanted) for size, wanted in zip(shape, target[added:], strict=True)):
         raise ValueError(f"{name} must broadcast to shape {target}, got shape {shape}")
@@ -58,7 +62,7 @@ def broadcast_strides(name: str, shape: Shape, strides: Shape, target: Shape) ->
 
 
 def normalize_index(key: Any, shape: Shape) -> list[int | range | None]:
-    """numpy's basic indexing, spelled out: an int or a range for each axis, and None for a new one."""
+    """Expands a numpy basic index to an int or a range for each axis, and None for each new axis."""
     items = list(key) if isinstance(key, tuple) else [key]
     ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
     named = [item for item in items if item is not None and item is not Ellipsis]
@@ -86,7 +90,7 @@ def normalize_index(key: Any, shape: Shape) -> list[int | range | None]:
 
 
 class View:
-    """An address and a layout, and whatever keeps that memory alive."""
+    """An array in memory: its address, its layout, and the `owner` that keeps the memory alive."""
 
     __slots__ = ("device", "layout", "owner", "pointer", "readonly")
 
@@ -130,7 +134,7 @@ class View:
 
     @property
     def views(self) -> tuple["View"]:
-        """As a packed tensor has, so that one loop serves both."""
+        """This view alone. `Packed` has the same attribute, so that one loop can handle both."""
         return (self,)
 
     @property
@@ -138,31 +142,33 @@ class View:
         return (self.pointer,)
 
     def restride(self, shape: Shape, strides: Shape, offset: int = 0, dtype: DType | None = None) -> "View":
+        """Returns a view of the same memory with another shape and strides, starting `offset` bytes further on."""
         dtype = self.dtype if dtype is None else dtype
         return View(self.pointer + offset, shape, strides, dtype, self.device, self.readonly, self.owner)
 
     def reshape(self, shape: Shape) -> "View":
-        """By numpy's rules, but never a copy."""
+        """Returns a view with another shape, by numpy's rules. Raises ValueError if that would need a copy."""
         reshaped = np.reshape(self._as_opaque_array(), shape, copy=False)
         return self.restride(reshaped.shape, reshaped.strides)
 
     def frozen(self) -> "View":
+        """Returns a read-only view of the same memory."""
         return View(self.pointer, self.shape, self.strides, self.dtype, self.device, True, self.owner)
 
     def broadcast_to(self, name: str, shape: Shape) -> "View":
         return self.restride(shape, broadcast_strides(name, self.shape, self.strides, shape))
 
     def unbroadcast(self) -> "View":
-        """The same values, with each axis that only repeats them cut to length 1."""
+        """Returns a view in which each broadcast axis, whose stride is 0, is cut to length 1."""
         shape = tuple(size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return self.restride(shape, self.strides)
 
     def transpose(self, *axes: int) -> "View":
-        """An axis that is left out is taken at index 0."""
+        """Returns a view with these axes in this order. An axis that is left out is taken at index 0."""
         return self.restride(tuple(self.shape[axis] for axis in axes), tuple(self.strides[axis] for axis in axes))
 
     def select(self, index: list[int | range | None]) -> "View":
-        """Applies a normalized index. Axes past its end are kept whole."""
+        """Returns the view that an index from `normalize_index` selects. Axes past the index's end are kept whole."""
         shape, strides, offset, axis = [], [], 0, 0
         for item in index:
             if item is None:
@@ -180,12 +186,12 @@ class View:
         return self.select(normalize_index(key, self.shape))
 
     def as_numpy(self) -> NDArray:
-        """Host memory, without a copy."""
+        """Returns this view, which must be of host memory, as a numpy array without a copy."""
         assert self.device is None
         return self._as_opaque_array().view(self.dtype)
 
     def is_same_as(self, other: object) -> bool:
-        """Whether every element is the same bytes, with the same type."""
+        """Returns whether `other` is a view with every element at the same address, and with the same dtype."""
         if not isinstance(other, View):
             return False
         steps = zip(self.shape, self.strides, other.strides, strict=False)
@@ -193,17 +199,20 @@ class View:
         return alike and all(size == 1 or ours == theirs for size, ours, theirs in steps)
 
     def shares_memory(self, other: "View") -> bool:
-        """Exact, so views that only interleave do not. Compare spans first where time matters."""
+        """Returns whether the views have a byte in common, which two that only interleave do not.
+
+        The test is exact and slow, so compare spans first where time matters.
+        """
         return self.device == other.device and bool(np.shares_memory(self._as_opaque_array(), other._as_opaque_array()))
 
     def _as_opaque_array(self) -> NDArray:
-        """The same addresses as an ndarray of opaque items. For GPU memory it must never be read."""
+        """Returns an ndarray of untyped items at the same addresses. If they are on a GPU, it must never be read."""
         interface = {
             "version": 3,
             "data": (self.pointer or WIDEST_LOAD, self.readonly),  # an empty array may have no address
             "shape": self.shape,
             "strides": self.strides,
             "typestr": (item := f"|V{self.dtype.itemsize}"),
-            "descr": [("", item)],  # which is optional, but numpy 2.1.0 crashes without it
+            "descr": [("", item)],  # this is optional, but numpy 2.1.0 crashes without it
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))

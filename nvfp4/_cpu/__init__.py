@@ -1,4 +1,4 @@
-"""The CPU path: numpy, a piece at a time, so that extra memory does not grow with the matrix."""
+"""The operations on the CPU, in numpy. They work a piece at a time, so temporaries do not grow with the matrix."""
 
 from .convert import dequantize, quantize
 from .products import gemv

@@ -1,4 +1,4 @@
-"""Between dense values and weights."""
+"""Quantises and dequantises on the CPU."""
 
 import numpy as np
 
@@ -29,7 +29,10 @@ def dequantize(packed: Packed, dense: View) -> None:
 
 
 def quantize(dense: View, packed: Packed, given_scale: View | float | None, search: bool, moments: View | None) -> None:
-    """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
+    """Quantises `dense` into `packed`.
+
+    If the global scale of `packed` is an array, it is filled from `given_scale`, or else computed from the values.
+    """
     assert packed.scales is not None
     values, scale = dense.as_numpy(), packed.global_scale
     if isinstance(scale, View):
@@ -45,7 +48,7 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None, sear
 
 
 def _find_global_scale(dense: NDArray, search: bool) -> NDArray:
-    """One for each matrix, shaped to broadcast over its rows."""
+    """Returns a global scale for each matrix, shaped to broadcast over that matrix's rows."""
     dense = dense[None] if dense.ndim > 1 else dense[None, None]
     largest = np.zeros(dense.shape[:-2], np.float32)
     for rows, columns in pieces(dense.shape):
@@ -62,7 +65,10 @@ def _encode_blocks(
     search: bool,
     moments: NDArray | None,
 ) -> None:
-    """Without a search, every step is in float32 and in the order of ModelOpt's recipe, for the same bytes."""
+    """Fills `codes` and `scales`.
+
+    Without a search, every step is in float32 and in the order of ModelOpt's recipe, so that the bytes are the same.
+    """
     global_scales = np.broadcast_to(np.float32(global_scale), dense.shape[:-1])[None]
     for rows, columns in pieces((1, *dense.shape)):
         blocks = dense[None][(*rows, columns)].astype(np.float32).reshape(len(rows[0]), -1, BLOCK_COLUMNS)
@@ -87,8 +93,10 @@ def _encode_blocks(
 
 
 def _encode(values: NDArray) -> NDArray:
+    """Returns the 4-bit e2m1 code that is nearest to each value."""
     magnitudes = np.abs(values)
     codes: NDArray = (values < 0).view(np.uint8) << 3
-    for below, midpoint in enumerate(_MIDPOINTS):  # which belongs to its neighbour with the even code
+    # A magnitude's code is the number of midpoints that it exceeds. A tie goes to the even code.
+    for below, midpoint in enumerate(_MIDPOINTS):
         codes += magnitudes >= midpoint if below % 2 else magnitudes > midpoint
     return codes

@@ -1,4 +1,4 @@
-"""Products."""
+"""Matrix-vector products on the CPU."""
 
 import math
 from typing import Any
@@ -12,12 +12,12 @@ from .._core.sizes import runs
 from .._core.view import View
 from .rows import PIECE_COLUMNS, PIECE_VALUES, Reader, Rows, piece_rows
 
-_PASS_VECTORS = 64
+_PASS_VECTORS = 64  # the most vectors that share one decoding of a matrix
 
 
 @np.errstate(all="ignore")
 def gemv(operands: Views) -> None:
-    """Sums in float64. Vectors that meet the same matrix share its decoding."""
+    """Writes the product to `operands.out`, summing in float64. Vectors that use the same matrix decode it together."""
     x, bias, ids = operands.x, operands.bias, operands.experts
     readers, results = [Reader(w) for w in operands.weights], _Results(operands)
     *matrices, row_count, column_count = readers[0].shape
@@ -52,7 +52,10 @@ def gemv(operands: Views) -> None:
 
 
 class _Results:
-    """Takes the products, and writes each result once."""
+    """Collects the products, applies any expert weights and residual, and writes each result once.
+
+    `batch_shape` has a leading axis of length 1, as a `Reader` does, and with expert weights a last axis of slots.
+    """
 
     def __init__(self, operands: Views) -> None:
         assert operands.out is not None
@@ -69,11 +72,13 @@ class _Results:
     def add(self, batch_index: Rows, rows: slice, products: NDArray) -> None:
         if self._weights is None:
             self._write((*batch_index, rows), products)
-        else:  # a token may choose an expert twice
+        # `np.add.at` is needed because a token may choose the same expert twice.
+        else:
             weighted = self._weights[batch_index].astype(np.float64)[:, None] * products
             np.add.at(self._sums[..., rows], batch_index[:-1], weighted)
 
     def add_missing_expert(self, batch_index: Rows) -> None:
+        """Handles products whose expert id is negative, which count as zero."""
         if self._weights is None:
             self._write(batch_index, 0.0)
 
@@ -86,7 +91,7 @@ class _Results:
 
 
 class _Vectors:
-    """x, dense or packed, indexed by the batch_shape of the result."""
+    """Reads the vectors of x, dense or quantised, in float64, by their index in the broadcast batch."""
 
     def __init__(self, x: Packed | View, batch_shape: Shape) -> None:
         self._x = Reader(x) if isinstance(x, Packed) else x.as_numpy()[None]
@@ -101,7 +106,7 @@ class _Vectors:
 
 
 def _multiply(w: Reader, matrix: Rows, rows: slice, x: _Vectors, batch_index: Rows, column_count: int) -> NDArray:
-    """[vectors, rows] of one matrix's products."""
+    """Returns the products of some rows of one matrix with some vectors, as [vectors, rows]."""
     row_indices = np.arange(rows.start, rows.stop)
     sums = np.zeros((len(batch_index[0]), len(row_indices)))
     for columns in runs(column_count, PIECE_COLUMNS):

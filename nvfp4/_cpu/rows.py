@@ -12,8 +12,8 @@ from .._core.packed import Packed
 from .._core.sizes import ceil_div, runs
 from .._core.view import View
 
-PIECE_VALUES = 1 << 17  # small enough for a core's cache
-PIECE_COLUMNS = 1 << 14  # a multiple of a scale tile's 64
+PIECE_VALUES = 1 << 17  # a piece of this many values fits in a core's cache
+PIECE_COLUMNS = 1 << 14  # the widest piece; it must be a multiple of 64, the width of a tile of blocked scales
 
 
 MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -22,7 +22,7 @@ _BYTE_VALUES = np.stack([np.tile(_CODE_VALUES, 16), np.repeat(_CODE_VALUES, 16)]
 E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
 _VALUES_OF_A_BYTE = {NVFP4: _BYTE_VALUES, FP8: E4M3_VALUES}
 
-Rows = tuple[Any, ...]  # an index array for each axis but the last
+Rows = tuple[Any, ...]  # selects rows, with an index array for each axis but the last
 
 
 def piece_rows(columns: int) -> int:
@@ -30,7 +30,10 @@ def piece_rows(columns: int) -> int:
 
 
 def pieces(shape: Shape) -> Iterator[tuple[Rows, slice]]:
-    """Covers an array that has been given a leading axis of length 1, so that even a vector has rows."""
+    """Yields the rows and columns of each piece of an array.
+
+    The caller must have added a leading axis of length 1 to `shape`, so that even a single vector has rows.
+    """
     for run in runs(math.prod(shape[:-1]), piece_rows(shape[-1])):
         rows = np.unravel_index(np.arange(run.start, run.stop), shape[:-1])
         for columns in runs(shape[-1], PIECE_COLUMNS):
@@ -38,7 +41,7 @@ def pieces(shape: Shape) -> Iterator[tuple[Rows, slice]]:
 
 
 class Reader:
-    """Reads rows of a packed tensor, which it gives a leading axis of length 1."""
+    """Decodes rows of a packed tensor. It adds a leading axis of length 1, which indices must include."""
 
     def __init__(self, packed: Packed) -> None:
         packed = packed[None]
@@ -52,12 +55,12 @@ class Reader:
         )
 
     def codes(self, rows: Rows, columns: slice) -> NDArray:
-        """Their values, as [rows, blocks, 16]."""
+        """Returns the values of the codes, before any scale, as [rows, blocks, 16]."""
         codes = self._codes[(*rows, slice(*map(self._format.code_bytes, (columns.start, columns.stop))))]
         return _VALUES_OF_A_BYTE[self._format].take(codes, axis=0).reshape(len(codes), -1, BLOCK_COLUMNS)
 
     def scales(self, rows: Rows, columns: slice) -> NDArray:
-        """Their values, as [rows, blocks, 1] or what broadcasts to that."""
+        """Returns the values of the block scales as [rows, blocks, 1]. For FP8 they are all 1, as [rows, 1, 1]."""
         if self._scales is None:
             return np.ones((len(rows[-1]), 1, 1), np.float32)
         first, end = columns.start // BLOCK_COLUMNS, columns.stop // BLOCK_COLUMNS
@@ -71,7 +74,7 @@ class Reader:
         return E4M3_VALUES.take(scales)[..., None]
 
     def unscaled(self, rows: Rows, columns: slice) -> NDArray:
-        """Codes times scales, which is exact, in float64."""
+        """Returns codes times block scales, without the global scale, as float64 [rows, columns]. This is exact."""
         values = self.codes(rows, columns)
         values *= self.scales(rows, columns)
         return values.reshape(len(values), -1).astype(np.float64)
