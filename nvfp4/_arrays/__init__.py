@@ -1,1 +1,1 @@
-"""Arrays of any library, on the host or a GPU, seen as one kind of strided view."""
+"""Reads the arrays of any library, on the host or a GPU, as strided views, and orders work between libraries."""

@@ -20,7 +20,7 @@ def read_source(array: Any) -> View:
 
 
 def copy_array(out: Any, array: Any, source: View, device: str, stream: Any) -> None:
-    """`source` is the view of `array`. With no `stream`, the copy is finished on return."""
+    """Copies `array`, whose view is `source`, into `out`. With no `stream`, the copy is complete on return."""
     sources: Sources = [] if source.device is None else [(library_of("array", array), array)]
     target = read_out(out, sources)
     _check_target(target, source, device)
@@ -32,7 +32,7 @@ def copy_array(out: Any, array: Any, source: View, device: str, stream: Any) -> 
     if not target.is_same_as(source):
         refuse_overlap(target, [source])
     if stream is None and source.device is not None:
-        copy_into(target, source)  # which waits for whatever may be writing the source
+        copy_into(target, source)  # this waits for whatever may be writing the source
         return
     handle, stream_owner = choose_stream(stream, sources, target.device)
     run_ordered(

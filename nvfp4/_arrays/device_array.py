@@ -47,13 +47,13 @@ class DeviceArray:
         return download(self._view)
 
     def __getitem__(self, key: Any) -> "DeviceArray":
-        """A view, by numpy's basic indexing."""
+        """Returns a view, by numpy's basic indexing."""
         return DeviceArray(self._view[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Copies `value` in on the legacy stream, and returns when that is finished.
+        """Copies `value` into `self[key]` on the legacy stream, and returns when the copy is complete.
 
-        Python's numbers and lists take this array's dtype, and host values broadcast.
+        Python numbers and lists are converted to this array's dtype, and values on the host are broadcast.
         """
         out = self[key]
         if type(value) in (bool, int, float, list, tuple):
@@ -64,12 +64,12 @@ class DeviceArray:
         to_device(source.broadcast_to("the value", out.shape).as_numpy() if source.device is None else value, out=out)
 
     def reshape(self, *shape: Any) -> "DeviceArray":
-        """A view, by numpy's rules. One that would need a copy is an error."""
+        """Returns a view with another shape, by numpy's rules. A shape that would need a copy is an error."""
         return DeviceArray(self._view.reshape(shape[0] if len(shape) == 1 else shape))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        """Unlike DLPack's export it does not wait, but names the legacy stream for its consumer to wait for."""
+        """Describes the array without waiting for the GPU. It tells the consumer to wait for the legacy stream."""
         view = self._view
         if view.dtype != BFLOAT16 and view.dtype.isbuiltin != 1:
             raise AttributeError(f"__cuda_array_interface__ has no type for {view.dtype}; use DLPack")
@@ -93,7 +93,7 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Waits for the GPU unless `stream` is -1, because any stream or graph may be writing this."""
+        """Exports the array. Unless `stream` is -1 it first waits for the GPU, where anything may be writing it."""
         ordinal = self._view.device
         assert ordinal is not None
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
@@ -107,11 +107,11 @@ class DeviceArray:
         return dlpack.capsule_device(self._view)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles hold the values."""
+        """Makes copies and pickles hold the array's values, and not its address."""
         return to_device, (self.numpy(), self.device), {"readonly": self._view.readonly}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["readonly"]:  # a layer's own bias, which needs no ordering
+        if state["readonly"]:  # a layer's own bias stays read-only, so that it still needs no ordering
             self._view = self._view.frozen()
 
     def __repr__(self) -> str:
@@ -119,7 +119,7 @@ class DeviceArray:
 
 
 def empty(shape: int | Iterable[int], dtype: Any, device: str = "cuda") -> DeviceArray:
-    """A GPU array whose values are not set."""
+    """Returns a new GPU array whose values are not initialised."""
     sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     if any(size < 0 for size in sizes):
         raise ValueError(f"a shape cannot have a negative size, got {sizes}")
@@ -129,9 +129,9 @@ def empty(shape: int | Iterable[int], dtype: Any, device: str = "cuda") -> Devic
 
 
 def to_device(array: Any, /, device: str = "cuda", *, out: Any = None, stream: Any = None) -> Any:
-    """Copies any array to a GPU: into `out`, which has its shape and dtype, or else into a new `DeviceArray`.
+    """Copies any array to a GPU: into `out`, which must have its shape and dtype, or else into a new `DeviceArray`.
 
-    It returns when the copy is finished. With `stream`, it only puts the copy on that stream.
+    It returns when the copy is complete. With `stream`, it only enqueues the copy on that stream.
     """
     source = read_source(array)
     if out is None and stream is None:
@@ -142,4 +142,4 @@ def to_device(array: Any, /, device: str = "cuda", *, out: Any = None, stream: A
     return out
 
 
-to_device.__module__ = "nvfp4"  # as the pickles of a DeviceArray name it
+to_device.__module__ = "nvfp4"  # pickles of a DeviceArray refer to it as nvfp4.to_device

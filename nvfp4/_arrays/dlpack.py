@@ -11,11 +11,11 @@ import numpy as np
 from .._core.formats import BFLOAT16, E4M3, UINT8, DType, Shape
 from .._core.view import View, contiguous_strides
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
-NO_ORDERING = -1  # as `stream`: the consumer sees to ordering
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLPack's device types
+NO_ORDERING = -1  # passed as `stream`, it tells the producer not to synchronise
 
-_READ_ONLY, _COPIED, _PADDED = 1, 2, 4
-_FP4 = 17
+_READ_ONLY, _COPIED, _PADDED = 1, 2, 4  # flags of a versioned capsule
+_FP4 = 17  # DLPack's type code for e2m1
 _TYPE_CODES: dict[DType, int] = {
     **{np.dtype(f"i{size}"): 0 for size in (1, 2, 4, 8)},
     **{np.dtype(f"u{size}"): 1 for size in (1, 2, 4, 8)},
@@ -61,6 +61,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_
 
 
 def _open(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
+    """Returns a capsule's tensor, and its versioned header or None for a capsule from before DLPack 1.0."""
     name = _capsule_name(capsule)
     if name == b"dltensor":
         return _Tensor.from_address(_capsule_pointer(capsule, name)), None
@@ -73,7 +74,11 @@ def _open(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
 
 
 def request_capsule(array: Any, stream: int) -> Any:
-    """The producer of a GPU array makes `stream`, as DLPack numbers streams, wait for the data."""
+    """Returns a DLPack capsule of `array`.
+
+    If the array is on a GPU, its producer makes `stream` wait for the data. That is a handle as DLPack defines them, or
+    NO_ORDERING.
+    """
     device_type = int(array.__dlpack_device__()[0])
     if device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):
         raise ValueError(f"arrays must be on the CPU or a CUDA GPU, got DLPack device type {device_type}")
@@ -85,7 +90,10 @@ def request_capsule(array: Any, stream: int) -> Any:
 
 
 def read_capsule(capsule: Any) -> View:
-    """Packed FP4 is read as bytes. The view holds the capsule, and dropping it ends the export."""
+    """Returns a view of a capsule's memory, with packed FP4 read as bytes.
+
+    The view owns the capsule, so dropping the view ends the export.
+    """
     tensor, header = _open(capsule)
     flags = header.flags if header else 0
     shape = tuple(tensor.shape[: tensor.ndim])
@@ -99,18 +107,22 @@ def read_capsule(capsule: Any) -> View:
         raise TypeError(f"cannot read an array whose DLPack type (code, bits, lanes) is {kind}")
     device = tensor.device_id if tensor.device_type in (CUDA, CUDA_MANAGED) else None
     strides = tuple(stride * dtype.itemsize for stride in strides)
-    readonly = bool(flags & (_READ_ONLY | _COPIED))  # writing to a copy would be lost
+    readonly = bool(flags & (_READ_ONLY | _COPIED))  # a write to a copy would be lost
     return View(tensor.data + tensor.byte_offset, shape, strides, dtype, device, readonly, capsule)
 
 
 def exports_copies(array: Any) -> bool:
-    """Not every producer that does so sets the flag, but two exports that are alive at once give it away."""
+    """Returns whether each DLPack export of `array` is a fresh copy.
+
+    Not every producer that copies sets the flag that says so. But two copies that are alive at once have different
+    addresses.
+    """
     first, second = (read_capsule(request_capsule(array, NO_ORDERING)) for _ in range(2))
     return first.nbytes > 0 and first.pointer != second.pointer
 
 
 def _fp4_as_bytes(shape: Shape, strides: Shape, *, padded: bool) -> tuple[Shape, Shape]:
-    """From counting FP4 values to counting bytes."""
+    """Converts a shape and strides that count FP4 values to ones that count bytes."""
     steps = [stride for size, stride in zip(shape[:-1], strides[:-1], strict=True) if size > 1]
     if padded or not shape or strides[-1] != 1 or any(count % 2 for count in (shape[-1], *steps)):
         raise ValueError(f"FP4 values must be packed two to a byte along rows, got shape {shape}, strides {strides}")
@@ -118,15 +130,16 @@ def _fp4_as_bytes(shape: Shape, strides: Shape, *, padded: bool) -> tuple[Shape,
 
 
 def make_capsule(view: View, *, versioned: bool, copied: bool = False) -> Any:
-    """Has numpy export a stand-in of the same rank, then points the capsule at `view`, which it keeps alive.
+    """Returns a DLPack capsule of `view`, which keeps the view alive.
 
-    That leaves the deleter to numpy. One written in Python could not run while an exception is
-    being raised, or after the interpreter has shut down.
+    numpy exports a dummy array of the same rank, and its capsule is then rewritten to describe `view`. That leaves the
+    deleter to numpy. One written in Python could not run while an exception is being raised, or after the interpreter
+    has shut down.
     """
     if view.dtype not in _TYPE_CODES:
         raise BufferError(f"DLPack has no type for {view.dtype}")
     rank = len(view.shape)
-    # Not contiguous, or numpy might leave out its strides, and with them the room for ours. It is never read.
+    # The dummy is never read. It must not be contiguous, or numpy might allocate no strides for us to overwrite.
     interface = {"version": 3, "data": (1, False), "typestr": "|u1", "shape": (2,) * rank, "strides": (0,) * rank}
     stand_in = np.asarray(SimpleNamespace(__array_interface__=interface, view=view))
     capsule = stand_in.__dlpack__(max_version=(1, 0)) if versioned else stand_in.__dlpack__()
@@ -147,7 +160,7 @@ def capsule_device(view: View) -> tuple[int, int]:
 
 
 class Export:
-    """Offers a view to a `from_dlpack`, with no ordering."""
+    """Wraps a view for another library's `from_dlpack`. It does not synchronise with any stream."""
 
     def __init__(self, view: View, *, copied: bool = False) -> None:
         self._view, self._copied = view, copied

@@ -1,4 +1,7 @@
-"""What differs between array libraries. None is imported here, not even our own: each is found in sys.modules."""
+"""Adapters for numpy, DeviceArray, CuPy and JAX, and the lookup from an array to its library.
+
+No framework is imported here, and nor is DeviceArray, which imports this module. Each is found in sys.modules.
+"""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -34,7 +37,7 @@ class _Own(Library):
 
 
 class _Cupy(Library):
-    """Reads attributes, because CuPy's __dlpack__ has no FP8."""
+    """CuPy's arrays, which are read through their attributes because their __dlpack__ does not support FP8."""
 
     def read(self, array: Any) -> View:
         return View(array.data.ptr, array.shape, array.strides, array.dtype, array.device.id, False, array)
@@ -70,7 +73,7 @@ class _Cupy(Library):
 
 
 class _Jax(Library):
-    """JAX keeps its streams to itself, so calls wait before and after."""
+    """JAX's arrays. JAX does not expose its streams, so the host waits both before and after each call."""
 
     def check_type(self, name: str, kind: type) -> None:
         if issubclass(kind, sys.modules["jax"].core.Tracer):
@@ -80,7 +83,7 @@ class _Jax(Library):
         return dlpack.read_capsule(array.block_until_ready().__dlpack__()).frozen()
 
     def result(self, view: View) -> Any:
-        # Its CPU backend copies memory that is not aligned as it likes, which does no harm here.
+        # JAX's CPU backend copies memory that lacks the alignment it wants, which does no harm here.
         return sys.modules["jax"].dlpack.from_dlpack(dlpack.Export(view))
 
 
@@ -92,13 +95,16 @@ _CLASSES = (
     ("jax", "Array", JAX),
 )
 _library_of_type: dict[type, Library] = {}
+# This maps each class of operand that has been seen to the function that takes its fingerprint.
 FINGERPRINTERS: dict[type, Callable[[Any], Fingerprint]] = {}
 
-# GPU arrays that their owners may be writing or may drop, x's first.
+# The arrays that a call must be ordered with, because their owners may be writing them or may free them. Each comes
+# with its library, and those of x come first.
 Sources = list[tuple[Library, Any]]
 
 
 def library_of(name: str, array: Any) -> Library:
+    """Returns the library that `array` belongs to. If there is none, the TypeError calls the array `name`."""
     library = _library_of_type.get(type(array))
     if library is not None:
         return library
@@ -117,6 +123,7 @@ def library_of(name: str, array: Any) -> Library:
 
 
 def read_out(out: Any, sources: Sources) -> View:
+    """Returns a view of `out`, after checking that it can be written in place, and adds it to `sources`."""
     library = library_of("out", out)
     if library is JAX:
         raise TypeError("out cannot be a JAX array, which is immutable; use the returned array")
@@ -134,5 +141,5 @@ def _unknown(_: Any) -> Fingerprint:
 
 
 def fingerprints(operands: Iterable[Any]) -> list[Fingerprint]:
-    """For a class of array that has not been read yet, or for what is no array at all, it is UNKNOWN."""
+    """Returns each operand's fingerprint: ABSENT for None, and UNKNOWN if its class is new or is not an array's."""
     return [ABSENT if each is None else FINGERPRINTERS.get(type(each), _unknown)(each) for each in operands]

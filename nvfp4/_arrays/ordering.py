@@ -1,7 +1,7 @@
-"""Chooses a call's stream, and orders it against the libraries that its arrays come from.
+"""Chooses a call's stream, and orders the call with the work of the libraries that its arrays come from.
 
-Arrays of the library whose stream the call runs on need nothing: that library's work, and its
-reuse of freed memory, already follow that stream.
+If a call runs on a library's current stream, that library's arrays need no ordering: its own work, and its reuse of
+freed memory, already follow that stream. That library is called the stream's owner.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from .library import Library
 
 
 def choose_stream(given: Any, sources: Sources, device: int) -> tuple[int, Library | None]:
-    """With the library whose current stream it is, unless it was given."""
+    """Returns the stream to run on, and the library whose current stream it is, or None if the caller gave it."""
     if given is not None:
         return stream_handle(given), None
     for library, _ in sources:
@@ -35,7 +35,7 @@ def stream_handle(stream: Any) -> int:
 
 
 def only_library(sources: Sources) -> Library | None:
-    """The one that they all come from, if there is one."""
+    """Returns the library that all of `sources` come from, or None if there are several or no sources."""
     first = sources[0][0] if sources else None
     for library, _ in sources:
         if library is not first:
@@ -44,7 +44,10 @@ def only_library(sources: Sources) -> Library | None:
 
 
 def note_launch(library: Library, stream: int, device: int) -> None:
-    """After a launch on the library's current stream, so that the caller may drop our memory at once."""
+    """Notes a launch on the library's current stream, so that a later free of nvfp4's memory waits for it.
+
+    The caller may then drop a tensor or a DeviceArray as soon as the call returns.
+    """
     tracker = _driver.in_use(_driver.get_device(device))
     if stream in tracker.permanent_streams:
         return
@@ -57,7 +60,11 @@ def note_launch(library: Library, stream: int, device: int) -> None:
 def run_ordered(
     launch: Enqueue, stream: int, stream_owner: Library | None, sources: Sources, device: int, views: object
 ) -> None:
-    """Calls `launch(stream)`, which uses `views`. With no `stream_owner`, the caller gave the stream."""
+    """Calls `launch(stream)`, ordered with the libraries of `sources`.
+
+    `stream_owner` is None if the caller gave the stream. `views` holds the memory that the launch uses, and is kept
+    alive if the kernel reads DLPack exports.
+    """
     if stream_owner and only_library(sources) is stream_owner:
         launch(stream)
     else:
@@ -69,7 +76,11 @@ def run_ordered(
 def _run_among_libraries(
     launch: Enqueue, stream: int, given: bool, sources: Sources, gpu: _driver.Device, views: object
 ) -> None:
-    """A caller who gives the stream does the ordering, but cannot for JAX, nor for an export that is a copy."""
+    """Launches with whatever ordering each library needs: events, DLPack's own handshake, or a wait for JAX.
+
+    A caller who gives the stream orders the current streams, so no events are used for those. But the caller cannot
+    order JAX's work, nor a DLPack export that is a copy.
+    """
     libraries = {library for library, _ in sources}
     currents = set() if given else {library.current_stream(gpu.ordinal) for library in libraries}
     others = [other for other in currents if other is not None and other != stream]
@@ -84,7 +95,8 @@ def _run_among_libraries(
     else:
         for other in others:
             _driver.Event(gpu, other).make_stream_wait(stream)
-        capsules = [dlpack.request_capsule(array, stream) for array in exporters]  # which makes `stream` wait
+        # Each producer makes `stream` wait for its data as it exports.
+        capsules = [dlpack.request_capsule(array, stream) for array in exporters]
         launch(stream)
         done = _driver.Event(gpu, stream)
         for other in others:

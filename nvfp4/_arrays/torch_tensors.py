@@ -1,4 +1,4 @@
-"""torch's tensors. torch is never imported here: a caller's is found in sys.modules."""
+"""The adapter for torch's tensors. torch is never imported here: the caller's copy is found in sys.modules."""
 
 import functools
 import sys
@@ -14,10 +14,10 @@ from .library import Fingerprint, Library, Maker
 
 
 class Torch(Library):
-    """Reads attributes, which is several times quicker than torch's __dlpack__."""
+    """Reads tensors through their attributes, which is several times quicker than their __dlpack__."""
 
     def check_type(self, name: str, kind: Any) -> None:
-        # DTensor, FakeTensor and their like give a null address.
+        # Subclasses that override dispatch, such as DTensor and FakeTensor, give a null address.
         if kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
             raise TypeError(f"{name} must be a torch tensor with memory of its own, got a {kind.__name__}")
 
@@ -49,7 +49,10 @@ class Torch(Library):
 
     @functools.cached_property
     def _count_modes(self) -> Callable[[], int]:
-        """make_fx always pushes a torch function mode. Counting those is private, but far quicker than asking it."""
+        """A function that counts the active torch function modes, of which make_fx always pushes one.
+
+        It is private to torch, but far quicker than asking make_fx whether it is tracing.
+        """
         return getattr(sys.modules["torch"]._C, "_len_torch_function_stack", lambda: 1)
 
     def _refuse_tracing(self) -> None:
@@ -58,7 +61,8 @@ class Torch(Library):
             raise TypeError("a trace would not record this call, which torch cannot see; use nvfp4.torch.Linear there")
 
     def fingerprint(self, array: Any) -> Fingerprint:
-        if self._count_modes():  # under torch.jit.trace sizes are fresh tensors, so that never looks like a repeat
+        # torch.jit.trace needs no check here: its sizes are fresh tensors, so no call looks like a repeat.
+        if self._count_modes():
             self._refuse_tracing()
         address = array.data_ptr()
         return (address,), (
@@ -91,7 +95,10 @@ class Torch(Library):
 
     @functools.cached_property
     def _current_handle(self) -> Callable[[int], int]:
-        """The private function is far quicker."""
+        """A function that returns a GPU's current stream.
+
+        It is torch's private one if that exists, which is far quicker.
+        """
         torch = sys.modules["torch"]
         return getattr(
             torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
@@ -101,7 +108,10 @@ class Torch(Library):
         return self._current_handle(device) or LEGACY_STREAM
 
     def is_permanent_stream(self, stream: int, device: int) -> bool:
-        """Those of torch's pool are. It numbers them, and gives an external stream its handle as its number."""
+        """Returns whether the stream is from torch's pool, whose streams are never destroyed.
+
+        torch gives those ids of its own, while an external stream's id is its handle.
+        """
         return bool(sys.modules["torch"].cuda.current_stream(device).stream_id != stream)
 
     def empty(self, shape: Shape, dtype: DType, device: int | None, stream: int) -> View:

@@ -16,7 +16,7 @@ def _initialize() -> int:
     """Returns the driver's CUDA version, as 1000 × major + 10 × minor."""
     try:
         version: int = call(driver.cuDriverGetVersion)
-    except RuntimeError as error:  # which the bindings raise when libcuda is missing
+    except RuntimeError as error:  # the bindings raise this when libcuda is missing
         raise CudaError("no NVIDIA driver was found; GPU arrays need driver 580 or newer") from error
     if version < _OLDEST_DRIVER:
         raise CudaError(
@@ -28,7 +28,7 @@ def _initialize() -> int:
 
 
 def has_gpu() -> bool:
-    """Whether this process sees one, even one that cannot be used."""
+    """Returns whether this process sees a GPU, even one that nvfp4 cannot use."""
     try:
         return driver.cuInit(0)[0] not in (
             driver.CUresult.CUDA_ERROR_NO_DEVICE,
@@ -39,6 +39,8 @@ def has_gpu() -> bool:
 
 
 class Device:
+    """One GPU: its properties and its primary context. `get_device` keeps one instance for each ordinal."""
+
     def __init__(self, ordinal: int) -> None:
         self.driver_version = _initialize()
         count = call(driver.cuDeviceGetCount)
@@ -56,9 +58,9 @@ class Device:
         self.sm_count = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self.l2_bytes = attribute("L2_CACHE_SIZE")
-        self.is_integrated = bool(attribute("INTEGRATED"))  # it shares the host's memory, as GB10 and Orin do
-        self.has_memory_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))  # which some virtual GPUs lack
-        # Two transfers a clock. A GPU that shares the host's memory may report none, so there is a floor.
+        self.is_integrated = bool(attribute("INTEGRATED"))  # whether it shares the host's memory, as GB10 and Orin do
+        self.has_memory_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))  # some virtual GPUs have none
+        # This is in GB/s, with two transfers per clock. An integrated GPU may report zero, so there is a floor.
         self.memory_speed = max(100, 2e-6 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8)
         self._context = call(driver.cuDevicePrimaryCtxRetain, handle)
         self._context_address = int(self._context)
@@ -69,7 +71,7 @@ class Device:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Makes this GPU current, then gives the thread back the context that it had."""
+        """Makes this GPU's context current within the block, and then restores the thread's previous one."""
         call(driver.cuCtxPushCurrent, self._context)
         try:
             yield
@@ -85,6 +87,6 @@ get_device = functools.cache(Device)
 
 
 def current_ordinal() -> int:
-    """The GPU that this thread last chose, through any library, or else the first."""
+    """Returns the GPU that is current on this thread, whichever library made it so, or 0 if none is."""
     _initialize()
     return int(call(driver.cuCtxGetDevice)) if int(call(driver.cuCtxGetCurrent)) else 0

@@ -1,4 +1,4 @@
-"""How much of a GPU's memory is free for this process."""
+"""Works out how much of a GPU's memory is free for this process."""
 
 import functools
 import platform
@@ -19,29 +19,32 @@ _PROBE_BYTES = 16 << 20
 
 
 def free_bytes(device: Device) -> int:
-    """On an integrated GPU, it leaves the system a sixteenth of all memory, and at least 1 GiB."""
+    """Returns how many bytes this process can still allocate on the GPU.
+
+    On an integrated GPU, that leaves the system a sixteenth of all memory, and at least 1 GiB.
+    """
     with device.current(), relaxed_capture():
         in_use(device).free()
         return ledger(device).free_bytes()
 
 
 def footprint(nbytes: int) -> int:
-    """Returns the most free memory that allocations of this size take, for each of them."""
+    """Returns the most free memory that each allocation of `nbytes` uses up, after the driver's rounding."""
     return round_up(nbytes, _ALLOCATION_UNIT) if nbytes > _ALLOCATION_UNIT // 2 else 1 << (nbytes - 1).bit_length()
 
 
 class _Reading(NamedTuple):
-    reported: int
-    free: int
-    allocated: int  # by this package so far
-    freed: int
+    reported: int  # the free bytes that the driver reported
+    free: int  # the free bytes by the ledger's own estimate
+    allocated: int  # the total bytes that this package had allocated by then
+    freed: int  # the total bytes that it had freed by then
 
 
 class Ledger:
     """Adds up what this package allocates and frees, for a driver that does not report freed memory as free.
 
-    Under WSL2 the driver's figure can stay at its lowest for good, though the memory can be allocated again. The GPU
-    must be current for every call. There is no lock, since a free can interrupt anything.
+    Under WSL2 the driver's figure can stay at its lowest value forever, though the memory can be allocated again. The
+    GPU must be current for every call. There is no lock, since the garbage collector can run a free at any point.
     """
 
     def __init__(self, device: Device) -> None:
@@ -52,16 +55,17 @@ class Ledger:
     def free_bytes(self) -> int:
         try:
             hides_frees = self._hides_frees
-        except OutOfGpuMemory:  # With so little memory, it makes no difference.
+        except OutOfGpuMemory:  # If even the probe does not fit, both figures are close to zero.
             hides_frees = False
         return self._read() if hides_frees else _reported(self._device)
 
     def note_failed_allocation(self, nbytes: int) -> None:
-        """An allocation that fails shows that less than its size is free, whatever the sums say."""
+        """Lowers the estimate to below `nbytes`, since the failure shows that less is free, whatever the totals say."""
         free = min(self._read(), max(nbytes - 1, 0))
         self._last = self._last._replace(free=free)
 
     def _read(self) -> int:
+        """Updates the estimate of free bytes with what has happened since the last reading, and returns it."""
         last, reported, allocated, freed = self._last, _reported(self._device), self.allocated, self.freed
         # If the driver's figure fell by more than was allocated here, something else has taken the rest.
         taken = max(allocated - last.allocated, last.reported - reported)
@@ -71,6 +75,7 @@ class Ledger:
 
     @functools.cached_property
     def _hides_frees(self) -> bool:
+        """Whether the driver's figure fails to rise after a free, which one trial allocation finds out."""
         pointer = call(driver.cuMemAlloc, _PROBE_BYTES)
         self.allocated += _PROBE_BYTES
         before = _reported(self._device)
@@ -93,6 +98,6 @@ def _reported(device: Device) -> int:
 
 
 def _available_on_the_host() -> int:
-    """Unlike the driver's figure, this counts the page cache, which the system gives up when asked."""
+    """Returns the host's available bytes. Unlike the driver's figure, they include the reclaimable page cache."""
     fields = dict(line.split()[:2] for line in _MEMINFO.read_text().splitlines())
     return 1024 * int(fields["MemAvailable:"])

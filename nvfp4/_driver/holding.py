@@ -14,17 +14,20 @@ from .streams import Event, relaxed_capture
 
 _LIBC = ctypes.CDLL(None)
 _SEMAPHORE = ctypes.c_uint64 * 4  # sem_t
-_held_by_graphs: list[tuple[object, object]] = []  # each with the semaphore that its graph's end posts
+# Each entry is a semaphore, which is posted when a graph is destroyed, and the object held for that graph.
+_held_by_graphs: list[tuple[object, object]] = []
 
 
 def hold_until(device: Device, done: Event, held: object) -> None:
+    """Keeps `held` alive until the event `done` has completed. A background thread then drops it."""
     _pending(device).put((done, held))
 
 
 def hold_with_graph(stream: int, held: object) -> None:
-    """Until a later call finds that the graph which `stream` is capturing, and every copy of it, has been destroyed.
+    """Keeps `held` alive until the graph that `stream` is capturing, and every copy of it, has been destroyed.
 
-    The driver tells of that on a thread of its own, which must not wait for the GIL. So it only posts a semaphore.
+    The driver reports that on a thread of its own, which must not wait for the GIL. So its callback only posts a
+    semaphore, and a later call of this function drops the object.
     """
     for entry in list(_held_by_graphs):
         if _LIBC.sem_trywait(entry[0]) == 0:
@@ -41,11 +44,13 @@ def hold_with_graph(stream: int, held: object) -> None:
 
 @functools.cache
 def _pending(device: Device) -> "queue.SimpleQueue[tuple[Event, object]]":
+    """Returns the queue of objects to drop after their events, and on first use starts the thread that serves it."""
     pending: queue.SimpleQueue[tuple[Event, object]] = queue.SimpleQueue()
 
     def release_next() -> None:
         done, held = pending.get()
-        # The caller's next call reports a fault. A producer's deleter may free memory, which would spoil a capture.
+        # A fault is ignored here, since the program's next call reports it. Capture is relaxed because a DLPack
+        # producer's deleter may free memory, which would invalidate a capture on another thread.
         with suppress(CudaError), device.current(), relaxed_capture():
             done.wait()
             del held

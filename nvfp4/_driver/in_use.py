@@ -1,7 +1,8 @@
-"""Keeps memory from being freed under a kernel of ours. cuMemFree only "may" wait for one.
+"""Keeps memory from being freed while one of our kernels uses it. cuMemFree does not promise to wait for them.
 
-Waiting for the whole GPU would spoil any graph capture, and the garbage collector can strike during one. So a free
-waits for each stream that nvfp4 has chosen to launch on. A stream that the caller gives is the caller's to wait for.
+Waiting for the whole GPU would invalidate any graph capture, and the garbage collector can run during one. So a free
+waits only for each stream that nvfp4 has chosen to launch on. If the caller gives a stream, the caller must wait for
+it.
 """
 
 import functools
@@ -18,23 +19,28 @@ _MOST_EVENTS = 64
 
 
 class InUse:
-    """Of one GPU. It takes no lock, since a free can interrupt anything, itself included."""
+    """Tracks the streams of one GPU that a free must wait for.
+
+    It takes no lock, since the garbage collector can run a free at any point, even inside another free.
+    """
 
     def __init__(self, device: Device) -> None:
-        self.permanent_streams = {LEGACY_STREAM}  # which are never destroyed, so noting a launch on one costs nothing
+        # These streams are never destroyed, so a free can wait for them directly, and a launch needs no event.
+        self.permanent_streams = {LEGACY_STREAM}
         self._device = device
-        self._last_launches: dict[tuple[int, int], Event] = {}  # the last launch on each other stream, from each thread
+        # For every other stream, an event after the last launch from each thread. The key is (stream, thread).
+        self._last_launches: dict[tuple[int, int], Event] = {}
         self._deferred_frees: list[int] = []
 
     def has_event(self, stream: int) -> bool:
         return (stream, threading.get_ident()) in self._last_launches
 
     def record_launch(self, stream: int) -> None:
-        """Notes a launch on a stream that may be gone by the time of a free. An event outlives it."""
+        """Records an event after a launch. A free can wait for that even if the stream has been destroyed by then."""
         if not self._device.is_current():
             with self._device.current():
                 return self.record_launch(stream)
-        if _is_captured(stream):  # then nothing has been launched
+        if _is_captured(stream):  # a launch that was only captured is not running
             return
         key = stream, threading.get_ident()
         if event := self._last_launches.get(key):
@@ -47,7 +53,10 @@ class InUse:
             self._last_launches.pop(old, None)
 
     def free(self, *pointers: int) -> None:
-        """With the GPU current. A stream cannot be waited for during its capture, so then a later call frees them."""
+        """Waits for our launches, then frees `pointers` and any whose free was deferred. The GPU must be current.
+
+        A stream cannot be waited for while it is being captured. The frees are then deferred to a later call.
+        """
         waiting = list(pointers)
         with suppress(IndexError):
             while True:
@@ -66,7 +75,11 @@ class InUse:
 
 
 def _is_captured(stream: int) -> bool:
-    """The legacy stream gives an error while a stream that it waits for is being captured."""
+    """Returns whether `stream` is involved in a graph capture.
+
+    The legacy stream is if any stream that it synchronises with is being captured, which the driver reports as an
+    error.
+    """
     status, capture = driver.cuStreamIsCapturing(stream)
     return status == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or (not status and bool(capture))
 

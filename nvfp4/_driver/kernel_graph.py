@@ -1,4 +1,7 @@
-"""Graphs that are built node by node. During a capture, no other thread may wait for the whole GPU."""
+"""Builds CUDA graphs node by node.
+
+Stream capture is avoided here because, while it lasts, no other thread may wait for the whole GPU.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +12,15 @@ from .device import Device
 from .status import call
 from .streams import release_with
 
-# Before version 13, the bindings have the form that takes an edge's type under its longer name.
+# Before version 13 of the bindings, the function that takes an edge's type has the suffix _v2.
 _add_edges = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDependencies)
 
 
 class KernelGraph:
-    """The launches of `enqueue`, in order. It is given this graph in place of a stream, and may only launch kernels."""
+    """An executable graph of the launches that `enqueue` makes, in order.
+
+    `enqueue` is given this graph in place of a stream, and may do nothing with it but launch kernels.
+    """
 
     def __init__(self, device: Device, enqueue: Callable[[Any], object]) -> None:
         self._last, self.nodes = None, 0
@@ -29,7 +35,7 @@ class KernelGraph:
         release_with(self, device, driver.cuGraphExecDestroy, executable)
 
     def add(self, kernel: Any, config: Any, arguments: int) -> None:
-        """Takes what cuLaunchKernelEx would. The arguments' values are copied."""
+        """Appends a launch, given as it would be to cuLaunchKernelEx. The values of the arguments are copied."""
         params = driver.CUDA_KERNEL_NODE_PARAMS()
         params.func, params.kernelParams = kernel, arguments
         for name in "gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes":

@@ -15,7 +15,7 @@ from .status import CudaError, call, failure
 
 @functools.cache
 def _load_library(cubin: Path) -> Any:
-    """It stays loaded, since a captured graph may hold its kernels."""
+    """Loads a cubin. It is never unloaded, since a captured graph may refer to its kernels."""
     if not cubin.is_file():
         advice = "install again without `-C cubins`, or in a checkout run `make build` and see what it leaves out"
         raise CudaError(f"the cubin {cubin} is missing; {advice}")
@@ -23,7 +23,11 @@ def _load_library(cubin: Path) -> Any:
 
 
 def load_kernel(device: Device, cubin: Path, symbol: str, shared_bytes: int = 0, shared_percent: int = -1) -> Any:
-    """A kernel that may use `shared_bytes`, and asks for `shared_percent` of an SM's most; the rest is L1."""
+    """Returns the kernel `symbol`, allowed to use `shared_bytes` of dynamic shared memory.
+
+    `shared_percent` is its preferred carve-out, as a percentage of an SM's maximum shared memory. The rest is L1. At -1
+    the driver chooses.
+    """
     settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": shared_bytes, "PREFERRED_SHARED_MEMORY_CARVEOUT": shared_percent}
     with device.current():
         kernel = call(driver.cuLibraryGetKernel, _load_library(cubin), symbol.encode())
@@ -37,8 +41,8 @@ def load_kernel(device: Device, cubin: Path, symbol: str, shared_bytes: int = 0,
 class Launch:
     """A kernel with its grid and its ctypes `arguments`, which may be changed in place between launches.
 
-    One thread at a time may use it. With `overlap`, it may start before the previous kernel ends. A
-    `cooperative` one has all of its thread blocks running at once, or else fails.
+    Only one thread at a time may use it. With `overlap`, the kernel may start before the previous one ends
+    (programmatic dependent launch). A `cooperative` launch runs all of its thread blocks at once, or else fails.
     """
 
     def __init__(
@@ -87,6 +91,6 @@ class Launch:
         if not self._device.is_current():
             with self._device.current():
                 return self.enqueue(stream)
-        # Without `call`, whose cost would show here.
+        # This is the hot path, so it checks the status itself and avoids the overhead of `call`.
         if status := driver.cuLaunchKernelEx(self._config, self._kernel, self._pointers_address, 0)[0]:
             raise failure(driver.cuLaunchKernelEx, status)

@@ -1,4 +1,4 @@
-"""GPU memory, and copies of contiguous bytes."""
+"""Allocates GPU memory and pinned host memory, and copies contiguous bytes."""
 
 import ctypes
 import functools
@@ -15,6 +15,7 @@ from .streams import LEGACY_STREAM, Event, on_collection, release_with
 
 
 def allocate_with(device: Device, function: Any, nbytes: int, *arguments: Any) -> int:
+    """Calls one of the driver's allocation functions and returns the address. An error names the size and GPU."""
     try:
         return int(call(function, max(nbytes, 1), *arguments))
     except CudaError as error:
@@ -22,11 +23,11 @@ def allocate_with(device: Device, function: Any, nbytes: int, *arguments: Any) -
 
 
 class Allocation:
-    """Freed when collected. Our running kernels finish first."""
+    """GPU memory that is freed when this object is collected, once our running kernels have finished."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
         with device.current():
-            in_use(device).free()  # whatever a capture held up
+            in_use(device).free()  # carry out any frees that a capture deferred
             totals = ledger(device)
             try:
                 self.pointer = allocate_with(device, driver.cuMemAlloc, nbytes)
@@ -44,7 +45,7 @@ def _free(device: Device, pointer: int, taken: int) -> None:
 
 
 def pinned(device: Device, kind: Any) -> Any:
-    """A value of a ctypes type in the host's memory, which kernels can write at the same address."""
+    """Allocates an instance of the ctypes type `kind` in pinned host memory. Kernels can use the same address."""
     with device.current():
         address = call(driver.cuMemHostAlloc, ctypes.sizeof(kind), driver.CU_MEMHOSTALLOC_DEVICEMAP)
     value = kind.from_address(int(address))
@@ -53,14 +54,21 @@ def pinned(device: Device, kind: Any) -> Any:
 
 
 def is_pinned(device: Device, address: int) -> bool:
-    """Pageable memory has no type. Asking for that one attribute alone would be an error, which memcheck reports."""
+    """Returns whether the host memory at `address` is pinned.
+
+    Pageable memory has no memory type. cuPointerGetAttributes reports that as 0, while cuPointerGetAttribute would
+    return an error, which memcheck reports.
+    """
     attributes = [driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
     with device.current():
         return bool(call(driver.cuPointerGetAttributes, 1, attributes, address)[0])
 
 
 def enqueue_upload(device: Device, target: int, source: int, nbytes: int, stream: int, owner: object) -> None:
-    """`source` must not be a mapped file. The driver may read it after this returns, so `owner` is held until then."""
+    """Enqueues a copy from host memory, which must not be a mapped file.
+
+    The driver may read `source` after this returns, so `owner` is kept alive until the copy is done.
+    """
     with device.current():
         call(driver.cuMemcpyHtoDAsync, target, source, nbytes, stream)
         hold_until(device, Event(device, stream), owner)

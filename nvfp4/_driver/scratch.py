@@ -1,4 +1,4 @@
-"""Memory that is taken and given back in a stream's order."""
+"""Scratch memory that is allocated and freed in stream order."""
 
 import functools
 import threading
@@ -14,11 +14,14 @@ from .memory import Allocation, allocate_with
 from .status import call
 from .streams import Event, is_capturing, relaxed_capture
 
-_KEPT_BYTES = 256 << 20  # giving memory back to the system, and taking it again, is slow
+_KEPT_BYTES = 256 << 20  # kept between calls, since releasing memory and allocating it again is slow
 
 
 def scratch(device: Device, nbytes: int, stream: int) -> AbstractContextManager[int]:
-    """The address of memory for work that is put on `stream` meanwhile. It can be captured."""
+    """Returns a context manager that gives the address of `nbytes` of scratch memory.
+
+    Only work that is enqueued on `stream` within the block may use it. That work may be captured in a graph.
+    """
     if device.has_memory_pools:
         return _from_pool(device, nbytes, stream)
     if is_capturing(device, stream):
@@ -38,7 +41,7 @@ def _from_pool(device: Device, nbytes: int, stream: int) -> Iterator[int]:
 
 @functools.cache
 def _pool(device: Device) -> Any:
-    """Our own, so that the settings of the default pool stay the program's."""
+    """Creates a memory pool for nvfp4 alone, so that the default pool keeps the program's own settings."""
     properties = driver.CUmemPoolProps()
     properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -52,7 +55,7 @@ def _pool(device: Device) -> Any:
 
 @contextmanager
 def _for_graph(device: Device, nbytes: int, stream: int) -> Iterator[int]:
-    """A graph may be replayed beside any other work, so it needs memory of its own."""
+    """Allocates memory that lives as long as the graph being captured, which may be replayed beside any other work."""
     with device.current(), relaxed_capture():
         memory = Allocation(device, nbytes)
         hold_with_graph(stream, memory)
@@ -60,7 +63,7 @@ def _for_graph(device: Device, nbytes: int, stream: int) -> Iterator[int]:
 
 
 class _SharedBuffer:
-    """Stands in for a pool. Each stream that borrows it waits for the work of the one before."""
+    """One buffer that replaces the pool on a GPU without pools. Each stream waits for the previous borrower's work."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._lock, self._nbytes = device, threading.Lock(), 0

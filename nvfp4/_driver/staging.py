@@ -1,8 +1,8 @@
-"""Uploads that go through pinned memory, so that the driver never reads a mapped file.
+"""Uploads by way of pinned staging buffers, so that the driver never reads a mapped file.
 
 Where the GPU can reach the host's pages itself, a copy straight from a mapped file is reported to run at 0.2 GB/s on
-GB10, and to hang with 64 KiB pages and on GB300. An address does not say what backs it, so any that is not
-pinned is staged.
+GB10, and to hang with 64 KiB pages and on GB300. An address does not show whether a file backs it, so all memory that
+is not pinned is staged.
 """
 
 import collections
@@ -18,12 +18,12 @@ from .status import call
 from .streams import LEGACY_STREAM, Event, relaxed_capture
 
 _PIECE_BYTES = 4 << 20
-_KEPT_DOUBLE_BUFFERS = 8  # which is one for each of the threads that load a model
+_KEPT_DOUBLE_BUFFERS = 8  # one for each of the threads that load a model
 KEPT_STAGING_BYTES = _KEPT_DOUBLE_BUFFERS * 2 * _PIECE_BYTES
 
 
 def upload(device: Device, target: int, source: int, nbytes: int) -> None:
-    """Copies contiguous bytes from the host, and waits for that."""
+    """Copies contiguous bytes from the host to a GPU, and waits until that is done."""
     with device.current():
         if is_pinned(device, source):
             call(driver.cuMemcpyHtoDAsync, target, source, nbytes, LEGACY_STREAM)
@@ -35,7 +35,8 @@ def upload(device: Device, target: int, source: int, nbytes: int) -> None:
         except IndexError:
             buffers = _DoubleBuffer(device)
         buffers.upload(target, source, nbytes)
-        idle.append(buffers)  # After a failure or Ctrl-C it is not kept, since the GPU may still be reading it.
+        # After a failure or Ctrl-C the buffers are not reused, since the GPU may still be reading them.
+        idle.append(buffers)
 
 
 class _DoubleBuffer:
@@ -59,5 +60,5 @@ class _DoubleBuffer:
 
 @functools.cache
 def _idle_buffers(device: Device) -> collections.deque[_DoubleBuffer]:
-    """Pinning memory is slow, so stages are kept for later uploads."""
+    """Returns this GPU's unused staging buffers, which are kept for later uploads because pinning is slow."""
     return collections.deque(maxlen=_KEPT_DOUBLE_BUFFERS)

@@ -1,4 +1,4 @@
-"""Driver statuses as exceptions."""
+"""Turns the driver's status codes into exceptions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +13,14 @@ class CudaError(RuntimeError):
 
 
 class OutOfGpuMemory(CudaError, MemoryError):
-    """Unlike after a fault, the GPU is still usable."""
+    """An allocation has failed. Unlike after a `GpuFault`, the GPU is still usable."""
 
 
 class GpuFault(CudaError):
-    """A kernel or the GPU has failed in a way that lasts: every later call in this process fails too."""
+    """A kernel or the GPU has failed with a sticky error, so every later call in this process fails too."""
 
 
-# The statuses after which, by the driver's manual, the process must end before it can use the GPU again.
+# According to the driver's manual, a process cannot use the GPU again after any of these statuses.
 _FAULTS = {
     f"CUDA_ERROR_{name}"
     for name in (
@@ -42,7 +42,7 @@ _FAULTS = {
 
 
 def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
-    """Calls the driver, and returns what follows the status, if anything does."""
+    """Calls a driver function, raises if it fails, and returns its last result, or the status if it has no other."""
     result = function(*args)
     if result[0]:
         raise failure(function, result[0])
@@ -50,7 +50,8 @@ def call(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
 
 
 def failure(function: Callable[..., Any], status: Any) -> CudaError:
-    if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # we do initialise it, so only a fork leads here
+    # nvfp4 always initialises the driver first, so only a fork can lead here.
+    if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
         return CudaError(
             "a GPU cannot be used in a process made by fork after its parent used CUDA; "
             'start processes with spawn, as in multiprocessing.get_context("spawn")'
@@ -63,7 +64,7 @@ def failure(function: Callable[..., Any], status: Any) -> CudaError:
 
 
 def address_of(name: str) -> int:
-    """Of one of the driver's own functions, for ctypes."""
+    """Returns the address of the driver's function `name`, so that ctypes can call it without the bindings."""
     status, address, _ = driver.cuGetProcAddress(name.encode(), 12000, 0)
     if status or not address:
         raise CudaError(f"this NVIDIA driver has no {name}")

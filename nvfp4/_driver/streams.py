@@ -11,13 +11,14 @@ from cuda.bindings import driver
 from .device import Device
 from .status import GpuFault, call
 
-# Never 0, which means the per-thread stream when CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM is set.
+# This is CU_STREAM_LEGACY. The handle 0 is never used, because it means the per-thread stream when
+# CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM is set.
 LEGACY_STREAM = 1
 
 
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
-    """Keeps this thread's calls from spoiling a graph capture that they are no part of."""
+    """Keeps this thread's driver calls within the block from invalidating a graph capture that they are not part of."""
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     before = call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
     try:
@@ -32,14 +33,15 @@ def on_collection(owner: object, device: Device, release: Callable[[], object]) 
 
     def finalize() -> None:
         if os.getpid() == process:  # a forked child has only a copy of the handle
-            # After a fault nothing can be released, and the program has had the error from a call of its own.
+            # After a sticky fault nothing can be released, and the program gets the error from a call of its own.
             with suppress(GpuFault), device.current(), relaxed_capture():
                 release()
 
-    weakref.finalize(owner, finalize).atexit = False  # the driver cleans up after a process
+    weakref.finalize(owner, finalize).atexit = False  # the driver releases everything when the process exits
 
 
 def release_with(owner: object, device: Device, release: Callable[..., Any], handle: Any) -> None:
+    """Calls the driver's function `release` on `handle` when `owner` is collected."""
     on_collection(owner, device, lambda: call(release, handle))
 
 
@@ -66,7 +68,7 @@ class Stream:
 
 
 class Event:
-    """The point that `stream` has been filled to."""
+    """A CUDA event, which is recorded at the present end of `stream` when it is created."""
 
     def __init__(self, device: Device, stream: int, *, timed: bool = False) -> None:
         flags = driver.CUevent_flags
@@ -79,7 +81,7 @@ class Event:
         self.handle = int(self._handle)
 
     def record(self, stream: int) -> None:
-        """Moves it to the present end of `stream`. The GPU must be current."""
+        """Records the event again, at the present end of `stream`. The GPU must be current."""
         call(driver.cuEventRecord, self._handle, stream)
 
     def make_stream_wait(self, stream: int) -> None:
@@ -92,6 +94,7 @@ class Event:
             self.wait_while_current()
 
     def wait_while_current(self) -> None:
+        """Waits on the host for the event. Unlike `wait`, it needs the GPU to be current already."""
         call(driver.cuEventSynchronize, self._handle)
 
     def microseconds_since(self, start: "Event") -> float:
@@ -101,7 +104,7 @@ class Event:
 
 
 class Graph:
-    """Whatever `enqueue` puts on `stream`, captured for replay."""
+    """A CUDA graph of whatever `enqueue` puts on `stream`, captured so that it can be replayed there."""
 
     def __init__(self, device: Device, stream: int, enqueue: Callable[[], object]) -> None:
         self._device, self._stream = device, stream

@@ -17,7 +17,10 @@ _ALIGNMENT = 64
 
 @functools.cache
 def _encoder() -> Any:
-    """The driver's own function. The bindings' encodes into an object that is not aligned as the driver asks."""
+    """Returns the driver's cuTensorMapEncodeTiled, to be called through ctypes.
+
+    The bindings' version encodes into an object that is not aligned as the driver requires.
+    """
     prototype = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
     return prototype(address_of("cuTensorMapEncodeTiled"))
 
@@ -25,9 +28,10 @@ def _encoder() -> Any:
 def encode_tensor_map(
     device: Device, pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], small: bool
 ) -> bytes:
-    """A map of bytes with zero fill, swizzled as wide as its box if that is 64 or 128.
+    """Returns an encoded tensor map whose elements are bytes, and which reads zeros out of bounds.
 
-    `small` asks for NVIDIA's workaround on Blackwell.
+    If a row of the box is 64 or 128 bytes, it is swizzled at that width. `small` applies NVIDIA's workaround for small
+    maps on Blackwell.
     """
     rank, room = len(shape), ctypes.create_string_buffer(TENSOR_MAP_BYTES + _ALIGNMENT)
     address = round_up(ctypes.addressof(room), _ALIGNMENT)
@@ -49,6 +53,7 @@ def encode_tensor_map(
         )
     if status:
         raise failure(driver.cuTensorMapEncodeTiled, driver.CUresult(status))
-    if small:  # the driver may leave bit 85 set, which causes sporadic illegal accesses (595.71.05's known issues)
+    # The driver may leave bit 85 set, which causes sporadic illegal accesses (see 595.71.05's known issues).
+    if small:
         c_uint64.from_address(address + 8).value &= ~(1 << (85 - 64))
     return ctypes.string_at(address, TENSOR_MAP_BYTES)

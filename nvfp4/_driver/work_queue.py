@@ -1,7 +1,7 @@
-"""A stream that is fed without giving up the GIL.
+"""Enqueues work on a stream without releasing the GIL.
 
-The bindings release it for every call, and beside a busy thread it then takes 5 ms to get it back, which is longer than
-a step of a model. Only a wait does that here.
+The bindings release the GIL for every call. If another thread is busy, getting it back takes 5 ms, which is longer than
+a model's decode step. Here only a wait releases it.
 """
 
 import collections
@@ -23,6 +23,11 @@ _NOT_READY = int(driver.CUresult.CUDA_ERROR_NOT_READY)
 
 @functools.cache
 def _holding_the_gil(name: str, *kinds: Any) -> Any:
+    """Returns the driver's function `name`, with these argument types, wrapped so that it keeps the GIL.
+
+    The wrapper returns True on success and False for CUDA_ERROR_NOT_READY, and raises for any other status.
+    """
+
     def check(status: int, *_: Any) -> bool:
         if status and status != _NOT_READY:
             raise failure(getattr(driver, name), driver.CUresult(status))
@@ -34,20 +39,23 @@ def _holding_the_gil(name: str, *kinds: Any) -> Any:
 
 
 class WorkQueue:
-    """Up to `most_marks` points in the stream can be awaited, oldest first. The GPU must be current for every call."""
+    """A stream with a queue of marks, which are events that the host waits for, oldest first.
+
+    Up to `most_marks` may be outstanding. The GPU must be current for every call.
+    """
 
     def __init__(self, device: Device, most_marks: int) -> None:
         self._stream = Stream(device)
         self.stream = self._stream.handle
         self._events = collections.deque(Event(device, self.stream) for _ in range(most_marks))
-        self.marks = 0  # that have not been awaited
+        self.marks = 0  # how many marks have been recorded and not yet waited for
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
-        """From pinned memory, which must not change until a later mark has been awaited."""
+        """Enqueues a copy from pinned memory, which must not change until a later mark has been waited for."""
         _holding_the_gil("cuMemcpyHtoDAsync", *_COPY)(target, source, nbytes, self.stream)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Within the GPU."""
+        """Enqueues a copy within the GPU's memory."""
         _holding_the_gil("cuMemcpyDtoDAsync", *_COPY)(target, source, nbytes, self.stream)
 
     def replay(self, graph: KernelGraph) -> None:
@@ -58,6 +66,7 @@ class WorkQueue:
         self.marks += 1
 
     def has_reached(self, mark: int) -> bool:
+        """Returns whether the GPU has passed an outstanding mark, where 0 is the oldest."""
         return bool(_holding_the_gil("cuEventQuery", c_void_p)(self._events[mark].handle))
 
     def wait_for_oldest(self) -> None:
@@ -69,6 +78,9 @@ class WorkQueue:
             self.marks -= 1
 
     def forget_marks(self) -> None:
-        """Waits for all of them. It follows a failure, whose error says more than this wait's would."""
+        """Waits for the stream and drops all marks, to recover from a failure.
+
+        Any error from the wait is ignored, since the original one says more.
+        """
         driver.cuStreamSynchronize(self.stream)
         self.marks = 0

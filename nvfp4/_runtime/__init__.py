@@ -1,1 +1,1 @@
-"""Turns plans and views into launches, and keeps what can be used again."""
+"""Turns plans and views into kernel launches and copies, and caches whatever can be used again."""

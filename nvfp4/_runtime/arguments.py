@@ -1,4 +1,4 @@
-"""The parameters of the GEMV kernels. All but the addresses is packed once for each problem."""
+"""Packs the `Gemv` struct that GEMV kernels take. Everything but the addresses is packed once for each problem."""
 
 import ctypes
 import struct
@@ -23,7 +23,8 @@ class Arguments:
             x_scale=params.GlobalScale(number=1),
             **fields,
         )
-        # What changes from call to call: an operand, which of its addresses, and how and where that goes in `p`.
+        # Each patch is a value that changes from call to call: (the operand's index, the index in its `addresses`, the
+        # function that writes it, its offset in the struct).
         self._patches: list[tuple[int, int, Callable[..., None], int]] = []
         for at, (role, operand) in enumerate(zip(ROLES, problem.operands, strict=True)):
             if operand is not None:
@@ -34,6 +35,7 @@ class Arguments:
         self._template = bytearray(p)
 
     def fill(self, addresses: Addresses) -> bytearray:
+        """Returns a new copy of the struct, with these addresses written into it."""
         p = self._template.copy()
         for at, part, put, offset in self._patches:
             put(p, offset, addresses[at][part])
@@ -41,7 +43,10 @@ class Arguments:
 
 
 def _fields_of_tensor(p: params.Gemv, operand: str) -> tuple[params.Matrix, params.GlobalScale] | None:
-    """Any operand that cannot be a tensor has a `Strided` of its own name."""
+    """Returns the fields of `p` for an operand that can be quantised, which is w, up or x.
+
+    For any other operand it returns None, and `p` has a `Strided` field of the operand's own name.
+    """
     if operand in ("w", "up"):
         side = 1 if operand == "up" else 0
         return p.w[side], p.w_scale[side]
@@ -49,7 +54,11 @@ def _fields_of_tensor(p: params.Gemv, operand: str) -> tuple[params.Matrix, para
 
 
 def _pack(p: params.Gemv, role: Role, operand: Matrix | Strided) -> tuple[list[int], int | None]:
-    """Writes an operand's strides and type into `p`, and returns where its addresses and its number will go."""
+    """Writes an operand's strides and type into `p`.
+
+    Returns the offsets in `p` at which its addresses belong, and the offset for its global scale if that is a number,
+    or else None.
+    """
 
     def offset(field: ctypes.Structure) -> int:
         return ctypes.addressof(field) - ctypes.addressof(p)
@@ -67,7 +76,7 @@ def _pack(p: params.Gemv, role: Role, operand: Matrix | Strided) -> tuple[list[i
             p.has_epilogue_arrays = True
         return [address], None
     matrix, scale = packed_fields
-    if isinstance(operand, Strided):  # a dense x, whose type is in the kernel's name
+    if isinstance(operand, Strided):  # x is dense, and its dtype is part of the kernel's name
         return [put(matrix.codes, operand)], None
     matrix.tile_step = operand.tile_step
     addresses = [put(matrix.codes, operand.codes), put(matrix.scales, operand.scales)]

@@ -16,7 +16,7 @@ _clearers: list[Callable[[], None]] = [intern_layout.cache_clear, intern_packed_
 
 
 def memoize(capacity: int) -> Callable[[Function], Function]:
-    """Keeps a function's most recently used results."""
+    """Returns an LRU-cache decorator whose cache `reset` empties."""
 
     def decorate(function: Function) -> Function:
         cached = functools.lru_cache(capacity)(function)
@@ -27,7 +27,7 @@ def memoize(capacity: int) -> Callable[[Function], Function]:
 
 
 class BoundedCache(OrderedDict[Hashable, Value]):
-    """A dict that forgets its oldest entry when `put` finds it full."""
+    """A dict that evicts its oldest entry when `put` finds it full, and that `reset` empties."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
@@ -41,9 +41,10 @@ class BoundedCache(OrderedDict[Hashable, Value]):
 
 
 def reset() -> None:
-    """For when the tuning, the cubins or what is known of a GPU has changed."""
+    """Empties every cache. Call it when the tuning, the cubins or the description of a GPU has changed."""
     for clear in _clearers:
         clear()
 
 
-os.register_at_fork(after_in_child=reset)  # another thread may have held the lock of a prepared launch
+# At a fork another thread may hold the lock of a prepared launch, which the child could then never take.
+os.register_at_fork(after_in_child=reset)

@@ -1,4 +1,4 @@
-"""Launches of ptx/utilities/convert.cu."""
+"""Launches the kernels of ptx/utilities/convert.cu, which quantise and dequantise."""
 
 import ctypes
 import math
@@ -23,7 +23,7 @@ _THREADS = 256
 
 
 class _Tiling(NamedTuple):
-    """What each thread takes, and the most threads that stand side by side along a row."""
+    """The rows and columns that each thread takes, and the most threads that stand side by side along a row."""
 
     rows: int
     columns: int
@@ -31,7 +31,7 @@ class _Tiling(NamedTuple):
 
 
 _BY_BLOCKS, _BY_OCTETS = _Tiling(1, BLOCK_COLUMNS, 32), _Tiling(4, 8, _THREADS)
-_BY_ROWS = _Tiling(1, BLOCK_COLUMNS, 1)  # so that a warp's lanes read the same moments
+_BY_ROWS = _Tiling(1, BLOCK_COLUMNS, 1)  # lanes go down the rows, so that a whole warp reads the same moments
 
 
 def dequantize(packed: Packed, dense: View) -> Enqueue:
@@ -45,7 +45,10 @@ def prepare_dequantize(packed: Packed, dense: View) -> Bind:
 def quantize(
     dense: View, packed: Packed, given_scale: View | float | None, search: bool, moments: View | None
 ) -> Enqueue:
-    """Fills `packed`. Its global scale, if an array, is copied from `given_scale` or else found."""
+    """Returns the work that quantises `dense` into `packed`.
+
+    If the global scale of `packed` is an array, it is filled from `given_scale`, or else computed from the values.
+    """
     assert dense.device is not None
     device, scale = _driver.get_device(dense.device), packed.global_scale
     addresses = addresses_of((packed, dense))
@@ -58,6 +61,7 @@ def quantize(
         if isinstance(scale, View) and isinstance(given_scale, View):
             strided_copy(device, scale, given_scale, stream)
         elif isinstance(scale, View):
+            # The kernel raises each scale by an atomic maximum, so they start at the smallest allowed.
             smallest = int(SMALLEST_GLOBAL_SCALE.view("u4"))
             _driver.fill_words(device, scale.pointer, smallest, math.prod(scale.shape), stream)
             _prepare("find_searched_scale" if search else "find_global_scale", dense, packed)(addresses)(stream)
@@ -69,6 +73,7 @@ def quantize(
 def _prepare(
     symbol: str, dense: View, packed: Packed, tiling: _Tiling = _BY_BLOCKS, moments: View | None = None
 ) -> Bind:
+    """Prepares a launch of the kernel `symbol` for arrays with these layouts, to be bound to their addresses."""
     assert dense.device is not None
     check_aligned(dense.layout)
     if 0 in dense.shape:
@@ -78,7 +83,8 @@ def _prepare(
     *matrices, rows, columns = dense.shape
     scale, blocks, row_axis = packed.global_scale, columns // BLOCK_COLUMNS, len(matrices)
     scale_rows = [scale.broadcast_to("global_scale", dense.shape[:-1])] if isinstance(scale, View) else []
-    views = [dense, packed.codes, packed.scales or packed.codes, *scale_rows]  # FP8's kernel reads no scales
+    # FP8 has no scales and its kernel reads none, so the codes stand in for them.
+    views = [dense, packed.codes, packed.scales or packed.codes, *scale_rows]
     axes = collapse(tuple(matrices), weights=[], others=[view.strides[:row_axis] for view in views])
     dense_field, codes, scales, *scale_field = (
         params.Strided(0, *axes.strides(view.strides), view.strides[row_axis]) for view in views

@@ -1,4 +1,4 @@
-"""Launches of ptx/utilities/copy.cu."""
+"""Launches ptx/utilities/copy.cu, which copies between strided arrays on one GPU."""
 
 import math
 
@@ -13,7 +13,9 @@ _THREADS = 256
 
 def strided_copy(device: _driver.Device, target: View, source: View, stream: int = _driver.LEGACY_STREAM) -> None:
     """Enqueues a copy between two views of one shape, neither of them empty."""
-    axes = [(source.dtype.itemsize, 1, 1)]  # (length, target's stride, source's stride), innermost first
+    # Each axis is (length, target's stride, source's stride), innermost first, starting with an element's own bytes.
+    # Axes that are contiguous with each other in both views are merged.
+    axes = [(source.dtype.itemsize, 1, 1)]
     for size, *strides in reversed(list(zip(source.shape, target.strides, source.strides, strict=True))):
         length, target_stride, source_stride = axes[-1]
         if strides == [length * target_stride, length * source_stride]:

@@ -24,7 +24,11 @@ def chip_of(device: Device) -> Chip:
 
 @memoize(1024)
 def find_kernel(device: Device, source: str, symbol: str, shared_percent: int = -1) -> Any:
-    """A kernel that asks for a share of shared memory may use all of it."""
+    """Loads the kernel `symbol` from the cubin `source`, for this GPU.
+
+    With a positive `shared_percent`, the kernel may use that share of the most dynamic shared memory that a thread
+    block can have.
+    """
     chip = chip_of(device)
     cubin = CUBINS / chip.target / f"{source}.cubin"
     shared_bytes = chip.shared_bytes_each(1) * shared_percent // 100 if shared_percent > 0 else 0

@@ -1,4 +1,4 @@
-"""Launches of the GEMV kernels."""
+"""Prepares launches of the GEMV kernels for a problem, and binds them to addresses."""
 
 import ctypes
 import functools
@@ -24,11 +24,13 @@ from .switches import log, rules_only
 
 _put_batch = struct.Struct("II").pack_into
 _ORIGIN, _GEMV_BYTES = params.Gemv.origin.offset, ctypes.sizeof(params.Gemv)
-_encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)  # from addresses alone, so it never goes stale
+# A tensor map depends only on an address and a geometry, and not on the memory there, so it never goes stale.
+_encode_tensor_map = memoize(16384)(_driver.encode_tensor_map)
 
 
 @memoize(1024)
 def prepare(problem: Problem, kernel: str | None, constant_weights: bool) -> "PreparedGemv | PreparedWithScratch":
+    """Chooses and prepares the launches for a problem. `kernel` is a name that the user has forced, or None."""
     assert problem.device is not None
     device = _driver.get_device(problem.device)
     if needs_two_launches(problem, chip_of(device), kernel):
@@ -46,6 +48,11 @@ def _choose(problem: Problem, device: _driver.Device, kernel: str | None, consta
 
 
 class PreparedGemv:
+    """The launch of one configuration for one problem, which lacks only the operands' addresses.
+
+    `source` says who chose the configuration: "rules", "tuning" or "caller".
+    """
+
     def __init__(self, problem: Problem, config: Config, overlap: bool, source: str = "caller") -> None:
         assert problem.device is not None
         self.config, self.source = config, source
@@ -72,12 +79,12 @@ class PreparedGemv:
 
 
 class PreparedWithScratch:
-    """A sum over experts in two launches. The memory between them is taken and given back in the stream's order."""
+    """A sum over experts in two launches, with scratch memory that is allocated and freed in stream order."""
 
     def __init__(self, problem: Problem, device: _driver.Device, kernel: str | None) -> None:
         products, sums, plan, self.scratch_bytes = in_two_launches(problem)
         self._device = device
-        # It follows an allocation, which it cannot overlap.
+        # The first launch follows the allocation of the scratch memory, which it cannot overlap.
         self._products = _choose(products, device, kernel, constant_weights=False)
         self.config, self.source = self._products.config, self._products.source
         self._sum_arguments = Arguments(sums, {})
@@ -91,7 +98,7 @@ class PreparedWithScratch:
         return enqueue
 
     def bind_with(self, addresses: Addresses, scratch: int) -> Enqueue:
-        """With scratch memory of the caller's."""
+        """Binds both launches, with the caller's own scratch memory of `scratch_bytes` at the address `scratch`."""
         operands: Operands[Any, Any] = Operands._make(addresses)
         sums = self._sums.bind(bytes(self._sum_arguments.fill(operands._replace(x=(scratch,)))))
         return in_turn([self._products.bind(operands._replace(out=(scratch,))), sums])
@@ -102,7 +109,7 @@ def _encode_tensor_maps(device: _driver.Device, maps: tuple[TensorMap, ...], *ad
 
 
 def _split_grid(plan: GemvPlan) -> Iterator[tuple[tuple[int, int], GemvPlan]]:
-    """Grids that the driver takes, each with the place on the two leading axes where it begins."""
+    """Splits a plan into grids within CUDA's limits, and yields each with its first (outer, inner) index."""
     row_groups, passes, outer = plan.grid
     for z in range(0, outer, MAX_GRID_SIDE):
         for y in range(0, passes, MAX_GRID_SIDE):

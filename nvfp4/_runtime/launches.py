@@ -1,4 +1,4 @@
-"""Launches of any kernel, prepared once and then bound to arguments."""
+"""Prepares a launch of any kernel once, so that it can be bound to different arguments cheaply."""
 
 import ctypes
 import functools
@@ -12,14 +12,15 @@ from .._plan.launch import Plan
 from .caches import memoize
 from .cubins import find_kernel
 
-Enqueue = Callable[[int], None]  # puts some work on a stream
-Bind = Callable[[Addresses], Enqueue]  # gives that work for any operands of the layouts that it was prepared for
+Enqueue = Callable[[int], None]  # enqueues some work on the stream that it is given
+Bind = Callable[[Addresses], Enqueue]  # returns that work for operands at these addresses, whose layouts are fixed
 
 
 class Prepared:
-    """Holds no reference to any array, so caching it keeps no memory alive. Any thread may use it.
+    """A kernel launch that lacks only its arguments. Any thread may use it.
 
-    `sizes` are those of the kernel's parameters. With `overlap`, it may start before the previous kernel ends.
+    `sizes` are the sizes of the kernel's parameters in bytes. With `overlap`, the kernel may start before the previous
+    one ends. It holds no reference to any array, so caching it keeps no memory alive.
     """
 
     def __init__(self, device: _driver.Device, plan: Plan, sizes: tuple[int, ...], overlap: bool) -> None:
@@ -54,7 +55,7 @@ prepare = memoize(1024)(Prepared)
 
 
 def bind(device: _driver.Device, plan: Plan, *arguments: Any, overlap: bool = False) -> Enqueue:
-    """`arguments` are ctypes values, one for each of the kernel's parameters."""
+    """Returns the launch of `plan` with `arguments`, which are one ctypes value for each kernel parameter."""
     return prepare(device, plan, tuple(map(ctypes.sizeof, arguments)), overlap).bind(*map(bytes, arguments))
 
 

@@ -1,4 +1,4 @@
-"""The environment variables that turn something on."""
+"""Reads the environment variables that act as on/off switches."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ def is_on(name: str) -> bool:
 
 
 def rules_only() -> bool:
-    """Whether to leave out the user's tuning."""
+    """Returns whether the user's tuning is to be ignored."""
     return is_on("NVFP4_RULES_ONLY")
 
 

@@ -1,4 +1,4 @@
-"""Allocates views, and copies between them wherever they are."""
+"""Allocates memory as views, and copies between views on the host and on GPUs."""
 
 import math
 import re
@@ -13,11 +13,11 @@ from .._core.view import WIDEST_LOAD, View, contiguous_strides
 from .copy import strided_copy
 
 _PIECE_BYTES = 16 << 20
-_SHORTEST_PADDED_ROW = 128  # columns; padding would be most of a shorter one
+_SHORTEST_PADDED_ROW = 128  # in columns; a shorter row is not padded, since it would be mostly padding
 
 
 def parse_device(name: str) -> int | None:
-    """A GPU's ordinal, or None for "cpu". A `torch.device` prints the same way, so it is taken too."""
+    """Returns a GPU's ordinal, or None for "cpu". A `torch.device` is accepted too, since it prints the same way."""
     match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))
     if not match:
         raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {name!r}')
@@ -38,19 +38,22 @@ def allocate_codes(shape: Shape, format: Format, device: int | None) -> View:
 
 
 def allocate_scales(shape: Shape, device: int | None) -> View:
-    """Row-major ones."""
+    """Allocates row-major block scales for a tensor of `shape`."""
     return _allocate_rows(shape, shape[-1] // BLOCK_COLUMNS, 16, device)
 
 
 def _allocate_rows(shape: Shape, length: int, alignment: int, device: int | None) -> View:
-    """For a tensor of `shape`. On a GPU, rows that would be too ragged for wide loads are padded."""
+    """Allocates `length` bytes for each row of a tensor of `shape`.
+
+    On a GPU, rows that would be misaligned for wide loads are padded to a multiple of `alignment` bytes.
+    """
     *leading, columns = shape
     ragged = device is not None and columns % 64 != 0 and columns >= _SHORTEST_PADDED_ROW and math.prod(leading) > 1
     return allocate((*leading, round_up(length, alignment) if ragged else length), UINT8, device)[..., :length]
 
 
 def copy_to(source: View, device: int | None) -> View:
-    """A contiguous copy, finished on return."""
+    """Returns a contiguous copy on `device`, which is complete on return."""
     target = allocate(source.shape, source.dtype, device)
     copy_into(target, source)
     return target
@@ -65,7 +68,7 @@ def download(source: View) -> NDArray:
 
 
 def fill(target: View, word: int) -> None:
-    """Writes a 32-bit word all over a contiguous view on a GPU, and waits for that."""
+    """Fills a contiguous view on a GPU with a 32-bit word, and waits until that is done."""
     assert target.device is not None
     gpu = _driver.get_device(target.device)
     _driver.fill_words(gpu, target.pointer, word, target.nbytes // 4, _driver.LEGACY_STREAM)
@@ -73,7 +76,10 @@ def fill(target: View, word: int) -> None:
 
 
 def copy_into(target: View, source: View) -> None:
-    """Waits for all work on the source's GPU, since any stream may be writing it, and then for the copy."""
+    """Copies `source` to `target`, wherever they are, and waits until that is done.
+
+    If the source is on a GPU, it first waits for all work there, since any stream may be writing it.
+    """
     assert (target.shape, target.dtype) == (source.shape, source.dtype)
     if target.nbytes == 0:
         return
@@ -88,7 +94,8 @@ def copy_into(target: View, source: View) -> None:
     elif not source.layout.is_contiguous():
         copy_into(target, copy_to(source, source.device))
     elif not target.layout.is_contiguous():
-        # The contiguous copy that this takes must not double what a large tensor needs.
+        # This goes by way of a contiguous copy. It works in pieces, so that a large tensor does not need twice its
+        # memory.
         piece_length = max(_PIECE_BYTES * target.shape[0] // target.nbytes, 1)
         for piece in runs(target.shape[0], piece_length):
             copy_into(target[piece], copy_to(source[piece], target.device))
@@ -104,7 +111,7 @@ def copy_into(target: View, source: View) -> None:
 
 
 def enqueue_copy(target: View, source: View, stream: int) -> None:
-    """To a GPU, from there or from the host. It waits for no stream."""
+    """Enqueues a copy to a GPU, from the same GPU or from the host, and waits for no stream."""
     assert target.device is not None
     gpu = _driver.get_device(target.device)
     if target.nbytes == 0:
@@ -115,7 +122,8 @@ def enqueue_copy(target: View, source: View, stream: int) -> None:
         raise ValueError("a copy from the host cannot be captured in a graph; make it before each replay")
     else:
         if not (source.layout.is_contiguous() and _driver.is_pinned(gpu, source.pointer)):
-            source = copy_to(source, None)  # The caller may change the array at once, and it may be a mapped file.
+            # Take a private copy, since the caller may change the array at once, and it may be a mapped file.
+            source = copy_to(source, None)
         if target.layout.is_contiguous():
             _driver.enqueue_upload(gpu, target.pointer, source.pointer, source.nbytes, stream, owner=source)
             return
@@ -126,7 +134,7 @@ def enqueue_copy(target: View, source: View, stream: int) -> None:
 
 
 def copy_packed(source: Packed, device: int | None) -> Packed:
-    """A read-only copy, finished on return."""
+    """Returns a read-only copy on `device`, which is complete on return."""
     codes, scales = allocate_codes(source.shape, source.format, device), None
     copy_into(codes, source.codes)
     if given := source.scales:

@@ -1,4 +1,4 @@
-"""The configurations that `nvfp4 tune` found, in a file for each kind of GPU."""
+"""Stores the configurations that `nvfp4 tune` found, in one file for each kind of GPU."""
 
 import dataclasses
 import hashlib
@@ -21,6 +21,7 @@ def cache_path(device: Device) -> Path:
 
 
 def made_for(device: Device) -> dict[str, object]:
+    """Identifies the chip and the build of the cubins. Stored timings are valid only while this is unchanged."""
     chip = cubins.chip_of(device)
     digest = hashlib.sha256()
     for cubin in sorted((cubins.CUBINS / chip.target).glob("*.cubin")):
@@ -30,6 +31,7 @@ def made_for(device: Device) -> dict[str, object]:
 
 @caches.memoize(64)
 def winners(device: Device) -> dict[str, Config]:
+    """Returns the tuned configurations by `key_of`. A file that is stale or damaged is ignored, with a warning."""
     path = cache_path(device)
     try:
         stored = json.loads(path.read_bytes())
@@ -45,7 +47,7 @@ def winners(device: Device) -> dict[str, Config]:
 
 
 def save(device: Device, found: dict[str, Config]) -> Path:
-    """Adds to the file."""
+    """Merges `found` into this GPU's file, and returns the file's path."""
     caches.reset()
     merged = {key: config.stored() for key, config in (winners(device) | found).items()}
     path = cache_path(device)
@@ -55,7 +57,7 @@ def save(device: Device, found: dict[str, Config]) -> Path:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """The file is replaced in one step, so that a reader never sees half of it."""
+    """Replaces a file's contents atomically, so that a reader never sees half of them."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
