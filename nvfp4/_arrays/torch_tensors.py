@@ -61,7 +61,7 @@ class Torch(Library):
             raise TypeError("a trace would not record this call, which torch cannot see; use nvfp4.torch.Linear there")
 
     def fingerprint(self, array: Any) -> Fingerprint:
-        # torch.jit.trace needs no check here: its sizes are fresh tensors, so no call looks like a repeat.
+        # This finds make_fx. Under torch.jit.trace sizes are fresh tensors, so no call there looks like a repeat.
         if self._count_modes():
             self._refuse_tracing()
         address = array.data_ptr()

@@ -172,7 +172,7 @@ class Ring(Config):
         settles for two for each team, or for as many as the pass has tiles.
         """
         tiles = ceil_div(problem.columns, TILE_COLUMNS * splits)
-        # the row is too short to give each team two tiles
+        # Each team of each thread block in the cluster must get two tiles, unless there is only one team in all.
         if splits * teams > max(1, problem.columns // (2 * TILE_COLUMNS)):
             return None
         wanted = 2 * teams + 2

@@ -24,7 +24,7 @@ class Coefficients(NamedTuple):
     cluster_finish: float  # the time added to `finish` in a cluster
 
 
-# for a launch that starts after the previous kernel has ended
+# ALONE is for a launch that starts after the previous kernel has ended, and OVERLAPPED for one that starts before.
 ALONE = Coefficients(120, 7.5, 32, 2, 1.32, 3700, 28, 240, 21)
 OVERLAPPED = Coefficients(110, 6.8, 38, 1.9, 1.1, 3100, 26, 150, 13)
 
