@@ -1,12 +1,13 @@
-"""The command line, and what it checks and times with.
+"""The command line, and what it checks and times with. Each folder's __init__.py lists its parts.
 
-cli, arguments, host              the command, what may be typed, and the terminal
-generate, serve, inspect          those commands
-quantize_model, compare           likewise, with `calibrate` for the moments and `texts` for what a model reads
-check, cases                      `nvfp4 check`, and its awkward calls
-bench, tune, shapes               products, timed one at a time
-decode_step                       all of a model's linear layers
-generation_speed, draft_speed     whole models
-workload, timing                  a product's operands, cold, and the ways of timing it
-reference, random_model           random weights, with the answers that they must give
+cli               the entry point, which runs a command and turns its errors into one line and an exit status
+arguments         the options of every command
+terminal          reading text, and printing it safely
+host_memory       how much memory the process may use
+commands/         a module for each command
+benchmarks/       what `nvfp4 bench` and `nvfp4 tune` time, and how
+reference/        the right answers, which `nvfp4 check`, the benchmarks and the tests compare results with
+random_models/    language models with random weights
+
+They use the decoder only through its public interface and `nvfp4.llm._workbench`.
 """

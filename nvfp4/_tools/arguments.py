@@ -11,11 +11,11 @@ from .._checkpoint.producers import PRODUCERS
 from .._checkpoint.writer import FORMATS
 from .._plan.kernels import KERNELS
 from ..llm import Model
-from .benchmarks.shapes import THREE_SHAPES
-from .commands import quantize_model
-from .host import printable, read_text
-from .random_models.model import CONFIGS, model_name
+from .commands.quantize import METHODS
+from .commands.shapes import THREE_SHAPES
+from .random_models.configs import CONFIGS, model_name
 from .reference.cases import X_TYPES
+from .terminal import printable, read_text
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     quantized.add_argument("target", metavar="TARGET", help="a folder that is new or empty")
     quantized.add_argument("--format", choices=FORMATS, default="modelopt", help="(default: modelopt)")
     quantized.add_argument(
-        "--method", choices=quantize_model.METHODS, help="of choosing scales (default: the first that the model allows)"
+        "--method", choices=METHODS, help="of choosing scales (default: the first that the model allows)"
     )
     quantized.add_argument("--text", metavar="FILE", help="UTF-8 text for the moments (default: the model's own)")
     quantized.add_argument(

@@ -12,12 +12,11 @@ from typing import Any
 
 from .._driver import CudaError
 from .arguments import parse
-from .benchmarks import decode_step, draft_speed, generation_speed
-from .benchmarks import products as bench
-from .benchmarks.shapes import workloads_of
-from .benchmarks.workload import WrongResult
-from .commands import check, compare, generate, inspect, quantize_model, serve, tune
-from .host import memory_limit, printable, tolerate_any_locale
+from .benchmarks.errors import WrongResult
+from .commands import bench, check, compare, generate, inspect, quantize, serve, tune
+from .commands.shapes import workloads_of
+from .host_memory import memory_limit
+from .terminal import printable, tolerate_any_locale
 
 _MODEL_OPTIONS = "device", "context", "revision", "producer", "quantize", "drafts"
 _ANSWER_OPTIONS = (
@@ -77,7 +76,7 @@ def _run(arguments: argparse.Namespace) -> int:
         case "inspect":
             inspect.run(arguments.path, arguments.producer)
         case "quantize":
-            quantize_model.run(**named("source", "target", "format", "skip", "method"), text_path=arguments.text)
+            quantize.run(**named("source", "target", "format", "skip", "method"), text_path=arguments.text)
         case "compare":
             compare.run((arguments.a, arguments.b), arguments.text, arguments.device)
         case "generate":
@@ -90,23 +89,7 @@ def _run(arguments: argparse.Namespace) -> int:
         case "tune":
             tune.run(workloads_of(arguments))
         case "bench":
-            _bench(arguments)
+            bench.run(arguments)
         case unknown:
             raise AssertionError(f"the command {unknown} is parsed but never run")
     return 0
-
-
-def _bench(arguments: argparse.Namespace) -> None:
-    gives_shapes = arguments.shapes or arguments.fp8 or arguments.gated or arguments.experts
-    if arguments.generate or arguments.drafts:
-        if arguments.model is None or gives_shapes or arguments.dtype or arguments.kernel or arguments.tokens != 1:
-            flag = "--generate" if arguments.generate else "--drafts"
-            raise ValueError(f"{flag} needs --model, and takes no other option but --json")
-        (generation_speed if arguments.generate else draft_speed).run(arguments.model, as_json=arguments.json)
-    elif arguments.model is None:
-        bench.run(workloads_of(arguments), arguments.kernel, as_json=arguments.json)
-    elif gives_shapes or arguments.dtype == "nvfp4":
-        raise ValueError("--model sets its own shapes, and takes only dense activations")
-    else:
-        x_type = arguments.dtype or "bfloat16"
-        decode_step.run(arguments.model, arguments.tokens, x_type, arguments.kernel, as_json=arguments.json)

@@ -9,7 +9,8 @@ import sys
 import tempfile
 
 import nvfp4
-from nvfp4._tools.random_models.model import CONFIGS, model_name, published_checkpoint
+from nvfp4._tools.random_models.configs import CONFIGS, model_name
+from nvfp4._tools.random_models.model import published_checkpoint
 from nvfp4.llm._families import build_program
 
 from tests.helpers.programs import run_program

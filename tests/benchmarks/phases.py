@@ -17,7 +17,8 @@ import numpy as np
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._tools.random_models.model import CONFIGS, model_name, random_program
+from nvfp4._tools.random_models.configs import CONFIGS, model_name
+from nvfp4._tools.random_models.model import random_program
 from nvfp4.llm import Model
 
 

@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from nvfp4._tools.random_models.model import CONFIGS, RandomCheckpoint, model_name
+from nvfp4._tools.random_models.configs import CONFIGS, model_name
+from nvfp4._tools.random_models.model import RandomCheckpoint
 from nvfp4.llm._families import build_program
 
 from tests.benchmarks.load_model import stored_name

@@ -27,7 +27,8 @@ import numpy as np
 
 from nvfp4._server.server import Server
 from nvfp4._tools.commands.serve import bind
-from nvfp4._tools.random_models.model import CONFIGS, model_name, random_program
+from nvfp4._tools.random_models.configs import CONFIGS, model_name
+from nvfp4._tools.random_models.model import random_program
 from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.text import Text

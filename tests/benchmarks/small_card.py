@@ -11,7 +11,8 @@ import time
 import numpy as np
 
 from nvfp4 import _driver
-from nvfp4._tools.random_models.model import CONFIGS, model_name, random_program
+from nvfp4._tools.random_models.configs import CONFIGS, model_name
+from nvfp4._tools.random_models.model import random_program
 from nvfp4.llm import Model
 
 ANSWERS, TOKENS = 256, 16

@@ -10,7 +10,8 @@ import numpy as np
 import nvfp4
 from nvfp4 import _driver
 from nvfp4._core.formats import FP8, NVFP4
-from nvfp4._tools.random_models.model import CONFIGS, published_checkpoint
+from nvfp4._tools.random_models.configs import CONFIGS
+from nvfp4._tools.random_models.model import published_checkpoint
 from nvfp4.llm import _model
 from nvfp4.llm._families import build_program
 from nvfp4.llm._weights import Weight

@@ -9,7 +9,9 @@ import pytest
 
 import nvfp4
 from nvfp4._tools.cli import main
-from nvfp4._tools.random_models.model import decoder_mismatch, random_program, small_config
+from nvfp4._tools.random_models.configs import small_config
+from nvfp4._tools.random_models.model import random_program
+from nvfp4._tools.reference.decoder import decoder_mismatch
 from nvfp4._tools.reference.products import Sample
 from nvfp4.llm import Model
 

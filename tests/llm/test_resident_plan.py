@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from nvfp4._core.formats import BFLOAT16
-from nvfp4._tools.random_models.model import CONFIGS, RandomCheckpoint
+from nvfp4._tools.random_models.configs import CONFIGS
+from nvfp4._tools.random_models.model import RandomCheckpoint
 from nvfp4.llm._families import build_program
 from nvfp4.llm._gpu.phases import Unsuitable, plan_resident
 from nvfp4.llm._gpu.resident_launch import resident_launch

@@ -6,7 +6,7 @@ import pytest
 import nvfp4
 from nvfp4 import _driver
 from nvfp4._tools.cli import main
-from nvfp4._tools.commands import calibrate, quantize_model
+from nvfp4._tools.commands import calibration, quantize
 from nvfp4.llm import Model
 
 from tests.helpers.models import HYBRID_MOE, MOE, MixedToy, Toy, dequantized, random_ids, with_stacks
@@ -18,7 +18,7 @@ TEXT = "Call me a quantiser. " * 30
 @pytest.fixture(autouse=True)
 def _few_samples(monkeypatch):
     for name in "_ON_A_CPU", "_ON_A_GPU":
-        monkeypatch.setattr(calibrate, name, {"count": 12, "length": 24, "at_once": 6})
+        monkeypatch.setattr(calibration, name, {"count": 12, "length": 24, "at_once": 6})
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def files(folder):
 
 def test_the_default_loses_least_and_repeats(command, device, tmp_path):
     source, ids = uneven().save(tmp_path / "source"), random_ids(200)
-    results = {method: command(source, "--method", method) for method in quantize_model.METHODS}
+    results = {method: command(source, "--method", method) for method in quantize.METHODS}
     target, line = command(source)
     assert line == "scales: by the moments of 288 tokens that the model sampled"
     assert [line for _, line in results.values()][1:] == ["scales: by least squares", "scales: by ModelOpt's recipe"]
@@ -90,7 +90,7 @@ def test_the_moments_are_those_of_transformers_inputs(config, device, tmp_path):
 
     with torch.no_grad():
         twin(torch.tensor([ids]))
-    moments, tokens, _ = calibrate.calibrate(
+    moments, tokens, _ = calibration.calibrate(
         source, "cpu" if device == "cpu" else "cuda:0", ([], ids), may_take_hours=False
     )
     assert (moments.keys(), inputs.keys(), tokens) == (layers.keys(), layers.keys(), 300)
@@ -144,7 +144,7 @@ def test_stacks_and_fp8_are_calibrated_as_their_values_alone_would_be(command, k
 def test_each_expert_of_a_transposed_stack_has_its_own_moments(device, tmp_path):
     text, device = ([], random_ids(200)), "cpu" if device == "cpu" else "cuda:0"
     folders = stacked_source(None, True, tmp_path)
-    ours, apart = (calibrate.calibrate(each, device, text, may_take_hours=False).moments for each in folders)
+    ours, apart = (calibration.calibrate(each, device, text, may_take_hours=False).moments for each in folders)
     stack = ours["model.layers.0.mlp.experts.gate_up_proj"]
     assert len(stack) == 6
     for at, moments in enumerate(stack):
@@ -172,7 +172,7 @@ def no_room(*_, **__):
     [
         ({"model_type": "gemma"}, None, "model_type"),
         ({}, (Model, "_of", no_room), "it does not fit"),
-        ({}, (calibrate, "_MOST_VALUES_ON_A_CPU", 1000), "it would take hours on the CPU"),
+        ({}, (calibration, "_MOST_VALUES_ON_A_CPU", 1000), "it would take hours on the CPU"),
     ],
 )
 def test_it_says_why_it_takes_least_squares(command, config, change, reason, device, tmp_path, monkeypatch):

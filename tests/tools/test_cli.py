@@ -9,10 +9,10 @@ import pytest
 import nvfp4
 from nvfp4 import _cpu
 from nvfp4._runtime.gemv import PreparedGemv
-from nvfp4._tools.benchmarks import products as bench
+from nvfp4._tools.benchmarks import products
 from nvfp4._tools.cli import main
 from nvfp4._tools.commands.check import _sampler_trial, random_cases
-from nvfp4._tools.random_models.model import CONFIGS
+from nvfp4._tools.random_models.configs import CONFIGS
 from nvfp4._tools.reference.products import Expected
 from nvfp4.llm._gpu.inputs import InputWriter
 
@@ -43,7 +43,7 @@ def test_bench_without_a_gpu_says_so_and_times_the_cpu(no_gpu, capsys):
 
 
 def test_the_cpus_table_is_in_units_that_suit_it(no_gpu, monkeypatch, capsys):
-    monkeypatch.setattr(bench, "_microseconds", lambda _: 1500.0)
+    monkeypatch.setattr(products, "_microseconds", lambda _: 1500.0)
     assert main(["bench", "128,1024"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[3:5] == ["M,K,L kernel ms MB/s read ms ÷ read", "128,1024,1 numpy 1.5 49 1.5 1.00"]

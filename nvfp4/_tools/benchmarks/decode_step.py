@@ -19,11 +19,12 @@ from ..._core.view import View
 from ..._ops.call import Call
 from ..._runtime.transfer import copy_into, download, upload
 from ...llm._program import Linear
-from ..random_models.model import CONFIGS, random_program
+from ..random_models.configs import CONFIGS
+from ..random_models.model import random_program
 from ..reference.products import Expected
-from .products import Timing
-from .timing import Timer
-from .workload import Copies, Workload, WrongResult, expect, random_ids, random_weights
+from .errors import WrongResult
+from .timing import Timer, Timing
+from .workload import Copies, Workload, expect, random_ids, random_weights
 
 
 def _layers_of(name: str) -> list[Workload]:

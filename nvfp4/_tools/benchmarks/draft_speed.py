@@ -6,48 +6,17 @@ and round. Its blocks are random and of full size, and so are the experts that i
 
 import functools
 import json
-import math
 import time
-from typing import Any
-
-import numpy as np
 
 from ... import _driver
-from ..._core.formats import BFLOAT16, NVFP4, Shape
-from ..._ops.tensor import Tensor
 from ...llm import Model
 from ...llm._families import build_program
 from ...llm._program import MOST_DRAFTS
-from ..random_models.model import CONFIGS, Config, RandomCheckpoint, published_checkpoint
-from .workload import WrongResult
+from ..random_models.configs import CONFIGS
+from ..random_models.predictable import PredictableCheckpoint
+from .errors import WrongResult
 
 _ANSWER, _WARM_UP, _PROMPT = 512, 96, 128
-_E4M3_ONE = 0x38
-
-
-class PredictableCheckpoint(RandomCheckpoint):
-    """The first `cycle` ids follow each other. An MTP head guesses that, or with `is_right=False` never does."""
-
-    def __init__(self, config: Config, cycle: int, *, is_right: bool = True) -> None:
-        super().__init__(config["num_hidden_layers"], published_checkpoint(config)._dense)
-        self.cycle, self._is_right, self._norm_offset = cycle, is_right, "qwen3_5" in config["model_type"]
-
-    def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
-        format, values = super()._random(name, shape)
-        if name == "lm_head" and format is NVFP4:  # with scales of 1, so that no row outweighs another
-            return format, Tensor(
-                values.codes, np.full(values.scales.shape, _E4M3_ONE, np.uint8), 1 / math.sqrt(8 * shape[1])
-            )
-        if name.endswith("embed_tokens"):  # each is the head's row for the next id
-            head = self._make("lm_head", shape)[1][: self.cycle]
-            rows = np.roll(head.astype(np.float32) if isinstance(head, np.ndarray) else head.dequantize(), -1, axis=0)
-            values[: self.cycle] = rows / rows.std(axis=1, keepdims=True)
-        if "norm" in name and "linear_attn" not in name:
-            values -= self._norm_offset
-        if name == "mtp.fc":  # which passes the embedding on, or turns it round
-            values = np.eye(*shape, dtype=np.float32) * (1 if self._is_right else -1)
-            return BFLOAT16, values.astype(BFLOAT16)
-        return format, values
 
 
 def run(name: str, *, as_json: bool) -> None:

@@ -13,9 +13,11 @@ from ..._core.formats import UINT8
 from ..._runtime.transfer import allocate
 from ...llm import Model
 from ...llm._program import touched_bytes
-from ..random_models.model import CONFIGS, decoder_mismatch, logprob_mismatch, random_program, sampled
+from ..random_models.configs import CONFIGS
+from ..random_models.model import random_program
+from ..reference.decoder import decoder_mismatch, logprob_mismatch, sampled
+from .errors import WrongResult
 from .timing import Timer
-from .workload import WrongResult
 
 _ANSWER, _SAMPLES, _CHECKED_TOKENS = 128, 5, 40
 _SHORT, _TIMED, _LONG, _LONGEST, _CHAT = 128, 512, 4096, 32768, 32000  # prompts

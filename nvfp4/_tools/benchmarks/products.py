@@ -14,7 +14,7 @@ from ... import _driver
 from ..._ops.gemv import gated_gemv, gemv
 from ..._runtime.gemv import prepare
 from ..reference.products import Sample
-from .timing import Timer
+from .timing import Timer, Timing
 from .workload import HostOperands, Uploaded, Workload
 
 _LEGEND = {
@@ -23,26 +23,6 @@ _LEGEND = {
     "lone": "one call between two events, after dirtying L2",
     "cpu": "one call with numpy",
 }
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Of a product, and of a plain read timed in the same way."""
-
-    us: float
-    read_us: float
-    nbytes: int
-
-    @property
-    def ratio(self) -> float:
-        return self.us / self.read_us
-
-    @property
-    def gb_per_s(self) -> float:
-        return self.nbytes / self.us / 1000
-
-    def as_json(self) -> dict[str, float]:
-        return {"us": self.us, "gb_per_s": self.gb_per_s, "read_us": self.read_us, "ratio": self.ratio}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import ctypes
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from ... import _driver
 from ..._core.formats import UINT8
@@ -15,6 +16,26 @@ from ..._runtime.launches import Enqueue
 from ..._runtime.transfer import allocate
 
 _READ_THREADS, _READ_PIECES_EACH = 256, 4  # as in ptx/utilities/read.cu
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of a product, and of a plain read timed in the same way."""
+
+    us: float
+    read_us: float
+    nbytes: int
+
+    @property
+    def ratio(self) -> float:
+        return self.us / self.read_us
+
+    @property
+    def gb_per_s(self) -> float:
+        return self.nbytes / self.us / 1000
+
+    def as_json(self) -> dict[str, float]:
+        return {"us": self.us, "gb_per_s": self.gb_per_s, "read_us": self.read_us, "ratio": self.ratio}
 
 
 class Timer:

@@ -19,13 +19,10 @@ from ..._runtime.gemv import PreparedGemv
 from ..._runtime.launches import Enqueue
 from ..._runtime.transfer import allocate, copy_into, copy_packed, download, upload
 from ..reference.products import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
+from .errors import WrongResult
 from .timing import Timer
 
 _ARRAY_ALIGNMENT = 256  # as an allocator would give
-
-
-class WrongResult(Exception):
-    """A result broke the accuracy contract, so its speed means nothing."""
 
 
 @dataclass(frozen=True)

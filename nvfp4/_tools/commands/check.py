@@ -20,8 +20,10 @@ from ...llm._gpu.runner import GpuRunner
 from ...llm._options import Options
 from ...llm._runner import Segment, Sequence
 from ...llm._sampling import choose
-from ..random_models.model import decoder_mismatch, random_program, small_config
+from ..random_models.configs import small_config
+from ..random_models.model import random_program
 from ..reference.cases import TYPES, X_TYPES, Case
+from ..reference.decoder import decoder_mismatch
 
 _SHOWN_FAILURES = 5
 

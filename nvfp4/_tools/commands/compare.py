@@ -11,7 +11,7 @@ from ...llm import Model
 from ...llm._loading import check_small_files
 from ...llm._sampling import log_softmax
 from ...llm._text.tokenizer import Tokenizer
-from ..host import printable
+from ..terminal import printable
 from .texts import WINDOW, TextFile, sample, tokenizer_of, windows_of
 
 _SAMPLES, _SAMPLE_TOKENS, _SEED = 16, 256, 1

@@ -10,7 +10,7 @@ from ... import _driver
 from ..._core.extras import import_extra
 from ..._runtime.transfer import parse_device
 from ...llm import Model
-from ..host import for_stdout, printable, read_text
+from ..terminal import for_stdout, printable, read_text
 
 _CHAT_OPTIONS = "--system, --tools and --template-options"
 

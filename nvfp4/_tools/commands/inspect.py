@@ -5,7 +5,7 @@ from collections import Counter
 from ..._checkpoint import load
 from ..._checkpoint.folder import absolute
 from ..._checkpoint.source import find_model
-from ..host import printable
+from ..terminal import printable
 
 
 def run(path: str, producer: str | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._core.extras import SERVE_PACKAGES, import_extra
 from ...llm import Model
-from ..host import printable
+from ..terminal import printable
 
 _KEY_VARIABLE = "NVFP4_API_KEY"
 

@@ -11,7 +11,7 @@ from ..._core.sizes import runs
 from ...llm import Model
 from ...llm._text.tokenizer import Tokenizer
 from ...llm._text.tokenizer_files import has_tokenizer
-from ..host import read_text
+from ..terminal import read_text
 
 WINDOW, _FEWEST_TOKENS = 512, 64
 # Whatever generation_config.json says, samples come from the model's own distribution and do not stop.

@@ -9,8 +9,9 @@ from ..._plan.choose import candidates, choose, key_of
 from ..._plan.kernels import Config
 from ..._runtime import tuned
 from ..._runtime.cubins import chip_of
+from ..benchmarks.errors import WrongResult
 from ..benchmarks.timing import Timer
-from ..benchmarks.workload import Uploaded, Workload, WrongResult
+from ..benchmarks.workload import Uploaded, Workload
 
 _FINALISTS = 4  # are timed again with care, since the first round is quick and so noisy
 

@@ -24,8 +24,8 @@ from ..._checkpoint.writer import FORMATS, Writer, writing
 from ..._core.formats import NVFP4, NDArray
 from ..._runtime.cubins import find_kernel
 from ...llm._families import check_config
-from ..host import printable
-from .calibrate import calibrate
+from ..terminal import printable
+from .calibration import calibrate
 from .texts import TextFile, tokenizer_of
 
 METHODS = "moments", "least-squares", "modelopt"

@@ -1,12 +1,8 @@
 """The terminal and the machine that a command runs on."""
 
 import io
-import os
 import re
-import resource
 import sys
-from contextlib import suppress
-from pathlib import Path
 from typing import TextIO
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -41,12 +37,3 @@ def read_text(stream: TextIO, name: str, most: int) -> str:
     if "\0" in text:
         raise ValueError(f"{name} is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do")
     return text
-
-
-def memory_limit() -> int:
-    """In bytes: the least of the machine's, the container's and the process's own."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limit for limit in limits if limit != resource.RLIM_INFINITY)
