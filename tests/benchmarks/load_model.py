@@ -11,7 +11,7 @@ import tempfile
 import nvfp4
 from nvfp4._tools.random_models.configs import CONFIGS, model_name
 from nvfp4._tools.random_models.model import published_checkpoint
-from nvfp4.llm._families import build_program
+from nvfp4.llm._workbench import generated_program
 
 from tests.helpers.programs import run_program
 
@@ -44,7 +44,7 @@ def write(name, folder):
     """As ModelOpt does, with a scale for each layer's input. Gives the bytes of the weights."""
     config, tensors = CONFIGS[model_name(name)], {}
     checkpoint = published_checkpoint(config)
-    build_program(config, lambda: checkpoint, wants_mtp=True)
+    generated_program(config, checkpoint, wants_mtp=True)
     for key, w in checkpoint.taken.items():
         if w.is_packed:
             tensors[key] = nvfp4.Linear(w.read(), input_scale=0.5)

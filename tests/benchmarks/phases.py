@@ -19,12 +19,12 @@ import nvfp4
 from nvfp4 import _driver
 from nvfp4._tools.random_models.configs import CONFIGS, model_name
 from nvfp4._tools.random_models.model import random_program
-from nvfp4.llm import Model
+from nvfp4.llm._workbench import start_model, vocabulary_size
 
 
 def microseconds(model, length, sequences):
     """For a whole step."""
-    prompts = np.random.default_rng(0).integers(model._vocabulary, size=(sequences, length)).tolist()
+    prompts = np.random.default_rng(0).integers(vocabulary_size(model), size=(sequences, length)).tolist()
     times = [time.perf_counter() for _ in zip(*(model.generate(each, max_tokens=66) for each in prompts), strict=True)]
     return 1e6 * (times[-1] - times[1]) / 64
 
@@ -59,7 +59,7 @@ def report(model, length, sequences):
 
 def main(name="Llama-3.1-8B", length="128", sequences="1"):
     program = random_program(CONFIGS[model_name(name)])
-    report(Model._of(program, "cuda:0", int(length) + 66, is_resident=True), int(length), int(sequences))
+    report(start_model(program, "cuda:0", int(length) + 66, is_resident=True), int(length), int(sequences))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from nvfp4._tools.random_models.configs import CONFIGS, model_name
 from nvfp4._tools.random_models.model import RandomCheckpoint
-from nvfp4.llm._families import build_program
+from nvfp4.llm._workbench import generated_program
 
 from tests.benchmarks.load_model import stored_name
 from tests.helpers.checkpoint_files import save_shards
@@ -27,7 +27,7 @@ class Dense(RandomCheckpoint):
 def write(name, folder):
     config = CONFIGS[model_name(name)]
     checkpoint = Dense(config["num_hidden_layers"])
-    build_program(config, lambda: checkpoint)
+    generated_program(config, checkpoint)
     save_shards(folder, {stored_name(key): w.read() for key, w in checkpoint.taken.items()}, count=16)
     (folder / "config.json").write_text(json.dumps(config))
 

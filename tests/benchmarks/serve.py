@@ -29,9 +29,9 @@ from nvfp4._server.server import Server
 from nvfp4._tools.commands.serve import bind
 from nvfp4._tools.random_models.configs import CONFIGS, model_name
 from nvfp4._tools.random_models.model import random_program
-from nvfp4.llm import Model
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.text import Text
+from nvfp4.llm._workbench import how_steps_run, start_model
 
 from tests.helpers.vocabularies import BYTE_LEVEL, CHATML, added, user
 
@@ -203,7 +203,7 @@ def main():
     is_small = arguments.tiny or arguments.scripted
     config = CONFIGS["Llama-3.1-8B"] | TINY if is_small else CONFIGS[arguments.name]
     vocabulary = 1000 if arguments.tiny else config["vocab_size"]
-    model = Model._of(random_program(config | {"vocab_size": vocabulary}), "cpu" if is_small else "cuda:0", 2048)
+    model = start_model(random_program(config | {"vocab_size": vocabulary}), "cpu" if is_small else "cuda:0", 2048)
     if arguments.scripted:
         script(model, vocabulary)
     with (
@@ -221,7 +221,7 @@ def main():
         try:
             for remote in remotes:
                 check(model, vocabulary, local, remote)
-            print(f"the answers are right on {model.device}, where a lone token runs by {model._runner.way}")
+            print(f"the answers are right on {model.device}, where a lone token runs by {how_steps_run(model)}")
             measure(vocabulary, local, remotes)
         finally:
             server.stop()

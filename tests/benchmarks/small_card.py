@@ -13,7 +13,7 @@ import numpy as np
 from nvfp4 import _driver
 from nvfp4._tools.random_models.configs import CONFIGS, model_name
 from nvfp4._tools.random_models.model import random_program
-from nvfp4.llm import Model
+from nvfp4.llm._workbench import start_model
 
 ANSWERS, TOKENS = 256, 16
 
@@ -21,7 +21,7 @@ ANSWERS, TOKENS = 256, 16
 def main(name="Qwen3.6-27B", gigabytes="24"):
     gpu, rng, config = _driver.get_device(0), np.random.default_rng(0), CONFIGS[model_name(name)]
     _the_rest = _driver.Allocation(gpu, _driver.free_bytes(gpu) - int(float(gigabytes) * 1e9))
-    model = Model._of(random_program(config, wants_mtp=True), "cuda:0", context=None, drafts=None)
+    model = start_model(random_program(config, wants_mtp=True), "cuda:0", context=None, drafts=None)
 
     def report(what, start):
         print(f"{what} in {time.perf_counter() - start:.1f} s, with {_driver.free_bytes(gpu) / 1e6:,.0f} MB free")

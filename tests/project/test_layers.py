@@ -8,6 +8,7 @@ from importlib.util import resolve_name
 import pytest
 
 import nvfp4.llm
+from nvfp4.llm import _workbench
 
 from tests.helpers import ROOT
 
@@ -78,6 +79,26 @@ def test_the_server_uses_only_the_public_face_of_the_decoder():
     names = {name for path in paths for name in imports(path) if "nvfp4.llm" in name}
     assert "nvfp4.llm.Model" in names
     assert names <= {f"nvfp4.llm.{each}" for each in nvfp4.llm.__all__}
+
+
+def test_the_tools_import_only_the_public_face_of_the_decoder_and_its_workbench():
+    paths = (ROOT / "nvfp4" / "_tools").rglob("*.py")
+    names = {name for path in paths for name in imports(path) if "nvfp4.llm" in name}
+    public = {f"nvfp4.llm.{each}" for each in nvfp4.llm.__all__}
+    assert names - public == {f"nvfp4.llm._workbench.{each}" for each in _workbench.__all__}
+
+
+def test_the_tools_touch_no_private_attribute_of_the_decoder():
+    """The two that they may touch belong to a checkpoint's `Layers` and to a tensor."""
+    private = {
+        node.attr
+        for path in (ROOT / "nvfp4" / "_tools").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute)
+        and re.match(r"_(?!_)", node.attr)
+        and ast.unparse(node.value) not in ("self", "super()")
+    }
+    assert private == {"_summaries", "_packed"}
 
 
 def test_the_only_private_module_outside_a_folder_is_the_one_that_pickles_name():

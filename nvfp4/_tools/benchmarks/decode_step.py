@@ -18,7 +18,7 @@ from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._ops.call import Call
 from ..._runtime.transfer import copy_into, download, upload
-from ...llm._program import Linear
+from ...llm._workbench import has_recurrent_layers, packed_layers
 from ..random_models.configs import CONFIGS
 from ..random_models.model import random_program
 from ..reference.products import Expected
@@ -30,18 +30,11 @@ from .workload import Copies, Workload, expect, random_ids, random_weights
 def _layers_of(name: str) -> list[Workload]:
     """Of a block: fused qkv, o, gate and up, down."""
     program = random_program(CONFIGS[name] | {"num_hidden_layers": 1, "vocab_size": 16})
-    if program.delta_nets:
+    if has_recurrent_layers(program):
         raise ValueError(f"the blocks of {name} are not all alike, so it is timed only with --generate")
     return [
-        Workload(
-            rows=each.w.shape[-2],
-            columns=each.w.shape[-1],
-            batches=each.experts.width if each.experts else 1,
-            gated=bool(each.up),
-            experts=each.w.shape[0] if each.experts else 0,
-        )
-        for each in program.body
-        if isinstance(each, Linear) and each.w.is_packed
+        Workload(each.rows, each.columns, each.matrices_per_token, gated=each.is_gated, experts=each.experts)
+        for each in packed_layers(program)
     ]
 
 

@@ -10,8 +10,7 @@ import time
 
 from ... import _driver
 from ...llm import Model
-from ...llm._families import build_program
-from ...llm._program import MOST_DRAFTS
+from ...llm._workbench import DRAFT_COUNTS, fix_draft_count, generated_program, start_model
 from ..random_models.configs import CONFIGS
 from ..random_models.predictable import PredictableCheckpoint
 from .errors import WrongResult
@@ -29,16 +28,16 @@ def run(name: str, *, as_json: bool) -> None:
         return PredictableCheckpoint(config, _PROMPT if is_right else 2 * (_PROMPT + _ANSWER), is_right=is_right)
 
     def load(drafts: int | None, *, is_right: bool = True) -> Model:
-        program = build_program(config, lambda: checkpoint(is_right), wants_mtp=drafts != 0)
-        return Model._of(program, "cuda:0", 2 * (_PROMPT + _ANSWER), drafts=drafts)
+        program = generated_program(config, checkpoint(is_right), wants_mtp=drafts != 0)
+        return start_model(program, "cuda:0", 2 * (_PROMPT + _ANSWER), drafts=drafts)
 
     def speed(model: Model, *, is_right: bool = True) -> tuple[float, float]:
         _timed(model, checkpoint(is_right).cycle, _WARM_UP)
         return _timed(model, checkpoint(is_right).cycle, _ANSWER)
 
     figures = {"no drafts": speed(load(0)), "by default, all right": speed(model := load(None))}
-    for count in range(1, MOST_DRAFTS + 1):
-        model._drafting = model._drafting._replace(fixed=count)
+    for count in DRAFT_COUNTS:
+        fix_draft_count(model, count)
         figures[f"{count} in each step, all right"] = speed(model)
     del model
     figures["by default, none right"] = speed(load(None, is_right=False), is_right=False)

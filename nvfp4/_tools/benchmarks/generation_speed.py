@@ -12,7 +12,7 @@ from ... import _driver
 from ..._core.formats import UINT8
 from ..._runtime.transfer import allocate
 from ...llm import Model
-from ...llm._program import touched_bytes
+from ...llm._workbench import bytes_per_token, how_steps_run, start_model, vocabulary_size
 from ..random_models.configs import CONFIGS
 from ..random_models.model import random_program
 from ..reference.decoder import decoder_mismatch, logprob_mismatch, sampled
@@ -32,20 +32,21 @@ def run(name: str, *, as_json: bool) -> None:
     if mismatch := decoder_mismatch(random_program(small), _CHECKED_TOKENS):
         raise WrongResult(f"with two blocks, {mismatch}")
     program = random_program(CONFIGS[name])
-    limit = 1e6 / _read_time(timer, nbytes := touched_bytes(program.body + program.head))
-    model = Model._of(program, "cuda:0", _LONGEST + _ANSWER + 1)
+    nbytes = bytes_per_token(program)
+    limit = 1e6 / _read_time(timer, nbytes)
+    model = start_model(program, "cuda:0", _LONGEST + _ANSWER + 1)
     ids, logprobs = sampled(model, _TIMED)
     if mismatch := logprob_mismatch(ids, logprobs, model.logits(ids)):
         raise WrongResult(mismatch)
 
-    figures = _Client(model, program.vocabulary).measure()
+    figures, way = _Client(model, vocabulary_size(model)).measure(), how_steps_run(model)
     if as_json:
-        facts = {"device": timer.device.name, "model": name, "bytes": nbytes, "limit": limit, "way": model._runner.way}
+        facts = {"device": timer.device.name, "model": name, "bytes": nbytes, "limit": limit, "way": way}
         print(json.dumps(facts | {unit.replace(" ", "_"): each for unit, each in figures.items()}, indent=1))
         return
     print(f"{timer.device.name}: {name} with random weights and no drafts, checked against the CPU")
     print(f"a token touches {nbytes / 1e9:.2f} GB of weights; one plain read of as much allows {limit:,.0f} {_SPEED}")
-    print(f"a lone token runs by {model._runner.way}")
+    print(f"a lone token runs by {way}")
     for unit, each in figures.items():
         for what, figure in each.items():
             print(f"{what:>42}: {figure:9,.{2 if unit == 'seconds' else 1}f} {unit}")

@@ -16,10 +16,7 @@ from ..._core.sizes import ceil_div
 from ..._ops.quantize import quantize
 from ..._plan.kernels import kernels_for
 from ..._runtime.cubins import chip_of
-from ...llm._gpu.runner import GpuRunner
-from ...llm._options import Options
-from ...llm._runner import Segment, Sequence
-from ...llm._sampling import choose
+from ...llm._workbench import sampler_mismatch
 from ..random_models.configs import small_config
 from ..random_models.model import random_program
 from ..reference.cases import TYPES, X_TYPES, Case
@@ -101,27 +98,7 @@ def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, 
 
 
 def _sampler_trial(rng: np.random.Generator, gpu: _driver.Device) -> str | None:
-    """With a mask, penalties and filters, it must choose what the CPU does from the same logits."""
-    program = random_program(small_config(rng, 1))
-    runner, ids = GpuRunner(program, gpu, is_resident=False), rng.integers(program.vocabulary, size=90).tolist()
-    options = Options(
-        temperature=float(rng.choice([0, 0.7, 1.5])),
-        top_k=int(rng.choice([0, 30])),
-        top_p=float(rng.choice([1, 0.8])),
-        seed=int(rng.integers(2**63)),
-        repetition_penalty=1.5,
-        presence_penalty=0.5,
-        frequency_penalty=0.25,
-        top_logprobs=5,
-    )
-    sequence = Sequence(ids, options)
-    sequence.prompt_tokens = len(ids) // 2
-    words = rng.integers(-(2**31), 2**31, (2, ceil_div(program.vocabulary, 32)), np.int32)
-    sequence.mask = words[0] & words[1]
-    [[[got]]] = runner.run([Segment(sequence, 0, len(ids), [runner.new_page()], samples=True)])
-    wanted = choose(runner.last_logits(), options, ids, sequence.prompt_tokens, sequence.mask)
-    is_right = np.allclose([got[:2], *got.top], [wanted[:2], *wanted.top], rtol=0, atol=1e-3)
-    return None if is_right else f"with {options}, the sampler gave {got} instead of {wanted}"
+    return sampler_mismatch(random_program(small_config(rng, 1)), gpu, rng)
 
 
 def _conversion_trial(rng: np.random.Generator, dtype: str) -> str | None:

@@ -8,11 +8,9 @@ from tqdm import tqdm
 from ..._checkpoint.source import ModelSource
 from ..._core.formats import NDArray
 from ...llm import Model
-from ...llm._loading import check_small_files
-from ...llm._sampling import log_softmax
-from ...llm._text.tokenizer import Tokenizer
+from ...llm._workbench import TextEncoder, checked_vocabulary_size, read_tokenizer
 from ..terminal import printable
-from .texts import WINDOW, TextFile, sample, tokenizer_of, windows_of
+from .texts import WINDOW, TextFile, sample, windows_of
 
 _SAMPLES, _SAMPLE_TOKENS, _SEED = 16, 256, 1
 
@@ -20,8 +18,9 @@ _SAMPLES, _SAMPLE_TOKENS, _SEED = 16, 256, 1
 def run(paths: tuple[str, str], text_path: str | None, device: str | None) -> None:
     text = None if text_path is None else TextFile(text_path)
     sources = list(map(ModelSource, paths))
-    sizes = list(map(check_small_files, sources))  # All that needs no weights comes before their download.
-    tokenizers = [tokenizer_of(source.folder) for source in sources]
+    # Every check that needs no weights comes before their download.
+    sizes = list(map(checked_vocabulary_size, sources))
+    tokenizers = [read_tokenizer(source.folder) for source in sources]
     start, ids = text.ids(tokenizers[0], paths[0]) if text else (tokenizers[0].start_ids if tokenizers[0] else [], None)
     if difference := _vocabulary_difference(sizes[0], sizes[1], *tokenizers):
         raise ValueError(f"{paths[0]} and {paths[1]} have different vocabularies: {difference}")
@@ -46,7 +45,7 @@ def run(paths: tuple[str, str], text_path: str | None, device: str | None) -> No
     print(f"same first choice: {agreement:.1%}")
 
 
-def _vocabulary_difference(size_a: int, size_b: int, a: Tokenizer | None, b: Tokenizer | None) -> str | None:
+def _vocabulary_difference(size_a: int, size_b: int, a: TextEncoder | None, b: TextEncoder | None) -> str | None:
     if size_a != size_b:
         return f"{size_a:,} and {size_b:,} tokens"
     if a and b:
@@ -58,5 +57,10 @@ def _vocabulary_difference(size_a: int, size_b: int, a: Tokenizer | None, b: Tok
 
 def _figures(ids: list[int], logits_a: NDArray, logits_b: NDArray) -> Iterator[tuple[float, float, float, bool]]:
     """For each id but the first: both models' losses, KL(A ‖ B), and whether their first choices agree."""
-    for actual, a, b in zip(ids[1:], map(log_softmax, logits_a), map(log_softmax, logits_b), strict=False):
+    for actual, a, b in zip(ids[1:], map(_log_softmax, logits_a), map(_log_softmax, logits_b), strict=False):
         yield -a[actual], -b[actual], np.sum(np.exp(a) * (a - b)), a.argmax() == b.argmax()
+
+
+def _log_softmax(logits: NDArray) -> NDArray:
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())

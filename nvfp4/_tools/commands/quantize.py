@@ -23,10 +23,10 @@ from ..._checkpoint.widen import Widened
 from ..._checkpoint.writer import FORMATS, Writer, writing
 from ..._core.formats import NVFP4, NDArray
 from ..._runtime.cubins import find_kernel
-from ...llm._families import check_config
+from ...llm._workbench import check_runnable, read_tokenizer
 from ..terminal import printable
 from .calibration import calibrate
-from .texts import TextFile, tokenizer_of
+from .texts import TextFile
 
 METHODS = "moments", "least-squares", "modelopt"
 _NAMES_SHOWN = 3
@@ -40,7 +40,7 @@ def run(source: str, target: str, format: str, skip: list[str], method: str | No
     text = None if text_path is None else TextFile(text_path)
     method, model = "moments" if text else method, ModelSource(source)
     _check_small_files(model, method)
-    ids = text.ids(tokenizer_of(model.folder), source) if text else None
+    ids = text.ids(read_tokenizer(model.folder), source) if text else None
     folder = model.fetch_weights()
     contents, config = read_headers(folder), read_config(folder)
     tensors = contents.tensors
@@ -79,7 +79,7 @@ def _check_small_files(model: ModelSource, method: str | None) -> None:
     model.refuse_unreadable_weights()
     if method == "moments":
         try:
-            check_config(config)
+            check_runnable(config)
         except ValueError as error:
             raise ValueError(f"the model cannot be calibrated, since {error}") from error
 

@@ -1,26 +1,19 @@
 """Token ids for a model to be calibrated or judged on: from a file, or sampled by the model itself."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from ..._checkpoint.folder import read_config
 from ..._core.sizes import runs
 from ...llm import Model
-from ...llm._text.tokenizer import Tokenizer
-from ...llm._text.tokenizer_files import has_tokenizer
+from ...llm._workbench import TextEncoder, vocabulary_size
 from ..terminal import read_text
 
 WINDOW, _FEWEST_TOKENS = 512, 64
 # Whatever generation_config.json says, samples come from the model's own distribution and do not stop.
 _PLAIN_SAMPLING: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "stop": (), "stop_ids": ()}
 _PLAIN_SAMPLING |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-
-
-def tokenizer_of(folder: Path) -> Tokenizer | None:
-    return Tokenizer(folder, read_config(folder)) if has_tokenizer(folder) else None
 
 
 class TextFile:
@@ -33,7 +26,7 @@ class TextFile:
         if not self._text.strip():
             raise ValueError(f"{path} is empty")
 
-    def ids(self, tokenizer: Tokenizer | None, model: str) -> tuple[list[int], list[int]]:
+    def ids(self, tokenizer: TextEncoder | None, model: str) -> tuple[list[int], list[int]]:
         """Those that start every text, and its own."""
         if tokenizer is None:
             raise ValueError(f"--text needs a tokenizer, and {model} has none")
@@ -51,7 +44,7 @@ def sample(
     model: Model, start: list[int], *, count: int, length: int, first_seed: int, at_once: int
 ) -> list[list[int]]:
     """Each goes on from a random id, so no data set is needed."""
-    firsts = np.random.default_rng(first_seed).integers(model._vocabulary, size=count).tolist()
+    firsts = np.random.default_rng(first_seed).integers(vocabulary_size(model), size=count).tolist()
     samples = [[*start, first] for first in firsts]
     with tqdm(total=count * (length - 1), desc="sampling", unit=" tokens", leave=False) as progress:
         for part in runs(count, at_once):

@@ -8,46 +8,29 @@ from typing import Any, Literal
 import numpy as np
 
 from ..._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, Format, Shape
-from ...llm._families import build_program
-from ...llm._program import Program
-from ...llm._weights import Checkpoint, Weight
+from ...llm._workbench import GeneratedCheckpoint, Program, generated_program
 from ..reference.products import Sample
 from .configs import Config
 
+DenseLayers = Literal["router", "attention", "some", "all"]
+
 _MOST_DRAWN = 4_000_037  # values of a dense matrix, which then repeat. It is prime, so rows do not
-_STACK = re.compile(r"switch_mlp|experts\.\D")
-_MTP_STACK = re.compile(r"mtp\..*experts\.(gate_up|down)_proj")
 
 
-class RandomCheckpoint(Checkpoint):
+class RandomCheckpoint(GeneratedCheckpoint):
     """Makes up whatever is asked of it. Every block gets the same values, which a GPU holds a copy of for each.
 
     dense: which layers of blocks are not NVFP4. With "some", each may also be FP8. With "attention", the
         types are those that NVIDIA publishes: FP8 in attention and DeltaNet, and NVFP4 in MLPs and the head.
     """
 
-    def __init__(self, blocks: int, dense: Literal["router", "attention", "some", "all"] = "router") -> None:
+    def __init__(self, blocks: int, dense: DenseLayers = "router") -> None:
+        super().__init__()
         self._blocks, self._dense, self._rng = blocks, dense, np.random.default_rng(0)
         self._make = functools.cache(self._random)
-        self.taken: dict[str, Weight] = {}
 
-    def __contains__(self, name: str) -> bool:
-        """Experts come one by one, as most producers store them, and an MTP head's in stacks."""
-        return not _STACK.search(name) or bool(_MTP_STACK.fullmatch(name))
-
-    def mtp_prefix(self) -> str:
-        return "mtp"
-
-    def take(self, name: str, shape: Shape) -> Weight:
-        format, values = self._make(re.sub(r"\d+", "", name), shape)
-        self.taken[name] = Weight(shape, format, lambda: values)
-        return self.taken[name]
-
-    def refuse_further_blocks(self, prefix: str, blocks: int, mtp_blocks: int) -> None:
-        """It has only what was taken."""
-
-    def refuse_leftovers(self, modules: Any) -> None:
-        """It has only what was taken."""
+    def generate(self, name: str, shape: Shape) -> tuple[Any, Any]:
+        return self._make(re.sub(r"\d+", "", name), shape)
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         rng = self._rng
@@ -72,11 +55,15 @@ class RandomCheckpoint(Checkpoint):
         return None if self._dense == "all" else FP8 if self._dense == "attention" and "_attn." in name else NVFP4
 
 
+def published_dense_layers(config: Config) -> DenseLayers:
+    """Returns the `dense` that gives the formats in which such a model is usually published."""
+    return "attention" if "qwen3_5" in config["model_type"] else "router"
+
+
 def published_checkpoint(config: Config) -> RandomCheckpoint:
-    """With the types that such a model usually has."""
-    return RandomCheckpoint(config["num_hidden_layers"], "attention" if "qwen3_5" in config["model_type"] else "router")
+    return RandomCheckpoint(config["num_hidden_layers"], published_dense_layers(config))
 
 
 def random_program(config: Config, dense: Any = None, *, wants_mtp: bool = False) -> Program:
     checkpoint = RandomCheckpoint(config["num_hidden_layers"], dense) if dense else published_checkpoint(config)
-    return build_program(config, lambda: checkpoint, wants_mtp=wants_mtp)
+    return generated_program(config, checkpoint, wants_mtp=wants_mtp)

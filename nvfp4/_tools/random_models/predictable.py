@@ -8,7 +8,7 @@ import numpy as np
 from ..._core.formats import BFLOAT16, NVFP4, Shape
 from ..._ops.tensor import Tensor
 from .configs import Config
-from .model import RandomCheckpoint, published_checkpoint
+from .model import RandomCheckpoint, published_dense_layers
 
 _E4M3_ONE = 0x38
 
@@ -17,7 +17,7 @@ class PredictableCheckpoint(RandomCheckpoint):
     """The first `cycle` ids follow each other. An MTP head guesses that, or with `is_right=False` never does."""
 
     def __init__(self, config: Config, cycle: int, *, is_right: bool = True) -> None:
-        super().__init__(config["num_hidden_layers"], published_checkpoint(config)._dense)
+        super().__init__(config["num_hidden_layers"], published_dense_layers(config))
         self.cycle, self._is_right, self._norm_offset = cycle, is_right, "qwen3_5" in config["model_type"]
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:

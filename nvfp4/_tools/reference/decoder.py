@@ -4,24 +4,24 @@ import numpy as np
 
 from ..._core.formats import NDArray
 from ...llm import Model
-from ...llm._program import Program
+from ...llm._workbench import Program, how_steps_run, start_model, vocabulary_size
 
 _MEDIAN_ERROR, _HIGH_ERROR = 0.02, 0.06  # of ‖error‖ / ‖logits‖ over tokens: the median and the 90th percentile
 
 
 def decoder_mismatch(program: Program, tokens: int, is_resident: bool | None = None, drafts: int = 0) -> str | None:
     """Describes how the GPU differs from the CPU, if it does, over a prompt and what it generates to make `tokens`."""
-    on_gpu = Model._of(program, "cuda:0", tokens, is_resident, drafts)
+    on_gpu = start_model(program, "cuda:0", tokens, is_resident=is_resident, drafts=drafts)
     ids, logprobs = sampled(on_gpu, tokens)
-    wanted = Model._of(program, "cpu", tokens).logits(ids)
+    wanted = start_model(program, "cpu", tokens).logits(ids)
     errors = np.linalg.norm(on_gpu.logits(ids) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     mismatch = _excess("logits", errors) or logprob_mismatch(ids, logprobs, wanted)
-    return mismatch and f"{mismatch}, by {on_gpu._runner.way}"
+    return mismatch and f"{mismatch}, by {how_steps_run(on_gpu)}"
 
 
 def sampled(model: Model, tokens: int) -> tuple[list[int], list[float]]:
     """A random prompt with a drawn answer, and the logprobs of the answer."""
-    prompt = np.random.default_rng(0).integers(model._vocabulary, size=tokens - min(30, tokens * 3 // 4)).tolist()
+    prompt = np.random.default_rng(0).integers(vocabulary_size(model), size=tokens - min(30, tokens * 3 // 4)).tolist()
     answer = list(model.generate(prompt, max_tokens=tokens - len(prompt), temperature=1, top_k=90, top_p=0.99, seed=0))
     return prompt + [token.id for token in answer], [token.logprob for token in answer]
 

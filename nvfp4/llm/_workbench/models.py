@@ -1,0 +1,32 @@
+"""Starts a `Model` from a program, and reads or sets what a `Model` does not make public."""
+
+from .._model import Model
+from .._program import MOST_DRAFTS, Program
+
+DRAFT_COUNTS = range(1, MOST_DRAFTS + 1)  # A step with drafts may have any of these numbers of them.
+
+
+def start_model(
+    program: Program, device: str, context: int | None, *, is_resident: bool | None = None, drafts: int | None = 0
+) -> Model:
+    """Returns a model that runs the program. It has no tokenizer, so it takes and gives only token ids.
+
+    `device`, `context` and `drafts` are as for `Model`. On a GPU, `is_resident` asks for the resident kernel or for
+    separate launches, as far as the model and the chip allow; None leaves the choice to the decoder.
+    """
+    return Model._of(program, device, context, is_resident, drafts)
+
+
+def vocabulary_size(model: Model) -> int:
+    """Returns how many ids the model has logits for, which may be more than its tokenizer knows."""
+    return model._vocabulary
+
+
+def how_steps_run(model: Model) -> str:
+    """Returns a phrase that says how a step of a few tokens runs and why, such as "launches, since ..."."""
+    return model._runner.way
+
+
+def fix_draft_count(model: Model, count: int) -> None:
+    """Makes answers that start from now on draft `count` tokens in every step. The model must allow drafts."""
+    model._drafting = model._drafting._replace(fixed=count)
