@@ -21,8 +21,8 @@ from .terminal import printable, read_text
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """Before Python 3.12.7, argparse misses an optional PROMPT that comes after an option."""
     arguments, rest = _parser().parse_known_args(argv)
-    is_a_prompt = (len(rest) == 1 and not rest[0].startswith("-")) or (len(rest) == 2 and rest[0] == "--")
-    if arguments.command == "generate" and arguments.prompt is None and is_a_prompt:
+    rest_is_a_prompt = (len(rest) == 1 and not rest[0].startswith("-")) or (len(rest) == 2 and rest[0] == "--")
+    if arguments.command == "generate" and arguments.prompt is None and rest_is_a_prompt:
         arguments.prompt = rest[-1]
         return arguments
     return _parser().parse_args(argv) if rest else arguments

@@ -57,8 +57,9 @@ def _logging_to_stderr(command: str) -> Iterator[None]:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     level = logger.level
     logger.addHandler(handler)
-    is_wanted = command == "serve" or (command == "generate" and sys.stderr is not None and sys.stderr.isatty())
-    logger.setLevel(logging.INFO if is_wanted else logging.WARNING)
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    shows_progress = command == "serve" or (command == "generate" and is_terminal)
+    logger.setLevel(logging.INFO if shows_progress else logging.WARNING)
     try:
         yield
     finally:

@@ -24,16 +24,16 @@ def for_stdout(text: str) -> str:
     return _CONTROL.sub(lambda found: printable(found[0]), text) if sys.stdout.isatty() else text
 
 
-def read_text(stream: TextIO, name: str, most: int) -> str:
+def read_text(stream: TextIO, name: str, max_characters: int) -> str:
     """The same text however the system saved it, without its last newline. It need not end to be refused."""
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     try:
-        text = stream.read(most + 2).removesuffix("\n")
+        text = stream.read(max_characters + 2).removesuffix("\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8 text: it has the byte {error.object[error.start]:#04x}") from None
-    if len(text) > most:
-        raise ValueError(f"{name} is longer than the limit of {most:,} characters, whatever the context")
+    if len(text) > max_characters:
+        raise ValueError(f"{name} is longer than the limit of {max_characters:,} characters, whatever the context")
     if "\0" in text:
         raise ValueError(f"{name} is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do")
     return text

@@ -9,6 +9,7 @@ import numpy as np
 
 import nvfp4
 from nvfp4 import _driver
+from nvfp4._core.sizes import round_up
 from nvfp4._runtime import convert
 from nvfp4._tools.benchmarks.timing import Timer
 from nvfp4._tools.benchmarks.workload import Workload, random_weights
@@ -65,8 +66,8 @@ def main():
     for shape in (4096, 4096), (4096, 14336):
         layer = Layer(timer, *shape, MOST_TOKENS)
         times = {tokens: layer.time(tokens) for tokens in range(1, MOST_TOKENS + 1)}
-        worst = max(times, key=lambda tokens: times[tokens] / times[tokens + -tokens % 16])
-        multiple = worst + -worst % 16
+        worst = max(times, key=lambda tokens: times[tokens] / times[round_up(tokens, 16)])
+        multiple = round_up(worst, 16)
         compare(f"{shape[0]}×{shape[1]}, the worst count, {worst}, beside {multiple}", times[worst], times[multiple])
         print("    for each multiple of 16:", *(f"{times[tokens]:.1f}" for tokens in range(16, MOST_TOKENS + 1, 16)))
 

@@ -49,16 +49,19 @@ def time_candidates(uploaded, timer, overlap):
 
 
 def loss(coefficients, shapes):
-    return statistics.geometric_mean(
-        min(timed, key=lambda pair: pair[0].cost(coefficients))[1] / min(time for _, time in timed) for timed in shapes
-    )
+    slowdowns = []
+    for timed in shapes:
+        _, chosen_time = min(timed, key=lambda pair: pair[0].cost(coefficients))
+        slowdowns.append(chosen_time / min(time for _, time in timed))
+    return statistics.geometric_mean(slowdowns)
 
 
 def fit(coefficients, shapes, rng):
     """Changes a few at a time at random, and keeps what helps."""
     least = loss(coefficients, shapes)
     for _ in range(TRIALS):
-        factors = np.exp(rng.normal(0, 0.4, len(coefficients)) * (rng.random(len(coefficients)) < 0.3))
+        log_factors, is_changed = rng.normal(0, 0.4, len(coefficients)), rng.random(len(coefficients)) < 0.3
+        factors = np.where(is_changed, np.exp(log_factors), 1)
         trial = coefficients._make(float(f"{value:.2g}") for value in coefficients * factors)
         if (trial_loss := loss(trial, shapes)) < least:
             coefficients, least = trial, trial_loss

@@ -104,7 +104,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         swapped.save_pretrained(folder)
         del swapped
-        models = (nvfp4.torch.from_pretrained if options.tiny else load_watching_memory)(folder), dense
+        load = nvfp4.torch.from_pretrained if options.tiny else load_watching_memory
+        models = load(folder), dense
 
     compare(f"{ANSWER} tokens after {PROMPT}", models, [PROMPT] * 11, ANSWER)
     for length in PROMPTS:

@@ -29,7 +29,8 @@ answered, used = time.perf_counter(), free - _driver.free_bytes(gpu)
 print(f"{{gpu.name}}: imports and the driver {{ready - start:.2f}} s, loading {{loaded - ready:.2f}} s, "
       f"the first prompt {{answered - loaded:.2f}} s; {{used / 1e9:.3f}} GB, "
       f"{{used / {needed}:.3f}} of the weights", flush=True)
-next(answer := model.generate(range(32700)))
+answer = model.generate(range(32700))
+next(answer)
 print(f"with a full context of 32,768: {{(free - _driver.free_bytes(gpu)) / 1e9:.3f}} GB")
 """
 

@@ -40,11 +40,11 @@ def report(model, length, sequences):
     # Each moment of each phase, as the median over the SMs that have a part in it.
     marks, moments = clocks.numpy(), []
     for before, phase, own in zip(phases, phases[1:], marks[1:], strict=False):
-        busy = (
-            own[(own[:, 1] != 0) & (own[:, 1] - own[:, 0] >= 0), 1:3] - marks[0, 0, 0]
-            if phase.work == "product"
-            else []
-        )
+        if phase.work != "product":
+            continue
+        started, had_x = own[:, 0], own[:, 1]
+        took_part = (had_x != 0) & (had_x - started >= 0)
+        busy = own[took_part, 1:3] - marks[0, 0, 0]
         if len(busy) > gpu.sm_count // 3:
             name = f"{'×'.join(map(str, phase.operation.w.shape))} {phase.operation.w.format.name}"
             name += "" if before.work == "product" else f", after {type(before.operation).__name__}"

@@ -58,7 +58,8 @@ def write_tokenizer(folder, vocabulary):
     rng, letters = np.random.default_rng(0), np.array(list(string.ascii_lowercase))
     pieces = dict.fromkeys(map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]))
     while len(pieces) < vocabulary - 2:
-        pieces["Ġ" * rng.integers(2) + "".join(letters[rng.integers(26, size=rng.integers(2, 10))])] = None
+        space = "Ġ" if rng.integers(2) else ""
+        pieces[space + "".join(letters[rng.integers(26, size=rng.integers(2, 10))])] = None
     spec = {
         "version": "1.0",
         "model": {"type": "BPE", "vocab": {each: at for at, each in enumerate(pieces)}, "merges": []},
@@ -70,7 +71,7 @@ def write_tokenizer(folder, vocabulary):
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>", "chat_template": CHATML}))
 
 
-def script(model, vocabulary):
+def replace_steps_with_waits(model, vocabulary):
     """As on a GPU, a few steps run ahead of the host, unless it starts each one."""
 
     def choose(sequence):
@@ -189,8 +190,8 @@ def measure(vocabulary, local, remotes):
                 raise SystemExit(f"with {name}, an answer ended early")
             speeds[way] = max(speeds[way], len(chats) * ANSWER / seconds)
         lone = lone or speeds[local]
-        whole = lone if len(chats) == 1 else speeds[local]
-        columns = "".join(f"{speeds[each]:>12,.0f}{speeds[each] / whole:>6.0%}" for each in remotes)
+        baseline = lone if len(chats) == 1 else speeds[local]
+        columns = "".join(f"{speeds[each]:>12,.0f}{speeds[each] / baseline:>6.0%}" for each in remotes)
         print(f"{name:<24}{speeds[local]:>12,.0f}{columns}", flush=True)
 
 
@@ -205,7 +206,7 @@ def main():
     vocabulary = 1000 if arguments.tiny else config["vocab_size"]
     model = start_model(random_program(config | {"vocab_size": vocabulary}), "cpu" if is_small else "cuda:0", 2048)
     if arguments.scripted:
-        script(model, vocabulary)
+        replace_steps_with_waits(model, vocabulary)
     with (
         tempfile.TemporaryDirectory() as folder,
         bind("127.0.0.1", 0) as listener,

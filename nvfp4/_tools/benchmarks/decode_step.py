@@ -51,7 +51,7 @@ class _Layer:
         operands = Operands(w, self.x, up[0] if up else None, experts=self.ids, out=self.out)
         Call(operands, [], overlap, stream, kernel).fill_out()
 
-    def bring_rms_to_one(self, stream: int, *, overlap: bool, kernel: str | None) -> None:
+    def normalize_output(self, stream: int, *, overlap: bool, kernel: str | None) -> None:
         """Gating squares any drift, so one scale for every block would soon give zeros or infinities.
 
         So would another configuration's rounding, which is why this is done again for each way of running.
@@ -59,7 +59,8 @@ class _Layer:
         self.run(stream, overlap=overlap, kernel=kernel)
         last = self.weights[-1]
         assert isinstance(last.global_scale, float)
-        scale = float(np.float32(last.global_scale / np.sqrt(np.mean(download(self.out).astype(np.float64) ** 2))))
+        rms = np.sqrt(np.mean(download(self.out).astype(np.float64) ** 2))
+        scale = float(np.float32(last.global_scale / rms))
         self.gain *= scale / last.global_scale
         self.weights = [*self.weights[:-1], Packed(last.codes, last.scales, scale, blocked=False)]
         self.run(stream, overlap=overlap, kernel=kernel)
@@ -75,16 +76,16 @@ class _Step:
         self.layers: list[_Layer] = []
         self.nbytes = 0
 
-        before = upload(rng.standard_normal((tokens, 1, workloads[0].columns)).astype(x_type), device)
+        previous = upload(rng.standard_normal((tokens, 1, workloads[0].columns)).astype(x_type), device)
         for block in range(block_count):
             ids = random_ids(rng, tokens, workloads[-1].batches, workloads[-1].experts or 1)
             for workload, weights in zip(workloads, copies, strict=True):
                 out = upload(np.full((tokens, workload.batches, workload.rows), np.nan, x_type), device)
-                x = before[:, : workload.batches, : workload.columns]
+                x = previous[:, : workload.batches, : workload.columns]
                 layer = _Layer(weights.weights[block], x, upload(ids, device) if workload.experts else None, out)
                 self.layers.append(layer)
                 self.nbytes += workload.touched_bytes(ids if workload.experts else None)
-                before = out
+                previous = out
 
     def poison(self) -> None:
         for layer in self.layers:
@@ -107,11 +108,12 @@ class _Step:
 def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: bool) -> None:
     workloads, timer = _layers_of(name), Timer(_driver.get_device(0))
     step = _Step(workloads, CONFIGS[name]["num_hidden_layers"], tokens, x_type, timer)
-    filler = step.samples[0][:1]
-    count = ceil_div(step.nbytes, sum(array.nbytes for array in filler[0].arrays))
-    memory = Copies(filler, count, timer.device.ordinal).memory
-    as_one = memory.restride((1, memory.nbytes), (memory.nbytes, 1))
-    read = min(timer.chain(calls) for calls in timer.reads(as_one, step.nbytes, overlap=False))
+    # The plain read gets one buffer as large as all the weights, filled with copies of the first layer's.
+    filler = step.samples[0][0]
+    count = ceil_div(step.nbytes, sum(array.nbytes for array in filler.arrays))
+    memory = Copies([filler], count, timer.device.ordinal).memory
+    one_row = memory.restride((1, memory.nbytes), (memory.nbytes, 1))
+    read = min(timer.chain(calls) for calls in timer.reads(one_row, step.nbytes, overlap=False))
 
     timings = {}
     for way, overlap in ("chain", False), ("overlapped", True):
@@ -121,7 +123,7 @@ def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: boo
                 layer.run(stream, overlap=overlap, kernel=kernel)
 
         for layer in step.layers:  # which also loads the kernels
-            layer.bring_rms_to_one(timer.stream, overlap=overlap, kernel=kernel)
+            layer.normalize_output(timer.stream, overlap=overlap, kernel=kernel)
         step.poison()
         _driver.Graph(timer.device, timer.stream, lambda: enqueue(timer.stream)).replay()
         step.check()

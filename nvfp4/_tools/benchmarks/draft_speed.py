@@ -35,7 +35,9 @@ def run(name: str, *, as_json: bool) -> None:
         _timed(model, checkpoint(is_right).cycle, _WARM_UP)
         return _timed(model, checkpoint(is_right).cycle, _ANSWER)
 
-    figures = {"no drafts": speed(load(0)), "by default, all right": speed(model := load(None))}
+    figures = {"no drafts": speed(load(0))}
+    model = load(None)
+    figures["by default, all right"] = speed(model)
     for count in DRAFT_COUNTS:
         fix_draft_count(model, count)
         figures[f"{count} in each step, all right"] = speed(model)
@@ -44,8 +46,8 @@ def run(name: str, *, as_json: bool) -> None:
 
     plain, source = figures["no drafts"][0], "its MTP head" if has_mtp else "the text"
     columns = {
-        what: {"tokens_per_second": each, "gain": each / plain, "tokens_per_step": kept, "cost": kept * plain / each}
-        for what, (each, kept) in figures.items()
+        what: {"tokens_per_second": rate, "gain": rate / plain, "tokens_per_step": kept, "cost": kept * plain / rate}
+        for what, (rate, kept) in figures.items()
     }
     if as_json:
         print(json.dumps({"device": gpu.name, "model": name, "drafts_from": source, "figures": columns}, indent=1))

@@ -4,7 +4,7 @@ import json
 import statistics
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,12 @@ from ...llm import Model
 from ...llm._workbench import bytes_per_token, how_steps_run, start_model, vocabulary_size
 from ..random_models.configs import CONFIGS
 from ..random_models.model import random_program
-from ..reference.decoder import decoder_mismatch, logprob_mismatch, sampled
+from ..reference.decoder import decoder_mismatch, logprob_mismatch, sample_answer
 from .errors import WrongResult
 from .timing import Timer
 
-_ANSWER, _SAMPLES, _CHECKED_TOKENS = 128, 5, 40
-_SHORT, _TIMED, _LONG, _LONGEST, _CHAT = 128, 512, 4096, 32768, 32000  # prompts
+_ANSWER, _CHECKED_TOKENS, _REPEATS = 128, 40, 5
+_SHORT, _MEDIUM, _LONG, _LONGEST, _CHAT = 128, 512, 4096, 32768, 32000  # These are prompts' lengths, in tokens.
 _SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
 _SPEED = "tokens per second"
 
@@ -35,7 +35,7 @@ def run(name: str, *, as_json: bool) -> None:
     nbytes = bytes_per_token(program)
     limit = 1e6 / _read_time(timer, nbytes)
     model = start_model(program, "cuda:0", _LONGEST + _ANSWER + 1)
-    ids, logprobs = sampled(model, _TIMED)
+    ids, logprobs = sample_answer(model, _MEDIUM)
     if mismatch := logprob_mismatch(ids, logprobs, model.logits(ids)):
         raise WrongResult(mismatch)
 
@@ -48,8 +48,16 @@ def run(name: str, *, as_json: bool) -> None:
     print(f"a token touches {nbytes / 1e9:.2f} GB of weights; one plain read of as much allows {limit:,.0f} {_SPEED}")
     print(f"a lone token runs by {way}")
     for unit, each in figures.items():
+        decimals = 2 if unit == "seconds" else 1
         for what, figure in each.items():
-            print(f"{what:>42}: {figure:9,.{2 if unit == 'seconds' else 1}f} {unit}")
+            print(f"{what:>42}: {figure:9,.{decimals}f} {unit}")
+
+
+class _Speeds(NamedTuple):
+    """Tokens a second: of a prompt, timed up to the answer's first token, and of the answer's tokens after that."""
+
+    prefill: float
+    decode: float
 
 
 def _read_time(timer: Timer, nbytes: int) -> float:
@@ -65,19 +73,19 @@ class _Client:
 
     def measure(self) -> dict[str, dict[str, float]]:
         alone = {
-            length: self._alone(length, 1 if length == _LONGEST else _SAMPLES)
-            for length in (_SHORT, _TIMED, _LONG, _LONGEST)
+            length: self._alone(length, 1 if length == _LONGEST else _REPEATS)
+            for length in (_SHORT, _MEDIUM, _LONG, _LONGEST)
         }
         return {
             _SPEED: {
-                **{f"after a prompt of {length}": alone[length][1] for length in (_SHORT, _LONG, _LONGEST)},
-                f"after {_SHORT}, with top-k and top-p": self._alone(_SHORT, _SAMPLES, **_SAMPLING)[1],
+                **{f"after a prompt of {length}": alone[length].decode for length in (_SHORT, _LONG, _LONGEST)},
+                f"after {_SHORT}, with top-k and top-p": self._alone(_SHORT, _REPEATS, **_SAMPLING).decode,
                 f"after {_SHORT}, beside a busy Python thread": self._beside_a_busy_thread(),
                 **{
                     f"{count} sequences at once, in all": statistics.median(self._together(count) for _ in range(3))
                     for count in (2, 8, 32)
                 },
-                **{f"reading a prompt of {length}": alone[length][0] for length in (_TIMED, _LONG, _LONGEST)},
+                **{f"reading a prompt of {length}": alone[length].prefill for length in (_MEDIUM, _LONG, _LONGEST)},
             },
             "milliseconds": {f"first token of a turn of 30 after {_CHAT}": 1e3 * self._next_turn()},
             "seconds": {f"200 prompts of {_SHORT}, with answers of 32": self._many()},
@@ -86,16 +94,16 @@ class _Client:
     def _prompt(self, length: int) -> list[int]:
         return self._rng.integers(self._vocabulary, size=length).tolist()
 
-    def _alone(self, length: int, samples: int, **options: Any) -> tuple[float, float]:
-        """Medians: of the prompt, up to the first token, and of the tokens after that."""
-        reading, writing = [], []
-        for seed in range(samples):
+    def _alone(self, length: int, repeats: int, **options: Any) -> _Speeds:
+        """Returns the median speeds of one request at a time, with a prompt of that length."""
+        prefill, decode = [], []
+        for seed in range(repeats):
             prompt, start = self._prompt(length), time.perf_counter()
             answer = self._model.generate(prompt, max_tokens=_ANSWER + 1, seed=seed, **options)
             times = [time.perf_counter() for _ in answer]
-            reading.append(length / (times[0] - start))
-            writing.append(_ANSWER / (times[_ANSWER] - times[0]))
-        return statistics.median(reading), statistics.median(writing)
+            prefill.append(length / (times[0] - start))
+            decode.append(_ANSWER / (times[_ANSWER] - times[0]))
+        return _Speeds(statistics.median(prefill), statistics.median(decode))
 
     def _beside_a_busy_thread(self) -> float:
         is_done = threading.Event()
@@ -104,9 +112,10 @@ class _Client:
             while not is_done.is_set():
                 pass
 
-        (thread := threading.Thread(target=spin)).start()
+        thread = threading.Thread(target=spin)
+        thread.start()
         try:
-            return self._alone(_SHORT, _SAMPLES)[1]
+            return self._alone(_SHORT, _REPEATS).decode
         finally:
             is_done.set()
             thread.join()
@@ -119,7 +128,7 @@ class _Client:
 
     def _next_turn(self) -> float:
         chat, times = self._prompt(_CHAT - 100), []
-        for _ in range(1 + _SAMPLES):
+        for _ in range(1 + _REPEATS):
             start = time.perf_counter()
             answer = self._model.generate(chat, max_tokens=100)
             chat = [*chat, next(answer).id]

@@ -82,10 +82,11 @@ class Timer:
         pieces = nbytes // 16
         flat = ceil_div(pieces, _READ_THREADS * _READ_PIECES_EACH)
         overlap = overlap and chip_of(self.device).has_tma
+        one_wave = min(flat, 8 * self.device.sm_count)
 
         def read(pointer: int, ctas: int) -> Enqueue:
             plan = Plan("read", "plain_read", (ctas, 1, 1), (_READ_THREADS, 1))
             arguments = ctypes.c_uint64(pointer), ctypes.c_int64(pieces), ctypes.c_uint64(self._scratch.pointer)
             return launches.bind(self.device, plan, *arguments, overlap=overlap)
 
-        return [[read(pointer, ctas) for pointer in pointers] for ctas in (flat, min(flat, 8 * self.device.sm_count))]
+        return [[read(pointer, ctas) for pointer in pointers] for ctas in (flat, one_wave)]

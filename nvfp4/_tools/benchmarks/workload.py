@@ -38,7 +38,17 @@ class Workload:
 
     def __str__(self) -> str:
         batches = f"{self.batches}of{self.experts}" if self.experts else self.batches
-        return f"{self.rows},{self.columns},{batches}" + " gated" * self.gated + " fp8" * (self.format == "fp8")
+        words = [f"{self.rows},{self.columns},{batches}"]
+        if self.gated:
+            words.append("gated")
+        if self.format == "fp8":
+            words.append("fp8")
+        return " ".join(words)
+
+    @property
+    def tensor_count(self) -> int:
+        """How many weight tensors it has: gate and up if it is gated, and otherwise one."""
+        return 2 if self.gated else 1
 
     @property
     def weight_shape(self) -> Shape:
@@ -47,13 +57,13 @@ class Workload:
     @property
     def host_bytes(self) -> int:
         """Roughly, to make its weights and work out its answer in float64."""
-        weights = math.prod(self.weight_shape) * (1 + self.gated)
+        weights = math.prod(self.weight_shape) * self.tensor_count
         return 2 * FORMATS[self.format].nbytes(weights) + 40 * self.batches * self.tokens * (self.rows + self.columns)
 
     def touched_bytes(self, ids: NDArray | None) -> int:
         """Of the codes and scales that one call needs. An expert counts once, however many tokens choose it."""
         matrices = self.batches if ids is None else len(np.unique(ids))
-        return matrices * (1 + self.gated) * self.rows * FORMATS[self.format].nbytes(self.columns)
+        return matrices * self.tensor_count * self.rows * FORMATS[self.format].nbytes(self.columns)
 
 
 class HostOperands:
@@ -84,7 +94,7 @@ class HostOperands:
 def random_weights(rng: np.random.Generator, workload: Workload) -> list[Sample]:
     format = FORMATS[workload.format]
     scale = Sample.unit_scale(workload.columns, format)
-    return [Sample.random(rng, workload.weight_shape, scale, format) for _ in range(1 + workload.gated)]
+    return [Sample.random(rng, workload.weight_shape, scale, format) for _ in range(workload.tensor_count)]
 
 
 def random_ids(rng: np.random.Generator, tokens: int, chosen: int, experts: int) -> NDArray:
@@ -92,7 +102,7 @@ def random_ids(rng: np.random.Generator, tokens: int, chosen: int, experts: int)
 
 
 def expect(weights: list[Sample], x: Sample | NDArray, ids: NDArray | None) -> Expected:
-    return expect_gated(weights[0], weights[1], x, ids) if weights[1:] else expect_gemv(weights[0], x, ids=ids)
+    return expect_gated(weights[0], weights[1], x, ids) if len(weights) == 2 else expect_gemv(weights[0], x, ids=ids)
 
 
 class Copies:
@@ -109,17 +119,19 @@ class Copies:
                 for array, start in zip(arrays, starts, strict=False)
             ]
 
+        def tensors(copy: int) -> list[Packed]:
+            parts, packed = iter(views(copy)), []
+            for sample in samples:
+                codes = next(parts)
+                scales = None if sample.scales is None else next(parts)
+                packed.append(Packed(codes, scales, float(sample.global_scale), blocked=False))
+            return packed
+
         for view, array in zip(views(0), arrays, strict=True):
             copy_into(view, NUMPY.read(array))
         copy_into(memory[1:], memory[0].broadcast_to("weights", memory[1:].shape))
         self.memory = memory
-        self.weights = [
-            [
-                Packed(next(parts), None if w.scales is None else next(parts), float(w.global_scale), False)
-                for w in samples
-            ]
-            for parts in (iter(views(copy)) for copy in range(count))
-        ]
+        self.weights = [tensors(copy) for copy in range(count)]
 
 
 class Uploaded:

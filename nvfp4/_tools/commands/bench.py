@@ -12,7 +12,8 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.model is None or gives_shapes or arguments.dtype or arguments.kernel or arguments.tokens != 1:
             flag = "--generate" if arguments.generate else "--drafts"
             raise ValueError(f"{flag} needs --model, and takes no other option but --json")
-        (generation_speed if arguments.generate else draft_speed).run(arguments.model, as_json=arguments.json)
+        benchmark = generation_speed if arguments.generate else draft_speed
+        benchmark.run(arguments.model, as_json=arguments.json)
     elif arguments.model is None:
         products.run(workloads_of(arguments), arguments.kernel, as_json=arguments.json)
     elif gives_shapes or arguments.dtype == "nvfp4":

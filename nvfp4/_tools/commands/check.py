@@ -41,12 +41,15 @@ def run(cases_each: int) -> bool:
         for name, cases in random_cases(rng, chip, cases_each).items()
     }
     groups["quantize and dequantize"] = [functools.partial(_conversion_trial, rng, x_type) for x_type in X_TYPES[1:]]
-    for is_resident, is_hybrid in itertools.product((False, True)[: 1 + chip.has_tma], (False, True)):
-        groups[f"decoder, {'resident' if is_resident else 'launches'}{', DeltaNet' * is_hybrid}"] = [
+    decoder_cases = ceil_div(cases_each, 5)
+    resident_or_not = (False, True) if chip.has_tma else (False,)
+    for is_resident, is_hybrid in itertools.product(resident_or_not, (False, True)):
+        name = "decoder, resident" if is_resident else "decoder, launches"
+        groups[f"{name}, DeltaNet" if is_hybrid else name] = [
             functools.partial(_decoder_trial, rng, number, is_resident, is_hybrid=is_hybrid)
-            for number in range(ceil_div(cases_each, 5))
+            for number in range(decoder_cases)
         ]
-    groups["sampler"] = [functools.partial(_sampler_trial, rng, gpu) for _ in range(ceil_div(cases_each, 5))]
+    groups["sampler"] = [functools.partial(_sampler_trial, rng, gpu) for _ in range(decoder_cases)]
 
     failures = []
     for name, trials in groups.items():
@@ -90,9 +93,11 @@ def _gemv_trial(case: Case) -> str | None:
 
 def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, is_hybrid: bool = False) -> str | None:
     """Every other one has drafts, and so steps of several tokens."""
-    config, drafts = small_config(rng, number, is_hybrid=is_hybrid), 0 if number % 2 else int(rng.integers(1, 8))
+    config = small_config(rng, number, is_hybrid=is_hybrid)
+    drafts = 0 if number % 2 else int(rng.integers(1, 8))
     kinds = ("attention", "router", "attention") if is_resident else ("attention", "some", "all")
-    program = random_program(config, dense := kinds[number % 3], wants_mtp=drafts > 0 and number % 8 < 6)
+    dense = kinds[number % 3]
+    program = random_program(config, dense, wants_mtp=drafts > 0 and number % 8 < 6)
     mismatch = decoder_mismatch(program, int(rng.choice([40, 150, 530])), is_resident, drafts)
     return mismatch and f"{config}, with {dense} dense and {drafts} drafts: {mismatch}"
 

@@ -21,7 +21,9 @@ def run(paths: tuple[str, str], text_path: str | None, device: str | None) -> No
     # Every check that needs no weights comes before their download.
     sizes = list(map(checked_vocabulary_size, sources))
     tokenizers = [read_tokenizer(source.folder) for source in sources]
-    start, ids = text.ids(tokenizers[0], paths[0]) if text else (tokenizers[0].start_ids if tokenizers[0] else [], None)
+    start, ids = tokenizers[0].start_ids if tokenizers[0] else [], None
+    if text:
+        start, ids = text.ids(tokenizers[0], paths[0])
     if difference := _vocabulary_difference(sizes[0], sizes[1], *tokenizers):
         raise ValueError(f"{paths[0]} and {paths[1]} have different vocabularies: {difference}")
 

@@ -19,19 +19,19 @@ def run(
     path: str,
     prompt: str | None,
     model_options: dict[str, Any],
-    given: dict[str, Any],
+    options: dict[str, Any],
     *,
     system: str | None,
     raw: bool,
     no_graphs: bool,
 ) -> None:
-    Model.check_options(**given)  # a bad option or a missing package is refused before a long download
-    needs_chat = system is not None or given["tools"] or given["template_options"]
+    Model.check_options(**options)  # a bad option or a missing package is refused before a long download
+    needs_chat = system is not None or options["tools"] or options["template_options"]
     if raw and needs_chat:
         raise ValueError(f"{_CHAT_OPTIONS} need the chat template, which --raw leaves out")
     for package in ["tokenizers"] if raw else ["tokenizers", "jinja2"]:
         import_extra(package, "text")
-    if given["json_schema"] is not None:
+    if options["json_schema"] is not None:
         import_extra("llguidance", "a JSON schema")
     if prompt is None and sys.stdin is None:
         raise ValueError("there is no prompt, and stdin is closed")
@@ -45,12 +45,13 @@ def run(
     revision, producer = model_options["revision"], model_options["producer"]
     Model.check_download(path, revision=revision, producer=producer, needs_chat_template=bool(needs_chat))
     model = Model(path, **model_options)
-    gpu = "" if (ordinal := parse_device(model.device)) is None else f" ({_driver.get_device(ordinal).name})"
+    ordinal = parse_device(model.device)
+    gpu = "" if ordinal is None else f" ({_driver.get_device(ordinal).name})"
     _note(f"loaded on {model.device}{gpu} in {time.perf_counter() - start:.1f} s, with a context of {model.context:,}")
     is_chat = not raw and model.has_chat_template
     if needs_chat and not is_chat:
         raise ValueError(f"{_CHAT_OPTIONS} need a chat template, and {path} has none")
-    conversation = _Conversation(model, given, is_chat, system)
+    conversation = _Conversation(model, options, is_chat, system)
     if prompt is None:
         _converse(conversation)
     else:
@@ -75,15 +76,15 @@ def _converse(conversation: "_Conversation") -> None:
 
 
 class _Conversation:
-    def __init__(self, model: Model, given: dict[str, Any], is_chat: bool, system: str | None) -> None:
-        self._model, self._given, self._is_chat = model, given, is_chat
+    def __init__(self, model: Model, options: dict[str, Any], is_chat: bool, system: str | None) -> None:
+        self._model, self._options, self._is_chat = model, options, is_chat
         self._messages = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(self, question: str) -> None:
         model, messages = self._model, [*self._messages, {"role": "user", "content": question}]
         prompt = messages if self._is_chat else "".join(message["content"] for message in messages)
         texts, times = [], [time.perf_counter()]
-        with closing(model.generate(prompt, **self._given)) as tokens:
+        with closing(model.generate(prompt, **self._options)) as tokens:
             try:
                 for token in tokens:
                     times.append(time.perf_counter())
@@ -94,10 +95,10 @@ class _Conversation:
         self._messages = [*messages, {"role": "assistant", "content": "".join(texts)}]
 
         first = f", the first after {times[1] - times[0]:.2f} s" if texts else ""
-        speed = f", then {(len(texts) - 1) / (times[-1] - times[1]):.1f} tokens a second" if texts[1:] else ""
+        speed = f", then {(len(texts) - 1) / (times[-1] - times[1]):.1f} tokens a second" if len(texts) > 1 else ""
         steps = f" in {tokens.steps} steps" if tokens.steps < len(texts) else ""
-        read = f"{tokens.prompt_tokens} tokens read ({tokens.cached_tokens} of them cached)"
-        _note(f"{read} and {len(texts)} written{steps}{first}{speed}")
+        prefill = f"{tokens.prompt_tokens} tokens read ({tokens.cached_tokens} of them cached)"
+        _note(f"{prefill} and {len(texts)} written{steps}{first}{speed}")
         if tokens.finish_reason == "length" and tokens.prompt_tokens + len(texts) == model.context:
             _note(f"stopped because the context of {model.context} tokens is full; --context sets it")
         elif tokens.finish_reason == "length":

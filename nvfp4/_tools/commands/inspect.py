@@ -14,9 +14,14 @@ def run(path: str, producer: str | None) -> None:
     summaries = layers._summaries()
     width = max((len(printable(name)) for name in (*summaries, *layers.skipped)), default=0)
     counts = Counter(layer.format.name.upper() for layer in summaries.values())
-    print(" and ".join(f"{count} {format}" for format, count in counts.most_common()) or 0, "layers")
+    totals = " and ".join(f"{count} {format}" for format, count in counts.most_common())
+    print(f"{totals} layers" if totals else "0 layers")
     for name, layer in summaries.items():
-        notes = [layer.producer, *["bias"] * layer.has_bias, *["input scale"] * layer.has_input_scale]
+        notes = [layer.producer]
+        if layer.has_bias:
+            notes.append("bias")
+        if layer.has_input_scale:
+            notes.append("input scale")
         shape = "x".join(map(str, layer.shape))
         print(f"  {printable(name):<{width}}  {shape:>16}  {layer.format.name.upper():<5}  {', '.join(notes)}")
     print(f"{len(layers.skipped)} skipped")

@@ -38,7 +38,9 @@ def run(source: str, target: str, format: str, skip: list[str], method: str | No
     if text_path is not None and method not in (None, "moments"):
         raise ValueError(f"--text is for the moments, and --method {method} has no use for it")
     text = None if text_path is None else TextFile(text_path)
-    method, model = "moments" if text else method, ModelSource(source)
+    if text:
+        method = "moments"
+    model = ModelSource(source)
     _check_small_files(model, method)
     ids = text.ids(read_tokenizer(model.folder), source) if text else None
     folder = model.fetch_weights()
@@ -62,9 +64,9 @@ def run(source: str, target: str, format: str, skip: list[str], method: str | No
     print(f"quantised {len(errors)} layers on the {where}, into {printable(target)} as {format}")
     print(f"scales: {printable(how)}")
     for reason, names in selection.left.items():
-        print(f"left {len(names)} as they are, since {reason}: {_some(names)}")
+        print(f"left {len(names)} as they are, since {reason}: {_first_few(names)}")
     if widened := [tensor.layer.name for tensor in selection.kept if isinstance(tensor, Widened)]:
-        print(f"wrote {len(widened)} FP8 layers that were left in bfloat16: {_some(widened)}")
+        print(f"wrote {len(widened)} FP8 layers that were left in bfloat16: {_first_few(widened)}")
     print(f"size: {contents.nbytes / 1e6:,.1f} MB before, {writer.nbytes / 1e6:,.1f} MB after")
     worst = max(errors, key=errors.__getitem__)
     print(f"worst relative error: {errors[worst]:.4f}, in {printable(worst)}")
@@ -118,12 +120,15 @@ def _moments(
     origin = "that the model sampled" if ids is None else f"of {text_path}"
     rest = f", and by least squares in {unreached:,} matrices of experts that those did not reach" if unreached else ""
     if not_run := [job.name for job in selection.jobs if job.name not in moments]:
-        rest += f", and by least squares in {len(not_run):,} layers that the decoder does not run: {_some(not_run)}"
+        rest += (
+            f", and by least squares in {len(not_run):,} layers that the decoder does not run: {_first_few(not_run)}"
+        )
     return moments, f"by the moments of {tokens:,} tokens {origin}{rest}"
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(map(printable, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
+def _first_few(names: list[str]) -> str:
+    shown = ", ".join(map(printable, names[:_NAMES_SHOWN]))
+    return f"{shown}, ..." if len(names) > _NAMES_SHOWN else shown
 
 
 def _has_gpu() -> bool:
@@ -145,9 +150,8 @@ def _write(
         for job in group:
             values = math.prod(job.shape)
             writer.make_room(NVFP4.nbytes(values))
-            layer = encode(
-                job, global_scale, device, search=search, moments=moments.get(job.name), loss=(loss := Loss())
-            )
+            loss = Loss()
+            layer = encode(job, global_scale, device, search=search, moments=moments.get(job.name), loss=loss)
             writer.add_layer(job.name, layer)
             errors[job.name] = loss.relative
             progress.update(values * job.tensor.nbytes // job.tensor.size)

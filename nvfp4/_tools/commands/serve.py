@@ -66,10 +66,10 @@ def bind(host: str, port: int) -> socket.socket:
 
 def _greeting(model: Model, name: str, listener: socket.socket, *, has_key: bool) -> str:
     host, port, *_ = listener.getsockname()
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     chat = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
     route, body = chat if model.has_chat_template else ("completions", {"prompt": "Hello"})
-    key = f' -H "Authorization: Bearer ${_KEY_VARIABLE}"' * has_key
+    key = f' -H "Authorization: Bearer ${_KEY_VARIABLE}"' if has_key else ""
     return (
         f"serving {name} on {model.device}, with a context of {model.context:,}, at {url}\n"
         f"try: curl {url}/{route}{key} -d '{json.dumps(body | {'max_tokens': 64})}'"

@@ -15,9 +15,8 @@ THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # of GPU MODE's n
 def workloads_of(arguments: argparse.Namespace) -> list[Workload]:
     workloads = []
     for text in arguments.shapes or THREE_SHAPES:
-        found = (
-            [_parse_shape(text)] if re.fullmatch(r"[\d,x×]+", text) else _checkpoint_shapes(text, arguments.producer)
-        )
+        is_shape = re.fullmatch(r"[\d,x×]+", text) is not None
+        found = [_parse_shape(text)] if is_shape else _checkpoint_shapes(text, arguments.producer)
         for workload in found:
             if arguments.experts and workload.batches > arguments.experts:
                 raise ValueError(f"cannot choose L = {workload.batches} of {arguments.experts} experts")
@@ -40,8 +39,9 @@ def _parse_shape(text: str) -> Workload:
     sizes = re.split(r"[,x×]", text)
     if len(sizes) not in (2, 3) or not all(sizes):
         raise ValueError(f"a shape is M,K or M,K,L, got {text!r}")
-    rows, columns, batches, *_ = *map(int, sizes), 1
-    if not rows * batches:
+    rows, columns = int(sizes[0]), int(sizes[1])
+    batches = int(sizes[2]) if len(sizes) == 3 else 1
+    if rows == 0 or batches == 0:
         raise ValueError(f"M and L must be positive, got {text!r}")
     check_shape((batches, rows, columns))
     return Workload(rows, columns, batches)

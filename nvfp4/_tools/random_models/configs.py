@@ -40,19 +40,27 @@ def small_config(rng: np.random.Generator, number: int, *, is_hybrid: bool = Fal
         return values[rng.integers(len(values))]
 
     families = ("qwen3_5_moe_text", "qwen3_5_text") if is_hybrid else ("qwen3_moe", "llama", "mistral", "qwen2")
-    kv_heads, family, hybrid = pick(1, 2, 3), families[number % len(families)], {}
+    family = families[number % len(families)]
+    head_sizes = ((16, 48, 64), (80, 128), (144, 256))[number % 3]
+    kv_heads, hybrid = pick(1, 2, 3), {}
     if is_hybrid:
+        key_heads = pick(1, 2)
         hybrid = {
             "full_attention_interval": 2,
-            "linear_num_key_heads": (key_heads := pick(1, 2)),
+            "linear_num_key_heads": key_heads,
             "linear_num_value_heads": key_heads * pick(1, 2, 3),
             "linear_key_head_dim": pick(24, 128),
             "linear_value_head_dim": pick(48, 128),
             "shared_expert_intermediate_size": pick(48, 128),
         }
     return _config(
-        *(family, 2, pick(96, 144, 256), kv_heads * pick(1, 2, 5, 11), kv_heads, pick(101, 1000, 5003)),
-        head_dim=pick(*((16, 48, 64), (80, 128), (144, 256))[number % 3]),
+        family,
+        blocks=2,
+        width=pick(96, 144, 256),
+        heads=kv_heads * pick(1, 2, 5, 11),
+        kv_heads=kv_heads,
+        vocabulary=pick(101, 1000, 5003),
+        head_dim=pick(*head_sizes),
         intermediate_size=pick(80, 256),
         sliding_window=pick(5, 100, 400) if family == "mistral" else None,
         attention_bias=pick(False, True),

@@ -40,19 +40,23 @@ class RandomCheckpoint(GeneratedCheckpoint):
             return FLOAT32, rng.normal(0 if name.endswith("bias") else 1, 0.2, shape).astype(FLOAT32)
         # All blocks together add about as much as the embedding has. Tokens then stay apart, and choose other experts.
         rms = 1 if "embed" in name else 1 / math.sqrt(shape[-1])
-        rms /= self._blocks if name.endswith(("o_proj", "out_proj", "down_proj")) else 1
+        if name.endswith(("o_proj", "out_proj", "down_proj")):
+            rms /= self._blocks
         if format := self._packed_format(name):
             scale = rms * math.sqrt(shape[-1]) * Sample.unit_scale(shape[-1], format)
             return format, Sample.random(rng, shape, scale, format).tensor()
         dtype = FLOATS[rng.integers(len(FLOATS))] if self._dense in ("some", "all") else BFLOAT16
-        return dtype, np.resize(rng.normal(0, rms, min(math.prod(shape), _MOST_DRAWN)).astype(dtype), shape)
+        drawn = rng.normal(0, rms, min(math.prod(shape), _MOST_DRAWN)).astype(dtype)
+        return dtype, np.resize(drawn, shape)
 
     def _packed_format(self, name: str) -> Format | None:
         if not name.endswith(("_proj", "_proj_qkv", "_proj_z")) or name.startswith("mtp."):
             return NVFP4 if self._dense == "attention" and name == "lm_head" else None
         if self._dense == "some":
             return (None, NVFP4, FP8)[self._rng.integers(3)]
-        return None if self._dense == "all" else FP8 if self._dense == "attention" and "_attn." in name else NVFP4
+        if self._dense == "all":
+            return None
+        return FP8 if self._dense == "attention" and "_attn." in name else NVFP4
 
 
 def published_dense_layers(config: Config) -> DenseLayers:

@@ -18,14 +18,14 @@ class PredictableCheckpoint(RandomCheckpoint):
 
     def __init__(self, config: Config, cycle: int, *, is_right: bool = True) -> None:
         super().__init__(config["num_hidden_layers"], published_dense_layers(config))
-        self.cycle, self._is_right, self._norm_offset = cycle, is_right, "qwen3_5" in config["model_type"]
+        self.cycle, self._is_right = cycle, is_right
+        self._norm_offset = 1 if "qwen3_5" in config["model_type"] else 0  # That family adds 1 to its norms' weights.
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         format, values = super()._random(name, shape)
         if name == "lm_head" and format is NVFP4:  # with scales of 1, so that no row outweighs another
-            return format, Tensor(
-                values.codes, np.full(values.scales.shape, _E4M3_ONE, np.uint8), 1 / math.sqrt(8 * shape[1])
-            )
+            scales = np.full(values.scales.shape, _E4M3_ONE, np.uint8)
+            return format, Tensor(values.codes, scales, 1 / math.sqrt(8 * shape[1]))
         if name.endswith("embed_tokens"):  # each is the head's row for the next id
             head = self._make("lm_head", shape)[1][: self.cycle]
             rows = np.roll(head.astype(np.float32) if isinstance(head, np.ndarray) else head.dequantize(), -1, axis=0)

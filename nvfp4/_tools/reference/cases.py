@@ -86,25 +86,26 @@ class Case:
     def mismatch(self, device: str) -> str | None:
         """Runs the case, and describes what was wrong, if anything."""
         rng = np.random.default_rng(self.seed)
-        places = _Placer(rng, parse_device(device), self)
-        weights = [self._weights(rng) for _ in range(1 + ("gated" in self.form))]
+        placer = _Placer(rng, parse_device(device), self)
+        is_gated = "gated" in self.form
+        weights = [self._weights(rng) for _ in range(2 if is_gated else 1)]
         x, ids = self._vectors_and_ids(rng)
         expected, extras = self._expect(rng, weights, x, ids)
         in_place = self.residual == "out" and "residual" in extras
-        out = places.array(
+        out = placer.array(
             extras.pop("residual") if in_place else np.full(expected.values.shape, np.nan, self.out_type)
         )
-        tensors = [places.tensor(w) for w in weights]
-        vectors = places.tensor(x) if isinstance(x, Sample) else places.array(x, self.least_alignments.x)
-        placed = {name: places.array(array) for name, array in {"experts": ids, **extras}.items() if array is not None}
+        tensors = [placer.tensor(w) for w in weights]
+        vectors = placer.tensor(x) if isinstance(x, Sample) else placer.array(x, self.least_alignments.x)
+        placed = {name: placer.array(array) for name, array in {"experts": ids, **extras}.items() if array is not None}
         placed |= {"out": out, "residual": out} if in_place else {"out": out}
         if self.any_configuration and "weighted" not in self.form:
             self._run_any_configuration(rng, Operands(tensors[0], vectors, *tensors[1:], **placed))
-        elif weights[1:]:
+        elif is_gated:
             gated_gemv(tensors[0], tensors[1], vectors, **placed, kernel=self.kernel)
         else:
             gemv(tensors[0], vectors, **placed, kernel=self.kernel)
-        return expected.mismatch(out if isinstance(out, np.ndarray) else out.numpy()) or places.trespass()
+        return expected.mismatch(out if isinstance(out, np.ndarray) else out.numpy()) or placer.stray_writes()
 
     def _vectors_and_ids(self, rng: np.random.Generator) -> tuple[Sample | NDArray, NDArray | None]:
         ids = None
@@ -121,7 +122,7 @@ class Case:
         self, rng: np.random.Generator, weights: list[Sample], x: Sample | NDArray, ids: NDArray | None
     ) -> tuple[Expected, dict[str, NDArray]]:
         """With the further operands that the form asks for, by their keywords."""
-        if weights[1:]:
+        if "gated" in self.form:
             return expect_gated(weights[0], weights[1], x, ids), {}
         extras = {}
 
@@ -179,7 +180,9 @@ class _Placer:
 
     def array(self, values: NDArray, least_alignment: int = 1) -> Any:
         unit = max(self._case.alignment, least_alignment, values.itemsize)
-        gaps = self._rng.integers(3, size=values.ndim + 1) * self._rng.integers(2) * unit
+        gaps = self._rng.integers(3, size=values.ndim + 1) * unit
+        if self._rng.integers(2) == 0:  # Half of the arrays get only the padding that their alignment needs.
+            gaps[:] = 0
         strides = [values.itemsize]
         for size, gap in zip(values.shape[:0:-1], gaps.tolist(), strict=False):
             reach = size * strides[0]
@@ -195,7 +198,7 @@ class _Placer:
         self._buffers.append((buffer, placement))
         return OWN.export(buffer.restride(*placement))
 
-    def trespass(self) -> str | None:
+    def stray_writes(self) -> str | None:
         """Whether anything was written between the elements of the first array placed, which is the output."""
         buffer, (shape, strides, start, dtype) = self._buffers[0]
         after = copy_to(buffer, None)

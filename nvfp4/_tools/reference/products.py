@@ -1,5 +1,6 @@
 """The float64 answer, and the accuracy contract. It shares no arithmetic with the kernels or the CPU path."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -65,11 +66,11 @@ class Sample:
         assert self.scales is not None
         *matrices, rows, blocks = np.atleast_2d(self.scales).shape
         r, c = np.ogrid[:rows, :blocks]
-        tiles_across = -(-blocks // 4)
-        buffer = np.full((*matrices, -(-rows // 128) * tiles_across * 512), 0x7F, np.uint8)
-        buffer[..., 512 * (r // 128 * tiles_across + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4] = (
-            self.scales
-        )
+        tiles_down, tiles_across = math.ceil(rows / 128), math.ceil(blocks / 4)
+        tile = r // 128 * tiles_across + c // 4
+        offset_in_tile = 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4
+        buffer = np.full((*matrices, tiles_down * tiles_across * 512), 0x7F, np.uint8)
+        buffer[..., 512 * tile + offset_in_tile] = self.scales
         return buffer
 
     def values(self, index: Any = ...) -> NDArray:
@@ -130,11 +131,11 @@ def expect_gemv(w: Sample, x: Sample | NDArray, bias: NDArray | None = None, ids
     places = np.broadcast_shapes(chosen.shape, vectors.shape[:-1])
     chosen, vectors = np.broadcast_to(chosen, places), np.broadcast_to(vectors, (*places, columns))
     values, slack = np.zeros((*places, rows)), np.zeros((*places, rows))
-    step = max(1, 2**18 // columns)
+    rows_per_job = max(1, 2**18 // columns)
 
     @np.errstate(all="ignore")
     def multiply(number: int, here: NDArray, xs: NDArray, slack_each: NDArray, first_row: int) -> None:
-        part = slice(first_row, first_row + step)
+        part = slice(first_row, first_row + rows_per_job)
         weights = w.values((*np.unravel_index(number, matrices or ()), part) if matrices else part)
         values[..., part][here] = np.einsum("tk,mk->tm", xs, weights)  # BLAS's threads would fight with ours
         slack[..., part][here] = np.einsum("tk,mk->tm", slack_each, np.abs(weights, out=weights))
@@ -142,9 +143,10 @@ def expect_gemv(w: Sample, x: Sample | NDArray, bias: NDArray | None = None, ids
     jobs = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for number in np.unique(chosen[chosen >= 0]):
-            xs = vectors[here := chosen == number]
+            here = chosen == number
+            xs = vectors[here]
             slack_each = 2**-16 * np.abs(xs) + 2**-36 * np.abs(xs).max(axis=1, keepdims=True)
-            jobs += [pool.submit(multiply, number, here, xs, slack_each, row) for row in range(0, rows, step)]
+            jobs += [pool.submit(multiply, number, here, xs, slack_each, row) for row in range(0, rows, rows_per_job)]
     for job in jobs:
         job.result()
     if bias is not None:
