@@ -1,4 +1,4 @@
-"""What may be typed after `nvfp4`."""
+"""The arguments and options of every `nvfp4` command."""
 
 import argparse
 import importlib.metadata
@@ -19,7 +19,7 @@ from .terminal import printable, read_text
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """Before Python 3.12.7, argparse misses an optional PROMPT that comes after an option."""
+    """Parses the command line, and picks up a PROMPT after an option, which argparse misses before Python 3.12.7."""
     arguments, rest = _parser().parse_known_args(argv)
     rest_is_a_prompt = (len(rest) == 1 and not rest[0].startswith("-")) or (len(rest) == 2 and rest[0] == "--")
     if arguments.command == "generate" and arguments.prompt is None and rest_is_a_prompt:
@@ -29,7 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 class _Version(argparse.Action):
-    """argparse's own action needs the version beforehand, which a checkout that is not installed does not have."""
+    """Looks the version up only when asked, unlike argparse's action, since an uninstalled checkout has none."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         print(f"nvfp4 {importlib.metadata.version('nvfp4')}")

@@ -1,4 +1,4 @@
-"""The `nvfp4` command."""
+"""The entry point of `nvfp4`: runs a command, and turns its errors into one line and an exit status."""
 
 import argparse
 import logging
@@ -36,11 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), _logging_to_stderr(arguments.command):
             warnings.showwarning = report
             status = _run(arguments)
-        print(end="", flush=True)  # so that a closed pipe shows here
+        print(end="", flush=True)  # Flushing here makes a closed pipe raise where it is handled.
         return status
-    except BrokenPipeError:  # the reader has had enough. Python would complain of what it cannot flush at its exit
+    except BrokenPipeError:
+        # The reader closed the pipe. Unless stdout is redirected, Python complains at exit that it cannot flush it.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0 if arguments.command == "generate" else 128 + signal.SIGPIPE  # a verdict that nobody saw is no pass
+        # Cutting an answer short is normal, but a check whose verdict nobody saw must not look as if it passed.
+        return 0 if arguments.command == "generate" else 128 + signal.SIGPIPE
     except (ValueError, OSError, CudaError, WrongResult) as error:
         report(error)
     except MemoryError as error:
@@ -52,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _logging_to_stderr(command: str) -> Iterator[None]:
-    """The package logs what a long load is doing, and the server its requests. Other commands say their own."""
+    """Sends the package's log to stderr. Progress and requests show only for `serve`, and `generate` in a terminal."""
     logger, handler = logging.getLogger("nvfp4"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     level = logger.level

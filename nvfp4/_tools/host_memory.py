@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def memory_limit() -> int:
-    """In bytes: the least of the machine's, the container's and the process's own."""
+    """Returns the smallest of the machine's memory, the container's limit and the process's limits, in bytes."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     with suppress(OSError, ValueError):

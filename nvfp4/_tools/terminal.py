@@ -1,4 +1,4 @@
-"""The terminal and the machine that a command runs on."""
+"""Reads text from the user, and prints text that may hold control characters."""
 
 import io
 import re
@@ -9,23 +9,27 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def tolerate_any_locale() -> None:
+    """Makes stdout and stderr escape a character that their encoding lacks, and not raise."""
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
 
 def printable(text: str) -> str:
-    """A name from a file may hold newlines, or escapes that would command the terminal."""
+    """Escapes all unprintable characters, since a name from a file may hold newlines or terminal escape sequences."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def for_stdout(text: str) -> str:
-    """A terminal gets control characters escaped, since they would command it. Lines and tabs stay."""
+    """Escapes control characters other than newlines and tabs if stdout is a terminal, which would obey them."""
     return _CONTROL.sub(lambda found: printable(found[0]), text) if sys.stdout.isatty() else text
 
 
 def read_text(stream: TextIO, name: str, max_characters: int) -> str:
-    """The same text however the system saved it, without its last newline. It need not end to be refused."""
+    """Reads UTF-8 text with any byte order mark and line endings, and returns it without its last newline.
+
+    It stops reading just past the limit, so an endless stream is refused too. Errors call the stream `name`.
+    """
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     try:

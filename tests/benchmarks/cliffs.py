@@ -1,8 +1,9 @@
-"""Looks for cliffs: calls that take much longer than their neighbours.
+"""Looks for cliffs: calls that take much longer than similar ones.
 
     python -m tests.benchmarks.cliffs
 
-Weights come from `to("cuda")` and are cold, so the calls overlap. Every result is checked against float64 first.
+Weights come from `to("cuda")`, which lets the calls overlap, and are not in L2. Every result is checked against float64
+first.
 """
 
 import numpy as np
@@ -21,6 +22,8 @@ MOST_TOKENS = 256
 
 
 class Layer:
+    """A random matrix on the GPU, with `tokens` vectors for it. Its methods return the µs of a call."""
+
     def __init__(self, timer, rows, columns, tokens, x_type="bfloat16", layout="rows"):
         rng = np.random.default_rng(0)
         [self.sample] = random_weights(rng, Workload(rows, columns))

@@ -3,7 +3,8 @@
     pip install torch humming-kernels
     python -m tests.benchmarks.compare
 
-Every library gets the same values and bfloat16 x, is checked against float64, and is timed as a chain.
+Every library gets the same values and bfloat16 x, is checked against float64, and is timed in a CUDA graph of
+calls on weights that are not in L2.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def humming_layer(sample):
 
 
 def with_positive_scales(sample):
-    """The same values. Humming takes scales to be positive, so their signs move into the codes."""
+    """Returns the same values with the scales' signs moved into the codes, since Humming assumes positive scales."""
     flips = np.repeat((sample.scales >> 7) * np.uint8(0x88), 8, axis=-1)
     return type(sample)(sample.codes ^ flips, sample.scales & 0x7F, sample.global_scale)
 
@@ -51,7 +52,7 @@ def measure(timer, rows, columns, token_counts):
     for tokens in token_counts:
         workload = Workload(rows, columns, tokens=tokens, x_type="bfloat16")
         ours = Uploaded(workload, timer)
-        if layers is None:  # the weights do not depend on the tokens
+        if layers is None:  # The weights are the same for every number of tokens.
             sample = with_positive_scales(ours.operands.weights[0])
             layers = [humming_layer(sample) for _ in range(timer.copies_for(ours.operands.weight_bytes))]
             dense = cublas_products(timer, sample)

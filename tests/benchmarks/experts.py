@@ -3,9 +3,10 @@
     pip install torch
     python -m tests.benchmarks.experts
 
-First the gated layer, with every token on the same experts. Then both layers for a prompt on random experts, beside
-torch's grouped product on bfloat16 weights. Its tokens are already sorted, and neither its activation nor its sum over
-experts is timed. Every result is checked against float64 first.
+It first times the gated layer with every token choosing the same experts. Then it times the gated and down layers for a
+prompt whose tokens choose random experts, beside torch's grouped product on bfloat16 weights. torch is given its tokens
+already sorted by expert, and neither its activation nor its sum over experts is timed. Every result is checked against
+float64 first.
 """
 
 import functools
@@ -30,7 +31,7 @@ poison = functools.partial(products.poison, dtype="bfloat16", device="cuda")
 
 
 def time_same_experts(timer, rng, samples, copies, tokens):
-    """Each call takes other experts, or another copy of them, so that its weights are cold."""
+    """Returns the gated layer's µs. Each call takes other experts or another copy, so its weights are not in L2."""
     x, out = rng.standard_normal((tokens, 1, HIDDEN)).astype("bfloat16"), poison(tokens, SLOTS, INNER)
     all_ids = [np.tile(chosen, (tokens, 1)) for chosen in rng.permutation(EXPERTS).astype(np.int32).reshape(-1, SLOTS)]
     vectors, on_gpu = nvfp4.to_device(x), [nvfp4.to_device(ids) for ids in all_ids]
@@ -45,6 +46,7 @@ def time_same_experts(timer, rng, samples, copies, tokens):
 
 
 def time_prompt(timer, rng, samples, copies):
+    """Returns the µs of both layers by nvfp4, and by torch."""
     x, ids = rng.standard_normal((PROMPT, 1, HIDDEN)).astype("bfloat16"), random_ids(rng, PROMPT, SLOTS, EXPERTS)
     factors = rng.random(ids.shape, np.float32)
     vectors, chosen, weights = map(nvfp4.to_device, (x, ids, factors))

@@ -2,9 +2,9 @@
 
     python -m tests.benchmarks.fit_cost
 
-Times every configuration on the layers of real_layers.FITTED. The loss of a set of coefficients is the geometric
-mean of its choice's time over the fastest. They are fitted on half of the shapes and judged on the other half: take
-new ones only if they do better there.
+It times every configuration on the layers of real_layers.FITTED. A set of coefficients chooses one configuration for
+each layer, and its loss is the geometric mean of that configuration's time divided by the fastest one's. Coefficients
+are fitted on half of the shapes and judged on the other half: adopt new ones only if they do better there.
 """
 
 import argparse
@@ -28,7 +28,7 @@ TRIALS = 2000
 
 
 def workloads(rng):
-    """Each real layer with one token of either type, and with many."""
+    """Returns each real layer three times: with one bfloat16 token, one NVFP4 token, and many bfloat16 tokens."""
     many = [replace(each, tokens=int(rng.choice([8, 16, 32, 64]))) for each in real_layers.fitted(x_type="bfloat16")]
     return real_layers.fitted(x_type="bfloat16") + real_layers.fitted(x_type="nvfp4") + many
 
@@ -57,7 +57,7 @@ def loss(coefficients, shapes):
 
 
 def fit(coefficients, shapes, rng):
-    """Changes a few at a time at random, and keeps what helps."""
+    """Fits the coefficients by random search: it scales a few at a time, and keeps any change that lowers the loss."""
     least = loss(coefficients, shapes)
     for _ in range(TRIALS):
         log_factors, is_changed = rng.normal(0, 0.4, len(coefficients)), rng.random(len(coefficients)) < 0.3

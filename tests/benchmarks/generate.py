@@ -1,4 +1,4 @@
-"""transformers' `generate` on a Llama of Llama-3.1-8B's size from `nvfp4.torch.from_pretrained`, beside bfloat16.
+"""Times transformers' `generate` on Llama-3.1-8B's shapes, from `nvfp4.torch.from_pretrained`, and in bfloat16.
 
     python -m tests.benchmarks.generate             # needs about 25 GB of GPU memory
     python -m tests.benchmarks.generate --static    # also with a static cache, which takes a minute or two to compile
@@ -29,11 +29,12 @@ from tests.helpers.twins import LLAMA_8B, TINY, make_twins
 
 PROMPTS, PROMPT, ANSWER = (65, 200, 512, 2048), 128, 32
 SWITCHES = 512, 640, 768, 896, 1024, 1280, 1536
-TOLERANCE = 0.2  # of logits, by norm. Over 32 random layers, bfloat16's rounding grows to 0.07, and quantising to 1.
+# This bounds ‖error‖ / ‖logits‖. Over 32 random layers, bfloat16's rounding makes that 0.07, and quantising makes it 1.
+TOLERANCE = 0.2
 
 
 def load_watching_memory(folder):
-    """All of the GPU's memory counts, since most of ours is not from torch's allocator."""
+    """Loads the model, printing the time and peak memory. It watches the whole GPU: nvfp4 allocates outside torch."""
     torch.cuda.empty_cache()
     free, done = [torch.cuda.mem_get_info()[0]], threading.Event()
 
@@ -66,7 +67,7 @@ def check(model, twin, prompt, **options):
 
 
 def compare(what, models, lengths, count, **options):
-    """The first length is for warming up and checking. The models take the others in turn."""
+    """Prints each model's time for `count` tokens. The first length warms up and checks; then they take turns."""
     first, *prompts = (torch.randint(models[0].config.vocab_size, (1, n), device=models[0].device) for n in lengths)
 
     def milliseconds(model, prompt):
@@ -75,7 +76,7 @@ def compare(what, models, lengths, count, **options):
             raise SystemExit("an answer ended early")
         return 1e3 * (time.perf_counter() - start)
 
-    for model in models:  # first at the full length, for which a static cache is then made
+    for model in models:  # The first answer has the full length, so that a static cache is made large enough.
         generate(model, first, count, **options)
     check(*models, first, **options)
     times = list(map(milliseconds, itertools.cycle(models), prompts))

@@ -1,4 +1,4 @@
-"""What a call costs the host: beside torch's own linear and its layer, and from import to the first result.
+"""Measures the host's time for a call, beside torch's linear function and layer, and from import to the first result.
 
 python -m tests.benchmarks.host_cost
 """
@@ -8,7 +8,7 @@ import time
 
 import torch
 
-CALLS, ROUNDS = 500, 21  # few enough calls that the GPU's queue never fills
+CALLS, ROUNDS = 500, 21  # With this few calls the GPU's queue never fills, so the host never waits.
 
 
 def microseconds_each(call):

@@ -1,4 +1,4 @@
-"""The time and the GPU memory that `nvfp4.llm.Model` takes to load a checkpoint from the page cache.
+"""Measures the time and the GPU memory that `nvfp4.llm.Model` takes to load a checkpoint from the page cache.
 
     python -m tests.benchmarks.load_model [NAME]
 
@@ -36,13 +36,13 @@ print(f"with a full context of 32,768: {{(free - _driver.free_bytes(gpu)) / 1e9:
 
 
 def stored_name(name):
-    """The decoder leaves out ".weight", which all but a module's other parameters have."""
+    """Returns a tensor's name in a file, given the decoder's name for it, which leaves out any ".weight" at the end."""
     is_parameter = name.endswith(("bias", "A_log", "experts.gate_up_proj", "experts.down_proj"))
     return name if is_parameter else f"{name}.weight"
 
 
 def write(name, folder):
-    """As ModelOpt does, with a scale for each layer's input. Gives the bytes of the weights."""
+    """Writes the model as ModelOpt does, with a scale for each layer's input. Returns the bytes of its weights."""
     config, tensors = CONFIGS[model_name(name)], {}
     checkpoint = published_checkpoint(config)
     generated_program(config, checkpoint, wants_mtp=True)

@@ -1,8 +1,8 @@
-"""Where dequantising for torch's matmul overtakes the many-token kernel, in `nvfp4.torch.Linear` with bfloat16.
+"""Finds how many bfloat16 tokens make it faster for `nvfp4.torch.Linear` to dequantise and use torch's matmul.
 
     python -m tests.benchmarks.long_prompts
 
-Each cell is the µs for a call in a CUDA graph on cold weights: by the kernel, and then by dequantising.
+Each cell is the µs for a call in a CUDA graph on weights that are not in L2: by the kernel, and then by dequantising.
 """
 
 import math

@@ -1,10 +1,10 @@
-"""Where the resident kernel's time goes, by its own clocks.
+"""Shows where the resident kernel's time goes, from the timestamps that it records.
 
     python -m tests.benchmarks.phases [NAME] [PROMPT_TOKENS] [SEQUENCES]
 
-It gives the mean µs over blocks, on the median SM: for each product, and for the wait for its x. That wait includes
-whatever other SMs still had to do of the product before, and any attention, DeltaNet or routing in between. Products
-that few SMs have a part in count as waits too.
+It prints the µs of each product, and of the wait for that product's x, as the median over SMs and then the mean over
+the model's blocks. The wait includes the time that other SMs need to finish the previous product, and any attention,
+DeltaNet or routing in between. A product that at most a third of the SMs work on counts as part of the wait too.
 """
 
 import collections
@@ -23,7 +23,7 @@ from nvfp4.llm._workbench import start_model, vocabulary_size
 
 
 def microseconds(model, length, sequences):
-    """For a whole step."""
+    """Returns the mean µs of a whole decode step, by the wall clock."""
     prompts = np.random.default_rng(0).integers(vocabulary_size(model), size=(sequences, length)).tolist()
     times = [time.perf_counter() for _ in zip(*(model.generate(each, max_tokens=66) for each in prompts), strict=True)]
     return 1e6 * (times[-1] - times[1]) / 64
@@ -37,7 +37,7 @@ def report(model, length, sequences):
     runner._use(runner._resident_tokens)
     step = statistics.median(microseconds(model, length, sequences) for _ in range(3))
 
-    # Each moment of each phase, as the median over the SMs that have a part in it.
+    # For each product, find when it had its x and when it had its sums, as medians over the SMs that work on it.
     marks, moments = clocks.numpy(), []
     for before, phase, own in zip(phases, phases[1:], marks[1:], strict=False):
         if phase.work != "product":

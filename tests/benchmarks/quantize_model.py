@@ -1,4 +1,4 @@
-"""The time and the memory that `nvfp4 quantize` takes by default, for a model of random weights in bfloat16.
+"""Measures the time and the memory that `nvfp4 quantize` takes by default, for a model of random bfloat16 weights.
 
 python -m tests.benchmarks.quantize_model [NAME]
 """

@@ -2,7 +2,7 @@
 
 from nvfp4._tools.benchmarks.workload import Workload
 
-# The width, the MLP's width, and the columns of all query heads and of all key heads.
+# Each model has its hidden size, its MLP's size, and the total widths of its query heads and of its key heads.
 FITTED = {
     "Llama-3.2-1B": (2048, 8192, 2048, 512),
     "Llama-3.1-8B": (4096, 14336, 4096, 1024),
@@ -30,7 +30,7 @@ HELD_OUT = {
 
 
 def _shapes(models):
-    """The rows and columns of the fused qkv, o, gated and down layers, and whether each is gated."""
+    """Returns the distinct (rows, columns, is gated) of the models' fused qkv, o, gated and down layers."""
     return dict.fromkeys(
         shape
         for width, mlp, queries, keys in models.values()

@@ -1,8 +1,8 @@
-"""Times the rules' choice beside the best of all candidates, on layers that no rule was fitted to.
+"""Times the configuration that the rules choose beside the fastest, on layers that no rule was fitted to.
 
     python -m tests.benchmarks.rules
 
-One token of bfloat16, overlapped.
+Each call has one bfloat16 token, and overlaps the call before it.
 """
 
 import argparse
@@ -20,7 +20,7 @@ FINALISTS = 3
 
 
 def measure(timer, workload):
-    """The read's time, the rules' choice and its time, and the best configuration and its time."""
+    """Returns a plain read's time, the rules' configuration and its time, and the best configuration and its time."""
     uploaded, chip = Uploaded(workload, timer), chip_of(timer.device)
     rule = choose(uploaded.problem, chip, None, overlap=True).config
     calls = {each: uploaded.calls_with(each, overlap=True) for each in {rule, *candidates(uploaded.problem, chip)}}

@@ -1,11 +1,11 @@
-"""How much of a model's speed in the process its clients get from `nvfp4 serve`, streamed, through each API.
+"""Measures the speed that streaming clients get from `nvfp4 serve` through each API, beside the in-process speed.
 
     python -m tests.benchmarks.serve [NAME]      # on a GPU, with random weights. The default is Llama-3.1-8B
     python -m tests.benchmarks.serve --tiny      # a small model on the CPU
-    python -m tests.benchmarks.serve --scripted  # steps only wait as long as that model's do on an H100
+    python -m tests.benchmarks.serve --scripted  # no GPU: each step sleeps as long as Llama-3.1-8B's does on an H100
 
-The clients are in another process. Each speed is of whole chats, from the request to the last token, and is the better
-of two. All are compared with answers in the process that have no schema.
+The clients are in another process. Each speed covers whole chats, from the request to the last token, and is the better
+of two runs. Each percentage is of the in-process speed with as many answers and no schema.
 """
 
 import argparse
@@ -38,8 +38,8 @@ from tests.helpers.vocabularies import BYTE_LEVEL, CHATML, added, user
 ANSWER, CLIENTS, ROUNDS = 240, 32, 2
 TINY = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
 TINY |= {"num_key_value_heads": 1, "head_dim": 32}
-LONE_STEP, FULL_STEP = 1 / 540, CLIENTS / 8600  # seconds
-QUOTE, FIRST_WORD = 1, 256  # ids
+LONE_STEP, FULL_STEP = 1 / 540, CLIENTS / 8600  # These are the seconds of a step for 1 and for CLIENTS answers.
+QUOTE, FIRST_WORD = 1, 256  # These are ids in the vocabulary of `write_tokenizer`.
 PERSON = {
     "type": "object",
     "properties": {
@@ -54,7 +54,10 @@ PERSON = {
 
 
 def write_tokenizer(folder, vocabulary):
-    """Every byte, then random words, half of them after a space, then two special tokens. Prompts stay bytes."""
+    """Writes a tokenizer of every byte, then random words, half with a leading space, then two special tokens.
+
+    It has no merges, so a prompt is encoded a byte at a time.
+    """
     rng, letters = np.random.default_rng(0), np.array(list(string.ascii_lowercase))
     pieces = dict.fromkeys(map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]))
     while len(pieces) < vocabulary - 2:
@@ -72,7 +75,10 @@ def write_tokenizer(folder, vocabulary):
 
 
 def replace_steps_with_waits(model, vocabulary):
-    """As on a GPU, a few steps run ahead of the host, unless it starts each one."""
+    """Makes each of the model's steps sleep for as long as a GPU would take, and choose arbitrary allowed tokens.
+
+    As on a GPU, queued steps may run a little ahead of the host, but a step that the host must start cannot.
+    """
 
     def choose(sequence):
         options, mask = sequence.options, sequence.mask
@@ -104,13 +110,16 @@ def chat(number, **options):
 
 
 def people(count, vocabulary, **options):
-    """Random weights would never close a string, so a quote is favoured to come after about eight tokens."""
+    """Returns a request for a JSON array of `count` people.
+
+    Random weights would hardly ever close a string, so a bias makes a quote come after about eight tokens.
+    """
     schema = {"type": "array", "items": PERSON, "minItems": count, "maxItems": count}
     return chat(0, json_schema=schema, logit_bias={QUOTE: math.log(vocabulary / 5)}, **options)
 
 
 def in_process(model, chats):
-    """The text and the number of tokens of each answer, and the seconds that all took."""
+    """Returns the text and the number of tokens of each answer, and the seconds that all of them took."""
     start = time.perf_counter()
     answers = [model.generate(it["messages"], **{k: v for k, v in it.items() if k != "messages"}) for it in chats]
     texts = [[token.text for token in each if token] for each in zip(*zip_longest(*answers), strict=True)]
@@ -159,13 +168,13 @@ def over_http(api, port, chats):
 
 
 def check(model, vocabulary, local, remote):
-    """This also builds the graphs for each size of batch."""
+    """Checks that answers over HTTP equal those in the process. It also builds the CUDA graph for each batch size."""
     for body in chat(0, max_tokens=40), people(2, vocabulary, max_tokens=1500):
         if (wanted := local([body])[0]) != (got := remote([body])[0]):
             raise SystemExit(f"a lone answer is {got} over HTTP, and {wanted} in the process")
     if [list(each) for each in json.loads(got[0][0])] != [PERSON["required"]] * 2:
         raise SystemExit(f"an answer does not follow its schema: {got}")
-    # Beside others an answer differs by rounding, so each is made to repeat a word of its own.
+    # In a batch, rounding can change an answer, so a bias makes each one repeat a word of its own.
     chats = [chat(at, max_tokens=8 + at, logit_bias={FIRST_WORD + at: 100}) for at in range(CLIENTS)]
     wanted = [(model.decode([FIRST_WORD + at] * (8 + at)), 8 + at) for at in range(CLIENTS)]
     for count in 2, 3, 4, 6, 8, 10, 12, 14, 16, 24, CLIENTS:

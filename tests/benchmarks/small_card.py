@@ -1,8 +1,8 @@
-"""Checks that a crowd of answers with penalties fits on a small card, and that a whole context still fits after it.
+"""Checks that many concurrent answers with penalties fit on a small card, and that a whole context fits afterwards.
 
     python -m tests.benchmarks.small_card [NAME] [GIGABYTES]
 
-It takes all of the GPU's memory but so much, and so needs the GPU to itself. The model has random weights.
+It allocates all but GIGABYTES of the GPU's free memory, and so needs the GPU to itself. The model has random weights.
 """
 
 import sys

@@ -1,7 +1,7 @@
-"""`nvfp4 bench --model`: all of a model's linear layers for one decode step, in one CUDA graph.
+"""`nvfp4 bench --model`: times the linear layers of all of a model's blocks for one decode step, in one CUDA graph.
 
-Every block has its own copy of one set of random weights, and each layer takes a slice of the
-output before it.
+Every block has its own copy of one set of random weights, and each layer's input is a slice of the previous layer's
+output.
 """
 
 import json
@@ -28,7 +28,7 @@ from .workload import Copies, Workload, expect, random_ids, random_weights
 
 
 def _layers_of(name: str) -> list[Workload]:
-    """Of a block: fused qkv, o, gate and up, down."""
+    """Returns the four layers of one block: the fused qkv, o, the gated pair of gate and up, and down."""
     program = random_program(CONFIGS[name] | {"num_hidden_layers": 1, "vocab_size": 16})
     if has_recurrent_layers(program):
         raise ValueError(f"the blocks of {name} are not all alike, so it is timed only with --generate")
@@ -44,7 +44,7 @@ class _Layer:
     x: View  # [tokens, 1 or slots, K]
     ids: View | None
     out: View  # [tokens, slots, M]
-    gain: float = 1.0  # in the global scale of the last matrix
+    gain: float = 1.0  # `normalize_output` has multiplied the last matrix's global scale by this.
 
     def run(self, stream: int, *, overlap: bool, kernel: str | None) -> None:
         w, *up = self.weights
@@ -52,9 +52,11 @@ class _Layer:
         Call(operands, [], overlap, stream, kernel).fill_out()
 
     def normalize_output(self, stream: int, *, overlap: bool, kernel: str | None) -> None:
-        """Gating squares any drift, so one scale for every block would soon give zeros or infinities.
+        """Adjusts the last matrix's global scale so that the layer's output has an RMS of 1, and runs the layer.
 
-        So would another configuration's rounding, which is why this is done again for each way of running.
+        A gated layer squares any drift in the size of its input, so with the same scale in every block the activations
+        would soon be zeros or infinities. Even another kernel configuration's rounding is such a drift, so this is
+        repeated for each way of running the step.
         """
         self.run(stream, overlap=overlap, kernel=kernel)
         last = self.weights[-1]
@@ -67,6 +69,8 @@ class _Layer:
 
 
 class _Step:
+    """Every block's layers on the GPU, each feeding the next. `nbytes` counts the weights that they read."""
+
     def __init__(self, workloads: list[Workload], block_count: int, tokens: int, x_type: str, timer: Timer) -> None:
         rng, device = np.random.default_rng(0), timer.device.ordinal
         self.samples = [
@@ -92,7 +96,7 @@ class _Step:
             copy_into(layer.out, NUMPY.read(np.full(layer.out.shape, np.nan, layer.out.dtype)))
 
     def check(self) -> None:
-        """Each layer's output against its own input. Blocks have the same weights, so they are checked together."""
+        """Checks each layer's output against float64 on its actual input. Blocks share weights, so go in one batch."""
         for at, samples in enumerate(tqdm(self.samples, desc="checking", leave=False)):
             layers = self.layers[at :: len(self.samples)]
             x, got = (np.concatenate([download(getattr(layer, name)) for layer in layers]) for name in ("x", "out"))
@@ -122,7 +126,7 @@ def run(name: str, tokens: int, x_type: str, kernel: str | None, *, as_json: boo
             for layer in step.layers:
                 layer.run(stream, overlap=overlap, kernel=kernel)
 
-        for layer in step.layers:  # which also loads the kernels
+        for layer in step.layers:  # This also loads the kernels, which cannot be done during the capture.
             layer.normalize_output(timer.stream, overlap=overlap, kernel=kernel)
         step.poison()
         _driver.Graph(timer.device, timer.stream, lambda: enqueue(timer.stream)).replay()

@@ -1,7 +1,7 @@
-"""`nvfp4 bench --model NAME --drafts`: what drafts gain at best, and lose at worst.
+"""`nvfp4 bench --model NAME --drafts`: measures what drafts gain at best, and lose at worst.
 
-Random weights accept nothing, so the model is built to be predictable: each token is followed by the next id, round
-and round. Its blocks are random and of full size, and so are the experts that its tokens choose.
+A model of random weights would accept no draft, so this one is built to be predictable: it counts through the ids, in a
+cycle. Its blocks still have their full size and random weights, and its tokens choose random experts.
 """
 
 import functools
@@ -24,7 +24,7 @@ def run(name: str, *, as_json: bool) -> None:
 
     @functools.cache
     def checkpoint(is_right: bool) -> PredictableCheckpoint:
-        # Drafts from the text are right if the prompt has a whole cycle, and wrong if the answer is less than one.
+        # Prompt lookup is always right if the prompt holds a whole cycle, and never if no id comes round again.
         return PredictableCheckpoint(config, _PROMPT if is_right else 2 * (_PROMPT + _ANSWER), is_right=is_right)
 
     def load(drafts: int | None, *, is_right: bool = True) -> Model:
@@ -59,7 +59,7 @@ def run(name: str, *, as_json: bool) -> None:
 
 
 def _timed(model: Model, cycle: int, tokens: int) -> tuple[float, float]:
-    """Tokens a second, and for each step, after the first."""
+    """Generates an answer and checks it. Returns its tokens per second and per step, leaving out the first token."""
     prompt = [at % cycle for at in range(-_PROMPT - 16, 0)]
     answer, ids, times = model.generate(prompt, max_tokens=tokens + 1), [], []
     for token in answer:

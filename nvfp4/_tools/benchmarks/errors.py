@@ -2,4 +2,4 @@
 
 
 class WrongResult(Exception):
-    """A result broke the accuracy contract, so its speed means nothing."""
+    """A result was wrong, so the time that it took means nothing."""

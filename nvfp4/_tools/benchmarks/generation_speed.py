@@ -1,4 +1,4 @@
-"""`nvfp4 bench --model NAME --generate`: a whole model of random weights, timed by the wall clock."""
+"""`nvfp4 bench --model NAME --generate`: times a whole model of random weights by the wall clock."""
 
 import json
 import statistics
@@ -27,7 +27,8 @@ _SPEED = "tokens per second"
 
 def run(name: str, *, as_json: bool) -> None:
     timer = Timer(_driver.get_device(0))
-    # The CPU would take minutes over the whole model, so it checks two blocks, and the whole must agree with itself.
+    # The CPU would take minutes over the whole model, so it checks a model of two blocks. The whole model is checked
+    # against itself: the logprobs from decoding must agree with the logits from a prefill of the same ids.
     small = CONFIGS[name] | {"num_hidden_layers": 2, "full_attention_interval": 2}
     if mismatch := decoder_mismatch(random_program(small), _CHECKED_TOKENS):
         raise WrongResult(f"with two blocks, {mismatch}")
@@ -61,17 +62,19 @@ class _Speeds(NamedTuple):
 
 
 def _read_time(timer: Timer, nbytes: int) -> float:
+    """Returns the microseconds that a plain read of that many bytes takes."""
     memory = allocate((1, nbytes), UINT8, timer.device.ordinal)
     return min(timer.chain(calls) for calls in timer.reads(memory, nbytes, overlap=False))
 
 
 class _Client:
-    """Uses only the public interface. Every prompt is new, so only the chat finds anything in the cache."""
+    """Times a model through its public interface. Prompts are random, so only `_next_turn` hits the prefix cache."""
 
     def __init__(self, model: Model, vocabulary: int) -> None:
         self._model, self._vocabulary, self._rng = model, vocabulary, np.random.default_rng(1)
 
     def measure(self) -> dict[str, dict[str, float]]:
+        """Returns every figure, by its unit and then by its label."""
         alone = {
             length: self._alone(length, 1 if length == _LONGEST else _REPEATS)
             for length in (_SHORT, _MEDIUM, _LONG, _LONGEST)
@@ -106,6 +109,7 @@ class _Client:
         return _Speeds(statistics.median(prefill), statistics.median(decode))
 
     def _beside_a_busy_thread(self) -> float:
+        """Returns the decode speed while another thread competes for the GIL."""
         is_done = threading.Event()
 
         def spin() -> None:
@@ -121,12 +125,13 @@ class _Client:
             thread.join()
 
     def _together(self, count: int) -> float:
-        """From when each has its first token."""
+        """Returns the total tokens a second of `count` concurrent answers, from when all have their first token."""
         answers = [self._model.generate(self._prompt(_SHORT), max_tokens=_ANSWER + 1) for _ in range(count)]
         rounds = [time.perf_counter() for _ in zip(*answers, strict=True)]
         return count * _ANSWER / (rounds[_ANSWER] - rounds[0])
 
     def _next_turn(self) -> float:
+        """Returns the median seconds to the first token when a long, cached chat gets 30 new tokens."""
         chat, times = self._prompt(_CHAT - 100), []
         for _ in range(1 + _REPEATS):
             start = time.perf_counter()
@@ -137,6 +142,7 @@ class _Client:
         return statistics.median(times[1:])
 
     def _many(self) -> float:
+        """Returns the seconds that it takes to answer 200 prompts that all arrive at once."""
         prompts, start = [self._prompt(_SHORT) for _ in range(200)], time.perf_counter()
         answers = [self._model.generate(prompt, max_tokens=32) for prompt in prompts]
         if any(len(list(answer)) != 32 for answer in answers):

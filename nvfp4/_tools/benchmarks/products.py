@@ -27,10 +27,12 @@ _LEGEND = {
 
 @dataclass(frozen=True)
 class Row:
+    """A workload's results, with a timing for each way of running it in `_LEGEND` that the device has."""
+
     workload: Workload
     kernel: str
     overlapped_kernel: str
-    source: str  # of its configurations: "rules", or "tuning" if that had a say
+    source: str  # This is "tuning" if `nvfp4 tune` chose either configuration, and otherwise "rules".
     timings: dict[str, Timing]
 
 

@@ -22,14 +22,21 @@ from ..reference.products import RANDOM_RMS, Expected, Sample, expect_gated, exp
 from .errors import WrongResult
 from .timing import Timer
 
-_ARRAY_ALIGNMENT = 256  # as an allocator would give
+_ARRAY_ALIGNMENT = 256  # An allocator would align each array to this many bytes.
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The shape and types of a product.
+
+    batches: how many matrices it reads, or with `experts` how many of them each token chooses.
+    tokens: how many vectors each matrix multiplies, or with `experts` how many there are in all.
+    experts: the number of matrices in the stack that ids choose from, or 0 for a product without ids.
+    """
+
     rows: int
     columns: int
-    batches: int = 1  # matrices that are read; with `experts`, how many of them are chosen
+    batches: int = 1
     tokens: int = 1
     x_type: str = "nvfp4"
     gated: bool = False
@@ -56,17 +63,19 @@ class Workload:
 
     @property
     def host_bytes(self) -> int:
-        """Roughly, to make its weights and work out its answer in float64."""
+        """An estimate of the host memory that it takes to make the weights and compute the answer in float64."""
         weights = math.prod(self.weight_shape) * self.tensor_count
         return 2 * FORMATS[self.format].nbytes(weights) + 40 * self.batches * self.tokens * (self.rows + self.columns)
 
     def touched_bytes(self, ids: NDArray | None) -> int:
-        """Of the codes and scales that one call needs. An expert counts once, however many tokens choose it."""
+        """Returns the bytes of codes and scales that a call reads. An expert that several tokens choose counts once."""
         matrices = self.batches if ids is None else len(np.unique(ids))
         return matrices * self.tensor_count * self.rows * FORMATS[self.format].nbytes(self.columns)
 
 
 class HostOperands:
+    """A workload's random operands in host memory, and the result that they must give."""
+
     def __init__(self, workload: Workload) -> None:
         rng = np.random.default_rng(0)
         self.weights = random_weights(rng, workload)
@@ -84,6 +93,7 @@ class HostOperands:
         self.expected = expect(self.weights, self.x, self.ids)
 
     def poison(self) -> NDArray:
+        """Returns an output full of NaN, so that an element that is never written fails the check."""
         return np.full(self.expected.values.shape, np.nan, self.out_type)
 
     def check(self, result: NDArray) -> None:
@@ -98,6 +108,7 @@ def random_weights(rng: np.random.Generator, workload: Workload) -> list[Sample]
 
 
 def random_ids(rng: np.random.Generator, tokens: int, chosen: int, experts: int) -> NDArray:
+    """Returns int32 `[tokens, chosen]`, with distinct experts for each token."""
     return np.stack([rng.permutation(experts)[:chosen] for _ in range(tokens)]).astype(np.int32)
 
 
@@ -106,7 +117,10 @@ def expect(weights: list[Sample], x: Sample | NDArray, ids: NDArray | None) -> E
 
 
 class Copies:
-    """`count` copies of some weights in one allocation, each copy one run of bytes for the plain read."""
+    """`count` copies of some weights in one GPU allocation.
+
+    `memory` has a contiguous row of bytes for each copy, for the plain read. `weights` has each copy's tensors.
+    """
 
     def __init__(self, samples: list[Sample], count: int, device: int) -> None:
         arrays = [array for sample in samples for array in sample.arrays]
@@ -135,7 +149,7 @@ class Copies:
 
 
 class Uploaded:
-    """A workload on a GPU."""
+    """A workload's operands on a GPU, with enough copies of the weights to keep each out of L2 until its turn."""
 
     def __init__(self, workload: Workload, timer: Timer) -> None:
         self.operands, self._timer = HostOperands(workload), timer
@@ -153,7 +167,7 @@ class Uploaded:
         return describe(layouts_of(self._on_gpu[0]))
 
     def calls(self, *, overlap: bool, kernel: str | None = None) -> list[Enqueue]:
-        """One for each copy, as `gemv` would run it. They have been checked."""
+        """Returns a call for each copy of the weights, as `gemv` would make it, after checking the last's result."""
 
         def call(views: Views, stream: int) -> None:
             Call(views, [], overlap, stream, kernel).fill_out()
@@ -161,7 +175,7 @@ class Uploaded:
         return self._checked([functools.partial(call, views) for views in self._on_gpu])
 
     def calls_with(self, config: Config, *, overlap: bool) -> list[Enqueue]:
-        """The same with a configuration forced."""
+        """Returns checked calls as `calls` does, but with the given configuration of a kernel."""
         bind = PreparedGemv(self.problem, config, overlap).bind
         return self._checked([bind(addresses_of(views)) for views in self._on_gpu])
 

@@ -1,4 +1,4 @@
-"""`nvfp4 check`: every kernel and dtype against float64, with a verdict for a bug report."""
+"""`nvfp4 check`: compares the GPU's results with a reference on random cases, and prints a verdict for a report."""
 
 import functools
 import itertools
@@ -24,10 +24,11 @@ from ..reference.decoder import decoder_mismatch
 
 _SHOWN_FAILURES = 5
 
-Trial = Callable[[], str | None]  # describes what was wrong, if anything
+Trial = Callable[[], str | None]  # A trial returns a description of what was wrong, or None if it passed.
 
 
 def run(cases_each: int) -> bool:
+    """Runs `cases_each` products for each kernel and dtype, and then the other trials. Returns whether all passed."""
     gpu = _driver.get_device(0)
     chip = chip_of(gpu)
     print(f"nvfp4 {_version('nvfp4')}, cuda-bindings {_version('cuda-bindings')}, Python {platform.python_version()}")
@@ -55,7 +56,7 @@ def run(cases_each: int) -> bool:
     for name, trials in groups.items():
         try:
             wrong = [fault for trial in tqdm(trials, desc=name, leave=False, disable=None) if (fault := trial())]
-        except _driver.CudaError as error:  # after a fault, the context is of no further use
+        except _driver.CudaError as error:  # After a fault the CUDA context is unusable, so no other trial can run.
             print(f"verdict: FAILED in {name}: {error}")
             return False
         print(f"  {name:<38}{len(trials) - len(wrong):>4} of {len(trials)} right")
@@ -67,6 +68,8 @@ def run(cases_each: int) -> bool:
 
 
 def random_cases(rng: np.random.Generator, chip: Chip, count: int) -> dict[str, list[Case]]:
+    """Returns `count` cases for each of the chip's kernels and each pair of types, by the group's printed name."""
+
     def draw(kernel: str | None, types: tuple[str, str]) -> list[Case]:
         return [Case.random(rng, kernel, *types) for _ in range(count)]
 
@@ -92,7 +95,7 @@ def _gemv_trial(case: Case) -> str | None:
 
 
 def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, is_hybrid: bool = False) -> str | None:
-    """Every other one has drafts, and so steps of several tokens."""
+    """Compares a small model on the GPU with the CPU. Even `number`s use drafts, and so steps of several tokens."""
     config = small_config(rng, number, is_hybrid=is_hybrid)
     drafts = 0 if number % 2 else int(rng.integers(1, 8))
     kinds = ("attention", "router", "attention") if is_resident else ("attention", "some", "all")
@@ -107,6 +110,7 @@ def _sampler_trial(rng: np.random.Generator, gpu: _driver.Device) -> str | None:
 
 
 def _conversion_trial(rng: np.random.Generator, dtype: str) -> str | None:
+    """Compares quantising and dequantising with the CPU's: byte for byte, but for the search for scales."""
     blocks = rng.standard_normal((3, 37, 21, 16)) * np.exp(rng.uniform(-9, 2, (3, 37, 21, 1)))
     dense = blocks.reshape(3, 37, -1).astype(dtype)
     on_cpu, on_gpu = quantize(dense), quantize(to_device(dense, "cuda:0"))
@@ -121,6 +125,6 @@ def _conversion_trial(rng: np.random.Generator, dtype: str) -> str | None:
     for name, moments in ("least squares", None), ("moments", x @ x.swapaxes(1, 2)):
         on_cpu, on_gpu = (quantize(each, search=True, moments=moments) for each in (dense, to_device(dense, "cuda:0")))
         is_same = (on_gpu.dequantize().numpy() == on_cpu.dequantize()).reshape(-1, 16).all(axis=1)
-        if is_same.mean() < 0.99:  # rounding decides between scales that are as good
+        if is_same.mean() < 0.99:  # Where two scales are almost equally good, rounding may pick either.
             return f"{dtype}: the GPU's search by {name} differs from the CPU's"
     return None

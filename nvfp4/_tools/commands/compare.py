@@ -1,4 +1,4 @@
-"""`nvfp4 compare`: how far one language model's predictions are from another's."""
+"""`nvfp4 compare`: measures how far one language model's predictions are from another's."""
 
 from collections.abc import Iterator
 
@@ -48,6 +48,7 @@ def run(paths: tuple[str, str], text_path: str | None, device: str | None) -> No
 
 
 def _vocabulary_difference(size_a: int, size_b: int, a: TextEncoder | None, b: TextEncoder | None) -> str | None:
+    """Describes the first difference between two vocabularies, or returns None if it finds none."""
     if size_a != size_b:
         return f"{size_a:,} and {size_b:,} tokens"
     if a and b:
@@ -58,7 +59,7 @@ def _vocabulary_difference(size_a: int, size_b: int, a: TextEncoder | None, b: T
 
 
 def _figures(ids: list[int], logits_a: NDArray, logits_b: NDArray) -> Iterator[tuple[float, float, float, bool]]:
-    """For each id but the first: both models' losses, KL(A ‖ B), and whether their first choices agree."""
+    """Yields for each id but the first: both models' losses, KL(A ‖ B), and whether their likeliest ids agree."""
     for actual, a, b in zip(ids[1:], map(_log_softmax, logits_a), map(_log_softmax, logits_b), strict=False):
         yield -a[actual], -b[actual], np.sum(np.exp(a) * (a - b)), a.argmax() == b.argmax()
 

@@ -1,4 +1,4 @@
-"""`nvfp4 generate`: the answer goes to stdout, and everything else to stderr."""
+"""`nvfp4 generate`: answers a prompt or holds a conversation. Answers go to stdout, and all else to stderr."""
 
 import os
 import sys
@@ -25,7 +25,9 @@ def run(
     raw: bool,
     no_graphs: bool,
 ) -> None:
-    Model.check_options(**options)  # a bad option or a missing package is refused before a long download
+    """Passes `model_options` to `Model`, and `options` to its `generate`. With no prompt, it reads stdin."""
+    # A bad option or a missing package is refused before a long download.
+    Model.check_options(**options)
     needs_chat = system is not None or options["tools"] or options["template_options"]
     if raw and needs_chat:
         raise ValueError(f"{_CHAT_OPTIONS} need the chat template, which --raw leaves out")
@@ -71,7 +73,7 @@ def _converse(conversation: "_Conversation") -> None:
         try:
             if line.strip():
                 conversation.answer(line.removesuffix("\n"))
-        except ValueError as error:  # such as a message that does not fit, which a shorter one may
+        except ValueError as error:  # The conversation goes on: if a message was too long, a shorter one may fit.
             _note(printable(str(error)))
 
 

@@ -1,4 +1,4 @@
-"""`nvfp4 inspect`: what a checkpoint holds, from its headers alone."""
+"""`nvfp4 inspect`: lists what a checkpoint holds, from its headers alone."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""`nvfp4 quantize`: from a 16-bit or FP8 model to an NVFP4 checkpoint."""
+"""`nvfp4 quantize`: writes a 16-bit or FP8 model as an NVFP4 checkpoint."""
 
 import math
 import sys
@@ -33,8 +33,8 @@ _NAMES_SHOWN = 3
 
 
 def run(source: str, target: str, format: str, skip: list[str], method: str | None, text_path: str | None) -> None:
-    """With no `method`, it takes the best that it can."""
-    refuse_occupied(absolute(target))  # before any download
+    """With no `method`, it chooses scales by the moments, or by least squares if the model cannot be calibrated."""
+    refuse_occupied(absolute(target))  # This comes first, so that nothing is downloaded in vain.
     if text_path is not None and method not in (None, "moments"):
         raise ValueError(f"--text is for the moments, and --method {method} has no use for it")
     text = None if text_path is None else TextFile(text_path)
@@ -143,7 +143,7 @@ def _has_gpu() -> bool:
 def _write(
     selection: Selection, writer: Writer, device: str, search: bool, moments: dict[str, NDArray], progress: "tqdm[Any]"
 ) -> dict[str, float]:
-    """Returns each quantised layer's relative error."""
+    """Quantises and writes the selected layers, copies the other tensors, and returns each layer's relative error."""
     errors = {}
     for group in selection.groups:
         global_scale = shared_scale(group, search=search)
@@ -156,7 +156,7 @@ def _write(
             errors[job.name] = loss.relative
             progress.update(values * job.tensor.nbytes // job.tensor.size)
     for tensor in selection.kept:
-        # Every reader takes a dense layer, but engines take only some kinds of FP8 beside NVFP4.
+        # An FP8 layer that is left is written as bfloat16, since engines load only some kinds of FP8 beside NVFP4.
         dense = Widened.of(tensor.layer, "BF16") if isinstance(tensor, Widened) else tensor
         writer.make_room(tensor.nbytes if dense is tensor else 2 * tensor.size)
         writer.add_arrays({tensor.name: dense.read()})

@@ -1,4 +1,4 @@
-"""`nvfp4 serve`: the address goes to stdout, and the log to stderr."""
+"""`nvfp4 serve`: serves a model over HTTP. The address goes to stdout, and the log to stderr."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ def run(
     template_options: Any,
     quiet: bool,
 ) -> None:
-    """A missing package or key, or a port that is taken, is refused before a long download."""
+    """Serves until it is stopped. A missing package or key, or a port in use, is refused before a long download."""
     for package in "tokenizers", "jinja2", "llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn":
         import_extra(package, "the server", SERVE_PACKAGES)
     from ..._server.guard import is_loopback
@@ -46,13 +46,16 @@ def run(
         logging.getLogger("nvfp4.server").info("reading the tokenizer and the chat template")
         server = Server(model, name, listener, key, template_options)
         logging.getLogger("nvfp4.requests").disabled = quiet
-        signal.signal(signal.SIGTERM, lambda *_: server.stop())  # until uvicorn has its own handler
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())  # This serves until uvicorn sets its own handler.
         print(_greeting(model, name, listener, has_key=key is not None), flush=True)
         server.run()
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """It listens at once, since only that keeps a second server off the port. Clients wait while the model loads."""
+    """Returns a socket that is already listening, since binding alone would not keep a second server off the port.
+
+    Clients that connect while the model loads wait until it has.
+    """
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

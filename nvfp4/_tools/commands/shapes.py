@@ -1,4 +1,4 @@
-"""The workloads that the arguments of `nvfp4 bench` and `nvfp4 tune` ask for."""
+"""Turns the shapes and checkpoints that are given to `nvfp4 bench` and `nvfp4 tune` into workloads."""
 
 import argparse
 import re
@@ -9,10 +9,11 @@ from ..._core.packed import check_shape
 from ..benchmarks.workload import Workload
 from ..host_memory import memory_limit
 
-THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # of GPU MODE's nvfp4_gemv task
+THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # These are the shapes of GPU MODE's nvfp4_gemv task.
 
 
 def workloads_of(arguments: argparse.Namespace) -> list[Workload]:
+    """Returns the distinct workloads that the arguments ask for, and refuses any too large for the host's memory."""
     workloads = []
     for text in arguments.shapes or THREE_SHAPES:
         is_shape = re.fullmatch(r"[\d,x×]+", text) is not None
@@ -48,7 +49,7 @@ def _parse_shape(text: str) -> Workload:
 
 
 def _checkpoint_shapes(path: str, producer: str | None) -> list[Workload]:
-    """An expert stack counts as one of its matrices."""
+    """Returns a workload for each quantised layer. A stack of experts gets the shape of one of its matrices."""
     layers = load(path, producer=producer)._summaries().values()
     if not layers:
         raise ValueError(f"{path} has no NVFP4 or FP8 layers; `nvfp4 inspect` says why")

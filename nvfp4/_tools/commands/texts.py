@@ -10,14 +10,15 @@ from ...llm import Model
 from ...llm._workbench import TextEncoder, vocabulary_size
 from ..terminal import read_text
 
-WINDOW, _FEWEST_TOKENS = 512, 64
+WINDOW = 512  # A text is run in separate sequences of at most this many tokens.
+_FEWEST_TOKENS = 64
 # Whatever generation_config.json says, samples come from the model's own distribution and do not stop.
 _PLAIN_SAMPLING: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "stop": (), "stop_ids": ()}
 _PLAIN_SAMPLING |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class TextFile:
-    """It is read at once, so that a bad one is refused before any download."""
+    """The file of `--text`. The constructor reads it, so that a bad one is refused before any download."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -27,7 +28,7 @@ class TextFile:
             raise ValueError(f"{path} is empty")
 
     def ids(self, tokenizer: TextEncoder | None, model: str) -> tuple[list[int], list[int]]:
-        """Those that start every text, and its own."""
+        """Returns the ids that start every text (a BOS, or none), and the rest. Errors call the model `model`."""
         if tokenizer is None:
             raise ValueError(f"--text needs a tokenizer, and {model} has none")
         ids = tokenizer.encode(self._text)[len(tokenizer.start_ids) :]
@@ -37,13 +38,17 @@ class TextFile:
 
 
 def windows_of(start: list[int], ids: list[int], length: int) -> list[list[int]]:
+    """Cuts `ids` into pieces of at most `length`, and puts `start` before each."""
     return [start + ids[part] for part in runs(len(ids), length)]
 
 
 def sample(
     model: Model, start: list[int], *, count: int, length: int, first_seed: int, at_once: int
 ) -> list[list[int]]:
-    """Each goes on from a random id, so no data set is needed."""
+    """Has the model write `count` texts, `at_once` in a batch, so that no data set is needed.
+
+    Each is `start` and then `length` ids: a random one, and the model's continuation of it.
+    """
     firsts = np.random.default_rng(first_seed).integers(vocabulary_size(model), size=count).tolist()
     samples = [[*start, first] for first in firsts]
     with tqdm(total=count * (length - 1), desc="sampling", unit=" tokens", leave=False) as progress:

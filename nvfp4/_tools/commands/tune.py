@@ -13,7 +13,7 @@ from ..benchmarks.errors import WrongResult
 from ..benchmarks.timing import Timer
 from ..benchmarks.workload import Uploaded, Workload
 
-_FINALISTS = 4  # are timed again with care, since the first round is quick and so noisy
+_FINALISTS = 4  # The first round is quick and so noisy, and this many of its fastest are timed again with care.
 
 
 def run(workloads: list[Workload]) -> None:
@@ -27,10 +27,12 @@ def run(workloads: list[Workload]) -> None:
 
 
 def _fastest(uploaded: Uploaded, timer: Timer, overlap: bool, label: str) -> Config:
+    """Times the candidate configurations, prints the fastest under `label`, and returns it."""
     problem, chip = uploaded.problem, chip_of(timer.device)
     default = choose(problem, chip, None, overlap).config
     rough = {}
-    # Launches with different shares of shared memory cannot overlap, which a chain of one shape would not show.
+    # Launches with different shared memory carveouts cannot overlap. A chain of one shape would not show that cost,
+    # so an overlapped launch must keep the default's carveout.
     share = default.plan(problem, chip).shared_percent
     others = [
         each for each in candidates(problem, chip) if not overlap or each.plan(problem, chip).shared_percent == share

@@ -22,11 +22,13 @@ CONFIGS = {
     "Qwen3.6-27B": _config(
         "qwen3_5_text", 64, 5120, 24, 4, 248320, **_QWEN3_6, intermediate_size=17408, linear_num_value_heads=48
     ),
-    "Qwen3.6-35B-A3B": _config("qwen3_5_moe_text", 40, 2048, 16, 2, 248320, **_QWEN3_6),  # the rest is its defaults
+    # Its other sizes are the defaults of its family.
+    "Qwen3.6-35B-A3B": _config("qwen3_5_moe_text", 40, 2048, 16, 2, 248320, **_QWEN3_6),
 }
 
 
 def model_name(text: str) -> str:
+    """Returns the key of `CONFIGS` that matches the text in any case. It is a `type` for argparse."""
     for name in CONFIGS:
         if name.lower() == text.lower():
             return name
@@ -34,7 +36,10 @@ def model_name(text: str) -> str:
 
 
 def small_config(rng: np.random.Generator, number: int, *, is_hybrid: bool = False) -> Config:
-    """Four in a row have each family, and each kernel's size of head. A hybrid has DeltaNet in its first block."""
+    """Returns the config of a model of two blocks with random, awkward sizes. A hybrid's first block is DeltaNet.
+
+    Any four consecutive `number`s cover each family listed here, and the head sizes of every attention kernel.
+    """
 
     def pick(*values: Any) -> Any:
         return values[rng.integers(len(values))]

@@ -14,14 +14,19 @@ from .configs import Config
 
 DenseLayers = Literal["router", "attention", "some", "all"]
 
-_MOST_DRAWN = 4_000_037  # values of a dense matrix, which then repeat. It is prime, so rows do not
+# A dense matrix repeats its values after this many. The number is prime, so that no two rows are the same.
+_MOST_DRAWN = 4_000_037
 
 
 class RandomCheckpoint(GeneratedCheckpoint):
-    """Makes up whatever is asked of it. Every block gets the same values, which a GPU holds a copy of for each.
+    """Gives every tensor random values. All blocks and experts share theirs, but a GPU still holds a copy for each.
 
-    dense: which layers of blocks are not NVFP4. With "some", each may also be FP8. With "attention", the
-        types are those that NVIDIA publishes: FP8 in attention and DeltaNet, and NVFP4 in MLPs and the head.
+    blocks: the number of blocks in the model, by which their output projections are scaled down.
+    dense: the formats of the blocks' projections. Routers, the embedding and an MTP head are always dense.
+        "router": all are NVFP4.
+        "attention": as NVIDIA publishes them, FP8 in attention and DeltaNet, and NVFP4 in MLPs and also the LM head.
+        "some": each is NVFP4, FP8 or dense, at random.
+        "all": all are dense.
     """
 
     def __init__(self, blocks: int, dense: DenseLayers = "router") -> None:
@@ -34,12 +39,12 @@ class RandomCheckpoint(GeneratedCheckpoint):
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         rng = self._rng
-        if name.endswith("dt_bias"):  # so that heads forget within a few tokens, or over thousands
+        if name.endswith("dt_bias"):  # In this range, some heads forget within a few tokens and some over thousands.
             return FLOAT32, rng.uniform(-9, -1, shape).astype(FLOAT32)
         if len(shape) == 1:
             return FLOAT32, rng.normal(0 if name.endswith("bias") else 1, 0.2, shape).astype(FLOAT32)
-        # All blocks together add about as much as the embedding has. Tokens then stay apart, and choose other experts.
         rms = 1 if "embed" in name else 1 / math.sqrt(shape[-1])
+        # The blocks together must not swamp the embedding, or all tokens would look alike and choose the same experts.
         if name.endswith(("o_proj", "out_proj", "down_proj")):
             rms /= self._blocks
         if format := self._packed_format(name):
@@ -50,6 +55,7 @@ class RandomCheckpoint(GeneratedCheckpoint):
         return dtype, np.resize(drawn, shape)
 
     def _packed_format(self, name: str) -> Format | None:
+        """Returns the format of the matrix with that name, or None if it is dense."""
         if not name.endswith(("_proj", "_proj_qkv", "_proj_z")) or name.startswith("mtp."):
             return NVFP4 if self._dense == "attention" and name == "lm_head" else None
         if self._dense == "some":
@@ -69,5 +75,6 @@ def published_checkpoint(config: Config) -> RandomCheckpoint:
 
 
 def random_program(config: Config, dense: Any = None, *, wants_mtp: bool = False) -> Program:
+    """Returns the config's program with random weights. `dense` is as for `RandomCheckpoint`, or None as published."""
     checkpoint = RandomCheckpoint(config["num_hidden_layers"], dense) if dense else published_checkpoint(config)
     return generated_program(config, checkpoint, wants_mtp=wants_mtp)

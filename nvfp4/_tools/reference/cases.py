@@ -1,4 +1,7 @@
-"""Awkward calls, each compared with float64. All but those with a forced configuration use the public interface."""
+"""Random calls with awkward shapes, strides and alignments, each compared with float64.
+
+They go through the public interface, unless they force a configuration of the kernel.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,13 +25,24 @@ from ..._runtime.transfer import allocate, copy_into, copy_to, parse_device
 from .products import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
 
 X_TYPES = ("nvfp4", "float16", "bfloat16", "float32")
-TYPES = [("nvfp4", x_type) for x_type in X_TYPES] + [("fp8", x_type) for x_type in X_TYPES[1:]]  # of weights and x
+# Each pair is the format of the weights and the type of x.
+TYPES = [("nvfp4", x_type) for x_type in X_TYPES] + [("fp8", x_type) for x_type in X_TYPES[1:]]
 
-_FILLER = 0xFF  # NaN as a scale and as every float
+_FILLER = 0xFF  # Gaps are filled with this byte, which is NaN as a scale and in every float type.
 
 
 @dataclass(frozen=True)
 class Case:
+    """One call of `gemv` or `gated_gemv`. Its values and its gaps in memory follow from `seed`.
+
+    kernel: the kernel to force, or None to leave the choice to the library.
+    form: "plain", "bias", "gated", "experts", "gated experts" or "weighted experts".
+    residual: the residual's dtype, "out" if the output is its own residual, or None. A gated call ignores it.
+    alignment: the bytes that rows are aligned to, unless the kernel needs more.
+    any_configuration: whether to force a random configuration of the kernel, which needs a GPU. The rules would give
+        calls this small only a few of them.
+    """
+
     kernel: str | None
     format: str
     rows: int
@@ -38,11 +52,11 @@ class Case:
     x_type: str
     out_type: str
     scale_layout: str
-    form: str  # "plain", "bias", "gated", "experts", "gated experts" or "weighted experts"
-    residual: str | None  # its type, or "out"; a gated call has none
+    form: str
+    residual: str | None
     per_row_scale: bool
-    alignment: int  # of rows, where the kernel needs no more
-    any_configuration: bool  # of the kernel, on a GPU. Small calls would get only a few of them from its rules
+    alignment: int
+    any_configuration: bool
     seed: int
 
     @staticmethod
@@ -70,7 +84,7 @@ class Case:
         )
 
     def for_persistent(self) -> "Case":
-        """The nearest that `tma` serves with a thread block on each SM. Some are large enough to go round its ring."""
+        """Returns a similar case that `tma` runs as its persistent kernel. Some are large enough to wrap its ring."""
         rng = np.random.default_rng(self.seed)
         rows = self.rows * int(rng.choice([1, 1, 3, 11]))
         form = "bias" if "experts" in self.form else self.form
@@ -84,7 +98,7 @@ class Case:
         return KERNELS[self.kernel or "direct"].least_alignments
 
     def mismatch(self, device: str) -> str | None:
-        """Runs the case, and describes what was wrong, if anything."""
+        """Runs the case. Returns a description of what was wrong, or None if it was right."""
         rng = np.random.default_rng(self.seed)
         placer = _Placer(rng, parse_device(device), self)
         is_gated = "gated" in self.form
@@ -121,7 +135,7 @@ class Case:
     def _expect(
         self, rng: np.random.Generator, weights: list[Sample], x: Sample | NDArray, ids: NDArray | None
     ) -> tuple[Expected, dict[str, NDArray]]:
-        """With the further operands that the form asks for, by their keywords."""
+        """Returns the expected result, and any bias, expert weights and residual that it drew, by their keywords."""
         if "gated" in self.form:
             return expect_gated(weights[0], weights[1], x, ids), {}
         extras = {}
@@ -142,7 +156,7 @@ class Case:
         return expected, extras
 
     def _run_any_configuration(self, rng: np.random.Generator, given: Operands[Any, Any]) -> None:
-        """One of those that take the most vectors in a pass."""
+        """Runs the call with a random one of the kernel's configurations that take the most vectors in a pass."""
         views, *_ = read_operands(given)
         problem = describe(layouts_of(views))
         assert problem.device is not None
@@ -161,7 +175,7 @@ class Case:
 
 
 class _Placer:
-    """Lays arrays out with random gaps, each in a buffer that ends where its data ends."""
+    """Lays arrays out with random gaps. Each buffer ends where its data ends, so that memcheck sees any overrun."""
 
     def __init__(self, rng: np.random.Generator, device: int | None, case: Case) -> None:
         self._rng, self._device, self._case = rng, device, case
@@ -199,7 +213,7 @@ class _Placer:
         return OWN.export(buffer.restride(*placement))
 
     def stray_writes(self) -> str | None:
-        """Whether anything was written between the elements of the first array placed, which is the output."""
+        """Returns a message if the gaps in the output were written to, or None. The output must be placed first."""
         buffer, (shape, strides, start, dtype) = self._buffers[0]
         after = copy_to(buffer, None)
         after.restride((*shape, dtype.itemsize), (*strides, 1), start).as_numpy()[...] = _FILLER

@@ -6,11 +6,15 @@ from ..._core.formats import NDArray
 from ...llm import Model
 from ...llm._workbench import Program, how_steps_run, start_model, vocabulary_size
 
-_MEDIAN_ERROR, _HIGH_ERROR = 0.02, 0.06  # of ‖error‖ / ‖logits‖ over tokens: the median and the 90th percentile
+# A token's error is ‖error‖ / ‖logits‖. These bound its median and its 90th percentile over the tokens.
+_MEDIAN_ERROR, _HIGH_ERROR = 0.02, 0.06
 
 
 def decoder_mismatch(program: Program, tokens: int, is_resident: bool | None = None, drafts: int = 0) -> str | None:
-    """Describes how the GPU differs from the CPU, if it does, over a prompt and what it generates to make `tokens`."""
+    """Has the GPU answer a random prompt, to `tokens` ids in all, and compares its results with the CPU's.
+
+    Returns a description of the difference, or None if it is within the bounds.
+    """
     on_gpu = start_model(program, "cuda:0", tokens, is_resident=is_resident, drafts=drafts)
     ids, logprobs = sample_answer(on_gpu, tokens)
     wanted = start_model(program, "cpu", tokens).logits(ids)
@@ -20,7 +24,7 @@ def decoder_mismatch(program: Program, tokens: int, is_resident: bool | None = N
 
 
 def sample_answer(model: Model, tokens: int) -> tuple[list[int], list[float]]:
-    """A random prompt with a drawn answer, and the logprobs of the answer."""
+    """Samples an answer to a random prompt. Returns the `tokens` ids of both, and the answer's logprobs."""
     answer_tokens = min(30, tokens * 3 // 4)
     prompt = np.random.default_rng(0).integers(vocabulary_size(model), size=tokens - answer_tokens).tolist()
     answer = list(model.generate(prompt, max_tokens=answer_tokens, temperature=1, top_k=90, top_p=0.99, seed=0))
@@ -28,14 +32,17 @@ def sample_answer(model: Model, tokens: int) -> tuple[list[int], list[float]]:
 
 
 def logprob_mismatch(ids: list[int], logprobs: list[float], logits: NDArray) -> str | None:
-    """Each error is counted in the RMS of its logits, as theirs is."""
+    """Compares the logprobs of an answer, which ends `ids`, with those from `logits`, which has a row for each id.
+
+    Each error is divided by the RMS of its row, so that the bounds for logits apply. Returns None if it is within them.
+    """
     rows = logits[-len(logprobs) - 1 : -1].astype(np.float64)
     wanted = rows[np.arange(len(rows)), ids[-len(rows) :]] - np.logaddexp.reduce(rows, axis=1)
     return _describe_excess("logprobs", np.abs(logprobs - wanted) / np.sqrt(np.mean(rows**2, axis=1)))
 
 
 def _describe_excess(what: str, errors: NDArray) -> str | None:
-    """The worst is not bounded, since rounding can tip a router's choice."""
+    """Describes errors beyond the bounds. The largest has none, since rounding can make a router choose otherwise."""
     median, high = np.percentile(errors, (50, 90))
     if median <= _MEDIAN_ERROR and high <= _HIGH_ERROR:
         return None

@@ -1,4 +1,7 @@
-"""The float64 answer, and the accuracy contract. It shares no arithmetic with the kernels or the CPU path."""
+"""Random operands, their products in float64, and the error that the accuracy contract allows.
+
+It shares no arithmetic with the kernels or the CPU path.
+"""
 
 import math
 import os
@@ -17,13 +20,14 @@ _CODE_PAIRS = np.array([(_NIBBLES[byte % 16], _NIBBLES[byte // 16]) for byte in 
 _E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
 _FINITE_E4M3_BYTES = np.flatnonzero(np.isfinite(_E4M3)).astype(np.uint8)
 
-RANDOM_FP8_RMS = float(np.sqrt(np.nanmean(_E4M3**2)))  # of Sample.random's values
-RANDOM_RMS = float(np.sqrt(np.mean(_NIBBLES**2))) * RANDOM_FP8_RMS  # likewise for NVFP4
+# These are the RMS of the values of `Sample.random` with a global scale of 1, in FP8 and in NVFP4.
+RANDOM_FP8_RMS = float(np.sqrt(np.nanmean(_E4M3**2)))
+RANDOM_RMS = float(np.sqrt(np.mean(_NIBBLES**2))) * RANDOM_FP8_RMS
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Data in plain host arrays: NVFP4 with row-major scales, or FP8 with none."""
+    """A quantised tensor in plain numpy arrays: NVFP4 with row-major block scales, or FP8 with `scales` None."""
 
     codes: NDArray
     scales: NDArray | None
@@ -33,7 +37,7 @@ class Sample:
     def random(
         rng: np.random.Generator, shape: Shape, global_scale: NDArray | float = 1.0, format: Format = NVFP4
     ) -> "Sample":
-        """Every finite code and scale, of either sign, is equally likely."""
+        """Returns a tensor in which every finite code and scale, of either sign, is equally likely."""
 
         def finite_e4m3(*sizes: int) -> NDArray:
             return _FINITE_E4M3_BYTES[rng.integers(len(_FINITE_E4M3_BYTES), size=sizes, dtype=np.uint8)]
@@ -46,7 +50,7 @@ class Sample:
 
     @staticmethod
     def unit_scale(columns: int, format: Format = NVFP4) -> float:
-        """The global scale with which random weights keep the size of a vector."""
+        """Returns the global scale with which a random matrix's product has about the same RMS as its input."""
         return float(np.float32(1 / ((RANDOM_RMS if format == NVFP4 else RANDOM_FP8_RMS) * columns**0.5)))
 
     @property
@@ -62,7 +66,7 @@ class Sample:
         return from_arrays(self.codes, scales, self.global_scale, scale_layout)
 
     def blocked_scales(self) -> NDArray:
-        """[..., bytes of a matrix], with NaN in the padding."""
+        """Returns the scales in the blocked layout, as `[..., bytes of a matrix]`, with NaN in the padding."""
         assert self.scales is not None
         *matrices, rows, blocks = np.atleast_2d(self.scales).shape
         r, c = np.ogrid[:rows, :blocks]
@@ -74,7 +78,7 @@ class Sample:
         return buffer
 
     def values(self, index: Any = ...) -> NDArray:
-        """In float64. `index` picks from the axes before the last."""
+        """Returns the dequantised values in float64. `index` selects from the axes before the last."""
         scale = np.broadcast_to(np.float32(self.global_scale), self.shape[:-1])[index].astype(np.float64)
         if self.scales is None:
             return _E4M3[self.codes[index]] * scale[..., None]
@@ -86,11 +90,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class Expected:
+    """A result in float64. Each element may be off by its `slack`, plus one unit in the output's last place."""
+
     values: NDArray
-    slack: NDArray  # what the contract allows beyond a unit in the last place
+    slack: NDArray
 
     def mismatch(self, got: NDArray) -> str | None:
-        """Describes the first element that breaks the contract, if any does."""
+        """Describes the first element that breaks the contract, or returns None if none does."""
         if got.shape != self.values.shape:
             return f"the shape is {got.shape}, not {self.values.shape}"
         info = ml_dtypes.finfo(got.dtype)  # type: ignore[no-untyped-call]
@@ -111,6 +117,7 @@ class Expected:
 
     @np.errstate(all="ignore")
     def summed_over(self, ids: NDArray, expert_weights: NDArray) -> "Expected":
+        """Returns the weighted sum over each token's experts. A negative id adds nothing."""
         factors = np.where(ids < 0, 0, expert_weights.astype(np.float64))[..., None]
         return Expected((factors * self.values).sum(axis=-2), (np.abs(factors) * self.slack).sum(axis=-2))
 
@@ -137,7 +144,7 @@ def expect_gemv(w: Sample, x: Sample | NDArray, bias: NDArray | None = None, ids
     def multiply(number: int, here: NDArray, xs: NDArray, slack_each: NDArray, first_row: int) -> None:
         part = slice(first_row, first_row + rows_per_job)
         weights = w.values((*np.unravel_index(number, matrices or ()), part) if matrices else part)
-        values[..., part][here] = np.einsum("tk,mk->tm", xs, weights)  # BLAS's threads would fight with ours
+        values[..., part][here] = np.einsum("tk,mk->tm", xs, weights)  # BLAS's threads would compete with the pool.
         slack[..., part][here] = np.einsum("tk,mk->tm", slack_each, np.abs(weights, out=weights))
 
     jobs = []
@@ -159,14 +166,15 @@ def expect_gemv(w: Sample, x: Sample | NDArray, bias: NDArray | None = None, ids
 
 @np.errstate(all="ignore")
 def expect_gated(gate: Sample, up: Sample, x: Sample | NDArray, ids: NDArray | None = None) -> Expected:
-    """Allows what each sum's own slack can do to the product, and float32's rounding in combining them."""
+    """Returns silu(gate · x) * (up · x). Its slack covers the slack of both sums, and float32's rounding after them."""
     g, u = expect_gemv(gate, x, ids=ids), expect_gemv(up, x, ids=ids)
 
     def silu(z: NDArray) -> NDArray:
         return z / (1 + np.exp(-z))
 
     activation = silu(g.values)
-    steepest = np.minimum(1.1, (np.abs(g.values) + g.slack + 1) * np.exp(g.values + g.slack))  # of silu, nearby
+    # This bounds the slope of silu within the gate's slack.
+    steepest = np.minimum(1.1, (np.abs(g.values) + g.slack + 1) * np.exp(g.values + g.slack))
     activation_slack = steepest * g.slack + 2**-20 * np.abs(activation) + 2**-126
     slack = activation_slack * (np.abs(u.values) + u.slack) + np.abs(activation) * u.slack
     return Expected(activation * u.values, slack)
