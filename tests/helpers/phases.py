@@ -1,4 +1,4 @@
-"""Compares the resident kernel with the launches after each of its phases, to show where they part."""
+"""Compares the resident kernel with the launches after each of its phases, to show where they first differ."""
 
 import numpy as np
 
@@ -6,13 +6,14 @@ from nvfp4._core.formats import FP8
 from nvfp4._runtime.launches import in_turn
 from nvfp4._runtime.transfer import download
 from nvfp4.llm._gpu.launches import Launcher, in_order
+from nvfp4.llm._gpu.resident_plan import ProductPhase
 from nvfp4.llm._options import Options
 from nvfp4.llm._program import Linear, RmsNorm, SigmoidGate, TopK
 from nvfp4.llm._runner import Segment, Sequence
 
 
 class Step:
-    """A batch after prompts that the launches have read. It has a segment for each (prompt's length, tokens)."""
+    """One step, ready to run either way. `sizes` has a (prefilled tokens, new tokens) for each of its sequences."""
 
     def __init__(self, model, sizes):
         self.runner = runner = model._runner
@@ -45,14 +46,14 @@ class Step:
         return values[..., : buffer.width].astype(np.float64)
 
     def by_launches(self, phase):
-        """The phase's result, as [token, slot, column], in the form that the kernel sends."""
-        operations = self.body[: phase.operations]
+        """Returns the phase's result as [token, slot, column], with the factors that the kernel applies early."""
+        operations = self.body[: phase.operations_done]
         with self.runner._current():
             self._run(in_order(Launcher(self.memory, self.tokens).of(operations)))
-        if phase.kind == "residual":
+        if _adds_to_the_residual_stream(phase):
             return self._buffer(self.body[0].out)
         values = self._buffer(_result(phase, operations))[..., _columns(phase)]
-        if phase.down:
+        if isinstance(phase, ProductPhase) and phase.down:
             router = next(each for each in reversed(operations) if isinstance(each, TopK))
             values *= self._buffer(router.topk_weights)[:, 0, :, None]
             if phase.down.format is not FP8 and phase.down.is_packed:
@@ -66,22 +67,26 @@ class Step:
         with self.runner._current():
             embed = in_order(Launcher(self.memory, self.tokens).of(self.body[:1]))
             self._run(in_turn([embed, resident.bind(self.tokens)]))
-            sent = download(resident.handoffs(self.tokens))[plan.parts_bytes :]
+            sent = download(resident.handoffs(self.tokens))[plan.common_bytes :]
             resident.clear()
         resident.params.phases = len(plan.phases)
-        if phase.kind == "residual":
+        if _adds_to_the_residual_stream(phase):
             return self._buffer(self.body[0].out)
-        buffer = _result(phase, self.body[: phase.operations])
-        values = sent.reshape(self.tokens, -1)[:, phase.handoffs["out"] :].view(buffer.dtype)
+        buffer = _result(phase, self.body[: phase.operations_done])
+        values = sent.reshape(self.tokens, -1)[:, phase.out :].view(buffer.dtype)
         count = buffer.slots * len(range(buffer.width)[_columns(phase)])
         return values[:, :count].reshape(self.tokens, buffer.slots, -1).astype(np.float64)
 
     def errors(self):
-        """Each phase, with each token's ‖error‖ / ‖result‖."""
+        """Yields each phase, with each token's ‖error‖ / ‖result‖."""
         for phase in self.resident.plan.phases:
             ours, theirs = (way(phase).reshape(self.tokens, -1) for way in (self.by_the_kernel, self.by_launches))
             size = np.linalg.norm(theirs, axis=1) if theirs.shape[1] > 8 else 3  # a few logits may all be near zero
             yield phase, np.linalg.norm(ours - theirs, axis=1) / size
+
+
+def _adds_to_the_residual_stream(phase):
+    return isinstance(phase, ProductPhase) and phase.kind == "residual"
 
 
 def _result(phase, operations):

@@ -20,7 +20,7 @@ def lost_handoff(monkeypatch):
 
     def plan(step, chip):
         plan = plan_resident(step, chip)
-        plan.phases[2].handoffs["out"] = plan.phases[2].handoffs["parts"]
+        plan.phases[2].out = plan.phases[2].parts
         return plan
 
     monkeypatch.setattr(_gpu, "plan_resident", plan)

@@ -12,6 +12,7 @@ from nvfp4.llm._families import build_program
 from nvfp4.llm._gpu.phases import Unsuitable, plan_resident
 from nvfp4.llm._gpu.resident_launch import resident_launch
 from nvfp4.llm._gpu.resident_params import STATIC_BYTES
+from nvfp4.llm._gpu.resident_plan import AttentionPhase, DeltaNetPhase, ProductPhase
 from nvfp4.llm._program import Buffer
 from nvfp4.llm._weights import Weight
 
@@ -34,6 +35,18 @@ def plan_of(config, chip):
     return plan_resident(shapes_of(config), chip)
 
 
+def handoffs_of(phase):
+    """Returns the set of hand-offs that a phase reads, and the list of those that it writes."""
+    if isinstance(phase, AttentionPhase):
+        # With a gate, the queries start partway through the hand-off that begins with the gate.
+        return {phase.qkv if phase.sigmoid_gate is None else phase.sigmoid_gate}, [phase.out, phase.parts]
+    if isinstance(phase, DeltaNetPhase):
+        return {phase.inputs}, [phase.out]
+    x_squares, out_squares = (norm.squares if norm else None for norm in (phase.x_norm, phase.out_norm))
+    inputs = {phase.x, x_squares, phase.router_logits, phase.silu_gate, phase.sigmoid_gate} - {None}
+    return inputs, [each for each in (phase.out, out_squares) if each is not None]
+
+
 @pytest.mark.parametrize("chip", [name for name, chip in CHIPS.items() if chip.has_tma])
 @pytest.mark.parametrize(
     "config", [*CONFIGS.values(), BASE, WIDE, WIDE_EXPERTS, WIDE_HYBRID], ids=lambda each: each["hidden_size"]
@@ -48,21 +61,20 @@ def test_a_plan_fits_the_chip_and_reads_only_what_was_sent_once(config, chip):
         assert 1 <= launch.in_flight[0] <= launch.in_flight[1] <= launch.slots
     sent = set()
     for phase in plan.phases:
-        outputs = [at for name, at in phase.handoffs.items() if name in ("out", "out_squares", "parts")]
-        inputs = {at for at in phase.handoffs.values() if at not in outputs}
-        assert (inputs if phase.work != "attention" else {min(inputs)}) <= sent
+        inputs, outputs = handoffs_of(phase)
+        assert inputs <= sent
         assert len(sent | set(outputs)) == len(sent) + len(outputs)
         sent |= set(outputs)
-        if phase.work == "product":
-            assert 0 <= (first := phase.numbers["first_block"]) < chip.sm_count
-            assert phase.numbers["bands"] <= phase.numbers["most_bands"] * (chip.sm_count - first)
-    assert (min(sent), max(sent) < plan.token_bytes) == (-plan.parts_bytes, True)
-    assert sum(phase.work != "product" for phase in plan.phases) == config["num_hidden_layers"]
+        if isinstance(phase, ProductPhase):
+            assert 0 <= (first := phase.bands.first_sm) < chip.sm_count
+            assert phase.bands.count <= phase.bands.most_each * (chip.sm_count - first)
+    assert (min(sent), max(sent) < plan.token_bytes) == (-plan.common_bytes, True)
+    assert sum(not isinstance(phase, ProductPhase) for phase in plan.phases) == config["num_hidden_layers"]
 
 
 def test_a_small_layer_goes_to_the_sms_that_its_neighbour_leaves_idle():
     _, qkvz, ba, *_ = plan_of(CONFIGS["Qwen3.6-27B"], CHIPS["H100"]).phases
-    assert [(each.numbers["first_block"], each.numbers["most_bands"]) for each in (qkvz, ba)] == [(0, 8), (128, 2)]
+    assert [(each.bands.first_sm, each.bands.most_each) for each in (qkvz, ba)] == [(0, 8), (128, 2)]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_trial_that_fails_leaves_launches(way, lost_handoff):
 
 @pytest.mark.gpu
 def test_a_trial_that_disagrees_leaves_launches(way, monkeypatch):
-    monkeypatch.setattr(_resident.ResidentKernel, "_global_scale", lambda self, w: self._number(0))
+    monkeypatch.setattr(_resident.ResidentKernel, "_global_scale", lambda self, w: self._constant(0))
     assert way().startswith("launches, since the resident kernel's logits were off by")
 
 

@@ -1,14 +1,33 @@
-"""Turns a program's body into the phases of ptx/decoder/resident/resident.cu, for any number of tokens.
+"""Plans the resident kernel: turns the operations of a program's body into phases.
 
-The kernel fuses and reorders a great deal, so the planner follows every value from where it is made to where it is
-used, and refuses whatever it does not wholly recognise.
+resident_plan.py says what phases and hand-offs are, and resident_bands.py how a product's rows are divided among SMs.
+
+The planner takes the operations in order. Each either starts a new phase, or is fused into another operation's:
+
+    Embed         starts the first phase, a product that adds nothing to the residual stream
+    Linear        starts a product
+    Attention     starts an attention phase
+    DeltaNet      starts a DeltaNet phase
+    RmsNorm       is started by the residual product just before it, and finished by each product that reads it
+    SiluAndMul    is fused into the product just before it, which made its `up`
+    SigmoidGate   is fused into the phase just before it, which made its `x`
+    TopK          is fused into the start of the next product that uses experts
+
+So a Llama block becomes five phases:
+
+    operations   ... RmsNorm   Linear   Attention   Linear RmsNorm   Linear (gate, up)   Linear RmsNorm ...
+    phases                   | plain  | attention | residual       | gated             | residual       |
+
+Fusing changes where and in what form values exist, so it is right only for the patterns that the kernel was written
+for. The planner therefore records which phase made each buffer's contents, checks every use against that, and raises
+Unsuitable for anything else. The model then runs by separate launches.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..._core.chips import Chip
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32
-from ..._core.sizes import ceil_div, round_up
+from ..._core.sizes import round_up
 from .._program import (
     Attention,
     Buffer,
@@ -22,16 +41,28 @@ from .._program import (
     SiluAndMul,
     TopK,
 )
-from .._weights import Weight
+from . import resident_bands
 from .attention import Decode, size_class
 from .params import FEW_TOKENS
-from .resident_params import BAND_ROWS, CODING_NUMBERS, MOST_CHOSEN, MOST_EXPERTS, MOST_SHAPES, THREADS
+from .resident_bands import BandDivision
+from .resident_params import BAND_ROWS, CODING_NUMBERS, MOST_CHOSEN, MOST_EXPERTS, MOST_SHAPES
+from .resident_plan import (
+    AttentionPhase,
+    DeltaNetPhase,
+    Kind,
+    Offset,
+    Phase,
+    ProductPhase,
+    ResidentPlan,
+    SplitNorm,
+    boxes_along,
+)
 
-_HANDOFF_ALIGNMENT = 128
+_HANDOFF_ALIGNMENT = 128  # bytes
 
 
 class Unsuitable(Exception):
-    """Why a model runs by launches."""
+    """The resident kernel cannot run this model on this chip. The message completes "it runs by launches, since"."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -39,241 +70,294 @@ def require(condition: object, reason: str) -> None:
         raise Unsuitable(reason)
 
 
-@dataclass(eq=False)
-class Phase:
-    work: str
-    operation: Operation
-    kind: str = ""  # of a product
-    handoffs: dict[str, int] = field(default_factory=dict)  # fields that point into the hand-offs, by their offsets
-    numbers: dict[str, int] = field(default_factory=dict)  # further fields
-    epsilon: float = 0  # of the norm that x has, which the product finishes
-    norm_weight: Weight | None = None  # of the norm that follows
-    router: TopK | None = None  # whose choice it starts with
-    down: Weight | None = None  # the experts that take its result
-    operations: int = 0  # of the body, which have been done when it ends
+def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
+    """Returns the phases that run a program's body on a chip, or raises Unsuitable. It needs no GPU."""
+    require(chip.has_tma, "this chip has no TMA")
+    embed, *operations = program.body
+    if not isinstance(embed, Embed):
+        raise Unsuitable("it does not start with an embedding")
+    _check_weights(operations)  # This comes first because a weight's format is the usual reason to refuse.
+    head_size, splits = _attention_sizes(operations, chip)
+
+    planner = _Planner(chip, embed)
+    for operation in operations:
+        planner.add(operation)
+
+    # The head runs after the kernel, which leaves a result in no buffer but the residual stream.
+    first = program.head[0]
+    require(isinstance(first, RmsNorm) and first.x == embed.out, "its head reads more than the residual stream")
+    return ResidentPlan(planner.phases, planner.common_bytes, planner.token_bytes, head_size, splits)
 
 
-@dataclass(frozen=True)
-class ResidentPlan:
-    """Each token has its own hand-offs, which start at offset 0.
+def _check_weights(operations: list[Operation]) -> None:
+    weights = [w for each in operations if isinstance(each, Linear) for w in (each.w, each.up) if w]
+    for w in weights:
+        require(w.format.name in CODING_NUMBERS, f"some of its layers are {w.format.name}, not NVFP4, FP8 or bfloat16")
+    # Each format and shape needs its own tensor maps, and the kernel's parameters have room for only so many.
+    shapes = {(w.format.name, w.shape[-2:]) for w in weights}
+    require(len(shapes) <= MOST_SHAPES, f"its layers have more than {MOST_SHAPES} shapes")
 
-    Before the first token's come `parts_bytes` that all tokens share: attention's parts, and norms' sums of squares.
-    """
 
-    phases: list[Phase]
-    parts_bytes: int
-    token_bytes: int
-    head_size: int
-    splits: int  # of attention, that the SMs have room for
+def _attention_sizes(operations: list[Operation], chip: Chip) -> tuple[int, int]:
+    """Returns the plan's `head_size` and `splits`. A launch has one of each, so all layers must agree on them."""
+    attentions = [each for each in operations if isinstance(each, Attention)]
+    sizes = {(size_class(each), Decode(each, chip).most_splits()) for each in attentions}
+    require(len(sizes) <= 1, "its heads are not all of one size")
+    return sizes.pop() if sizes else (64, 1)
 
 
 @dataclass
-class _Value:
-    """What a buffer holds at present."""
+class _Contents:
+    """The latest contents of one of the program's buffers, which the kernel keeps in a hand-off instead."""
 
-    maker: Phase
-    handoffs: dict[str, int]  # where its readers find it
-    columns: int  # that have been made
-    epsilon: float = 0  # of a norm that its readers finish
+    maker: Phase  # The phase that sends them, or that sends their first columns.
+    handoff: Offset
+    columns_sent: int = 0
+    norm: SplitNorm | None = None  # If they are a norm's result, that norm, which their readers must finish.
 
-
-def box_columns(w: Weight) -> int:
-    return 1024 >> CODING_NUMBERS[w.format.name]
-
-
-def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
-    require(chip.has_tma, "this chip has no TMA")
-    embed, *rest = program.body
-    if not isinstance(embed, Embed):
-        raise Unsuitable("it does not start with an embedding")
-    weights = [w for each in rest if isinstance(each, Linear) for w in (each.w, each.up) if w]
-    for w in weights:  # before the rest, since it is the usual reason
-        require(w.format.name in CODING_NUMBERS, f"some of its layers are {w.format.name}, not NVFP4, FP8 or bfloat16")
-    shapes = {(w.format.name, w.shape[-2:]) for w in weights}
-    require(len(shapes) <= MOST_SHAPES, f"its layers have more than {MOST_SHAPES} shapes")
-    attentions = [each for each in rest if isinstance(each, Attention)]
-    sizes = {(size_class(each), Decode(each, chip).most_splits()) for each in attentions} or {(64, 1)}
-    require(len(sizes) == 1, "its heads are not all of one size")
-
-    planner = _Planner(chip, embed)
-    for count, operation in enumerate(rest, 2):
-        planner.add(operation)
-        planner.phases[-1].operations = count
-    first = program.head[0]
-    require(isinstance(first, RmsNorm) and first.x == embed.out, "its head reads more than the residual stream")
-    return ResidentPlan(planner.phases, planner.parts_bytes, planner.token_bytes, *sizes.pop())
+    @property
+    def has_topk_weights(self) -> bool:
+        """Returns whether they are experts' results that have been multiplied by top-k weights ahead of the sum."""
+        return isinstance(self.maker, ProductPhase) and self.maker.applies_topk_weights
 
 
 class _Planner:
+    """Builds the list of phases one operation at a time, and lays out their hand-offs."""
+
     def __init__(self, chip: Chip, embed: Embed) -> None:
-        self._chip, self._residual = chip, embed.out
-        self._values: dict[Buffer, _Value] = {}
-        self._router: TopK | None = None  # the last
-        self._logits: int | None = None  # of that router, until a phase has chosen by them
-        self.parts_bytes = self.token_bytes = 0
+        self._chip = chip
+        self._residual = embed.out
+        self._contents: dict[Buffer, _Contents] = {}
+        self._router: TopK | None = None  # The latest TopK, whose choice any layer with experts must use.
+        self._pending_logits: Offset | None = None  # Its logits, until some phase has been told to make the choice.
+        self._operations_done = 1
+        self.common_bytes = self.token_bytes = 0
+
         require(embed.out.width % BAND_ROWS == 0, f"its width is not a multiple of {BAND_ROWS}")
-        # A launch before has written the residual stream, so the first phase is a layer that adds nothing.
-        self.phases: list[Phase] = []
-        self._append_product(Phase("product", embed, "residual", operations=1), embed.out.width, {"sides": 1})
+        bands = resident_bands.consecutive(embed.out.width, chip.sm_count)
+        self.phases: list[Phase] = [ProductPhase(operation=embed, kind="residual", bands=bands, operations_done=1)]
 
     def add(self, operation: Operation) -> None:
         match operation:
-            case RmsNorm():
-                self._add_norm(operation)
             case Linear():
                 self._add_product(operation)
-            case SiluAndMul():
-                self._add_silu(operation)
-            case SigmoidGate():
-                self._add_gate(operation)
-            case TopK():
-                self._add_top_k(operation)
             case Attention():
                 self._add_attention(operation)
             case DeltaNet():
                 self._add_delta_net(operation)
+            case RmsNorm():
+                self._fuse_norm(operation)
+            case SiluAndMul():
+                self._fuse_silu(operation)
+            case SigmoidGate():
+                self._fuse_sigmoid_gate(operation)
+            case TopK():
+                self._defer_top_k(operation)
             case _:
                 raise Unsuitable(f"it has no phase for {type(operation).__name__}")
+        self._operations_done += 1
+        self.phases[-1].operations_done = self._operations_done
 
-    def _new_handoff(self, nbytes: int) -> int:
-        """No word of it is used twice in a step."""
-        offset, self.token_bytes = self.token_bytes, self.token_bytes + round_up(nbytes, _HANDOFF_ALIGNMENT)
-        return offset
-
-    def _send(self, maker: Phase, buffer: Buffer, start: int = 0, columns: int | None = None) -> None:
-        """Layers side by side send the columns of one buffer in turn."""
-        require(buffer != self._residual, "a layer overwrites the residual stream")
-        if not start:
-            offset = self._new_handoff(buffer.slots * buffer.width * buffer.dtype.itemsize)
-            self._values[buffer] = _Value(maker, {"x": offset}, 0)
-        require(buffer in self._values and self._values[buffer].columns == start, "a layer's parts leave a gap")
-        value = self._values[buffer]
-        value.columns += columns or buffer.width
-        maker.handoffs["out"] = value.handoffs["x"] + start * buffer.dtype.itemsize
-
-    def _value(self, buffer: Buffer) -> _Value:
-        is_whole = buffer in self._values and self._values[buffer].columns == buffer.width
-        require(is_whole, f"no phase sends {buffer.name}")
-        return self._values[buffer]
-
-    def _plain_result(self, buffer: Buffer, slots: int = 1) -> int:
-        value = self._value(buffer)
-        require(value.maker.kind == "plain" and buffer.slots == slots, f"{buffer.name} is not a layer's own result")
-        return value.handoffs["x"]
-
-    def _add_norm(self, norm: RmsNorm) -> None:
-        """The phase before sends the residual stream times the weight, and each reader finishes the norm."""
-        last = self.phases[-1]
-        is_fresh = norm.x == self._residual and last.kind == "residual" and not last.norm_weight
-        require(is_fresh, "a norm does not directly follow a change of the residual stream")
-        is_16_bit = norm.out.dtype in (BFLOAT16, FLOAT16)
-        require(is_16_bit and norm.out.slots == 1 and not norm.gathers, "a norm's result is unusual")
-        self._send(last, norm.out)
-        value, last.norm_weight = self._values[norm.out], norm.weight
-        self.parts_bytes += round_up(4 * FEW_TOKENS * norm.out.width // BAND_ROWS, _HANDOFF_ALIGNMENT)
-        last.handoffs["out_squares"] = value.handoffs["x_squares"] = -self.parts_bytes
-        last.numbers["out_is_float16"] = norm.out.dtype == FLOAT16
-        value.epsilon = norm.epsilon
+    # Operations that start a phase.
 
     def _add_product(self, linear: Linear) -> None:
-        *_, rows, columns = linear.w.shape
-        x, slots = self._value(linear.x), linear.experts.width if linear.experts else 1
-        phase = Phase("product", linear, "gated" if linear.up else "residual" if linear.adds else "plain")
-        phase.handoffs, phase.epsilon = dict(x.handoffs), x.epsilon
-        x_slots, out_slots = (slots, 1) if linear.adds else (1, slots)
-        has_usual_type = "x_squares" in x.handoffs or linear.x.dtype == BFLOAT16
-        require(has_usual_type and (linear.x.width, linear.x.slots) == (columns, x_slots), "a layer's x is unusual")
-        require(columns % BAND_ROWS == 0, f"a layer's columns are not a multiple of {BAND_ROWS}")
-        is_part = phase.kind == "plain" and not linear.experts and linear.start + rows <= linear.out.width
-        require(is_part or (linear.start, rows) == (0, linear.out.width), "a layer is in several parts")
+        x, kind = self._whole(linear.x), _kind_of(linear)
+        _check_shapes(linear, x)
+        phase = ProductPhase(
+            operation=linear,
+            kind=kind,
+            bands=self._divide_rows(linear, x),
+            x=x.handoff,
+            x_norm=x.norm,
+            waits_long=not isinstance(self.phases[-1], ProductPhase),
+        )
         if linear.experts or linear.topk_weights:
-            self._use_experts(phase, linear, x)
+            self._connect_experts(phase, linear, x)
         else:
-            require(not _is_weighted(x.maker), "a layer without experts takes the result of one with them")
+            require(not x.has_topk_weights, "a layer without experts takes the result of one with them")
+
         if linear.adds:
             require(linear.out == self._residual and not linear.up, "a layer adds to something else")
         else:
-            wanted = BFLOAT16 if linear.up else FLOAT32, out_slots
-            require((linear.out.dtype, linear.out.slots) == wanted, "a layer's result is unusual")
+            dtype = BFLOAT16 if kind == "gated" else FLOAT32
+            require(linear.out.dtype == dtype and linear.out.slots == _slots(linear), "a layer's result is unusual")
             if linear.up:
                 require(linear.up.format == linear.w.format and not linear.bias, "a gated layer is unusual")
-            self._send(phase, linear.out, linear.start, rows)
-
-        boxes, has_slots = ceil_div(columns, box_columns(linear.w)), bool(linear.experts) and not linear.adds
-        numbers = {"columns": columns, "boxes": boxes, "sides": 2 if linear.up else 1, "has_slots": has_slots}
-        self._append_product(phase, rows, numbers | {"x_is_float16": linear.x.dtype == FLOAT16})
-
-    def _use_experts(self, phase: Phase, linear: Linear, x: _Value) -> None:
-        router = self._router
-        routed = router and (router.experts, router.topk_weights if linear.adds else None)
-        require((linear.experts, linear.topk_weights) == routed, "its experts are not those of the router before")
-        require(not linear.bias, "its experts have biases")
-        if linear.adds:  # the phase that made x multiplies it by the top-k weights, and by these experts' global scales
-            is_fresh = _is_weighted(x.maker) and not x.maker.down and self._logits is None
-            require(is_fresh, "a sum over experts does not take their gated results")
-            x.maker.down = linear.w
-        elif self._logits is not None:
-            phase.router, phase.handoffs["logits"], self._logits = router, self._logits, None
-
-    def _append_product(self, phase: Phase, rows: int, numbers: dict[str, int]) -> None:
-        """A small layer beside the one before goes to the SMs which that leaves idle, or else to the last."""
-        sms, bands = self._chip.sm_count, ceil_div(rows, BAND_ROWS)
-        each, first = ceil_div(bands, sms), 0
-        last = self.phases[-1] if self.phases else phase
-        if last is not phase and phase.kind != "residual" and last.handoffs.get("x") == phase.handoffs["x"]:
-            first, before = sms - ceil_div(bands, each), last.numbers
-            end = before["first_block"] + ceil_div(before["bands"], before["most_bands"])
-            crowded, boxes = ceil_div(bands, max(sms - end, 1)), numbers["boxes"] * numbers["sides"]
-            if end < sms and (crowded == each or crowded * boxes <= before["most_bands"] * before["boxes"]):
-                each, first = crowded, end
-        phase.numbers = numbers | {"rows": rows, "bands": bands, "most_bands": each, "first_block": first}
-        phase.numbers |= {"block_step": each, "band_step": 1, "waits_long": last.work != "product"}
-        if numbers.get("has_slots"):  # whose bands depend on the choice, and are dealt in turn
-            phase.numbers |= {"first_block": 0, "block_step": 1, "band_step": sms, "most_bands": THREADS // BAND_ROWS}
+            self._send(phase, linear.out, linear.start, phase.rows)
         self.phases.append(phase)
 
-    def _add_silu(self, op: SiluAndMul) -> None:
-        """The layer that has just made `up` becomes a gated one."""
-        last = self.phases[-1]
-        gates, _ = (self._plain_result(each, op.out.slots) for each in (op.gate, op.up))
-        is_alike = op.gate.width == op.up.width == op.out.width == last.numbers.get("rows") and op.gate != op.up
-        is_fresh = self._values.pop(op.up).maker is last
-        require(is_alike and is_fresh and op.out.dtype == BFLOAT16, "a SiLU does not directly follow its layers")
-        last.kind, last.handoffs["gates"] = "gated", gates
-        self._send(last, op.out)
+    def _divide_rows(self, linear: Linear, x: _Contents) -> BandDivision:
+        rows, sms, last = linear.w.shape[-2], self._chip.sm_count, self.phases[-1]
+        if linear.adds:
+            # Every layer that adds to the residual stream must give a row to the same SM, so it has no other choice.
+            return resident_bands.consecutive(rows, sms)
+        if linear.experts:
+            return resident_bands.round_robin(rows, sms)
+        if isinstance(last, ProductPhase) and last.x == x.handoff:
+            band_cost = boxes_along(linear.w) * (2 if linear.up else 1)
+            return resident_bands.beside(last.bands, last.boxes, rows, band_cost, sms)
+        return resident_bands.consecutive(rows, sms)
 
-    def _add_gate(self, op: SigmoidGate) -> None:
-        """The phase that has just made x applies it."""
-        last, gates = self.phases[-1], self._plain_result(op.gates)
-        is_attention = isinstance(last.operation, Attention) and op.gates.width >= op.x.width > 1
-        is_shared = last.kind == "gated" and not _is_weighted(last) and op.gates.width == 1
-        name = "gates" if is_attention else "shared_gate"
-        is_fresh = self._value(op.x).maker is last and name not in last.handoffs
-        require(is_fresh and (is_attention or is_shared), "a sigmoid gate does not directly follow what it gates")
-        last.handoffs[name] = gates
+    def _connect_experts(self, phase: ProductPhase, linear: Linear, x: _Contents) -> None:
+        """Ties a layer of experts to the latest router.
 
-    def _add_top_k(self, top_k: TopK) -> None:
-        fits = top_k.logits.width - top_k.has_shared <= MOST_EXPERTS and top_k.experts.width <= MOST_CHOSEN
-        require(fits, f"it chooses more than {MOST_CHOSEN} experts, or among more than {MOST_EXPERTS}")
-        self._router, self._logits = top_k, self._plain_result(top_k.logits)
-        self._values = {buffer: value for buffer, value in self._values.items() if not _is_weighted(value.maker)}
+        The first such layer after the router makes the choice. The last, the down projection, is a weighted sum over
+        the chosen experts. The kernel computes it as one product, with those experts' matrices side by side, so
+        it never has one expert's result to multiply by a factor. The gated phase that makes its x applies those factors
+        instead: the top-k weights, and for NVFP4 the global scales of the down projection.
+        """
+        router = self._router
+        expected = (router.experts, router.topk_weights if linear.adds else None) if router else None
+        require((linear.experts, linear.topk_weights) == expected, "its experts are not those of the router before")
+        require(not linear.bias, "its experts have biases")
+        if linear.adds:
+            gated, has_chosen = x.maker, self._pending_logits is None
+            if not (isinstance(gated, ProductPhase) and gated.applies_topk_weights and has_chosen and not gated.down):
+                raise Unsuitable("a sum over experts does not take their gated results")
+            gated.down = linear.w
+        elif self._pending_logits is not None:
+            phase.router, phase.router_logits = router, self._pending_logits
+            self._pending_logits = None
 
     def _add_attention(self, op: Attention) -> None:
         sizes, sms = Decode(op, self._chip), self._chip.sm_count
         require(sizes.teams <= sms, f"attention needs {sizes.teams} SMs, and the chip has {sms}")
-        self.parts_bytes += round_up(sizes.parts_bytes(), _HANDOFF_ALIGNMENT)
-        handoffs = {"qkv": self._plain_result(op.qkv) + op.start * FLOAT32.itemsize, "parts": -self.parts_bytes}
-        # Joining splits costs no more than one SM reading all of a short context.
-        numbers = {"most_splits": sizes.most_splits(), "unsplit_keys": 0, "split_tiles": 4}
-        self.phases.append(Phase("attention", op, handoffs=handoffs, numbers=numbers))
-        self._send(self.phases[-1], op.out)
+        phase = AttentionPhase(
+            operation=op,
+            qkv=self._plain_result(op.qkv) + op.start * FLOAT32.itemsize,
+            parts=self._new_common_handoff(sizes.parts_bytes()),
+            most_splits=sizes.most_splits(),
+        )
+        self._send(phase, op.out)
+        self.phases.append(phase)
 
     def _add_delta_net(self, op: DeltaNet) -> None:
+        # A hand-off is written in whole words, and a word of two bfloat16 must not span two heads.
         require(op.value_size % 2 == 0, "its heads of DeltaNet have an odd size")
-        self.phases.append(Phase("delta_net", op, handoffs={"inputs": self._plain_result(op.inputs)}))
-        self._send(self.phases[-1], op.out)
+        phase = DeltaNetPhase(operation=op, inputs=self._plain_result(op.inputs))
+        self._send(phase, op.out)
+        self.phases.append(phase)
+
+    # Operations that are fused into another's phase.
+
+    def _fuse_norm(self, norm: RmsNorm) -> None:
+        """Makes the last phase, which has just added to the residual stream, start the norm. See SplitNorm."""
+        last = self.phases[-1]
+        if norm.x != self._residual or not isinstance(last, ProductPhase) or last.kind != "residual" or last.out_norm:
+            raise Unsuitable("a norm does not directly follow a change of the residual stream")
+        is_16_bit = norm.out.dtype in (BFLOAT16, FLOAT16)
+        require(is_16_bit and norm.out.slots == 1 and not norm.gathers, "a norm's result is unusual")
+        self._send(last, norm.out)
+        bands = norm.out.width // BAND_ROWS
+        squares = self._new_common_handoff(bands * FEW_TOKENS * FLOAT32.itemsize)
+        last.out_norm = self._contents[norm.out].norm = SplitNorm(norm, squares)
+
+    def _fuse_silu(self, op: SiluAndMul) -> None:
+        """Turns the last phase, a plain product that made `up`, into a gated one that reads `gate` from a hand-off.
+
+        A program has this operation where gate and up could not be one Linear, as when their formats differ.
+        """
+        last = self.phases[-1]
+        gate = self._plain_result(op.gate, op.out.slots)
+        self._plain_result(op.up, op.out.slots)
+        up = self._contents.pop(op.up)  # The phase will no longer send it, so nothing else may read it.
+        if not (
+            isinstance(last, ProductPhase)
+            and up.maker is last
+            and op.gate != op.up
+            and op.gate.width == op.up.width == op.out.width == last.rows
+            and op.out.dtype == BFLOAT16
+        ):
+            raise Unsuitable("a SiLU does not directly follow its layers")
+        last.kind, last.silu_gate = "gated", gate
+        self._send(last, op.out)
+
+    def _fuse_sigmoid_gate(self, op: SigmoidGate) -> None:
+        """Makes the last phase, which made x, apply the gate before it sends x.
+
+        The kernel can gate attention, with a gate for each value, and a shared expert, with one for the whole token.
+        """
+        last, gates = self.phases[-1], self._plain_result(op.gates)
+        made_x = self._whole(op.x).maker is last
+        if isinstance(last, ProductPhase):
+            can_apply = last.kind == "gated" and not last.has_slots and op.gates.width == 1
+        else:
+            can_apply = op.gates.width >= op.x.width > 1
+        if isinstance(last, DeltaNetPhase) or not (made_x and can_apply and last.sigmoid_gate is None):
+            raise Unsuitable("a sigmoid gate does not directly follow what it gates")
+        last.sigmoid_gate = gates
+
+    def _defer_top_k(self, top_k: TopK) -> None:
+        """Records the router, for the next layer of experts to run as it starts."""
+        experts = top_k.logits.width - 1 if top_k.has_shared else top_k.logits.width
+        fits = experts <= MOST_EXPERTS and top_k.experts.width <= MOST_CHOSEN
+        require(fits, f"it chooses more than {MOST_CHOSEN} experts, or among more than {MOST_EXPERTS}")
+        self._router, self._pending_logits = top_k, self._plain_result(top_k.logits)
+        # Results that carry the previous router's top-k weights must not be summed under this one's choice.
+        self._contents = {buffer: each for buffer, each in self._contents.items() if not each.has_topk_weights}
+
+    # Hand-offs.
+
+    def _send(self, maker: Phase, buffer: Buffer, start: int = 0, columns: int | None = None) -> None:
+        """Makes a phase send some columns of a buffer, or by default all of them, and sets its `out`.
+
+        Several layers may fill one buffer from left to right, as q, k and v do if their formats differ. The one that
+        starts at column 0 gets a new hand-off for the whole buffer, and the others write further along in it.
+        """
+        require(buffer != self._residual, "a layer overwrites the residual stream")
+        if start == 0:
+            handoff = self._new_token_handoff(buffer.slots * buffer.width * buffer.dtype.itemsize)
+            self._contents[buffer] = _Contents(maker, handoff)
+        require(
+            buffer in self._contents and self._contents[buffer].columns_sent == start, "a layer's parts leave a gap"
+        )
+        contents = self._contents[buffer]
+        contents.columns_sent += columns or buffer.width
+        maker.out = contents.handoff + start * buffer.dtype.itemsize
+
+    def _whole(self, buffer: Buffer) -> _Contents:
+        """Returns a buffer's contents, all of whose columns earlier phases must have sent."""
+        is_whole = buffer in self._contents and self._contents[buffer].columns_sent == buffer.width
+        require(is_whole, f"no phase sends {buffer.name}")
+        return self._contents[buffer]
+
+    def _plain_result(self, buffer: Buffer, slots: int = 1) -> Offset:
+        """Returns the hand-off of a buffer that must hold a plain product's float32 result, with nothing fused in."""
+        contents = self._whole(buffer)
+        is_plain = isinstance(contents.maker, ProductPhase) and contents.maker.kind == "plain"
+        require(is_plain and buffer.slots == slots, f"{buffer.name} is not a layer's own result")
+        return contents.handoff
+
+    def _new_token_handoff(self, nbytes: int) -> Offset:
+        """Reserves a hand-off of which each token has its own. These grow upwards from offset 0."""
+        offset = self.token_bytes
+        self.token_bytes += round_up(nbytes, _HANDOFF_ALIGNMENT)
+        return offset
+
+    def _new_common_handoff(self, nbytes: int) -> Offset:
+        """Reserves a hand-off that is common to all tokens. These grow downwards from offset 0."""
+        self.common_bytes += round_up(nbytes, _HANDOFF_ALIGNMENT)
+        return -self.common_bytes
 
 
-def _is_weighted(phase: Phase) -> bool:
-    """Whether its result has been multiplied by top-k weights."""
-    return phase.kind == "gated" and bool(phase.numbers["has_slots"])
+def _kind_of(linear: Linear) -> Kind:
+    if linear.up:
+        return "gated"
+    return "residual" if linear.adds else "plain"
+
+
+def _slots(linear: Linear) -> int:
+    """Returns how many experts each token chooses, or 1 for a layer without experts."""
+    return linear.experts.width if linear.experts else 1
+
+
+def _check_shapes(linear: Linear, x: _Contents) -> None:
+    """Requires that the kernel can read the layer's x, and can write its result where the program wants it."""
+    rows, columns = linear.w.shape[-2:]
+    x_slots = _slots(linear) if linear.adds else 1  # Only a sum over experts has an x for each expert.
+    has_readable_type = x.norm is not None or linear.x.dtype == BFLOAT16
+    require(has_readable_type and linear.x.width == columns and linear.x.slots == x_slots, "a layer's x is unusual")
+    require(columns % BAND_ROWS == 0, f"a layer's columns are not a multiple of {BAND_ROWS}")
+    fills_out = linear.start == 0 and rows == linear.out.width
+    may_fill_part = _kind_of(linear) == "plain" and not linear.experts and linear.start + rows <= linear.out.width
+    require(fills_out or may_fill_part, "a layer is in several parts")
