@@ -34,7 +34,9 @@ def _fields(body: str) -> Iterator[str]:
         base, declarators = re.split(r"(?=[ *])", re.sub(r"\bconst\b", "", member).strip(), maxsplit=1)
         for stars, name, length in re.findall(r"([* ]*)(\w+)(?:\[(\w+)\])?", declarators):
             kind = "c_uint64" if "*" in stars else "c_int32" if base in _ENUMS else _SCALARS.get(base, base)
-            yield f'("{name}", {"ctypes." * kind.startswith("c_")}{kind}{f" * {length}" * bool(length)}),'
+            element = f"ctypes.{kind}" if kind.startswith("c_") else kind
+            field_type = f"{element} * {length}" if length else element
+            yield f'("{name}", {field_type}),'
 
 
 def _translated(header: Path) -> Iterator[str]:

@@ -40,9 +40,10 @@ def config_files(producer: Producer, config: Json, layers: dict[str, Scheme], de
     if "lm_head" not in layers and "lm_head" not in dense:
         dense = [*dense, "lm_head"]
     schemes = sorted(set(layers.values()), key=lambda each: (each.format.name, each.has_input_scale, each.by_row))
-    targets = {
-        scheme: [name for name in layers if layers[name] == scheme] if schemes[1:] else ["Linear"] for scheme in schemes
-    }
+    if len(schemes) == 1:
+        targets = {schemes[0]: ["Linear"]}
+    else:
+        targets = {scheme: [name for name in layers if layers[name] == scheme] for scheme in schemes}
     if producer is MODELOPT:
         return _modelopt(config, layers, targets, dense)
     return _compressed_tensors(config, targets, dense)

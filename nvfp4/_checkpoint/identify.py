@@ -162,7 +162,9 @@ class Identifier:
             raise Unusable(f"its group size is {settings['block_size']}, not NVFP4's 16")
         listed = entry.get("_tensor_data_names")
         needed = [f"_weight_{part}" for part in listed] if isinstance(listed, list) else []
-        require_parts(TORCHAO, parts, needed + ["bias"] * (f"{name}.bias" in self._metadata))
+        if f"{name}.bias" in self._metadata:
+            needed.append("bias")
+        require_parts(TORCHAO, parts, needed)
         return BLOCKED_TORCHAO if blocked else TORCHAO
 
 

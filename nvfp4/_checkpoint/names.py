@@ -53,7 +53,10 @@ def group_by_layer(tensors: dict[str, StoredTensor]) -> dict[str, Parts]:
     owners = Owners(tensors)
     layers: dict[str, Parts] = defaultdict(dict)
     for name, tensor in tensors.items():
-        for layer, part in owners.of(name) or [(name, "weight")] * _looks_like_weights(tensor):
+        places = owners.of(name)
+        if not places and _looks_like_weights(tensor):
+            places = [(name, "weight")]
+        for layer, part in places:
             layers[layer][part] = tensor
     _share_among_shards(layers)
     return {name: layers[name] for name in sorted(layers, key=counting_order) if not _is_vector(layers[name])}

@@ -1,7 +1,5 @@
 """Chooses which of a model's layers the decoder quantises as it loads them."""
 
-from collections import Counter
-
 from .._core.formats import FP8, NVFP4
 from .dense import is_of_a_tower, is_of_mtp
 from .fp8 import has_block_scales
@@ -16,14 +14,17 @@ def is_quantised_on_load(layers: Layers) -> bool:
     In any other mix of formats, the model's author chose which layers to keep more precise. An MTP head or a tower does
     not count, since it may be stored differently from the rest of the model.
     """
-    values = Counter[bool]()  # This counts FP8 values, keyed by whether their layer has block scales.
+    block_scaled_values = other_fp8_values = 0
     for name, layer in (layers._stored | layers._to_widen).items():
         if is_of_mtp(name, layers.config) or is_of_a_tower(name, layers.config):
             continue
         if layer.producer.format is NVFP4:
             return False
-        values[has_block_scales(layer)] += layer.codes.size
-    return values[True] >= values[False]
+        if has_block_scales(layer):
+            block_scaled_values += layer.codes.size
+        else:
+            other_fp8_values += layer.codes.size
+    return block_scaled_values >= other_fp8_values
 
 
 def groups_to_quantise(layers: Layers) -> list[list[Job]]:

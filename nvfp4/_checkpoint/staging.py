@@ -16,9 +16,14 @@ def refuse_occupied(folder: Path) -> None:
     if os.path.lexists(folder) and not folder.is_dir():
         raise FileExistsError(f"{folder} exists and is not a folder, and nothing is overwritten")
     if folder.is_dir() and (names := sorted(os.listdir(folder))):
-        shown = ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-        advice = f"; {folder / _DRAFTS} is from a write that is still running, or that was killed and can be deleted"
-        raise FileExistsError(f"{folder} holds {shown}, and nothing is overwritten" + advice * (_DRAFTS in names))
+        shown = ", ".join(names[:_NAMES_SHOWN])
+        if len(names) > _NAMES_SHOWN:
+            shown += f" and {len(names) - _NAMES_SHOWN} more"
+        message = f"{folder} holds {shown}, and nothing is overwritten"
+        if _DRAFTS in names:
+            drafts = folder / _DRAFTS
+            message += f"; {drafts} is from a write that is still running, or that was killed and can be deleted"
+        raise FileExistsError(message)
 
 
 class Staging:
@@ -98,5 +103,8 @@ def staged(folder: Path) -> Iterator[Staging]:
             shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
             for path in reversed(staging.published):
                 with suppress(OSError):
-                    path.rmdir() if path.is_dir() else path.unlink()
+                    if path.is_dir():
+                        path.rmdir()
+                    else:
+                        path.unlink()
             raise

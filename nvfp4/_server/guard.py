@@ -34,7 +34,8 @@ class _Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
-        if error := _refuse_without(self._key, headers, path) if self._key else _refuse_web_page(headers):
+        error = _refuse_without(self._key, headers, path) if self._key else _refuse_web_page(headers)
+        if error:
             record_of(scope).fail(error)
         await (error.response(path) if error else self._app)(scope, receive, send)
 
@@ -58,6 +59,6 @@ def _refuse_web_page(headers: Headers) -> ApiError | None:
 def _loopback_port(url: str) -> int | None:
     try:
         parts = urlsplit(url)
-        return parts.port or 80 if parts.scheme == "http" and is_loopback(parts.hostname) else None
+        return (parts.port or 80) if parts.scheme == "http" and is_loopback(parts.hostname) else None
     except ValueError:
         return None

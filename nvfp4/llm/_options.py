@@ -92,7 +92,7 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
         raise ValueError(f"top_logprobs must be an integer from 0 to {MAX_TOP_LOGPROBS}, got None")
 
     def refusal(name: str, rule: str) -> ValueError:
-        source = f" in {_FILE}" * (given.get(name) is None)
+        source = f" in {_FILE}" if given.get(name) is None else ""
         return ValueError(f"{name}{source} must be {rule}, got {chosen[name]!r:.100}")
 
     def number(name: str, default: Any, kind: type, most: float = math.inf, least: float = 0) -> Any:
@@ -101,7 +101,8 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
         value = value.item() if isinstance(value, np.number) else value
         if name in chosen and not (is_a(value, kind) and least <= value <= min(most, sys.float_info.max)):
             noun = "an integer" if kind is numbers.Integral else "a number"
-            raise refusal(name, f"{noun} from {least}{f' to {most}' * (most < math.inf)}")
+            bounds = f"from {least} to {most}" if most < math.inf else f"from {least}"
+            raise refusal(name, f"{noun} {bounds}")
         return value
 
     def stop_strings() -> tuple[str, ...]:
@@ -139,7 +140,7 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], vocabulary: int) ->
     return Options(
         max_tokens=number("max_tokens", None, numbers.Integral),
         # The clamp keeps the temperature's reciprocal within the range of float32.
-        temperature=temperature and min(max(temperature, 1e-20), 1e20),
+        temperature=min(max(temperature, 1e-20), 1e20) if temperature else temperature,
         top_k=top_k if top_k < vocabulary else 0,
         top_p=float(number("top_p", 1, numbers.Real, most=1)),
         seed=int(number("seed", secrets.randbits(64), numbers.Integral, most=2**64 - 1)),

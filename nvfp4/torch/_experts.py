@@ -135,7 +135,8 @@ class _Backward(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         arguments = dict(enumerate(ctx.saved_tensors))
         wanted = {at: each for at, each in arguments.items() if ctx.needs_input_grad[1 + at]}
-        [grads] = torch.func.vjp(lambda varied: ctx.dense(*(arguments | varied).values()), wanted)[1](grad)
+        pull_back = torch.func.vjp(lambda varied: ctx.dense(*(arguments | varied).values()), wanted)[1]
+        [grads] = pull_back(grad)
         return None, *map(grads.get, arguments)
 
 

@@ -27,7 +27,8 @@ _STACKS = {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}
 
 
 def listed(heading: str, lines: list[str]) -> str:
-    return "\n  ".join([heading, *lines[:_MOST_LISTED], *["..."] * (len(lines) > _MOST_LISTED)])
+    ellipsis = ["..."] if len(lines) > _MOST_LISTED else []
+    return "\n  ".join([heading, *lines[:_MOST_LISTED], *ellipsis])
 
 
 def refusal(name: str, old: torch.nn.Module, parts: Parts | None, layers: Layers | None) -> str | None:
@@ -159,7 +160,8 @@ def _loaded_experts(old: Any, layers: dict[str, Layer], device: Device) -> Exper
         both = with_row_major_scales(take("gate_up", (count, 2 * inner, width)))
         gate, up = both[:, :inner], both[:, inner:]
     else:
-        gate, up = take("gate", (count, inner, width)) if is_gated else None, take("up", (count, inner, width))
+        gate = take("gate", (count, inner, width)) if is_gated else None
+        up = take("up", (count, inner, width))
     down = take("down", (count, width, inner))
     if unused:
         raise ValueError(f"it has {count} experts, and no place for the checkpoint's {next(iter(unused))}")

@@ -154,7 +154,10 @@ class ChatCompletion(Choices):
             message["reasoning_content"] = thought
         calls: list[list[Json]] = []
         for piece in (piece for each in deltas for piece in each.get("tool_calls", ())):
-            calls.append([piece]) if "id" in piece else calls[-1].append(piece)
+            if "id" in piece:
+                calls.append([piece])
+            else:
+                calls[-1].append(piece)
         if calls:
             message |= {"content": content or None, "tool_calls": list(map(_joined_call, calls))}
         entries = [entry for each in parts if each["logprobs"] for entry in each["logprobs"]["content"]]

@@ -83,7 +83,10 @@ class Completion(Choices):
             yield [self.chunk(self._part(index, "", tokens, offsets))]
         at = len(prompt)
         while tokens := await self.answers.read(answer):
-            offsets = [(at := at + len(token.text)) - len(token.text) for token in tokens]
+            offsets = []
+            for token in tokens:
+                offsets.append(at)
+                at += len(token.text)
             yield [self.chunk(self._part(index, "".join(token.text for token in tokens), tokens, offsets))]
         self.answers.finish(answer)
         yield [self.chunk(self.empty_part(index) | {"finish_reason": answer.finish_reason})]

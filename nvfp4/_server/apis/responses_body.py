@@ -132,10 +132,9 @@ class ResponsesBody(Body):
 
     def items(self, served: Served) -> list[Json]:
         """Returns the whole conversation, with stored items in place of the references to them."""
-        items, size = [], 0
-        if (previous := self.previous_response_id) is not None and (
-            items := served.conversations.get(previous)
-        ) is None:
+        previous, size = self.previous_response_id, 0
+        items = [] if previous is None else served.conversations.get(previous)
+        if items is None:
             message, param = f"Previous response with id '{previous:.100}' not found.", "previous_response_id"
             raise ApiError(400, message, param=param, code="previous_response_not_found", reason=f"{param} is unknown")
         for at, item in enumerate(self.input):

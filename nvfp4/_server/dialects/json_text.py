@@ -133,7 +133,10 @@ def _copy_value(cursor: Cursor, write: Write, read_other: ReadOther | None) -> W
     while letter := (yield from cursor.peek()):
         if letter in "{[}],:":
             cursor.at += 1
-            depth += (letter in "{[") - (letter in "}]")
+            if letter in "{[":
+                depth += 1
+            elif letter in "}]":
+                depth -= 1
             write(letter)
         elif letter == '"':
             if not (yield from _copy_string(cursor, write)):

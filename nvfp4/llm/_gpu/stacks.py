@@ -35,7 +35,8 @@ def row_pitches(w: Weight) -> tuple[int, int]:
     A row's last tile of NVFP4 codes may reach into the next row, since its scales there are zeros. Rows of other
     formats are padded with zeros to whole tiles.
     """
-    (codes, scales), unit = row_bytes(w), WIDEST_LOAD if w.format is NVFP4 else TILE_ROW_BYTES
+    codes, scales = row_bytes(w)
+    unit = WIDEST_LOAD if w.format is NVFP4 else TILE_ROW_BYTES
     return round_up(codes, unit), round_up(scales, 16)
 
 
@@ -57,7 +58,8 @@ class Stack:
 
         The view of a dense matrix has its rows padded to a multiple of 16 values.
         """
-        values, place = weight.read(), slice(first, first + weight.shape[0]) if len(weight.shape) == 3 else first
+        values = weight.read()
+        place = slice(first, first + weight.shape[0]) if len(weight.shape) == 3 else first
         codes, scales = self._codes[place], self._scales and self._scales[place]
         if not weight.is_packed:
             copy_into(codes, View.of_numpy(values.view(UINT8)))

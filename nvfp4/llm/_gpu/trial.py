@@ -147,7 +147,8 @@ def _judge(outcomes: dict[int, tuple[Outcome, Outcome]], limit: float) -> Verdic
                 0, f"the resident kernel's logits were off by {error:.3g} in a trial, of {limit:.3g} allowed"
             )
         ratios[tokens] = ours.seconds / theirs.seconds
-        most = tokens if max(ratios.values()) < 1 else most
+        if max(ratios.values()) < 1:
+            most = tokens
     times = ", ".join(f"{ratio:.2f} for {tokens}" for tokens, ratio in ratios.items())
     return Verdict(most, f"in a trial the resident kernel agreed, and its share of the launches' time was {times}")
 
@@ -155,7 +156,8 @@ def _judge(outcomes: dict[int, tuple[Outcome, Outcome]], limit: float) -> Verdic
 def _kept(path: Path, most: int) -> Verdict | None:
     with suppress(OSError, ValueError, TypeError):
         kept = Verdict(**read_json(path))
-        return Verdict(range(most + 1).index(kept.tokens), f"{kept.reason} (delete {path} to try again)")
+        if kept.tokens in range(most + 1):
+            return Verdict(int(kept.tokens), f"{kept.reason} (delete {path} to try again)")
     return None
 
 

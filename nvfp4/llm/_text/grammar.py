@@ -184,7 +184,10 @@ class Constraint:
 
     def _allow(self, ids: Collection[int], is_allowed: bool) -> None:
         for at, bit in (divmod(each, 8) for each in ids):
-            self._bits[at] = self._bits[at] & ~(1 << bit) | is_allowed << bit
+            if is_allowed:
+                self._bits[at] |= 1 << bit
+            else:
+                self._bits[at] &= ~(1 << bit)
 
 
 class _Ending:

@@ -36,7 +36,8 @@ def read_template(folder: Path, name: str = "default") -> str | None:
     The first file that has a template decides. If that template is unusable, this raises rather than return None.
     """
     named = folder / "additional_chat_templates" / f"{name}.jinja"
-    if path := named if named.is_file() else find_file(folder, "chat_template.jinja"):
+    path = named if named.is_file() else find_file(folder, "chat_template.jinja")
+    if path:
         if not (source := read_text(path)).strip():
             raise ValueError(f"{path} is empty; restore the chat_template in it, or delete it")
         return source
@@ -116,7 +117,8 @@ class Template:
         with self._lock:
             # The child is stored only once it has replied. Otherwise, after Ctrl-C, its late reply would be taken for
             # the next chat's.
-            child, self._child = self._child if self._child and self._child.is_alive() else _Child(), None
+            child = self._child if self._child and self._child.is_alive() else _Child()
+            self._child = None
             try:
                 reply = child.ask(line)
             except BaseException:

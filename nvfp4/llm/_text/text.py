@@ -89,7 +89,9 @@ class Text:
         variables = {**self.tokenizer.named_tokens, "add_generation_prompt": not is_continued, "documents": None}
         end = _mark_the_end(messages[-1]) if is_continued else None
         pieces = template.render({**chosen, "messages": messages, "tools": schemas}, variables, control_tokens)
-        return pieces if end is None else _cut_at(end, pieces), control_tokens
+        if end is not None:
+            pieces = _cut_at(end, pieces)
+        return pieces, control_tokens
 
     def decode(self, ids: list[int]) -> str:
         """Returns the text of `ids`. Without a BOS they are taken to continue some text, so a leading space is kept."""

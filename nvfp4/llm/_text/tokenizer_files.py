@@ -126,7 +126,7 @@ def _llama_parts(config: Settings) -> Json:
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
-        {"type": "Strip", "content": " ", "start": int(has_prefix), "stop": 0},
+        {"type": "Strip", "content": " ", "start": 1 if has_prefix else 0, "stop": 0},
     ]
     return {
         "normalizer": None,
@@ -236,7 +236,8 @@ def _numbered(tokens: dict[str, Json], vocabulary: Any) -> list[Json]:
 def _post_processor(config: Settings, names: dict[str, str], added_tokens: list[Json]) -> Json:
     ids = {each["content"]: each["id"] for each in added_tokens}
     ends = {role: names[role] for role in ("bos_token", "eos_token") if config.flag(f"add_{role}") and role in names}
-    start, end = ([{"SpecialToken": {"id": role, "type_id": 0}}] * (role in ends) for role in _ROLES[:2])
+    start = [{"SpecialToken": {"id": "bos_token", "type_id": 0}}] if "bos_token" in ends else []
+    end = [{"SpecialToken": {"id": "eos_token", "type_id": 0}}] if "eos_token" in ends else []
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     return {
         "type": "TemplateProcessing",

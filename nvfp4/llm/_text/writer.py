@@ -114,9 +114,10 @@ class TokenWriter:
         self._reason = reason
 
     def write(self, choice: Choice, emit: Emit) -> None:
-        token = (_TokenWithoutText if self._reason else Token)(choice.id, "", choice.logprob, list(choice.top))
-        if isinstance(token, _TokenWithoutText):
-            token.reason = str(self._reason)
+        token = Token(choice.id, "", choice.logprob, list(choice.top))
+        if self._reason:
+            token = _TokenWithoutText(*token)
+            token.reason = self._reason
         emit(token)
 
     def finish(self, emit: Emit) -> None:
