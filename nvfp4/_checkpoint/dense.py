@@ -18,12 +18,12 @@ def is_read_directly(name: str) -> bool:
     return bool(_READ_DIRECTLY.search(name))
 
 
-def is_of_a_tower(name: str, config: dict[str, Any]) -> bool:
+def is_in_tower(name: str, config: dict[str, Any]) -> bool:
     """Returns whether a layer belongs to the model's vision or audio encoder (a "tower"), or to its projector."""
     return bool(_TOWER.search(name)) and any(map(_TOWER.search, config))
 
 
-def is_of_mtp(name: str, config: dict[str, Any], *, only_declared: bool = False) -> bool:
+def is_in_mtp_head(name: str, config: dict[str, Any], *, only_declared: bool = False) -> bool:
     """Returns whether a layer belongs to a multi-token prediction (MTP) head.
 
     Such a head has a name of its own, or is a block numbered after the model's last. With `only_declared`, a numbered

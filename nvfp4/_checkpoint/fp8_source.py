@@ -4,7 +4,7 @@ from .._core.formats import FP8
 from .describe import HARMLESS
 from .folder import Contents
 from .layers import Layers
-from .names import OF_THE_CACHE, group_by_layer
+from .names import KV_CACHE_SCALE, group_by_layer
 from .records import read_records
 from .selection import QUANTISED_ALREADY
 from .shard import StoredTensor
@@ -21,7 +21,7 @@ def widened_model(contents: Contents) -> dict[str, StoredTensor]:
         tensors[layer.codes.name] = Widened.of(layer, "F32")
         tensors |= {layer.bias.name: layer.bias} if layer.bias else {}
 
-    calibrated = set(filter(OF_THE_CACHE.search, tensors))
+    calibrated = set(filter(KV_CACHE_SCALE.search, tensors))
     for name, parts in group_by_layer(contents.tensors).items():
         if name in layers or name in layers._to_widen:
             calibrated |= {parts[part].name for part in parts if HARMLESS.fullmatch(part) and "bias" not in part}

@@ -37,7 +37,7 @@ _COMFY_HEADER = "_quantization_metadata"
 _COMFY_HARMLESS = {"format", "full_precision_matrix_mult", "orig_dtype"}
 _MOST_MARKER_BYTES = 1 << 16
 _LAYOUT_SETTING = re.compile(r"swizzl|nibble|layout|shuffl|interleav", re.IGNORECASE)
-_SETTLE_IT = (
+_ASK_FOR_PRODUCER = (
     'say which with producer="modelopt" (plain scales), "modelopt-blocked" (a diffusion export with blocked scales) '
     'or "comfyui" (blocked scales and swapped nibbles)'
 )
@@ -128,9 +128,11 @@ class Identifier:
                 'all are blocked; say whose they are with producer="modelopt-blocked" or "comfyui"'
             )
         if self._doubt and not given:
-            raise Unusable(f"its layout is in doubt, since {self._doubt}; {_SETTLE_IT}")
+            raise Unusable(f"its layout is in doubt, since {self._doubt}; {_ASK_FOR_PRODUCER}")
         if producer is None and COMFYUI.has_blocked_shape(parts[COMFYUI.codes].shape, parts[COMFYUI.scales].shape):
-            raise Unusable(f"no config names its producer, and its shapes fit more than one layout; {_SETTLE_IT}")
+            raise Unusable(
+                f"no config names its producer, and its shapes fit more than one layout; {_ASK_FOR_PRODUCER}"
+            )
         return producer or MODELOPT
 
     def _mlx(self, name: str, parts: Parts) -> Producer:

@@ -21,7 +21,7 @@ _OF_PARAMETER = re.compile(
 )
 SHARD = re.compile(r"(.+)\.shard_(\d+)")  # This matches a shard of an embedding table.
 # These scales are for engines that quantise the KV cache.
-OF_THE_CACHE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")
+KV_CACHE_SCALE = re.compile(r"(attn|attention|_proj)\.[kv]_scale$")
 
 
 class Owners:
@@ -59,7 +59,7 @@ def group_by_layer(tensors: dict[str, StoredTensor]) -> dict[str, Parts]:
         for layer, part in places:
             layers[layer][part] = tensor
     _share_among_shards(layers)
-    return {name: layers[name] for name in sorted(layers, key=counting_order) if not _is_vector(layers[name])}
+    return {name: layers[name] for name in sorted(layers, key=natural_order) if not _is_vector(layers[name])}
 
 
 def _share_among_shards(layers: dict[str, Parts]) -> None:
@@ -100,6 +100,6 @@ def is_transposed_stack(stack: StoredTensor, tensors: Mapping[str, StoredTensor]
     return {(columns, 2 * rows): True, (2 * columns, rows): False}.get((gate_up.shape[1], gate_up.shape[2]))
 
 
-def counting_order(name: str) -> str:
+def natural_order(name: str) -> str:
     """Returns a sort key that puts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)

@@ -1,7 +1,7 @@
 """Chooses which of a model's layers the decoder quantises as it loads them."""
 
 from .._core.formats import FP8, NVFP4
-from .dense import is_of_a_tower, is_of_mtp
+from .dense import is_in_mtp_head, is_in_tower
 from .fp8 import has_block_scales
 from .layers import Layers
 from .selection import Job, select
@@ -16,7 +16,7 @@ def is_quantised_on_load(layers: Layers) -> bool:
     """
     block_scaled_values = other_fp8_values = 0
     for name, layer in (layers._stored | layers._to_widen).items():
-        if is_of_mtp(name, layers.config) or is_of_a_tower(name, layers.config):
+        if is_in_mtp_head(name, layers.config) or is_in_tower(name, layers.config):
             continue
         if layer.producer.format is NVFP4:
             return False

@@ -12,7 +12,7 @@ from .._ops.combine import stack
 from .._ops.tensor import FP8Tensor, PackedTensor, Tensor
 from .describe import StoredLayer
 from .headers import DTYPES
-from .shard import StoredTensor, end_to_end
+from .shard import StoredTensor, concatenated_bytes
 
 _SCAN_BYTES = 1 << 18  # Scales are checked this many at a time, so that extra memory does not grow with the layer.
 _SCAN_VALUES = 1 << 20  # A dense tensor is checked this many values at a time.
@@ -48,7 +48,7 @@ def read_stack(layers: Sequence[StoredLayer]) -> PackedTensor:
     first, shape = layers[0], (len(layers), layers[0].shape[0], -1)
     if all(_is_plain(each) and each.producer is first.producer for each in layers):
         codes, scales, stored = (
-            end_to_end([getattr(each, part) for each in layers]) for part in ("codes", "scales", "global_scale")
+            concatenated_bytes([getattr(each, part) for each in layers]) for part in ("codes", "scales", "global_scale")
         )
         factors = _factors_of(first, stored.view(FLOAT32))
         # Otherwise the slow path below finds and names the bad layer.

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._core.formats import BLOCK_COLUMNS, Shape
-from .dense import is_of_a_tower, is_of_mtp, is_read_directly
+from .dense import is_in_mtp_head, is_in_tower, is_read_directly
 from .fused import fused_matrix, fused_set
 from .headers import FLOAT_DTYPES, WIDE_FLOATS
-from .names import counting_order, is_transposed_stack
+from .names import is_transposed_stack, natural_order
 from .records import records_in
 from .shard import StoredTensor
 
@@ -58,7 +58,7 @@ class Selection:
 
 def select(tensors: dict[str, StoredTensor], config: dict[str, Any], skip: list[str]) -> Selection:
     """Chooses the layers to quantise. Only dense tensors can be chosen, and all the others are kept as they are."""
-    named = {key: key.removesuffix(".weight") for key in sorted(tensors, key=counting_order)}
+    named = {key: key.removesuffix(".weight") for key in sorted(tensors, key=natural_order)}
     jobs = {key: _jobs_of(tensors[key], tensors) for key in named if _is_a_blocks_layer(named[key], tensors[key])}
     reasons = {key: why for key in jobs if (why := _reason_to_leave(named[key], jobs[key], config, skip))}
     left_sets = {fused_set(named[key]) for key in reasons}
@@ -119,7 +119,7 @@ def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job
 def _reason_to_leave(name: str, jobs: list[Job], config: dict[str, Any], skip: list[str]) -> str | None:
     if any(fnmatchcase(each, pattern) for each in (name, *(job.name for job in jobs)) for pattern in skip):
         return "--skip names them"
-    if is_of_mtp(name, config):
+    if is_in_mtp_head(name, config):
         return "they are of the MTP head, which its readers take dense"
     if name.endswith(_RECURRENT_GATES):
         return "they are DeltaNet's small gates, whose errors would stay in its state"
@@ -127,7 +127,7 @@ def _reason_to_leave(name: str, jobs: list[Job], config: dict[str, Any], skip: l
         return "the model's code needs their weights dense"
     if not jobs:
         return "they are stacks in a layout that is not known"
-    if is_of_a_tower(name, config):
+    if is_in_tower(name, config):
         return "they are for images or sound"
     if jobs[0].shape[-1] % BLOCK_COLUMNS:
         return f"K is not a multiple of {BLOCK_COLUMNS}"

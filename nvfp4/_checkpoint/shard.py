@@ -81,7 +81,7 @@ class Shard:
         return mapped
 
 
-def end_to_end(tensors: list[StoredTensor]) -> NDArray:
+def concatenated_bytes(tensors: list[StoredTensor]) -> NDArray:
     """Returns the bytes of these tensors, concatenated into a new array."""
     maps = {shard: shard.map() for shard in {tensor.shard for tensor in tensors}}
     return np.concatenate([np.frombuffer(maps[each.shard], UINT8, each.nbytes, each.offset) for each in tensors])

@@ -19,9 +19,9 @@ Step = tuple[str, Collection[str]]  # A step is the reason to skip some layers, 
 def find_steps(contents: Contents, groups: dict[str, Parts], records: list[Record]) -> dict[str, str]:
     """Maps the name of each layer that needs such a step to the reason to skip it."""
     steps = [step for record in records for step in recorded_steps(record, groups)]
-    answered_for = {tensor.name for parts in groups.values() for part, tensor in parts.items() if part != "weight"}
+    accounted_for = {tensor.name for parts in groups.values() for part, tensor in parts.items() if part != "weight"}
     for name in contents.tensors:
-        if name not in answered_for and (match := _STEP_TENSOR.search(name)):
+        if name not in accounted_for and (match := _STEP_TENSOR.search(name)):
             module = name[: name.rfind(".", 0, match.start()) + 1]
             under = [layer for layer in groups if layer.startswith(module)]
             steps.append((f"it may need the step that {name} holds, which is not applied", under))

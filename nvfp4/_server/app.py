@@ -32,7 +32,7 @@ MOST_BODY_BYTES, MOST_OPEN_ANSWERS = 16 << 20, 1024
 _SMALL_BODY_BYTES = 1 << 14  # A body this small is parsed in less time than handing it to a thread would take.
 # Sending takes the GIL from the scheduler. So each answer pauses between sends, for longer as more answers are open,
 # and sends more tokens at a time.
-_ANSWERS_FOR_A_MILLISECOND, _LONGEST_PAUSE = 4, 0.02
+_ANSWERS_PER_MS_OF_PAUSE, _LONGEST_PAUSE = 4, 0.02
 _REPLIES: dict[str, type[Reply]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
@@ -111,7 +111,7 @@ class App:
             if self.open_answers > MOST_OPEN_ANSWERS:
                 raise ApiError(429, f"the server has reached its limit of {MOST_OPEN_ANSWERS:,} open answers")
             others = [stream.keep_alive()] if reply.body.stream else []
-            last_events = await _first(self._answer(reply, stream), _departure(receive), self._end(), *others)
+            last_events = await _first(self._answer(reply, stream), _disconnection(receive), self._end(), *others)
         except Exception as error:
             failure = self._classify(error)
         finally:
@@ -155,7 +155,7 @@ class App:
                     if events:
                         await take(events)
                     if index not in reply.ended:
-                        await asyncio.sleep(min(self.open_answers // _ANSWERS_FOR_A_MILLISECOND / 1000, _LONGEST_PAUSE))
+                        await asyncio.sleep(min(self.open_answers // _ANSWERS_PER_MS_OF_PAUSE / 1000, _LONGEST_PAUSE))
                 reply.unfinished -= 1
                 self.open_answers -= 1
 
@@ -214,7 +214,7 @@ async def _read_body(request: Request) -> bytearray:
     return body
 
 
-async def _departure(receive: Receive) -> None:
+async def _disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

@@ -25,9 +25,9 @@ class Arguments(NamedTuple):
 class Usage(NamedTuple):
     """Counts tokens. The cached tokens are among the prompt's, and the thought's are among those generated."""
 
-    read: int = 0
+    prompt: int = 0
     cached: int = 0
-    written: int = 0
+    generated: int = 0
     thought: int = 0
 
 

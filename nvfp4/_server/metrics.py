@@ -31,7 +31,7 @@ class Metrics:
         self.requests = counter("requests", "Requests that have ended.", "route", "status")
         self.prompt_tokens = counter("prompt_tokens", "Tokens read, cached ones included.")
         self.cached_tokens = counter("cached_tokens", "Tokens of prompts that came from the prefix cache.")
-        self.written_tokens = counter("generated_tokens", "Tokens written.")
+        self.generated_tokens = counter("generated_tokens", "Tokens written.")
         self.accepted_drafts = counter("accepted_draft_tokens", "Tokens written that were drafts, and cost no step.")
         self.first_token = histogram(
             "time_to_first_token_seconds", "From a request to an answer's first token.", _FIRST_TOKEN_SECONDS

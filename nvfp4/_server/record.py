@@ -24,9 +24,9 @@ class Record:
         self.status = error.status
         self.notes.insert(0, error.reason)
 
-    def add_prompt(self, read: int, cached: int) -> None:
-        self.usage = self.usage._replace(read=self.usage.read + read, cached=self.usage.cached + cached)
-        self._metrics.prompt_tokens.inc(read)
+    def add_prompt(self, prompt: int, cached: int) -> None:
+        self.usage = self.usage._replace(prompt=self.usage.prompt + prompt, cached=self.usage.cached + cached)
+        self._metrics.prompt_tokens.inc(prompt)
         self._metrics.cached_tokens.inc(cached)
 
     def add_tokens(self, count: int, last_time: float | None, now: float) -> None:
@@ -34,9 +34,9 @@ class Record:
 
         Tokens that arrive together share the wait equally.
         """
-        read, cached, written, _ = self.usage
-        self.usage = Usage(read, cached, written + count)
-        self._metrics.written_tokens.inc(count)
+        prompt, cached, generated, _ = self.usage
+        self.usage = Usage(prompt, cached, generated + count)
+        self._metrics.generated_tokens.inc(count)
         if last_time is None:
             self._first_token = self._first_token or now
             self._metrics.first_token.observe(now - self._start)
@@ -45,13 +45,13 @@ class Record:
             self._metrics.between_tokens.observe((now - last_time) / count)
 
     def end_answer(self, *, accepted_drafts: int, unused: int) -> None:
-        self.usage = self.usage._replace(written=self.usage.written - unused)
+        self.usage = self.usage._replace(generated=self.usage.generated - unused)
         self._metrics.accepted_drafts.inc(accepted_drafts)
 
     def line(self) -> str:
         parts = []
-        if self.usage.read:
-            parts.append(f"read {self.usage.read}, cached {self.usage.cached}, wrote {self.usage.written}")
+        if self.usage.prompt:
+            parts.append(f"read {self.usage.prompt}, cached {self.usage.cached}, wrote {self.usage.generated}")
         if self._first_token is not None:
             parts.append(f"first token {self._first_token - self._start:.3f} s")
         parts.append(f"total {time.perf_counter() - self._start:.3f} s")

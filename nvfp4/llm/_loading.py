@@ -37,7 +37,7 @@ def load_model(
         logging.getLogger("nvfp4.loading").info("fetching the weights of %s", path)
     folder, config = source.fetch_weights(), source.require_config()
     checkpoint = functools.cache(functools.partial(Checkpoint, folder, device, producer, quantize=quantize))
-    with _naming_torch(source):
+    with _suggesting_torch(source):
         return Loaded(folder, config, _program(config, checkpoint, drafts))
 
 
@@ -54,7 +54,7 @@ def check_small_files(source: ModelSource, producer: str | None = None) -> int:
     """Raises whatever `Model` would raise for the configs alone, and returns the size of the vocabulary."""
     config = source.require_config()
     source.refuse_unreadable_weights(producer)
-    with _naming_torch(source):
+    with _suggesting_torch(source):
         vocabulary = check_config(config)
         with warnings.catch_warnings(action="ignore"):  # `Model` reads these again, and warns then.
             read_defaults(source.folder, text_settings(config)[0], vocabulary)
@@ -62,7 +62,7 @@ def check_small_files(source: ModelSource, producer: str | None = None) -> int:
 
 
 @contextmanager
-def _naming_torch(source: ModelSource) -> Iterator[None]:
+def _suggesting_torch(source: ModelSource) -> Iterator[None]:
     """Adds advice to use nvfp4.torch to an `Unsupported` error, unless that could not read the weights either."""
     try:
         yield

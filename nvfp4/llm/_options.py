@@ -19,8 +19,8 @@ _FILE, _EOS = "generation_config.json", "eos_token_id"
 MAX_TOP_LOGPROBS, _MAX_STOP_STRINGS, _LONGEST_STOP_STRING = 20, 256, 1024
 _MOST_IDS = 2**23  # This limits a sequence of ids that nothing else bounds.
 # These options have the same names in generation_config.json as in `generate`.
-_ALIKE = "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
-_USED = {*_ALIKE, "do_sample", "temperature", _EOS, "max_new_tokens", "stop_strings"}
+_SAME_NAMES = "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+_USED = {*_SAME_NAMES, "do_sample", "temperature", _EOS, "max_new_tokens", "stop_strings"}
 _BOOKKEEPING = ("_", "transformers_version", "bos_token_id", "pad_token_id", "use_cache", "output_", "return_dict")
 # transformers would choose other tokens with these settings, so each is refused unless it has this neutral value.
 _REFUSED: dict[str, Any] = {
@@ -78,7 +78,7 @@ def read_defaults(folder: Path, config: dict[str, Any], vocabulary: int) -> Defa
     options = {
         "max_tokens": settings.get("max_new_tokens"),
         "temperature": settings.get("temperature", 1) if is_sampling else 0,
-        **{name: settings.get(name) for name in _ALIKE},
+        **{name: settings.get(name) for name in _SAME_NAMES},
         "stop": settings.get("stop_strings"),
         "stop_ids": stop_ids,
     }

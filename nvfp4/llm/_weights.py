@@ -36,7 +36,7 @@ _READERS, _SECONDS_BETWEEN_LINES = 8, 3
 _log = logging.getLogger("nvfp4.loading")
 _MTP = re.compile(r"(.*\.)?mtp(?=\.)")
 # An MTP head that is stored as a numbered block has these parts, which no ordinary block has.
-_OF_A_NUMBERED_MTP = "eh_proj", "enorm", "hnorm"
+_NUMBERED_MTP_PARTS = "eh_proj", "enorm", "hnorm"
 _IGNORED = re.compile(rf"(\.|_proj_)({HARMLESS.pattern}|inv_freq|(cos|sin)_cached|prob_output_scale)$")
 
 
@@ -157,8 +157,10 @@ class Checkpoint:
         self._layers = layers = open_layers(folder, producer, is_optional=lambda name: bool(_MTP.match(name)))
         self._skipped = layers.skipped | {name.removesuffix(".weight"): why for name, why in layers._lost.items()}
         tensors = layers._dense_tensors()
-        self._weights = {name: _of_layer(layers, name) for name in layers}
-        self._weights |= {f"{name}.bias": _of(layer.bias) for name, layer in layers._stored.items() if layer.bias}
+        self._weights = {name: _from_layer(layers, name) for name in layers}
+        self._weights |= {
+            f"{name}.bias": _from_tensor(layer.bias) for name, layer in layers._stored.items() if layer.bias
+        }
         self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
         if quantize and is_quantised_on_load(layers):
             self.quantize(groups := groups_to_quantise(layers), device)
@@ -172,7 +174,7 @@ class Checkpoint:
                 # A stack may become a layer for each expert, and is then no longer known by its own name.
                 for holder in self._weights, self._others, self._skipped:
                     holder.pop(job.tensor.name.removesuffix(".weight"), None)
-                self._weights[job.name] = _of_job(job, scale, device)
+                self._weights[job.name] = _from_job(job, scale, device)
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights or name in self._others or name in self._skipped
@@ -182,7 +184,7 @@ class Checkpoint:
         weight, other = self._weights.get(name), self._others.get(name)
         if weight is None and other and other.dtype in FLOAT_DTYPES:
             is_stack = len(other.shape) == 3 and ".experts." in name
-            weight = _of_stack(other, self._is_transposed(other, shape)) if is_stack else _of(other)
+            weight = _from_stack(other, self._is_transposed(other, shape)) if is_stack else _from_tensor(other)
         if weight is None and name in self:
             reason = self._skipped.get(name) or f"it is {self._others[name].dtype}"
             raise ValueError(f"{name} of {self._folder} cannot be used: {reason}")
@@ -216,7 +218,7 @@ class Checkpoint:
         for name in (*self._weights, *self._others):
             if (block := pattern.match(name)) and int(block[1]) >= blocks + mtp_blocks:
                 message = f"{self._folder} has {name}, but num_hidden_layers in its config.json is {blocks}"
-                if not any(block[0] + part in self for part in _OF_A_NUMBERED_MTP):
+                if not any(block[0] + part in self for part in _NUMBERED_MTP_PARTS):
                     raise ValueError(message)
                 error = UnusableMtpHead(f"{message}, and it declares no such MTP head")
         if error:
@@ -246,14 +248,14 @@ class Checkpoint:
                 raise ValueError(f"{name} of {self._folder} cannot be used: {reason}")
 
 
-def _of(tensor: StoredTensor) -> Weight:
+def _from_tensor(tensor: StoredTensor) -> Weight:
     return Weight(tensor.shape, FLOAT_DTYPES[tensor.dtype], tensor.map)
 
 
-def _of_stack(stack: StoredTensor, is_transposed: bool) -> Weight:
+def _from_stack(stack: StoredTensor, is_transposed: bool) -> Weight:
     """Returns a dense stack as a weight. One that must be transposed or widened is copied a matrix at a time."""
     if not (is_transposed or isinstance(stack, Widened)):
-        return _of(stack)
+        return _from_tensor(stack)
     (experts, height, width), dtype = stack.shape, FLOAT_DTYPES[stack.dtype]
     shape = (experts, width, height) if is_transposed else stack.shape
 
@@ -267,7 +269,7 @@ def _of_stack(stack: StoredTensor, is_transposed: bool) -> Weight:
     return Weight(shape, dtype, lambda: read_rows(range(shape[1])), read_rows=read_rows)
 
 
-def _of_layer(layers: Layers, name: str) -> Weight:
+def _from_layer(layers: Layers, name: str) -> Weight:
     def read() -> PackedTensor:
         return with_row_major_scales(layers[name].weight)  # The kernels read row-major scales faster than blocked ones.
 
@@ -275,7 +277,7 @@ def _of_layer(layers: Layers, name: str) -> Weight:
     return Weight(stored.shape, stored.producer.format, read, stored)
 
 
-def _of_job(job: Job, scale: Callable[[], float], device: str) -> Weight:
+def _from_job(job: Job, scale: Callable[[], float], device: str) -> Weight:
     def read_rows(rows: range) -> Tensor:
         layer = encode(replace(job, rows=job.rows[rows.start : rows.stop]), scale(), device, search=True)
         assert layer.scales is not None

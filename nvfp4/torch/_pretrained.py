@@ -10,11 +10,11 @@ import torch
 
 from .._arrays.libraries import TORCH
 from .._checkpoint.configs import STORAGE_KEYS
-from .._checkpoint.dense import is_of_a_tower, is_of_mtp, is_read_directly
+from .._checkpoint.dense import is_in_mtp_head, is_in_tower, is_read_directly
 from .._checkpoint.folder import INDEX, find_file, read_index
 from .._checkpoint.headers import WIDE_FLOATS
 from .._checkpoint.layers import Layers, load
-from .._checkpoint.names import OF_THE_CACHE, group_by_layer
+from .._checkpoint.names import KV_CACHE_SCALE, group_by_layer
 from .._checkpoint.records import read_record_files
 from .._checkpoint.source import ModelSource
 from .._checkpoint.widen import Widened
@@ -44,7 +44,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         put the whole model on one device.
     """
     transformers = import_extra("transformers", "from_pretrained")
-    from ._transformers import Renamer, Without
+    from ._transformers import LoadWithout, Renamer
     from ._widening import with_square_stacks_in_rows
 
     device, wants_info = _one_device(options.pop("device_map", None)), options.pop("output_loading_info", False)
@@ -70,7 +70,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     renamer = Renamer(skeleton, options.get("key_mapping"))
     if rotated := [f"{name}: {why}" for name, why in layers._rotated.items() if renamer.parameter(name) is not None]:
         raise ValueError(listed(f"{folder} has {len(rotated)} layer(s) that cannot be used:", rotated))
-    held, widened, weights, unused = _sort_layers(skeleton, layers, renamer)
+    held, widened, weights, unused = _plan_load(skeleton, layers, renamer)
     if any(skeleton.get_submodule(name) is skeleton.get_output_embeddings() for name in held):
         skeleton.config.tie_word_embeddings = skeleton.config.get_text_config().tie_word_embeddings = False
     aside = {name for name in (*unused, *layers.tensors) if _is_set_aside(name, layers, renamer)}
@@ -79,7 +79,7 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
         None,
         config=skeleton.config,
         state_dict=with_square_stacks_in_rows(tensors | weights, layers, renamer),
-        quantization_config=Without(list(held)),
+        quantization_config=LoadWithout(list(held)),
         output_loading_info=True,
         **loading,
         **options,
@@ -166,7 +166,7 @@ def _own_class(transformers: Any, config: Any, layers: Layers, trusts_code: bool
     if trusts_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
         return None
     settings, names = config.to_dict(), (*layers, *layers.tensors)
-    has_tower = any(is_of_a_tower(name, settings) for name in names)
+    has_tower = any(is_in_tower(name, settings) for name in names)
     if "vision_config" in settings and not has_tower and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return None  # Only its language model was exported.
     for name in config.architectures or ():
@@ -182,14 +182,14 @@ def _forget_storage(config: Any) -> None:
         _forget_storage(inner)
 
 
-class _Sorted(NamedTuple):
+class _LoadPlan(NamedTuple):
     held: dict[str, Parts]  # This maps each module that we replace to its parts in the checkpoint.
     widened: dict[str, str]  # This maps each layer that must be dequantised to the reason to warn of, or "".
     weights: dict[str, Any]  # These are those layers' weights, unless the checkpoint's dense tensors include them.
     unused: list[str]
 
 
-def _sort_layers(model: Any, layers: Layers, renamer: Any) -> _Sorted:
+def _plan_load(model: Any, layers: Layers, renamer: Any) -> _LoadPlan:
     from ._widening import stacks_of, weights_of
 
     modules, readable = modules_with_weights(model), dict.fromkeys((*layers, *layers._to_widen))
@@ -224,12 +224,12 @@ def _sort_layers(model: Any, layers: Layers, renamer: Any) -> _Sorted:
         else:
             unused.append(name)
     weights = weights_of((name for name in widened if name in layers and name not in stacked), layers, renamer)
-    return _Sorted(held, widened, weights | stacks, unused)
+    return _LoadPlan(held, widened, weights | stacks, unused)
 
 
 def _is_set_aside(name: str, layers: Layers, renamer: Any) -> bool:
     """Returns whether a layer or tensor belongs to the model but is not run by transformers, as with an MTP head."""
-    is_known = is_of_mtp(name, layers.config, only_declared=True) or renamer.is_ignored(name)
+    is_known = is_in_mtp_head(name, layers.config, only_declared=True) or renamer.is_ignored(name)
     return is_known and not (renamer.has_place(name) or renamer.has_place(f"{name}.weight"))
 
 
@@ -259,7 +259,7 @@ def _dense_tensors(layers: Layers, widened: dict[str, str], aside: set[str]) -> 
     tensors: dict[str, Any] = {
         name: Deferred(tensor.read) if isinstance(tensor, Widened) else _copied(tensor.map())
         for name, tensor in stored.items()
-        if not (tensor.is_fp8 or OF_THE_CACHE.search(name))  # transformers would cast FP8 without its scale.
+        if not (tensor.is_fp8 or KV_CACHE_SCALE.search(name))  # transformers would cast FP8 without its scale.
     }
     biases = (layers._stored[name].bias for name in widened if name in layers)
     return tensors | {bias.name: _copied(bias.map()) for bias in biases if bias}, left_out

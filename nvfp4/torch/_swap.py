@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._checkpoint.dense import is_of_mtp, is_read_directly
+from .._checkpoint.dense import is_in_mtp_head, is_read_directly
 from .._checkpoint.fused import fused_matrix, fused_set, grouped
 from .._checkpoint.layers import Layers as LoadedLayers
 from ._experts import Experts
@@ -37,7 +37,7 @@ def swap_linears(
     skipped = {name for name in modules if _is_skipped([name, matches.get(name, {}).get("", name)], patterns)}
     if layers is None:
         linears = [name for name, old in modules.items() if isinstance(old, torch.nn.Linear)]
-        skipped |= {name for name in linears if is_read_directly(name) or is_of_mtp(name, {})}
+        skipped |= {name for name in linears if is_read_directly(name) or is_in_mtp_head(name, {})}
         left_sets = {fused_set(name) for name in linears if name in skipped}
         skipped |= {name for name in linears if fused_set(name) in left_sets}
     if isinstance(layers, LoadedLayers) and layers.skipped.keys() <= set(patterns):
@@ -63,8 +63,8 @@ def swap_linears(
     else:
         new = {name: replacement(name, old, matches[name], layers, _device_of(old)) for name, old in distinct.items()}
 
-    answered_for = {*chosen, *skipped, *(name for name, old in modules.items() if isinstance(old, Linear | Experts))}
-    used = {stored for name in answered_for for stored in matches.get(name, {}).values()}
+    accounted_for = {*chosen, *skipped, *(name for name, old in modules.items() if isinstance(old, Linear | Experts))}
+    used = {stored for name in accounted_for for stored in matches.get(name, {}).values()}
     warn_of_unused([name for name in offered if name not in used])
     for name, old in chosen.items():
         model.set_submodule(name, new[first_names[old]])

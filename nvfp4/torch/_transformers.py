@@ -72,7 +72,7 @@ class Deferred:
 
 
 @register_quantization_config(_METHOD)
-class Without(QuantizationConfigMixin):
+class LoadWithout(QuantizationConfigMixin):
     """Tells transformers to load everything except the parameters of these modules."""
 
     def __init__(self, modules: list[str]) -> None:

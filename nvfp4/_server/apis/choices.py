@@ -104,8 +104,8 @@ class Choices(Reply):
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def _usage(self) -> Json:
-        read, cached, written, _ = self.answers.usage
-        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        prompt, cached, generated, _ = self.answers.usage
+        counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 

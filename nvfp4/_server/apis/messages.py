@@ -132,7 +132,7 @@ class TokenCount(Message):
 
 
 def _usage(usage: Usage) -> Json:
-    counts = {"input_tokens": usage.read - usage.cached, "output_tokens": usage.written}
+    counts = {"input_tokens": usage.prompt - usage.cached, "output_tokens": usage.generated}
     return counts | {"cache_read_input_tokens": usage.cached, "cache_creation_input_tokens": 0}
 
 

@@ -114,14 +114,15 @@ class ModelResponse(Reply):
         return events
 
     def _end(self, end: End) -> list[Json]:
-        status, (read, cached, written, thought) = "incomplete" if end.reason == "length" else "completed", end.usage
+        status = "incomplete" if end.reason == "length" else "completed"
+        prompt, cached, generated, thought = end.usage
         events = self._close(status)
         usage = {
-            "input_tokens": read,
+            "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-            "output_tokens": written,
+            "output_tokens": generated,
             "output_tokens_details": {"reasoning_tokens": thought},
-            "total_tokens": read + written,
+            "total_tokens": prompt + generated,
         }
         details = {"reason": "max_output_tokens"} if end.reason == "length" else None
         response = self._response(status, output=self._output, usage=usage, incomplete_details=details)

@@ -221,7 +221,7 @@ def _kind(item: Json) -> Any:
 def _add_item(messages: list[Json], item: Json, names: dict[tuple[str | None, str], str], at: int) -> None:
     """Adds an item to `messages`. A turn's thought, text and calls are separate items, but become one message."""
 
-    def assistants(*, is_new: bool = False) -> Json:
+    def assistant_turn(*, is_new: bool = False) -> Json:
         if is_new or not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
@@ -230,7 +230,7 @@ def _add_item(messages: list[Json], item: Json, names: dict[tuple[str | None, st
         case "message":
             message = _Message.check(item, "input", at)
             if message.role == "assistant":
-                turn = assistants(
+                turn = assistant_turn(
                     is_new=bool(messages and messages[-1]["content"] and "tool_calls" not in messages[-1])
                 )
                 turn["content"] += message.content
@@ -239,12 +239,13 @@ def _add_item(messages: list[Json], item: Json, names: dict[tuple[str | None, st
         case "reasoning":
             reasoning = _Reasoning.check(item, "input", at)
             if thought := reasoning.content or reasoning.summary:
-                assistants(is_new=bool(messages and "reasoning_content" in messages[-1]))["reasoning_content"] = thought
+                turn = assistant_turn(is_new=bool(messages and "reasoning_content" in messages[-1]))
+                turn["reasoning_content"] = thought
         case "function_call" | "custom_tool_call":
             call = _Call.check(item, "input", at)
             name = names.get((call.namespace, call.name), call.name)
             arguments = call.arguments if kind == "function_call" else {"input": call.input}
-            assistants().setdefault("tool_calls", []).append(function_call(call.call_id, name, arguments))
+            assistant_turn().setdefault("tool_calls", []).append(function_call(call.call_id, name, arguments))
         case "function_call_output" | "custom_tool_call_output":
             output = _Output.check(item, "input", at)
             messages.append({"role": "tool", "tool_call_id": output.call_id, "content": output.output})

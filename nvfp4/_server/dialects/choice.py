@@ -37,6 +37,6 @@ def dialects_for(shown: str) -> Sequence[Dialect]:
     qwen3, qwen3_5, gemma, mistral, llama = (each(shown) for each in (Qwen3, Qwen3_5, Gemma, Mistral, Llama))
     # Models that know one of the two forms within <tool_call> often write the other.
     for dialects in [qwen3_5, qwen3], [gemma], [mistral], [qwen3, qwen3_5], [llama]:
-        if dialects[0].is_the_templates():
+        if dialects[0].matches_template():
             return dialects
     return [qwen3, qwen3_5, gemma, mistral, llama]

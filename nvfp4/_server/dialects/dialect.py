@@ -70,7 +70,7 @@ class Dialect(ABC):
         self.shown = shown
 
     @abstractmethod
-    def is_the_templates(self) -> bool:
+    def matches_template(self) -> bool:
         """Returns whether the template writes calls in this form."""
 
     @abstractmethod

@@ -22,7 +22,7 @@ _QUOTES, _NAME = Markers([_QUOTE]), re.compile(r"[\w.:/-]*")
 class Gemma(Dialect):
     opener, markers = _CALL, (_CALL, _END_CALL, _QUOTE)
 
-    def is_the_templates(self) -> bool:
+    def matches_template(self) -> bool:
         return f"{_CALL}call:" in self.shown
 
     def read(self, cursor: Cursor, calls: Calls) -> Waits[Outcome]:

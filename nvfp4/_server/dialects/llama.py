@@ -14,7 +14,7 @@ _BETWEEN_CALLS = re.compile(r"[\s;]*")
 class Llama(Dialect):
     opener = ""
 
-    def is_the_templates(self) -> bool:
+    def matches_template(self) -> bool:
         return '"parameters": {"key"' in self.shown
 
     def read(self, cursor: Cursor, calls: Calls) -> Waits[Outcome]:

@@ -20,7 +20,7 @@ _NAME, _ID = re.compile(r"[\w.:/-]*"), f"[a-zA-Z0-9]{{{ID_LENGTH}}}"
 class Mistral(Dialect):
     opener, markers = _CALLS, (_CALLS, _ARGS, _CALL_ID)
 
-    def is_the_templates(self) -> bool:
+    def matches_template(self) -> bool:
         return _CALLS in self.shown
 
     def read(self, cursor: Cursor, calls: Calls) -> Waits[Outcome]:

@@ -75,11 +75,11 @@ class Parser:
             except TextWasCut:
                 pass
             if self._is_thinking:
-                self._think(cursor.length)
+                self._emit_thought(cursor.length)
             elif self._calls.count:
-                self._say(self.settled + len(cursor.slice(self.settled, cursor.length).rstrip()), is_last=True)
+                self._emit_text(self.settled + len(cursor.slice(self.settled, cursor.length).rstrip()), is_last=True)
             else:
-                self._say(cursor.length, is_last=True)
+                self._emit_text(cursor.length, is_last=True)
             self.settled = cursor.length
             raise _Ended("length" if cursor.is_cut else "stop")
         except _Ended as end:
@@ -100,7 +100,7 @@ class Parser:
         markers = Markers([self._thought_end, *self._openers])
         while marker := (yield from cursor.until(markers, self._take_thought)):
             if marker == self._thought_end:
-                self._think(self.settled + len(cursor.slice(self.settled, cursor.at).rstrip("\n")))
+                self._emit_thought(self.settled + len(cursor.slice(self.settled, cursor.at).rstrip("\n")))
                 cursor.at += len(marker)
                 self._is_thinking, self.thought_length = False, cursor.at
                 return (yield from self._skip_newlines())
@@ -129,7 +129,7 @@ class Parser:
         if thought_end >= 0 and (calls.has_open_quote or outcome in (Outcome.UNFINISHED, Outcome.MALFORMED)):
             cursor.at = start + thought_end
         elif ends_turn and not calls.unknown_count:
-            self._think(self.settled + len(cursor.slice(self.settled, start).rstrip("\n")))
+            self._emit_thought(self.settled + len(cursor.slice(self.settled, start).rstrip("\n")))
             self._events += events
             self._calls, self.settled = calls, cursor.length
             raise _Ended("stop")
@@ -151,9 +151,9 @@ class Parser:
 
     def _take_thought(self, piece: str) -> None:
         if words := piece.rstrip("\n"):
-            self._think(self._cursor.at - len(piece) + len(words))
+            self._emit_thought(self._cursor.at - len(piece) + len(words))
 
-    def _think(self, stop: int) -> None:
+    def _emit_thought(self, stop: int) -> None:
         if stop > self.settled:
             self._events.append(Thought(self._cursor.slice(self.settled, stop)))
             self.settled = self.thought_length = stop
@@ -176,7 +176,7 @@ class Parser:
             outcome = yield from self._read_call(opener, calls)
         except TextWasCut:
             if calls.count > count or (opener and calls.unknown_count == unknown_count):
-                self._say(self._words_end, is_last=True)
+                self._emit_text(self._words_end, is_last=True)
                 self.settled = cursor.length  # The markup of a call that was cut off is not content.
             raise
         if outcome is Outcome.UNFINISHED and calls.count > count:
@@ -198,9 +198,9 @@ class Parser:
     def _take_content(self, piece: str) -> None:
         if words := piece.rstrip(" \n") if self._tools else piece:
             self._words_end = self._cursor.at - len(piece) + len(words)
-            self._say(self._words_end, is_last=False)
+            self._emit_text(self._words_end, is_last=False)
 
-    def _say(self, stop: int, *, is_last: bool) -> None:
+    def _emit_text(self, stop: int, *, is_last: bool) -> None:
         """Emits content up to `stop`. Unless `is_last`, text that may be the start of a stop string is held back."""
         text = self._cursor.slice(self.settled, stop)
         length, stop_string = self._stops.search(text, is_last=is_last)
@@ -212,7 +212,7 @@ class Parser:
 
     def _emit_call(self, event: Event) -> None:
         if isinstance(event, CallStart):
-            self._say(self._words_end, is_last=True)
+            self._emit_text(self._words_end, is_last=True)
         self._events.append(event)
 
     # Calls, in either the thought or the content

@@ -17,7 +17,7 @@ _TAGS = Markers((CALL, END_CALL))
 class Qwen3(Dialect):
     opener, markers = CALL, (CALL, END_CALL)
 
-    def is_the_templates(self) -> bool:
+    def matches_template(self) -> bool:
         return CALL in self.shown
 
     def read(self, cursor: Cursor, calls: Calls) -> Waits[Outcome]:

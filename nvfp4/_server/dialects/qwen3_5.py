@@ -30,7 +30,7 @@ _QUOTED_CALL = rf"/<function=[^<>\n]+>\s*{PARAMETER}/"
 class Qwen3_5(Dialect):
     opener, line_opener, markers = CALL, FUNCTION, (CALL, END_CALL)
 
-    def is_the_templates(self) -> bool:
+    def matches_template(self) -> bool:
         return f"{FUNCTION}probe>" in self.shown
 
     def read(self, cursor: Cursor, calls: Calls) -> Waits[Outcome]:

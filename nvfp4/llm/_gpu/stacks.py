@@ -89,16 +89,16 @@ class Stack:
         return _driver.encode_tensor_map(self._device, view.pointer, *tiling)
 
 
-def _alike(weights: list[Weight]) -> list[list[Weight]]:
-    alike = collections.defaultdict[tuple[str, Shape], list[Weight]](list)
+def _by_format_and_shape(weights: list[Weight]) -> list[list[Weight]]:
+    groups = collections.defaultdict[tuple[str, Shape], list[Weight]](list)
     for w in weights:
-        alike[w.format.name, w.shape[-2:]].append(w)
-    return list(alike.values())
+        groups[w.format.name, w.shape[-2:]].append(w)
+    return list(groups.values())
 
 
 def stack_sizes(weights: list[Weight]) -> Iterator[int]:
     """Yields an upper bound on the bytes of each allocation that `Stacks` makes for these matrices."""
-    for members in _alike(weights):
+    for members in _by_format_and_shape(weights):
         rows, (codes, scales) = sum(math.prod(w.shape[:-1]) for w in members), row_pitches(members[0])
         yield from (rows * codes + TILE_ROW_BYTES, rows * scales)
 
@@ -107,7 +107,7 @@ class Stacks:
     def __init__(self, weights: list[Weight], device: _driver.Device) -> None:
         # This gives each weight's stack, and the index of its first matrix in that stack.
         self.places: dict[Weight, tuple[Stack, int]] = {}
-        for members in _alike(weights):
+        for members in _by_format_and_shape(weights):
             *firsts, count = itertools.accumulate((math.prod(w.shape[:-2]) for w in members), initial=0)
             stack = Stack(members[0], count, device)
             self.places |= {w: (stack, first) for w, first in zip(members, firsts, strict=True)}

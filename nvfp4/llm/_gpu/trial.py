@@ -26,9 +26,9 @@ from ..._runtime import tuned
 _PROVEN = {("sm_90a", 132)}
 # On those chips, launches are faster for a model with experts once a step has more tokens than this.
 MOST_WITH_EXPERTS = 1
-_LEAST_LIMIT, _MOST_LIMIT = 0.02, 0.3  # These bound the tolerance on the median of ‖error‖ / ‖logits‖.
+_MIN_TOLERANCE, _MAX_TOLERANCE = 0.02, 0.3  # These bound the tolerance on the median of ‖error‖ / ‖logits‖.
 _MOST_UNFINISHED = 2  # One trial can be killed by chance, but two in a row point to the kernel.
-_PATIENCE_SECONDS = 120  # This is how long to wait for another process's trial.
+_LOCK_TIMEOUT_SECONDS = 120  # This is how long to wait for another process's trial.
 
 
 class Verdict(NamedTuple):
@@ -61,8 +61,8 @@ def verdict(device: Device, shape: object, most: int, attempt: Attempt) -> Verdi
         return kept
     logging.getLogger("nvfp4.loading").info("holding a trial of the resident kernel, once for this model and GPU")
     try:
-        with _only_trial(tuned.cache_path(device).with_suffix(".trial-lock")):
-            return _kept(path, most) or _hold_trial(path, most, attempt)
+        with _trial_lock(tuned.cache_path(device).with_suffix(".trial-lock")):
+            return _kept(path, most) or _run_trial(path, most, attempt)
     except OutOfGpuMemory:
         return Verdict(0, "there was no memory for a trial of the resident kernel")
     except _NoVerdict as reason:
@@ -70,9 +70,9 @@ def verdict(device: Device, shape: object, most: int, attempt: Attempt) -> Verdi
 
 
 @contextmanager
-def _only_trial(lock: Path) -> Iterator[None]:
+def _trial_lock(lock: Path) -> Iterator[None]:
     """Holds a file lock, since two trials at once would spoil each other's times. It is freed if the process dies."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     with ExitStack() as stack:
         with suppress(OSError):  # Where no file can be written, no verdict is cached either.
             lock.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +92,7 @@ def _try_to_lock(file: int) -> bool:
     return True
 
 
-def _hold_trial(path: Path, most: int, attempt: Attempt) -> Verdict:
+def _run_trial(path: Path, most: int, attempt: Attempt) -> Verdict:
     if (unfinished := _unfinished(path)) >= _MOST_UNFINISHED:
         found = Verdict(0, f"{unfinished} trials of the resident kernel in a row did not finish")
         _keep(path, found._asdict())
@@ -100,7 +100,7 @@ def _hold_trial(path: Path, most: int, attempt: Attempt) -> Verdict:
 
     counts = sorted({1, 2, most})  # The kernel has a separate loop for a single token.
     by_launches = {tokens: attempt(tokens, False) for tokens in counts}
-    limit = _error_limit(by_launches[counts[0]], by_launches[counts[-1]])
+    limit = _tolerance(by_launches[counts[0]], by_launches[counts[-1]])
     _keep(path, {"unfinished": unfinished + 1})  # This stays if the kernel hangs and the process is killed.
     try:
         found = _judge({each: (attempt(each, True), by_launches[each]) for each in counts if each <= most}, limit)
@@ -120,16 +120,16 @@ def _hold_trial(path: Path, most: int, attempt: Attempt) -> Verdict:
     return found
 
 
-def _error_limit(one: Outcome, other: Outcome) -> float:
+def _tolerance(one: Outcome, other: Outcome) -> float:
     """Returns the tolerance for the resident kernel's logits, given two correct ways of computing the same logits.
 
     Rounding can tip a router's choice, and with hundreds of experts it does so for most tokens. How much that moves the
     logits depends on the model, so the tolerance is twice the 90th percentile of the difference between those two ways.
     """
     limit = 2 * float(np.percentile(_errors(one, other), 90))
-    if not limit <= _MOST_LIMIT:  # This is also true of NaN.
+    if not limit <= _MAX_TOLERANCE:  # This is also true of NaN.
         raise _NoVerdict(f"rounding alone moves this model's logits by {limit / 2:.3g}, so a trial can tell nothing")
-    return max(limit, _LEAST_LIMIT)
+    return max(limit, _MIN_TOLERANCE)
 
 
 @np.errstate(all="ignore")

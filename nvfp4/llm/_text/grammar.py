@@ -131,7 +131,7 @@ class Constraint:
     ) -> None:
         self._vocabulary, self._source, self._thought = vocabulary, source, thought
         self._matcher, self._consumed = vocabulary.matcher(source), list[int]()
-        self._ending = _Ending(vocabulary, thought_source) if thought_source else None
+        self._ending = _ThoughtEnding(vocabulary, thought_source) if thought_source else None
         self._stop_ids = [each for each in stop_ids if each < vocabulary.end_id]
         self._words = np.empty(ceil_div(vocabulary.end_id + 1, 32), INT32)
         self._bits = self._words.data.cast("B")
@@ -190,7 +190,7 @@ class Constraint:
                 self._bits[at] &= ~(1 << bit)
 
 
-class _Ending:
+class _ThoughtEnding:
     """Watches a thought for text that follows a grammar. It masks nothing, since the thought may only mention it."""
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:

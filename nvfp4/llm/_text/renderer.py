@@ -81,10 +81,10 @@ class _Masks:
             self._masks[character] = next(self._free, None) or _raise("the messages have too many distinct characters")
         return self._masks[character]
 
-    def whole_tokens(self, text: str) -> str:
+    def mask_whole_tokens(self, text: str) -> str:
         return self.tokens.sub(lambda token: self._mask(token[0][0]) + token[0][1:], text)
 
-    def every_part(self, text: str) -> str:
+    def mask_parts(self, text: str) -> str:
         """Masks anything that could be part of a control token.
 
         The template may join such parts to each other, or to its own text. Words that it compares with are left alone.
@@ -93,9 +93,9 @@ class _Masks:
             return text
         if (inner := text.strip()) and inner in self._spellings:
             return text.replace(inner, self._mask(inner[0]) + inner[1:].translate(self._edges))
-        return self.whole_tokens(text.translate(self._edges))
+        return self.mask_whole_tokens(text.translate(self._edges))
 
-    def remove(self, text: str) -> str:
+    def unmask(self, text: str) -> str:
         """Restores the masked characters, including those whose mask `tojson` wrote as an escape."""
         for character, mask in self._masks.items():
             text = text.replace(mask, character).replace(json.dumps(mask)[1:-1], json.dumps(character)[1:-1])
@@ -131,11 +131,11 @@ def _render(request: dict[str, Any], most_characters: int) -> list[str]:
 
     # A template may look for text that a mask would hide, such as "</think>". So use the rendering with the fewest
     # masks whose control tokens are the same as those of the fully masked one.
-    plain, masked = pieces(str), pieces(masks.every_part)
+    plain, masked = pieces(str), pieces(masks.mask_parts)
     if plain[1::2] == masked[1::2]:
         return plain
-    fewer = pieces(masks.whole_tokens)
-    return [masks.remove(piece) for piece in (fewer if fewer[1::2] == masked[1::2] else masked)]
+    fewer = pieces(masks.mask_whole_tokens)
+    return [masks.unmask(piece) for piece in (fewer if fewer[1::2] == masked[1::2] else masked)]
 
 
 def _serve(seconds: int, most_bytes: int, most_characters: int) -> None:

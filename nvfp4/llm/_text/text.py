@@ -95,7 +95,7 @@ class Text:
 
     def decode(self, ids: list[int]) -> str:
         """Returns the text of `ids`. Without a BOS they are taken to continue some text, so a leading space is kept."""
-        before = [] if self.tokenizer.starts_with_bos(ids) else self.tokenizer.some_text
+        before = [] if self.tokenizer.starts_with_bos(ids) else self.tokenizer.word_ids
         detokenizer = Detokenizer(self.tokenizer, before)
         return "".join(map(detokenizer.step, ids)) + detokenizer.finish()
 

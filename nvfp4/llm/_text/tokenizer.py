@@ -27,7 +27,7 @@ class Tokenizer:
         self._backend = self._compile(self._spec)
         self._added: dict[str, int] = {each["content"]: each["id"] for each in spec["added_tokens"]}
         self._special = frozenset(each["content"] for each in spec["added_tokens"] if each["special"])
-        self._guarded: dict[frozenset[str], _Guarded] = {}
+        self._aliased_copies: dict[frozenset[str], _AliasedTokenizer] = {}
         self.special_ids = frozenset(self._added[each] for each in self._special)
         self.eos_id = self._added.get(self.named_tokens.get("eos_token", ""))
         decoder = json.dumps(spec.get("decoder"))
@@ -50,14 +50,14 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Returns the ids of `text`, with any BOS and EOS that the tokenizer adds. A leading BOS is not doubled."""
         is_split = self._splits_special_tokens
-        ids = self._guard(self._special).encode([text]) if is_split else self._ids(self._backend, text)
-        start, end = self._ends
+        ids = self._aliased(self._special).encode([text]) if is_split else self._ids(self._backend, text)
+        start, end = self._prefix_and_suffix
         return ids + end if ids[: len(start)] == start else start + ids + end
 
     @property
     def start_ids(self) -> list[int]:
         """Returns the ids that the tokenizer puts before every text: a BOS, or none."""
-        return self._ends[0]
+        return self._prefix_and_suffix[0]
 
     def starts_with_bos(self, ids: list[int]) -> bool:
         return bool(ids) and ids[0] in (*self.start_ids[:1], self._added.get(self.named_tokens.get("bos_token", "")))
@@ -66,32 +66,32 @@ class Tokenizer:
         """Returns the ids of a chat whose `pieces` alternate between text and control tokens, starting with text."""
         text = "".join(pieces)
         if self._splits_special_tokens:
-            return self._guard(self._special).encode([text])
+            return self._aliased(self._special).encode([text])
         ids, control_ids = self._ids(self._backend, text), {self._added[each] for each in control_tokens}
         # The normaliser can turn text into a control token that it does not spell, so the ids are checked as well.
         found = Counter(each for each in ids if each in control_ids)
         is_spelled = any(each in piece for each in control_tokens if each in text for piece in pieces[::2])
         if is_spelled or found - Counter(self._added[each] for each in pieces[1::2]):
-            return self._guard(control_tokens).encode(pieces)
+            return self._aliased(control_tokens).encode(pieces)
         return ids
 
     @functools.cached_property
-    def some_text(self) -> list[int]:
+    def word_ids(self) -> list[int]:
         """Returns the ids of an arbitrary word. A token that is decoded after them keeps its leading space."""
         return self._ids(self._backend, "a")
 
     @functools.cached_property
-    def _ends(self) -> tuple[list[int], list[int]]:
+    def _prefix_and_suffix(self) -> tuple[list[int], list[int]]:
         """Returns the ids that the post-processor puts before a text, and those that it puts after."""
         bare, whole = (self._ids(self._backend, "a", add_special_tokens=adds) for adds in (False, True))
         start = whole.index(bare[0]) if bare else len(whole)
         return whole[:start], whole[start + len(bare) :]
 
-    def _guard(self, control_tokens: frozenset[str]) -> "_Guarded":
+    def _aliased(self, control_tokens: frozenset[str]) -> "_AliasedTokenizer":
         """Returns a tokenizer that treats these control tokens' spellings as text. It is a full copy, so it is lazy."""
-        if control_tokens not in self._guarded:
-            self._guarded[control_tokens] = _Guarded(self, control_tokens)
-        return self._guarded[control_tokens]
+        if control_tokens not in self._aliased_copies:
+            self._aliased_copies[control_tokens] = _AliasedTokenizer(self, control_tokens)
+        return self._aliased_copies[control_tokens]
 
     def _compile(self, spec: str) -> Any:
         tokenizers = import_extra("tokenizers", "text")
@@ -114,7 +114,7 @@ class Tokenizer:
         return ValueError(f"the tokenizer.json or vocab.json of {self._folder} cannot be read: {reason}")
 
 
-class _Guarded:
+class _AliasedTokenizer:
     """A copy of a tokenizer whose control tokens have secret names, so that their usual spellings are only text.
 
     Encoding the pieces one by one would not work: whether SentencePiece adds a leading space, or a token strips a space

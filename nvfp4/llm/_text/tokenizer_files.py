@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 CONFIG = "tokenizer_config.json"
 _MOST_TEXT_BYTES = 100_000_000
-_FORMS = "tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*.tiktoken"
+_FILE_PATTERNS = "tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*.tiktoken"
 # Tokens that are new to the vocabulary get their ids in this order.
 _ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
 _QWEN_WORDS = (
@@ -37,7 +37,7 @@ class TokenizerFiles(NamedTuple):
 
 def has_tokenizer(folder: Path) -> bool:
     """Returns whether the folder has any tokenizer file, even of a format that is refused."""
-    return bool(_forms_in(folder))
+    return bool(_tokenizer_files(folder))
 
 
 def read_text(path: Path) -> str:
@@ -59,7 +59,7 @@ def read_tokenizer_files(folder: Path, model_config: Json) -> TokenizerFiles:
 
     path, rebuild = find_file(folder, "tokenizer.json"), _CLASSES.get(_class_name(config, model_config))
     spec = read_json(path) if path else _vocabulary_and_merges(folder, rebuild)
-    if rebuild and _is_for(rebuild, spec):
+    if rebuild and _suits(rebuild, spec):
         model = {"type": "BPE", "vocab": spec["model"]["vocab"], "merges": spec["model"]["merges"]}
         parts = rebuild.parts(config)
         spec |= parts | {"model": model | parts.get("model", {})}
@@ -76,19 +76,19 @@ def read_tokenizer_files(folder: Path, model_config: Json) -> TokenizerFiles:
     return TokenizerFiles(spec, names, config.flag("split_special_tokens"))
 
 
-def _forms_in(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.iterdir() if any(map(Path(path.name.lower()).match, _FORMS)))
+def _tokenizer_files(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if any(map(Path(path.name.lower()).match, _FILE_PATTERNS)))
 
 
-def _vocabulary_and_merges(folder: Path, rebuild: "_Class | None") -> Json:
+def _vocabulary_and_merges(folder: Path, rebuild: "_TokenizerClass | None") -> Json:
     vocabulary, merges = find_file(folder, "vocab.json"), find_file(folder, "merges.txt")
     if vocabulary and merges and rebuild and rebuild.is_byte_level:
         lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
         model = {"type": "BPE", "vocab": read_json(vocabulary), "merges": lines}
         return {"version": "1.0", "model": model, "decoder": _byte_level()}
-    if forms := [name for name in _forms_in(folder) if name != CONFIG]:
+    if files := [name for name in _tokenizer_files(folder) if name != CONFIG]:
         raise ValueError(
-            f"{folder} has its tokenizer only as {', '.join(forms)}, which nvfp4.llm does not read. It reads "
+            f"{folder} has its tokenizer only as {', '.join(files)}, which nvfp4.llm does not read. It reads "
             "tokenizer.json, which transformers' save_pretrained writes, or vocab.json with merges.txt for a "
             "tokenizer_class of Qwen2Tokenizer or GPT2Tokenizer"
         )
@@ -98,7 +98,7 @@ def _vocabulary_and_merges(folder: Path, rebuild: "_Class | None") -> Json:
 # The tokenizer classes
 
 
-class _Class(NamedTuple):
+class _TokenizerClass(NamedTuple):
     parts: Callable[[Settings], Json]  # This returns the parts that replace those of tokenizer.json.
     is_byte_level: bool
     default_tokens: dict[str, str]
@@ -136,13 +136,17 @@ def _llama_parts(config: Settings) -> Json:
     }
 
 
-_QWEN = _Class(_qwen_parts, True, dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"))
+_QWEN = _TokenizerClass(_qwen_parts, True, dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"))
 _QWEN3_5 = _QWEN._replace(parts=lambda config: _qwen_parts(config, _QWEN3_5_WORDS))
 _CLASSES = {
     "Qwen2Tokenizer": _QWEN,
     "Qwen3_5Tokenizer": _QWEN3_5,
-    "GPT2Tokenizer": _Class(_gpt2_parts, True, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")),
-    "LlamaTokenizer": _Class(_llama_parts, False, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+    "GPT2Tokenizer": _TokenizerClass(
+        _gpt2_parts, True, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+    ),
+    "LlamaTokenizer": _TokenizerClass(
+        _llama_parts, False, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    ),
 }
 # Many checkpoints of these families name the wrong class, so transformers ignores the name that they give.
 _FORCED_CLASSES = {
@@ -161,7 +165,7 @@ def _class_name(config: Settings, model_config: Json) -> str:
     return _FORCED_CLASSES.get(family, name.removesuffix("Fast"))
 
 
-def _is_for(rebuild: _Class, spec: Json) -> bool:
+def _suits(rebuild: _TokenizerClass, spec: Json) -> bool:
     """Returns whether a tokenizer class suits the vocabulary in `spec`.
 
     Some checkpoints name LlamaTokenizer for a byte-level vocabulary, with which it would drop every space.

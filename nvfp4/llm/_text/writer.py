@@ -48,7 +48,7 @@ def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
     spelling = tokenizer.spelling(token_id) or ""
     if token_id in tokenizer.special_ids or not spelling:
         return spelling.encode()
-    return _bytes_after(tokenizer, tokenizer.some_text, token_id, spelling)
+    return _bytes_after(tokenizer, tokenizer.word_ids, token_id, spelling)
 
 
 def _bytes_after(tokenizer: Tokenizer, previous: list[int], token_id: int, spelling: str) -> bytes:
@@ -135,21 +135,23 @@ class TextWriter(TokenWriter):
     def __init__(self, detokenizer: Detokenizer, stop: Sequence[str] = (), thought: Thought | None = None) -> None:
         self._detokenizer, self._stop, self._thought = detokenizer, sorted(stop), thought
         self._held = collections.deque[Token]()
-        self._sure = 0  # This counts the held tokens' leading characters that cannot be part of a stop string.
-        self._unsure = ""  # This is the rest of the held text.
+        # The held tokens' text is `_cleared_length` characters that are in no stop string, and then `_maybe_stop`.
+        self._cleared_length = 0
+        self._maybe_stop = ""
 
     def write(self, choice: Choice, emit: Emit) -> None:
         text = self._detokenizer.step(choice.id)
         self._held.append(Token(choice.id, text, choice.logprob, list(choice.top)))
         if self._thought and not self._thought.advance(self._detokenizer.token_bytes(choice.id)):
-            self._sure, self._unsure = self._sure + len(self._unsure) + len(text), ""
+            self._cleared_length += len(self._maybe_stop) + len(text)
+            self._maybe_stop = ""
         else:
             self._scan(text)
-        if self.has_stopped or not (self._unsure or self._detokenizer.is_within_a_character):
-            return self._release(emit)
+        if self.has_stopped or not (self._maybe_stop or self._detokenizer.is_within_a_character):
+            return self._flush(emit)
         # The last token is held back, so that `finish` can attach any incomplete character to it.
-        while len(self._held) > 1 and max(len(self._held[0].text), 1) <= self._sure:
-            self._sure -= len(self._held[0].text)
+        while len(self._held) > 1 and max(len(self._held[0].text), 1) <= self._cleared_length:
+            self._cleared_length -= len(self._held[0].text)
             emit(self._held.popleft())
 
     def finish(self, emit: Emit) -> None:
@@ -157,26 +159,28 @@ class TextWriter(TokenWriter):
             rest, last = self._detokenizer.finish(), self._held.pop()
             self._held.append(last._replace(text=last.text + rest))
             self._scan(rest)
-            self._release(emit)
+            self._flush(emit)
 
     def _scan(self, new: str) -> None:
-        text = self._unsure + new
+        text = self._maybe_stop + new
         matches = [at for each in self._stop if (at := text.find(each)) >= 0]
         starts = (at for at in range(len(text)) if self._begins_a_stop(text[at:]))
-        sure = min(matches) if matches else next(starts, len(text))
-        self.has_stopped, self._sure, self._unsure = bool(matches), self._sure + sure, text[sure:]
+        cleared = min(matches) if matches else next(starts, len(text))
+        self.has_stopped = bool(matches)
+        self._cleared_length += cleared
+        self._maybe_stop = text[cleared:]
 
     def _begins_a_stop(self, text: str) -> bool:
         at = bisect.bisect_left(self._stop, text)
         return at < len(self._stop) and self._stop[at].startswith(text)
 
-    def _release(self, emit: Emit) -> None:
+    def _flush(self, emit: Emit) -> None:
         """Emits the held tokens. If a stop string matched, the token where it starts is cut and the rest dropped."""
         for token in self._held:
             if not self.has_stopped:
                 emit(token)
-            elif self._sure > 0:
-                emit(token._replace(text=token.text[: self._sure]))
-                self._sure -= len(token.text)
+            elif self._cleared_length > 0:
+                emit(token._replace(text=token.text[: self._cleared_length]))
+                self._cleared_length -= len(token.text)
         self._held.clear()
-        self._sure = 0
+        self._cleared_length = 0
