@@ -27,7 +27,7 @@ _log = logging.getLogger("nvfp4.server")
 
 
 class Server:
-    """Serves a model on `listener`. `run` returns after a signal or `stop`, and raises if the model has failed."""
+    """Serves a model on `listener` while `run` runs, until a signal, `stop` or a failure of the model."""
 
     def __init__(
         self,

@@ -46,7 +46,7 @@ class Weight:
     format: Format | DType
     read: Callable[[], Any]  # This returns a packed tensor or an array, on the host.
     layer: StoredLayer | None = None  # This is the stored layer, if the weight is exactly that layer.
-    # These are the checkpoint's names for the weights that this one was joined, stacked or cut from.
+    # These are the checkpoint's names for the weights that this one is made from, in order.
     sources: tuple[str, ...] = ()
     # This reads only the given rows of each matrix. It is set where that is less work than reading them all.
     read_rows: Callable[[range], Any] | None = None
