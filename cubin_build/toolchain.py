@@ -1,4 +1,4 @@
-"""Which chips are built for, with which compiler and flags."""
+"""Defines which chips are built for, and with which compiler and flags."""
 
 import os
 import re
@@ -19,13 +19,14 @@ TARGETS = (*BLACKWELL_TARGETS, "sm_90a", *_TARGETS_WITHOUT_TMA)
 # No fast math: quantize must divide exactly as numpy does.
 FLAGS = ("-std=c++20", "-O3", "--Werror=all-warnings")
 
-# All five are pinned together, because nvcc alone would bring in an nvvm too new for its assembler.
+# All five components are pinned together, because nvcc alone would bring in an nvvm too new for its assembler.
 NVCC_PACKAGES = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.2.2"
 
 Version = tuple[int, ...]
 
-# That of toolkit 13.2.2. Before it, code for Blackwell can have wrong values in registers after nested divergence
-# (6111901 in NVIDIA's release notes). Earlier chips reconverge another way, so any nvcc 13 serves them.
+# This is the nvcc of toolkit 13.2.2, and it and later ones are called "sound". Before it, code for Blackwell can have
+# wrong values in registers after nested divergence (6111901 in NVIDIA's release notes). Earlier chips reconverge
+# another way, so any nvcc 13 serves them.
 OLDEST_SOUND: Version = (13, 2, 86)
 
 
@@ -43,13 +44,13 @@ def dotted(version: Version) -> str:
 
 
 def version_in(data: bytes) -> Version:
-    """From what `nvcc --version` prints, or from a cubin, which records the same words. Empty if they are missing."""
+    """Returns nvcc's version from the output of `nvcc --version`, or from a cubin, or () if it is not there."""
     match = re.search(rb"release [\d.]+, V(\d+)\.(\d+)\.(\d+)", data)
     return tuple(map(int, match.groups())) if match else ()
 
 
 def sources(target: str) -> list[Path]:
-    """One for each cubin, which has its name."""
+    """Returns the .cu files that are compiled for a target. Each becomes a cubin of the same name."""
     everything = sorted(PTX.rglob("*.cu"))
     return [source for source in everything if source.stem not in _NEED_TMA or target not in _TARGETS_WITHOUT_TMA]
 
@@ -61,12 +62,12 @@ def inputs(source: Path) -> set[Path]:
 
 
 def cubins(targets: tuple[str, ...] = TARGETS) -> list[Path]:
-    """Relative to ROOT."""
+    """Returns the paths of these targets' cubins, relative to ROOT."""
     return [Path("nvfp4/_cubins", target, f"{source.stem}.cubin") for target in targets for source in sources(target)]
 
 
 def packaged_tool(name: str) -> Path | None:
-    """A program from NVIDIA's wheel of that name, which is not put on PATH."""
+    """Returns the path of a program in NVIDIA's wheel of that name, which does not put it on PATH, or None."""
     try:
         files = metadata.files(f"nvidia-cuda-{name}") or []
     except metadata.PackageNotFoundError:
@@ -75,7 +76,10 @@ def packaged_tool(name: str) -> Path | None:
 
 
 def find_nvcc() -> Nvcc | None:
-    """The first sound nvcc 13 in the Python environment, CUDA_HOME or PATH, or failing that the first older one."""
+    """Returns the first sound nvcc 13 in the Python environment, CUDA_HOME or PATH.
+
+    Failing that, it returns the first older nvcc 13, or None if there is none.
+    """
     home = os.environ.get("CUDA_HOME")
     folders = [f"{home}/bin"] * bool(home) + os.get_exec_path()
     older = None
@@ -94,7 +98,7 @@ def missing_packages() -> list[str]:
 
 
 class UnsoundCompiler(Exception):
-    """The only nvcc at hand may miscompile for this chip."""
+    """Says that the only nvcc available may miscompile for this chip."""
 
 
 def run_nvcc(source: Path, output: Path, target: str, includes: Path = PTX) -> None:
