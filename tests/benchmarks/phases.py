@@ -17,9 +17,10 @@ import numpy as np
 
 import nvfp4
 from nvfp4 import _driver
-from nvfp4._tools.random_models.model import CONFIGS, model_name, random_program
-from nvfp4.llm import Model
+from nvfp4._tools.random_models.configs import CONFIGS, model_name
+from nvfp4._tools.random_models.model import random_program
 from nvfp4.llm._gpu.resident_plan import ProductPhase
+from nvfp4.llm._workbench import start_model, vocabulary_size
 
 
 def microseconds(model, length, sequences):
@@ -40,11 +41,11 @@ def report(model, length, sequences):
     # For each product, find when it had its x and when it had its sums, as medians over the SMs that work on it.
     marks, moments = clocks.numpy(), []
     for before, phase, own in zip(phases, phases[1:], marks[1:], strict=False):
-        busy = (
-            own[(own[:, 1] != 0) & (own[:, 1] - own[:, 0] >= 0), 1:3] - marks[0, 0, 0]
-            if isinstance(phase, ProductPhase)
-            else []
-        )
+        if not isinstance(phase, ProductPhase):
+            continue
+        started, had_x = own[:, 0], own[:, 1]
+        took_part = (had_x != 0) & (had_x - started >= 0)
+        busy = own[took_part, 1:3] - marks[0, 0, 0]
         if len(busy) > gpu.sm_count // 3:
             name = f"{'×'.join(map(str, phase.operation.w.shape))} {phase.operation.w.format.name}"
             name += "" if isinstance(before, ProductPhase) else f", after {type(before.operation).__name__}"
