@@ -100,7 +100,8 @@ def main():
     options = parser.parse_args()
     place = "CPU" if options.tiny else torch.cuda.get_device_name()
     print(f"{place}, torch {torch.__version__}, transformers {transformers.__version__}")
-    sizes, layers, device = (TINY, 1, "cpu") if options.tiny else (LLAMA_8B, 32, "cuda")
+    # With its small vocabulary, the tiny model would soon choose the EOS and end an answer early.
+    sizes, layers, device = (TINY | {"eos_token_id": None}, 1, "cpu") if options.tiny else (LLAMA_8B, 32, "cuda")
     swapped, dense = make_twins(sizes | {"max_position_embeddings": 4096}, layers, torch.bfloat16, device)
     with tempfile.TemporaryDirectory() as folder:
         swapped.save_pretrained(folder)
