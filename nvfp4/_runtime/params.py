@@ -7,7 +7,7 @@ BLOCK_BYTES = 8
 TYPE_NUMBERS = {"float16": 0, "bfloat16": 1, "float32": 2, "int32": 3, "int64": 4}
 
 
-class Batch(ctypes.Structure):
+class BatchIndex(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("outer", ctypes.c_uint32),
@@ -49,7 +49,7 @@ class Gemv(ctypes.Structure):
         ("columns", ctypes.c_int32),
         ("cta_rows", ctypes.c_int32),
         ("gated", ctypes.c_int32),
-        ("origin", Batch),
+        ("origin", BatchIndex),
         ("expert_count", ctypes.c_int32),
         ("has_epilogue_arrays", ctypes.c_int32),
         ("wide_codes", ctypes.c_int32),
@@ -68,7 +68,7 @@ class Gemv(ctypes.Structure):
         ("split_tiles", ctypes.c_int32),
         ("longer_splits", ctypes.c_int32),
         ("vectors", ctypes.c_int32),
-        ("sizes", Batch),
+        ("sizes", BatchIndex),
         ("window", ctypes.c_int32),
         ("tables_offset", ctypes.c_int32),
         ("wide_scales", ctypes.c_int32),
@@ -78,7 +78,7 @@ class Gemv(ctypes.Structure):
         ("parts", ctypes.c_int32),
         ("w", Matrix * 2),
         ("x", Matrix),
-        ("x_row", Batch),
+        ("x_row", BatchIndex),
         ("out_type", ctypes.c_int32),
         ("bias_type", ctypes.c_int32),
         ("experts_type", ctypes.c_int32),
@@ -99,7 +99,7 @@ class Convert(ctypes.Structure):
     _fields_ = (
         ("rows", ctypes.c_int32),
         ("blocks", ctypes.c_int32),
-        ("batches", Batch),
+        ("batches", BatchIndex),
         ("dense_type", ctypes.c_int32),
         ("dense_column_step", ctypes.c_int64),
         ("dense", Strided),

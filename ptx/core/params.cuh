@@ -4,10 +4,10 @@
 #include "wrappers/types.cuh"
 
 // A place on the two leading axes that every call is collapsed to.
-struct Batch {
+struct BatchIndex {
   u32 outer, inner;
 
-  DEVICE Batch after(u32 places) const { return {outer, inner + places}; }
+  DEVICE BatchIndex after(u32 places) const { return {outer, inner + places}; }
 };
 
 // Strides are in bytes, and zero along an axis that is broadcast.
@@ -15,7 +15,7 @@ struct Strided {
   u8* data;  // null for an operand that was not given
   i64 outer, inner, step;
 
-  DEVICE u8* at(Batch batch, u32 index = 0) const {
+  DEVICE u8* at(BatchIndex batch, u32 index = 0) const {
     return data + batch.outer * outer + batch.inner * inner + index * step;
   }
 };
@@ -38,7 +38,7 @@ struct GlobalScale {
   Strided rows;
   float number;
 
-  DEVICE float at(Batch batch, u32 row) const { return rows.data ? load<float>(rows.at(batch, row)) : number; }
+  DEVICE float at(BatchIndex batch, u32 row) const { return rows.data ? load<float>(rows.at(batch, row)) : number; }
 };
 
 // Fields are in the order that they are needed, to touch few lines of the constant cache at a time.
@@ -46,7 +46,7 @@ struct Gemv {
   int rows, columns;
   int cta_rows;             // rows for each thread block
   int gated;                // whether w[0] and w[1] are gate and up; otherwise w[1] is not used
-  Batch origin;             // of this launch: a grid's y and z sides are limited
+  BatchIndex origin;        // of this launch: a grid's y and z sides are limited
   int expert_count;         // zero without ids
   int has_epilogue_arrays;  // a bias, or global scales that are not numbers
 
@@ -61,7 +61,7 @@ struct Gemv {
   int bands, teams, x_warps, stages, in_flight, x_lead, splits, written_at_once;
   int split_tiles, longer_splits;  // along K in each thread block of a cluster, and how many have one more
   int vectors;                     // the most that share a pass over the weights
-  Batch sizes;
+  BatchIndex sizes;
   int window;                     // with ids: how many of them are grouped at a time
   int tables_offset;              // in shared memory
   int wide_scales, wide_results;  // whether 16 bytes, or four results, can be moved at a time
@@ -70,15 +70,15 @@ struct Gemv {
   int team_warps, row_stages, parts;
 
   Matrix w[2];
-  Matrix x;     // a dense x is in `codes`, whose `step` then goes from a column to the next
-  Batch x_row;  // blocked scales of x: how far each axis moves along their rows
+  Matrix x;          // a dense x is in `codes`, whose `step` then goes from a column to the next
+  BatchIndex x_row;  // blocked scales of x: how far each axis moves along their rows
 
   Type out_type, bias_type, experts_type, expert_weights_type, residual_type;
   Strided out, residual;
   GlobalScale w_scale[2], x_scale;
   Strided bias, experts, expert_weights;
 
-  DEVICE const u8* x_scales(Batch batch) const {
+  DEVICE const u8* x_scales(BatchIndex batch) const {
     return x.scales.at(batch) + x.scale_row(batch.outer * x_row.outer + batch.inner * x_row.inner);
   }
 };
@@ -86,7 +86,7 @@ struct Gemv {
 // quantize and dequantize
 struct Convert {
   int rows, blocks;
-  Batch batches;
+  BatchIndex batches;
   Type dense_type;
   i64 dense_column_step;
   Strided dense;

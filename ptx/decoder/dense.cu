@@ -51,7 +51,7 @@ struct Weights {
 };
 
 template <class Element, class XPair, int GROUPS>
-DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, Batch first, u32 vectors, u32 expert) {
+DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, BatchIndex first, u32 vectors, u32 expert) {
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = blockIdx.y * ROWS + g;
   const u8 *upper = p.w.at({expert, 0}, min(row, p.rows - 1)), *lower = p.w.at({expert, 0}, min(row + 8, p.rows - 1));
 #pragma unroll 1

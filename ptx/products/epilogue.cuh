@@ -10,7 +10,7 @@
 // Of an expert id that chose no weights.
 enum : int { NEGATIVE_ID = -1, ID_TOO_LARGE = -2 };
 
-DEVICE int expert_at(const Gemv& p, Batch vector) {
+DEVICE int expert_at(const Gemv& p, BatchIndex vector) {
   const u8* address = p.experts.at(vector);
   const i64 id = p.experts_type == Type::int64 ? load<i64>(address) : load<int>(address);
   return id < 0 ? NEGATIVE_ID : id >= p.expert_count ? ID_TOO_LARGE : id;
@@ -19,13 +19,13 @@ DEVICE int expert_at(const Gemv& p, Batch vector) {
 DEVICE float product_without_weights(int expert) { return expert == NEGATIVE_ID ? 0 : not_a_number(); }
 
 // A slot's term in the sum over experts. It is rounded on its own, so that every kernel sums the same terms.
-DEVICE float weighted(const Gemv& p, Batch slot, int expert, float product) {
+DEVICE float weighted(const Gemv& p, BatchIndex slot, int expert, float product) {
   return expert == NEGATIVE_ID ? 0 : __fmul_rn(load_float(p.expert_weights.at(slot), p.expert_weights_type), product);
 }
 
 // The epilogue runs while memory is idle, so it should not have to wait for DRAM.
 // This is only a hint, so it may come before griddepcontrol_wait.
-DEVICE void prefetch_epilogue(const Gemv& p, Batch weights, u32 row) {
+DEVICE void prefetch_epilogue(const Gemv& p, BatchIndex weights, u32 row) {
   const auto prefetch = [&](const Strided& operand) {
     if (operand.data && (operand.step || row == 0)) prefetch_l2(operand.at(weights, row));
   };
@@ -52,7 +52,7 @@ struct RowTerms {
   float scale[ROWS], up_scale[ROWS], bias[ROWS] = {};
 
   // `vector` is where x is, and `weights` where the weights, their global scales and the bias are.
-  DEVICE RowTerms(const Gemv& p, Batch vector, Batch weights, u32 first_row) {
+  DEVICE RowTerms(const Gemv& p, BatchIndex vector, BatchIndex weights, u32 first_row) {
     const auto each = [&](auto work) { for_rows<ROWS>(p, first_row, work); };
     each([&](int i, u32) {
       scale[i] = p.w_scale[0].number * p.x_scale.number;
@@ -71,7 +71,7 @@ struct RowTerms {
 
 // Adds the residual, which may be `out` itself, and rounds.
 template <int ROWS>
-DEVICE void write_results(const Gemv& p, Batch vector, u32 first_row, float (&y)[ROWS]) {
+DEVICE void write_results(const Gemv& p, BatchIndex vector, u32 first_row, float (&y)[ROWS]) {
   const auto each = [&](auto work) { for_rows<ROWS>(p, first_row, work); };
   if (p.residual.data) each([&](int i, u32 row) { y[i] += load_float(p.residual.at(vector, row), p.residual_type); });
   each([&](int i, u32 row) {

@@ -13,7 +13,7 @@ extern "C" __global__ void sum_slots(const __grid_constant__ Gemv p) {
     float y[4] = {};
 #pragma unroll 4
     for (u32 index = 0; index < p.sizes.inner; index++) {
-      const Batch slot = {token, index};
+      const BatchIndex slot = {token, index};
       float products[4];
       load_aligned(products, p.x.codes.at(slot, first_row));  // its rows are padded to four
       const int expert = expert_at(p, slot);

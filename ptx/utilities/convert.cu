@@ -16,7 +16,7 @@ constexpr u8 NAN_SCALE = 0x7F;
 
 struct Block {
   const Convert& p;
-  Batch batch;
+  BatchIndex batch;
   int row, index;
 
   DEVICE u8* codes() const { return p.packed.codes.at(batch, row) + i64{index} * BLOCK_BYTES; }
@@ -47,7 +47,7 @@ DEVICE void for_each_block(const Convert& p, Visit visit) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= p.blocks) return;
   for (u32 matrix = blockIdx.z; matrix < p.batches.outer * p.batches.inner; matrix += gridDim.z) {
-    const Batch batch = {matrix / p.batches.inner, matrix % p.batches.inner};
+    const BatchIndex batch = {matrix / p.batches.inner, matrix % p.batches.inner};
     for (int row = blockIdx.y * blockDim.y + threadIdx.y; row < p.rows; row += gridDim.y * blockDim.y) {
       visit(Block{p, batch, row, index});
     }
@@ -190,7 +190,7 @@ DEVICE void dequantize(const Convert& p) {
   const u32 octet = blockIdx.x * blockDim.x + threadIdx.x;
   if (octet >= 2 * p.blocks) return;
   for (u32 matrix = blockIdx.z; matrix < p.batches.outer * p.batches.inner; matrix += gridDim.z) {
-    const Batch batch = {matrix / p.batches.inner, matrix % p.batches.inner};
+    const BatchIndex batch = {matrix / p.batches.inner, matrix % p.batches.inner};
     const u8* scales = p.packed.scales.at(batch) + p.packed.scale_column(octet / 2);
     for (u32 first = (blockIdx.y * blockDim.y + threadIdx.y) * ROWS; first < p.rows;
          first += gridDim.y * blockDim.y * ROWS) {

@@ -281,7 +281,7 @@ def test_the_compiler_confirms_every_field_and_constant(has_nvcc, tmp_path):
     lines = ['#include "decoder/resident/table.cuh"']
     shared = vars(params) | vars(decoder_params) | vars(resident_params)
     structs = [each for each in shared.values() if hasattr(each, "_fields_")]
-    assert {params.Gemv, decoder_params.AttentionParams, resident_params.Phase} < set(structs)
+    assert {params.Gemv, decoder_params.AttentionParams, resident_params.PhaseEntry} < set(structs)
     lines += [f"static_assert({name} == {value});" for name, value in shared.items() if type(value) is int]
     for struct in structs:
         name = struct.__name__

@@ -45,7 +45,7 @@ from . import resident_bands
 from .attention import Decode, size_class
 from .params import FEW_TOKENS
 from .resident_bands import BandDivision
-from .resident_params import BAND_ROWS, CODING_NUMBERS, MOST_CHOSEN, MOST_EXPERTS, MOST_SHAPES
+from .resident_params import BOX_ROWS, CODING_NUMBERS, MOST_CHOSEN, MOST_EXPERTS, MOST_SHAPES
 from .resident_plan import (
     AttentionPhase,
     DeltaNetPhase,
@@ -133,7 +133,7 @@ class _Planner:
         self._operations_done = 1
         self.common_bytes = self.token_bytes = 0
 
-        require(embed.out.width % BAND_ROWS == 0, f"its width is not a multiple of {BAND_ROWS}")
+        require(embed.out.width % BOX_ROWS == 0, f"its width is not a multiple of {BOX_ROWS}")
         bands = resident_bands.consecutive(embed.out.width, chip.sm_count)
         self.phases: list[Phase] = [ProductPhase(operation=embed, kind="residual", bands=bands, operations_done=1)]
 
@@ -248,7 +248,7 @@ class _Planner:
         is_16_bit = norm.out.dtype in (BFLOAT16, FLOAT16)
         require(is_16_bit and norm.out.slots == 1 and not norm.gathers, "a norm's result is unusual")
         self._send(last, norm.out)
-        bands = norm.out.width // BAND_ROWS
+        bands = norm.out.width // BOX_ROWS
         squares = self._new_common_handoff(bands * FEW_TOKENS * FLOAT32.itemsize)
         last.out_norm = self._contents[norm.out].norm = SplitNorm(norm, squares)
 
@@ -357,7 +357,7 @@ def _check_shapes(linear: Linear, x: _Contents) -> None:
     x_slots = _slots(linear) if linear.adds else 1  # Only a sum over experts has an x for each expert.
     has_readable_type = x.norm is not None or linear.x.dtype == BFLOAT16
     require(has_readable_type and linear.x.width == columns and linear.x.slots == x_slots, "a layer's x is unusual")
-    require(columns % BAND_ROWS == 0, f"a layer's columns are not a multiple of {BAND_ROWS}")
+    require(columns % BOX_ROWS == 0, f"a layer's columns are not a multiple of {BOX_ROWS}")
     fills_out = linear.start == 0 and rows == linear.out.width
     may_fill_part = _kind_of(linear) == "plain" and not linear.experts and linear.start + rows <= linear.out.width
     require(fills_out or may_fill_part, "a layer is in several parts")

@@ -25,12 +25,12 @@ from .resident_params import (
     MOST_SHAPES,
     WORK_NUMBERS,
     Divisor,
-    Layer,
+    PhaseEntry,
+    ProductParams,
     ResidentParams,
     Task,
     Term,
 )
-from .resident_params import Phase as PhaseEntry
 from .resident_plan import AttentionPhase, DeltaNetPhase, Offset, Phase, ProductPhase, ResidentPlan
 from .stacks import Stack
 
@@ -112,7 +112,7 @@ class ResidentKernel:
         """Returns a phase as the kernel reads it, with addresses in place of the plan's weights and offsets."""
         match phase:
             case ProductPhase():
-                work, task = "product", Task(layer=self._product_params(phase))
+                work, task = "product", Task(product=self._product_params(phase))
             case AttentionPhase():
                 work, task = "attention", Task(attention=self._attention_params(phase))
             case DeltaNetPhase():
@@ -136,9 +136,9 @@ class ResidentKernel:
         params.inputs_pitch, params.out_pitch = self._token_words, 2 * self._token_words  # `out` counts bfloat16.
         return params
 
-    def _product_params(self, phase: ProductPhase) -> Layer:
+    def _product_params(self, phase: ProductPhase) -> ProductParams:
         bands, one = phase.bands, self._constant(1)
-        params = Layer(
+        params = ProductParams(
             kind=KIND_NUMBERS[phase.kind],
             rows=phase.rows,
             columns=phase.columns,
@@ -177,7 +177,7 @@ class ResidentKernel:
             assert not params.gain.row_step, "a checkpoint has one global scale for each NVFP4 expert"
         return params
 
-    def _set_weights(self, params: Layer, linear: Linear) -> None:
+    def _set_weights(self, params: ProductParams, linear: Linear) -> None:
         """Fills in where a layer's matrices, global scales and bias are, and how its experts are indexed."""
         params.coding = CODING_NUMBERS[linear.w.format.name]
         if linear.bias:

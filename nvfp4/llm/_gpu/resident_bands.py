@@ -12,7 +12,7 @@ kernel has one thread block on each SM, and "SM n" here means thread block n. Wi
 from dataclasses import dataclass
 
 from ..._core.sizes import ceil_div
-from .resident_params import BAND_ROWS, THREADS
+from .resident_params import BOX_ROWS, THREADS
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def consecutive(rows: int, sms: int) -> BandDivision:
 
     The length of a run is rounded up, so the last SMs may be idle.
     """
-    bands = ceil_div(rows, BAND_ROWS)
+    bands = ceil_div(rows, BOX_ROWS)
     return _runs(bands, ceil_div(bands, sms), first_sm=0)
 
 
@@ -48,7 +48,7 @@ def beside(neighbour: BandDivision, neighbour_band_cost: int, rows: int, band_co
 
     The two costs are the work of one band in each layer, in boxes of weights.
     """
-    bands = ceil_div(rows, BAND_ROWS)
+    bands = ceil_div(rows, BOX_ROWS)
     usual_run = ceil_div(bands, sms)
     first_idle = neighbour.first_sm + ceil_div(neighbour.count, neighbour.most_each)
     if first_idle < sms:
@@ -65,7 +65,7 @@ def round_robin(rows: int, sms: int) -> BandDivision:
     kernel runs, so the bands go to the SMs in turn, which is even for any number. A thread finishes one row, and that
     is the only limit on an SM's bands.
     """
-    return BandDivision(ceil_div(rows, BAND_ROWS), most_each=THREADS // BAND_ROWS, first_sm=0, sm_step=1, band_step=sms)
+    return BandDivision(ceil_div(rows, BOX_ROWS), most_each=THREADS // BOX_ROWS, first_sm=0, sm_step=1, band_step=sms)
 
 
 def _runs(bands: int, run: int, first_sm: int) -> BandDivision:

@@ -15,8 +15,17 @@ from .._program import Linear, Program
 from .attention import Decode
 from .params import DELTA_TOKEN_BYTES, FEW_TOKENS, ROUTE_BYTES
 from .phases import Unsuitable, plan_resident, require
-from .resident_params import BAND_ROWS, BOX_TILES, GROUPS, MOST_SLOTS, SLOT_BYTES, STATIC_BYTES, THREADS, WARPS
-from .resident_params import Phase as PhaseEntry
+from .resident_params import (
+    BOX_ROWS,
+    BOX_TILES,
+    GROUPS,
+    MOST_SLOTS,
+    SLOT_BYTES,
+    STATIC_BYTES,
+    THREADS,
+    WARPS,
+    PhaseEntry,
+)
 from .resident_plan import AttentionPhase, DeltaNetPhase, Phase, ProductPhase, ResidentPlan, box_columns
 
 # An SM requests only as many weights ahead as its share of memory's bandwidth delivers in this time. Its reads of
@@ -90,14 +99,14 @@ def _product_bytes(phase: ProductPhase, chip: Chip, tokens: int) -> int:
             boxes *= most_chosen
         else:
             bands = ceil_div(most_chosen * phase.bands.count, chip.sm_count)
-    require(bands * BAND_ROWS <= THREADS, f"a layer has more than {THREADS} rows for each SM")
+    require(bands * BOX_ROWS <= THREADS, f"a layer has more than {THREADS} rows for each SM")
     if not isinstance(linear, Linear):
         return 0
 
-    rows = bands * phase.sides * BAND_ROWS
-    row_scales = bands * boxes * BAND_ROWS if linear.topk_weights and linear.w.format is FP8 else 0
+    rows = bands * phase.sides * BOX_ROWS
+    row_scales = bands * boxes * BOX_ROWS if linear.topk_weights and linear.w.format is FP8 else 0
     if tokens > 1:
-        warps_sums = 2 * WARPS * BAND_ROWS  # Every warp's partial sums of two bands.
+        warps_sums = 2 * WARPS * BOX_ROWS  # Every warp's partial sums of two bands.
         return FLOAT32.itemsize * ((warps_sums + rows) * FEW_TOKENS + row_scales)
     pieces = boxes * box_columns(linear.w) // _PIECE_COLUMNS
     x_bytes = 2 * pieces * _PIECE_COLUMNS

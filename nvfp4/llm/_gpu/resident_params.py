@@ -8,13 +8,13 @@ WARPS = 16
 THREADS = 32 * WARPS
 BOX_TILES = 4
 GROUPS = WARPS // BOX_TILES
-BAND_ROWS = 16
+BOX_ROWS = 16
 MOST_CHOSEN = 16
 MOST_EXPERTS = 1023
 MOST_SHAPES = 14
 MOST_SLOTS = 6
 TILE_ROW_BYTES = 128
-TILE_BYTES = BAND_ROWS * TILE_ROW_BYTES
+TILE_BYTES = BOX_ROWS * TILE_ROW_BYTES
 SCALES_OFFSET = BOX_TILES * TILE_BYTES
 SLOT_BYTES = SCALES_OFFSET * 9 // 8
 STATIC_BYTES = 5 * 1024
@@ -37,7 +37,7 @@ class Term(ctypes.Structure):
     )
 
 
-class Layer(ctypes.Structure):
+class ProductParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("x", ctypes.c_uint64),
@@ -79,13 +79,13 @@ class Layer(ctypes.Structure):
 class Task(ctypes.Union):
     __slots__ = ()
     _fields_ = (
-        ("layer", Layer),
+        ("product", ProductParams),
         ("attention", AttentionParams),
         ("delta_net", DeltaNetParams),
     )
 
 
-class Phase(ctypes.Structure):
+class PhaseEntry(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("task", Task),

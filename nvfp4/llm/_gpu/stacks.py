@@ -18,7 +18,7 @@ from ..._plan.launch import TensorMap
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, copy_into, copy_to, fill
 from .._weights import Weight
-from .resident_params import BAND_ROWS, BOX_TILES, TILE_ROW_BYTES
+from .resident_params import BOX_ROWS, BOX_TILES, TILE_ROW_BYTES
 
 _SCALES_BOX = BOX_TILES * TILE_ROW_BYTES * 2 // BLOCK_COLUMNS
 
@@ -77,11 +77,11 @@ class Stack:
     def tensor_maps(self) -> bytes:
         """Returns the encoded tensor map of the codes, followed by that of the scales, or by zeros if it has none."""
         length = self._codes.shape[-1]
-        tiles, box = ceil_div(length, TILE_ROW_BYTES), (TILE_ROW_BYTES, BAND_ROWS, BOX_TILES, 1)
+        tiles, box = ceil_div(length, TILE_ROW_BYTES), (TILE_ROW_BYTES, BOX_ROWS, BOX_TILES, 1)
         codes = self._map(self._codes, min(length, TILE_ROW_BYTES), tiles, box)
         if not self._scales:
             return codes + bytes(len(codes))
-        return codes + self._map(self._scales, self._scales.shape[-1], 1, (_SCALES_BOX, BAND_ROWS, 1, 1))
+        return codes + self._map(self._scales, self._scales.shape[-1], 1, (_SCALES_BOX, BOX_ROWS, 1, 1))
 
     def _map(self, view: View, length: int, tiles: int, box: Shape) -> bytes:
         shape = length, view.shape[1], tiles, view.shape[0]

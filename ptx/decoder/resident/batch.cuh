@@ -81,19 +81,20 @@ __shared__ Routing routing;
 
 // A thread block's part of a layer. The bands of experts are dealt in turn, so that few thread blocks have more than
 // one of a shared expert's, and those have it first.
-struct Assignment {
+struct AssignedBands {
   int first, bands;
   int length;  // in boxes, along all the experts that are summed
 
-  DEVICE explicit Assignment(const Layer& layer) : first((int(blockIdx.x) - layer.first_block) * layer.block_step) {
+  DEVICE explicit AssignedBands(const ProductParams& layer)
+      : first((int(blockIdx.x) - layer.first_block) * layer.block_step) {
     const int experts = routing.count, left = (layer.has_slots ? experts : 1) * layer.bands - first;
     bands = first < 0 ? 0 : min(layer.most_bands, layer.by_band_step.of(max(left, 0) + layer.band_step - 1));
     length = (layer.is_summed ? experts : 1) * layer.boxes;
   }
 
   // Which of the chosen experts has a band, and the band's first row there.
-  DEVICE int2 place(const Layer& layer, int band) const {
+  DEVICE int2 place(const ProductParams& layer, int band) const {
     const u32 number = first + band * layer.band_step, chosen = layer.by_bands.of(number);
-    return {int(chosen), int(number - chosen * layer.bands) * BAND_ROWS};
+    return {int(chosen), int(number - chosen * layer.bands) * BOX_ROWS};
   }
 };

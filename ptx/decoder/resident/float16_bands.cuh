@@ -20,12 +20,12 @@ struct BandWord {
 
   // For a band that is sent as bfloat16. It is called by a whole warp, whose lanes each have one value of a band.
   DEVICE static BandWord without_unit(float residual) {
-    return {bit_cast<u32>(across_lanes<BAND_ROWS>(residual * residual, Sum{}))};
+    return {bit_cast<u32>(across_lanes<BOX_ROWS>(residual * residual, Sum{}))};
   }
 
   // Likewise for float16. `weighted` is the residual stream times the norm's weight, which is what is sent.
   DEVICE static BandWord with_unit(float residual, float weighted) {
-    const float largest = across_lanes<BAND_ROWS>(fabsf(weighted), Largest{});
+    const float largest = across_lanes<BOX_ROWS>(fabsf(weighted), Largest{});
     const u32 unit = max(bit_cast<u32>(largest) & 0x7F800000, 16 << 23) - EXPONENT_OF_LARGEST;
     return {without_unit(residual).word & ~511u | unit >> 23};
   }

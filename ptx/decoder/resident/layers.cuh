@@ -12,8 +12,8 @@ class Product {
   using Sums = std::conditional_t<SEVERAL, SeveralTokens, OneToken>;
 
   Worker& worker;
-  const Layer& layer;
-  Assignment assigned = Assignment(layer);
+  const ProductParams& layer;
+  AssignedBands assigned = AssignedBands(layer);
 
   // What a row needs is asked for before the product, since it may have to come from DRAM.
   float scale = 0, gain = 0, bias = 0;
@@ -26,15 +26,15 @@ class Product {
 
   DEVICE Place own_place() const {
     const u32 thread = fresh_thread_x(), band_bits = SEVERAL ? 32 - __clz(assigned.bands - 1) : 5;
-    const u32 band = thread / BAND_ROWS & (1 << band_bits) - 1, first_token = thread / BAND_ROWS >> band_bits;
+    const u32 band = thread / BOX_ROWS & (1 << band_bits) - 1, first_token = thread / BOX_ROWS >> band_bits;
     const auto [chosen, first_row] = assigned.place(layer, band);
-    const u32 row = first_row + thread % BAND_ROWS;
+    const u32 row = first_row + thread % BOX_ROWS;
     const bool is_there = band < assigned.bands && row < layer.rows && (!SEVERAL || first_token < worker.p.tokens);
     return {is_there ? band : 0,
             u32(chosen),
             row,
             SEVERAL ? first_token : 0,
-            u32(THREADS / BAND_ROWS) >> band_bits,
+            u32(THREADS / BOX_ROWS) >> band_bits,
             is_there};
   }
 
@@ -54,7 +54,7 @@ class Product {
     const float of_x = inverse_rms(squares_of(token), layer.columns, layer.epsilon);
     const float norm = layer.x_squares ? of_x : 1;
     const auto result = [&](int side) {
-      return sums.sum_of(own.band * layer.sides + side, own.row % BAND_ROWS, token) * norm * (side ? other : scale);
+      return sums.sum_of(own.band * layer.sides + side, own.row % BOX_ROWS, token) * norm * (side ? other : scale);
     };
     const u32 index = slot * layer.rows + own.row, offset = token * worker.p.handoff_pitch;
     float y = result(0) + bias;
@@ -77,13 +77,13 @@ class Product {
         worker.send_pair(layer.out + offset, index, y * gain, is_wanted);
         band = BandWord::without_unit(y);
       }
-      if (is_wanted && index % BAND_ROWS == 0)
-        worker.handoff.send(layer.out_squares + index / BAND_ROWS * (SEVERAL ? FEW_TOKENS : 1) + token, band.word);
+      if (is_wanted && index % BOX_ROWS == 0)
+        worker.handoff.send(layer.out_squares + index / BOX_ROWS * (SEVERAL ? FEW_TOKENS : 1) + token, band.word);
     }
   }
 
  public:
-  DEVICE Product(Worker& worker, const Layer& layer) : worker(worker), layer(layer) {}
+  DEVICE Product(Worker& worker, const ProductParams& layer) : worker(worker), layer(layer) {}
 
   DEVICE void run(const int& phase) {
     if (assigned.bands <= 0) return;
@@ -93,7 +93,7 @@ class Product {
     sums.run(phase);
     worker.mark(phase, 2);
 
-    if (SEVERAL) assigned = Assignment(layer), own = own_place();  // again, since x needed the registers
+    if (SEVERAL) assigned = AssignedBands(layer), own = own_place();  // again, since x needed the registers
 #pragma unroll 1
     for (u32 turn = 0; turn < (SEVERAL ? worker.p.tokens : 1); turn += own.token_step) {
       const u32 token = own.first_token + turn;
@@ -106,7 +106,7 @@ class Product {
 };
 
 template <bool SEVERAL>
-DEVICE void run_product(Worker& worker, const Layer& layer, const int& phase) {
+DEVICE void run_product(Worker& worker, const ProductParams& layer, const int& phase) {
   if (layer.router.logits) SEVERAL ? route_several(worker, layer.router) : route_one(worker, layer.router);
   Product<SEVERAL>(worker, layer).run(phase);
 }

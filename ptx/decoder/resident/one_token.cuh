@@ -10,8 +10,8 @@ class OneToken {
   static constexpr int PIECE_BYTES = 2 * TILE_COLUMNS;  // x is scaled in pieces of an NVFP4 tile's columns
 
   Worker& worker;
-  const Layer& layer;
-  const Assignment& assigned;
+  const ProductParams& layer;
+  const AssignedBands& assigned;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
   const bool is_float16 = layer.x_is_float16;
   Cursor cursor = Cursor(places_of_warps[warp]);
@@ -21,7 +21,7 @@ class OneToken {
   // Scratch memory has x, the sums [band][side][part][row], the unit of each piece of x, and any scales of rows.
   u8* const x = worker.scratch();
   float* const sums = reinterpret_cast<float*>(x + pieces * PIECE_BYTES);
-  float* const units = sums + assigned.bands * layer.sides * parts * BAND_ROWS;
+  float* const units = sums + assigned.bands * layer.sides * parts * BOX_ROWS;
 
   // A lane's part of a piece, in the form that the weights need.
   struct Converted {
@@ -145,7 +145,7 @@ class OneToken {
 #pragma unroll 1
     for (int band = 0; band < bands; band++, box -= length) {
       if (box >= length) continue;
-      float* rows = sums + (band * parts + box * BOX_TILES + warp % BOX_TILES) * BAND_ROWS;
+      float* rows = sums + (band * parts + box * BOX_TILES + warp % BOX_TILES) * BOX_ROWS;
       float upper = 0, lower = 0;
 #pragma unroll 1
       do {
@@ -177,7 +177,7 @@ class OneToken {
   }
 
  public:
-  DEVICE OneToken(Worker& worker, const Layer& layer, const Assignment& assigned)
+  DEVICE OneToken(Worker& worker, const ProductParams& layer, const AssignedBands& assigned)
       : worker(worker), layer(layer), assigned(assigned) {}
 
   DEVICE void run(const int& phase) {
@@ -197,11 +197,11 @@ class OneToken {
   }
 
   DEVICE float sum_of(int band_and_side, int row, int) const {
-    const float* own = sums + band_and_side * parts * BAND_ROWS + row;
+    const float* own = sums + band_and_side * parts * BOX_ROWS + row;
     float sum = 0;
 #pragma unroll
-    for (int group = 0; group < GROUPS; group++, own += BOX_TILES * BAND_ROWS) {
-      if (group < assigned.length) sum += (own[0] + own[BAND_ROWS]) + (own[2 * BAND_ROWS] + own[3 * BAND_ROWS]);
+    for (int group = 0; group < GROUPS; group++, own += BOX_TILES * BOX_ROWS) {
+      if (group < assigned.length) sum += (own[0] + own[BOX_ROWS]) + (own[2 * BOX_ROWS] + own[3 * BOX_ROWS]);
     }
     return sum;
   }

@@ -25,11 +25,11 @@ DEVICE void prefetch_state(const DeltaNetParams& p) {
 
 template <bool SEVERAL>
 DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
-  __shared__ __align__(16) Phase copies[2];
+  __shared__ __align__(16) PhaseEntry copies[2];
   Fetcher<SEVERAL> fetcher = {p, maps, Cursor(Cursor::word_for(group))};
   const auto synchronize = [] { bar_sync(3, 32 * GROUPS); };
-  for_each_phase(p, copies, WARPS, synchronize, [&](const Phase& phase) {
-    if (phase.work == Work::product) fetcher.fetch_layer(phase.task.layer, phase.number);
+  for_each_phase(p, copies, WARPS, synchronize, [&](const PhaseEntry& phase) {
+    if (phase.work == Work::product) fetcher.fetch_layer(phase.task.product, phase.number);
     if (phase.work == Work::delta_net) prefetch_state(phase.task.delta_net);
   });
 }
@@ -39,13 +39,13 @@ template <int SIZE, bool SEVERAL>
 DEVICE Split split_of(const AttentionParams& p, u32 item) {
   Attending own = {nullptr, p.parts, 0, 0, 0, p.most_splits};
   if constexpr (SEVERAL) {
-    const u32 teams = p.kv_heads * Split::teams_of_head(p), number = item / teams;
+    const u32 head_tiles = p.kv_heads * Split::head_tiles_per_kv_head(p), number = item / head_tiles;
     if (number >= tokens.first_split[FEW_TOKENS]) return {};
 #pragma unroll
     for (int token = 1; token < FEW_TOKENS; token++) own.index += number >= tokens.first_split[token];
     const int first = tokens.first_split[own.index];
     own.earlier = tokens.earlier[own.index], own.most_splits = tokens.first_split[own.index + 1] - first;
-    own.parts += first * p.heads * Joined<SIZE>::PART_WORDS, item -= first * teams;
+    own.parts += first * p.heads * Joined<SIZE>::PART_WORDS, item -= first * head_tiles;
   }
   const BatchToken token = tokens.of[own.index];
   const bool is_near = own.index == 0 && token.position < Tokens::NEAR_PAGES * PAGE_TOKENS;
@@ -68,7 +68,8 @@ DEVICE void run_attention(Worker& worker, const AttentionParams& p) {
       attention.run(worker.handoff, worker.scratch());
       if (split.count > 1 && split.number == 0) attention.join_splits(worker.handoff);
     }
-    if (!SEVERAL || item + gridDim.x >= tokens.first_split[FEW_TOKENS] * p.kv_heads * Split::teams_of_head(p)) return;
+    if (!SEVERAL || item + gridDim.x >= tokens.first_split[FEW_TOKENS] * p.kv_heads * Split::head_tiles_per_kv_head(p))
+      return;
     bar_sync(0, THREADS);
     if (threadIdx.x == 0) split = split_of<SIZE, SEVERAL>(p, item += gridDim.x);
   }
@@ -92,13 +93,13 @@ DEVICE void run_delta_net(Worker& worker, const DeltaNetParams& p) {
 
 template <int SIZE, bool SEVERAL>
 DEVICE void compute(const ResidentParams& p) {
-  __shared__ __align__(16) Phase copies[2];
+  __shared__ __align__(16) PhaseEntry copies[2];
   Worker worker = {p, {p.failure, p.patience, has_given_up}};
   const auto synchronize = [] { bar_sync(0, THREADS); };
-  for_each_phase(p, copies, WARPS - 1, synchronize, [&](const Phase& phase) {
+  for_each_phase(p, copies, WARPS - 1, synchronize, [&](const PhaseEntry& phase) {
     worker.mark(phase.number, 0);
     if (phase.work == Work::product) {
-      run_product<SEVERAL>(worker, phase.task.layer, phase.number);
+      run_product<SEVERAL>(worker, phase.task.product, phase.number);
     } else if (phase.work == Work::attention) {
       run_attention<SIZE, SEVERAL>(worker, phase.task.attention);
     } else {

@@ -16,7 +16,7 @@
 __shared__ u64 handed_in;  // a barrier, at which each warp arrives with its sums for a band
 
 class SeveralTokens {
-  static constexpr int RESULTS = FEW_TOKENS * BAND_ROWS;  // of a band
+  static constexpr int RESULTS = FEW_TOKENS * BOX_ROWS;  // of a band
 
   // A lane's part of a box of x, in words, and of a chunk.
   template <Coding CODING>
@@ -26,13 +26,13 @@ class SeveralTokens {
 
   // After a norm, a warp's columns of a box are some bands of x. A token's four lanes take those of a chunk in turn.
   template <Coding CODING>
-  static constexpr int BOX_BANDS = box_columns(CODING) / WARPS / BAND_ROWS;
+  static constexpr int BOX_BANDS = box_columns(CODING) / WARPS / BOX_ROWS;
   template <Coding CODING>
   using Bands = BandWord[chunk_boxes(CODING) * BOX_BANDS<CODING> / 4];
 
   Worker& worker;
-  const Layer& layer;
-  const Assignment& assigned;
+  const ProductParams& layer;
+  const AssignedBands& assigned;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
   Cursor cursor = Cursor(places_of_warps[warp]);
   const u32 g = lane / 4, t = lane % 4;
@@ -92,7 +92,7 @@ class SeveralTokens {
       constexpr int BANDS = BOX_BANDS<CODING>, BAND_STEP = 4 * WARPS;
       const u32 band = ((start + t / BANDS) * WARPS + warp) * BANDS + t % BANDS;
       const u32* own_bands = layer.x_squares + (band * FEW_TOKENS + g);
-      const int bands_left = layer.x_squares && tokens.is_running(g) ? layer.columns / BAND_ROWS - int(band) : 0;
+      const int bands_left = layer.x_squares && tokens.is_running(g) ? layer.columns / BOX_ROWS - int(band) : 0;
       worker.handoff.receive([&] {
 #pragma unroll
         for (int i = 0; i < BOXES; i++) read_box(i, own + i * COLUMNS / PIECE_COLUMNS, left - i * COLUMNS);
@@ -176,7 +176,7 @@ class SeveralTokens {
     if (warp / BOX_TILES != pending % GROUPS) return;
     const u32 i = warp % BOX_TILES * 32 + lane, token = i / 4 % 4 * 2 + i % 2, row = i / 16 + i / 2 % 2 * 8;
     const float* all = of_warps + (turn ^ 1) * WARPS * RESULTS + i;
-    float& total = sums[pending % LATER_CHUNK * RESULTS + token * BAND_ROWS + row];
+    float& total = sums[pending % LATER_CHUNK * RESULTS + token * BOX_ROWS + row];
     float parts[4] = {pending < LATER_CHUNK ? 0 : total};
 #pragma unroll
     for (int other = 0; other < WARPS; other++) parts[other % 4] += all[other * RESULTS];
@@ -242,7 +242,7 @@ class SeveralTokens {
   }
 
  public:
-  DEVICE SeveralTokens(Worker& worker, const Layer& layer, const Assignment& assigned)
+  DEVICE SeveralTokens(Worker& worker, const ProductParams& layer, const AssignedBands& assigned)
       : worker(worker), layer(layer), assigned(assigned) {}
 
   DEVICE void run(const int& phase) {
@@ -265,6 +265,6 @@ class SeveralTokens {
   }
 
   DEVICE float sum_of(int band_and_side, int row, int token) const {
-    return assigned.length ? sums[band_and_side * RESULTS + token * BAND_ROWS + row] : 0;
+    return assigned.length ? sums[band_and_side * RESULTS + token * BOX_ROWS + row] : 0;
   }
 };

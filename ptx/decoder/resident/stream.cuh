@@ -78,16 +78,16 @@ struct Fetcher {
   const Maps& maps;
   Cursor next;
 
-  DEVICE void fetch_layer(const Layer& layer, const int& phase) {
+  DEVICE void fetch_layer(const ProductParams& layer, const int& phase) {
     int done = 0;
     if (layer.router.logits) {
       // A shared expert needs no choice. Nothing frees a slot until the choice is made, so its band must fit the ring.
       const bool fits = layer.sides * layer.boxes <= p.slots && layer.boxes <= chunk_boxes(layer.coding);
       done = layer.router.has_shared && blockIdx.x < layer.bands && fits;
-      if (done) fetch_band(layer, phase, layer.router.experts, blockIdx.x * BAND_ROWS, 0, layer.boxes);
+      if (done) fetch_band(layer, phase, layer.router.experts, blockIdx.x * BOX_ROWS, 0, layer.boxes);
       meet_for_routing(), meet_for_routing();
     }
-    const Assignment assigned(layer);
+    const AssignedBands assigned(layer);
     const int chunk = SEVERAL ? chunk_boxes(layer.coding) : assigned.length;
 #pragma unroll 1
     for (int start = 0; start < assigned.length; start += chunk) {
@@ -101,7 +101,7 @@ struct Fetcher {
   }
 
  private:
-  DEVICE void fetch_band(const Layer& layer, const int& phase, int expert, int row, int start, int boxes) {
+  DEVICE void fetch_band(const ProductParams& layer, const int& phase, int expert, int row, int start, int boxes) {
 #pragma unroll 1
     for (int side = 0; side < layer.sides; side++, next.box -= boxes) {
 #pragma unroll 1
@@ -116,7 +116,7 @@ struct Fetcher {
 
   // Every request that waits for DRAM also delays the hand-offs to this SM, so few are on their way at a time. An SM
   // that is still multiplying expects no hand-off, and the others are waiting for it, so it may have more.
-  DEVICE void fetch_box(const Layer& layer, const int& phase, int matrix, int row, int tile) const {
+  DEVICE void fetch_box(const ProductParams& layer, const int& phase, int matrix, int row, int tile) const {
     const CUtensorMap* own = maps.of_shape[layer.maps];
     const bool has_scales = layer.coding == Coding::nvfp4;
     wait_or_trap(next.is_free(), next.lap ^ 1);

@@ -9,8 +9,8 @@
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS;           // that compute
 constexpr int BOX_TILES = 4, GROUPS = WARPS / BOX_TILES;  // of warps, and as many warps fill the ring
-constexpr int BAND_ROWS = 16, MOST_CHOSEN = 16, MOST_EXPERTS = 1023, MOST_SHAPES = 14, MOST_SLOTS = 6;
-constexpr int TILE_ROW_BYTES = 128, TILE_BYTES = BAND_ROWS * TILE_ROW_BYTES;
+constexpr int BOX_ROWS = 16, MOST_CHOSEN = 16, MOST_EXPERTS = 1023, MOST_SHAPES = 14, MOST_SLOTS = 6;
+constexpr int TILE_ROW_BYTES = 128, TILE_BYTES = BOX_ROWS * TILE_ROW_BYTES;
 constexpr int SCALES_OFFSET = BOX_TILES * TILE_BYTES, SLOT_BYTES = SCALES_OFFSET * 9 / 8;
 constexpr int STATIC_BYTES = 5 * 1024;  // of shared memory, which the kernel's own variables stay within
 
@@ -46,7 +46,7 @@ struct Term {
 //
 // Whatever a phase does before it polls delays every SM. So dense layers and experts share formulas with no branches,
 // and the host has worked out the divisions.
-struct Layer {
+struct ProductParams {
   const u32 *x, *x_squares;          // pairs of 16-bit values. The squares are null if x has no norm
   int x_is_float16, out_is_float16;  // as float16_bands.cuh describes, and not bfloat16. Only a norm's result can be
 
@@ -71,20 +71,20 @@ struct Layer {
 };
 
 union Task {
-  Layer layer;
+  ProductParams product;
   AttentionParams attention;
   DeltaNetParams delta_net;
 };
 
-struct Phase {
+struct PhaseEntry {
   Task task;
   Work work;
   int number;
 };
-static_assert(sizeof(Phase) % 16 == 0);
+static_assert(sizeof(PhaseEntry) % 16 == 0);
 
 struct ResidentParams {
-  const Phase* table;
+  const PhaseEntry* table;
   const StepInputs* step;
   u16* const* page_table;
   float* residual;  // of which each value is only ever touched by one thread
@@ -101,19 +101,20 @@ struct ResidentParams {
 
 // The warp numbered `carrier` copies each phase into shared memory during the one before.
 template <class Synchronize, class Run>
-DEVICE void for_each_phase(const ResidentParams& p, Phase (&copies)[2], u32 carrier, Synchronize synchronize, Run run) {
+DEVICE void for_each_phase(const ResidentParams& p, PhaseEntry (&copies)[2], u32 carrier, Synchronize synchronize,
+                           Run run) {
   const auto carries = [&] { return fresh_thread_x() / 32 == carrier; };
   const auto copy = [&](int n) {
     if (!carries() || n == p.phases) return;
 #pragma unroll 1
-    for (u32 at = fresh_thread_x() % 32 * 16; at < sizeof(Phase); at += 512) {
+    for (u32 at = fresh_thread_x() % 32 * 16; at < sizeof(PhaseEntry); at += 512) {
       cp_async<16>(shared_address(copies + n % 2) + at, reinterpret_cast<const u8*>(p.table + n) + at);
     }
   };
   copy(0);
   // Its number is read afresh each time, which saves a register.
 #pragma unroll 1
-  for (const Phase* phase = copies;; phase = copies + (phase->number + 1) % 2) {
+  for (const PhaseEntry* phase = copies;; phase = copies + (phase->number + 1) % 2) {
     if (carries()) cp_async_wait_all();
     synchronize();
     copy(phase->number + 1);

@@ -60,16 +60,16 @@ struct Worker {
 struct RowScales {
   float* values;  // null if the layer needs none
 
-  DEVICE RowScales(const Layer& layer, void* place)
+  DEVICE RowScales(const ProductParams& layer, void* place)
       : values(layer.has_row_scales ? static_cast<float*>(place) : nullptr) {}
 
-  DEVICE void load(const Layer& layer, const Assignment& assigned) const {
+  DEVICE void load(const ProductParams& layer, const AssignedBands& assigned) const {
     if (!values) return;
 #pragma unroll 1
-    for (u32 i = fresh_thread_x(); i < assigned.bands * assigned.length * BAND_ROWS; i += THREADS) {
-      const u32 band = i / BAND_ROWS / assigned.length, box = i / BAND_ROWS - band * assigned.length;
+    for (u32 i = fresh_thread_x(); i < assigned.bands * assigned.length * BOX_ROWS; i += THREADS) {
+      const u32 band = i / BOX_ROWS / assigned.length, box = i / BOX_ROWS - band * assigned.length;
       values[i] = layer.scales[1].at(routing.experts[layer.by_boxes.of(box)],
-                                     (assigned.first + band) * BAND_ROWS + i % BAND_ROWS);
+                                     (assigned.first + band) * BOX_ROWS + i % BOX_ROWS);
     }
     bar_sync(0, THREADS);
   }
@@ -77,6 +77,6 @@ struct RowScales {
   // Of rows g and g + 8.
   DEVICE float2 at(int band_and_box, u32 g) const {
     if (!values) return {1, 1};
-    return {values[band_and_box * BAND_ROWS + g], values[band_and_box * BAND_ROWS + g + 8]};
+    return {values[band_and_box * BOX_ROWS + g], values[band_and_box * BOX_ROWS + g + 8]};
   }
 };

@@ -21,8 +21,8 @@ DEVICE float* warp_sums() { return shared_sums + thread_index() / 32 * WARP_SUMS
 template <bool WEIGHTED>
 struct Task {
   const Gemv& p;
-  Batch vector;   // where x and out are
-  Batch weights;  // where the weights, their global scales and the bias are
+  BatchIndex vector;   // where x and out are
+  BatchIndex weights;  // where the weights, their global scales and the bias are
   int expert = 0;
   u32 first_row;
 

@@ -16,7 +16,7 @@ struct RowCursor<GENERAL, Nvfp4> {
   const u8 *codes, *scales;
   u32 scale_advance;
 
-  DEVICE RowCursor(const Matrix& w, Batch batch, u32 row, u32 block)
+  DEVICE RowCursor(const Matrix& w, BatchIndex batch, u32 row, u32 block)
       : codes(w.codes.at(batch, row) + block * BLOCK_BYTES),
         scales(w.scales.at(batch) + w.scale_row(row) + w.scale_column(block)),
         scale_advance(w.scale_column(blockDim.x / 32 * TILE_BLOCKS)) {}
@@ -46,7 +46,7 @@ template <bool GENERAL>
 struct RowCursor<GENERAL, Fp8> {
   const u8* codes;
 
-  DEVICE RowCursor(const Matrix& w, Batch batch, u32 row, u32 block)
+  DEVICE RowCursor(const Matrix& w, BatchIndex batch, u32 row, u32 block)
       : codes(w.codes.at(batch, row) + block * Fp8::BLOCK_BYTES) {}
 
   DEVICE void advance() { codes += blockDim.x / 32 * TILE_COLUMNS; }
@@ -79,7 +79,7 @@ struct VectorCursor {
   i64 step;
   const u8* values;
 
-  DEVICE VectorCursor(const Gemv& p, Batch batch, u32 column)
+  DEVICE VectorCursor(const Gemv& p, BatchIndex batch, u32 column)
       : step(GENERAL ? p.x.codes.step : sizeof(Element)), values(p.x.codes.at(batch) + column * step) {}
 
   DEVICE void advance() { values += 8 * blockDim.x * step; }
@@ -104,7 +104,7 @@ struct VectorCursor<GENERAL, Nvfp4> {
   const u8 *codes, *scale;
   u32 scale_advance;
 
-  DEVICE VectorCursor(const Gemv& p, Batch batch, u32 column)
+  DEVICE VectorCursor(const Gemv& p, BatchIndex batch, u32 column)
       : codes(p.x.codes.at(batch) + column / 2),
         scale(p.x_scales(batch) + p.x.scale_column(column / BLOCK_COLUMNS)),
         scale_advance(p.x.scale_column(blockDim.x / 32 * TILE_BLOCKS)) {}

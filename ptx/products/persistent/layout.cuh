@@ -24,7 +24,7 @@ constexpr int SLICE_TILES = SLICE_ROW_BYTES / (TILE_BLOCKS * Format::BLOCK_BYTES
 
 // The thread blocks are first dealt to the matrices, since each has room for only one x.
 struct Assignment {
-  Batch place = {};
+  BatchIndex place = {};
   u32 first_row, row_step;  // from one of its bands to the next
   int bands;                // counting gate's and up's apart
 

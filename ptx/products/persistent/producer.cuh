@@ -11,7 +11,7 @@ template <class Format>
 using Maps = TensorMaps<Format::HAS_SCALES ? 4 : 2>;
 
 // A broadcast axis has length 1 in a map.
-DEVICE int2 place_in_map(const Strided& part, Batch place) {
+DEVICE int2 place_in_map(const Strided& part, BatchIndex place) {
   return make_int2(part.inner ? place.inner : 0, part.outer ? place.outer : 0);
 }
 

@@ -50,7 +50,7 @@ DEVICE u32 padded_vectors(u32 vectors) { return vectors <= 8 ? 8 : (vectors + 15
 
 // One pass of a thread block over some weights.
 struct alignas(16) Pass {
-  Batch weights;  // where they are, with their global scales and the bias
+  BatchIndex weights;  // where they are, with their global scales and the bias
   u32 first_row, vectors;
   u32 first_tile, tiles;  // along K
   int expert;             // if negative, there are no weights and no tiles
@@ -59,11 +59,11 @@ struct alignas(16) Pass {
 // At p.tables_offset, after everything else.
 struct Tables {
   u64 barriers[MAX_STAGES][4], all_consumed;
-  Pass pass;                  // kept here for the results, since consumers have no registers for it
-  Batch places[MAX_VECTORS];  // of the pass's vectors, and then of any others
+  Pass pass;                       // kept here for the results, since consumers have no registers for it
+  BatchIndex places[MAX_VECTORS];  // of the pass's vectors, and then of any others
   u8 *x[MAX_VECTORS], *out[MAX_VECTORS];
 
-  DEVICE void enter(const Gemv& p, u32 vector, Batch place) {
+  DEVICE void enter(const Gemv& p, u32 vector, BatchIndex place) {
     places[vector] = place, x[vector] = p.x.codes.at(place), out[vector] = p.out.at(place);
   }
 };

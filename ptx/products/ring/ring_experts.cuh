@@ -39,7 +39,7 @@ struct ExpertPasses {
     if (thread < MAX_VECTORS) tables.enter(p, thread, {});  // x is read for a whole group of eight
   }
 
-  DEVICE Batch place(u32 index) const { return {index / p.sizes.inner, index % p.sizes.inner}; }
+  DEVICE BatchIndex place(u32 index) const { return {index / p.sizes.inner, index % p.sizes.inner}; }
   DEVICE u32 row_groups() const { return (p.rows + p.cta_rows - 1) / p.cta_rows; }
   DEVICE u32 window_size(u32 start) const { return min(p.window, p.sizes.outer * p.sizes.inner - start); }
 

@@ -11,7 +11,7 @@
 #include "products/ring/ring_weights.cuh"
 
 DEVICE Pass pass_without_ids(const Gemv& p, Tables& tables) {
-  const Batch first = {p.origin.outer + blockIdx.z, p.origin.inner + blockIdx.y * p.vectors};
+  const BatchIndex first = {p.origin.outer + blockIdx.z, p.origin.inner + blockIdx.y * p.vectors};
   const u32 vectors = min(p.vectors, p.sizes.inner - first.inner);
   if (threadIdx.x < padded_vectors(vectors)) tables.enter(p, threadIdx.x, first.after(threadIdx.x % vectors));
   const u32 rank = cluster_rank(), first_tile = rank * p.split_tiles + min(rank, p.longer_splits);

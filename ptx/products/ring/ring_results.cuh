@@ -73,7 +73,7 @@ struct ResultWriter {
   }
 
   DEVICE RowTerms<4> terms_of(u32 vector) const {
-    const Batch place = ring.tables.places[vector];
+    const BatchIndex place = ring.tables.places[vector];
     return {p, place, p.expert_count ? pass.weights : place, min(row, p.rows - 1)};
   }
 
