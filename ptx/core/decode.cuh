@@ -1,8 +1,10 @@
-// Weights as 16-bit floats. An FP4 code times its scale has six significant bits and an FP8 code has four, so nothing
-// is rounded, in float16 or in bfloat16.
+// Decodes weights to 16-bit floats. An FP4 code times its scale has six significant bits and an FP8 code has four, so
+// nothing is rounded, in float16 or in bfloat16.
 //
-// A sum does not care in which order it takes its columns. So each chip decodes in the order that
-// is cheapest for it, and x is put in the same order:
+// A value "in units of U" must be multiplied by U to get its true value. An octet is eight consecutive columns.
+//
+// The order of the columns does not matter to a sum. So each chip decodes in the order that is cheapest for it, and x
+// is put in the same order:
 //
 //   pair                  0       1       2       3
 //   native conversion   (0, 1)  (2, 3)  (4, 5)  (6, 7)
@@ -17,7 +19,7 @@ struct Octet {
   Pair pairs[4];
 };
 
-// Two e4m3 values, in units of UNPACKED_UNIT. NaN stays NaN.
+// unpack_e4m3 converts two e4m3 values to float16, in units of UNPACKED_UNIT. NaN stays NaN.
 #if __CUDA_ARCH__ >= 890
 constexpr float UNPACKED_UNIT = 1;
 
@@ -28,7 +30,7 @@ constexpr float UNPACKED_UNIT = 256;
 DEVICE half2 unpack_e4m3(u16 bytes) {
   const u32 spread = prmt(bytes, 0, 0x1404);
   const u32 magnitudes = spread >> 1 & 0x3F803F80;
-  const u32 nan = (magnitudes + 0x00800080) & 0x40004000;  // only 0x7F carries this far
+  const u32 nan = (magnitudes + 0x00800080) & 0x40004000;  // Only 0x7F, which is NaN, carries this far.
   return bit_cast<half2>((spread & 0x80008000) | magnitudes | nan);
 }
 #endif
@@ -57,8 +59,9 @@ struct Decoder<half2> {
   }
 };
 #else
-// A code's bits are seem. With s as a float's sign and eem across the end of its exponent, it is
-// the code's value times a tiny power of two. The scale gives back as much of that as fits.
+// A code's four bits are s, e, e and m. With s as a float's sign, and eem across the boundary between its exponent and
+// its mantissa, that float is the code's value times a tiny power of two. The scale is multiplied by as much of the
+// inverse of that power as fits.
 constexpr bool NATIVE_FP4 = false;
 constexpr float DECODED_UNIT = 128;
 
@@ -83,7 +86,7 @@ struct Decoder<half2> {
   }
 };
 
-// This spares a bfloat16 x its conversion to float16.
+// Decoding to bfloat16 saves converting a bfloat16 x to float16.
 template <>
 struct Decoder<nv_bfloat162> {
   static constexpr float CODE_UNIT = 0x1p126f;
@@ -103,7 +106,7 @@ struct Decoder<nv_bfloat162> {
 };
 #endif
 
-// `which` picks one of the two `scales`.
+// Returns eight FP4 codes times a scale. `which` picks one of the two `scales`.
 template <class Pair>
 DEVICE Octet<Pair> decode(u32 codes, Pair scales, int which) {
   const Pair scale = which ? Pair{scales.y, scales.y} : Pair{scales.x, scales.x};
@@ -113,7 +116,8 @@ DEVICE Octet<Pair> decode(u32 codes, Pair scales, int which) {
   return octet;
 }
 
-// Eight FP8 codes, in units of UNPACKED_UNIT. They take the order of FP4's pairs, so that x has one form for both.
+// Decodes eight FP8 codes, in units of UNPACKED_UNIT. They take the order of FP4's pairs, so that x has one form for
+// both formats.
 DEVICE Octet<half2> decode_fp8(u32 low, u32 high) {
   const u32 first = NATIVE_FP4 ? low : prmt(low, high, 0x5140), second = NATIVE_FP4 ? high : prmt(low, high, 0x7362);
   return {{unpack_e4m3(first), unpack_e4m3(first >> 16), unpack_e4m3(second), unpack_e4m3(second >> 16)}};
@@ -121,7 +125,7 @@ DEVICE Octet<half2> decode_fp8(u32 low, u32 high) {
 
 // The formats of weights. In every kernel four lanes share 256 columns of a row, in chunks of 32. Lane t has two of
 // those, placed so that it always reads 32 adjacent bytes of 128.
-struct Nvfp4 {  // which is also a type of x
+struct Nvfp4 {  // This is also a type that x may have.
   static constexpr bool HAS_SCALES = true;
   static constexpr int BLOCK_BYTES = 8;
   DEVICE static u32 chunk(u32 t, u32 which) { return 2 * t + which; }
@@ -135,8 +139,8 @@ struct Fp8 {
 
 constexpr int CHUNK_COLUMNS = 32;
 
-// A tensor core cuts each product to 25 bits below the largest term, or 24 before Hopper. So a run of this
-// many columns loses at most 2^-17 of its terms' magnitudes, which is half of what the accuracy bound allows.
+// A tensor core truncates each product to 25 bits below the largest term, or 24 before Hopper. So a sum over this many
+// columns loses at most 2^-17 of its terms' magnitudes, which is half of what the accuracy bound allows.
 #if __CUDA_ARCH__ >= 900
 constexpr int RUN_COLUMNS = 256;
 #else

@@ -3,7 +3,7 @@
 
 #include "wrappers/types.cuh"
 
-// A place on the two leading axes that every call is collapsed to.
+// An index on the two leading axes that every call is collapsed to. Like dim3, it also serves for sizes.
 struct BatchIndex {
   u32 outer, inner;
 
@@ -12,7 +12,7 @@ struct BatchIndex {
 
 // Strides are in bytes, and zero along an axis that is broadcast.
 struct Strided {
-  u8* data;  // null for an operand that was not given
+  u8* data;  // This is null for an operand that was not given.
   i64 outer, inner, step;
 
   DEVICE u8* at(BatchIndex batch, u32 index = 0) const {
@@ -20,10 +20,11 @@ struct Strided {
   }
 };
 
-// Codes and scales; each `step` goes from a row to the next.
+// A packed matrix. In its codes and in its scales, `step` goes from one row to the next.
 struct Matrix {
   Strided codes, scales;
-  i64 tile_step;  // blocked scales: from one band of 128 rows to the next. Zero for row-major scales.
+  // With blocked scales this is the stride from one band of 128 rows to the next. It is zero for row-major scales.
+  i64 tile_step;
 
   DEVICE bool blocked() const { return tile_step != 0; }
 
@@ -33,7 +34,7 @@ struct Matrix {
   DEVICE i64 scale_column(u32 block) const { return blocked() ? u64{block >> 2} * 512 + (block & 3) : block; }
 };
 
-// One number for every row, or an array with one for each.
+// A global scale is either one number for all rows, or an array with a number for each row.
 struct GlobalScale {
   Strided rows;
   float number;
@@ -44,34 +45,37 @@ struct GlobalScale {
 // Fields are in the order that they are needed, to touch few lines of the constant cache at a time.
 struct Gemv {
   int rows, columns;
-  int cta_rows;             // rows for each thread block
-  int gated;                // whether w[0] and w[1] are gate and up; otherwise w[1] is not used
-  BatchIndex origin;        // of this launch: a grid's y and z sides are limited
-  int expert_count;         // zero without ids
-  int has_epilogue_arrays;  // a bias, or global scales that are not numbers
+  int cta_rows;  // Each thread block has this many rows.
+  int gated;     // If this is set, w[0] and w[1] are gate and up. Otherwise w[1] is not used.
+  // This launch starts here. A grid's y and z sizes are limited, so a call may need several launches.
+  BatchIndex origin;
+  int expert_count;         // This is zero if there are no expert ids.
+  int has_epilogue_arrays;  // This is set if there is a bias, or if any global scale is an array.
 
-  int wide_codes;  // whether the kernel's widest loads suit the weights
+  int wide_codes;  // This is set if the weights are aligned for the kernel's widest loads.
 
-  // Only for direct.
-  int group_rows, group_rows_log2;  // for each threadIdx.y. If there are several of those, it is a power of two
-  int wide_x;                       // whether a dense x is contiguous and aligned to 16 bytes
-  int prefetch;                     // whether the second step's codes are asked into L2 at the start
+  // Only the direct kernel uses these.
+  // Each threadIdx.y has this many rows. It is a power of two if blockDim.y is more than 1.
+  int group_rows, group_rows_log2;
+  int wide_x;    // This is set if a dense x is contiguous and aligned to 16 bytes.
+  int prefetch;  // This is set to prefetch the second step's codes into L2 at the start.
 
-  // Only for the ring, whose files explain them.
+  // These are for the ring, whose files explain them.
   int bands, teams, x_warps, stages, in_flight, x_lead, splits, written_at_once;
-  int split_tiles, longer_splits;  // along K in each thread block of a cluster, and how many have one more
-  int vectors;                     // the most that share a pass over the weights
+  // Each thread block of a cluster has `split_tiles` tiles along K, and the first `longer_splits` have one more.
+  int split_tiles, longer_splits;
+  int vectors;  // At most this many vectors share a pass over the weights.
   BatchIndex sizes;
-  int window;                     // with ids: how many of them are grouped at a time
-  int tables_offset;              // in shared memory
-  int wide_scales, wide_results;  // whether 16 bytes, or four results, can be moved at a time
+  int window;                     // With expert ids, this many of them are grouped at a time.
+  int tables_offset;              // The Tables start at this offset in shared memory.
+  int wide_scales, wide_results;  // These are set if 16 bytes, or four results, can be moved at a time.
 
-  // Only for persistent, which also has bands, teams, stages, in_flight and sizes.
+  // These are for the persistent kernel, which also uses bands, teams, stages, in_flight and sizes.
   int team_warps, row_stages, parts;
 
   Matrix w[2];
-  Matrix x;          // a dense x is in `codes`, whose `step` then goes from a column to the next
-  BatchIndex x_row;  // blocked scales of x: how far each axis moves along their rows
+  Matrix x;          // A dense x is in `codes`, whose `step` then goes from one column to the next.
+  BatchIndex x_row;  // If x has blocked scales, a step along each axis moves this many of their rows.
 
   Type out_type, bias_type, experts_type, expert_weights_type, residual_type;
   Strided out, residual;
@@ -83,7 +87,7 @@ struct Gemv {
   }
 };
 
-// quantize and dequantize
+// The parameters of the kernels that quantize and dequantize.
 struct Convert {
   int rows, blocks;
   BatchIndex batches;
@@ -92,7 +96,7 @@ struct Convert {
   Strided dense;
   Matrix packed;
   GlobalScale scale;
-  const float4* moments;  // [block][16][16], for a search by them
+  const float4* moments;  // This is [block][16][16], for a search of scales that weights errors by x's moments.
 };
 
 constexpr int COPY_AXES = 8;
@@ -100,7 +104,7 @@ constexpr int COPY_AXES = 8;
 struct Copy {
   u8* target;
   const u8* source;
-  i64 count;  // of pieces
+  i64 count;  // This counts pieces of `piece_bytes`.
   int piece_bytes, axes;
-  i64 shape[COPY_AXES], target_strides[COPY_AXES], source_strides[COPY_AXES];  // innermost first
+  i64 shape[COPY_AXES], target_strides[COPY_AXES], source_strides[COPY_AXES];  // The innermost axis is first.
 };

@@ -1,18 +1,18 @@
 // Attention for a batch with one token of each sequence, and any drafts, in one launch.
 //
-//   grid x: teams, and then splits     y: tokens
+//   grid x: head tiles, and then splits     y: tokens
 
 #include "decoder/token_attention.cuh"
 
 namespace {
 
-// Of the splits of a team, whichever finishes last joins them.
+// Whichever split of a head tile finishes last joins them all.
 template <int SIZE, int FRESH>
 DEVICE void decode_attention(const AttentionParams& p) {
   extern __shared__ __align__(16) u8 scratch[];
   griddepcontrol_launch_dependents();
   const BatchToken token = p.step->tokens[blockIdx.y];
-  __shared__ Split split;  // which leaves registers for the keys and values
+  __shared__ Split split;  // It is in shared memory to leave registers for the keys and values.
   const u32 heads_before = blockIdx.y * p.heads;
   if (threadIdx.x == 0) {
     u32* parts = p.parts + heads_before * p.most_splits * Joined<SIZE>::PART_WORDS;
@@ -22,7 +22,8 @@ DEVICE void decode_attention(const AttentionParams& p) {
     split = Split::of(p, own, blockIdx.x);
   }
   __syncthreads();
-  // A launch must not end before the one before it, which the next takes to have ended too.
+  // At least one thread block must wait, since the next launch assumes that when this one has ended, so has the one
+  // before it.
   if (token.position < 0 || !split.has_work()) return blockIdx.x + blockIdx.y ? void() : griddepcontrol_wait();
 
   const TokenAttention<SIZE, DECODE_WARPS, FRESH> attention = {p, split};
@@ -42,7 +43,7 @@ DEVICE void decode_attention(const AttentionParams& p) {
 
 }  // namespace
 
-// Named by the most tokens of a sequence, and the head size.
+// Each kernel is named by the most tokens of one sequence that it takes, and by its head size.
 #define KERNEL(fresh, size)                                                                                     \
   extern "C" __global__ __launch_bounds__(                                                                      \
       32 * DECODE_WARPS, 2) void decode_attention_##fresh##_##size(const __grid_constant__ AttentionParams p) { \

@@ -1,10 +1,10 @@
-// What one warp does for one token's attention: tiles of 16 keys, for up to 8 queries that share them.
+// One warp's share of one token's attention. It takes tiles of 16 keys, for up to 8 query heads that share them.
 #pragma once
 
 #include "core/decode.cuh"
 #include "decoder/kv_cache.cuh"
 
-constexpr int TILE_KEYS = 16;  // a tile starts at a multiple of this, and so lies within a page
+constexpr int TILE_KEYS = 16;  // A tile starts at a multiple of this, and so lies within one page.
 
 // A lane's octets of a tile's keys or values, for PIECES times 64 columns. Their loads are in flight together.
 template <int PIECES>
@@ -13,14 +13,14 @@ struct Octets {
 };
 
 // A tile of keys and their values, whose octets go from memory straight into a tensor core's registers. That permutes
-// the columns of a head, which a score does not mind.
+// the columns of a head, which does not change a score.
 //
 //   octet i of keys     is of key i % 2 of a lane's 2, in run i / 2 of 32 columns
 //   octet i of values   is of key i % 4 of a lane's 4, in run i / 4 of 64 columns
 struct Tile {
   const AttentionParams& p;
   int first;
-  const u16* keys;  // from the first on
+  const u16* keys;  // This points to key number `first`.
   const int g = fresh_thread_x() % 32 / 4, t = fresh_thread_x() % 4;
 
   DEVICE int key(bool is_value, int i) const {
@@ -31,7 +31,7 @@ struct Tile {
     return start + (is_value ? i / 4 * 64 + 8 * g : i / 2 * 32 + 8 * t);
   }
 
-  // From column `start` on, with zeros past the head and for the keys that are not wanted.
+  // Loads keys or values from column `start` on, with zeros past the end of the head and for keys that are not wanted.
   template <int PIECES, class IsWanted>
   DEVICE Octets<PIECES> read(bool is_value, int start, IsWanted is_wanted) const {
     const u16* rows = keys + ((is_value ? KvCache{p}.value_offset() : 0) + column(is_value, 0, start));
@@ -51,13 +51,13 @@ struct Tile {
 // 16t to 16t+15 of each.
 template <int SIZE, int PIECES>
 struct WarpAttention {
-  float largest = -1e30f;         // of the scores, which are powers of two
-  float total = 0;                // of this lane's weights, relative to that
-  float sums[PIECES][4][4] = {};  // the places of a tensor core's rows 8 to 15 hold further columns
+  float largest = -1e30f;         // This is the largest score so far. Scores are in base 2.
+  float total = 0;                // This sums this lane's weights, relative to the largest.
+  float sums[PIECES][4][4] = {};  // The tensor core's rows 8 to 15 hold further columns.
 
   DEVICE float sum(int piece, int i) const { return sums[piece][i % 8 / 2][i % 2 * 2 + i / 8]; }
 
-  // `query` is in shared memory, and read(is_value, start) gives the tile's Octets from a column on.
+  // Adds one tile. `query` is in shared memory, and read(is_value, start) returns the tile's Octets from a column on.
   template <bool IS_FIRST, class Read>
   DEVICE void add(const u16* query, int position, int window, const Tile& tile, Read read) {
     const AttentionParams& p = tile.p;

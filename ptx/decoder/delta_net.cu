@@ -1,4 +1,5 @@
-// Gated DeltaNet: one launch for a batch with one token of each sequence and any drafts, and three for any batch.
+// The kernels of Gated DeltaNet. A decode step, with one token of each sequence and any drafts, takes one launch. Any
+// other batch takes three: delta_convolve, delta_scan and delta_finish.
 
 #include "decoder/delta_step.cuh"
 
@@ -28,7 +29,7 @@ DEVICE bool is_of_sequence(const DeltaNetParams& p, int index, const BatchToken&
   return u32(index) < PAGE_TOKENS && p.step->tokens[index].first_page == token.first_page;
 }
 
-// What a thread block of the scan needs of some tokens.
+// The inputs of a few tokens that one thread block of the scan needs, in shared memory.
 struct ScanTile {
   static constexpr int TOKENS = SCAN_TOKENS, COLUMNS = SCAN_WARPS * StateColumns::WARP_COLUMNS,
                        THREADS = 32 * SCAN_WARPS;
@@ -59,13 +60,13 @@ struct ScanTile {
 
 }  // namespace
 
-// Named by the most tokens of a sequence.
+// Each kernel is named by the most tokens of one sequence that it takes.
 extern "C" __global__ __maxnreg__(88) void delta_step_1(const __grid_constant__ DeltaNetParams p) { step<1>(p); }
 extern "C" __global__ __maxnreg__(128) void delta_step_8(const __grid_constant__ DeltaNetParams p) { step<8>(p); }
 
 // grid x: value heads     y: layers     z: sequences
 //
-// After a step with drafts, brings the state up to the last token that was right.
+// After a step with drafts, applies the updates of the accepted tokens to the state.
 extern "C" __global__ __launch_bounds__(32 * STATE_WARPS, 2) void delta_commit(const DeltaNetParams* layers) {
   __shared__ __align__(16) DeltaUpdate updates[FEW_TOKENS];
   constexpr int PIECES = sizeof(DeltaUpdate) / 16;
@@ -74,7 +75,7 @@ extern "C" __global__ __launch_bounds__(32 * STATE_WARPS, 2) void delta_commit(c
   const Progress& progress = p.step->progress[blockIdx.z];
   const int first = blockIdx.z * p.step->width, column = threadIdx.x / 8 * 2;
   const BatchToken token = p.step->tokens[first];
-  if (token.position < 0 || blockIdx.x >= p.value_heads) return;  // one that has ended needs its state no more
+  if (token.position < 0 || blockIdx.x >= p.value_heads) return;  // A finished sequence needs no state.
   float4* stored = StateColumns::place(state_of(p, token), blockIdx.x, column);
   StateColumns state(stored, progress.kept_from == 0, threadIdx.x);
   for (int i = threadIdx.x; i < progress.kept * PIECES; i += blockDim.x) {
@@ -147,7 +148,8 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 4) void delta_scan(cons
   }
 }
 
-// The grid is delta_convolve's, all of which has now read the convolution's last inputs. So they can be replaced.
+// Stores the convolution's latest inputs in the state, and applies the norm and the gate. The grid is delta_convolve's.
+// That kernel could not store them, since its other thread blocks might still have been reading the old ones.
 extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_finish(const __grid_constant__ DeltaNetParams p) {
   griddepcontrol_launch_dependents();
   const BatchToken token = p.step->tokens[blockIdx.x];

@@ -27,7 +27,7 @@ DEVICE float* state_of(const DeltaNetParams& p, const BatchToken& token) {
   return state_in(p, p.page_table[token.first_page + p.state_page]);
 }
 
-// The convolution's last inputs in a sequence's state, around a position.
+// The ring of the convolution's latest inputs in a sequence's state, addressed relative to one position.
 struct KeptInputs {
   float* first;
   int places, place, pitch;
@@ -44,14 +44,14 @@ struct KeptInputs {
   }
 };
 
-// Where a head of q, then of k, and then of v and z starts in a token's inputs.
+// Returns where a head starts in a token's inputs. `head` counts those of q, then of k, of v and of z.
 DEVICE int first_channel(const DeltaNetParams& p, int head) {
   return min(head, 2 * p.key_heads) * p.key_size + max(head - 2 * p.key_heads, 0) * p.value_size;
 }
 
-// What turns a value head's b and a into its decay and beta.
+// Turns a value head's inputs b and a into its decay and beta.
 struct Gates {
-  int b, a;  // where they are in a token's inputs
+  int b, a;  // These are their indices in a token's inputs.
   float rate, dt_bias;
 
   DEVICE Gates(const DeltaNetParams& p, int head)
@@ -66,15 +66,15 @@ struct Gates {
   }
 };
 
-// What gives a key its length of 1.
+// Returns the factor that scales a query or a key to length 1, given the sum of its squares.
 DEVICE float unit_for(float squares) { return inverse_rms(squares, 1, 1e-6f); }
 
-// One token's q, k or v in one head, on its way through the convolution in prefill.
+// Convolves one head of one token's q, k or v in prefill.
 struct Convolution {
   const DeltaNetParams& p;
-  int index;  // of the token in the batch
+  int index;  // This is the token's index in the batch.
   BatchToken token;
-  int head;  // among those of q, then of k, and then of v
+  int head;  // This counts the heads of q, then of k, and then of v.
   HeadVector sums = {}, weights;
 
   DEVICE bool is_value() const { return head >= 2 * p.key_heads; }
@@ -83,7 +83,7 @@ struct Convolution {
   DEVICE const float* in_batch(int age) const { return p.inputs + (index - age) * p.inputs_pitch; }
   DEVICE float* in_state(int age) const { return KeptInputs(p, state_of(p, token), token.position).before(age); }
 
-  // Of which the last `batched` are in this batch.
+  // Adds the taps for the earlier tokens. The last `batched` of those are in this batch, and the rest in the state.
   DEVICE void add_earlier_inputs(int batched) {
 #pragma unroll 1
     for (int age = min(p.taps - 1, token.position); age > 0; age--) {
@@ -110,7 +110,7 @@ struct Convolution {
     }
   }
 
-  // `out` has STATE_SIZE values.
+  // Adds the token's own input, applies SiLU, and scales a query or a key. It writes STATE_SIZE values to `out`.
   DEVICE void finish(const HeadVector& x, float* out) {
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) sums[n] = silu(sums[n] + weights[n] * x[n]);
@@ -121,7 +121,8 @@ struct Convolution {
   }
 };
 
-// Two columns of a head's S, of which each of 8 lanes has a quad of keys from every 32. Columns are independent.
+// Two columns of a head's state S, held by 8 lanes. Each lane has four of every 32 rows, which are a key's columns. The
+// columns of S are independent of each other.
 struct StateColumns {
   static constexpr int QUADS = STATE_SIZE / 32, WARP_COLUMNS = 8;
   static_assert(STATE_WARPS * WARP_COLUMNS == STATE_SIZE);
@@ -143,7 +144,7 @@ struct StateColumns {
     for (int i = 0; i < 2 * QUADS; i++) stored[quad(i)] = quads[i / QUADS][i % QUADS];
   }
 
-  // How much of `key` a token adds to each column. The key times `unit` has length 1.
+  // Returns the multiple of `key` that a token adds to each column. The key times `unit` has length 1.
   DEVICE float2 deltas(const float* key, float unit, float2 value, float2 gates) const {
     const float2 recalled = times(key);
     const float decay = gates.x * unit, beta = gates.y * unit;
@@ -161,7 +162,7 @@ struct StateColumns {
   }
 
   DEVICE float2 times(const float* vector) const {
-    float sums[2][2] = {};  // in two chains for each column, since every token waits for them
+    float sums[2][2] = {};  // Each column has two independent chains, since every token waits for this latency.
 #pragma unroll
     for (int i = 0; i < 2 * QUADS; i++) {
       const float4 x = reinterpret_cast<const float4*>(vector)[quad(i / 2)], s = quads[i % 2][i / 2];
@@ -172,7 +173,8 @@ struct StateColumns {
   }
 };
 
-// A warp gives one head's result its RMS norm, and its `gains`. `result` is zero past the head.
+// A warp applies the RMS norm and `gains` to one head's result, and calls write(column, value). `result` must be zero
+// past the end of the head.
 template <class Write>
 DEVICE void finish_head(const DeltaNetParams& p, const float* result, const HeadVector& gains, u32 thread,
                         Write write) {

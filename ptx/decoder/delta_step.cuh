@@ -1,7 +1,7 @@
-// What one thread block does for one value head of DeltaNet in a decode step, in a launch of its own or in the resident
-// kernel. It has up to TOKENS of one sequence.
+// One thread block's share of DeltaNet in a decode step, in a launch of its own or in the resident kernel. It has one
+// value head, for up to TOKENS tokens of one sequence.
 //
-// All warps hold the state, which is loaded before the inputs are there. Each thread also prepares one column of the
+// All warps hold the state, which is loaded before the inputs have arrived. Each thread also prepares one column of the
 // head's q, k, v or z.
 #pragma once
 
@@ -15,10 +15,10 @@ struct DeltaStep {
   static_assert(THREADS == 4 * STATE_SIZE);
   enum Part { QUERY, KEY, VALUE, GAINS };
 
-  // In shared memory, for each token.
+  // Shared memory has one of these for each token.
   struct Prepared {
-    float vectors[4][STATE_SIZE];  // the value is replaced by the result
-    float4 squares[2];             // of each warp's columns of the query and of the key
+    float vectors[4][STATE_SIZE];  // These are indexed by Part. The result later replaces the value.
+    float4 squares[2];             // These are each warp's sums of squares, for the query and the key.
     float2 gates;
   };
   static_assert(sizeof(Prepared) == DELTA_TOKEN_BYTES);
@@ -52,7 +52,7 @@ struct DeltaStep {
       }
       const float2 result = columns.times(vectors[QUERY]);
       const float scale = unit(squares[QUERY]) * rsqrtf(p.key_size);
-      __syncwarp();  // other lanes have read the value
+      __syncwarp();  // Other lanes must have read the value before it is replaced.
       if (thread % 8 == 0) value = {result.x * scale, result.y * scale};
     }
     bar_sync(0, THREADS);
@@ -69,7 +69,7 @@ struct DeltaStep {
  private:
   template <class Link>
   DEVICE void prepare(Link& link, Prepared* prepared) const {
-    constexpr int HELD = 4;  // taps that are loaded before the inputs are there
+    constexpr int HELD = 4;  // This many taps are loaded before the inputs have arrived.
     const u32 thread = fresh_thread_x(), part = thread / STATE_SIZE, column = thread % STATE_SIZE;
     const u32 group = u32(p.value_heads) / p.key_heads;
     const bool has_column = column < (part < VALUE ? p.key_size : p.value_size);
@@ -77,13 +77,14 @@ struct DeltaStep {
     const int channel = first_channel(p, part == VALUE ? own - p.value_heads : own) + column;
 
     const KeptInputs kept(p, state, position);
-    // Of the value heads that share a query and a key, the first keeps their inputs.
+    // Several value heads may share a query and a key. Only the first stores their inputs in the state.
     const bool keeps = part == VALUE || head % group == 0;
     const int taps = has_column && part != GAINS ? p.taps : 0;
     const auto tap = [&](int age) {
       return age < taps ? p.convolution[(taps - 1 - age) * p.convolution_pitch + channel] : 0;
     };
-    const auto past = [&](int age, int i = 0) {  // before the step
+    // Returns the input `age` positions before the step's token i, if that is from before the step, and otherwise 0.
+    const auto past = [&](int age, int i = 0) {
       return i < age && age < taps && age - i <= position ? kept.before(age - i)[channel] : 0;
     };
     float held_taps[HELD], window[HELD];
@@ -91,7 +92,7 @@ struct DeltaStep {
     for (int age = 0; age < HELD; age++) held_taps[age] = tap(age), window[age] = past(age);
     const float norm = has_column && part == GAINS ? p.norm[column] : 0;
     const Gates gates(p, head);
-    const u32 gated = THREADS - 1 - thread;  // the token whose gates this thread finds, if there is one
+    const u32 gated = THREADS - 1 - thread;  // This thread computes the gates of this token, if there is one.
 
     const u32* inputs = reinterpret_cast<const u32*>(p.inputs) + first * p.inputs_pitch;
     float x[TOKENS], b, a;

@@ -2,8 +2,8 @@
 //
 //   grid x: tokens, up to 8 * GROUPS at a time, or one with experts     y: 16 rows each     z: unsummed slots
 //
-// Warps stand side by side along K. Lane 4g+t loads octets of rows g and g+8, and the same of vector g in each group,
-// straight into a tensor core's registers: a sum does not care in which order it takes its columns.
+// The warps divide K among them. Lane 4g+t loads octets of rows g and g+8, and the same columns of vector g in each
+// group, straight into a tensor core's registers. That permutes the columns, which does not matter to a sum.
 
 #include "core/decode.cuh"
 #include "decoder/params.cuh"
@@ -59,7 +59,7 @@ DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, BatchIn
     Weights<Element, XPair> w[OCTETS][2];
 #pragma unroll
     for (int i = 0; i < OCTETS; i++) {
-      const int column = min(step + 32 * i + 8 * t, p.pitch - 8);  // past the end, x is zero
+      const int column = min(step + 32 * i + 8 * t, p.pitch - 8);  // Past the end, x is zero.
       w[i][0].read(upper, column), w[i][1].read(lower, column);
     }
     griddepcontrol_wait();
@@ -77,7 +77,6 @@ DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, BatchIn
   }
 }
 
-// Every warp has some of K.
 template <class Element, class XPair, int GROUPS>
 DEVICE void run(const DenseParams& p) {
   const auto of_warps = reinterpret_cast<float (*)[8 * GROUPS][ROWS]>(shared_sums);
@@ -96,7 +95,7 @@ DEVICE void run(const DenseParams& p) {
     for (int n = 0; n < 4 * GROUPS; n++) totals[n / 4][n % 4] += weight * sums[n / 4][n % 4];
   }
 
-  griddepcontrol_wait();  // for a warp that had no columns
+  griddepcontrol_wait();  // A warp that had no columns has not waited yet.
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
   for (int n = 0; n < 4 * GROUPS; n++) {
@@ -114,7 +113,7 @@ DEVICE void run(const DenseParams& p) {
 
 }  // namespace
 
-// Named by the most tokens in a pass, the type of the weights and the type of x.
+// Each kernel is named by the most tokens in a pass, the type of the weights and the type of x.
 #define KERNEL(name, threads, Element, XPair, groups)                                                 \
   extern "C" __global__ __launch_bounds__(threads) void name(const __grid_constant__ DenseParams p) { \
     run<Element, XPair, groups>(p);                                                                   \

@@ -5,8 +5,8 @@
 
 // grid x: sequences
 //
-// Continues the latest of the longest earlier matches of the last few tokens, as nvfp4/llm/_drafts/plan.py does. A
-// continuation that reaches the end repeats itself.
+// Finds the longest earlier match of the last few tokens, or the latest of several, and drafts the tokens that followed
+// it, as nvfp4/llm/_drafts/plan.py does. If those run into the end of the text, they repeat.
 extern "C" __global__ __launch_bounds__(1024) void draft_from_text(StepInputs* step) {
   griddepcontrol_wait();
   BatchToken* tokens = step->tokens + blockIdx.x * step->width;
@@ -30,7 +30,8 @@ extern "C" __global__ __launch_bounds__(1024) void draft_from_text(StepInputs* s
 
 // grid x: tokens     y: quads of values, one for each thread
 //
-// The threads of a segment's first token are the only ones to touch its state.
+// Gives each token the x of the token before it. The threads of a segment's first token are the only ones to touch its
+// state.
 extern "C" __global__ void shift(const __grid_constant__ ShiftParams p) {
   griddepcontrol_launch_dependents();
   const int index = blockIdx.x, quad = blockIdx.y * blockDim.x + threadIdx.x, quads = p.pitch / 4;

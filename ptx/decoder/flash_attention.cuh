@@ -1,4 +1,4 @@
-// What a thread block does for prefill: FlashAttention-2 for a tile of queries that share a head of keys.
+// One thread block's share of attention in prefill: FlashAttention-2 for a tile of queries that share a KV head.
 //
 // A segment's queries for one head of keys are rows, token by token, and within a token head by head. Each warp has
 // 16 or 32 of a tile's rows. Keys come in blocks that start at a multiple of their size, and so lie within a page.
@@ -8,43 +8,45 @@
 #include "core/decode.cuh"
 #include "decoder/kv_cache.cuh"
 
-// The rows and the keys that a thread block has at one time. It lies in shared memory and is read afresh each time,
+// The rows and the keys that a thread block is working on. It lies in shared memory and is read again at each use,
 // since the sums leave no registers for it.
 struct QueryTile {
   u16* const* pages;
-  int first_token, first_position, rows;  // of the segment
+  int first_token, first_position, rows;  // These describe the whole segment.
   int kv_head, group, first_row;
-  int earliest, latest;  // of its rows' positions
+  int earliest, latest;  // These are the first and the last position among the tile's rows.
   int split, splits, first_key, end_key;
-  int item;  // which of all the tiles and splits this is
+  int item;  // This is its number among all splits of all tiles.
 };
 
 template <int SIZE>
 struct FlashAttention {
-  static constexpr int THREADS = 32 * PREFILL_WARPS, BANDS = SIZE > 128 ? 1 : 2;  // of 16 rows, in each warp
+  // Each warp has BANDS bands of 16 rows.
+  static constexpr int THREADS = 32 * PREFILL_WARPS, BANDS = SIZE > 128 ? 1 : 2;
   static constexpr int ROWS = 16 * BANDS * PREFILL_WARPS, KEYS = 32 * BANDS;
   static constexpr int ROW_BYTES = 2 * SIZE, PIECES = ROW_BYTES / 16;
-  static constexpr int PART_WORDS = SIZE + 4;  // a split's sums, and then its largest score and its denominator
+  static constexpr int PART_WORDS = SIZE + 4;  // A part has a split's sums, its largest score and its denominator.
 
   const AttentionParams& p;
   const volatile QueryTile& tile;
   // Shared memory has queries, keys and values, with each row's 16-byte pieces XORed with row % 8.
   const u32 queries, keys = queries + ROWS * ROW_BYTES, values = keys + KEYS * ROW_BYTES;
 
-  // Lane 4g+t has rows g and g+8 of each band. Scores are powers of two once multiplied by p.score_scale.
+  // Lane 4g+t has rows g and g+8 of each band. Scores are in base 2 once multiplied by p.score_scale.
   float sums[BANDS][SIZE / 8][4] = {}, largest[BANDS][2], total[BANDS][2] = {};
 
   DEVICE static u32 first_own_row() { return fresh_thread_x() / 32 * 16 * BANDS; }
   DEVICE u32 own_row(int band, int half) const {
     return tile.first_row + first_own_row() + 16 * band + 8 * half + fresh_thread_x() % 32 / 4;
   }
-  // Among the heads of all tokens.
+  // Returns the index of a row's query among the heads of all tokens.
   DEVICE int head_of(u32 row) const {
     const u32 group = tile.group;
     return (tile.first_token + row / group) * p.heads + tile.kv_head * group + row % group;
   }
 
-  // Zeros fill in past the head, and for rows from `count` on, where a page may hold anything.
+  // Copies COUNT rows to shared memory. It writes zeros past the end of the head, and for rows from `count` on, where a
+  // page may hold anything.
   template <int COUNT, class Source>
   DEVICE void fetch(u32 target, int count, Source source) const {
     const u32 piece = fresh_thread_x() % PIECES, first = fresh_thread_x() / PIECES;
@@ -191,11 +193,11 @@ struct FlashAttention {
       if (first_key + KEYS - 1 > tile.earliest || tile.latest - first_key >= p.window) mask(scores, first_key);
       exponentiate(scores);
 #if __CUDA_ARCH__ == 800
-      __syncwarp();  // ptxas would overlap the two, and spill a register
+      __syncwarp();  // Otherwise ptxas would overlap these two calls, and spill a register.
 #endif
       add_values(scores);
     }
-    cp_async_wait_all();  // a split may have no blocks
+    cp_async_wait_all();  // If this split had no blocks, its queries are still in flight.
     write_results();
   }
 };

@@ -10,17 +10,18 @@ struct KvCache {
   const AttentionParams& p;
   u16* const* pages;
 
-  // `head` counts the heads of keys, and then those of values. Later positions of the page follow.
+  // Returns the address of one head at one position, which the page's later positions follow. `head` counts the heads
+  // of keys, and then those of values.
   DEVICE u16* at(int head, u32 position) const {
     return pages[position / PAGE_TOKENS] + p.cache_offset + (head * PAGE_TOKENS + position % PAGE_TOKENS) * p.head_size;
   }
 
-  // From a key to its value.
+  // Returns the distance from a key to its value, in elements.
   DEVICE int value_offset() const { return p.kv_heads * PAGE_TOKENS * p.head_size; }
 };
 
-// A warp rounds one head of a token's `qkv`, for write(column, bits). A query or a key first gets any RMS norm, and
-// RoPE, which pairs each half of it with the other.
+// A warp rounds one head of a token's `qkv` to 16 bits, and calls write(column, bits) for each column. A query or a key
+// first gets any RMS norm, and then RoPE, which pairs each column of its first half with one of its second.
 template <int SIZE, class Link, class Write>
 DEVICE void prepare_head(const AttentionParams& p, Link& link, int token, int head, int position, Write write) {
   const int lane = fresh_thread_x() % 32, pairs = p.head_size / 2;

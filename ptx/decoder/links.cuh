@@ -1,13 +1,13 @@
-// How a step gets values from the step before, and gives them to the next. Code that both the separate launches and the
-// resident kernel run takes one of these.
+// A link is how an operation receives values from the operation before it, and sends values to the next. Code that runs
+// both in separate launches and in the resident kernel takes the link as a parameter.
 //
-//   link.receive([&] { word = link.read(address); ... });   by a whole warp. It may run the reads several times
+//   link.receive([&] { word = link.read(address); ... });   A whole warp calls this. The reads may be repeated.
 //   link.send(address, word);
 #pragma once
 
 #include "wrappers/memory.cuh"
 
-// Between launches.
+// Links separate launches, through ordinary global memory.
 struct Launches {
   template <class Reads>
   DEVICE void receive(Reads reads) const {
@@ -18,7 +18,7 @@ struct Launches {
   DEVICE void send(u32* address, u32 word) const { *address = word; }
 };
 
-// Within a thread block, after a barrier.
+// Links the warps of one thread block, which have already met at a barrier.
 struct SharedMemory {
   template <class Reads>
   DEVICE void receive(Reads reads) const {
@@ -27,7 +27,7 @@ struct SharedMemory {
   DEVICE u32 read(const u32* address, bool is_wanted = true) const { return is_wanted ? *address : 0; }
 };
 
-// Between the thread blocks of a cooperative launch.
+// Links the thread blocks of a cooperative launch, by polling global memory.
 //
 // Each word is MISSING when the launch starts, and is sent at most once. Both sides use relaxed accesses of 32 bits at
 // the GPU's scope, so a word that is not MISSING is the one that was sent. Nothing else is concluded from its arrival,
@@ -35,9 +35,10 @@ struct SharedMemory {
 struct Handoff {
   static constexpr u32 MISSING = 0xFFFFFFFF;
 
-  u32* failure;                // in the host's memory
-  const u32& patience;         // the most rounds of reads in one wait. Unlike a time, it ignores other processes
-  volatile u32& has_given_up;  // in shared memory
+  u32* failure;  // This flag is in the host's memory.
+  // A wait gives up after this many rounds of reads. Unlike a timeout, other processes on the GPU cannot use that up.
+  const u32& patience;
+  volatile u32& has_given_up;  // This flag is in shared memory.
   bool is_missing = false;
 
   // A warp polls as one, so that no lane runs ahead to a barrier. If it gives up, its thread block carries on with NaN,
@@ -70,6 +71,7 @@ struct Handoff {
     return words;
   }
 
-  // The word below MISSING is NaN too, as a float32 and as two bfloat16.
+  // A value with MISSING's bits is a NaN. It is sent as the word below, which is NaN too, both as a float32 and as two
+  // bfloat16.
   DEVICE void send(u32* address, u32 word) const { st_relaxed_gpu(address, min(word, MISSING - 1)); }
 };

@@ -1,31 +1,42 @@
 // The parameters and sizes of the decoder's kernels. After a change, `make mirrors` writes Python's side of them.
 //
 // Each row of an activation, and of a dense weight, is padded with zeros to a `pitch` that is a multiple of 16 values.
-// The residual stream and what products give are float32. What products take is bfloat16, or float16 after some norms.
+// The residual stream and the results of products are float32. The inputs of products are bfloat16, or float16 after
+// some norms.
 #pragma once
 
 #include "core/params.cuh"
 
-constexpr int PAGE_TOKENS = 512;  // in a page of the KV cache, which is also the most in a step
+constexpr int PAGE_TOKENS = 512;  // A page of the KV cache has this many tokens, and no step has more.
 constexpr int MAX_SEQUENCES = 64, MAX_TOP_LOGPROBS = 20, MAX_STOP_IDS = 16;
-constexpr int MAX_QUEUED_STEPS = 16;  // whose tokens the host has not yet read
-constexpr int FEW_TOKENS = 8;         // the most of one sequence in a decode step, and of all in the resident kernel
-constexpr int HISTORY_TOKENS = 32768, LONGEST_MATCH = 8;  // for drafts from the text
-constexpr int NOT_NUMBERS = -1, DRAFT_NOT_NUMBERS = -2;   // in place of an id, for such logits
+constexpr int MAX_QUEUED_STEPS = 16;  // The host may be this many steps behind in reading tokens.
+// A decode step has at most this many tokens of one sequence, and the resident kernel takes at most this many in all.
+constexpr int FEW_TOKENS = 8;
+// To draft from the text, the GPU searches this many past tokens, for a match of up to this length.
+constexpr int HISTORY_TOKENS = 32768, LONGEST_MATCH = 8;
+// The sampler reports these in place of an id if the model's logits, or a draft's, are not numbers.
+constexpr int NOT_NUMBERS = -1, DRAFT_NOT_NUMBERS = -2;
 
 constexpr int DECODE_WARPS = 8, PREFILL_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
-constexpr int TEAM = 8;                              // the most queries of one token that share a pass over its keys
-constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;  // of a warp's step
-constexpr int ROUTE_BYTES = 16;                      // of shared memory, for each of a router's logits
-constexpr int STATE_SIZE = 128;                      // to which DeltaNet's heads are padded
-constexpr int STATE_WARPS = 16, SCAN_WARPS = 4;      // that hold a head's state, and a part of it in prefill
-constexpr int DELTA_TOKEN_BYTES = 16 * STATE_SIZE + 48;  // of shared memory, in a decode step
+// A head tile has up to this many query heads of one token. They share a KV head, and one pass over its keys.
+constexpr int TEAM = 8;
+// In dense.cu, a warp takes this many rows and columns at a time.
+constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;
+// A router needs this much shared memory for each of its logits.
+constexpr int ROUTE_BYTES = 16;
+// DeltaNet's heads are padded to this size.
+constexpr int STATE_SIZE = 128;
+// STATE_WARPS hold one head's state in decode. In prefill, a thread block of SCAN_WARPS holds some of its columns.
+constexpr int STATE_WARPS = 16, SCAN_WARPS = 4;
+// DeltaNet needs this much shared memory for each token of a decode step.
+constexpr int DELTA_TOKEN_BYTES = 16 * STATE_SIZE + 48;
 constexpr int SCAN_TOKENS = 16, SCAN_SHARED_BYTES = 2 * SCAN_TOKENS * (2 * STATE_SIZE + 8 * SCAN_WARPS + 2) * 4;
 
 struct BatchToken {
   int id;
-  int position;    // negative for padding, and once its sequence has stopped
-  int first_page;  // where its sequence's KV cache starts in the page table. Any recurrent state lies just before
+  int position;  // This is negative for padding, and once the token's sequence has stopped.
+  // Its sequence's KV cache starts at this index of the page table. The pages of any recurrent state lie just before.
+  int first_page;
 };
 
 // Consecutive tokens of one sequence.
@@ -33,45 +44,47 @@ struct BatchSegment {
   int first_token, tokens;
 };
 
-// What one id's logit is changed by.
+// The changes to one id's logit.
 struct Penalty {
-  float offset;  // the bias, less the penalties for presence and frequency
-  int seen;      // 0 if never, 1 if in the prompt, and 2 if in the answer
+  float offset;  // This is the bias, less the penalties for presence and frequency.
+  int seen;      // This is 0 if the id has not occurred, 1 if only in the prompt, and 2 if in the answer.
 };
 
 // A token whose logits are wanted, and how to choose the next from them.
 struct BatchOutput {
   int token;     // negative for padding
-  int given_id;  // whose logprob is wanted in place of a choice, or negative
-  int top_k;     // 0 for no limit
+  int given_id;  // Unless this is negative, nothing is sampled, and this id's logprob is reported.
+  int top_k;     // 0 means no limit.
   float temperature, top_p, min_p;
   float repetition_penalty, presence_penalty, frequency_penalty;
-  Penalty* penalties;  // for each id, or null
-  const u32* mask;     // in the host's memory: a bit for each id that may be chosen, or null
+  Penalty* penalties;  // This has an entry for each id, or is null.
+  const u32* mask;     // This is null, or has a bit in the host's memory for each id that may be chosen.
   u64 seed;
   int top_logprobs;
-  int stop_ids[MAX_STOP_IDS];  // padded with -1
+  int stop_ids[MAX_STOP_IDS];  // Unused entries are -1.
 };
 
-// How far a sequence that samples has come.
+// The progress of a sequence that is being sampled.
 struct Progress {
-  int* history;         // [position % HISTORY_TOKENS], or null: its ids, for drafts from the text
-  int end;              // the position at which it has enough tokens
-  int steps;            // since the batch was uploaded
-  int kept_from, kept;  // the position and the number of the last step's tokens that were right
+  int* history;         // This is null, or has its ids at [position % HISTORY_TOKENS], for drafts from the text.
+  int end;              // The sequence stops when it reaches this position.
+  int steps;            // This counts the steps since the batch was uploaded.
+  int kept_from, kept;  // The last step accepted `kept` tokens, starting at position `kept_from`.
   int has_bad_draft;
-  u32 arrivals;            // of the sampler's thread blocks
-  int chosen[FEW_TOKENS];  // after each of the step's tokens
+  u32 arrivals;            // This counts the sampler's thread blocks that have finished.
+  int chosen[FEW_TOKENS];  // These are the ids that were chosen after each of the step's tokens.
 };
 
-// In GPU memory, so that one graph serves every batch of a size. The sampler moves each sequence on, so decode
-// steps follow each other with no word from the host.
+// A step's inputs are in GPU memory, so that one graph serves every batch of a size. The sampler advances each sequence
+// here, so decode steps follow each other without the host.
 //
 // Only the sampler and the drafter write it, and the kernel that next reads it does not overlap those. So any kernel
 // may read it before griddepcontrol_wait.
 struct StepInputs {
   int segment_count;
-  int width;  // 1, or with drafts the tokens and outputs of each sequence: its last token, and then the drafts
+  // This is 1 without drafts. With them it counts each sequence's tokens, and its outputs: one for its last token, and
+  // then one for each draft.
+  int width;
   BatchSegment segments[MAX_SEQUENCES];
   BatchToken tokens[PAGE_TOKENS];
   BatchOutput outputs[MAX_SEQUENCES];
@@ -80,7 +93,7 @@ struct StepInputs {
 
 struct EmbedParams {
   const StepInputs* step;
-  Matrix table;  // with no scales, its `codes` are values of `type`
+  Matrix table;  // If it has no scales, its `codes` are dense values of `type`.
   float global_scale;
   float* out;
   Type type;
@@ -88,7 +101,7 @@ struct EmbedParams {
 };
 
 struct NormParams {
-  const StepInputs* gathered;  // if not null, row i of `out` is for the token of its output i
+  const StepInputs* gathered;  // If this is not null, row i of `out` is the norm of output i's token.
   const float *x, *weight;
   u8* out;
   Type out_type;
@@ -96,7 +109,7 @@ struct NormParams {
   float epsilon;
 };
 
-// Its state is [position % (FEW_TOKENS + 1)][pitch].
+// A shift's state is the last few rows of x, as [position % (FEW_TOKENS + 1)][pitch].
 struct ShiftParams {
   const StepInputs* step;
   u16* const* page_table;
@@ -116,23 +129,25 @@ struct SigmoidGateParams {
   nv_bfloat162* x;
   const float* gates;
   int width, pitch, gates_pitch;
-  int is_shared;  // whether a token has one gate, and not one for each value
+  int is_shared;  // This is set if a token has one gate, rather than one for each value.
 };
 
 struct RouterParams {
   const StepInputs* step;
-  const u32* logits;  // float32
+  const u32* logits;  // These are the bits of float32 values.
   int* ids;           // negative for padding
   float* topk_weights;
   int experts, logits_pitch, slots, slots_pitch;
-  int normalize;   // whether a token's top-k weights add up to 1
-  int has_shared;  // whether a further expert takes a further slot, with the sigmoid of a further logit
+  int normalize;  // This is set if a token's top-k weights must add up to 1.
+  // This is set if there is a shared expert. It is one more expert, always in one more slot, and its weight is the
+  // sigmoid of one more logit.
+  int has_shared;
 };
 
 struct MomentsParams {
   const StepInputs* step;
   const nv_bfloat16* x;  // [token][slot][pitch], with one slot or with all
-  const int* ids;        // or null
+  const int* ids;        // This is null for a layer without experts.
   float* sums;           // [matrix][block][16][16], with a further block for the count
   int tokens, slots, slots_pitch, x_slots, pitch;
 };
@@ -142,8 +157,8 @@ struct DenseParams {
   Strided w, x, out, experts, topk_weights;
   const float* bias;
   int rows, pitch, tokens;
-  int summed_slots;  // 1 without top-k weights
-  int adds;          // to what `out` holds
+  int summed_slots;  // This is 1 if there are no top-k weights.
+  int adds;          // This is set if the result is added to what `out` holds.
 };
 
 // Queries and keys are float16, whose three more bits matter in an exponent. Values are bfloat16, for its range.
@@ -151,27 +166,31 @@ struct DenseParams {
 struct AttentionParams {
   const StepInputs* step;
   u16* const* page_table;
-  i64 cache_offset;                    // of this layer in each page, in values
-  const u32* qkv;                      // float32 [token][all heads of queries, then of keys, then of values]
-  const u32* gates;                    // if not null, in the rows of qkv: `out` is multiplied by their sigmoid
+  i64 cache_offset;  // This layer's part of each page starts here, counted in values.
+  const u32* qkv;    // float32 [token][all heads of queries, then of keys, then of values]
+  // If this is not null, `out` is multiplied by the sigmoid of these values, which lie in the rows of `qkv`.
+  const u32* gates;
   u32* out;                            // pairs of bfloat16
-  const float *query_norm, *key_norm;  // the weights of their RMS norms, or null
-  const float* key_offset;             // [kv head][head_size], which is taken off each key after RoPE, or null
-  const double* frequencies;           // of each pair of a head, in cycles for each position
-  u16* queries;                        // scratch for prefill: [token][head][head_size]
-  u32* parts;                          // scratch for the splits' results
-  u32* counts;                         // of splits: in decode those that have arrived, and in prefill each token's
+  const float *query_norm, *key_norm;  // These are the weights of the heads' RMS norms, or null.
+  // If this is not null, it is [kv head][head_size], and is subtracted from each key after RoPE.
+  const float* key_offset;
+  const double* frequencies;  // RoPE turns each pair of columns by this many cycles for each position.
+  u16* queries;               // scratch for prefill: [token][head][head_size]
+  u32* parts;                 // scratch for the splits' results
+  // In decode this counts the splits that have finished. In prefill it has each token's number of splits.
+  u32* counts;
   int heads, kv_heads, head_size;
-  int qkv_pitch, out_pitch;  // in words
-  int window;                // how many positions a token sees, its own among them
-  int hides_first;           // whether later tokens do not see position 0. Only decode takes this
+  int qkv_pitch, out_pitch;  // These count words.
+  int window;                // A token sees this many positions, including its own.
+  int hides_first;           // If this is set, later tokens do not see position 0. Only decode uses it.
   int most_splits;
-  int unsplit_keys, split_tiles;  // in decode: the most keys that are not split, and then the fewest tiles in a split
+  // In decode, up to `unsplit_keys` keys are not split. More get at most one split for each `split_tiles` tiles.
+  int unsplit_keys, split_tiles;
   float epsilon, rope_gain;
-  float score_scale;  // turns the product of a query and a key into a power of two
+  float score_scale;  // The product of a query and a key, times this, is a score in base 2.
 };
 
-// What a token does to one head's state.
+// One token's update of one head's state: S = decay * S + key ⊗ deltas.
 struct DeltaUpdate {
   float key[STATE_SIZE], deltas[STATE_SIZE];
   float decay, padding[3];
@@ -182,7 +201,7 @@ struct DeltaUpdate {
 struct DeltaNetParams {
   const StepInputs* step;
   u16* const* page_table;
-  i64 state_offset;          // in its page, in bytes
+  i64 state_offset;          // The state starts this many bytes into its page.
   const float* inputs;       // [token][all heads of q, then of k, v and z, and then b and a]
   const float* convolution;  // [taps][convolution_pitch]
   const float *rates, *dt_bias, *norm;
@@ -190,14 +209,14 @@ struct DeltaNetParams {
   float2* gates;  // scratch for prefill: [token][value head], the decay and beta
   DeltaUpdate* updates;  // [token][value head]. A step with drafts writes these, and leaves the state as it is
   nv_bfloat16* out;
-  int state_page;  // from a token's first_page, so it is negative
+  int state_page;  // The state's page is this far from a token's first_page, so it is negative.
   int key_heads, value_heads, key_size, value_size, taps;
   int inputs_pitch, convolution_pitch, out_pitch;
   float epsilon;
 };
 
 struct SampledToken {
-  int kept;  // in a sequence's first: how many of its results count
+  int kept;  // In a sequence's first result, this says how many of its results were accepted.
   int id;
   float logprob;
   int top_ids[MAX_TOP_LOGPROBS];
@@ -206,12 +225,14 @@ struct SampledToken {
 
 struct SamplerParams {
   StepInputs* step;
-  StepInputs* other;  // with drafts from an MTP head: the head's inputs in the model's step, and the other way round
+  // This is null unless an MTP head drafts. It is then the head's inputs while `step` is the model's, and the model's
+  // while `step` is the head's.
+  StepInputs* other;
   const float* logits;
-  float* penalized;       // scratch of the same shape
+  float* penalized;       // This is scratch with the shape of `logits`.
   SampledToken* results;  // in the host's memory: [MAX_QUEUED_STEPS][MAX_SEQUENCES]
   int vocabulary, pitch;
-  int draft;  // which it chooses, from 1 on, or 0 in the model's own step
+  int draft;  // This is the number of the draft to choose, from 1 on, or 0 in the model's own step.
 };
 
 struct FillParams {

@@ -1,10 +1,11 @@
-// Attention for any batch, in three launches: tokens see each other's keys, and splits of the keys must be joined.
+// Attention for any batch, in three launches. The first fills the cache, since the tokens see each other's keys. The
+// second attends, and the third joins any splits of the keys.
 
 #include "decoder/flash_attention.cuh"
 
 namespace {
 
-constexpr int SPLIT_KEYS = 256;  // the fewest cached keys that are worth another split
+constexpr int SPLIT_KEYS = 256;  // Each further split needs this many cached keys to be worthwhile.
 
 // grid x: tokens     y: heads of all three kinds, a warp for each
 template <int SIZE>
@@ -19,7 +20,8 @@ DEVICE void rope_and_cache(const AttentionParams& p) {
   prepare_head<SIZE>(p, link, blockIdx.x, head, token.position, [&](int column, u16 bits) { out[column] = bits; });
 }
 
-// Deals out the tiles of all segments. If there are too few for the thread blocks, their keys are split.
+// Assigns the query tiles of all segments to thread blocks. If there are too few tiles for the thread blocks, their
+// keys are split.
 template <int SIZE>
 struct Dealer {
   static constexpr int ROWS = FlashAttention<SIZE>::ROWS, KEYS = FlashAttention<SIZE>::KEYS;
@@ -29,7 +31,7 @@ struct Dealer {
     return (p.step->segments[segment].tokens * (p.heads / p.kv_heads) - 1) / ROWS + 1;
   }
 
-  // By a whole warp. Returns whether there is such an item.
+  // Fills in `tile` for one item of work, and returns whether there is such an item. A whole warp calls it.
   DEVICE bool deal(int item, QueryTile& tile) const {
     int tiles = 0;
     for (int segment = threadIdx.x; segment < p.step->segment_count; segment += 32) tiles += tiles_of(segment);
@@ -69,7 +71,7 @@ struct Dealer {
   }
 };
 
-// Any number of thread blocks.
+// The grid may have any number of thread blocks, which take the items in turn.
 template <int SIZE>
 DEVICE void prefill_attention(const AttentionParams& p) {
   extern __shared__ __align__(1024) u8 memory[];

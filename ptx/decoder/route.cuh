@@ -1,4 +1,4 @@
-// A router's choice for one token, by one warp.
+// Chooses one token's experts from a router's logits, with one warp.
 #pragma once
 
 #include "decoder/links.cuh"
@@ -7,11 +7,11 @@
 
 // Calls choose(slot, expert, top-k weight) for each slot. `scratch` is shared memory, ROUTE_BYTES for each logit.
 //
-// With k slots, only an expert that is as good as the k-th best of the lanes' own best can be chosen. Those few rivals
-// find their slots by counting the better ones.
+// With k slots, an expert can be chosen only if it is at least as good as the k-th best of the lanes' own best. Each of
+// those few rivals finds its slot by counting the rivals that are better.
 template <class Link, class Choose>
 DEVICE void choose_experts(const RouterParams& p, Link& link, const u32* logits, u8* scratch, Choose choose) {
-  constexpr int BATCH = 9;  // of loads in flight together: enough for 256 experts and a shared one
+  constexpr int BATCH = 9;  // This many loads are in flight together, enough for 256 experts and a shared one.
   const int lane = fresh_thread_x() % 32, experts = p.experts, slots = p.slots, all = experts + p.has_shared;
   u64* rivals = reinterpret_cast<u64*>(scratch);
   float* scores = reinterpret_cast<float*>(rivals + all);

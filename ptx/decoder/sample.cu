@@ -9,9 +9,9 @@
 namespace {
 
 constexpr int THREADS = 32 * SAMPLER_WARPS, DIGIT_BITS = 12, BINS = 1 << DIGIT_BITS, BINS_EACH = BINS / THREADS;
-constexpr float FILTERED_RANGE = 32;  // top-k and top-p drop any token under e^-32 times as likely as the best
+constexpr float FILTERED_RANGE = 32;  // Top-k and top-p drop any token under e^-32 times as likely as the best.
 
-__shared__ u32 bins[BINS], of_warps[32], found_digit, still_wanted;  // for Filter::narrow
+__shared__ u32 bins[BINS], of_warps[32], found_digit, still_wanted;  // Filter::narrow uses these.
 
 struct Row {
   const float* logits;
@@ -20,7 +20,7 @@ struct Row {
 
 template <class Visit>
 DEVICE void for_each_logit(const Row& p, Visit visit) {
-  constexpr int QUADS = 4;  // whose loads are in flight together
+  constexpr int QUADS = 4;  // This many loads of four logits are in flight together.
   for (int first = 4 * threadIdx.x; first < p.vocabulary; first += 4 * THREADS * QUADS) {
     float logits[QUADS][4];
 #pragma unroll
@@ -35,7 +35,8 @@ DEVICE void for_each_logit(const Row& p, Visit visit) {
   }
 }
 
-// Which logits are still in the draw. A logit's depth is how far it is below the largest, as two digits.
+// Says which logits may still be drawn. A logit's depth is how far it is below the largest, as an integer of two digits
+// of DIGIT_BITS.
 struct Filter {
   float largest, depth_unit;
   u32 deepest = UINT32_MAX;
@@ -43,8 +44,8 @@ struct Filter {
   DEVICE u32 depth(float logit) const { return __float2uint_rz((largest - logit) * depth_unit); }
   DEVICE bool keeps(float logit) const { return depth(logit) <= deepest; }
 
-  // Keeps the fewest whose weights reach wanted(their present total). Weights are integers, so the order in which
-  // they are added cannot matter.
+  // Keeps only the fewest top logits whose weights add up to wanted(their present total), by a radix select on the
+  // depth. Weights are integers, so the order in which they are added cannot matter.
   template <class Weight, class Wanted>
   DEVICE void narrow(const Row& p, Weight weight, Wanted wanted) {
     u32 digits = 0, *own = bins + BINS_EACH * threadIdx.x;
@@ -107,7 +108,8 @@ struct Softmax {
   DEVICE float logprob(float logit) const { return logit - largest - logf(total); }
 };
 
-// Each token waits an exponential time, at a rate of its probability, and the first to arrive is drawn.
+// Draws an id by the Gumbel-max trick: each id waits an exponentially distributed time, at a rate of its probability,
+// and the first to arrive is drawn.
 DEVICE int draw(const Row& row, const BatchOutput& options, int position, float largest) {
   const float sharpness = 1 / options.temperature;
   const auto weight = [&](float logit) { return __expf((logit - largest) * sharpness); };
@@ -135,12 +137,13 @@ DEVICE int draw(const Row& row, const BatchOutput& options, int position, float 
   return index_of(across_block(first, Largest{}));
 }
 
-// Once its id has come once more in the answer.
+// Returns an id's penalty after the id has occurred once more in the answer.
 DEVICE Penalty raised(Penalty penalty, const BatchOutput& options) {
   return {penalty.offset - options.frequency_penalty - (penalty.seen < 2 ? options.presence_penalty : 0), 2};
 }
 
-// The `count` drafts before this row are taken to be right. `out` is the row itself only if there are none.
+// Writes the penalized logits to `out`, as if the `count` drafts before this row were accepted. `out` may be the row
+// itself only if there are no drafts.
 DEVICE void penalize(const Row& row, const BatchOutput& options, const BatchToken* drafts, int count, float* out) {
   const float factor = options.repetition_penalty;
   const auto apply = [&](int id, float logit, Penalty penalty) {
@@ -180,7 +183,8 @@ DEVICE void apply_mask(const Row& row, const u32* mask, float* __restrict__ out)
   __syncthreads();
 }
 
-// Each thread offers its best that has not been taken, and only the one whose offer is taken looks again.
+// Finds the `count` largest logits. In each round every thread offers its best that has not been taken, and only the
+// thread whose offer is taken searches again.
 DEVICE void find_top(const Row& row, const Softmax& softmax, int count, SampledToken& result) {
   u64 own = UINT64_MAX, taken = UINT64_MAX;
 #pragma unroll 1
@@ -197,7 +201,8 @@ DEVICE void find_top(const Row& row, const Softmax& softmax, int count, SampledT
   }
 }
 
-// The id after one of a sequence's tokens, which has `drafts` before it in the step.
+// Returns the id that follows one of a sequence's tokens. `drafts` of that sequence's tokens come before this one in
+// the step.
 DEVICE int choose(const SamplerParams& p, const BatchOutput& options, int position, int drafts, SampledToken& result) {
   const Row own = {p.logits + i64{p.pitch} * blockIdx.x, p.vocabulary};
   const Softmax softmax(own);
@@ -222,7 +227,7 @@ DEVICE int choose(const SamplerParams& p, const BatchOutput& options, int positi
   return id;
 }
 
-// It is also the MTP head's next input.
+// Puts a drafted id in the model's inputs, and makes it the MTP head's next input.
 DEVICE void pass_on_draft(const SamplerParams& p, int id) {
   BatchToken& drafted = p.other->tokens[blockIdx.x * p.other->width + p.draft];
   drafted.id = max(id, 0);
@@ -230,7 +235,8 @@ DEVICE void pass_on_draft(const SamplerParams& p, int id) {
   if (id < 0) p.other->progress[blockIdx.x].has_bad_draft = true;
 }
 
-// By a warp. A draft is right if it is what was chosen after the token before, and so the choice after it counts too.
+// Accepts drafts, and writes a sequence's inputs for the next step. One warp calls it. A draft is accepted if it is the
+// id that was chosen after the token before it, and then the choice after the draft counts too.
 DEVICE void move_on(const SamplerParams& p, int sequence, int width, const BatchOutput& options, BatchToken* tokens,
                     SampledToken& result) {
   Progress& progress = p.step->progress[sequence];
@@ -250,7 +256,7 @@ DEVICE void move_on(const SamplerParams& p, int sequence, int width, const Batch
 
   if (lane < kept && progress.history) progress.history[position % HISTORY_TOKENS] = id;
 #pragma unroll 1
-  for (int turn = 0; turn < kept && options.penalties; turn++) {  // since an id may come twice
+  for (int turn = 0; turn < kept && options.penalties; turn++) {  // Lanes take turns, as ids may repeat.
     if (lane == turn && id >= 0) options.penalties[id] = raised(options.penalties[id], options);
     __syncwarp();
   }
@@ -262,7 +268,7 @@ DEVICE void move_on(const SamplerParams& p, int sequence, int width, const Batch
 
 }  // namespace
 
-// Of the thread blocks that have one sequence's rows, whichever finishes last moves it on.
+// Each row of a sequence has a thread block, and whichever of those finishes last advances the sequence.
 extern "C" __global__ __launch_bounds__(THREADS) void sample(const __grid_constant__ SamplerParams p) {
   const int width = p.step->width, sequence = blockIdx.x / width, drafts = blockIdx.x % width;
   const BatchOutput& options = p.step->outputs[blockIdx.x];
@@ -276,7 +282,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const __grid_consta
   if (!runs) return;
 
   const int id = position < 0 ? NOT_NUMBERS : choose(p, options, position, drafts, results[drafts]);
-  __syncthreads();  // others may still be reading what follows
+  __syncthreads();  // Other threads may still be reading the inputs that are overwritten below.
   if (threadIdx.x >= 32) return;
   if (p.draft) return threadIdx.x ? void() : pass_on_draft(p, id);
   bool is_last = width == 1;

@@ -1,26 +1,27 @@
 // How one token's attention is divided, and put together again.
 //
-// A team is up to 8 queries that share a head of keys. A long context is split among several thread blocks for each
-// team, and each split among their warps. Each of those gives a "part" for each query: its attention over just its own
-// keys in bfloat16, and then its weight, the log2 of its softmax's denominator. Parts are joined in a fixed order.
+// A head tile is up to 8 query heads that share a KV head. For each head tile, a long context is split among several
+// thread blocks, and each split among its warps. Each of those produces a "part" for each query: the attention over
+// just its own keys, in bfloat16, followed by its weight, which is the log2 of its softmax's denominator. Parts are
+// joined in a fixed order.
 #pragma once
 
 #include "decoder/attention.cuh"
 
 // A token of a decode step.
 struct Attending {
-  u16* const* pages;  // of its sequence
-  u32* parts;         // for its splits' results
+  u16* const* pages;  // These are its sequence's pages.
+  u32* parts;         // Its splits leave their parts here.
   int index, position;
-  int earlier;  // tokens of its sequence in this step, whose keys are not yet cached
+  int earlier;  // This counts its sequence's earlier tokens in this step, whose keys are not yet cached.
   int most_splits;
 };
 
-// Which queries and keys a thread block has.
+// The query heads and the range of keys that one thread block handles.
 struct Split : Attending {
   int kv_head, first_head, queries, number, count, first_key, last_key, window;
 
-  // `block` counts teams, and then splits.
+  // In `block` the head tile varies fastest, and then the split.
   DEVICE static Split of(const AttentionParams& p, const Attending& token, u32 block) {
     const u32 group = u32(p.heads) / p.kv_heads, per_kv_head = head_tiles_per_kv_head(p),
               head_tiles = p.kv_heads * per_kv_head;
@@ -42,13 +43,13 @@ struct Split : Attending {
   DEVICE bool has_work() const { return number < count; }
 };
 
-// One pair of columns of some parts together.
+// Joins parts by an online softmax, for one pair of columns.
 template <int SIZE>
 struct Joined {
   static constexpr int PART_WORDS = SIZE / 2 + 4;
   float largest = -1e30f, total = 0, low = 0, high = 0;
 
-  // Up to MOST parts.
+  // Adds the first `count` parts, but no more than MOST.
   template <int MOST, class Link>
   DEVICE void add(Link& link, const u32* parts, int count, int pair) {
     u32 words[MOST], weights[MOST];

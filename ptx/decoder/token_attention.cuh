@@ -1,9 +1,9 @@
-// What one thread block does for one token's attention, in a launch of its own or in the resident kernel.
+// One thread block's share of one token's attention, in a launch of its own or in the resident kernel.
 #pragma once
 
 #include "decoder/splits.cuh"
 
-// A step has up to FRESH tokens of a sequence.
+// FRESH is the most tokens of one sequence in a step. Their keys and values are new, and not yet in the cache.
 template <int SIZE, int WARPS, int FRESH>
 struct TokenAttention {
   static constexpr int THREADS = 32 * WARPS, PIECES = SIZE == 64 ? 1 : 2;
@@ -11,24 +11,24 @@ struct TokenAttention {
   static constexpr int HALVES = SIZE / 64 / PIECES, PARTS = WARPS / HALVES, STEP = PARTS * TILE_KEYS;
   static constexpr int PART_WORDS = Joined<SIZE>::PART_WORDS, PAIRS_EACH = (TEAM * SIZE / 2 + THREADS - 1) / THREADS;
 
-  // In shared memory: each new key and value, ending with the token's own, and the queries. Then, for each query, its
-  // PARTS parts.
+  // Shared memory has each new key and value, ending with the token's own, and then the queries. After those come PARTS
+  // parts for each query.
   static constexpr int FIRST_QUERY = 2 * FRESH;
   using Heads = u16[FIRST_QUERY + TEAM][SIZE];
 
   const AttentionParams& p;
   const Split& split;
 
-  // Sends the result if there is one split, and else this split's parts.
+  // Sends the result if there is only one split, and otherwise this split's parts.
   template <class Link>
   DEVICE void run(Link& link, u8* scratch) const {
     Heads& heads = *reinterpret_cast<Heads*>(scratch);
     u32* parts = reinterpret_cast<u32*>(scratch + sizeof(Heads));
-    // A warp with no head to prepare loads its tile at once, and needs no hint.
+    // A warp with no head to prepare loads its tile at once, and so needs no prefetch.
     if (HALVES > 1 || first_prepared() < FIRST_QUERY + split.queries) prefetch(own_start());
     prepare_heads(link, heads);
-    // Earlier keys and values do not depend on this step, so a warp's first are loaded before the query is there. Those
-    // of the largest heads would not fit in registers.
+    // Cached keys and values do not depend on this step, so a warp loads its first tile of them before the query has
+    // arrived. With the largest heads that tile would not fit in registers.
     const Tile latest = tile_at(own_start());
     Octets<PIECES> held[2];
     if constexpr (HALVES == 1) held[0] = read_latest(latest, false, 0), held[1] = read_latest(latest, true, 0);
@@ -38,10 +38,11 @@ struct TokenAttention {
       WarpAttention<SIZE, PIECES> attention;
       add_latest(attention, heads, held);
       // With no barrier in the loop, some warps' loads are always on their way while others multiply.
-      __syncwarp();  // or the compiler would keep all that it reads of `p` and `split` in registers
+      // This __syncwarp and the next stop the compiler from keeping all that it reads of `p` and `split` in registers.
+      __syncwarp();
 #pragma unroll 1
       for (int first = own_start() - STEP; first >= split.first_key; first -= STEP) {
-        __syncwarp();  // likewise
+        __syncwarp();
         const Tile tile = tile_at(first);
         attention.template add<false>(
             query(heads, tile), split.position, split.window, tile, [&](bool is_value, int start) {
@@ -82,9 +83,11 @@ struct TokenAttention {
 
   DEVICE int earlier() const { return FRESH == 1 ? 0 : split.earlier; }
   DEVICE static int own_part() { return fresh_thread_x() / 32 / HALVES; }
-  DEVICE static int own_column() { return fresh_thread_x() / 32 % HALVES * 64 * PIECES; }  // of values
+  // Returns the first of the values' columns that this warp sums.
+  DEVICE static int own_column() { return fresh_thread_x() / 32 % HALVES * 64 * PIECES; }
 
-  // Warps take tiles from the last back, so only a warp's first can have a new key, or end early.
+  // Returns the first key of this warp's first tile. Warps take tiles from the last one backwards, so only a warp's
+  // first tile can have a new key, or be incomplete.
   DEVICE int own_start() const { return (split.last_key / TILE_KEYS - own_part()) * TILE_KEYS; }
   DEVICE Tile tile_at(int first) const { return {p, first, cache().at(split.kv_head, max(first, split.first_key))}; }
   DEVICE const u16* query(const Heads& heads, const Tile& tile) const {
@@ -96,7 +99,8 @@ struct TokenAttention {
     return tile.read<PIECES>(is_value, start, [&](int key) { return key < end; });
   }
 
-  // New keys and values come from shared memory, since another thread block may be the one to cache them.
+  // Adds this warp's first tile. New keys and values come from shared memory, since another thread block may be the one
+  // that writes them to the cache.
   DEVICE void add_latest(WarpAttention<SIZE, PIECES>& attention, const Heads& heads,
                          const Octets<PIECES> (&held)[2]) const {
     const Tile tile = tile_at(own_start());
@@ -108,7 +112,8 @@ struct TokenAttention {
         const int column = tile.column(is_value, i, start), age = split.position - tile.key(is_value, i);
         // threadIdx.y is 0, and keeps the compiler from holding each key's address in a register.
         const u16* head = heads[FIRST_QUERY - 2 + is_value - (FRESH == 1 ? 0 : 2 * (age + fresh_thread_y()))];
-        const u32 own = shared_address(head + (column < p.head_size ? column : 0));  // or any that is finite
+        // Past the end of the head, any finite value will do, so this reads column 0.
+        const u32 own = shared_address(head + (column < p.head_size ? column : 0));
         if (u32(age) <= earlier()) octets.words[i] = ld_shared<uint4>(own);
       }
       return octets;
@@ -129,7 +134,8 @@ struct TokenAttention {
     return {sigmoid(bit_cast<float>(low)), sigmoid(bit_cast<float>(high))};
   }
 
-  // A warp has one query. Its lanes past the head read the last pair too, and send nothing.
+  // Calls visit(query, pair, is_own) for each pair of columns of the result. All lanes of a warp have the same query.
+  // Those past the end of the head repeat its last pair, with `is_own` false, and must send nothing.
   template <class Visit>
   DEVICE void for_each_pair(Visit visit) const {
 #pragma unroll
@@ -139,7 +145,8 @@ struct TokenAttention {
     }
   }
 
-  // Only a hint, so it may come before the step's inputs are there.
+  // Prefetches a tile's keys and values into L2. That is only a hint, so it may come before the step's inputs are
+  // ready.
   DEVICE void prefetch(int first) const {
     const int lane = fresh_thread_x() % 32, key = first + lane % TILE_KEYS;
     if (first < split.first_key || key > split.last_key) return;
@@ -150,14 +157,14 @@ struct TokenAttention {
     }
   }
 
-  // Heads are work for the last warps, since in a short context the first ones have keys to load. Only the last splits
-  // need new keys and values.
+  // Returns the first row of Heads that this warp prepares. The last warps take the first rows, since in a short
+  // context the first warps have keys to load. Only the last splits need the new keys and values.
   DEVICE int first_prepared() const {
     const int fresh = split.last_key >= split.position - earlier() ? earlier() + 1 : 0;
     return WARPS - 1 - fresh_thread_x() / 32 + FIRST_QUERY - 2 * fresh;
   }
 
-  // Of the teams that share a token's key and value, the first puts them in the cache.
+  // Several head tiles may share a token's key and value. Only the first writes them to the cache.
   template <class Link>
   DEVICE void prepare_heads(Link& link, Heads& heads) const {
 #pragma unroll 1
@@ -195,7 +202,7 @@ struct TokenAttention {
   }
 };
 
-// The FRESH and the SIZE of each kernel that uses it.
+// Calls KERNEL(FRESH, SIZE) for each variant of TokenAttention that is compiled.
 #define ATTENTION_VARIANTS(KERNEL) \
   KERNEL(1, 64)                    \
   KERNEL(8, 64)                    \

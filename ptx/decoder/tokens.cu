@@ -1,4 +1,4 @@
-// The small steps between products. Most have a thread block for each token.
+// The small operations between products. Most have a thread block for each token.
 //
 // They let the next launch start at once, so that its weights arrive while the product before them is still running.
 
@@ -31,7 +31,7 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
 }
 
 extern "C" __global__ void rms_norm(const __grid_constant__ NormParams p) {
-  constexpr int HELD = 2;  // quads that a thread keeps in registers. It reads any others twice
+  constexpr int HELD = 2;  // A thread keeps this many quads in registers, and reads any others twice.
   const auto quad = [&](const float* values, int pass) {
     const int i = 4 * (pass * blockDim.x + threadIdx.x);
     return i < p.pitch ? *reinterpret_cast<const float4*>(values + i) : float4{};
@@ -60,7 +60,7 @@ extern "C" __global__ void rms_norm(const __grid_constant__ NormParams p) {
   for (int pass = HELD; pass < passes; pass++) write(pass, quad(row, pass), quad(p.weight, pass));
 }
 
-// For a pair of layers that gated_gemv cannot take.
+// This is for a gate and an up layer that gated_gemv cannot take together.
 extern "C" __global__ void silu_and_mul(const __grid_constant__ SiluAndMulParams p) {
   griddepcontrol_launch_dependents();
   griddepcontrol_wait();
@@ -87,7 +87,7 @@ extern "C" __global__ void route(const __grid_constant__ RouterParams p) {
   const u32 first = blockIdx.x * p.slots_pitch;
   const bool is_padding = p.step->tokens[blockIdx.x].position < 0;
   griddepcontrol_wait();
-  if (is_padding) {  // so that no expert is read for it
+  if (is_padding) {  // A negative id means that no expert is read for it.
     for (int slot = threadIdx.x; slot < p.slots + p.has_shared; slot += 32) p.ids[first + slot] = -1;
     return;
   }
@@ -114,7 +114,8 @@ extern "C" __global__ void add_moments(const __grid_constant__ MomentsParams p) 
   if (sum != 0) p.sums[(i64{blockIdx.y} * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x] += sum;
 }
 
-// It runs beside the kernel before, which must let it start only once nothing else uses the target.
+// This writes before its wait, while the kernel before still runs. That kernel must let it start only once nothing else
+// uses the target.
 extern "C" __global__ void fill(const __grid_constant__ FillParams p) {
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < p.count; i += gridDim.x * blockDim.x) {
     p.target[i] = {p.word, p.word, p.word, p.word};

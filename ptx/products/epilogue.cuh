@@ -1,4 +1,4 @@
-// How sums become results. Every GEMV kernel shares this.
+// Turns sums into results. Every GEMV kernel shares this epilogue.
 //
 // The functions take ROWS consecutive rows of one vector, so that those share the branches and their loads are in
 // flight together. Rows past the last are read as if they were the last, and are not written.
@@ -7,7 +7,7 @@
 #include "core/params.cuh"
 #include "wrappers/memory.cuh"
 
-// Of an expert id that chose no weights.
+// expert_at returns these for an expert id that selects no weights.
 enum : int { NEGATIVE_ID = -1, ID_TOO_LARGE = -2 };
 
 DEVICE int expert_at(const Gemv& p, BatchIndex vector) {
@@ -18,7 +18,7 @@ DEVICE int expert_at(const Gemv& p, BatchIndex vector) {
 
 DEVICE float product_without_weights(int expert) { return expert == NEGATIVE_ID ? 0 : not_a_number(); }
 
-// A slot's term in the sum over experts. It is rounded on its own, so that every kernel sums the same terms.
+// Returns a slot's term in the sum over experts. It is rounded on its own, so that every kernel sums the same terms.
 DEVICE float weighted(const Gemv& p, BatchIndex slot, int expert, float product) {
   return expert == NEGATIVE_ID ? 0 : __fmul_rn(load_float(p.expert_weights.at(slot), p.expert_weights_type), product);
 }
@@ -46,7 +46,7 @@ DEVICE void for_rows(const Gemv& p, u32 first_row, Work work) {
   for (int i = 0; i < ROWS; i++) work(i, i ? min(first_row + i, p.rows - 1) : first_row);
 }
 
-// What turns sums into products: the global scales, and the bias.
+// The global scales and the bias of some rows, which turn their sums into products.
 template <int ROWS>
 struct RowTerms {
   float scale[ROWS], up_scale[ROWS], bias[ROWS] = {};
@@ -69,7 +69,7 @@ struct RowTerms {
   DEVICE float gated(int i, float sum, float up_sum) const { return silu(sum * scale[i]) * (up_sum * up_scale[i]); }
 };
 
-// Adds the residual, which may be `out` itself, and rounds.
+// Adds the residual, which may be `out` itself, and stores the results in the type of `out`.
 template <int ROWS>
 DEVICE void write_results(const Gemv& p, BatchIndex vector, u32 first_row, float (&y)[ROWS]) {
   const auto each = [&](auto work) { for_rows<ROWS>(p, first_row, work); };

@@ -1,4 +1,4 @@
-// Sums over experts, after a product that kept each slot apart. Its float32 results are in place of x.
+// Sums over experts, after a product that wrote a result for each slot. Those float32 results are passed in p.x.
 //
 //   grid x: rows, four for each thread     y: any number, which share the tokens
 
@@ -15,7 +15,7 @@ extern "C" __global__ void sum_slots(const __grid_constant__ Gemv p) {
     for (u32 index = 0; index < p.sizes.inner; index++) {
       const BatchIndex slot = {token, index};
       float products[4];
-      load_aligned(products, p.x.codes.at(slot, first_row));  // its rows are padded to four
+      load_aligned(products, p.x.codes.at(slot, first_row));  // The rows are padded to a multiple of four.
       const int expert = expert_at(p, slot);
 #pragma unroll
       for (int i = 0; i < 4; i++) y[i] += weighted(p, slot, expert, products[i]);

@@ -1,4 +1,4 @@
-// One vector times a tile of 16 rows by 256 columns, by one warp. Lane 4g+t has two chunks, which are four blocks, of
+// A warp multiplies one vector by a tile of 16 rows by 256 columns. Lane 4g+t has two chunks, which are four blocks, of
 // rows g and g+8.
 //
 // One vector would leave seven of a tensor core's eight columns idle. Here each column has one block of x, and zeros in
@@ -22,7 +22,7 @@ struct Blocks {
   u32 codes[LANE_BLOCKS * Format::BLOCK_BYTES / 4];
   u32 scales;
 
-  // A sum of codes times their scales, and times a piece's unit, is this many times too small.
+  // A sum of codes times their scales, and times the unit of x, must be multiplied by this to get its true value.
   static constexpr float UNIT = (Format::HAS_SCALES ? Decoder<half2>::CODE_UNIT : 1) * UNPACKED_UNIT / DECODED_UNIT;
 
   DEVICE Octet<half2> octet(int block, int which) const {
@@ -39,8 +39,8 @@ struct Blocks {
   }
 };
 
-// Where lane 4g+t finds its block of x for blocks `first` and `first + 1`, among a tile's as float16. It needs one
-// only if t == g / 2.
+// Returns the byte offset, in a tile's x as float16, of the block that lane 4g+t supplies for blocks `first` and `first
+// + 1`. The lane supplies one only if t == g / 2.
 template <class Format>
 DEVICE u32 own_x_offset(u32 g, u32 t, int first) {
   return 2 * (Format::chunk(t, first / 2) * CHUNK_COLUMNS + g % 2 * BLOCK_COLUMNS);
@@ -66,7 +66,8 @@ DEVICE void multiply_two_blocks(float (&sums)[2], const Blocks<Format> (&w)[2], 
   }
 }
 
-// The same for one row, whose block b stands in for row g+8. It takes twice the loads of x, but only 8 rows.
+// Adds the products of the same two blocks for a single row, whose block b takes the place of row g+8. That takes twice
+// the loads of x, but lets a tile have only 8 rows.
 template <class Format, int TERMS>
 DEVICE void multiply_two_blocks(float& sum, const Blocks<Format>& w, int first, const uint4 (&x)[TERMS][2]) {
   float products[4] = {};
@@ -86,7 +87,8 @@ DEVICE auto tile_x(const RawOctet<Element> (&raw)[1]) {
   if constexpr (!std::is_same_v<Element, half>) {
     return normalize<WHOLE_WARP>(raw);
   } else if constexpr (Format::HAS_SCALES) {
-    return reorder(raw);  // a block of FP4 codes spans so few binades that its sum keeps every bit of a subnormal
+    // Subnormals need no lifting here: a block of FP4 codes spans so few binades that its sum keeps every bit of one.
+    return reorder(raw);
   } else {
     VectorPiece<half, 1> x[1] = {reorder(raw)};
     lift_subnormals<WHOLE_WARP>(x);

@@ -28,12 +28,12 @@ struct VectorPiece {
   static constexpr float FIXED_UNIT = std::is_same_v<Element, Nvfp4> ? DECODED_UNIT * DECODED_UNIT : DECODED_UNIT;
 
   Octet<Pair> terms[TERMS][OCTETS];
-  float unit = FIXED_UNIT;  // turns a sum of products with decoded weights into its true value
+  float unit = FIXED_UNIT;  // A sum of products with decoded weights, times this, is its true value.
 
   // Returns the power of two, given the bits of each lane's largest magnitude, and makes `unit` undo it.
   template <Lanes LANES>
   DEVICE float choose_gain(u32 largest) {
-    // The floor keeps both factors normal.
+    // The lower limit on the exponent keeps both the gain and the unit normal numbers.
     const u32 exponent = largest_among<LANES>(max(largest & 0x7F800000, 16 << 23));
     unit *= bit_cast<float>(exponent - (14 << 23));
     return bit_cast<float>((2 * 127u + 14 << 23) - exponent);
@@ -79,7 +79,7 @@ DEVICE void lift_subnormals(VectorPiece<half, OCTETS> (&pieces)[PIECES]) {
 #pragma unroll
     for (int i = 0; i < 4 * OCTETS; i++) bits |= bit_cast<u32>(x.terms[0][i / 4].pairs[i % 4]);
   }
-  const bool below_two = !largest_among<LANES>(bits & 0x40004000);  // the exponent's top bit
+  const bool below_two = !largest_among<LANES>(bits & 0x40004000);  // That is each exponent's top bit.
   const half2 gain = below_two ? __float2half2_rn(0x1p10f) : __float2half2_rn(1);
 #pragma unroll
   for (auto& x : pieces) {

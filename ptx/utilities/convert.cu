@@ -1,5 +1,5 @@
-// Between dense values and weights. The arithmetic follows
-// nvfp4/_cpu/convert.py operation by operation, so that both give the same bytes. Only a search sums in another order.
+// Quantizes dense values to weights, and dequantizes them again. The arithmetic follows nvfp4/_cpu/convert.py operation
+// by operation, so that both give the same bytes. Only the search for scales sums in another order.
 
 #include <cuda_fp8.h>
 
@@ -40,8 +40,8 @@ struct Block {
   }
 };
 
-// One block of 16 for each thread. Grid x covers blocks and y covers rows, with thread blocks as wide as suits K; z
-// covers matrices.
+// Visits each block of 16 values with one thread. Grid x covers blocks and y covers rows, with thread blocks as wide as
+// suits K. Grid z covers matrices.
 template <class Visit>
 DEVICE void for_each_block(const Convert& p, Visit visit) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -57,7 +57,7 @@ DEVICE void for_each_block(const Convert& p, Visit visit) {
 #if __CUDA_ARCH__ >= 1000
 DEVICE u32 encode_pair(float low, float high) { return cvt_e2m1x2_f32(low, high); }
 #else
-// Each midpoint belongs to its neighbour with the even code.
+// Rounds to the nearest FP4 code. A tie goes to the even code.
 DEVICE u32 encode(float value) {
   const float size = fabsf(value);
   const u32 magnitude =
@@ -103,7 +103,8 @@ DEVICE void raise_global_scale(const Convert& p, float largest_scale) {
 
 enum class Cost { none, squares, moments };
 
-// Of a block under one scale, in units of the global scale. It divides as the codes do, so that ties fall alike.
+// Returns the cost of a block's rounding errors under one scale, with the errors in units of the global scale. It
+// divides as quantize_blocks does, so that ties round the same way.
 template <Cost COST>
 DEVICE float cost_of(const float (&values)[BLOCK_COLUMNS], float scale, float global, const float4* moments) {
   const float step = scale * global;
@@ -128,7 +129,8 @@ DEVICE float cost_of(const float (&values)[BLOCK_COLUMNS], float scale, float gl
   return cost * scale * scale;
 }
 
-// It tries the usual scale, the two below and the seven above, and of two that are as good takes the first.
+// Returns the scale with the least cost among the usual one, the two below it and the seven above it. A tie goes to the
+// one tried first.
 template <Cost COST>
 DEVICE u8 best_scale(const Block& block, const float (&values)[BLOCK_COLUMNS], int usual) {
   float least = INFINITY;
@@ -144,7 +146,7 @@ DEVICE u8 best_scale(const Block& block, const float (&values)[BLOCK_COLUMNS], i
   return best;
 }
 
-// The codes are aligned to 8 bytes.
+// The codes must be aligned to 8 bytes.
 template <Cost COST>
 DEVICE void quantize_blocks(const Convert& p) {
   for_each_block(p, [&](const Block& block) {
@@ -186,7 +188,7 @@ KERNEL(quantize_by_moments, quantize_blocks<Cost::moments>(p))
 template <class Format>
 DEVICE void dequantize(const Convert& p) {
   using Codes = std::conditional_t<Format::HAS_SCALES, u32, u64>;
-  constexpr int ROWS = 4;  // as in nvfp4/_runtime/convert.py
+  constexpr int ROWS = 4;  // nvfp4/_runtime/convert.py has the same number.
   const u32 octet = blockIdx.x * blockDim.x + threadIdx.x;
   if (octet >= 2 * p.blocks) return;
   for (u32 matrix = blockIdx.z; matrix < p.batches.outer * p.batches.inner; matrix += gridDim.z) {

@@ -1,4 +1,4 @@
-// The benchmark's yardstick: reads bytes and does nothing with them.
+// Reads bytes and does nothing with them, which gives the benchmark the speed of memory to compare with.
 
 #include "wrappers/memory.cuh"
 
@@ -19,5 +19,5 @@ extern "C" __global__ void plain_read(const uint4* pieces, i64 count, u32* sink)
     for (const uint4& piece : loaded) digest ^= piece.x ^ piece.y ^ piece.z ^ piece.w;
   }
   griddepcontrol_wait();
-  if (digest == 0x9E3779B9) *sink = digest;  // almost never, but the compiler must keep the loads
+  if (digest == 0x9E3779B9) *sink = digest;  // This almost never holds, but makes the compiler keep the loads.
 }

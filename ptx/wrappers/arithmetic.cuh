@@ -9,27 +9,27 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
   return bytes;
 }
 
-// (ones & mask) | (zeros & ~mask), which the compiler would otherwise spend two instructions on.
+// Returns (ones & mask) | (zeros & ~mask), which the compiler would otherwise spend two instructions on.
 DEVICE u32 lop3_select(u32 mask, u32 ones, u32 zeros) {
   u32 bits;
   asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(ones), "r"(zeros), "r"(mask));
   return bits;
 }
 
-// `value`, in a way that the compiler cannot see through: threadIdx.z is zero. That keeps it in a
-// register, where ptxas would rebuild a constant for every use, or trade a multiply-add with it for
-// an instruction of the busier logic unit.
+// Returns `value`, in a way that the compiler cannot see through: threadIdx.z is always zero. That keeps the value in a
+// register. Otherwise ptxas would rebuild a constant for every use, or replace a multiply-add by it with an instruction
+// of the busier logic unit.
 DEVICE u32 opaque(u32 value) { return value + threadIdx.z; }
 
-// threadIdx.x and threadIdx.y, which the compiler may not assume to be the same as before. So it cannot keep what
-// follows from them in registers.
+// fresh_thread_x and fresh_thread_y return threadIdx.x and threadIdx.y, but the compiler may not assume that two calls
+// agree. So it cannot hoist what is computed from them, and keep that in registers.
 DEVICE u32 fresh_thread_x() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
 
-// From a shuffle, so that the compiler knows it to be the same in all lanes.
+// Returns the warp's index through a shuffle, so that the compiler knows it to be the same in all lanes.
 DEVICE u32 warp_number() { return __shfl_sync(ALL_LANES, fresh_thread_x() / 32, 0); }
 
 DEVICE u32 fresh_thread_y() {
@@ -38,14 +38,14 @@ DEVICE u32 fresh_thread_y() {
   return index;
 }
 
-// Ids may have gaps, and a thread block may be moved to another SM.
+// SM ids may have gaps, and a thread block may be moved to another SM.
 DEVICE u32 sm_id() {
   u32 id;
   asm("mov.u32 %0, %%smid;" : "=r"(id));
   return id;
 }
 
-// It differs between launches that run at the same time.
+// Returns an id that differs between launches that run at the same time.
 DEVICE u32 grid_id() {
   u64 id;
   asm("mov.u64 %0, %%gridid;" : "=l"(id));
@@ -64,7 +64,7 @@ DEVICE u32 mad_lo(u32 a, u32 b, u32 c) {
   return result;
 }
 
-// 2^x in one instruction, with zero for what would be subnormal.
+// Returns 2^x in one instruction, with zero for a result that would be subnormal.
 DEVICE float ex2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -113,7 +113,7 @@ DEVICE half2 cvt_f16x2_e4m3x2(u16 bytes) {
 }
 #endif
 
-// In each half, whichever bfloat16 has the larger magnitude, with any sign. NaN counts as missing.
+// Returns, in each half, whichever bfloat16 has the larger magnitude, with any sign. A NaN is ignored.
 DEVICE u32 max_abs_bf16x2(u32 a, u32 b) {
   u32 larger;
 #if __CUDA_ARCH__ >= 860

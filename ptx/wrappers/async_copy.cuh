@@ -14,14 +14,14 @@ DEVICE void mbarrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Must come before a barrier is set up again.
+// This must come before a barrier is initialized again.
 DEVICE void mbarrier_inval(u32 barrier) { asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
 
 DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
 }
 
-// Whether the phase with this parity has ended. On a new barrier, parity 1 counts as ended.
+// Returns whether the barrier's phase with this parity has completed. On a new barrier, parity 1 counts as completed.
 DEVICE u32 mbarrier_test_wait(u32 barrier, u32 parity) {
   u32 done;
   asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
@@ -31,7 +31,7 @@ DEVICE u32 mbarrier_test_wait(u32 barrier, u32 parity) {
   return done;
 }
 
-// The same, but the thread may first sleep a while, until the phase ends.
+// Returns the same as mbarrier_test_wait, but may first suspend the thread for a while, until the phase completes.
 DEVICE u32 mbarrier_try_wait(u32 barrier, u32 parity) {
 #if __CUDA_ARCH__ >= 900
   u32 done;
@@ -52,7 +52,7 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   } while (!done);
 }
 
-// For some of a thread block's warps, which need not be at the same instruction. Barrier 0 is __syncthreads's.
+// Synchronizes some of a thread block's warps, which need not be at the same instruction. __syncthreads uses barrier 0.
 DEVICE void bar_sync(u32 barrier, u32 threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -61,14 +61,15 @@ DEVICE void bar_sync(u32 barrier, u32 threads) {
 template <int WIDTH>
 DEVICE void cp_async(u32 target, const u8* source, u32 bytes = WIDTH) {
   static_assert(WIDTH == 4 || WIDTH == 16);
-  if constexpr (WIDTH == 16) {  // only this width can bypass L1
+  if constexpr (WIDTH == 16) {  // Only this width can bypass L1.
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
   }
 }
 
-// The same for weights. Narrow copies get no hint: ptxas 13.0 can turn one into an illegal instruction.
+// Copies weights, and marks them to be evicted from L2 first. Narrow copies get no such hint, since ptxas 13.0 can turn
+// one into an illegal instruction.
 template <int WIDTH>
 DEVICE void cp_async_streaming(u32 target, const u8* source) {
   if constexpr (WIDTH == 16) {
@@ -80,7 +81,8 @@ DEVICE void cp_async_streaming(u32 target, const u8* source) {
   }
 }
 
-// Like cp_async<4>, which reads the whole word if it reads any of it. Here a buffer may end inside the word.
+// Copies like cp_async<4>, but is safe where a buffer ends inside the word. cp_async<4> reads the whole word if it
+// reads any of it.
 DEVICE void copy_partial_word(u32 target, const u8* source, int bytes) {
   if (bytes % 4 == 0) return cp_async<4>(target, source, bytes);
   u32 word = 0;
@@ -96,7 +98,7 @@ DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// From an address, so that constant offsets become part of the instruction.
+// Loads from a 32-bit shared address rather than a pointer, so that constant offsets become part of the instruction.
 template <class T>
 DEVICE T ld_shared(u32 address) {
   T value;
@@ -137,7 +139,7 @@ DEVICE uint4 ldmatrix_x4(u32 row) {
   return words;
 }
 
-// The same, transposed: lane 4r+t gets element r of rows 2t and 2t+1.
+// Loads like ldmatrix_x4, but transposed: lane 4r+t gets element r of rows 2t and 2t+1.
 DEVICE uint4 ldmatrix_x4_trans(u32 row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -154,15 +156,15 @@ DEVICE void fence_mbarrier_init() {
 #endif
 }
 
-// Ordinary accesses to shared memory that are ordered before this come before the later ones of TMA and
-// of wgmma. A barrier alone does not order the two.
+// Orders earlier ordinary accesses to shared memory before the later ones of TMA and of wgmma. A barrier alone does not
+// order the two.
 DEVICE void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
-// A kernel's second parameter.
+// A kernel that uses TMA takes its tensor maps as its second parameter.
 template <int COUNT>
 struct TensorMaps {
   CUtensorMap of[COUNT];
@@ -171,7 +173,7 @@ struct TensorMaps {
 #if __CUDA_ARCH__ >= 900
 DEVICE void prefetch_tensormap(const CUtensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
-// True for one lane of the warp, in a way that lets the compiler keep a copy's operands in uniform registers.
+// Returns true in one lane of the warp, in a way that lets the compiler keep a copy's operands in uniform registers.
 DEVICE bool elect_one() {
   u32 is_elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(is_elected));

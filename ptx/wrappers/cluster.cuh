@@ -4,28 +4,29 @@
 #include "wrappers/types.cuh"
 
 #if __CUDA_ARCH__ >= 900
-// These two are read again at each call, like fresh_thread_x.
+// cluster_rank and cluster_index read their register again at each call, as fresh_thread_x does.
 DEVICE u32 cluster_rank() {
   u32 rank;
   asm volatile("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 
-// Along x. A launch without clusters has one for each thread block.
+// Returns the cluster's index along x. In a launch without clusters, each thread block counts as one.
 DEVICE u32 cluster_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%clusterid.x;" : "=r"(index));
   return index;
 }
 
-// Only this thread's accesses to its own shared memory are ordered before it. Ordering the others takes much longer.
+// Only this thread's accesses to its own thread block's shared memory are ordered before the arrival. Ordering all
+// others too takes much longer.
 DEVICE void cluster_arrive() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// From the shared memory of the thread block with that rank.
+// Loads from the shared memory of the cluster's thread block with that rank.
 DEVICE float4 ld_cluster(u32 address, u32 rank) {
   float4 values;
   asm volatile(

@@ -18,14 +18,15 @@ DEVICE void griddepcontrol_wait() {
 #endif
 }
 
-// Weights are read once. Marking them first to go keeps the rest of L2, and saves writing it back.
+// Weights are read once. Marking them to be evicted first keeps the rest of L2's contents, and saves writing those
+// back.
 DEVICE u64 createpolicy_evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-// L1 does not merge these, so thousands for one line queue up for microseconds.
+// L1 does not merge prefetches, so thousands of them for one line queue up for microseconds.
 DEVICE void prefetch_l2(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The streaming loads below keep weights out of L1, and leave that space to x.
@@ -57,7 +58,7 @@ DEVICE void ld_global_streaming(u32 (&words)[8], const u8* address) {
 }
 #endif
 
-// For the plain read: no hint to L2, as in an ordinary kernel.
+// The benchmark's plain read uses this. Like an ordinary kernel, it gives L2 no hint.
 DEVICE uint4 ld_global_no_allocate(const uint4* address) {
   uint4 words;
   asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -76,14 +77,15 @@ DEVICE u32 ld_global_two_scales(const u8* address) {
   return value;
 }
 
-// A tile takes so few of a row's that they must stay in L2 for the steps to come.
+// A tile takes so few of a row's scales that their line must stay in L2 for later steps. So these are not marked for
+// eviction.
 DEVICE u32 ld_global_four_scales(const u8* address) {
   u32 value;
   asm volatile("ld.global.L2::128B.b32 %0, [%1];" : "=r"(value) : "l"(address));
   return value;
 }
 
-// For keys and values, which would otherwise push the activations out of L2.
+// This is for keys and values, which would otherwise push the activations out of L2.
 DEVICE uint4 ld_global_evict_first(const uint4* address) { return __ldcs(address); }
 
 DEVICE u32 ld_relaxed_gpu(const u32* address) {
@@ -92,7 +94,7 @@ DEVICE u32 ld_relaxed_gpu(const u32* address) {
   return word;
 }
 
-// The memory model counts these as a load for each word.
+// The memory model treats these vector loads as a separate load of each word.
 DEVICE uint2 ld_relaxed_gpu(const uint2* address) {
   uint2 words;
   asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(address) : "memory");
@@ -125,7 +127,7 @@ DEVICE void load_aligned(T& target, const u8* address) {
   memcpy(&target, pieces, sizeof(T));
 }
 
-// Four or eight bytes, from any address.
+// Loads four or eight bytes from an address with any alignment.
 template <class T>
 DEVICE T load_unaligned(const u8* address) {
   if (reinterpret_cast<u64>(address) % sizeof(T) == 0) return load<T>(address);

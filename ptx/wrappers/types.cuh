@@ -14,8 +14,8 @@ using u32 = uint32_t;
 using u64 = uint64_t;
 using i64 = int64_t;
 
-constexpr int BLOCK_COLUMNS = 16;  // columns that share a scale
-constexpr int BLOCK_BYTES = 8;     // their codes
+constexpr int BLOCK_COLUMNS = 16;  // This many columns share a scale.
+constexpr int BLOCK_BYTES = 8;     // Their FP4 codes take this many bytes.
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
 enum class Type : int { float16, bfloat16, float32, int32, int64 };
@@ -62,7 +62,7 @@ DEVICE void store_float(u8* address, Type type, float value) {
   }
 }
 
-// These two need an `address` that is aligned to all four values.
+// load_floats and store_floats need an `address` that is aligned to the size of all four values.
 DEVICE float4 load_floats(const u8* address, Type type) {
   if (type == Type::float32) return load<float4>(address);
   const uint2 bits = load<uint2>(address);

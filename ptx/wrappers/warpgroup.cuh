@@ -11,13 +11,13 @@ constexpr bool HAS_WARPGROUP_MMA = true;
 constexpr bool HAS_WARPGROUP_MMA = false;
 #endif
 
-// Of a matrix in shared memory that is made of blocks of 8 rows by 16 bytes, each of them 128 adjacent bytes.
-// The steps are those between blocks. Adding 1 to a descriptor moves it on by 16 bytes.
+// Returns the descriptor of a matrix in shared memory that is made of blocks of 8 rows by 16 bytes, each of them 128
+// adjacent bytes. The steps are the strides between blocks. Adding 1 to a descriptor advances it by 16 bytes.
 DEVICE u64 matrix_descriptor(u32 address, u32 column_step, u32 row_step) {
   return (address & 0x3FFFF) / 16 | column_step / 16 << 16 | u64{row_step / 16} << 32;
 }
 
-// Must stand between the writing of `a` and its wgmma.
+// This must come between the writing of `a` and the wgmma that reads it.
 template <class Pair, int COUNT>
 DEVICE void wgmma_fence(Pair (&a)[COUNT][4]) {
 #pragma unroll
@@ -60,7 +60,8 @@ WGMMA(8, 64, SUMS_64, "{%32, %33, %34, %35}, %36", "%37", GROUP(0), GROUP(1), GR
       GROUP(6), GROUP(7))
 
 #if __CUDA_ARCH__ >= 900
-// A warpgroup gives back its registers above COUNT for each thread, or waits until it can have as many.
+// With setmaxnreg_dec a warpgroup gives back its registers above COUNT for each thread. With setmaxnreg_inc it waits
+// until it can have COUNT.
 template <int COUNT>
 DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));

@@ -1,4 +1,4 @@
-// What every thread block knows of the step: its tokens, and the experts that they chose.
+// What every thread block keeps about the step in shared memory: its tokens, and the experts that they chose.
 #pragma once
 
 #include "decoder/delta_net.cuh"
@@ -7,13 +7,15 @@
 struct Tokens {
   static constexpr int NEAR_PAGES = 16;
 
-  u32 running;  // a bit for each. Steps are still queued when a sequence stops
+  // This has a bit for each token whose sequence has not stopped. Steps are queued ahead, so some run after one has.
+  u32 running;
   int segment_count, has_drafts;
   BatchToken of[FEW_TOKENS];
-  BatchSegment segments[FEW_TOKENS];  // of running tokens
-  int earlier[FEW_TOKENS];            // in its segment
-  int first_split[FEW_TOKENS + 1];    // of attention
-  u16* near_pages[2 * NEAR_PAGES];    // on both sides of the first token's first page, to save a phase a load
+  BatchSegment segments[FEW_TOKENS];  // Only running tokens are in a segment.
+  int earlier[FEW_TOKENS];            // This counts the tokens before each one in its segment.
+  int first_split[FEW_TOKENS + 1];    // This is where each token's splits of attention start among all.
+  // This copies the page table on both sides of the first token's first page, which saves a phase a global load.
+  u16* near_pages[2 * NEAR_PAGES];
 
   DEVICE float* state_of(const DeltaNetParams& p, u32 token) const {
     const bool is_near = token == 0 && p.state_page >= -NEAR_PAGES;
@@ -23,7 +25,7 @@ struct Tokens {
 
   DEVICE bool is_running(u32 token) const { return running >> token & 1; }
 
-  // By one warp.
+  // Fills this in from the step's inputs. One whole warp calls it.
   template <bool SEVERAL>
   DEVICE void read(const ResidentParams& p) {
     const u32 lane = threadIdx.x % 32;
@@ -47,7 +49,7 @@ struct Tokens {
     if (runs) of[lane] = own, earlier[lane] = lane - (31 - __clz(so_far));
     if (runs && !follows) segments[__popc(so_far) - 1] = {int(lane), __ffs((starts | ~lanes) >> lane + 1)};
 
-    // Each further split goes to the token whose splits are longest.
+    // Each running token has one split of attention. Each further one goes to the token whose splits are longest.
     int splits = runs;
 #pragma unroll 1
     for (int dealt = __popc(lanes); dealt < p.splits; dealt++) {
@@ -64,8 +66,8 @@ struct Tokens {
   }
 };
 
-// The experts that a block's router chose. One that several tokens chose is here once, so they share its read.
-// A shared expert comes first.
+// The experts that the latest router chose. One that several tokens chose is listed once, so its weights are read once.
+// A shared expert comes first. `slots` gives the slot in which each token has each listed expert, or NO_SLOT.
 struct Routing {
   static constexpr int MOST = FEW_TOKENS * MOST_CHOSEN;
   static constexpr u8 NO_SLOT = 0xFF;
@@ -79,11 +81,11 @@ struct Routing {
 __shared__ Tokens tokens;
 __shared__ Routing routing;
 
-// A thread block's part of a layer. The bands of experts are dealt in turn, so that few thread blocks have more than
-// one of a shared expert's, and those have it first.
+// The bands of a product that this thread block computes. The bands of experts go to the thread blocks round-robin, so
+// few have more than one band of a shared expert, and those that have any have it first.
 struct AssignedBands {
   int first, bands;
-  int length;  // in boxes, along all the experts that are summed
+  int length;  // This counts the boxes along a band, through all the experts that are summed.
 
   DEVICE explicit AssignedBands(const ProductParams& layer)
       : first((int(blockIdx.x) - layer.first_block) * layer.block_step) {
@@ -92,7 +94,7 @@ struct AssignedBands {
     length = (layer.is_summed ? experts : 1) * layer.boxes;
   }
 
-  // Which of the chosen experts has a band, and the band's first row there.
+  // Returns the index in `routing` of the expert that has one of these bands, and the band's first row in that expert.
   DEVICE int2 place(const ProductParams& layer, int band) const {
     const u32 number = first + band * layer.band_step, chosen = layer.by_bands.of(number);
     return {int(chosen), int(number - chosen * layer.bands) * BOX_ROWS};

@@ -1,4 +1,4 @@
-// A product of the resident kernel, from the choice of its experts to its results.
+// Runs a product phase of the resident kernel, from the choice of its experts to the sending of its results.
 #pragma once
 
 #include "decoder/resident/one_token.cuh"
@@ -6,7 +6,8 @@
 #include "decoder/resident/several_tokens.cuh"
 #include "products/epilogue.cuh"
 
-// A thread finishes one row. Where there are threads to spare, several have the same row, and take its tokens in turn.
+// Each thread turns the sums of one row into results. Where there are threads to spare, several have the same row, and
+// take its tokens in turn.
 template <bool SEVERAL>
 class Product {
   using Sums = std::conditional_t<SEVERAL, SeveralTokens, OneToken>;
@@ -15,9 +16,10 @@ class Product {
   const ProductParams& layer;
   AssignedBands assigned = AssignedBands(layer);
 
-  // What a row needs is asked for before the product, since it may have to come from DRAM.
+  // These are loaded before the multiplication, since they may have to come from DRAM.
   float scale = 0, gain = 0, bias = 0;
-  float other = 0;  // by the layer's kind: up's scale, or the residual stream of the thread's first token
+  // In a residual product this is the residual stream's value for the thread's first token. Otherwise it is up's scale.
+  float other = 0;
 
   struct Place {
     u32 band, chosen, row, first_token, token_step;
@@ -49,7 +51,8 @@ class Product {
     other = layer.kind == Kind::residual ? residual_at(own.first_token, own.row) : layer.scales[1].at(expert, own.row);
   }
 
-  // By a whole warp. Its lanes that are not wanted have any band and token that exist.
+  // Computes and sends one token's results. A whole warp calls this, so even lanes that are not wanted must pass a band
+  // and a token that exist.
   DEVICE void finish(const Sums& sums, const Place& own, u32 token, u32 slot, bool is_wanted) {
     const float of_x = inverse_rms(squares_of(token), layer.columns, layer.epsilon);
     const float norm = layer.x_squares ? of_x : 1;
@@ -93,7 +96,8 @@ class Product {
     sums.run(phase);
     worker.mark(phase, 2);
 
-    if (SEVERAL) assigned = AssignedBands(layer), own = own_place();  // again, since x needed the registers
+    // These are computed again rather than kept, since x needed the registers.
+    if (SEVERAL) assigned = AssignedBands(layer), own = own_place();
 #pragma unroll 1
     for (u32 turn = 0; turn < (SEVERAL ? worker.p.tokens : 1); turn += own.token_step) {
       const u32 token = own.first_token + turn;

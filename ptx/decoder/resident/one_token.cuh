@@ -1,5 +1,5 @@
-// A layer's sums for one token, whose x is in shared memory. Four groups of four warps take the ring's boxes in turn,
-// and each warp a tile.
+// Computes a product's sums for one token, whose x is kept in shared memory. Four groups of four warps take the ring's
+// boxes in turn, and each warp of a group takes one tile of the box.
 #pragma once
 
 #include "decoder/resident/float16_bands.cuh"
@@ -7,7 +7,8 @@
 #include "products/tile.cuh"
 
 class OneToken {
-  static constexpr int PIECE_BYTES = 2 * TILE_COLUMNS;  // x is scaled in pieces of an NVFP4 tile's columns
+  // x is scaled in pieces, each with as many columns as an NVFP4 tile.
+  static constexpr int PIECE_BYTES = 2 * TILE_COLUMNS;
 
   Worker& worker;
   const ProductParams& layer;
@@ -16,14 +17,14 @@ class OneToken {
   const bool is_float16 = layer.x_is_float16;
   Cursor cursor = Cursor(places_of_warps[warp]);
   const int box_pieces = BOX_TILES >> int(layer.coding), pieces = assigned.length * box_pieces;
-  const int parts = BOX_TILES * min(assigned.length, GROUPS);  // warps that have some of a band
+  const int parts = BOX_TILES * min(assigned.length, GROUPS);  // This many warps have a partial sum of each band.
 
   // Scratch memory has x, the sums [band][side][part][row], the unit of each piece of x, and any scales of rows.
   u8* const x = worker.scratch();
   float* const sums = reinterpret_cast<float*>(x + pieces * PIECE_BYTES);
   float* const units = sums + assigned.bands * layer.sides * parts * BOX_ROWS;
 
-  // A lane's part of a piece, in the form that the weights need.
+  // A lane's eight columns of a piece of x, converted to the form that the weights need.
   struct Converted {
     uint4 octet;
     float unit;
@@ -44,8 +45,8 @@ class OneToken {
             is_packed ? common.unit * DECODED_UNIT : common.unit};
   }
 
-  // If x is float16 or the weights are packed, each piece is scaled to fit float16, and its unit undoes that. Past a
-  // row's end the unit is 0.
+  // Polls for x, and stores it in shared memory. If x is float16 or the weights are packed, each piece is scaled to fit
+  // float16, and its unit is the factor that undoes that. A piece past the end of the row has a unit of 0.
   DEVICE void receive_x() {
     constexpr int BATCH = 4;
     const u32 row_pieces = layer.boxes * box_pieces;
@@ -86,11 +87,12 @@ class OneToken {
       }
     }
     bar_sync(0, THREADS);
-    squares = across_lanes(lane % 2 ? 0 : squares, Sum{});  // two lanes read each band's
+    squares = across_lanes(lane % 2 ? 0 : squares, Sum{});  // Two lanes have read each band's sum.
     if (lane == 0) squares_of_warps[0][warp] = squares;
   }
 
-  // Lane 4g+t has 32 bytes of rows g and g + 8, through the swizzles. Only NVFP4 has scales.
+  // Loads this warp's tile from the ring, undoing the swizzle, and frees the slot. Lane 4g+t gets 32 bytes of rows g
+  // and g + 8. Only NVFP4 has scales.
   template <Coding CODING>
   DEVICE void take_tile(Blocks<Nvfp4> (&w)[2]) {
     const u32 g = lane / 4, t = lane % 4, tile = warp % BOX_TILES;
@@ -108,7 +110,8 @@ class OneToken {
     cursor.release(lane, loaded);
   }
 
-  // Each of a row's four lanes has all of its sum, since all of a tensor core's columns have the same x.
+  // Multiplies a tile of FP8 or bfloat16. All of the tensor core's columns have the same x, so each of a row's four
+  // lanes gets the row's whole sum. UNIT in `multiply` makes up for adding the four.
   template <Coding CODING>
   DEVICE void multiply_unscaled(float (&products)[2], const Blocks<Nvfp4> (&w)[2], u32 own_x) const {
     float sums[4] = {};

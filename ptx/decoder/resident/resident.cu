@@ -1,7 +1,9 @@
-// All of a model's blocks for up to eight tokens, in one cooperative launch with a thread block on each SM.
+// The resident kernel runs all of a model's blocks for up to eight tokens, in one cooperative launch with a thread
+// block on each SM.
 //
 // Every thread block walks the same table of phases. Four warps fetch its weights, and run as far ahead as the ring
-// allows. The other 16 wait for each phase's input, compute, and send their results to all the others.
+// allows. The other 16 wait for each phase's input, compute, and send their results to the other thread blocks. SEVERAL
+// selects the kernel for 2 to 8 tokens, rather than the one for a single token.
 
 #include "decoder/delta_step.cuh"
 #include "decoder/resident/layers.cuh"
@@ -12,10 +14,11 @@ namespace {
 
 __shared__ u32 has_given_up;
 
-// The last thread blocks have the least of the products, so they come first in attention and DeltaNet.
+// Returns this thread block's place in the order in which attention and DeltaNet are given out. The last thread blocks
+// have the least work in the products, so they come first.
 DEVICE u32 rank() { return gridDim.x - 1 - blockIdx.x; }
 
-// Of the first sequence.
+// Prefetches into L2 one head of the first sequence's DeltaNet state, the one that this thread block will update.
 DEVICE void prefetch_state(const DeltaNetParams& p) {
   if (rank() >= p.value_heads || !tokens.is_running(0)) return;
   const float* head = tokens.state_of(p, 0) + rank() * STATE_SIZE * STATE_SIZE + (threadIdx.x - THREADS) * STATE_SIZE;
@@ -34,7 +37,8 @@ DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
   });
 }
 
-// `item` counts teams, and then the splits of all tokens.
+// Returns the work for one item of attention. In `item` the head tile varies fastest, and then come the splits of all
+// tokens, end to end.
 template <int SIZE, bool SEVERAL>
 DEVICE Split split_of(const AttentionParams& p, u32 item) {
   Attending own = {nullptr, p.parts, 0, 0, 0, p.most_splits};
@@ -54,10 +58,11 @@ DEVICE Split split_of(const AttentionParams& p, u32 item) {
   return Split::of(p, own, item);
 }
 
-// A thread block has several items only if no token has several splits, so it never waits for one of its own.
+// A thread block has several items only if no token has several splits. So it never waits to join a split that it has
+// yet to run itself.
 template <int SIZE, bool SEVERAL>
 DEVICE void run_attention(Worker& worker, const AttentionParams& p) {
-  __shared__ Split split;  // which leaves registers for the keys and values
+  __shared__ Split split;  // It is in shared memory to leave registers for the keys and values.
   __shared__ u32 item;
   if (threadIdx.x == 0) split = split_of<SIZE, SEVERAL>(p, item = rank());
 #pragma unroll 1
@@ -79,7 +84,7 @@ template <bool SEVERAL>
 DEVICE void run_delta_net(Worker& worker, const DeltaNetParams& p) {
 #pragma unroll 1
   for (u32 item = rank(); item < tokens.segment_count * p.value_heads; item += gridDim.x) {
-    if (item != rank()) bar_sync(0, THREADS);  // the last result is still being read
+    if (item != rank()) bar_sync(0, THREADS);  // Warps may still be reading the last item's scratch.
     const auto [first, count] = SEVERAL ? tokens.segments[item / p.value_heads] : BatchSegment{0, 1};
     const int head = SEVERAL ? item % p.value_heads : item;
     const DeltaStep<SEVERAL ? FEW_TOKENS : 1> step = {
@@ -135,7 +140,7 @@ DEVICE void resident(const ResidentParams& p, const Maps& maps) {
 
 }  // namespace
 
-// Named by the most tokens and the head size.
+// Each kernel is named by the most tokens that it takes, and by its head size.
 #define KERNEL(most, size)                                                                         \
   extern "C" __global__ __launch_bounds__(THREADS + 32 * GROUPS, 1) void resident_##most##_##size( \
       const __grid_constant__ ResidentParams p, const __grid_constant__ Maps maps) {               \

@@ -1,4 +1,5 @@
-// The resident kernel's choice of experts. Every thread block makes the same, with a warp for each token.
+// The resident kernel's choice of experts. Every thread block makes the same choice for itself, with a warp for each
+// token.
 #pragma once
 
 #include "decoder/resident/worker.cuh"
@@ -16,7 +17,8 @@ DEVICE void route_one(Worker& worker, const RouterParams& p) {
   meet_for_routing();
 }
 
-// Each chosen expert sets a bit, and its place in the choice is the number of bits before.
+// Lists each expert that any token chose once. Each sets a bit, and its place in the list is the number of set bits
+// before that one. Bit 0 is the shared expert's.
 DEVICE void route_several(Worker& worker, const RouterParams& p) {
   __shared__ u32 bits[(MOST_EXPERTS + 1) / 32];
   __shared__ u16 experts[FEW_TOKENS][MOST_CHOSEN];

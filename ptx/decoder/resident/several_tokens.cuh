@@ -1,7 +1,8 @@
-// A layer's sums for up to eight tokens, which are a tensor core's eight columns.
+// Computes a product's sums for up to eight tokens, which are a tensor core's eight columns.
 //
-// So many vectors would leave no room for the ring. Instead every warp takes 32 bytes from each row of every box, and
-// polls just those columns of x, straight into its registers. Lane 4g+t has token g, and rows g and g + 8.
+// In shared memory, so many vectors would leave no room for the ring. Instead every warp takes 32 bytes from each row
+// of every box, and polls just those columns of x, straight into its registers. Lane 4g+t has token g, and rows g and g
+// + 8.
 //
 //              box 0             box 1                   box 5
 //           +--+--+-----+--+  +--+--+-----+--+       +--+--+-----+--+
@@ -13,18 +14,19 @@
 #include "decoder/resident/float16_bands.cuh"
 #include "decoder/resident/worker.cuh"
 
-__shared__ u64 handed_in;  // a barrier, at which each warp arrives with its sums for a band
+__shared__ u64 handed_in;  // Each warp arrives at this mbarrier once it has stored its sums for a band.
 
 class SeveralTokens {
-  static constexpr int RESULTS = FEW_TOKENS * BOX_ROWS;  // of a band
+  static constexpr int RESULTS = FEW_TOKENS * BOX_ROWS;  // A band has this many results.
 
-  // A lane's part of a box of x, in words, and of a chunk.
+  // A lane holds BOX_WORDS words of x for each box, and a Chunk for all the boxes of a chunk.
   template <Coding CODING>
   static constexpr int BOX_WORDS = box_columns(CODING) / WARPS / 4 / 2;
   template <Coding CODING>
   using Chunk = RawOctet<nv_bfloat16>[chunk_boxes(CODING) * BOX_WORDS<CODING> / 4];
 
-  // After a norm, a warp's columns of a box are some bands of x. A token's four lanes take those of a chunk in turn.
+  // A norm's result comes with a BandWord for each 16 columns, and a warp's columns of a box span BOX_BANDS of those. A
+  // token's four lanes read the words of a chunk in turn.
   template <Coding CODING>
   static constexpr int BOX_BANDS = box_columns(CODING) / WARPS / BOX_ROWS;
   template <Coding CODING>
@@ -38,30 +40,35 @@ class SeveralTokens {
   const u32 g = lane / 4, t = lane % 4;
   const bool is_float16 = layer.x_is_float16;
 
-  // Scratch memory has two bands of every warp's sums, the sums [band][side][token][row], and any scales of rows.
+  // Scratch memory has every warp's partial sums for two bands, the totals as [band][side][token][row], and any scales
+  // of rows.
   float* const of_warps = reinterpret_cast<float*>(worker.scratch());
   float* const sums = of_warps + 2 * WARPS * RESULTS;
 
   static constexpr u32 NONE = ~0u, LATER_CHUNK = 256;
-  u32 pending = NONE;  // the band that has not been added up, plus LATER_CHUNK if it already has a sum
-  u32 turn = 0;        // which half of `of_warps` takes the next band, and the parity of `handed_in`
+  // This is the band whose partial sums are still to be added up, plus LATER_CHUNK if an earlier chunk gave it a total.
+  u32 pending = NONE;
+  // This is the half of `of_warps` that takes the next band, and also the parity of `handed_in`.
+  u32 turn = 0;
 
-  // Polling all of x for long would crowd out the weights, and the senders. So it first watches a word of each token.
+  // Waits for one word of each token's x. Polling all of x for a long time would take bandwidth from the weights, and
+  // from the SMs that are sending it.
   DEVICE void watch() {
     const int column = min(warp * (layer.columns / WARPS), layer.columns - 2);
     worker.receive(layer.x + g * worker.p.handoff_pitch + column / 2, t == 0 && tokens.is_running(g));
   }
 
-  // A token that did not choose an expert has zeros there. Gives a bit for each box in which this warp has columns.
+  // Polls for a chunk of x. A token gets zeros in the columns of an expert that it did not choose. Returns a bit for
+  // each box in which this warp has any columns.
   template <Coding CODING>
   DEVICE u32 receive_x(Chunk<CODING>& x, Bands<CODING>& bands, int start, int count) {
     using Piece = std::conditional_t<CODING == Coding::bfloat16, uint2, uint4>;
     constexpr int BOXES = chunk_boxes(CODING), COLUMNS = box_columns(CODING), PIECE_COLUMNS = sizeof(Piece) / 2;
-    constexpr int PIECES = COLUMNS / WARPS / 4 / PIECE_COLUMNS;  // of a box, for each lane
+    constexpr int PIECES = COLUMNS / WARPS / 4 / PIECE_COLUMNS;  // Each lane reads this many of a box.
     static_assert(BOXES * PIECES * sizeof(Piece) == sizeof x);
     Piece pieces[BOXES][PIECES];
     u32 busy;
-    // Addresses are worked out for each poll, or every one would be kept in a register.
+    // Addresses are recomputed for each poll, or the compiler would keep every one in a register.
     const auto own_x = [&] { return layer.x + fresh_thread_x() % 32 / 4 * worker.p.handoff_pitch; };
     const auto own_column = [] {
       return fresh_thread_x() / 32 * (COLUMNS / WARPS) + fresh_thread_x() % 4 * PIECE_COLUMNS;
@@ -115,7 +122,8 @@ class SeveralTokens {
     if (t == 0) squares_of_warps[g][warp] = sum + (is_first_chunk ? 0 : squares_of_warps[g][warp]);
   }
 
-  // Scales a chunk of float16 to one unit, which it returns, and puts it in the order of the weights.
+  // Scales all bands of a chunk of float16 x to one unit, and puts its columns in the order of the decoded weights.
+  // Returns that unit.
   template <Coding CODING, int WORDS>
   DEVICE float convert_float16(u32 (&x)[WORDS], const Bands<CODING>& bands) const {
     // Of the four bands that a token's lanes read side by side, a lane has half of two, or a quarter of each.
@@ -136,7 +144,8 @@ class SeveralTokens {
     return common.unit * reordered.unit;
   }
 
-  // `x` is this box's. `codes` and `scales` are this lane's first in a slot.
+  // Multiplies this warp's columns of the next box. `x` points to that box's words of x. `codes` and `scales` are the
+  // offsets of this lane's first in a slot.
   template <Coding CODING>
   DEVICE void multiply_box(float (&products)[2][4], const u32* x, u32 codes, u32 scales, bool is_busy) {
     const auto octet = [&](int n) { return reinterpret_cast<const Octet<half2>*>(x)[n]; };
@@ -170,7 +179,7 @@ class SeveralTokens {
     cursor.advance(worker.p, 1);
   }
 
-  // One group of warps adds up the band that all have handed in last.
+  // Waits until all warps have handed in the pending band. One group of warps then adds up their partial sums.
   DEVICE void add_up() const {
     wait_or_trap(shared_address(&handed_in), turn ^ 1);
     if (warp / BOX_TILES != pending % GROUPS) return;
@@ -183,8 +192,9 @@ class SeveralTokens {
     total = (parts[0] + parts[1]) + (parts[2] + parts[3]);
   }
 
-  // A band is added up only when the next is handed in, so warps seldom wait for each other. One that has seen all hand
-  // in a band knows that the one before has been added up, and may overwrite that.
+  // Stores this warp's partial sums of a band. A band is added up only when the next is handed in, so warps seldom wait
+  // for each other. A warp that has seen all warps hand in a band knows that the band before has been added up, and so
+  // may overwrite that one's half of `of_warps`.
   DEVICE void hand_in(float4 own, u32 band) {
     if (pending != NONE) add_up();
     reinterpret_cast<float4*>(of_warps + turn * WARPS * RESULTS)[warp * 32 + lane] = own;
@@ -196,7 +206,8 @@ class SeveralTokens {
   template <Coding CODING>
   DEVICE void multiply(const RowScales& row_scales, const int& phase) {
     constexpr int BOXES = chunk_boxes(CODING), WORDS = BOX_WORDS<CODING>;
-    const u32 tile = warp / 4, half_row = 2 * (warp % 4);  // its first 16 bytes in each row of that tile
+    // In each row of its tile, this warp has two 16-byte pieces, starting with piece `half_row`.
+    const u32 tile = warp / 4, half_row = 2 * (warp % 4);
     const u32 codes =
         tile * TILE_BYTES + (CODING == Coding::nvfp4 ? lane % 16 * 128 + 16 * (half_row + lane / 16 ^ lane % 8)
                                                      : g * 128 + 16 * (half_row + t / 2 ^ g) + 8 * (t % 2));
@@ -219,7 +230,7 @@ class SeveralTokens {
         unit = scaled.unit;
       }
       if (CODING == Coding::fp8) unit *= UNPACKED_UNIT / DECODED_UNIT;
-      // Of the two tokens whose results this lane has.
+      // These are the units of the two tokens whose results this lane has.
       const float2 units = {__shfl_sync(ALL_LANES, unit, 8 * t), __shfl_sync(ALL_LANES, unit, 8 * t + 4)};
       if (start == 0) worker.start_multiplying(phase);
 
@@ -260,7 +271,8 @@ class SeveralTokens {
     if (lane == 0) places_of_warps[warp] = cursor.word();
     if (pending != NONE) add_up();
     __syncwarp();
-    if (turn && lane == 0) mbarrier_arrive(shared_address(&handed_in));  // so that every product starts with parity 0
+    // One more round of arrivals, if needed, lets every product start with parity 0.
+    if (turn && lane == 0) mbarrier_arrive(shared_address(&handed_in));
     bar_sync(0, THREADS);
   }
 

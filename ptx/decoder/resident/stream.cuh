@@ -1,31 +1,33 @@
-// The stream of weights, which runs on across the ends of layers.
+// Fetches the weights, as one stream that runs on from each layer into the next.
 //
-// It comes in boxes: 4 tiles of 16 rows by 128 bytes, and then any scales. TMA swizzles both, and fills with zeros past
-// the last row and tile. A thread block's boxes take the slots of a ring in shared memory in turn. Each of four warps
-// fills every fourth slot.
+// The weights come in boxes. A box is 4 tiles of 16 rows by 128 bytes, followed by any scales. TMA swizzles both, and
+// fills with zeros past the last row and tile. A thread block's boxes take the slots of a ring in shared memory in
+// turn. Each of four warps fills every fourth slot.
 #pragma once
 
 #include "decoder/resident/batch.cuh"
 
-// Of the codes and the scales of all matrices with one coding and shape. Their axes are (bytes, rows, tiles, matrices).
+// All matrices with one coding and shape share a pair of tensor maps, for their codes and their scales. A map's axes
+// are (bytes, rows, tiles, matrices).
 struct Maps {
   CUtensorMap of_shape[MOST_SHAPES][2];
 };
 
-extern __shared__ __align__(1024) u8 dynamic_memory[];  // the ring, and then each phase's scratch
+extern __shared__ __align__(1024) u8 dynamic_memory[];  // The ring comes first, and then the phases' scratch.
 __shared__ u64 ring_barriers[GROUPS * MOST_SLOTS][2];
-__shared__ int multiplied_phase;  // only ever touched by atomics
+// This is the number of the last phase that has started to multiply. Only atomics touch it.
+__shared__ int multiplied_phase;
 
-// The columns of a box.
 __host__ __device__ constexpr int box_columns(Coding coding) { return 1024 >> int(coding); }
 
-// Several tokens' x is in registers, which hold a chunk of it. All of a thread block's bands pass before the next.
+// Returns the boxes in a chunk. With several tokens x is in registers, which hold only one chunk of its columns. All of
+// a thread block's bands are multiplied by that chunk before the next is loaded.
 __host__ __device__ constexpr int chunk_boxes(Coding coding) {
   return coding == Coding::nvfp4 ? 6 : coding == Coding::fp8 ? 12 : 8;
 }
 
-// Only a fault could keep a thread block's own barrier from opening, and nothing can go on after it. So after about a
-// minute, this ends the launch with an error.
+// Waits on one of the thread block's own mbarriers. Only a fault could keep that from completing, and nothing can go on
+// after one. So after about a minute, this ends the launch with an error.
 DEVICE void wait_or_trap(u32 barrier, u32 parity) {
   if (__builtin_expect(mbarrier_try_wait(barrier, parity), true)) return;
   for (const i64 start = clock64(); !mbarrier_try_wait(barrier, parity);) {
@@ -35,12 +37,13 @@ DEVICE void wait_or_trap(u32 barrier, u32 parity) {
 
 // A warp's place in the ring.
 struct Cursor {
-  u32 slots, barriers;  // where the ring's are
-  int box;              // the next that is this warp's, counted from the start of the present run along a band
-  u32 number, lap;
+  u32 slots, barriers;  // These are the shared addresses of the ring's slots and of its barriers.
+  // This is the warp's next box, counted from the start of the band, or of the chunk of it, that the warp is in.
+  int box;
+  u32 number, lap;  // These are that box's slot, and the parity of the number of laps around the ring.
 
-  // Between products it is one word in shared memory, which leaves the registers to other phases. The shuffles keep the
-  // compiler from working out each address again wherever it is used.
+  // Between products a cursor is packed into one word of shared memory, which leaves the registers to other phases. The
+  // shuffles keep the compiler from recomputing each address wherever it is used.
   DEVICE explicit Cursor(u32 word)
       : slots(__shfl_sync(ALL_LANES, shared_address(dynamic_memory), 0)),
         barriers(__shfl_sync(ALL_LANES, shared_address(ring_barriers), 0)),
@@ -60,8 +63,9 @@ struct Cursor {
     if (number >= p.slots) number -= p.slots, lap ^= 1;
   }
 
-  // An arrival can overtake a load, and the next copy would overwrite what it was to read. So the arrival's address
-  // depends on a word of every load, by way of a zero that the compiler cannot see.
+  // Frees the slot. An arrival at the barrier can overtake a load from the slot, and the next copy would then overwrite
+  // what that load was to read. So the arrival's address depends on `loaded`, which combines a word of every load, by
+  // way of a zero that the compiler cannot see.
   DEVICE void release(u32 lane, u32 loaded) const {
     const u32 zero = opaque(0) & loaded;
     __syncwarp();
@@ -69,7 +73,8 @@ struct Cursor {
   }
 };
 
-// All warps pass this before the experts are chosen, when none still reads the last choice, and again after.
+// All warps, those that fetch too, meet here twice for each router: before the experts are chosen, so that none still
+// reads the previous choice, and again once the new one is written.
 DEVICE void meet_for_routing() { bar_sync(1, THREADS + 32 * GROUPS); }
 
 template <bool SEVERAL>
@@ -81,7 +86,8 @@ struct Fetcher {
   DEVICE void fetch_layer(const ProductParams& layer, const int& phase) {
     int done = 0;
     if (layer.router.logits) {
-      // A shared expert needs no choice. Nothing frees a slot until the choice is made, so its band must fit the ring.
+      // A shared expert is always used, so its first band is fetched before the router has chosen. Nothing frees a slot
+      // until the choice is made, so that band must fit in the ring.
       const bool fits = layer.sides * layer.boxes <= p.slots && layer.boxes <= chunk_boxes(layer.coding);
       done = layer.router.has_shared && blockIdx.x < layer.bands && fits;
       if (done) fetch_band(layer, phase, layer.router.experts, blockIdx.x * BOX_ROWS, 0, layer.boxes);
@@ -114,8 +120,9 @@ struct Fetcher {
     }
   }
 
-  // Every request that waits for DRAM also delays the hand-offs to this SM, so few are on their way at a time. An SM
-  // that is still multiplying expects no hand-off, and the others are waiting for it, so it may have more.
+  // Every request that waits for DRAM also delays this SM's reads of hand-offs, so few boxes are in flight at a time.
+  // An SM that is already multiplying this layer expects no hand-off, and the others are waiting for it, so it may have
+  // more.
   DEVICE void fetch_box(const ProductParams& layer, const int& phase, int matrix, int row, int tile) const {
     const CUtensorMap* own = maps.of_shape[layer.maps];
     const bool has_scales = layer.coding == Coding::nvfp4;

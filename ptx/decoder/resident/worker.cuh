@@ -1,13 +1,14 @@
-// What each of the resident kernel's computing threads keeps from phase to phase.
+// The state that each of the resident kernel's computing threads keeps from phase to phase.
 //
-// It must be little, to leave registers for attention. So phases take their thread's index from fresh_thread_x, or the
-// compiler would work out all that follows from it once, and keep that too.
+// It must be small, to leave registers for attention. So phases take their thread's index from fresh_thread_x.
+// Otherwise the compiler would compute everything that depends on the index once, and keep that in registers too.
 #pragma once
 
 #include "decoder/links.cuh"
 #include "decoder/resident/stream.cuh"
 
-__shared__ __align__(16) float squares_of_warps[FEW_TOKENS][WARPS];  // of a layer's x
+// This has each warp's share of the sum of squares for the norm of a layer's x.
+__shared__ __align__(16) float squares_of_warps[FEW_TOKENS][WARPS];
 
 DEVICE float squares_of(u32 token) {
   float squares = 0;
@@ -19,7 +20,8 @@ DEVICE float squares_of(u32 token) {
   return squares;
 }
 
-__shared__ u32 places_of_warps[WARPS];  // in the ring, as Cursors' words
+// This has each warp's position in the ring between products, as a Cursor's word.
+__shared__ u32 places_of_warps[WARPS];
 
 struct Worker {
   const ResidentParams& p;
@@ -32,7 +34,8 @@ struct Worker {
     if (fresh_thread_x() == 0) atomicExch(&multiplied_phase, phase);
   }
 
-  // Neighbouring lanes' values in 16 bits, for a column of `out`.
+  // Sends this lane's value as a 16-bit column of `out`. Each even column's lane sends its neighbour's value too, in
+  // one word, so the whole warp must call this.
   template <Type TYPE = Type::bfloat16>
   DEVICE void send_pair(u32* out, u32 column, float value, bool is_wanted) const {
     const float next = __shfl_xor_sync(ALL_LANES, value, 1);
@@ -47,18 +50,20 @@ struct Worker {
     return bit_cast<float>(word);
   }
 
+  // Records the time of one moment of a phase, if the launch is being profiled.
   DEVICE void mark(int phase, int moment) const {
     if (!p.clocks || fresh_thread_x()) return;
     volatile u32* time = p.clocks + (phase * gridDim.x + blockIdx.x) * 4 + moment;
-    *time = 0;  // the clock could be read before a barrier has opened, but not this written
+    // This store cannot move above the preceding barrier, as a read of the clock alone could.
+    *time = 0;
     *time = global_nanoseconds();
   }
 };
 
-// FP8 experts may have a scale for each row, which cannot wait until they have been summed. So those are copied to
-// shared memory, as [band][box][row]. The layer has them as its second side's.
+// FP8 experts may have a scale for each row, which must be applied before the experts are summed. So a sum over such
+// experts copies their scales to shared memory, as [band][box][row]. It finds them in layer.scales[1].
 struct RowScales {
-  float* values;  // null if the layer needs none
+  float* values;  // This is null if the layer has no such scales.
 
   DEVICE RowScales(const ProductParams& layer, void* place)
       : values(layer.has_row_scales ? static_cast<float*>(place) : nullptr) {}
@@ -74,7 +79,7 @@ struct RowScales {
     bar_sync(0, THREADS);
   }
 
-  // Of rows g and g + 8.
+  // Returns the scales of rows g and g + 8 of a box.
   DEVICE float2 at(int band_and_box, u32 g) const {
     if (!values) return {1, 1};
     return {values[band_and_box * BOX_ROWS + g], values[band_and_box * BOX_ROWS + g + 8]};

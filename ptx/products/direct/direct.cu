@@ -1,5 +1,5 @@
-// One vector a pass, with weights loaded straight into registers, on a flat grid of small thread blocks.
-// It takes any K and any alignment.
+// The direct kernel multiplies one vector in each pass over the weights, which it loads straight into registers. It has
+// a flat grid of small thread blocks, and takes any K and any alignment.
 
 #include "products/direct/direct_integers.cuh"
 #include "products/direct/direct_tiles.cuh"
@@ -27,7 +27,8 @@ DEVICE void run(const Gemv& p) {
 
 }  // namespace
 
-// Named by the format, the type of x and the form. nvfp4/_plan/kernels/direct.py has the same registers.
+// Each kernel is named by the format, the type of x and the form. nvfp4/_plan/kernels/direct.py has the same counts of
+// registers.
 #define KERNEL(name, Format, Element, form, registers)                                                 \
   extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p) {             \
     form == GENERAL ? run<Format, Element, form>(p) : run<Format, Element, form>(specialize<form>(p)); \
@@ -38,7 +39,8 @@ DEVICE void run(const Gemv& p) {
   KERNEL(direct_##name##_gated, Format, Element, GATED, registers)             \
   KERNEL(direct_##name##_weighted, Format, Element, WEIGHTED, registers + 8)
 
-constexpr int BEFORE_HOPPER = __CUDA_ARCH__ < 900 ? 8 : 0;  // where these would otherwise spill
+// Before Hopper, some kernels need this many more registers to avoid spills.
+constexpr int BEFORE_HOPPER = __CUDA_ARCH__ < 900 ? 8 : 0;
 
 KERNELS(nvfp4_nvfp4, Nvfp4, Nvfp4, 64 + BEFORE_HOPPER, 80)
 KERNELS(nvfp4_float16, Nvfp4, half, 64, 80)

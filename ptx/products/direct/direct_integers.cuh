@@ -5,7 +5,7 @@
 // row, which memory serves a little faster than a tile.
 //
 // Twice a code's value is an integer, and prmt looks up four of them at once. It gives zero for a negative code, so
-// each word is looked up again with its signs flipped, and that sum is taken away.
+// each word is looked up again with its signs flipped, and that sum is subtracted.
 #pragma once
 
 #include "core/decode.cuh"
@@ -29,13 +29,13 @@ struct TwoBlocks {
 };
 
 struct IntegerVector {
-  static constexpr float BIAS = 0x1.8p23f;  // an integer added to its bits is added to its value
+  static constexpr float BIAS = 0x1.8p23f;  // An integer that is added to this float's bits is added to its value.
 
   int values[8];
   float scales[2];
 
   DEVICE explicit IntegerVector(const TwoBlocks& x) {
-    constexpr u32 TOP_BITS = 0x80808080;  // they keep bytes from borrowing from each other
+    constexpr u32 TOP_BITS = 0x80808080;  // These keep the bytes from borrowing from each other.
 #pragma unroll
     for (int i = 0; i < 8; i++) values[i] = (x.positives(i) + TOP_BITS - x.negatives(i)) ^ TOP_BITS;
     scales[0] = x.scale(0), scales[1] = x.scale(1);
@@ -71,7 +71,8 @@ DEVICE float total_within_warp(float (&sums)[4], u32 lane) {
   return sums[0];
 }
 
-// Gives the warp's four sums. Row strides are in [0, 2^28), and every warp has some of K.
+// Writes the sums of the warp's four rows to warp_sums(). Row strides must be in [0, 2^28), and every warp must have
+// some of K.
 DEVICE void sum_integers(const Task<false>& task) {
   const Gemv& p = task.p;
   const Matrix& matrix = p.w[0];

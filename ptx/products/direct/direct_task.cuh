@@ -2,8 +2,8 @@
 //
 //   grid x: groups of cta_rows rows     y: the inner axis     z: the outer axis
 //
-// Warps stand side by side along K. Each threadIdx.y has its own group_rows rows. With expert weights it has its own
-// slot instead, so that one thread block sums over all the slots.
+// The warps along threadIdx.x divide K among them. Each threadIdx.y has its own group_rows rows. With expert weights it
+// has its own slot instead, so that one thread block sums over all the slots.
 #pragma once
 
 #include "products/epilogue.cuh"
@@ -14,15 +14,15 @@
 constexpr int WARP_SUMS = 16;
 extern __shared__ __align__(16) float shared_sums[];
 
-// It is worked out where it is needed, so as not to take a register during the loop.
+// The index is recomputed wherever it is needed, so that it takes no register during the loop.
 DEVICE u32 thread_index() { return fresh_thread_y() * blockDim.x + fresh_thread_x(); }
 DEVICE float* warp_sums() { return shared_sums + thread_index() / 32 * WARP_SUMS; }
 
 template <bool WEIGHTED>
 struct Task {
   const Gemv& p;
-  BatchIndex vector;   // where x and out are
-  BatchIndex weights;  // where the weights, their global scales and the bias are
+  BatchIndex vector;   // This indexes x and out.
+  BatchIndex weights;  // This indexes the weights, their global scales and the bias.
   int expert = 0;
   u32 first_row;
 
@@ -31,7 +31,7 @@ struct Task {
     weights = vector;
     first_row = blockIdx.x * p.cta_rows;
     if (WEIGHTED || p.expert_count) {
-      // Only a hint: L2 will see whatever the kernel before writes there.
+      // A prefetch may come before the wait, since L2 will still see whatever the kernel before writes there.
       if (first_row + thread_index() == 0) prefetch_l2(p.experts.at(vector));
       griddepcontrol_wait();
       expert = expert_at(p, vector);
@@ -39,7 +39,8 @@ struct Task {
     }
   }
 
-  // The first threads each have a result, or those of each slot.
+  // Returns the row, within the thread block, that this thread finishes. The first threads have one each, or with
+  // expert weights the first threads of each slot.
   DEVICE static u32 result_index() { return WEIGHTED ? fresh_thread_x() : thread_index(); }
   DEVICE bool has_result(u32 index) const { return index < p.cta_rows && first_row + index < p.rows; }
   DEVICE u32 group_first_row() const { return first_row + (WEIGHTED ? 0 : threadIdx.y * p.group_rows); }
@@ -64,7 +65,7 @@ struct Task {
   }
 
   DEVICE void finish() const {
-    griddepcontrol_wait();  // for a thread that had no columns
+    griddepcontrol_wait();  // A thread that had no columns has not waited yet.
     __syncthreads();
     const u32 index = result_index();
     float y[1] = {};

@@ -118,7 +118,7 @@ struct VectorCursor<GENERAL, Nvfp4> {
   }
 };
 
-// Gives the warp's 16 sums. Every warp has some of K.
+// Writes the sums of the warp's 16 rows to warp_sums(). Every warp must have some of K.
 template <bool GENERAL, class Format, class Element, bool WEIGHTED>
 DEVICE void sum_tiles(const Task<WEIGHTED>& task) {
   constexpr int TERMS = VectorPiece<Element, 1>::TERMS, TERM_BYTES = 2 * TILE_COLUMNS;
@@ -128,7 +128,8 @@ DEVICE void sum_tiles(const Task<WEIGHTED>& task) {
 
   // Rows past the last repeat it, so no load needs a test for its row.
   const u32 first_row = task.group_first_row(), last_row = min(first_row + p.group_rows, p.rows) - 1;
-  // How many columns are left from the warp's tile on, and where this lane's are in it.
+  // `column` is where the warp's first tile starts, and `w_column` and `x_column` are this lane's offsets in a tile.
+  // `columns` counts those that are left from the start of the present tile.
   const int column = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0) * TILE_COLUMNS;
   const int w_column = Format::chunk(t, 0) * CHUNK_COLUMNS, x_column = 8 * lane;
   int columns = p.columns - column;
@@ -150,7 +151,7 @@ DEVICE void sum_tiles(const Task<WEIGHTED>& task) {
   do {
     const Blocks<Format> w[2] = {upper.read(p, columns - w_column), lower.read(p, columns - w_column)};
     griddepcontrol_wait();
-    // Any sooner, and several small launches would queue up, spread unevenly over the SMs.
+    // If the next launch could start any sooner, several small launches would queue up, spread unevenly over the SMs.
     griddepcontrol_launch_dependents();
 
     const RawOctet<Element> raw[1] = {vector.read(p, columns - x_column)};

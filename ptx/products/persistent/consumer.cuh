@@ -1,5 +1,5 @@
-// The warps that empty the ring. Lane 4g+t has row g of a slice, and of each of its tiles the blocks that tile.cuh
-// gives it.
+// The consumer warps, which multiply the stages of the ring. Lane 4g+t has row g of a slice, and in each of the slice's
+// tiles the blocks that tile.cuh gives it.
 #pragma once
 
 #include "products/persistent/layout.cuh"
@@ -23,9 +23,9 @@ struct Consumer {
     return raw;
   }
 
-  // K may end in the middle of the last slice, whose second tile then gets zeros.
+  // Converts all of x into shared memory. K may end in the middle of the last slice, whose second tile then gets zeros.
   DEVICE void convert_x() const {
-    constexpr int BATCH = 4 / TERMS;  // tiles whose loads are in flight together
+    constexpr int BATCH = 4 / TERMS;  // The loads of this many tiles are in flight together.
     const u32 tiles = layout.slices * TILES;
 #pragma unroll 1
     for (u32 first = warp; first < tiles; first += BATCH * warps) {
@@ -47,14 +47,15 @@ struct Consumer {
     }
   }
 
-  // `codes` and `scales` are this lane's first, and `barriers` the stage's.
+  // Waits for a stage, loads this warp's slice of it, and releases it. `codes` and `scales` are the addresses of this
+  // lane's first, and `barriers` that of the stage's pair.
   DEVICE void take_slice(Blocks<Format> (&w)[TILES], u32 codes, u32 scales, u32 barriers, u32 lap) const {
     uint4 pieces[4];
     mbarrier_wait(barriers, lap);
 #pragma unroll
     for (int i = 0; i < 4; i++) pieces[i] = ld_shared<uint4>((codes ^ 16 * (i % 2)) + i / 2 * BAND_ROWS * LINE_BYTES);
-    // An arrival can overtake a load, and the next copy would overwrite what it was to read. So the arrival's address
-    // depends on every load, by way of a zero that the compiler cannot see.
+    // An arrival at the barrier can overtake a load from the stage, and the next copy would then overwrite what that
+    // load was to read. So the arrival's address depends on every load, by way of a zero that the compiler cannot see.
     u32 zero = opaque(0) & pieces[0].x & pieces[1].x & pieces[2].x & pieces[3].x;
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
@@ -66,7 +67,7 @@ struct Consumer {
   }
 
   DEVICE void multiply_bands() const {
-    // ptxas would work these out again for every slice, unless they come from a shuffle.
+    // ptxas would recompute these addresses for every slice, unless they come from a shuffle.
     const auto once = [&](u32 value) { return __shfl_sync(ALL_LANES, value, lane); };
     const u32 g = lane / 4, t = lane % 4, team = warp / p.team_warps, member = warp - team * p.team_warps;
     const u32 codes = once(layout.codes(0) + member * SLICE_BYTES + g * LINE_BYTES + 16 * (2 * t ^ g));
@@ -138,7 +139,8 @@ struct Consumer {
 
     const u32 index = fresh_thread_x(), row = assigned.row(index), band = index / BAND_ROWS << p.gated;
     const RowTerms<1> terms(p, assigned.place, assigned.place, has_row(index) ? row : 0);
-    bar_sync(1, 32 * warps + fresh_thread_y());  // which is zero, and keeps the count out of a register until now
+    // fresh_thread_y() is zero. Adding it keeps the count of threads out of a register until now.
+    bar_sync(1, 32 * warps + fresh_thread_y());
     if (!has_row(index)) return;
     const float sum = total(band, index % BAND_ROWS);
     float y[1] = {p.gated ? terms.gated(0, sum, total(band + 1, index % BAND_ROWS)) : terms.plain(0, sum)};

@@ -1,7 +1,8 @@
 // What a thread block of persistent.cu works on, and its shared memory.
 //
-// Rows come in bands of 8, which are dealt to the thread blocks in turn. A band is cut into slices of 256 bytes a row,
-// and a stage holds one slice for each warp of a team. Teams take the stages in turn, across the ends of bands:
+// Rows come in bands of 8, which go to the thread blocks round-robin. A band is cut into slices of 256 bytes a row. A
+// team is the consumer warps that share a stage, which holds one slice for each of them. Teams take the stages in turn,
+// across the ends of bands:
 //
 //                 team_warps slices
 //              +----+----+----+----+----+----+----+----+----+----+----+----+
@@ -16,17 +17,18 @@
 #include "wrappers/async_copy.cuh"
 
 constexpr int BAND_ROWS = 8, SLICE_ROW_BYTES = 256, SLICE_BYTES = BAND_ROWS * SLICE_ROW_BYTES;
-constexpr int LINE_BYTES = 128;  // the width of the swizzle
+constexpr int LINE_BYTES = 128;  // This is the width of the swizzle.
 constexpr int TILE_X_BYTES = 2 * TILE_COLUMNS;
 
 template <class Format>
 constexpr int SLICE_TILES = SLICE_ROW_BYTES / (TILE_BLOCKS * Format::BLOCK_BYTES);
 
-// The thread blocks are first dealt to the matrices, since each has room for only one x.
+// The matrix and the bands that this thread block computes. The thread blocks are first divided among the matrices,
+// since each has room for only one x.
 struct Assignment {
   BatchIndex place = {};
-  u32 first_row, row_step;  // from one of its bands to the next
-  int bands;                // counting gate's and up's apart
+  u32 first_row, row_step;  // `row_step` goes from one of its bands to the next.
+  int bands;                // In a gated call, gate's bands and up's both count.
 
   DEVICE explicit Assignment(const Gemv& p) {
     const u32 places = p.sizes.outer * p.sizes.inner, all_bands = (p.rows + BAND_ROWS - 1) / BAND_ROWS;
@@ -40,7 +42,7 @@ struct Assignment {
     bands = each + (each * ranks + rank < all_bands) << p.gated;
   }
 
-  // Of its results.
+  // Returns the row of the matrix for one of this thread block's results.
   DEVICE u32 row(u32 index) const { return first_row + index / BAND_ROWS * row_step + index % BAND_ROWS; }
 };
 

@@ -1,4 +1,5 @@
-// One vector for each matrix, with a thread block on each SM and weights that arrive by TMA through a ring.
+// The persistent kernel multiplies one vector by each matrix. It has a thread block on each SM, and its weights arrive
+// by TMA through a ring in shared memory.
 //
 // A thread block takes half of an SM, so that the next launch can fill its own ring while it waits for this one.
 // Memory then stays busy between the two. The consumers come first, and the last warp is the producer.
@@ -10,11 +11,11 @@ namespace {
 
 template <class Format, class Element>
 DEVICE void run(const Gemv& p, const Maps<Format>& maps) {
-  extern __shared__ __align__(1024) u8 memory[];  // as the 128-byte swizzle demands
+  extern __shared__ __align__(1024) u8 memory[];  // The 128-byte swizzle needs this alignment.
   const Layout<Format, VectorPiece<Element, 1>::TERMS> layout(p, shared_address(memory));
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32,
             consumers = blockDim.x / 32 - 1;
-  // Each of these takes a warp a long time, so they are dealt out.
+  // Prefetching a map and initializing a barrier are both slow, so they are spread over the warps.
   if (elect_one()) {
     const u32 map = consumers - warp;
     if (map < (Format::HAS_SCALES ? 4 : 2) && map % 2 <= p.gated) prefetch_tensormap(maps.of + map);
@@ -35,7 +36,8 @@ DEVICE void run(const Gemv& p, const Maps<Format>& maps) {
 
 }  // namespace
 
-// Named by the format and the type of x. nvfp4/_plan/kernels/persistent.py has the same registers.
+// Each kernel is named by the format and the type of x. nvfp4/_plan/kernels/persistent.py has the same counts of
+// registers.
 #define KERNEL(name, Format, Element, registers)                                                      \
   extern "C" __global__ __maxnreg__(registers) void name(const __grid_constant__ Gemv p,              \
                                                          const __grid_constant__ Maps<Format> maps) { \

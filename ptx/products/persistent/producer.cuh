@@ -6,7 +6,7 @@
 
 #include "products/persistent/layout.cuh"
 
-// Of gate's and up's codes, and then of any scales.
+// The tensor maps are those of gate's and up's codes, and then those of their scales if the format has any.
 template <class Format>
 using Maps = TensorMaps<Format::HAS_SCALES ? 4 : 2>;
 
@@ -16,18 +16,21 @@ DEVICE int2 place_in_map(const Strided& part, BatchIndex place) {
 }
 
 constexpr int SMS = 256;
-__device__ u32 fetch_locks[SMS][8];  // which launch is asking for weights on each SM, if any. Each has a sector
+// Each SM's lock names the launch that is fetching weights there, or is 0. Each lock has a 32-byte sector to itself.
+__device__ u32 fetch_locks[SMS][8];
 
 // Two launches share an SM. The later should fill its ring while the earlier finishes and memory would stand idle, and
-// no sooner. So each holds a lock while it fetches. That decides only when things start, and nobody waits for it once
-// the launch before has ended, so other streams and broken launches can do no harm.
+// no sooner. So each holds a lock while it fetches. The lock affects only timing, and no launch waits for it once the
+// launch before has ended. So neither another stream nor a failed launch that left it held can do harm.
 class FetchLock {
  public:
   DEVICE FetchLock() : word(fetch_locks[sm_id() % SMS]), own(grid_id() << 1 | 1), holder(atomicCAS(word, 0, own)) {}
 
-  // The next launch may start as soon as this one has. It then finds room for just one thread block on each SM, where
-  // later it might put two on an SM that had finished early. If that has happened to this launch, another SM is empty,
-  // and it would happen to every launch that follows. So then the next must wait for the end.
+  // Waits for the lock, and lets the next launch start as soon as this one has. That launch then finds room for just
+  // one thread block on each SM, whereas later it might put two on an SM that had finished early.
+  //
+  // If this launch already holds the lock, it has two thread blocks on this SM. Another SM is then empty, and the same
+  // would happen to every launch that follows. So in that case the next launch must wait for this one to end.
   DEVICE void acquire(u32 has_x) {
     if (holder != own) griddepcontrol_launch_dependents();
     while (holder && holder != own && !mbarrier_test_wait(has_x, 0)) holder = atomicCAS(word, 0, own);
@@ -40,7 +43,8 @@ class FetchLock {
   u32 own, holder;
 };
 
-// One thread does this. Every instruction delays the stages, so it has as few as can be.
+// Fetches all of the thread block's stages, on one thread. Every instruction here delays the stages, so there are as
+// few as possible.
 template <class Format, int TERMS>
 DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format, TERMS>& layout,
                     const Assignment& assigned) {
@@ -60,7 +64,7 @@ DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format
     for (int slice = 0; slice < layout.slices; slice += p.team_warps) {
       const u32 full = layout.full(stage);
       mbarrier_wait(layout.empty(stage), lap ^ 1);
-      // Loads of x queue behind those of weights, so there are never more of these than memory needs.
+      // Loads of x queue behind those of weights, so only enough stages are in flight to keep memory busy.
       wait_for_earlier(p.in_flight);
       fence_proxy_async();
       mbarrier_arrive_expect_tx(full, layout.stage_bytes());
@@ -70,12 +74,12 @@ DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format
         cp_async_bulk_tensor_4d(layout.scales(stage), maps.of + 2 + side, {block, row, scales.x, scales.y}, full,
                                 policy);
       }
-      if (band + slice == 0) lock.acquire(layout.has_x());  // the first stage hides the lock's latency
+      if (band + slice == 0) lock.acquire(layout.has_x());  // Fetching one stage first hides its latency.
       if (++stage == p.stages) stage = 0, lap ^= 1;
     }
   }
   if (assigned.bands == 0) return griddepcontrol_launch_dependents(), lock.release();
-  // Any sooner, and the next launch's first stages would delay the last of this one.
+  // If the lock were released any sooner, the next launch's first stages would delay the last of this one.
   wait_for_earlier((p.in_flight + 1) / 2);
   lock.release();
 }

@@ -16,7 +16,7 @@ struct CodeFetcher {
   template <int WIDTH>
   DEVICE void fetch_half(u32 tile, u32 stage, int which) const {
     constexpr int ROW_BYTES = BOXES<Format> * BOX_ROW_BYTES;
-    constexpr int PIECES = BOX_ROW_BYTES / WIDTH;  // of a row, one for each lane
+    constexpr int PIECES = BOX_ROW_BYTES / WIDTH;  // A row of a box has this many pieces, one for each lane.
     const Half half(p, pass, ring, which % 2);
     const Strided& codes = p.w[half.side].codes;
     const u32 first_row = ring.lane() / PIECES, offset = ring.thread % PIECES * WIDTH;

@@ -1,6 +1,6 @@
-// Up to 64 vectors a pass, with weights and x arriving through a ring of stages in shared memory.
-// This file has the layout, and ring_kernel.cuh joins the parts. tma.cu and cp_async.cu differ only in how the codes
-// are fetched.
+// The ring kernels multiply up to 64 vectors in each pass over the weights. Weights and x arrive through a ring of
+// stages in shared memory. This file has the layout, and ring_kernel.cuh joins the parts. tma.cu and cp_async.cu differ
+// only in how the codes are fetched.
 //
 // A stage has 256 columns of all of a thread block's rows, and of all its vectors:
 //
@@ -15,8 +15,8 @@
 // A stage's rows are in two halves: gate's and up's, or else one above the other. A consumer has one tile of 16 rows,
 // or one in each half, and keeps their sums for every vector in registers.
 //
-// Every thread block reads all of x for its columns. So that it can be tall and read little, `splits` of them may form
-// a cluster that divides K.
+// Every thread block reads all of x for its columns, so blocks with many rows read the least x in total. To give all
+// SMs such blocks, `splits` of them may form a cluster that divides K.
 #pragma once
 
 #include "products/epilogue.cuh"
@@ -25,15 +25,17 @@
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256;
 constexpr int BOX_ROW_BYTES = 128, TILE_ROW_SCALES = TILE_COLUMNS / BLOCK_COLUMNS;
-constexpr int RUNS = 2;  // in a stage: one for each of a lane's chunks. The sums of each leave the tensor core apart
-constexpr int X_OCTET_BYTES = 512, X_RUN_BYTES = 4 * X_OCTET_BYTES;  // of one term of a group of eight vectors
+// A stage has a run for each of a lane's two chunks. Each run's sums leave the tensor core separately.
+constexpr int RUNS = 2;
+// These are the sizes for one term of a group of eight vectors.
+constexpr int X_OCTET_BYTES = 512, X_RUN_BYTES = 4 * X_OCTET_BYTES;
 constexpr int MAX_VECTORS = 64, MAX_STAGES = 16, MAX_CLUSTER = 8;
 
-// Side by side in a stage.
+// A stage is this many boxes wide.
 template <class Format>
 constexpr int BOXES = TILE_ROW_SCALES * Format::BLOCK_BYTES / BOX_ROW_BYTES;
 
-// What x is converted to. bfloat16 can stay as it is where weights are decoded by shuffling bits, but a native
+// The form that x is converted to. bfloat16 can stay as it is where weights are decoded by shuffling bits, but a native
 // conversion gives only float16.
 template <class Format, class Element>
 struct VectorForm {
@@ -50,17 +52,17 @@ DEVICE u32 padded_vectors(u32 vectors) { return vectors <= 8 ? 8 : (vectors + 15
 
 // One pass of a thread block over some weights.
 struct alignas(16) Pass {
-  BatchIndex weights;  // where they are, with their global scales and the bias
+  BatchIndex weights;  // This indexes the weights, their global scales and the bias.
   u32 first_row, vectors;
-  u32 first_tile, tiles;  // along K
-  int expert;             // if negative, there are no weights and no tiles
+  u32 first_tile, tiles;  // These are its tiles along K.
+  int expert;             // If this is negative, there are no weights and no tiles.
 };
 
-// At p.tables_offset, after everything else.
+// The barriers and the description of the pass. They lie at p.tables_offset in shared memory, after the stages.
 struct Tables {
   u64 barriers[MAX_STAGES][4], all_consumed;
-  Pass pass;                       // kept here for the results, since consumers have no registers for it
-  BatchIndex places[MAX_VECTORS];  // of the pass's vectors, and then of any others
+  Pass pass;                       // This is kept for the epilogue, since consumers have no registers for it.
+  BatchIndex places[MAX_VECTORS];  // The pass's vectors come first. The rest are valid but unused.
   u8 *x[MAX_VECTORS], *out[MAX_VECTORS];
 
   DEVICE void enter(const Gemv& p, u32 vector, BatchIndex place) {
@@ -82,8 +84,8 @@ struct Ring {
   Tables& tables;
   u32 thread;
 
-  // It is made afresh for each pass, and for its results. If the compiler knew `thread`, it would work out every warp's
-  // addresses at the start, and keep them all in registers.
+  // A Ring is constructed anew for each pass, and again for its results. If the compiler knew `thread` to be constant,
+  // it would compute every warp's addresses at the start, and keep them all in registers.
   template <class Format>
   DEVICE Ring(const Gemv& p, Format, int terms, u8* memory)
       : half_rows(p.bands * TILE_ROWS),

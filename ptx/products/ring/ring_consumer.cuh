@@ -1,17 +1,18 @@
-// A warp that empties the ring. Lane 4g+t has two chunks of a stage, in rows g and g+8 of each of its tiles.
-// It ends with the sums of those rows for vectors 2t and 2t+1 of each group of eight.
+// A consumer warp, which multiplies the stages of the ring. Lane 4g+t has two chunks of a stage, in rows g and g+8 of
+// each of its tiles. It ends with the sums of those rows for vectors 2t and 2t+1 of each group of eight.
 #pragma once
 
 #include "products/ring/ring.cuh"
 #include "wrappers/warpgroup.cuh"
 
-// Of 16 rows, for each warp. WIDTH is the most vectors that a kernel takes. More warps hide latency better, but the
-// sums of many vectors leave no registers for them.
+// Each warp has this many tiles of 16 rows. WIDTH is the most vectors that a kernel takes. More warps hide latency
+// better, but the sums of many vectors leave no registers for them.
 template <int WIDTH>
 constexpr int TILES = WIDTH <= 16 ? 1 : 2;
 
-// A pass may have fewer vectors than its kernel takes. Most kernels have a loop for each number of groups. These have
-// one with branches, which also keep ptxas from loading so far ahead that it runs out of registers.
+// A pass may have fewer vectors than its kernel takes. Most kernels have a copy of the loop for each number of groups.
+// Those with SKIPS_GROUPS have one loop with branches, which also keep ptxas from loading so far ahead that it runs out
+// of registers.
 template <int WIDTH>
 constexpr bool SKIPS_GROUPS = !HAS_WARPGROUP_MMA && WIDTH > 16;
 constexpr int GROUPS_IN_A_BRANCH = NATIVE_FP4 ? 2 : 1;
@@ -22,7 +23,8 @@ struct Chunk {
   uint4 codes;
   Pair scales;
 
-  static constexpr float UNIT = 1;  // of decoded weights, over the one that x allows for
+  // This is the unit of the decoded weights, divided by the one that x's unit includes.
+  static constexpr float UNIT = 1;
 
   DEVICE Octet<Pair> octet(int i) const {
     return decode(i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w, scales, i / 2);
@@ -53,12 +55,12 @@ struct Consumer {
 
   const Ring& ring;
   u32 vectors;
-  u32 codes_at, scales_at, x_at, units_at;  // this lane's first reads, in stage 0
+  u32 codes_at, scales_at, x_at, units_at;  // These are the addresses of this lane's first reads in stage 0.
   float sums[TILES<WIDTH>][GROUPS][4] = {};
 
   DEVICE Consumer(const Ring& ring, u32 vectors, u32 member) : ring(ring), vectors(vectors) {
     const u32 g = ring.lane() / 4, t = ring.lane() % 4, row = member * TILE_ROWS + g;
-    // ptxas would work these out again for every stage, unless they come from a shuffle.
+    // ptxas would recompute these addresses for every stage, unless they come from a shuffle.
     const auto once = [&](const void* base, u32 offset) {
       return __shfl_sync(ALL_LANES, shared_address(base) + offset, ring.lane());
     };
@@ -68,7 +70,7 @@ struct Consumer {
     units_at = HAS_UNITS ? once(ring.units(0), 2 * t * sizeof(float)) : 0;
   }
 
-  // How far each of a lane's rows is below its first.
+  // Returns how far a lane's row i is below its first.
   DEVICE u32 row(int i) const { return i / 2 * ring.half_rows + i % 2 * 8; }
 
   DEVICE Chunk<Format, Pair> read(u32 stage, u32 run, int i) const {
@@ -93,7 +95,8 @@ struct Consumer {
   }
 
   DEVICE void multiply_by_warp(u32 stage, u32 run) {
-    // Many vectors have no registers for the products of a whole run, and earlier chips cannot sum its two terms.
+    // A run is taken in halves if many vectors leave no registers for all of its products, or if its two terms would
+    // exceed RUN_COLUMNS, as they do before Hopper.
     constexpr int OCTETS = WIDTH > 16 || TERMS * TILE_COLUMNS / RUNS > RUN_COLUMNS ? 2 : 4;
     const u32 x = x_at + stage * ring.x_bytes + run * TERMS * X_RUN_BYTES;
     Chunk<Format, Pair> blocks[ROWS];
@@ -127,9 +130,11 @@ struct Consumer {
     }
   }
 
-  // Hopper's form, which takes half the time for 64 vectors. The tensor cores read x from shared memory themselves.
+  // Multiplies with Hopper's wgmma, which takes half the time for 64 vectors. The tensor cores read x from shared
+  // memory themselves.
   DEVICE void multiply_by_warpgroup(u32 stage, int tile) {
-    constexpr bool ONE_RUN = !VectorForm<Format, Element>::HAS_UNIT_FOR_EACH_RUN;  // which saves moving sums
+    // If both runs have one unit, they are summed in the tensor core as one, which saves moving the sums out twice.
+    constexpr bool ONE_RUN = !VectorForm<Format, Element>::HAS_UNIT_FOR_EACH_RUN;
     static_assert(TERMS * TILE_COLUMNS / (ONE_RUN ? 1 : RUNS) <= RUN_COLUMNS);
     const u64 x = matrix_descriptor(x_at + stage * ring.x_bytes, 128, X_GROUP_BYTES);
     float products[GROUPS][4];
@@ -161,14 +166,15 @@ struct Consumer {
 #pragma unroll
       for (int tile = 0; tile < TILES<WIDTH>; tile++) multiply_by_warpgroup(stage, tile);
     } else {
-      // Elsewhere, two runs at once would not fit in the registers.
+      // In any other case, two runs at once would not fit in the registers.
 #pragma unroll(WIDTH <= 16 && NATIVE_FP4 && Format::HAS_SCALES ? RUNS : 1)
       for (u32 run = 0; run < RUNS; run++) multiply_by_warp(stage, run);
     }
   }
 
-  // An arrival has been seen to overtake an ldmatrix, and a copy to overwrite what it was to read. So the arrival
-  // depends on sums that need all of the loads. No arithmetic gives a NaN with these bits.
+  // Frees a stage. An arrival at the barrier can overtake an ldmatrix, and the next copy would then overwrite what that
+  // was to read. So the arrival depends on sums that need all of the loads. Its condition always holds, since no
+  // arithmetic gives a NaN with these bits.
   DEVICE void release(u32 stage) const {
     float total = 0;
 #pragma unroll
@@ -209,7 +215,8 @@ DEVICE void consume(const Gemv& p, const Pass& pass, const Ring& ring, u32 warp)
     consumer.multiply(stage);
     consumer.release(stage);
   });
-  // The sums go where the stages were. After a named barrier here, racecheck would miss the __syncthreads that follows.
+  // The sums overwrite the stages, so all consumers must have finished with those. This is an mbarrier because after a
+  // named barrier here, racecheck would miss the __syncthreads that follows.
   mbarrier_arrive(ring.all_consumed());
   mbarrier_wait(ring.all_consumed(), 0);
   consumer.store_sums(team_warps<WIDTH>(p));

@@ -6,15 +6,16 @@
 
 #include "products/ring/ring.cuh"
 
-// After the Tables; nvfp4/_plan/kernels/ring.py adds up the same sizes.
+// This follows the Tables in shared memory. nvfp4/_plan/kernels/ring.py adds up the same sizes.
 struct ExpertTables {
   u32 warp_totals[32];
-  u32 next_window, next_pass, passes;  // the last two count within this window
-  u32 bin, skipped;                    // of the pass being found
-  // Then u32 first_group[bins + 1], and u16 bin_of[p.window].
+  u32 next_window, next_pass, passes;  // `next_pass` and `passes` count within the present window.
+  u32 bin, skipped;  // These are the next pass's bin, and how many of its vectors earlier groups have.
+  // After this struct come u32 first_group[bins + 1] and u16 bin_of[p.window].
 };
 
-// Ids that chose no weights have bins too, so that their results are written like any others.
+// Finds a thread block's passes. Ids are counted in a bin for each expert. Ids that select no weights have bins too, so
+// that their results are written like any others.
 struct ExpertPasses {
   static constexpr int FIRST_EXPERT_BIN = -ID_TOO_LARGE;
 
@@ -36,7 +37,8 @@ struct ExpertPasses {
 
   DEVICE void start() const {
     if (thread == 0) state.next_window = 0, state.next_pass = blockIdx.x, state.passes = 0;
-    if (thread < MAX_VECTORS) tables.enter(p, thread, {});  // x is read for a whole group of eight
+    // x is read for a whole group of eight, so all must be valid.
+    if (thread < MAX_VECTORS) tables.enter(p, thread, {});
   }
 
   DEVICE BatchIndex place(u32 index) const { return {index / p.sizes.inner, index % p.sizes.inner}; }
@@ -66,7 +68,8 @@ struct ExpertPasses {
     return {so_far - own + __reduce_add_sync(ALL_LANES, lane < warp ? total : 0), __reduce_add_sync(ALL_LANES, total)};
   }
 
-  // Returns the number of groups. Counts are integers, so the order of the atomic additions cannot matter.
+  // Counts a window's ids, and returns how many groups of up to p.vectors they form. Counts are integers, so the order
+  // of the atomic additions cannot matter.
   DEVICE u32 read_window(u32 start) const {
     for_own_run(bins + 1, [&](u32 bin) { first_group[bin] = 0; });
     __syncthreads();
@@ -114,7 +117,7 @@ struct ExpertPasses {
     u32 own = 0;
     for_own_run(window_size(start), [&](u32 i) { own += bin_of[i] == bin; });
     const uint2 sums = sums_of(own);
-    u32 vector = sums.x - skipped;  // which wraps around for those that are skipped
+    u32 vector = sums.x - skipped;  // For the skipped vectors, this wraps around to a huge number.
     for_own_run(own ? window_size(start) : 0, [&](u32 i) {
       if (bin_of[i] != bin) return;
       if (vector < p.vectors) tables.enter(p, vector, place(start + i));

@@ -23,11 +23,11 @@ DEVICE Pass pass_without_ids(const Gemv& p, Tables& tables) {
           .expert = 0};
 }
 
-// make_fetcher(pass, ring) gives what fetches the codes.
+// make_fetcher(pass, ring) returns the object that fetches the codes.
 template <int WIDTH, class Format, class Element, class MakeFetcher>
 DEVICE void run_pass(const Gemv& p, const Pass& pass, const Ring& ring, MakeFetcher make_fetcher) {
   if (ring.thread < ring.stages) {
-    mbarrier_init(ring.has_weights(ring.thread), 2 * 32);  // for copies, and for stores
+    mbarrier_init(ring.has_weights(ring.thread), 2 * 32);  // Lanes arrive for copies and for stores.
     mbarrier_init(ring.has_raw_x(ring.thread), 32 * p.x_warps);
     mbarrier_init(ring.has_x(ring.thread), 32 * p.x_warps);
     mbarrier_init(ring.empty(ring.thread), 32 * team_warps<WIDTH>(p));
@@ -37,12 +37,13 @@ DEVICE void run_pass(const Gemv& p, const Pass& pass, const Ring& ring, MakeFetc
   if (ring.thread == 0) ring.tables.pass = pass;
   __syncthreads();
 
-  const u32 warp = __shfl_sync(ALL_LANES, ring.thread / 32, 0);  // so the compiler knows that lanes agree
+  // The shuffle tells the compiler that all lanes have the same value.
+  const u32 warp = __shfl_sync(ALL_LANES, ring.thread / 32, 0);
   const u32 consumers = team_warps<WIDTH>(p) * p.teams;
   if (warp == consumers) {
     produce_weights<Format>(p, pass, ring, make_fetcher(pass, ring));
-    // For a pass so short that produce_weights has not done it. Without the wait, several small launches would queue
-    // up, spread unevenly over the SMs.
+    // In a very short pass, produce_weights has not yet let the next launch start. Without the wait, several small
+    // launches would queue up, spread unevenly over the SMs.
     griddepcontrol_wait();
     griddepcontrol_launch_dependents();
     cp_async_wait_all();
@@ -71,7 +72,7 @@ DEVICE void finish_pass(const Gemv& p, const Ring& ring) {
 
 template <int WIDTH, class Format, class Element, class MakeFetcher>
 DEVICE void run_ring(const Gemv& p, MakeFetcher make_fetcher) {
-  extern __shared__ __align__(1024) u8 memory[];  // as the 128-byte swizzle demands
+  extern __shared__ __align__(1024) u8 memory[];  // The 128-byte swizzle needs this alignment.
   constexpr int TERMS = VectorPiece<Element, 4>::TERMS;
   if (p.expert_count) ExpertPasses(p, Ring(p, Format{}, TERMS, memory)).start();
   do {
@@ -90,8 +91,8 @@ DEVICE void run_ring(const Gemv& p, MakeFetcher make_fetcher) {
 
 constexpr int NARROW_REGISTERS = HAS_WARPGROUP_MMA ? 80 : 96;
 
-// Named by the most vectors in a pass, the format and the type of x. nvfp4/_plan/kernels/ring.py has the same
-// registers.
+// Each kernel is named by the most vectors in a pass, the format and the type of x. nvfp4/_plan/kernels/ring.py has the
+// same counts of registers.
 #define RING_WIDTHS(KERNEL, name, types, Format, Element, narrow_registers) \
   KERNEL(name##_16_##types, 16, Format, Element, narrow_registers)          \
   KERNEL(name##_64_##types, 64, Format, Element, 168)

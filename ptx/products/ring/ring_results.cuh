@@ -13,7 +13,7 @@ struct ResultWriter {
   const Gemv& p;
   const Pass& pass;
   const Ring& ring;
-  u32 offset, row;  // of its first row, in the thread block and in the matrix
+  u32 offset, row;  // These locate its first row, in the thread block and in the matrix.
   u32 first_vector, vector_step;
 
   DEVICE ResultWriter(const Gemv& p, const Pass& pass, const Ring& ring) : p(p), pass(pass), ring(ring) {
@@ -23,7 +23,8 @@ struct ResultWriter {
     first_vector = turn < p.written_at_once && row < p.rows ? turn * p.splits + cluster_rank() : MAX_VECTORS;
   }
 
-  // Of the sums that are `down` rows further on. Vectors past the last repeat the first.
+  // Adds up the partial sums of all teams and thread blocks, for the four rows that are `down` below this thread's.
+  // Vectors past the last repeat the first.
   template <int VECTORS>
   DEVICE void add_sums(float (&totals)[VECTORS][4], u32 first, u32 down) const {
     u32 parts[VECTORS];
@@ -85,7 +86,8 @@ struct ResultWriter {
     }
   }
 
-  // For p.wide_results: all vectors have the same terms, and four results are one aligned store.
+  // This is the path for p.wide_results, where all vectors have the same RowTerms, and four results are one aligned
+  // store.
   template <int VECTORS>
   DEVICE void write_together() const {
     const RowTerms<4> terms = terms_of(0);
@@ -133,6 +135,6 @@ struct ResultWriter {
     } else {
       write_one_by_one();
     }
-    if (p.splits > 1) cluster_arrive_relaxed(), cluster_wait();  // others may still be reading our sums
+    if (p.splits > 1) cluster_arrive_relaxed(), cluster_wait();  // Other thread blocks may still be reading these sums.
   }
 };

@@ -1,7 +1,8 @@
 // The warps that fill stages with x, in the form that a tensor core takes. They copy x as it is, and then convert it
 // where it lies. So no register waits for memory, and x is converted once for all rows.
 //
-// A tensor core wants each pair of four consumer lanes' octets side by side, so one lane here converts all four.
+// A tensor core needs the corresponding pairs of four consumer lanes' octets side by side, so one lane here converts
+// all four octets.
 #pragma once
 
 #include "products/ring/ring.cuh"
@@ -17,18 +18,18 @@ struct VectorProducer {
   const Pass& pass;
   const Ring& ring;
 
-  // Where a 16-byte piece of a vector waits to be converted. Each 128 bytes stay together, or the copy would be
-  // several times slower, and the XOR puts vectors in different banks. float32 is converted a run at a time, so each
-  // run is kept apart.
+  // Returns the offset at which a 16-byte piece of a vector waits to be converted. Each 128 bytes stay together, or the
+  // copy would be several times slower, and the XOR puts vectors in different banks. float32 is converted a run at a
+  // time, so each run is kept apart.
   DEVICE static u32 raw_offset(u32 vector, u32 piece) {
-    constexpr bool INTERLEAVED = BOXES<Format> == 1;  // the chunks of the two runs
+    constexpr bool INTERLEAVED = BOXES<Format> == 1;  // If so, the chunks of the two runs alternate.
     const u32 line = piece / 8, run = INTERLEAVED ? line % TERMS : line / 4,
               place = INTERLEAVED ? line / TERMS : line % 4;
     return run * TERMS * X_RUN_BYTES + (place * 8 + vector) * 128 + (piece % 8 ^ vector) * 16;
   }
-  static constexpr int SCALES_PIECE = 8;  // NVFP4's, after its codes
+  static constexpr int SCALES_PIECE = 8;  // The scales of an NVFP4 x are in this piece, after its codes.
 
-  // Of the group that begins with vector `first`. Zeros fill in past K.
+  // Starts to copy one tile of the group of eight vectors that begins with `first`. Zeros fill in past K.
   DEVICE void request(u32 tile, u32 group, u32 first) const {
     const u32 lane = ring.lane(), first_column = tile * TILE_COLUMNS;
     const int columns = p.columns - first_column;
@@ -58,7 +59,7 @@ struct VectorProducer {
     }
   }
 
-  // Octet `index` of each consumer lane's chunk in a run.
+  // Reads and converts octet `index` of each consumer lane's chunk in a run.
   DEVICE Piece read(const u8* group, u32 vector, u32 run, u32 index) const {
     if constexpr (PACKED) {
       Piece x;
@@ -86,10 +87,10 @@ struct VectorProducer {
     }
   }
 
-  // Lanes 8 apart share a run of a vector. Places past the last vector hold anything, and meet only sums that are not
-  // kept.
+  // Converts one group of a stage. Lanes 8 apart share a run of a vector. The places past the last vector may hold
+  // anything, since they reach only sums that are dropped.
   DEVICE void convert_in_place(u8* group, float* units) const {
-    constexpr int TOGETHER = RUNS / TERMS;  // runs, which hide each other's latencies
+    constexpr int TOGETHER = RUNS / TERMS;  // This many runs are converted together, to hide each other's latency.
     const u32 vector = ring.lane() % 8, octet = ring.lane() / 8;
 #pragma unroll 1
     for (u32 run = 0; run < RUNS; run += TOGETHER) {
@@ -111,8 +112,8 @@ struct VectorProducer {
     }
   }
 
-  // A warp's way through the stages. The groups of all stages are dealt out in turn, so that every scheduler has
-  // about as much to do: the consumers are only as fast as the busiest one.
+  // A warp's position in the stages. The groups of all stages go to the warps round-robin, so that every warp scheduler
+  // has about as much to do: the consumers are only as fast as the busiest one.
   struct Cursor {
     u32 group, stage = 0, lap = 0;
 

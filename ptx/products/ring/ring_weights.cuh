@@ -5,9 +5,9 @@
 
 // Where half of a stage's rows come from.
 struct Half {
-  int side;  // in p.w
+  int side;  // This is an index into p.w.
   u32 first_row;
-  int rows;  // may be negative
+  int rows;  // This is zero or negative if the half lies past the end of the matrix.
 
   DEVICE Half(const Gemv& p, const Pass& pass, const Ring& ring, int half)
       : side(p.gated ? half : 0),
@@ -20,7 +20,7 @@ struct Half {
 struct ScaleFetcher {
   const Gemv& p;
   const Ring& ring;
-  Half half;  // each has 16 lanes, which take whole rows
+  Half half;  // Each half has 16 lanes, which take whole rows.
   Matrix w;
   const u8* scales;
 
@@ -66,19 +66,20 @@ struct ScaleFetcher {
   }
 };
 
-constexpr int TRIGGER_LEAD = 4;  // stages before the last is asked for
+// The next launch may start once only this many stages are left to request.
+constexpr int TRIGGER_LEAD = 4;
 
-// `codes` has a `fetch` like that of the scales.
+// Fills the stages of one pass. `codes` has a fetch(tile, stage), like ScaleFetcher's.
 template <class Format, class CodeFetcher>
 DEVICE void produce_weights(const Gemv& p, const Pass& pass, const Ring& ring, const CodeFetcher& codes) {
   const ScaleFetcher scales(p, pass, ring);
   ring.for_each_turn(pass, 0, 1, [&](u32 tile, u32 stage, u32 lap) {
     mbarrier_wait(ring.empty(stage), lap ^ 1);
-    // Loads of x queue behind those of weights, so there are never more of these than memory needs.
+    // Loads of x queue behind those of weights, so only enough stages are in flight to keep memory busy.
     const bool wraps = stage < p.in_flight;
     mbarrier_wait(ring.has_weights(stage - p.in_flight + (wraps ? ring.stages : 0)), lap ^ wraps);
-    // By now the kernel before has ended, since a stage has been freed. Any sooner, and the next one
-    // would have filled its ring long before memory falls idle.
+    // By now the kernel before has ended, since a stage has been freed. If the next launch started any sooner, it would
+    // have filled its ring long before memory falls idle.
     if (tile >= pass.first_tile + ring.stages && tile + TRIGGER_LEAD >= pass.first_tile + pass.tiles) {
       griddepcontrol_launch_dependents();
     }

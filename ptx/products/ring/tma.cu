@@ -7,7 +7,8 @@
 
 namespace {
 
-// The first lanes each fetch half of a box.
+// Fetches a stage's codes. Each of the first lanes issues one copy, for the upper or the lower half of the rows of one
+// box.
 struct BoxFetcher {
   const Ring& ring;
   const CUtensorMap* map;
@@ -30,8 +31,8 @@ struct BoxFetcher {
   DEVICE void fetch(u32 tile, u32 stage) const {
     if (!has_box) return;
     const u32 bytes = ring.half_rows * BOX_ROW_BYTES;
-    // This lane has seen the consumers free the stage, and the fence carries that order over to TMA.
-    // In the consumers it would be as right, but cost up to 2%.
+    // This lane has seen the consumers free the stage, and the fence carries that order over to TMA. A fence in the
+    // consumers would be just as correct, but costs up to 2%.
     fence_proxy_async();
     mbarrier_expect_tx(ring.has_weights(stage), bytes);
     cp_async_bulk_tensor_4d(shared_address(ring.codes(stage)) + lane * bytes, map,
