@@ -17,8 +17,8 @@ DEVICE void decode_attention(const AttentionParams& p) {
   if (threadIdx.x == 0) {
     u32* parts = p.parts + heads_before * p.most_splits * Joined<SIZE>::PART_WORDS;
     const int index = blockIdx.y, earlier = FRESH == 1 ? 0 : index % p.step->width;
-    const Attending own = {p.page_table + token.first_page, parts,   index,
-                           max(token.position, 0),          earlier, p.most_splits};
+    const DecodeToken own = {p.page_table + token.first_page, parts,   index,
+                             max(token.position, 0),          earlier, p.most_splits};
     split = Split::of(p, own, blockIdx.x);
   }
   __syncthreads();

@@ -67,7 +67,7 @@ struct Gates {
 };
 
 // Returns the factor that scales a query or a key to length 1, given the sum of its squares.
-DEVICE float unit_for(float squares) { return inverse_rms(squares, 1, 1e-6f); }
+DEVICE float inverse_length(float squares) { return inverse_rms(squares, 1, 1e-6f); }
 
 // Convolves one head of one token's q, k or v in prefill.
 struct Convolution {
@@ -114,7 +114,7 @@ struct Convolution {
   DEVICE void finish(const HeadVector& x, float* out) {
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) sums[n] = silu(sums[n] + weights[n] * x[n]);
-    const float unit = is_value() ? 1 : unit_for(sum_of_squares(sums));
+    const float unit = is_value() ? 1 : inverse_length(sum_of_squares(sums));
     const float scale = head < p.key_heads ? unit * rsqrtf(p.key_size) : unit;
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) out[lane_column(n)] = sums[n] * scale;

@@ -40,7 +40,7 @@ struct DeltaStep {
 #pragma unroll 1
     for (int i = 0; i < (TOKENS == 1 ? 1 : count); i++) {
       auto& [vectors, squares, gates] = prepared[i];
-      const auto unit = [](float4 parts) { return unit_for((parts.x + parts.y) + (parts.z + parts.w)); };
+      const auto unit = [](float4 parts) { return inverse_length((parts.x + parts.y) + (parts.z + parts.w)); };
       float2& value = reinterpret_cast<float2&>(vectors[VALUE][column]);
       const float2 deltas = columns.deltas(vectors[KEY], unit(squares[KEY]), value, gates);
       columns.update(vectors[KEY], deltas, gates.x);
@@ -92,7 +92,7 @@ struct DeltaStep {
     for (int age = 0; age < HELD; age++) held_taps[age] = tap(age), window[age] = past(age);
     const float norm = has_column && part == GAINS ? p.norm[column] : 0;
     const Gates gates(p, head);
-    const u32 gated = THREADS - 1 - thread;  // This thread computes the gates of this token, if there is one.
+    const u32 gates_token = THREADS - 1 - thread;  // This thread computes the gates of this token, if there is one.
 
     const u32* inputs = reinterpret_cast<const u32*>(p.inputs) + first * p.inputs_pitch;
     float x[TOKENS], b, a;
@@ -102,9 +102,9 @@ struct DeltaStep {
       };
 #pragma unroll
       for (int i = 0; i < TOKENS; i++) x[i] = read(i, channel, has_column && i < count);
-      b = read(gated, gates.b, gated < count), a = read(gated, gates.a, gated < count);
+      b = read(gates_token, gates.b, gates_token < count), a = read(gates_token, gates.a, gates_token < count);
     });
-    if (gated < count) prepared[gated].gates = gates.of(b, a);
+    if (gates_token < count) prepared[gates_token].gates = gates.of(b, a);
 
     // x rotates, so that x[0] is the present token's, and x[TOKENS - age] an earlier one's.
 #pragma unroll 1

@@ -114,15 +114,15 @@ struct FlashAttention {
     for (int row = 0; row < 2 * BANDS; row++) {
       const int band = row / 2, half = row % 2;
       const auto score = [&](int i) -> float& { return scores[band][i / 2][2 * half + i % 2]; };
-      float raised = largest[band][half];
+      float new_largest = largest[band][half];
 #pragma unroll
-      for (int i = 0; i < KEYS / 4; i++) raised = fmaxf(raised, score(i));
-      raised = across_lanes<4>(raised, Largest{});
-      const float factor = ex2_approx((largest[band][half] - raised) * p.score_scale);
-      largest[band][half] = raised, total[band][half] *= factor;
+      for (int i = 0; i < KEYS / 4; i++) new_largest = fmaxf(new_largest, score(i));
+      new_largest = across_lanes<4>(new_largest, Largest{});
+      const float factor = ex2_approx((largest[band][half] - new_largest) * p.score_scale);
+      largest[band][half] = new_largest, total[band][half] *= factor;
 #pragma unroll
       for (int i = 0; i < KEYS / 4; i++)
-        total[band][half] += score(i) = ex2_approx(fmaf(score(i), p.score_scale, -raised * p.score_scale));
+        total[band][half] += score(i) = ex2_approx(fmaf(score(i), p.score_scale, -new_largest * p.score_scale));
 #pragma unroll
       for (int i = 0; i < SIZE / 4; i++) sums[band][i / 2][2 * half + i % 2] *= factor;
     }

@@ -23,7 +23,7 @@ DEVICE void rope_and_cache(const AttentionParams& p) {
 // Assigns the query tiles of all segments to thread blocks. If there are too few tiles for the thread blocks, their
 // keys are split.
 template <int SIZE>
-struct Dealer {
+struct TileScheduler {
   static constexpr int ROWS = FlashAttention<SIZE>::ROWS, KEYS = FlashAttention<SIZE>::KEYS;
   const AttentionParams& p;
 
@@ -32,7 +32,7 @@ struct Dealer {
   }
 
   // Fills in `tile` for one item of work, and returns whether there is such an item. A whole warp calls it.
-  DEVICE bool deal(int item, QueryTile& tile) const {
+  DEVICE bool assign(int item, QueryTile& tile) const {
     int tiles = 0;
     for (int segment = threadIdx.x; segment < p.step->segment_count; segment += 32) tiles += tiles_of(segment);
     const int unsplit = __reduce_add_sync(ALL_LANES, tiles) * p.kv_heads;
@@ -78,7 +78,7 @@ DEVICE void prefill_attention(const AttentionParams& p) {
   __shared__ QueryTile tile;
 #pragma unroll 1
   for (int item = blockIdx.x;; item = tile.item + gridDim.x) {
-    const bool has_tile = __syncthreads_or(threadIdx.x < 32 && Dealer<SIZE>{p}.deal(item, tile));
+    const bool has_tile = __syncthreads_or(threadIdx.x < 32 && TileScheduler<SIZE>{p}.assign(item, tile));
     griddepcontrol_wait();
     griddepcontrol_launch_dependents();
     if (!has_tile) return;

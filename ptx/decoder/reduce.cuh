@@ -41,11 +41,11 @@ DEVICE float inverse_rms(float squares, int count, float epsilon) {
 }
 
 // Returns an integer that is larger for a larger value. Unlike floats, these are totally ordered, even for NaN.
-DEVICE u32 in_order(float value) {
+DEVICE u32 sort_key(float value) {
   const u32 bits = bit_cast<u32>(value + 0.f);  // Adding zero turns -0 into +0.
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
 // Returns a key that sorts by value, and of equal values makes the one with the lower index the larger.
-DEVICE u64 ranked(float value, u32 index) { return u64{in_order(value)} << 32 | ~index; }
+DEVICE u64 ranked(float value, u32 index) { return u64{sort_key(value)} << 32 | ~index; }
 DEVICE u32 index_of(u64 ranked) { return ~u32(ranked); }

@@ -11,7 +11,7 @@
 // those few rivals finds its slot by counting the rivals that are better.
 template <class Link, class Choose>
 DEVICE void choose_experts(const RouterParams& p, Link& link, const u32* logits, u8* scratch, Choose choose) {
-  constexpr int BATCH = 9;  // This many loads are in flight together, enough for 256 experts and a shared one.
+  constexpr int IN_FLIGHT = 9;  // This many loads are in flight together, enough for 256 experts and a shared one.
   const int lane = fresh_thread_x() % 32, experts = p.experts, slots = p.slots, all = experts + p.has_shared;
   u64* rivals = reinterpret_cast<u64*>(scratch);
   float* scores = reinterpret_cast<float*>(rivals + all);
@@ -20,17 +20,17 @@ DEVICE void choose_experts(const RouterParams& p, Link& link, const u32* logits,
   u32 best = 0;
   bool has_nan = false;
 #pragma unroll 1
-  for (int first = lane; first - lane < all; first += 32 * BATCH) {
-    u32 bits[BATCH];
+  for (int first = lane; first - lane < all; first += 32 * IN_FLIGHT) {
+    u32 bits[IN_FLIGHT];
     link.receive([&] {
 #pragma unroll
-      for (int i = 0; i < BATCH; i++) bits[i] = link.read(logits + first + 32 * i, first + 32 * i < all);
+      for (int i = 0; i < IN_FLIGHT; i++) bits[i] = link.read(logits + first + 32 * i, first + 32 * i < all);
     });
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) {
+    for (int i = 0; i < IN_FLIGHT; i++) {
       const float score = bit_cast<float>(bits[i]);
       if (first + 32 * i < all) scores[first + 32 * i] = score;
-      best = max(best, first + 32 * i < experts ? in_order(score) : 0), has_nan |= isnan(score);
+      best = max(best, first + 32 * i < experts ? sort_key(score) : 0), has_nan |= isnan(score);
     }
   }
   __syncwarp();

@@ -138,7 +138,7 @@ DEVICE int draw(const Row& row, const BatchOutput& options, int position, float 
 }
 
 // Returns an id's penalty after the id has occurred once more in the answer.
-DEVICE Penalty raised(Penalty penalty, const BatchOutput& options) {
+DEVICE Penalty after_occurrence(Penalty penalty, const BatchOutput& options) {
   return {penalty.offset - options.frequency_penalty - (penalty.seen < 2 ? options.presence_penalty : 0), 2};
 }
 
@@ -157,7 +157,7 @@ DEVICE void penalize(const Row& row, const BatchOutput& options, const BatchToke
     bool is_first = true;
 #pragma unroll 1
     for (int other = 0; other < count; other++) {
-      if (drafts[other].id == id) penalty = raised(penalty, options), is_first &= other >= threadIdx.x;
+      if (drafts[other].id == id) penalty = after_occurrence(penalty, options), is_first &= other >= threadIdx.x;
     }
     if (is_first) apply(id, row.logits[id], penalty);
   }
@@ -237,8 +237,8 @@ DEVICE void pass_on_draft(const SamplerParams& p, int id) {
 
 // Accepts drafts, and writes a sequence's inputs for the next step. One warp calls it. A draft is accepted if it is the
 // id that was chosen after the token before it, and then the choice after the draft counts too.
-DEVICE void move_on(const SamplerParams& p, int sequence, int width, const BatchOutput& options, BatchToken* tokens,
-                    SampledToken& result) {
+DEVICE void advance_sequence(const SamplerParams& p, int sequence, int width, const BatchOutput& options,
+                             BatchToken* tokens, SampledToken& result) {
   Progress& progress = p.step->progress[sequence];
   const int lane = threadIdx.x, first = tokens[0].position;
   const int id = lane < width ? __ldcg(progress.chosen + lane) : 0, position = first + lane + 1;
@@ -257,7 +257,7 @@ DEVICE void move_on(const SamplerParams& p, int sequence, int width, const Batch
   if (lane < kept && progress.history) progress.history[position % HISTORY_TOKENS] = id;
 #pragma unroll 1
   for (int turn = 0; turn < kept && options.penalties; turn++) {  // Lanes take turns, as ids may repeat.
-    if (lane == turn && id >= 0) options.penalties[id] = raised(options.penalties[id], options);
+    if (lane == turn && id >= 0) options.penalties[id] = after_occurrence(options.penalties[id], options);
     __syncwarp();
   }
   if (lane >= width) return;
@@ -295,5 +295,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const __grid_consta
     }
   }
   __syncwarp();
-  if (__any_sync(ALL_LANES, is_last)) move_on(p, sequence, width, options, tokens, results[0]);
+  if (__any_sync(ALL_LANES, is_last)) advance_sequence(p, sequence, width, options, tokens, results[0]);
 }

@@ -9,7 +9,7 @@
 #include "decoder/attention.cuh"
 
 // A token of a decode step.
-struct Attending {
+struct DecodeToken {
   u16* const* pages;  // These are its sequence's pages.
   u32* parts;         // Its splits leave their parts here.
   int index, position;
@@ -18,11 +18,11 @@ struct Attending {
 };
 
 // The query heads and the range of keys that one thread block handles.
-struct Split : Attending {
+struct Split : DecodeToken {
   int kv_head, first_head, queries, number, count, first_key, last_key, window;
 
   // In `block` the head tile varies fastest, and then the split.
-  DEVICE static Split of(const AttentionParams& p, const Attending& token, u32 block) {
+  DEVICE static Split of(const AttentionParams& p, const DecodeToken& token, u32 block) {
     const u32 group = u32(p.heads) / p.kv_heads, per_kv_head = head_tiles_per_kv_head(p),
               head_tiles = p.kv_heads * per_kv_head;
     const u32 head_tile = block % head_tiles, in_group = head_tile % per_kv_head * TEAM;

@@ -52,7 +52,7 @@ struct Tokens {
     // Each running token has one split of attention. Each further one goes to the token whose splits are longest.
     int splits = runs;
 #pragma unroll 1
-    for (int dealt = __popc(lanes); dealt < p.splits; dealt++) {
+    for (int assigned = __popc(lanes); assigned < p.splits; assigned++) {
       const bool claims = runs && own.position >= splits * p.unsplit_keys;
       const u32 claim = claims ? bit_cast<u32>(__fdividef(own.position + 1, splits)) & ~31 | lane : 0;
       const u32 strongest = __reduce_max_sync(ALL_LANES, claim);

@@ -94,7 +94,7 @@ class Product {
     if (own.is_there) load_terms(own);
     Sums sums(worker, layer, assigned);
     sums.run(phase);
-    worker.mark(phase, 2);
+    worker.record_time(phase, 2);
 
     // These are computed again rather than kept, since x needed the registers.
     if (SEVERAL) assigned = AssignedBands(layer), own = own_place();

@@ -15,7 +15,7 @@ class OneToken {
   const AssignedBands& assigned;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
   const bool is_float16 = layer.x_is_float16;
-  Cursor cursor = Cursor(places_of_warps[warp]);
+  Cursor cursor = Cursor(cursors_of_warps[warp]);
   const int box_pieces = BOX_TILES >> int(layer.coding), pieces = assigned.length * box_pieces;
   const int parts = BOX_TILES * min(assigned.length, GROUPS);  // This many warps have a partial sum of each band.
 
@@ -48,35 +48,35 @@ class OneToken {
   // Polls for x, and stores it in shared memory. If x is float16 or the weights are packed, each piece is scaled to fit
   // float16, and its unit is the factor that undoes that. A piece past the end of the row has a unit of 0.
   DEVICE void receive_x() {
-    constexpr int BATCH = 4;
+    constexpr int IN_FLIGHT = 4;
     const u32 row_pieces = layer.boxes * box_pieces;
     const bool is_packed = layer.coding != Coding::bfloat16;
     float squares = 0;
 #pragma unroll 1
-    for (int first = warp; first < pieces; first += BATCH * WARPS) {
-      u32 octets[BATCH];
-      BandWord bands[BATCH];
-      int columns_left[BATCH];
+    for (int first = warp; first < pieces; first += IN_FLIGHT * WARPS) {
+      u32 octets[IN_FLIGHT];
+      BandWord bands[IN_FLIGHT];
+      int columns_left[IN_FLIGHT];
 #pragma unroll
-      for (int i = 0; i < BATCH; i++) {
+      for (int i = 0; i < IN_FLIGHT; i++) {
         const u32 own = min(first + i * WARPS, pieces - 1), summed = layer.by_boxes.of(own >> 2 - int(layer.coding));
         const int column = (own - summed * row_pieces) * TILE_COLUMNS, slot = routing.slots[summed][0];
         octets[i] = ((layer.is_summed ? slot * layer.columns : 0) + column) / 8u + lane;
         columns_left[i] = first + i * WARPS < pieces ? layer.columns - column : 0;
       }
-      uint4 raw[BATCH];
+      uint4 raw[IN_FLIGHT];
       const uint4* values = reinterpret_cast<const uint4*>(layer.x);
       const u32* x_squares = layer.x_squares;
       worker.handoff.receive([&] {
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
+        for (int i = 0; i < IN_FLIGHT; i++) {
           const bool is_wanted = 8 * int(lane) < columns_left[i];
           raw[i] = worker.handoff.read(values + octets[i], is_wanted);
           bands[i].word = worker.handoff.read(x_squares + octets[i] / 2, is_wanted && x_squares);
         }
       });
 #pragma unroll
-      for (int i = 0; i < BATCH; i++) {
+      for (int i = 0; i < IN_FLIGHT; i++) {
         const int piece = first + i * WARPS;
         if (piece >= pieces) break;
         const auto [octet, unit] =
@@ -195,7 +195,7 @@ class OneToken {
     } else {
       multiply<Coding::bfloat16>(row_scales);
     }
-    if (lane == 0) places_of_warps[warp] = cursor.word();
+    if (lane == 0) cursors_of_warps[warp] = cursor.word();
     bar_sync(0, THREADS);
   }
 

@@ -41,7 +41,7 @@ DEVICE void fetch(const ResidentParams& p, const Maps& maps, u32 group) {
 // tokens, end to end.
 template <int SIZE, bool SEVERAL>
 DEVICE Split split_of(const AttentionParams& p, u32 item) {
-  Attending own = {nullptr, p.parts, 0, 0, 0, p.most_splits};
+  DecodeToken own = {nullptr, p.parts, 0, 0, 0, p.most_splits};
   if constexpr (SEVERAL) {
     const u32 head_tiles = p.kv_heads * Split::head_tiles_per_kv_head(p), number = item / head_tiles;
     if (number >= tokens.first_split[FEW_TOKENS]) return {};
@@ -102,7 +102,7 @@ DEVICE void compute(const ResidentParams& p) {
   Worker worker = {p, {p.failure, p.patience, has_given_up}};
   const auto synchronize = [] { bar_sync(0, THREADS); };
   for_each_phase(p, copies, WARPS - 1, synchronize, [&](const PhaseEntry& phase) {
-    worker.mark(phase.number, 0);
+    worker.record_time(phase.number, 0);
     if (phase.work == Work::product) {
       run_product<SEVERAL>(worker, phase.task.product, phase.number);
     } else if (phase.work == Work::attention) {
@@ -111,7 +111,7 @@ DEVICE void compute(const ResidentParams& p) {
       run_delta_net<SEVERAL>(worker, phase.task.delta_net);
     }
   });
-  worker.mark(p.phases, 0);
+  worker.record_time(p.phases, 0);
 }
 
 template <int SIZE, bool SEVERAL>
@@ -124,7 +124,7 @@ DEVICE void resident(const ResidentParams& p, const Maps& maps) {
   }
   if (threadIdx.x == 0) multiplied_phase = -1, has_given_up = false;
   if (SEVERAL && threadIdx.x == 0) mbarrier_init(shared_address(&handed_in), WARPS);
-  if (threadIdx.x < WARPS) places_of_warps[threadIdx.x] = Cursor::word_for(SEVERAL ? 0 : threadIdx.x / BOX_TILES);
+  if (threadIdx.x < WARPS) cursors_of_warps[threadIdx.x] = Cursor::word_for(SEVERAL ? 0 : threadIdx.x / BOX_TILES);
   if (threadIdx.x / 32 == 1) tokens.read<SEVERAL>(p);
   __syncthreads();
   // A return here would make ptxas spill registers.

@@ -36,7 +36,7 @@ class SeveralTokens {
   const ProductParams& layer;
   const AssignedBands& assigned;
   const u32 warp = warp_number(), lane = fresh_thread_x() % 32;
-  Cursor cursor = Cursor(places_of_warps[warp]);
+  Cursor cursor = Cursor(cursors_of_warps[warp]);
   const u32 g = lane / 4, t = lane % 4;
   const bool is_float16 = layer.x_is_float16;
 
@@ -53,7 +53,7 @@ class SeveralTokens {
 
   // Waits for one word of each token's x. Polling all of x for a long time would take bandwidth from the weights, and
   // from the SMs that are sending it.
-  DEVICE void watch() {
+  DEVICE void wait_for_first_word() {
     const int column = min(warp * (layer.columns / WARPS), layer.columns - 2);
     worker.receive(layer.x + g * worker.p.handoff_pitch + column / 2, t == 0 && tokens.is_running(g));
   }
@@ -259,7 +259,7 @@ class SeveralTokens {
   DEVICE void run(const int& phase) {
     const RowScales row_scales(layer, sums + assigned.bands * layer.sides * RESULTS);
     row_scales.load(layer, assigned);
-    if (layer.waits_long) watch();
+    if (layer.waits_long) wait_for_first_word();
     if (layer.coding == Coding::nvfp4) {
       multiply<Coding::nvfp4>(row_scales, phase);
     } else if (layer.coding == Coding::fp8) {
@@ -268,7 +268,7 @@ class SeveralTokens {
       multiply<Coding::bfloat16>(row_scales, phase);
     }
     cursor.box = 0;
-    if (lane == 0) places_of_warps[warp] = cursor.word();
+    if (lane == 0) cursors_of_warps[warp] = cursor.word();
     if (pending != NONE) add_up();
     __syncwarp();
     // One more round of arrivals, if needed, lets every product start with parity 0.

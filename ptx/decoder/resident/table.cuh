@@ -124,13 +124,13 @@ struct ResidentParams {
 };
 
 // Calls run(entry) for each phase, after a synchronize(). The entries are double-buffered in shared memory: the warp
-// numbered `carrier` copies in the next during each phase.
+// numbered `copying_warp` copies in the next during each phase.
 template <class Synchronize, class Run>
-DEVICE void for_each_phase(const ResidentParams& p, PhaseEntry (&copies)[2], u32 carrier, Synchronize synchronize,
+DEVICE void for_each_phase(const ResidentParams& p, PhaseEntry (&copies)[2], u32 copying_warp, Synchronize synchronize,
                            Run run) {
-  const auto carries = [&] { return fresh_thread_x() / 32 == carrier; };
+  const auto is_copying_warp = [&] { return fresh_thread_x() / 32 == copying_warp; };
   const auto copy = [&](int n) {
-    if (!carries() || n == p.phases) return;
+    if (!is_copying_warp() || n == p.phases) return;
 #pragma unroll 1
     for (u32 at = fresh_thread_x() % 32 * 16; at < sizeof(PhaseEntry); at += 512) {
       cp_async<16>(shared_address(copies + n % 2) + at, reinterpret_cast<const u8*>(p.table + n) + at);
@@ -140,7 +140,7 @@ DEVICE void for_each_phase(const ResidentParams& p, PhaseEntry (&copies)[2], u32
   // The phase's number is read from its entry each time, which saves a register for a counter.
 #pragma unroll 1
   for (const PhaseEntry* phase = copies;; phase = copies + (phase->number + 1) % 2) {
-    if (carries()) cp_async_wait_all();
+    if (is_copying_warp()) cp_async_wait_all();
     synchronize();
     copy(phase->number + 1);
     run(*phase);

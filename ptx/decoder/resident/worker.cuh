@@ -21,7 +21,7 @@ DEVICE float squares_of(u32 token) {
 }
 
 // This has each warp's position in the ring between products, as a Cursor's word.
-__shared__ u32 places_of_warps[WARPS];
+__shared__ u32 cursors_of_warps[WARPS];
 
 struct Worker {
   const ResidentParams& p;
@@ -30,7 +30,7 @@ struct Worker {
   DEVICE u8* scratch() const { return dynamic_memory + p.slots * SLOT_BYTES; }
 
   DEVICE void start_multiplying(int phase) const {
-    mark(phase, 1);
+    record_time(phase, 1);
     if (fresh_thread_x() == 0) atomicExch(&multiplied_phase, phase);
   }
 
@@ -51,7 +51,7 @@ struct Worker {
   }
 
   // Records the time of one moment of a phase, if the launch is being profiled.
-  DEVICE void mark(int phase, int moment) const {
+  DEVICE void record_time(int phase, int moment) const {
     if (!p.clocks || fresh_thread_x()) return;
     volatile u32* time = p.clocks + (phase * gridDim.x + blockIdx.x) * 4 + moment;
     // This store cannot move above the preceding barrier, as a read of the clock alone could.

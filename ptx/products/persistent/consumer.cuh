@@ -25,17 +25,17 @@ struct Consumer {
 
   // Converts all of x into shared memory. K may end in the middle of the last slice, whose second tile then gets zeros.
   DEVICE void convert_x() const {
-    constexpr int BATCH = 4 / TERMS;  // The loads of this many tiles are in flight together.
+    constexpr int IN_FLIGHT = 4 / TERMS;  // The loads of this many tiles are in flight together.
     const u32 tiles = layout.slices * TILES;
 #pragma unroll 1
-    for (u32 first = warp; first < tiles; first += BATCH * warps) {
-      RawOctet<Element> raw[BATCH][1] = {};
+    for (u32 first = warp; first < tiles; first += IN_FLIGHT * warps) {
+      RawOctet<Element> raw[IN_FLIGHT][1] = {};
 #pragma unroll
-      for (u32 i = 0, tile = first; i < BATCH; i++, tile += warps) {
+      for (u32 i = 0, tile = first; i < IN_FLIGHT; i++, tile += warps) {
         if (tile * TILE_COLUMNS < p.columns) raw[i][0] = read_x(32 * tile + lane);
       }
 #pragma unroll
-      for (u32 i = 0, tile = first; i < BATCH; i++, tile += warps) {
+      for (u32 i = 0, tile = first; i < IN_FLIGHT; i++, tile += warps) {
         if (tile >= tiles) break;
         const auto piece = tile_x<Format>(raw[i]);
 #pragma unroll
