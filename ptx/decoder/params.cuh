@@ -52,7 +52,7 @@ struct Penalty {
 
 // A token whose logits are wanted, and how to choose the next from them.
 struct BatchOutput {
-  int token;     // negative for padding
+  int token;     // This is the token's index in the batch, or negative for padding.
   int given_id;  // Unless this is negative, nothing is sampled, and this id's logprob is reported.
   int top_k;     // 0 means no limit.
   float temperature, top_p, min_p;
@@ -135,7 +135,7 @@ struct SigmoidGateParams {
 struct RouterParams {
   const StepInputs* step;
   const u32* logits;  // These are the bits of float32 values.
-  int* ids;           // negative for padding
+  int* ids;           // These are negative for a token that is padding.
   float* topk_weights;
   int experts, logits_pitch, slots, slots_pitch;
   int normalize;  // This is set if a token's top-k weights must add up to 1.
@@ -146,9 +146,9 @@ struct RouterParams {
 
 struct MomentsParams {
   const StepInputs* step;
-  const nv_bfloat16* x;  // [token][slot][pitch], with one slot or with all
+  const nv_bfloat16* x;  // This is [token][slot][pitch], with either one slot or all of them.
   const int* ids;        // This is null for a layer without experts.
-  float* sums;           // [matrix][block][16][16], with a further block for the count
+  float* sums;           // This is [matrix][block][16][16], with one more block for the count.
   int tokens, slots, slots_pitch, x_slots, pitch;
 };
 

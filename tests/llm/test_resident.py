@@ -1,4 +1,4 @@
-"""The resident kernel agrees with the launches, and neither hangs nor strays."""
+"""The resident kernel agrees with the launches, never hangs, and repeats its bits."""
 
 import subprocess
 import sys
@@ -33,7 +33,7 @@ from tests.helpers.phases import Step
 
 
 class Mixed(RandomCheckpoint):
-    """Each layer's format is drawn, or is the one given. FP8 has a scale for each row."""
+    """A checkpoint whose layers each have a random format, or all the one given. FP8 has a scale for each row."""
 
     def __init__(self, seed, format=None):
         super().__init__(2)
@@ -59,7 +59,7 @@ def resident_model(config, checkpoint=None, context=2000):
     return model
 
 
-# Each has (prompt's length, tokens) for each sequence. They cross tiles, splits and pages.
+# A batch has (prefilled tokens, new tokens) for each sequence. These cross the ends of tiles, splits and pages.
 BATCHES = (
     [(70, 1)],
     [(0, 2)],
@@ -135,7 +135,10 @@ def test_a_nan_in_one_sequence_reaches_no_other(config, has_tma):
 
 
 def next_logits(model, ids):
-    """By the graph for one token, which `Model.logits` does not use. The bias makes the last id the first answer."""
+    """Returns the logits after `ids` from a decode step of one token, which `Model.logits` would not use.
+
+    The bias makes the last id the first token of the answer, so that the second step takes it as its input.
+    """
     options = {"max_tokens": 2, "logit_bias": {ids[-1]: 100}} if ids[1:] else {"max_tokens": 1}
     assert len(list(model.generate(ids[:-1] or ids, **options))) == options["max_tokens"]
     return model._runner.last_logits()

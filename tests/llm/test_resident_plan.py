@@ -1,4 +1,4 @@
-"""The resident kernel's plan, which needs no GPU."""
+"""Tests the resident kernel's planner, which needs no GPU."""
 
 from dataclasses import replace
 

@@ -25,7 +25,7 @@ enum class Work : int { product, attention, delta_net };
 
 // Divides by multiplying with a reciprocal. It is exact if the dividend times the divisor is below 2^31.
 struct Divisor {
-  u32 inverse;  // 2^31 / divisor, rounded up
+  u32 inverse;  // This is 2^31 / divisor, rounded up.
 
   DEVICE u32 of(u32 number) const { return __umulhi(2 * number, inverse); }
 };
