@@ -195,6 +195,7 @@ class _Planner:
             return resident_bands.round_robin(rows, sms)
         if isinstance(last, ProductPhase) and last.x == x.handoff:
             band_cost = boxes_along(linear.w) * (2 if linear.up else 1)
+            # The neighbour is charged for one matrix even if it is gated, so its idle SMs get no more than that.
             return resident_bands.beside(last.bands, last.boxes, rows, band_cost, sms)
         return resident_bands.consecutive(rows, sms)
 

@@ -36,7 +36,7 @@ Offset = int  # A hand-off's offset in bytes, as drawn above.
 
 # What a product does with its result, y = w·x:
 #   plain      sends y, as float32
-#   gated      sends silu(gate) · up, as bfloat16, where y is up or is both
+#   gated      sends silu(gate) · up, as bfloat16. It computes up, and either computes gate too or reads it
 #   residual   adds y to the residual stream, and sends only what a following norm needs
 Kind = Literal["plain", "gated", "residual"]
 

@@ -74,7 +74,8 @@ DEVICE void produce(const Gemv& p, const Maps<Format>& maps, const Layout<Format
         cp_async_bulk_tensor_4d(layout.scales(stage), maps.of + 2 + side, {block, row, scales.x, scales.y}, full,
                                 policy);
       }
-      if (band + slice == 0) lock.acquire(layout.has_x());  // Fetching one stage first hides its latency.
+      // The first stage is requested before the lock is acquired, to hide the lock's latency.
+      if (band + slice == 0) lock.acquire(layout.has_x());
       if (++stage == p.stages) stage = 0, lap ^= 1;
     }
   }

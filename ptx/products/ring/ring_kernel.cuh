@@ -27,7 +27,8 @@ DEVICE Pass pass_without_ids(const Gemv& p, Tables& tables) {
 template <int WIDTH, class Format, class Element, class MakeFetcher>
 DEVICE void run_pass(const Gemv& p, const Pass& pass, const Ring& ring, MakeFetcher make_fetcher) {
   if (ring.thread < ring.stages) {
-    mbarrier_init(ring.has_weights(ring.thread), 2 * 32);  // Lanes arrive for copies and for stores.
+    // Each lane of the warp that fetches weights arrives twice: for its copies, and for its stores.
+    mbarrier_init(ring.has_weights(ring.thread), 2 * 32);
     mbarrier_init(ring.has_raw_x(ring.thread), 32 * p.x_warps);
     mbarrier_init(ring.has_x(ring.thread), 32 * p.x_warps);
     mbarrier_init(ring.empty(ring.thread), 32 * team_warps<WIDTH>(p));
