@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, DType, Shape
+from ._cache.spec import CacheSpec, PerPosition, RecurrentState
 from ._rope import Rope
 from ._weights import Weight
 
@@ -88,7 +89,7 @@ class Attention(NamedTuple):
     kv_heads: int
     head_size: int
     rope: Rope
-    cache_offset: int  # where its keys and values start among those that a position has in all layers
+    cache: PerPosition  # its keys, and then its values
     window: int = NO_WINDOW  # how many positions a token sees, its own among them
     query_norm: Weight | None = None
     key_norm: Weight | None = None
@@ -97,11 +98,6 @@ class Attention(NamedTuple):
     start: int = 0  # of the queries, in each row of `qkv`
     hides_first: bool = False  # whether later tokens do not see position 0
     only_caches: bool = False  # whether it needs no queries, and gives no result
-
-    @property
-    def cached_values(self) -> int:
-        """For each position."""
-        return 2 * self.kv_heads * self.head_size
 
 
 class DeltaNet(NamedTuple):
@@ -126,7 +122,7 @@ class DeltaNet(NamedTuple):
     dt_bias: Weight
     norm: Weight
     epsilon: float
-    number: int  # among the layers that have a state
+    cache: RecurrentState
 
 
 class Shift(NamedTuple):
@@ -134,7 +130,7 @@ class Shift(NamedTuple):
 
     x: Buffer
     out: Buffer
-    number: int  # among the layers that have a state
+    cache: RecurrentState
 
 
 class AddMoments(NamedTuple):
@@ -199,13 +195,9 @@ class Program:
         return [each for each in self.body if isinstance(each, AddMoments)]
 
     @cached_property
-    def with_states(self) -> list[DeltaNet | Shift]:
-        return [each for each in self.step if isinstance(each, DeltaNet | Shift)]
-
-    @property
-    def cached_values(self) -> int:
-        """For each position."""
-        return sum(each.cached_values for each in self.attentions)
+    def caches(self) -> dict[CacheSpec, Operation]:
+        """Maps each declared cache to the operation that writes it, in the order of a step."""
+        return {part: each for each in self.step for part in each if isinstance(part, CacheSpec)}
 
     def parts(self, kind: type[Part]) -> list[Part]:
         """Each of its weights, or each of its buffers."""

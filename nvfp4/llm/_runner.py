@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from .._core.formats import NDArray
-from .._core.sizes import ceil_div
+from ._cache.layout import CacheLayout
 from ._options import Options
 from ._program import AddMoments
 from ._sampling import Choice
-
-_SNAPSHOT_BYTES = 5 << 28  # six of the 27B's
 
 
 @dataclass(eq=False)
@@ -41,22 +39,6 @@ class Segment(NamedTuple):
     state: tuple[Any, ...] = ()
 
 
-class PageLayout:
-    """A sequence's recurrent state lies in pages too, so that all memory has one pool. A layer's is within a page."""
-
-    def __init__(self, cache_bytes: int, state_bytes: list[int]) -> None:
-        """Given the bytes of a page's keys and values, and those of each layer's state."""
-        self._slot_bytes = max(state_bytes, default=1)
-        self.page_bytes = max(cache_bytes, self._slot_bytes)
-        self._slots = self.page_bytes // self._slot_bytes
-        self.state_pages = ceil_div(len(state_bytes), self._slots)
-        self.max_snapshots = max(2, _SNAPSHOT_BYTES // (max(self.state_pages, 1) * self.page_bytes))
-
-    def place_of_state(self, number: int) -> tuple[int, int]:
-        """Its page, and its offset there in bytes."""
-        return number // self._slots, number % self._slots * self._slot_bytes
-
-
 def one_step() -> int:
     """A limit for `Runner.run`."""
     return 1
@@ -64,7 +46,7 @@ def one_step() -> int:
 
 class Runner(Protocol):
     way: str  # how a step of a few tokens runs, and why
-    layout: PageLayout
+    layout: CacheLayout
     page_tokens: int  # which is also the most in a batch
     max_sequences: int  # in a batch, or tokens in one with drafts
     max_idle_pages: int  # that finished answers may leave cached

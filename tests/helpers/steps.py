@@ -3,11 +3,12 @@
 import itertools
 import weakref
 
+from nvfp4.llm._cache.layout import CacheLayout
+from nvfp4.llm._cache.spec import RecurrentState, Rollback
 from nvfp4.llm._drafts.plan import Drafting
 from nvfp4.llm._engine.loop import Scheduler
 from nvfp4.llm._engine.requests import Evaluation, Generation
 from nvfp4.llm._options import Options
-from nvfp4.llm._runner import PageLayout
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.writer import TokenWriter
 
@@ -24,7 +25,7 @@ class FakeRunner:
     page_tokens, out_of_memory = PAGE, MemoryError
 
     def __init__(self, pages, max_sequences, max_idle_pages, max_snapshots):
-        self.layout = PageLayout(1, [1] if max_snapshots else [])
+        self.layout = CacheLayout({RecurrentState(((1,),), Rollback.COMMIT): 1} if max_snapshots else {})
         self.layout.max_snapshots = max_snapshots
         self.max_sequences, self.max_idle_pages = max_sequences, max_idle_pages
         self.capacity, self.live, self.log = pages, weakref.WeakSet(), []

@@ -6,12 +6,13 @@ from typing import Any, assert_never
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..._core.formats import FLOAT32, INT32, NDArray, Shape
+from ..._core.formats import FLOAT32, INT32, NDArray
 from ..._core.sizes import runs
 from ..._cpu.rows import piece_rows
 from ..._ops.gemv import gated_gemv, gemv
+from .._cache.layout import CacheLayout
+from .._cache.spec import CacheSpec, PerPosition, RecurrentState
 from .._program import (
-    MOST_DRAFTS,
     AddMoments,
     Attention,
     Buffer,
@@ -26,7 +27,7 @@ from .._program import (
     SiluAndMul,
     TopK,
 )
-from .._runner import PageLayout, Segment
+from .._runner import Segment
 from .._weights import Weight, read_all
 
 
@@ -34,8 +35,7 @@ class Interpreter:
     def __init__(self, program: Program, page_tokens: int) -> None:
         self._program, self._page_tokens = program, page_tokens
         self._weights = read_all(program.parts(Weight), lambda w: w.read(), "reading")
-        states = [FLOAT32.itemsize * sum(map(math.prod, _state_shapes(each))) for each in program.with_states]
-        self.layout = PageLayout(FLOAT32.itemsize * page_tokens * program.cached_values, states)
+        self.layout = CacheLayout({each: _cache_bytes(each, page_tokens) for each in program.caches})
         self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
         self._batch: list[Segment] = []
         self.buffers: dict[Buffer, NDArray] = {}  # as the last batch's body left them
@@ -129,8 +129,9 @@ class Interpreter:
             keys -= self._weights[op.key_offset].reshape(op.kv_heads, 1, -1)
 
         size, new = self._page_tokens, np.stack([keys, values])
-        own = slice(size * op.cache_offset, size * (op.cache_offset + op.cached_values))
-        pages = [page[own].reshape(2, op.kv_heads, size, op.head_size) for page in segment.pages]
+        start, shape = self.layout.places[op.cache].offset // FLOAT32.itemsize, (2, op.kv_heads, size, op.head_size)
+        own = slice(start, start + math.prod(shape))
+        pages = [page[own].reshape(shape) for page in self.layout.pages_of(op.cache, segment.pages)]
         for at, position in enumerate(positions):
             pages[position // size][:, :, position % size] = new[:, :, at]
         if op.only_caches:
@@ -144,7 +145,7 @@ class Interpreter:
         return (weights @ values).transpose(2, 0, 1, 3).reshape(len(qkv), -1)
 
     def _recur(self, op: DeltaNet, inputs: NDArray, segment: Segment) -> NDArray:
-        (state, past), tokens = self._state(op, segment), len(inputs)
+        (state, past), tokens = self._state(op.cache, segment), len(inputs)
         qkv, z, b, a = np.split(inputs, np.cumsum([past.shape[1], op.out.width, op.value_heads]), axis=1)
         window = np.concatenate([past, qkv])
         past[:] = window[tokens:]
@@ -168,14 +169,15 @@ class Interpreter:
         return self._normed(out * op.key_size**-0.5, op.norm, op.epsilon).reshape(tokens, -1) * _silu(z)
 
     def _shift(self, op: Shift, x: NDArray, segment: Segment) -> NDArray:
-        (kept,) = self._state(op, segment)
+        (kept,) = self._state(op.cache, segment)
         out = np.vstack([kept[(segment.start - 1) % len(kept)], x[:-1]])
         for position, row in enumerate(x, segment.start):
             kept[position % len(kept)] = row
         return out
 
-    def _state(self, op: DeltaNet | Shift, segment: Segment) -> list[NDArray]:
-        (page, offset), shapes = self.layout.place_of_state(op.number), _state_shapes(op)
+    def _state(self, spec: RecurrentState, segment: Segment) -> list[NDArray]:
+        """Returns views of a layer's state in the sequence's pages. A sequence starts from zeros."""
+        (page, offset), shapes = self.layout.places[spec], spec.shapes
         ends = np.cumsum(list(map(math.prod, shapes)))
         values = segment.state[page][offset // FLOAT32.itemsize :][: ends[-1]]
         if segment.start == 0:
@@ -183,11 +185,9 @@ class Interpreter:
         return [part.reshape(shape) for part, shape in zip(np.split(values, ends[:-1]), shapes, strict=True)]
 
 
-def _state_shapes(op: DeltaNet | Shift) -> list[Shape]:
-    if isinstance(op, Shift):
-        return [(MOST_DRAFTS + 2, op.x.width)]
-    taps, channels = op.convolution.shape
-    return [(op.value_heads, op.key_size, op.value_size), (taps - 1, channels)]
+def _cache_bytes(spec: CacheSpec, page_tokens: int) -> int:
+    values = page_tokens * spec.values if isinstance(spec, PerPosition) else sum(map(math.prod, spec.shapes))
+    return FLOAT32.itemsize * values
 
 
 def _add_moments(sums: NDArray, op: AddMoments, buffers: dict[Buffer, NDArray]) -> None:

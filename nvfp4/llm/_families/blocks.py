@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from ..._checkpoint.dense import MTP_COUNTS
-from ..._core.formats import BFLOAT16, FP8
+from ..._core.formats import BFLOAT16, FLOAT16, FP8
+from .._cache.spec import EveryPosition, PerPosition
 from .._program import NO_WINDOW, Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SigmoidGate, SiluAndMul
 from .._rope import over_a_whole_head, read_rope, steady_part
 from .._settings import Settings, Unsupported
@@ -49,7 +50,6 @@ class Blocks:
         rope = read_rope(config, self.head_size, self.max_positions, extras)
         self._rope, self._column_order, self._column_gains = over_a_whole_head(rope, self.head_size)
         self.residual, self.normed = Buffer("residual", self.width), Buffer("normed", self.width, BFLOAT16)
-        self._cached_values = 0
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -139,8 +139,9 @@ class Blocks:
         yield from self.side_by_side(layers[apart:], qkv, start=apart * len(orders["q"]))
 
         rope, start = self._rope, attended.width * is_gated
-        attention = Attention(qkv, attended, self.heads, self.kv_heads, size, rope, self._cached_values, window)
-        self._cached_values += attention.cached_values
+        # A window only masks the scores, so such a layer too keeps every position.
+        cache = PerPosition(2 * self.kv_heads * size, FLOAT16, EveryPosition())
+        attention = Attention(qkv, attended, self.heads, self.kv_heads, size, rope, cache, window)
         if has_qk_norms:
             query_norm, key_norm = (
                 self._gains(f"{module}.{name}_norm", size).mapped(lambda gains: gains[columns] * self._column_gains)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core.formats import BFLOAT16
-from .._program import Attention, Buffer, Embed, Linear, MtpHead, Operation, Program, RmsNorm, Shift
+from .._cache.spec import RecurrentState, Rollback
+from .._program import MOST_DRAFTS, Attention, Buffer, Embed, Linear, MtpHead, Operation, Program, RmsNorm, Shift
 from .._weights import UnusableMtpHead
 from .blocks import Blocks, Half
 
@@ -50,7 +51,8 @@ def _head(program: Program, blocks: Blocks, prefix: str, attention: Half, mlp: H
     draft += [blocks.norm(f"{blocks.mtp_block}.post_attention_layernorm"), *mlp(blocks.count)]
     draft += [last_norm._replace(out=previous), last_norm, head]
 
-    shift = Shift(state, previous, number=len(program.delta_nets))
+    # It has room for a token, its drafts, and the token before them.
+    shift = Shift(state, previous, RecurrentState(((MOST_DRAFTS + 2, width),), Rollback.OVERWRITE))
     cache = [final_norm._replace(out=state, gathers=False), shift, *inputs, *rest[:at]]
     # What the first shift keeps is replaced in the same step.
     return MtpHead([*cache, attend._replace(only_caches=True)], [shift], draft)

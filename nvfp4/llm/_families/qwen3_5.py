@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._core.formats import BFLOAT16
+from .._cache.spec import RecurrentState, Rollback
 from .._program import NO_WINDOW, Buffer, DeltaNet, Linear, Operation, Program
 from .blocks import Blocks, Half
 from .experts import MAX_EXPERTS, Experts
@@ -54,7 +55,7 @@ def _decoder(blocks: Blocks, mlp: Half) -> Program:
 
     def attention(at: int) -> Iterator[Operation]:
         if at < blocks.count and kinds[at] == "linear_attention":
-            return delta_net(at, number=kinds[:at].count("linear_attention"))
+            return delta_net(at)
         return blocks.attention(at, NO_WINDOW, qkv_bias=bias, o_bias=bias, has_qk_norms=True, is_gated=True)
 
     return with_mtp_head(blocks.decoder(attention, mlp), blocks, attention, mlp)
@@ -69,7 +70,7 @@ class _DeltaNets:
         if self._heads[1] % self._heads[0]:
             raise config.refusal("linear_num_key_heads", ", since it does not divide linear_num_value_heads")
 
-    def __call__(self, at: int, number: int) -> Iterator[Operation]:
+    def __call__(self, at: int) -> Iterator[Operation]:
         blocks, (key_heads, value_heads), (key_size, value_size) = self._blocks, self._heads, self._sizes
         module, out = f"{blocks.block(at)}.linear_attn", Buffer("recalled", value_heads * value_size, BFLOAT16)
         channels = 2 * key_heads * key_size + out.width
@@ -90,7 +91,7 @@ class _DeltaNets:
             dt_bias=blocks.vector(f"{module}.dt_bias", value_heads),
             norm=blocks.vector(f"{module}.norm", value_size),
             epsilon=blocks.epsilon,
-            number=number,
+            cache=RecurrentState(((value_heads, key_size, value_size), (self._taps - 1, channels)), Rollback.COMMIT),
         )
         yield Linear(
             blocks.checkpoint.take(f"{module}.out_proj", (blocks.width, out.width)), out, blocks.residual, adds=True

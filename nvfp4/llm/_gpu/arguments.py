@@ -5,7 +5,6 @@ import math
 from .._program import Attention, DeltaNet, TopK
 from . import params
 from .memory import Memory, pitch_of
-from .params import PAGE_TOKENS
 
 
 def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
@@ -13,7 +12,7 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
     return params.AttentionParams(
         step=memory.step,
         page_table=memory.page_table,
-        cache_offset=op.cache_offset * PAGE_TOKENS,
+        cache_offset=memory.layout.places[op.cache].offset // op.cache.dtype.itemsize,
         qkv=memory.address(op.qkv) + op.start * op.qkv.dtype.itemsize,
         out=memory.address(op.out),
         query_norm=memory.address(op.query_norm),
@@ -36,7 +35,7 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
 
 
 def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
-    page, offset = memory.layout.place_of_state(op.number)
+    page, offset = memory.layout.places[op.cache]
     return params.DeltaNetParams(
         step=memory.step,
         page_table=memory.page_table,
@@ -48,7 +47,7 @@ def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
         norm=memory.address(op.norm),
         mixed=memory.scratch["mixed"].pointer,
         gates=memory.scratch["gates"].pointer,
-        updates=memory.scratch["updates"].pointer + op.number * memory.updates_bytes,
+        updates=memory.scratch["updates"].pointer + memory.updates_offsets[op.cache],
         out=memory.address(op.out),
         state_page=page - memory.layout.state_pages,
         key_heads=op.key_heads,

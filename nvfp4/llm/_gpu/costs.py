@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..._core.formats import FLOAT16
+from .._cache.spec import PerPosition
 from .._program import MOST_DRAFTS, Operation, Program, TopK, touched_bytes
 
 _BYTES_IN_A_MICROSECOND = 3e6
@@ -37,7 +37,8 @@ class Costs:
         self._steps = [
             way.microseconds(program.step + program.head, at + 1) + at * draft for at, way in enumerate(ways)
         ]
-        self._position = program.cached_values * FLOAT16.itemsize / _BYTES_IN_A_MICROSECOND
+        cached = [each for each in program.caches if isinstance(each, PerPosition)]
+        self._position = sum(each.values * each.dtype.itemsize for each in cached) / _BYTES_IN_A_MICROSECOND
 
     def of(self, drafts: int, position: int) -> float:
         """In steps without drafts."""

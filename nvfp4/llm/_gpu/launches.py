@@ -154,9 +154,9 @@ class Launcher:
                 yield self._launch("tokens", "add_moments", (sums.shape[1], matrices, 1), 8, p)
             case Linear():
                 yield self._packed(operation) if operation.w.is_packed else self._dense(operation)
-            case Shift(x, out, number):
+            case Shift(x, out, state):
                 memory, pitch = self._memory, pitch_of(x.width)
-                page, offset = memory.layout.place_of_state(number)
+                page, offset = memory.layout.places[state]
                 p = params.ShiftParams(
                     step, memory.page_table, offset, at(x), at(out), page - memory.layout.state_pages, pitch
                 )

@@ -13,14 +13,14 @@ from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, fill, upload
-from .._program import Buffer, DeltaNet, Embed, Linear, Program
-from .._runner import PageLayout
+from .._cache.layout import CacheLayout
+from .._cache.spec import CacheSpec, PerPosition
+from .._program import Buffer, DeltaNet, Embed, Linear, Operation, Program
 from .._weights import Weight, read_all
 from .attention import scratch_bytes
 from .delta_net import gates_bytes, mixed_bytes, state_bytes, updates_bytes
 from .fit import check_fit
 from .params import (
-    FEW_TOKENS,
     HISTORY_TOKENS,
     MAX_QUEUED_STEPS,
     MAX_SEQUENCES,
@@ -46,16 +46,19 @@ def pitch_of(width: int) -> int:
     return round_up(width, 16)
 
 
-def _shift_bytes(width: int) -> int:
-    return (FEW_TOKENS + 1) * pitch_of(width) * FLOAT32.itemsize
+def _cache_bytes(spec: CacheSpec, op: Operation) -> int:
+    """Returns the bytes of a layer's span of positions, or of its state as its kernel lays that out."""
+    if isinstance(spec, PerPosition):
+        return PAGE_TOKENS * spec.values * spec.dtype.itemsize
+    if isinstance(op, DeltaNet):
+        return state_bytes(op)
+    return sum(math.prod(shape[:-1]) * pitch_of(shape[-1]) for shape in spec.shapes) * FLOAT32.itemsize
 
 
-def page_layout(program: Program) -> PageLayout:
-    states = [
-        state_bytes(each) if isinstance(each, DeltaNet) else _shift_bytes(each.x.width) for each in program.with_states
-    ]
-    nbytes = max([PAGE_TOKENS * program.cached_values * FLOAT16.itemsize, *states])
-    return PageLayout(_driver.footprint(nbytes), states)
+def cache_layout(program: Program) -> CacheLayout:
+    layout = CacheLayout({spec: _cache_bytes(spec, op) for spec, op in program.caches.items()}, _driver.footprint)
+    assert len(layout.groups) == 1, "the kernels' page table has one page for each span of positions"
+    return layout
 
 
 class Memory:
@@ -65,10 +68,12 @@ class Memory:
     """
 
     def __init__(self, program: Program, device: _driver.Device, drafted_tokens: int, loading_bytes: int) -> None:
-        self.device, self.chip, self.layout = device, chip_of(device), page_layout(program)
+        self.device, self.chip, self.layout = device, chip_of(device), cache_layout(program)
         attentions = {(each.heads, each.kv_heads, each.head_size): each for each in program.attentions}.values()
         summed = [each for each in program.operations if isinstance(each, Linear) and each.topk_weights]
-        self.updates_bytes = _most(updates_bytes(each, drafted_tokens) for each in program.delta_nets)  # of a layer
+        # A step with drafts leaves each DeltaNet's updates here, until it knows which of them to commit.
+        updates = _most(updates_bytes(each, drafted_tokens) for each in program.delta_nets)
+        self.updates_offsets = {each.cache: number * updates for number, each in enumerate(program.delta_nets)}
         self.histories = 0 if program.mtp else drafted_tokens // 2
         # Each has one use at a time, so all layers share it.
         sizes = {
@@ -79,7 +84,7 @@ class Memory:
             "arrivals": _most(MAX_SEQUENCES * each.heads * INT32.itemsize for each in attentions),
             "mixed": _most(map(mixed_bytes, program.delta_nets)),
             "gates": _most(map(gates_bytes, program.delta_nets)),
-            "updates": max(self.updates_bytes * len(program.delta_nets), 16),
+            "updates": max(updates * len(program.delta_nets), 16),
             "histories": max(self.histories * HISTORY_TOKENS * INT32.itemsize, 16),
             "split counts": PAGE_TOKENS * INT32.itemsize,
             "experts' products": _most(_nbytes(program, each.out) * each.x.slots for each in summed),

@@ -1,0 +1,54 @@
+"""What a layer keeps of a sequence from one step to the next.
+
+Each operation that keeps something has one of these declarations as its `cache`. The rest of the cache works from the
+declarations alone, and knows no family and no operation. They compare by identity, since each stands for one layer's
+own memory.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..._core.formats import DType, Shape
+
+
+class Retention(Protocol):
+    """Says which past positions a layer still needs. Layers whose retentions are equal share their pages."""
+
+    def first_needed(self, position: int) -> int:
+        """Returns the earliest position that the token at `position`, or any later one, attends to."""
+
+
+@dataclass(frozen=True)
+class EveryPosition:
+    def first_needed(self, position: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True, eq=False)
+class PerPosition:
+    """A layer keeps `values` numbers for each position, such as attention's keys and values."""
+
+    values: int
+    dtype: DType  # as a GPU stores them. The CPU stores float32
+    retention: Retention
+
+
+class Rollback(enum.Enum):
+    """How a recurrent state forgets the drafts that turn out to be wrong."""
+
+    # The state has an entry for each of its last few positions, so a wrong draft's entry is simply overwritten later.
+    OVERWRITE = enum.auto()
+    # Every token changes the whole state, so after a step the runner commits only the updates of the tokens it kept.
+    COMMIT = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """A layer keeps float32 arrays of these shapes, however long the sequence is. A GPU may pad them."""
+
+    shapes: tuple[Shape, ...]
+    rollback: Rollback
+
+
+CacheSpec = PerPosition | RecurrentState
