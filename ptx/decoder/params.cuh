@@ -19,7 +19,7 @@ constexpr int NOT_NUMBERS = -1, DRAFT_NOT_NUMBERS = -2;
 
 constexpr int DECODE_WARPS = 8, PREFILL_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
 // A head tile has up to this many query heads of one token. They share a KV head, and one pass over its keys.
-constexpr int TEAM = 8;
+constexpr int TILE_HEADS = 8;
 // In dense.cu, a warp takes this many rows and columns at a time.
 constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;
 // A router needs this much shared memory for each of its logits.

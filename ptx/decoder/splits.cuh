@@ -25,11 +25,11 @@ struct Split : DecodeToken {
   DEVICE static Split of(const AttentionParams& p, const DecodeToken& token, u32 block) {
     const u32 group = u32(p.heads) / p.kv_heads, per_kv_head = head_tiles_per_kv_head(p),
               head_tiles = p.kv_heads * per_kv_head;
-    const u32 head_tile = block % head_tiles, in_group = head_tile % per_kv_head * TEAM;
+    const u32 head_tile = block % head_tiles, in_group = head_tile % per_kv_head * TILE_HEADS;
     const u32 first_tile = u32(max(0, token.position + 1 - p.window)) / TILE_KEYS,
               tiles = u32(token.position) / TILE_KEYS + 1 - first_tile;
     Split split = {token, int(head_tile / per_kv_head)};
-    split.first_head = split.kv_head * group + in_group, split.queries = min(TEAM, group - in_group);
+    split.first_head = split.kv_head * group + in_group, split.queries = min(TILE_HEADS, group - in_group);
     split.number = block / head_tiles, split.window = p.hides_first ? min(p.window, max(token.position, 1)) : p.window;
     split.count = tiles * TILE_KEYS <= p.unsplit_keys ? 1 : min((tiles - 1) / p.split_tiles + 1, token.most_splits);
     const auto start = [&](u32 number) { return int((first_tile + number * tiles / split.count) * TILE_KEYS); };
@@ -38,7 +38,7 @@ struct Split : DecodeToken {
   }
 
   DEVICE static u32 head_tiles_per_kv_head(const AttentionParams& p) {
-    return (u32(p.heads) / p.kv_heads - 1) / TEAM + 1;
+    return (u32(p.heads) / p.kv_heads - 1) / TILE_HEADS + 1;
   }
   DEVICE bool has_work() const { return number < count; }
 };

@@ -9,12 +9,13 @@ struct TokenAttention {
   static constexpr int THREADS = 32 * WARPS, PIECES = SIZE == 64 ? 1 : 2;
   // For the largest heads, two warps take the same tiles, and each sums half of the values' columns.
   static constexpr int HALVES = SIZE / 64 / PIECES, PARTS = WARPS / HALVES, STEP = PARTS * TILE_KEYS;
-  static constexpr int PART_WORDS = Joined<SIZE>::PART_WORDS, PAIRS_EACH = (TEAM * SIZE / 2 + THREADS - 1) / THREADS;
+  static constexpr int PART_WORDS = Joined<SIZE>::PART_WORDS;
+  static constexpr int PAIRS_EACH = (TILE_HEADS * SIZE / 2 + THREADS - 1) / THREADS;
 
   // Shared memory has each new key and value, ending with the token's own, and then the queries. After those come PARTS
   // parts for each query.
   static constexpr int FIRST_QUERY = 2 * FRESH;
-  using Heads = u16[FIRST_QUERY + TEAM][SIZE];
+  using Heads = u16[FIRST_QUERY + TILE_HEADS][SIZE];
 
   const AttentionParams& p;
   const Split& split;

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..._core.chips import Chip
 from ..._core.sizes import ceil_div
 from .._program import Attention
-from .params import MAX_SEQUENCES, PREFILL_WARPS, TEAM
+from .params import MAX_SEQUENCES, PREFILL_WARPS, TILE_HEADS
 
 _MOST_SPLITS, _MOST_SPLITS_IN_A_BATCH = 32, 16
 _PART_TOKENS = 2048  # prefill's tokens times their splits, which bounds its scratch memory
@@ -24,12 +24,12 @@ class Decode:
     chip: Chip
 
     @property
-    def teams(self) -> int:
-        return self.op.kv_heads * ceil_div(self.op.heads // self.op.kv_heads, TEAM)
+    def head_tiles(self) -> int:
+        return self.op.kv_heads * ceil_div(self.op.heads // self.op.kv_heads, TILE_HEADS)
 
     def most_splits(self, tokens: int = 1, is_long: bool = False) -> int:
         """A batch has enough for its longest context only if that is long, since idle thread blocks take time too."""
-        to_fill = min(self.chip.sm_count // (self.teams * tokens) or 1, _MOST_SPLITS)
+        to_fill = min(self.chip.sm_count // (self.head_tiles * tokens) or 1, _MOST_SPLITS)
         return max(to_fill, _MOST_SPLITS_IN_A_BATCH) if is_long and tokens > 1 else to_fill
 
     def parts_bytes(self, tokens: int = 1) -> int:
@@ -38,9 +38,9 @@ class Decode:
 
     def shared_bytes(self, warps: int, queries: int | None = None, fresh: int = 1) -> int:
         """With up to `fresh` tokens of a sequence."""
-        queries = min(queries or self.op.heads // self.op.kv_heads, TEAM)
+        queries = min(queries or self.op.heads // self.op.kv_heads, TILE_HEADS)
         parts = warps // ceil_div(size_class(self.op), 128)
-        return (2 * fresh + TEAM) * 2 * size_class(self.op) + queries * parts * self._part_bytes
+        return (2 * fresh + TILE_HEADS) * 2 * size_class(self.op) + queries * parts * self._part_bytes
 
     @property
     def _part_bytes(self) -> int:

@@ -45,7 +45,7 @@ from .params import (
     SAMPLER_WARPS,
     SCAN_WARPS,
     STATE_WARPS,
-    TEAM,
+    TILE_HEADS,
 )
 
 _UNSPLIT_KEYS = 384  # joining splits takes about as long as that many
@@ -241,10 +241,10 @@ class Launcher:
         p.unsplit_keys, p.split_tiles = _UNSPLIT_KEYS, _SPLIT_TILES if self._tokens == 1 else _SPLIT_TILES_IN_A_BATCH
         symbol, grid = (
             f"decode_attention_{self._fresh}_{size_class(op)}",
-            (sizes.teams * p.most_splits, self._tokens, 1),
+            (sizes.head_tiles * p.most_splits, self._tokens, 1),
         )
         shared = sizes.shared_bytes(DECODE_WARPS, fresh=self._fresh)
-        percent = self._percent_for(sizes.shared_bytes(DECODE_WARPS, TEAM, self._fresh))
+        percent = self._percent_for(sizes.shared_bytes(DECODE_WARPS, TILE_HEADS, self._fresh))
         return self._launch("attention", symbol, grid, DECODE_WARPS, p, shared, percent)
 
     def _percent_for(self, shared_bytes: int) -> int:

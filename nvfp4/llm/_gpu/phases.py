@@ -222,7 +222,7 @@ class _Planner:
 
     def _add_attention(self, op: Attention) -> None:
         sizes, sms = Decode(op, self._chip), self._chip.sm_count
-        require(sizes.teams <= sms, f"attention needs {sizes.teams} SMs, and the chip has {sms}")
+        require(sizes.head_tiles <= sms, f"attention needs {sizes.head_tiles} SMs, and the chip has {sms}")
         phase = AttentionPhase(
             operation=op,
             qkv=self._plain_result(op.qkv) + op.start * FLOAT32.itemsize,
