@@ -81,7 +81,7 @@ def find_nvcc() -> Nvcc | None:
     Failing that, it returns the first older nvcc 13, or None if there is none.
     """
     home = os.environ.get("CUDA_HOME")
-    folders = [f"{home}/bin"] * bool(home) + os.get_exec_path()
+    folders = [f"{home}/bin", *os.get_exec_path()] if home else os.get_exec_path()
     older = None
     for path in filter(None, [packaged_tool("nvcc"), *(shutil.which("nvcc", path=folder) for folder in folders)]):
         nvcc = Nvcc(Path(path), version_in(subprocess.run([path, "--version"], capture_output=True).stdout))
