@@ -18,6 +18,7 @@ from .._runtime.cubins import find_kernel
 from .._runtime.transfer import parse_device
 from ._cpu.runner import CpuRunner
 from ._drafts.plan import Drafting
+from ._drafts.source import source_for
 from ._engine.answer import Answer, Results
 from ._engine.loop import Activity, Scheduler
 from ._engine.requests import Echo, End, Evaluation, Generation, not_numbers
@@ -115,7 +116,7 @@ class Model:
         self._ordinal, self._vocabulary = ordinal, program.vocabulary
         gpu = None if ordinal is None else _driver.get_device(ordinal)
         self._runner = GpuRunner(program, gpu, drafts, is_resident) if gpu else CpuRunner(program)
-        self._drafting = Drafting(drafts, program.mtp is not None, self._runner.cost)
+        self._drafting = Drafting(drafts, source_for(program), self._runner.cost)
         fitting = max(self._runner.room() - self._runner.layout.state_pages, 1) * self._runner.page_tokens
         self._context = context or min(program.max_positions, fitting, LONGEST_CONTEXT)
         self._scheduler = Scheduler(self._runner)

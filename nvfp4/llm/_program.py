@@ -4,7 +4,7 @@ It is a list of operations on weights and buffers. Each operation carries all of
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -199,12 +199,16 @@ class Program:
         """Maps each declared cache to the operation that writes it, in the order of a step."""
         return {part: each for each in self.step for part in each if isinstance(part, CacheSpec)}
 
+    @property
+    def states(self) -> dict[RecurrentState, Operation]:
+        return {spec: op for spec, op in self.caches.items() if isinstance(spec, RecurrentState)}
+
     def parts(self, kind: type[Part]) -> list[Part]:
         """Each of its weights, or each of its buffers."""
         return list(dict.fromkeys(part for each in self.operations for part in each if isinstance(part, kind)))
 
 
-def _touched(operations: list[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:
+def _touched(operations: Iterable[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:
     """The layers' weights, each with the share of it that is read if the tokens choose experts independently."""
     for each in operations:
         if isinstance(each, Linear):
@@ -212,9 +216,9 @@ def _touched(operations: list[Operation], tokens: int = 1) -> Iterator[tuple[Wei
             yield from ((w, share) for w in (each.w, each.up) if w)
 
 
-def touched_bytes(operations: list[Operation], tokens: int = 1) -> int:
+def touched_bytes(operations: Iterable[Operation], tokens: int = 1) -> int:
     return round(sum(share * w.nbytes for w, share in _touched(operations, tokens)))
 
 
-def touched_values(operations: list[Operation], tokens: int = 1) -> float:
+def touched_values(operations: Iterable[Operation], tokens: int = 1) -> float:
     return sum(share * math.prod(w.shape) for w, share in _touched(operations, tokens))

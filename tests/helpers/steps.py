@@ -5,6 +5,7 @@ import weakref
 
 from nvfp4.llm._cache.layout import CacheLayout
 from nvfp4.llm._cache.spec import RecurrentState, Rollback
+from nvfp4.llm._drafts.mtp import MtpDrafts
 from nvfp4.llm._drafts.plan import Drafting
 from nvfp4.llm._engine.loop import Scheduler
 from nvfp4.llm._engine.requests import Evaluation, Generation
@@ -68,7 +69,7 @@ class Steps:
         if tokens is None:
             request = Evaluation(ids)
         else:
-            drafting = Drafting(drafts, True, lambda drafts, position: 1)
+            drafting = Drafting(drafts, MtpDrafts(None), lambda drafts, position: 1)
             request = Generation(ids, Options(), tokens, TokenWriter(), None, drafting)
         request.name, request.mask = name, object() if has_mask else None
         self._scheduler._open[request] = None

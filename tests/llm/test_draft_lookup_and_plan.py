@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from nvfp4._runtime.transfer import download
 from nvfp4._tools.random_models.model import random_program
 from nvfp4.llm import Model
-from nvfp4.llm._drafts import plan as _drafts
-from nvfp4.llm._drafts.plan import Drafting, DraftPlan, Lookup
+from nvfp4.llm._drafts.lookup import HISTORY_TOKENS, LONGEST_MATCH, MatchFinder
+from nvfp4.llm._drafts.mtp import MtpDrafts
+from nvfp4.llm._drafts.plan import Drafting, DraftPlan
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
 from nvfp4.llm._runner import Segment, Sequence
@@ -20,10 +21,10 @@ from tests.helpers.models import BASE
 
 
 def continuation(ids, count):
-    ids, best = ids[-_drafts.HISTORY_TOKENS :], (0, -1)
+    ids, best = ids[-HISTORY_TOKENS:], (0, -1)
     for distance in range(1, len(ids)):
         pairs = (
-            itertools.islice(zip(reversed(ids), reversed(ids[:-distance]), strict=False), _drafts.LONGEST_MATCH)
+            itertools.islice(zip(reversed(ids), reversed(ids[:-distance]), strict=False), LONGEST_MATCH)
             if ids[-1] == ids[-1 - distance]
             else []
         )
@@ -34,9 +35,9 @@ def continuation(ids, count):
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 250_000]), min_size=1, max_size=60), st.integers(1, 7))
 def test_the_lookup_continues_the_latest_longest_match(ids, count):
-    lookup = Lookup()
+    finder = MatchFinder()
     for length in range(1, len(ids) + 1, 3):
-        assert lookup.drafts(ids[:length], count) == continuation(ids[:length], count)
+        assert finder.drafts(ids[:length], count) == continuation(ids[:length], count)
 
 
 @pytest.mark.gpu
@@ -57,7 +58,7 @@ def test_the_gpus_lookup_is_the_same(length):
 
 def test_a_plan_never_takes_back_a_count_that_it_has_given():
     plan, rng, ids = (
-        DraftPlan(Drafting(None, True, lambda drafts, position: 1 + 0.2 * drafts)),
+        DraftPlan(Drafting(None, MtpDrafts(None), lambda drafts, position: 1 + 0.2 * drafts)),
         np.random.default_rng(0),
         [0],
     )

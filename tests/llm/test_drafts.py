@@ -9,10 +9,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nvfp4._tools.benchmarks.draft_speed import PredictableCheckpoint
+from nvfp4._tools.random_models.predictable import PredictableCheckpoint
 from nvfp4.llm import Model, _sampling
 from nvfp4.llm._cpu.runner import CpuRunner
-from nvfp4.llm._drafts import plan as _drafts
+from nvfp4.llm._drafts import lookup
 from nvfp4.llm._families import build_program
 from nvfp4.llm._gpu import params
 from nvfp4.llm._options import Options
@@ -45,7 +45,7 @@ def cycled(length, cycle=CYCLE):
 
 def test_the_kernels_have_the_same_constants():
     assert MOST_DRAFTS + 1 == params.FEW_TOKENS
-    assert (_drafts.HISTORY_TOKENS, _drafts.LONGEST_MATCH) == (params.HISTORY_TOKENS, params.LONGEST_MATCH)
+    assert (lookup.HISTORY_TOKENS, lookup.LONGEST_MATCH) == (params.HISTORY_TOKENS, params.LONGEST_MATCH)
     assert (_sampling.NOT_NUMBERS, _sampling.DRAFT_NOT_NUMBERS) == (params.NOT_NUMBERS, params.DRAFT_NOT_NUMBERS)
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from nvfp4._tools.reference.products import Sample
 from nvfp4.llm import Model
+from nvfp4.llm._drafts.lookup import PromptLookup
+from nvfp4.llm._drafts.mtp import MtpDrafts
 from nvfp4.llm._gpu import cheaper_mtp, costs
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
@@ -198,7 +200,7 @@ def test_a_fault_of_the_model_is_not_blamed_on_its_head(tmp_path):
 
 def test_a_head_whose_logits_are_nan_is_named(tmp_path, decoder_device):
     toy = with_mtp(Toy(**HYBRID))
-    assert Model(toy.save(tmp_path), device=decoder_device)._drafting.has_mtp
+    assert isinstance(Model(toy.save(tmp_path), device=decoder_device)._drafting.source, MtpDrafts)
     toy.values["mtp.fc.weight"][3, 5] = np.nan
     with pytest.raises(ValueError, match="the MTP head's logits are NaN"):
         list(Model(toy.save(tmp_path), device=decoder_device, drafts=2).generate([1, 2], max_tokens=9))
@@ -218,4 +220,4 @@ def test_rejected_drafts_leave_no_trace(config, decoder_device, tmp_path):
 def test_a_checkpoint_without_its_head_drafts_from_the_text(tmp_path):
     model = Model(Toy(**HYBRID, mtp_num_hidden_layers=1).save(tmp_path), device="cpu", drafts=3)
     answer = model.generate(random_ids(5), max_tokens=9, logit_bias={4: 100})
-    assert (ids_of(answer), answer.steps, model._drafting.has_mtp) == ([4] * 9, 4, False)
+    assert (ids_of(answer), answer.steps, type(model._drafting.source)) == ([4] * 9, 4, PromptLookup)

@@ -42,10 +42,10 @@ class Interpreter:
         # For each position that is a key: DeltaNet's states, each with a copy of it just after that position.
         self.snapshots: dict[int, list[tuple[NDArray, NDArray]]] = {}
 
-    def forward(self, batch: list[Segment], operations: list[Operation], *, goes_on: bool = False) -> None:
-        """With `goes_on`, the buffers keep what they hold."""
+    def forward(self, batch: list[Segment], operations: list[Operation], *, keeps_buffers: bool = False) -> None:
+        """With `keeps_buffers`, the buffers keep what they hold."""
         self._batch = batch
-        if not goes_on:
+        if not keeps_buffers:
             self.buffers = self._new_buffers(sum(each.stop - each.start for each in batch))
         self._apply_all(operations, self.buffers, [])
 

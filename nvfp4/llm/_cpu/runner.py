@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..._core.formats import FLOAT32, NDArray
-from .._drafts.plan import Lookup
+from .._drafts.source import source_for
 from .._program import MOST_DRAFTS, AddMoments, Program, touched_values
 from .._runner import Segment, Sequence, one_step
 from .._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
+from .drafts import Drafter, new_drafter
 from .operations import Interpreter
 
 _IDLE_BYTES = 2 << 30
@@ -24,7 +25,7 @@ class CpuRunner:
 
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, Interpreter(program, self.page_tokens)
-        self.layout = self._interpreter.layout
+        self.layout, self._source = self._interpreter.layout, source_for(program)
         self.max_idle_pages = _IDLE_BYTES // self.layout.page_bytes
         self._costs = [_cost(program, drafts) for drafts in range(MOST_DRAFTS + 1)]
 
@@ -40,7 +41,7 @@ class CpuRunner:
     def run(
         self, batch: list[Segment], limit: Callable[[], int] = one_step, drafts: int = 0
     ) -> Iterator[list[list[Choice]]]:
-        lookups = [Lookup() for _ in batch]
+        drafters = [new_drafter(self._source, self._interpreter, self._program.logits) for _ in batch]
         for step in itertools.count():
             if step and step >= limit():
                 return
@@ -48,7 +49,7 @@ class CpuRunner:
                 batch = [each._replace(start=(length := len(each.sequence.ids)) - 1, stop=length) for each in batch]
             if drafts:
                 yield [
-                    self._step_with_drafts(each, drafts, lookup) for each, lookup in zip(batch, lookups, strict=True)
+                    self._step_with_drafts(each, drafts, drafter) for each, drafter in zip(batch, drafters, strict=True)
                 ]
                 continue
             self._interpreter.forward(batch, self._program.step)
@@ -60,23 +61,9 @@ class CpuRunner:
     def cost(self, drafts: int, position: int) -> float:
         return self._costs[drafts]
 
-    def _draft(self, segment: Segment, count: int, lookup: Lookup) -> list[int] | None:
-        """The ids that may follow a sequence's own, or None if an MTP head's logits are not numbers."""
-        sequence, mtp = segment.sequence, self._program.mtp
-        if not mtp:
-            return lookup.drafts(sequence.ids, count)
-        guess = Sequence([*sequence.ids], sequence.options)
-        for at in range(segment.start, segment.start + count):
-            goes_on, batch = at > segment.start, [segment._replace(sequence=guess, start=at, stop=at + 1)]
-            self._interpreter.forward(batch, mtp.draft if goes_on else mtp.start + mtp.draft, goes_on=goes_on)
-            guess.ids.append(_choose(self._interpreter.buffers[self._program.logits][0, 0], sequence, guess.ids).id)
-            if guess.ids[-1] < 0:
-                return None
-        return guess.ids[len(sequence.ids) :]
-
-    def _step_with_drafts(self, segment: Segment, most: int, lookup: Lookup) -> list[Choice]:
+    def _step_with_drafts(self, segment: Segment, most: int, drafter: Drafter) -> list[Choice]:
         sequence, start, interpreter = segment.sequence, segment.start, self._interpreter
-        drafts = self._draft(segment, min(most, sequence.limit - segment.stop), lookup)
+        drafts = drafter(segment, min(most, sequence.limit - segment.stop))
         if drafts is None:
             return [Choice(DRAFT_NOT_NUMBERS, math.nan)]
         guess = Sequence(sequence.ids + drafts, sequence.options)
@@ -106,7 +93,7 @@ class CpuRunner:
 
 def _cost(program: Program, drafts: int) -> float:
     """Most of the time goes to widening the weights, once for all tokens."""
-    step, drafting = program.body + program.head, drafts * touched_values(program.mtp.draft) if program.mtp else 0
+    step, drafting = program.body + program.head, drafts * touched_values(source_for(program).operations)
     return (touched_values(step, drafts + 1) + drafting) / touched_values(step) + _TOKEN_COST * drafts
 
 

@@ -1,131 +1,87 @@
-"""Speculative decoding: how many tokens an answer drafts in each step.
+"""Chooses how many drafts an answer asks for in each step: the number that should give the most tokens a second.
 
-A step with drafts rounds otherwise than one without, so the choice must not depend on the clock. It is made from the
-answer's tokens alone, and some steps ahead, so that the GPU's queue need not wait for it.
+Two things shape the choice:
+
+- It never looks at the clock, but only at the answer's tokens and at estimated costs. The number of drafts changes how
+  a step rounds, so a choice that depended on timing would keep a seed from repeating.
+- It is made a few steps ahead, and never taken back. The GPU can then have those steps queued before the host has seen
+  the results of the present one.
 """
 
 import collections
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from .._program import MOST_DRAFTS
+from .source import DraftSource
 
-HISTORY_TOKENS, LONGEST_MATCH = 32768, 8  # for drafts from the text
-MOST_TOKENS_BY_DEFAULT = 8  # in a step with drafts
+# Unless the user fixes the number of drafts, a step with drafts has at most this many tokens, over all its answers.
+MOST_TOKENS_BY_DEFAULT = 8
 
-_FEWEST_AHEAD, _MOST_AHEAD, _MOST_AHEAD_WITH_DRAFTS = 2, 8, 4
-_WORTH_A_CHANGE = 1.04
-_FIRST_REST, _LONGEST_REST = 64, 512  # steps, before an MTP head that was no use is tried again
-_CHARACTERS = 0x110000
+_FEWEST_STEPS_AHEAD, _MOST_STEPS_AHEAD, _MOST_STEPS_AHEAD_WITH_DRAFTS = 2, 8, 4
+_WORTH_A_CHANGE = 1.04  # Another count must be this much faster, since a change empties the GPU's queue.
+_LOWEST_USEFUL_RATE = 0.05
 
 
 class Drafting(NamedTuple):
-    """A model's way of drafting."""
+    """How a model's answers draft.
 
-    fixed: int | None  # the drafts in every step, or None to choose
-    has_mtp: bool
-    cost: Callable[[int, int], float]  # of a step with some drafts at a position, in plain steps
-
-
-class Lookup:
-    """Finds what followed the last few tokens before, as ptx/decoder/drafts.cu does.
-
-    Each id is a character here, so that the search is a string's own.
+    fixed: the number of drafts in every step, or None to choose it as the answer goes.
+    cost: given a number of drafts and a position, estimates the time of that step over that of one without drafts.
     """
 
-    def __init__(self) -> None:
-        self._text, self._length = "", 0
-
-    def distance(self, ids: list[int], length: int) -> int:
-        """From the last of `ids[:length]` back to the end of its latest longest match. With none, it is 1."""
-        new = ids[max(self._length, length - HISTORY_TOKENS) : length]
-        text = self._text = (self._text + "".join([chr(each % _CHARACTERS) for each in new]))[-HISTORY_TOKENS:]
-        self._length, end = length, len(text) - 1
-        for count in range(1, min(LONGEST_MATCH, len(text)) + 1):
-            if (start := text.rfind(text[-count:], 0, end)) < 0:
-                break
-            end = start + count
-        return max(len(text) - end, 1)
-
-    def drafts(self, ids: list[int], count: int) -> list[int]:
-        return list(itertools.islice(itertools.cycle(ids[-self.distance(ids, len(ids)) :]), count))
-
-
-class _Acceptance(Protocol):
-    """Estimates an answer's acceptance rate."""
-
-    def observe(self, ids: list[int], drafts: int, kept: int) -> float:
-        """After a step that gave the last `kept` ids: the chance that a draft is right, if those before it are."""
-
-
-class _TextAcceptance:
-    """It can tell for any token whether a draft would have been right, so it needs no trials."""
-
-    def __init__(self) -> None:
-        self._lookup, self._chance, self._judged, self._distance = Lookup(), 0.0, 1, 0
-
-    def observe(self, ids: list[int], drafts: int, kept: int) -> float:
-        for at in range(max(self._judged, len(ids) - LONGEST_MATCH), len(ids)):
-            distance = self._distance or self._lookup.distance(ids, at)  # a match that goes on needs no search
-            self._distance = distance if ids[at] == ids[at - distance] else 0
-            self._chance += (bool(self._distance) - self._chance) / 6
-        self._judged = len(ids)
-        return self._chance
-
-
-class _MtpAcceptance:
-    """It knows only of drafts that were made, so after a rest without any it makes itself hopeful again."""
-
-    def __init__(self) -> None:
-        self._right, self._tried, self._rest, self._idle = 1.4, 2.0, _FIRST_REST, 0
-
-    def observe(self, ids: list[int], drafts: int, kept: int) -> float:
-        self._idle = 0 if drafts else self._idle + 1
-        if drafts:
-            self._right, self._tried = 0.95 * self._right + kept - 1, 0.95 * self._tried + min(kept, drafts)
-            self._rest = _FIRST_REST if self._right > 8 else self._rest
-        elif self._idle >= self._rest:
-            self._right, self._tried, self._rest, self._idle = 0.6, 1.0, min(2 * self._rest, _LONGEST_REST), 0
-        return self._right / self._tried
+    fixed: int | None
+    source: DraftSource
+    cost: Callable[[int, int], float]
 
 
 class DraftPlan:
-    """The number of drafts in each of an answer's next steps."""
+    """The numbers of drafts that one answer asks for in its next few steps. The step may have room for fewer."""
 
     def __init__(self, drafting: Drafting) -> None:
-        self._drafting = drafting
-        self._acceptance: _Acceptance = _MtpAcceptance() if drafting.has_mtp else _TextAcceptance()
-        self._counts = collections.deque[int]()
-        self._last = self._streak = 0  # the count that was planned last, and for how many steps
+        self._drafting, self._acceptance = drafting, drafting.source.new_acceptance()
+        self._planned = collections.deque[int]()  # It has a count for each of the next steps, in order.
+        self._best = 0  # This count was the best after the last step.
+        self._streak = 0  # It had also been the best after this many steps before that one.
 
     @property
     def count(self) -> int:
+        """The number of drafts for the next step. Before anything is planned, it is 0."""
         if self._drafting.fixed is not None:
             return self._drafting.fixed
-        return self._counts[0] if self._counts else 0
+        return self._planned[0] if self._planned else 0
 
     @property
     def steps(self) -> int | None:
-        """That are sure to have that count, or None for all."""
+        """How many of the next steps will use `count` drafts, or None if all will."""
         if self._drafting.fixed is not None:
             return None
-        return sum(1 for _ in itertools.takewhile(self.count.__eq__, self._counts))
+        return len(list(itertools.takewhile(lambda count: count == self.count, self._planned)))
 
-    def observe(self, ids: list[int], drafts: int, kept: int) -> None:
-        """After each step that could have had drafts. The longer a count has lasted, the further ahead it plans."""
+    def observe(self, ids: list[int], drafts: int, new_tokens: int) -> None:
+        """Moves on by one step, which had `drafts` drafts and added the last `new_tokens` of `ids`.
+
+        The count that is now best joins the end of the plan. The longer it has been the best, the further the plan
+        reaches, which lets the GPU queue more steps but delays the next change.
+        """
         if self._drafting.fixed is not None:
             return
-        if self._counts:
-            self._counts.popleft()
-        count = self._best(self._acceptance.observe(ids, drafts, kept), len(ids))
-        self._last, self._streak = count, self._streak + 1 if count == self._last else 0
-        ahead = min(_FEWEST_AHEAD + self._streak // 2, _MOST_AHEAD_WITH_DRAFTS if count else _MOST_AHEAD)
-        self._counts += [count] * (ahead - len(self._counts))
+        if self._planned:
+            self._planned.popleft()
+        best = self._fastest_count(self._acceptance.observe(ids, drafts, new_tokens), len(ids))
+        self._streak = self._streak + 1 if best == self._best else 0
+        self._best = best
+        most_ahead = _MOST_STEPS_AHEAD_WITH_DRAFTS if best else _MOST_STEPS_AHEAD
+        ahead = min(_FEWEST_STEPS_AHEAD + self._streak // 2, most_ahead)
+        while len(self._planned) < ahead:
+            self._planned.append(best)
 
-    def _best(self, chance: float, position: int) -> int:
+    def _fastest_count(self, acceptance_rate: float, position: int) -> int:
         def speed(count: int) -> float:
-            tokens = sum(chance**drafts for drafts in range(count + 1))
-            return tokens / self._drafting.cost(count, position) * (_WORTH_A_CHANGE if count == self._last else 1)
+            # A step always gives one token, and gives its nth draft if the first n are all right.
+            expected_tokens = sum(acceptance_rate**n for n in range(count + 1))
+            bonus = _WORTH_A_CHANGE if count == self._best else 1
+            return expected_tokens / self._drafting.cost(count, position) * bonus
 
-        return max(range(MOST_DRAFTS + 1), key=speed) if chance > 0.05 else 0
+        return max(range(MOST_DRAFTS + 1), key=speed) if acceptance_rate > _LOWEST_USEFUL_RATE else 0

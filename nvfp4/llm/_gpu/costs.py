@@ -1,8 +1,10 @@
 """What a step with drafts costs on a GPU, from the bytes that it reads and figures from an H100."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._cache.spec import PerPosition
+from .._drafts.source import source_for
 from .._program import MOST_DRAFTS, Operation, Program, TopK, touched_bytes
 
 _BYTES_IN_A_MICROSECOND = 3e6
@@ -17,7 +19,7 @@ class _Way(NamedTuple):
     further_token: float  # in each operation
     router: float
 
-    def microseconds(self, operations: list[Operation], tokens: int) -> float:
+    def microseconds(self, operations: Sequence[Operation], tokens: int) -> float:
         reading = touched_bytes(operations, tokens) * self.bytes_factor / _BYTES_IN_A_MICROSECOND
         routing = self.router * sum(isinstance(each, TopK) for each in operations)
         return reading + routing + len(operations) * (self.operation + self.further_token * (tokens - 1))
@@ -32,7 +34,7 @@ class Costs:
     """`resident_tokens` is the most that the resident kernel takes."""
 
     def __init__(self, program: Program, resident_tokens: int) -> None:
-        draft = _LAUNCHES[0].microseconds(program.mtp.draft, 1) if program.mtp else 0
+        draft = _LAUNCHES[0].microseconds(source_for(program).operations, 1)
         ways = [(_RESIDENT if drafts < resident_tokens else _LAUNCHES)[drafts > 0] for drafts in range(MOST_DRAFTS + 1)]
         self._steps = [
             way.microseconds(program.step + program.head, at + 1) + at * draft for at, way in enumerate(ways)

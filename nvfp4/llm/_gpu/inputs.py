@@ -46,10 +46,10 @@ class InputWriter:
         self.uploads = [
             (self._memory.step, ctypes.addressof(step), nbytes + ctypes.sizeof(ctypes.c_uint64) * len(pages))
         ]
-        if drafts and self._memory.histories:
+        if drafts and self._memory.draft_source.needs_history:
             for at, segment in enumerate(batch):
                 step.progress[at].history = self._write_history(at, segment.sequence.ids)
-        elif drafts:
+        if drafts and self._memory.draft_source.operations:
             self._write_step(self._inputs.draft_step, batch, first_pages, 0)
             for output in self._inputs.draft_step.outputs[: len(batch)]:
                 output.top_logprobs = 0

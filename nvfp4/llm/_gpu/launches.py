@@ -64,7 +64,7 @@ def in_order(steps: Iterable[Launch]) -> Enqueue:
 class Launcher:
     """With `is_decode`, every segment is one token and its `drafts`, and `is_long` says whether any has a long context.
 
-    With `for_mtp`, the tokens are those from which an MTP head drafts.
+    With `is_drafting`, the tokens are those from which an MTP head drafts.
     """
 
     def __init__(
@@ -75,12 +75,12 @@ class Launcher:
         is_decode: bool = False,
         is_long: bool = False,
         drafts: int = 0,
-        for_mtp: bool = False,
+        is_drafting: bool = False,
     ) -> None:
         self._memory, self._chip, self._tokens, self._sequences = memory, memory.chip, tokens, tokens // (drafts + 1)
         self._is_decode, self._is_long, self._drafts = is_decode, is_long, drafts
         self._fresh = FEW_TOKENS if drafts else 1  # in a kernel's name
-        self._step, self._other_step = (memory.draft_step, memory.step) if for_mtp else (memory.step, memory.draft_step)
+        self._step = memory.draft_step if is_drafting else memory.step
 
     def of(self, operations: Iterable[Operation]) -> Iterator[Launch]:
         for operation in operations:
@@ -90,12 +90,19 @@ class Launcher:
         """With `draft`, it chooses the draft of that number."""
         memory, sizes = self._memory, (logits.width, pitch_of(logits.width))
         penalized, results = memory.scratch["penalized"].pointer, ctypes.addressof(memory.results)
-        other = self._other_step if draft or (self._drafts and not memory.histories) else 0
+        # The model's step and the drafting passes have inputs of their own, and each one's sampler writes the other's.
+        if draft:
+            other = memory.step
+        elif self._drafts and memory.draft_source.operations:
+            other = memory.draft_step
+        else:
+            other = 0
         p = params.SamplerParams(self._step, other, memory.address(logits), penalized, results, *sizes, draft)
         return self._launch("sample", "sample", (self._tokens, 1, 1), SAMPLER_WARPS, p)
 
     def draft_from_text(self) -> Launch:
-        return self._launch("drafts", "draft_from_text", (self._sequences, 1, 1), 32, ctypes.c_uint64(self._step))
+        step = ctypes.c_uint64(self._memory.step)
+        return self._launch("drafts", "draft_from_text", (self._sequences, 1, 1), 32, step)
 
     def commit(self, layers: list[DeltaNet], table: View) -> Launch:
         """`table` has their parameters."""

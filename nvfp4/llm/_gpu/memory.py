@@ -15,6 +15,7 @@ from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, fill, upload
 from .._cache.layout import CacheLayout
 from .._cache.spec import CacheSpec, PerPosition
+from .._drafts.source import DraftSource, source_for
 from .._program import Buffer, DeltaNet, Embed, Linear, Operation, Program
 from .._weights import Weight, read_all
 from .attention import scratch_bytes
@@ -74,7 +75,9 @@ class Memory:
         # A step with drafts leaves each DeltaNet's updates here, until it knows which of them to commit.
         updates = _most(updates_bytes(each, drafted_tokens) for each in program.delta_nets)
         self.updates_offsets = {each.cache: number * updates for number, each in enumerate(program.delta_nets)}
-        self.histories = 0 if program.mtp else drafted_tokens // 2
+        self.draft_source: DraftSource = source_for(program)
+        # Each sequence in a step with drafts has at least two tokens.
+        self.histories = drafted_tokens // 2 if self.draft_source.needs_history else 0
         # Each has one use at a time, so all layers share it.
         sizes = {
             "penalized": _nbytes(program, program.logits),

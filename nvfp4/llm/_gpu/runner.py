@@ -10,20 +10,20 @@ from contextlib import contextmanager
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FLOAT32, UINT8, NDArray
+from ..._core.formats import FLOAT32, NDArray
 from ..._core.sizes import round_up, runs
 from ..._runtime.launches import Enqueue, in_turn
 from ..._runtime.switches import is_on, log
-from ..._runtime.transfer import download, upload
+from ..._runtime.transfer import download
 from .._drafts.plan import MOST_TOKENS_BY_DEFAULT
 from .._options import Options
 from .._program import AddMoments, Program
 from .._runner import Segment, Sequence, one_step
 from .._sampling import Choice
 from . import trial
-from .arguments import delta_net_params
 from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
+from .drafts import Speculation
 from .float16_norms import with_float16_norms
 from .inputs import InputWriter
 from .launches import Launch, Launcher, in_order
@@ -59,8 +59,7 @@ class GpuRunner:
         self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
         self._ahead, self._calm_steps = _FEWEST_QUEUED, 0  # how many steps to queue, and since when that has sufficed
         self._steps = Steps(device)
-        table = b"".join(bytes(delta_net_params(each, self._memory)) for each in program.delta_nets)
-        self._delta_nets = upload(np.frombuffer(table or bytes(1), UINT8), device.ordinal)
+        self._speculation = Speculation(program, self._memory)
         self._resident, reason = self._make_resident(is_resident)
         self._resident_tokens = 0  # the most in a step that it takes
         self._pages = PageMemory(device, self.layout.page_bytes)
@@ -191,14 +190,9 @@ class GpuRunner:
         step = self._body(launcher, tokens, [*launcher.of(program.head), launcher.sample(program.logits)])
         if not drafts:
             return step
-        if mtp := program.mtp:
-            head = Launcher(memory, sequences, is_decode=True, is_long=is_long, for_mtp=True)
-            passes = [[*head.of(mtp.draft), head.sample(program.logits, number)] for number in range(1, drafts + 1)]
-            passes[0][:0] = head.of(mtp.start)
-        else:
-            passes = [[launcher.draft_from_text()]]
-        commit = [in_order([launcher.commit(program.delta_nets, self._delta_nets)])] if program.delta_nets else []
-        return in_turn([*map(in_order, passes), step, *commit])
+        return in_turn(
+            [*self._speculation.draft(sequences, drafts, is_long), step, *self._speculation.commit(launcher)]
+        )
 
     def _body(self, launcher: Launcher, tokens: int, after: list[Launch]) -> Enqueue:
         (embed, *_), resident = self._program.body, self._resident

@@ -1,0 +1,46 @@
+"""The launches around a step with drafts: those that make the drafts, and those that roll back the wrong ones."""
+
+from typing import assert_never
+
+import numpy as np
+
+from ..._core.formats import UINT8
+from ..._runtime.launches import Enqueue
+from ..._runtime.transfer import upload
+from .._cache.spec import Rollback
+from .._drafts.lookup import PromptLookup
+from .._drafts.mtp import MtpDrafts
+from .._drafts.source import source_for
+from .._program import Program
+from .arguments import delta_net_params
+from .launches import Launcher, in_order
+from .memory import Memory
+
+
+class Speculation:
+    def __init__(self, program: Program, memory: Memory) -> None:
+        self._program, self._memory, self._source = program, memory, source_for(program)
+        committed = [op for state, op in program.states.items() if state.rollback is Rollback.COMMIT]
+        assert committed == program.delta_nets, "only DeltaNet has a kernel that commits"
+        table = b"".join(bytes(delta_net_params(each, memory)) for each in program.delta_nets)
+        self._delta_net_table = upload(np.frombuffer(table or bytes(1), UINT8), memory.device.ordinal)
+
+    def draft(self, sequences: int, drafts: int, is_long: bool) -> list[Enqueue]:
+        """Returns the launches that write each sequence's drafts into the inputs of the step that follows them."""
+        launcher = Launcher(self._memory, sequences, is_decode=True, is_long=is_long, is_drafting=True)
+        match self._source:
+            case PromptLookup():
+                return [in_order([launcher.draft_from_text()])]
+            case MtpDrafts(head):
+                passes = []
+                for number in range(1, drafts + 1):
+                    operations = head.start + head.draft if number == 1 else head.draft
+                    passes.append(in_order([*launcher.of(operations), launcher.sample(self._program.logits, number)]))
+                return passes
+            case _:
+                assert_never(self._source)
+
+    def commit(self, launcher: Launcher) -> list[Enqueue]:
+        """Returns the launches that follow the step, and apply the tokens that it kept to the recurrent states."""
+        layers = self._program.delta_nets
+        return [in_order([launcher.commit(layers, self._delta_net_table)])] if layers else []
