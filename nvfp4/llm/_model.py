@@ -20,7 +20,7 @@ from ._cpu.runner import CpuRunner
 from ._drafts.plan import Drafting
 from ._drafts.source import source_for
 from ._engine.answer import Answer, Results
-from ._engine.loop import Activity, Scheduler
+from ._engine.loop import Activity, Engine
 from ._engine.requests import Echo, End, Evaluation, Generation, not_numbers
 from ._errors import PromptTooLong
 from ._families.wrappers import text_settings
@@ -119,8 +119,8 @@ class Model:
         self._drafting = Drafting(drafts, source_for(program), self._runner.cost)
         fitting = max(self._runner.room() - self._runner.layout.state_pages, 1) * self._runner.page_tokens
         self._context = context or min(program.max_positions, fitting, LONGEST_CONTEXT)
-        self._scheduler = Scheduler(self._runner)
-        weakref.finalize(self, self._scheduler.stop)
+        self._engine = Engine(self._runner)
+        weakref.finalize(self, self._engine.stop)
 
     @property
     def device(self) -> str:
@@ -156,12 +156,12 @@ class Model:
     @property
     def activity(self) -> Activity:
         """How many answers are running, and the bytes of the cache that they use and that finished ones have left."""
-        return self._scheduler.activity()
+        return self._engine.activity
 
     @property
     def failure(self) -> BaseException | None:
         """Why the model can no longer answer, such as a fault of the GPU, or None while it can."""
-        return self._scheduler.failure
+        return self._engine.failure
 
     @staticmethod
     def check_options(**options: Any) -> None:
@@ -244,7 +244,7 @@ class Model:
         request = Generation(ids, options, count, writer, constraint, self._drafting)
         if not count:
             request.end(End("length"))
-        return Answer(request, self._scheduler, self)
+        return Answer(request, self._engine, self)
 
     def encode(
         self,
@@ -297,7 +297,7 @@ class Model:
         """float32 `[len(ids), vocabulary]`: what the model expects after each id, from an empty cache."""
         checked = self._fitting("ids", ids)
         logits, done = np.empty((len(checked), self._vocabulary), FLOAT32), 0
-        with closing(Results(Evaluation(checked), self._scheduler, self)) as chunks:
+        with closing(Results(Evaluation(checked), self._engine, self)) as chunks:
             for chunk in chunks:
                 logits[done : (done := done + len(chunk))] = chunk
         if len(bad := np.flatnonzero(~np.isfinite(logits.max(axis=1)))):
@@ -306,13 +306,13 @@ class Model:
 
     def score(self, ids: Iterable[int]) -> NDArray:
         """float32 `[len(ids) - 1]`: the logprob of each id after those before it."""
-        with closing(Results(Echo(self._fitting("ids", ids), 0, TokenWriter()), self._scheduler, self)) as tokens:
+        with closing(Results(Echo(self._fitting("ids", ids), 0, TokenWriter()), self._engine, self)) as tokens:
             return np.array([token.logprob for token in tokens][1:], FLOAT32)
 
     def echo(self, ids: Iterable[int], *, top_logprobs: int = 0) -> Answer:
         """These ids as the tokens of an answer, with the logprobs that `score` gives. That of the first is NaN."""
         count = resolve({"top_logprobs": top_logprobs}, {}, self._vocabulary).top_logprobs
-        return Answer(Echo(self._fitting("ids", ids), count, self._text.writer([])), self._scheduler, self)
+        return Answer(Echo(self._fitting("ids", ids), count, self._text.writer([])), self._engine, self)
 
     def __repr__(self) -> str:
         return f"<nvfp4.llm.Model on {self.device}, with a context of {self.context}>"

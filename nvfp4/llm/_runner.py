@@ -1,23 +1,28 @@
-"""What the scheduler asks of a device."""
+"""What the engine asks of a device: the interface that the CPU's and the GPU's runners share."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from .._core.formats import NDArray
-from ._cache.layout import CacheLayout
+from ._cache.manager import CacheDevice
 from ._options import Options
-from ._program import AddMoments
 from ._sampling import Choice
 
 
 @dataclass(eq=False)
 class Sequence:
-    ids: list[int]  # the prompt, and then the answer so far
+    """The tokens of one request, and the rules by which the next one is chosen.
+
+    ids: the prompt, and then the answer so far.
+    limit: the first position that never goes through the model. An answer's last token is chosen, but not run.
+    mask: which ids may come next, as bit `id % 32` of the int32 at `id // 32`. It holds for one step only.
+    """
+
+    ids: list[int]
     options: Options
     prompt_tokens: int = field(init=False)
-    limit: int = field(init=False, default=2**30)  # no token from this position on needs to be read
-    # Which ids may come next, as bit id % 32 of int32 id // 32. A sequence that has a mask takes a step at a time.
+    limit: int = field(init=False, default=2**30)
     mask: NDArray | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -25,60 +30,49 @@ class Sequence:
 
 
 class Segment(NamedTuple):
-    """A sequence's part of a batch.
+    """One sequence's part of a step: the tokens at the positions from `start` up to `stop`.
 
-    `pages` hold the keys and values of all positions before `start`, and `state` any recurrent state after those.
-    At position 0, neither is read.
+    pages: the memory of its page table. It holds the positions before `start`, and has room for the new ones.
+    samples: whether the step chooses the token at `stop`.
+    state: the memory of its recurrent state, as that was after position `start - 1`. At position 0 it starts as zeros.
     """
 
     sequence: Sequence
     start: int
     stop: int
     pages: list[Any]
-    samples: bool  # whether the token after `stop - 1` is chosen
+    samples: bool
     state: tuple[Any, ...] = ()
 
 
 def one_step() -> int:
-    """A limit for `Runner.run`."""
     return 1
 
 
-class Runner(Protocol):
-    way: str  # how a step of a few tokens runs, and why
-    layout: CacheLayout
-    page_tokens: int  # which is also the most in a batch
-    max_sequences: int  # in a batch, or tokens in one with drafts
-    max_idle_pages: int  # that finished answers may leave cached
-    out_of_memory: type[Exception]
+class Runner(CacheDevice, Protocol):
+    """Runs a model on a device. A step has at most `page_tokens` tokens."""
 
-    def room(self) -> int:
-        """How many more pages there is memory for."""
-
-    def new_page(self) -> Any:
-        """It is freed when it is dropped."""
-
-    def copy_page(self, target: Any, source: Any) -> None:
-        """In order with the steps."""
+    way: str  # This says how a step of a few tokens runs, and why.
+    max_sequences: int  # This bounds the sequences in a step, and also the tokens in a step with drafts.
 
     def run(
-        self, batch: list[Segment], limit: Callable[[], int] = one_step, drafts: int = 0
+        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
     ) -> Iterator[list[list[Choice]]]:
-        """Gives each step's choices, for each segment that samples. All of it must be read.
+        """Runs steps, and yields each one's chosen tokens: a list for each segment that samples. Exhaust the iterator.
 
-        It takes one step, and starts further ones while there have been fewer than `limit()`. With several steps or
-        with drafts, every segment is one token, and each step goes on from the one before. A sequence then has a choice
-        for that token, and one for each draft that was right. Its choices after a stop id, or its limit, mean nothing.
+        The first step always runs. Another is started whenever fewer than `step_limit()` have been, and takes as its
+        input the tokens that the one before chose. A GPU starts steps before the results of earlier ones are in, so
+        a limit that shrinks may come too late.
+
+        With several steps or with drafts, every segment must be one token. A sequence then gets one choice for that
+        token and one for each draft that was right. Its choices after a stop id, or past its limit, mean nothing.
         """
 
     def cost(self, drafts: int, position: int) -> float:
-        """An estimate for one sequence's step, in steps without drafts."""
-
-    def moments(self, op: AddMoments) -> NDArray:
-        """Its sums so far."""
+        """Estimates the time of one sequence's step with drafts at that position, over that of a step without."""
 
     def logits(self, tokens: int) -> NDArray:
-        """After each of the first tokens of the last batch."""
+        """Returns the logits after each of the first `tokens` tokens of the last step."""
 
     def score(self, next_ids: list[int], top_logprobs: int) -> list[Choice]:
-        """Likewise, the logprobs of the ids that follow them, and of that many of the likeliest ids."""
+        """Returns the logprob of each id after the matching token of the last step, with those of the likeliest ids."""

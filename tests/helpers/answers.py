@@ -16,21 +16,26 @@ def text_of(tokens):
 
 
 def limit_memory(model, pages):
-    """To that many pages beside one sequence's state."""
-    pool, state = model._scheduler.pool, model._runner.layout.state_pages
-    model._runner.room = lambda: (
-        pages + state * (1 - len(pool._snapshots)) - pool.held - len(pool._idle) - len(pool._blank)
-    )
+    """Leaves the model memory for that many pages, beside one sequence's state."""
+    pool, state = model._engine.cache.pool, model._runner.layout.state_pages
+    model._runner.room = lambda: pages + state - pool.referenced - len(pool.free)
 
 
 def assert_no_page_is_held(model):
-    """The scheduler lets go of a request just after its reader has seen it end."""
-    pool = model._scheduler.pool
-    wait_until(lambda: not (model._scheduler._open or pool.held), seconds=5)
-    assert all(each.holders == 0 for each in (*pool._named.values(), *pool._blank))
-    assert set(pool._snapshots) <= set(pool._idle) == set(pool._named.values())
-    pages = [*pool._idle, *pool._blank, *itertools.chain(*pool._snapshots.values())]
-    assert len(set(pages)) == len(pages)
+    """It waits, since the engine lets go of a request just after its consumer has seen it end."""
+    cache = model._engine.cache
+    wait_until(lambda: not (model._engine._open or cache.held), seconds=5)
+    assert_only_the_prefix_cache_has_pages(cache)
+
+
+def assert_only_the_prefix_cache_has_pages(cache):
+    prefixes = cache.prefixes
+    kept = [*prefixes.pages.values(), *itertools.chain(*prefixes.snapshots.values())]
+    assert [each.references for each in kept] == [1] * cache.pool.referenced
+    assert not any(each.references for each in cache.pool.free)
+    assert set(prefixes.evictable) == set(prefixes.pages.values())
+    assert set(prefixes.snapshots) <= {key.span_hash for key in prefixes.pages}
+    assert len({*kept, *cache.pool.free}) == len(kept) + len(cache.pool.free)
 
 
 def logprob_errors(logprobs, ids, logits):

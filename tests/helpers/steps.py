@@ -4,11 +4,14 @@ import itertools
 import weakref
 
 from nvfp4.llm._cache.layout import CacheLayout
+from nvfp4.llm._cache.manager import CacheManager
 from nvfp4.llm._cache.spec import RecurrentState, Rollback
 from nvfp4.llm._drafts.mtp import MtpDrafts
 from nvfp4.llm._drafts.plan import Drafting
-from nvfp4.llm._engine.loop import Scheduler
+from nvfp4.llm._engine.admission import Limits
+from nvfp4.llm._engine.execution import execute
 from nvfp4.llm._engine.requests import Evaluation, Generation
+from nvfp4.llm._engine.scheduler import schedule
 from nvfp4.llm._options import Options
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.writer import TokenWriter
@@ -25,10 +28,10 @@ class FakeRunner:
 
     page_tokens, out_of_memory = PAGE, MemoryError
 
-    def __init__(self, pages, max_sequences, max_idle_pages, max_snapshots):
+    def __init__(self, pages, max_sequences, max_evictable_pages, max_snapshots):
         self.layout = CacheLayout({RecurrentState(((1,),), Rollback.COMMIT): 1} if max_snapshots else {})
         self.layout.max_snapshots = max_snapshots
-        self.max_sequences, self.max_idle_pages = max_sequences, max_idle_pages
+        self.max_sequences, self.max_evictable_pages = max_sequences, max_evictable_pages
         self.capacity, self.live, self.log = pages, weakref.WeakSet(), []
 
     def room(self):
@@ -59,9 +62,7 @@ class Steps:
 
     def __init__(self, *, pages=999, max_sequences=64, max_evictable_pages=999, max_snapshots=0):
         self.runner = FakeRunner(pages, max_sequences, max_evictable_pages, max_snapshots)
-        self._scheduler = Scheduler(self.runner)
-        self._scheduler.stop()
-        self._scheduler._is_stopping = False
+        self.cache, self.open, self._last_kind = CacheManager(self.runner), [], None
 
     def add(self, name, prompt, tokens=1, *, is_consumed=True, drafts=0, has_mask=False):
         """`prompt` is ids, or the length of a prompt that shares nothing with others."""
@@ -72,26 +73,29 @@ class Steps:
             drafting = Drafting(drafts, MtpDrafts(None), lambda drafts, position: 1)
             request = Generation(ids, Options(), tokens, TokenWriter(), None, drafting)
         request.name, request.mask = name, object() if has_mask else None
-        self._scheduler._open[request] = None
+        self.open.append(request)
         if is_consumed:
             self.consume(request)
         return request
 
     def consume(self, request):
         """Gives its results so far."""
-        request.is_being_read = True
+        request.has_been_asked_for = True
         return [request.results.get() for _ in range(request.results.qsize())]
 
     def run(self, most=999):
         """Gives the steps that run until no consumer waits, or `most` of them."""
-        scheduler, start = self._scheduler, len(self.runner.log)
+        start, limits = len(self.runner.log), Limits(PAGE, self.runner.max_sequences, MemoryError)
         for turn in itertools.count():
-            for request in [each for each in scheduler._open if each.is_over]:
-                scheduler._admission.release(request)
-                del scheduler._open[request]
-            if turn == most or not any(each.is_wanted for each in scheduler._open):
+            for request in [each for each in self.open if each.is_finished]:
+                self.cache.release(request.cache)
+                self.open.remove(request)
+            if turn == most or not any(each.is_awaited for each in self.open):
                 return self.runner.log[start:]
-            scheduler._step()
+            step = schedule(self.open, self.cache, limits, self._last_kind)
+            self._last_kind = step.kind
+            if step.requests:
+                execute(step, self.runner, self.cache, lambda: False)
 
     def cached(self, prompt):
         """Runs a prompt, and gives how many of its pages came from the cache."""

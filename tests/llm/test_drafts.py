@@ -174,7 +174,7 @@ def test_a_seed_repeats_by_default_whatever_is_cached_and_however_it_is_read(kin
     warm, got = model.generate(prompt, max_tokens=150, **options), []
     for token in warm:
         got.append(token)
-        model._scheduler._inbox.put("news")  # which ends each run of steps early
+        model._engine._inbox.put("a change")  # This ends each run of steps early.
     assert (got, warm.steps, warm.cached_tokens) == (wanted, cold.steps, model._runner.page_tokens)
 
 

@@ -11,9 +11,9 @@ import pytest
 
 from nvfp4 import _driver
 from nvfp4.llm import Model
-from nvfp4.llm._cache.pool import page_names
+from nvfp4.llm._cache import manager
+from nvfp4.llm._cache.manager import SequenceCache
 from nvfp4.llm._cpu.runner import CpuRunner
-from nvfp4.llm._engine import admission as _admission
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory
 from tests.helpers.models import HYBRID, HYBRID_MOE, MOE, Toy, assert_close, random_ids
@@ -104,12 +104,12 @@ def test_prompts_that_arrive_together_read_their_common_start_once(model):
 
 
 def test_what_finished_answers_leave_cached_is_bounded_and_the_oldest_goes_first(model):
-    model._runner.max_idle_pages, size = 5, page(model)
+    model._runner.max_evictable_pages, size = 5, page(model)
     prompts = [random_ids(2 * size + 1 + at) for at in range(3)]
     for prompt in prompts:
         list(model.generate(prompt, max_tokens=1))
     assert_no_page_is_held(model)
-    cached = [len(model._scheduler.pool.cached(list(page_names(prompt, size)))) for prompt in prompts]
+    cached = [model._engine.cache.cached_spans(SequenceCache(), prompt, 2) for prompt in prompts]
     assert cached == [1, 2, 2]
 
 
@@ -120,17 +120,17 @@ def cached_tokens(model, prompt):
 
 
 def test_few_snapshots_serve_several_long_chats(hybrid, monkeypatch):
-    monkeypatch.setattr(_admission, "_REWRITTEN_TOKENS", 2)
+    monkeypatch.setattr(manager, "_REWRITTEN_TOKENS", 2)
     hybrid._runner.layout.max_snapshots, size = 3, page(hybrid)
     chats = [random_ids(5 * size + 4 + at) for at in range(3)]
     assert [cached_tokens(hybrid, chat) for chat in chats] == [0] * 3
     assert [cached_tokens(hybrid, [*chat, 1]) for chat in chats] == [5 * size] * 3
-    assert len(hybrid._scheduler.pool._snapshots) == 3
+    assert len(hybrid._engine.cache.prefixes.snapshots) == 3
 
 
 def test_a_turn_whose_end_is_rewritten_goes_on_from_the_page_before(hybrid, monkeypatch):
     """As when a template drops the last turn's thinking, whose opening the prompt had."""
-    monkeypatch.setattr(_admission, "_REWRITTEN_TOKENS", 3)
+    monkeypatch.setattr(manager, "_REWRITTEN_TOKENS", 3)
     hybrid._runner.layout.max_snapshots, size = 2, page(hybrid)
     first = random_ids(5 * size + 1)
     second, options = [*first[:-3], *random_ids(7)], {"max_tokens": 5, "temperature": 1, "seed": 0}
@@ -142,12 +142,12 @@ def test_a_turn_whose_end_is_rewritten_goes_on_from_the_page_before(hybrid, monk
 
 
 def test_a_start_that_lost_its_snapshot_is_read_once_more_and_kept_once(hybrid, monkeypatch):
-    monkeypatch.setattr(_admission, "_REWRITTEN_TOKENS", 0)
+    monkeypatch.setattr(manager, "_REWRITTEN_TOKENS", 0)
     hybrid._runner.layout.max_snapshots, size = 2, page(hybrid)
     prompts = [random_ids(3 * size) + random_ids(2 * size + 1 + at) for at in range(3)]
     assert [cached_tokens(hybrid, prompt) for prompt in prompts] == [0, size, 3 * size]
     assert_no_page_is_held(hybrid)
-    assert len(hybrid._scheduler.pool._idle) == 3 + 3 * 2
+    assert len(hybrid._engine.cache.prefixes.evictable) == 3 + 3 * 2
 
 
 def test_only_an_answer_that_could_not_fit_alone_fails_for_memory(model):

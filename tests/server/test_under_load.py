@@ -36,9 +36,9 @@ def test_a_client_that_leaves_frees_its_place_and_its_pages(stream, tmp_path):
     model = parrot(tmp_path, slowly, context=2**24)
     with serving(model) as server:
         with closing(server.send(CHAT, ENDLESS | {"n": 3, "stream": stream})):
-            wait_until(lambda: model._scheduler.pool.held >= 3)
+            wait_until(lambda: model._engine.cache.held >= 3)
             assert (content(server, "Hi"), server.server.open_answers) == ("Hi", 3)
-        wait_until(lambda: not (server.server.open_answers or model._scheduler._open or model._scheduler.pool.held))
+        wait_until(lambda: not (server.server.open_answers or model._engine._open or model._engine.cache.held))
 
 
 def test_a_full_queue_is_a_429_until_someone_leaves(tmp_path):
@@ -68,10 +68,10 @@ def test_a_client_that_stalls_holds_up_nobody_and_stops_its_own_steps(tmp_path):
         wait_until(
             lambda: any(each.flow.write_paused for each in list(server.server._uvicorn.server_state.connections))
         )
-        (stalled,) = model._scheduler._open
-        wait_until(lambda: not stalled.is_wanted)
+        (stalled,) = model._engine._open
+        wait_until(lambda: not stalled.is_awaited)
         assert content(server, "Hi") == "Hi"
-        assert not stalled.is_over
+        assert not stalled.is_finished
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,8 @@ def test_a_fault_fails_every_open_request_and_ends_the_server(tmp_path):
 def test_a_model_that_has_stopped_fails_health_and_ends_the_server(tmp_path):
     model = parrot(tmp_path)
     with serving(model) as server:
-        model._scheduler.pool.free_blank = lambda: sys.exit("a panic")
-        model._scheduler._inbox.put(None)
+        model._engine.cache.trim = lambda: sys.exit("a panic")
+        model._engine._inbox.put(None)
         wait_until(lambda: model.failure)
         assert server.ask("/health")[0] == 500
         with pytest.raises(RuntimeError, match="a panic"):
@@ -217,8 +217,8 @@ def test_a_soak_leaves_memory_flat_and_every_answer_right(tmp_path, monkeypatch)
     def memory_after(numbers):
         list(clients.map(lambda number: soak_request(server, number), numbers))
         state = server.server._uvicorn.server_state
-        wait_until(lambda: not (state.connections or state.tasks or model._scheduler._open))
-        assert (server.server.open_answers, model._scheduler.pool.held) == (0, 0)
+        wait_until(lambda: not (state.connections or state.tasks or model._engine._open))
+        assert (server.server.open_answers, model._engine.cache.held) == (0, 0)
         gc.collect()
         return sys.getallocatedblocks(), resident_bytes()
 

@@ -15,7 +15,7 @@ from .._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
 from .drafts import Drafter, new_drafter
 from .operations import Interpreter
 
-_IDLE_BYTES = 2 << 30
+_EVICTABLE_BYTES = 2 << 30
 _TOKEN_COST = 0.1  # of a further token, in steps
 
 
@@ -26,7 +26,7 @@ class CpuRunner:
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, Interpreter(program, self.page_tokens)
         self.layout, self._source = self._interpreter.layout, source_for(program)
-        self.max_idle_pages = _IDLE_BYTES // self.layout.page_bytes
+        self.max_evictable_pages = _EVICTABLE_BYTES // self.layout.page_bytes
         self._costs = [_cost(program, drafts) for drafts in range(MOST_DRAFTS + 1)]
 
     def room(self) -> int:
@@ -39,11 +39,11 @@ class CpuRunner:
         target[:] = source
 
     def run(
-        self, batch: list[Segment], limit: Callable[[], int] = one_step, drafts: int = 0
+        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
     ) -> Iterator[list[list[Choice]]]:
         drafters = [new_drafter(self._source, self._interpreter, self._program.logits) for _ in batch]
         for step in itertools.count():
-            if step and step >= limit():
+            if step and step >= step_limit():
                 return
             if step:
                 batch = [each._replace(start=(length := len(each.sequence.ids)) - 1, stop=length) for each in batch]

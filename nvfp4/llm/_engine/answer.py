@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from .._text.writer import Token
-from .loop import Scheduler
+from .loop import Engine
 from .requests import End, Request
 
 
 class Results:
     """An iterator over a request's results. Dropping it closes the request."""
 
-    def __init__(self, request: Request, scheduler: Scheduler, owner: object) -> None:
-        self._request, self._scheduler = request, scheduler
-        self._owner = owner  # whose end would stop the scheduler
+    def __init__(self, request: Request, engine: Engine, owner: object) -> None:
+        self._request, self._engine = request, engine
+        self._owner = owner  # The engine stops when its model is collected, so this keeps the model alive.
         self.finish_reason: str | None = None
-        scheduler.submit(request, self)
+        engine.submit(request, self)
 
     def __iter__(self) -> Self:
         return self
@@ -26,25 +26,25 @@ class Results:
     def __next__(self) -> Any:
         if self.finish_reason:
             raise StopIteration
-        self._request.is_being_read = True
-        self._scheduler.wake(self._request)
+        self._request.has_been_asked_for = True
+        self._engine.wake(self._request)
         result = self._request.results.get()
         if isinstance(result, End | BaseException):
-            self._request.results.put(result)  # for any other thread that is waiting
+            self._request.results.put(result)  # Any other thread that is waiting must see the end too.
             self.finish_reason = self.finish_reason or (result.reason if isinstance(result, End) else "closed")
         if isinstance(result, Exception):
             raise result
-        if isinstance(result, BaseException):  # such as a panic, which would pass the reader's `except Exception`
+        if isinstance(result, BaseException):  # A panic would get past the caller's `except Exception`.
             raise RuntimeError(f"the answer failed with {result!r}") from result
         if self.finish_reason:
             raise StopIteration
         return result
 
     def close(self) -> None:
-        """Ends it, and drops what has not been read. Any thread may call this, at any time."""
+        """Ends the request, and drops the results that have not been consumed. Any thread may call this."""
         if not self.finish_reason:
             self._request.end(End("closed"))
-            self._scheduler.wake(self._request)
+            self._engine.wake(self._request)
             self.finish_reason = "closed"
 
 
@@ -52,11 +52,11 @@ class Answer(Results, Iterator[Token]):
     """An iterator over the tokens of one answer.
 
     finish_reason: None until it ends, and then "stop", "length" or "closed".
-    steps: the forward passes that gave the tokens read so far.
+    steps: the forward passes that gave the tokens consumed so far.
     """
 
     __module__ = "nvfp4.llm"
-    _tokens = 0  # that have been read
+    _tokens = 0  # This many have been consumed.
 
     def __next__(self) -> Token:
         token: Token = super().__next__()
@@ -64,16 +64,19 @@ class Answer(Results, Iterator[Token]):
         return token
 
     async def read(self) -> list[Token]:
-        """For one asyncio task: waits for a token, and gives all that have come. It is empty at the end."""
+        """Waits for a token, and returns all that have come, or none at the end. Only one asyncio task may call it."""
         request = self._request
         while request.results.empty() and not self.finish_reason:
-            has_come, request.is_being_read = asyncio.Event(), True
+            has_come, request.has_been_asked_for = asyncio.Event(), True
             request.waiters.append(functools.partial(asyncio.get_running_loop().call_soon_threadsafe, has_come.set))
-            self._scheduler.wake(request)
+            self._engine.wake(request)
             if request.results.empty():
                 await has_come.wait()
         # The last result may be an error, which must not take the tokens before it along.
-        return list(itertools.islice(self, max(request.results.qsize() - request.is_over, 1)))
+        count = request.results.qsize()
+        if request.is_finished:
+            count -= 1
+        return list(itertools.islice(self, max(count, 1)))
 
     @property
     def steps(self) -> int:
@@ -85,5 +88,5 @@ class Answer(Results, Iterator[Token]):
 
     @property
     def cached_tokens(self) -> int:
-        """Of the prompt, those that were not read again. It is known once a token has come."""
+        """How many of the prompt's tokens came from the prefix cache. It is known once a token has come."""
         return self._request.cached_tokens or 0

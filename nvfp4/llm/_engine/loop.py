@@ -1,11 +1,7 @@
-"""Owns the device, the open requests and the KV cache, and decides what each step holds.
+"""The thread that owns a model's device, its open requests and its cache.
 
-It has a thread of its own, which no Ctrl-C reaches. It runs while anyone is reading, and every open request then
-shares its steps. A step is one of these:
-
-    a whole page of one prompt   alone, so that its bits can be reused
-    the ends of some prompts     with any answers that there is room for
-    a token of each answer       with any drafts, and repeated until something changes
+Ctrl-C reaches only Python's main thread, so it can never interrupt a step. The thread runs steps while any consumer is
+waiting for results, and every open request then shares those steps. Otherwise it sleeps.
 """
 
 import os
@@ -16,55 +12,55 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..._driver import CudaError, GpuFault
-from .._cache.pool import PagePool
+from .._cache.manager import CacheManager
 from .._runner import Runner
-from .admission import Admission
-from .repeats import Batch
-from .requests import Evaluation, Generation, Request
+from .admission import Limits
+from .execution import execute
+from .requests import Request, Status
+from .scheduler import Kind, schedule
 
 
 class Activity(NamedTuple):
-    running: int  # answers that have their place in the cache, and so in the steps
-    used_bytes: int  # of the cache, which they hold
-    kept_bytes: int  # of the cache, which finished answers have left
+    running: int  # This many answers have pages in the cache, and so take part in the steps.
+    used_bytes: int  # Those answers hold this much of the cache.
+    kept_bytes: int  # Finished answers have left this much, for later prompts to reuse.
 
 
-class Scheduler:
+class Engine:
     """`failure` is None until the thread cannot go on. From then on it holds the cause, and every request fails."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+        self._runner = runner
         self._start()
 
     def _start(self) -> None:
         self.failure: BaseException | None = None
-        self.pool = PagePool(self.runner)
-        self._admission = Admission(self.runner, self.pool)
-        self._open: dict[Request, None] = {}  # in the order of their arrival
-        self._inbox = queue.SimpleQueue[object]()  # a request, None to wake it, or anything else as news
-        self._is_stopping = self._has_read_a_page = False
-        self._thread = threading.Thread(target=self._serve, name="nvfp4 scheduler", daemon=True)
+        self.activity = Activity(0, 0, 0)  # The thread replaces it whole, so any other thread may read it.
+        self.cache = CacheManager(self._runner)
+        self._open: dict[Request, None] = {}  # This is an ordered set, with the oldest request first.
+        # A message is a request that has arrived or been closed, the dead weak reference to a request's consumer, or
+        # None, which only wakes the thread.
+        self._inbox = queue.SimpleQueue[object]()
+        self._last_kind: Kind | None = None
+        self._is_stopping = False
+        self._thread = threading.Thread(target=self._serve, name="nvfp4 engine", daemon=True)
         self._thread.start()
         self._process = os.getpid()
 
-    # Any thread may call these four.
+    # Any thread may call these three.
 
-    def activity(self) -> Activity:
-        running, size = sum(1 for each in self._open.copy() if each.pages), self.runner.layout.page_bytes
-        return Activity(running, self.pool.held * size, self.pool.kept * size)
-
-    def submit(self, request: Request, reader: object) -> None:
-        """The request lasts no longer than its reader."""
-        # After a fork. Thread.is_alive would not do: interrupted by Ctrl-C, it takes a live thread for dead.
+    def submit(self, request: Request, consumer: object) -> None:
+        """Opens a request. It is closed when it finishes, or when its consumer is garbage collected."""
+        # A forked child has no thread. Thread.is_alive cannot tell: after a Ctrl-C it may take a live thread for dead.
         if self._process != os.getpid():
             self._start()
         # The callback runs no Python code, so unlike a __del__ it cannot be cut short by Ctrl-C.
-        request.reader = weakref.ref(reader, self._inbox.put)
+        request.consumer = weakref.ref(consumer, self._inbox.put)
         self._inbox.put(request)
 
     def wake(self, request: Request) -> None:
-        """After a result has been read, or the request has been closed."""
-        self._inbox.put(request if request.is_over else None)
+        """Tells the thread that a request's consumer wants a result, or has closed it."""
+        self._inbox.put(request if request.is_finished else None)
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -74,85 +70,67 @@ class Scheduler:
 
     def _serve(self) -> None:
         try:
-            self._schedule()
+            self._run_until_stopped()
         except BaseException as error:
             self.failure = error
             self._fail_every_request(error)
 
     def _fail_every_request(self, cause: BaseException) -> None:
-        """The thread stays to do this, so that no request can arrive just after it has ended."""
+        """The thread stays alive to do this, so that a request which arrives later fails too, and does not hang."""
         kind = CudaError if isinstance(cause, CudaError) else RuntimeError
         while not self._is_stopping:
             while self._open:
                 request, _ = self._open.popitem()
-                if not request.is_over:
+                if not request.is_finished:
                     error = kind(f"the model has stopped, and the process must be restarted, after {cause!r}")
                     error.__cause__ = cause
                     request.end(error)
-            self._note(self._inbox.get())
+            self._receive(self._inbox.get())
 
-    def _schedule(self) -> None:
+    def _run_until_stopped(self) -> None:
         while not self._is_stopping:
-            self._read_inbox()
-            for request in [each for each in self._open if each.is_over or each.reader() is None]:
-                self._admission.release(request)
+            self._empty_inbox()
+            for request in [each for each in self._open if each.is_finished or each.consumer() is None]:
+                self.cache.release(request.cache)
                 del self._open[request]
-            if any(each.is_wanted for each in self._open):
+            self._publish_activity()
+            if any(each.is_awaited for each in self._open):
                 self._step()
             elif not self._is_stopping:
-                self.pool.free_blank()
-                self._note(self._inbox.get())
+                self.cache.trim()
+                self._receive(self._inbox.get())
 
-    def _note(self, message: object) -> bool:
+    def _receive(self, message: object) -> None:
         if isinstance(message, Request):
             self._open[message] = None
-        return message is not None
 
-    def _read_inbox(self) -> bool:
-        """Whether any request has come, or been closed or dropped."""
-        has_news = False
+    def _empty_inbox(self) -> bool:
+        """Returns whether any request has arrived, been closed, or lost its consumer."""
+        has_changed = False
         with suppress(queue.Empty):
             while True:
-                has_news |= self._note(self._inbox.get_nowait())
-        return has_news
+                message = self._inbox.get_nowait()
+                self._receive(message)
+                has_changed = has_changed or message is not None
+        return has_changed
+
+    def _publish_activity(self) -> None:
+        running = sum(1 for each in self._open if each.status is Status.RUNNING)
+        page_bytes = self._runner.layout.page_bytes
+        self.activity = Activity(running, self.cache.held * page_bytes, self.cache.kept * page_bytes)
 
     def _step(self) -> None:
         """A failure ends only the requests that it touched, unless it leaves the GPU unusable."""
-        touched = list(self._open)
+        runner, touched = self._runner, list(self._open)
         try:
-            touched, may_repeat = self._choose_batch(self._admission.admit(self._open))
-            if touched:
-                self._run(touched, may_repeat)
+            limits = Limits(runner.page_tokens, runner.max_sequences, runner.out_of_memory)
+            step = schedule(self._open, self.cache, limits, self._last_kind)
+            self._last_kind, touched = step.kind, step.requests
+            self._publish_activity()
+            if step.requests:
+                execute(step, runner, self.cache, lambda: self._empty_inbox() or self._is_stopping)
         except GpuFault:
             raise
         except BaseException as error:
             for request in touched:
                 request.end(error)
-
-    def _choose_batch(self, admitted: list[Request]) -> tuple[list[Request], bool]:
-        """With whether its step may be repeated. Pages and other steps take turns, so neither holds up the other."""
-        size = self.runner.page_tokens
-        alone = [
-            each for each in admitted if self._admission.has_a_whole_page(each) or not isinstance(each, Generation)
-        ]
-        others = [each for each in admitted if isinstance(each, Generation) and each not in alone]
-        self._has_read_a_page = bool(alone) and not (others and self._has_read_a_page)
-        if self._has_read_a_page:
-            return alone[:1], False
-
-        batch, room = list[Request](), size
-        for request in sorted(others, key=lambda each: len(each.ids) - each.position == 1):
-            if len(request.ids) - request.position <= room:
-                batch.append(request)
-                room -= len(request.ids) - request.position
-        has_masks = any(each.mask is not None for each in others)
-        return batch, not (alone or has_masks or len(batch) < len(others) or size - room > len(batch))
-
-    def _run(self, requests: list[Request], may_repeat: bool) -> None:
-        batch = Batch(self.runner, requests, (lambda: self._read_inbox() or self._is_stopping) if may_repeat else None)
-        batch.run()
-        first, segment = requests[0], batch.segments[0]
-        if segment.stop - segment.start == self.runner.page_tokens:
-            self._admission.keep_page(first, segment.start // self.runner.page_tokens)
-        if isinstance(first, Evaluation):
-            first.report(self.runner)

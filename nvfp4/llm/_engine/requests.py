@@ -1,11 +1,12 @@
-"""What callers ask of the scheduler, and how its results reach them.
+"""What callers ask of the engine, and how the results reach them.
 
-The scheduler's thread writes a request's results to a queue. The caller's thread reads that and sets two flags, and
-takes no lock, so it can be interrupted anywhere.
+The engine's thread puts a request's results in a queue. The caller's side, its consumer, takes them out on another
+thread. A consumer only uses that queue and sets two flags. It takes no lock, so Ctrl-C may interrupt it anywhere.
 """
 
 import collections
 import dataclasses
+import enum
 import math
 import queue
 import weakref
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._cache.pool import Page
+from .._cache.manager import SequenceCache
 from .._drafts.plan import Drafting, DraftPlan
 from .._options import Options
 from .._runner import Runner, Sequence
@@ -21,8 +22,13 @@ from .._sampling import DRAFT_NOT_NUMBERS, Choice
 from .._text.grammar import Constraint
 from .._text.writer import TokenWriter
 
-_READ_AHEAD = 32  # results that a reader may fall behind by, before its request no longer calls for steps
+_MOST_UNCONSUMED = 32  # When this many results are in its queue, a request no longer calls for steps.
 _BAD_DRAFT = "the MTP head's logits are NaN or infinite: one of its weights is. drafts=0 runs without it"
+
+
+class Status(enum.Enum):
+    WAITING = enum.auto()  # It has no pages: it is new, or has been preempted.
+    RUNNING = enum.auto()  # It has pages, and takes part in steps.
 
 
 class End(NamedTuple):
@@ -30,42 +36,58 @@ class End(NamedTuple):
 
 
 class Request(Sequence):
+    """A sequence with its results, and its place in the engine.
+
+    results: its results in order, and at last an `End` or an exception.
+    waiters: functions that wake asyncio tasks. Each is called once, at the next result.
+    has_been_asked_for: whether its consumer has ever asked for a result.
+    is_finished: whether it has ended or been closed. Any thread may set this, and the engine then releases its pages.
+    cached_tokens: how many tokens came from the prefix cache when it was first admitted, or None until then.
+    """
+
     reuses_cache = True
-    reader: weakref.ref[object]
+    consumer: weakref.ref[object]
 
     def __init__(self, ids: list[int], options: Options) -> None:
         super().__init__(ids, options)
-        self.results = queue.SimpleQueue[Any]()  # and at last an End, or an exception
-        self.waiters = collections.deque[Callable[[], object]]()  # each is called once, at the next result
-        self.is_being_read = self.is_over = False
-        self.cached_tokens: int | None = None  # as it first started
-
-        self.pages: list[Page] = []
-        self.state: list[Page] = []
-        self.page_names: list[bytes] = []
-        self.position = 0  # before which its pages hold every token
+        self.results = queue.SimpleQueue[Any]()
+        self.waiters = collections.deque[Callable[[], object]]()
+        self.has_been_asked_for = self.is_finished = False
+        # Only the engine's thread writes these.
+        self.status, self.cache = Status.WAITING, SequenceCache()
+        self.cached_tokens: int | None = None
 
     @property
-    def is_wanted(self) -> bool:
-        return self.is_being_read and self.results.qsize() < _READ_AHEAD
+    def is_awaited(self) -> bool:
+        """Whether its consumer has asked for results and is keeping up. Steps run only while a request is awaited."""
+        return self.has_been_asked_for and self.results.qsize() < _MOST_UNCONSUMED
+
+    @property
+    def pending_tokens(self) -> int:
+        """How many of its tokens are still to go through the model. While an answer is decoding, it is 1."""
+        return len(self.ids) - self.cache.position
+
+    def next_end(self) -> int:
+        """Returns the position up to which it needs pages now."""
+        return len(self.ids)
 
     def steps_for(self, tokens: int) -> int:
-        """The forward passes that gave its first tokens."""
+        """Returns how many forward passes gave its first `tokens` results."""
         return tokens
 
     def put(self, result: Any) -> None:
         self.results.put(result)
         while self.waiters:
-            with suppress(IndexError, RuntimeError):  # another thread took it, or its event loop has closed
+            with suppress(IndexError, RuntimeError):  # Another thread took the waiter, or its event loop has closed.
                 self.waiters.popleft()()
 
     def end(self, last: End | BaseException) -> None:
-        self.is_over = True
+        self.is_finished = True
         self.put(last)
 
 
 class Generation(Request):
-    """Its results are Tokens."""
+    """A request for an answer to a prompt. Its results are `Token`s."""
 
     def __init__(
         self,
@@ -83,20 +105,24 @@ class Generation(Request):
         self.limit = len(ids) - 1 + max_tokens
         self.mask = constraint.mask if constraint else None
         self.plan = DraftPlan(drafting._replace(fixed=0) if constraint else drafting)
-        self._steps: list[int] = []  # up to each token
+        self._steps: list[int] = []  # For each token of the answer, this has the number of the step that gave it.
 
     @property
     def has_tokens(self) -> bool:
         return bool(self._steps)
 
+    def next_end(self) -> int:
+        drafts = self.plan.count if self.has_tokens else 0
+        return max(min(len(self.ids) + drafts, self.limit), len(self.ids))
+
     def steps_for(self, tokens: int) -> int:
         return self._steps[tokens - 1] if tokens else 0
 
     def accept(self, choices: list[Choice]) -> None:
-        """One step's."""
+        """Adds the tokens that one step chose. Those after the end of the answer are dropped."""
         step = self.steps_for(len(self._steps)) + 1
         for choice in choices:
-            if not self.is_over:
+            if not self.is_finished:
                 self._steps.append(step)
                 self._accept(choice)
 
@@ -119,7 +145,7 @@ class Generation(Request):
 
 
 class Evaluation(Request):
-    """Its results are the logits of each chunk."""
+    """A request for the logits after each id. Each of its results has those of one step, so of up to a page of ids."""
 
     reuses_cache = False
 
@@ -128,8 +154,8 @@ class Evaluation(Request):
         self._reported = 0
 
     def report(self, runner: Runner) -> None:
-        """After a chunk has been read, unless it is being read again."""
-        start, stop = self._reported, self.position
+        """Gives the results of the step that has just run, unless it was only repeated after a preemption."""
+        start, stop = self._reported, self.cache.position
         if stop > start:
             self._reported = stop
             self._report(runner, start, stop)
@@ -141,7 +167,7 @@ class Evaluation(Request):
 
 
 class Echo(Evaluation):
-    """Its results are its own ids as Tokens. Nothing comes before the first, so that has no logprob."""
+    """A request for the logprobs of given ids, as `Token`s. Nothing comes before the first, so its logprob is NaN."""
 
     def __init__(self, ids: list[int], top_logprobs: int, writer: TokenWriter) -> None:
         super().__init__(ids[:-1])

@@ -35,7 +35,7 @@ from .spare import PageMemory, Step, Steps
 
 _FEWEST_QUEUED, _CALM_STEPS = 2, 256  # after that many steps in which the GPU never ran dry, one fewer is queued
 _LONG_CONTEXT = 1024
-_MOST_IDLE_BYTES = 8 << 30
+_MOST_EVICTABLE_BYTES = 8 << 30
 # A trial compares the logits at these positions. Most are far enough in for attention to have several splits.
 _TRIAL_STOPS = 30, 60, 90, 120, 150, 180, 210, 240, *range(265, 512, 25)
 
@@ -71,7 +71,7 @@ class GpuRunner:
         if self._resident and 0 < most < FEW_TOKENS:
             why = "it has no room for them" if most == self._resident.most_tokens else "those are faster"
             self.way += f"; more than {most} at once run by launches, since {why}"
-        self.max_idle_pages = min(self.room() // 4, _MOST_IDLE_BYTES // self.layout.page_bytes)
+        self.max_evictable_pages = min(self.room() // 4, _MOST_EVICTABLE_BYTES // self.layout.page_bytes)
         log(f"a token on cuda:{device.ordinal} runs by {self.way}")
 
     def room(self) -> int:
@@ -86,7 +86,7 @@ class GpuRunner:
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
     def run(
-        self, batch: list[Segment], limit: Callable[[], int] = one_step, drafts: int = 0
+        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
     ) -> Iterator[list[list[Choice]]]:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
         width, counts = drafts + 1, [each.sequence.options.top_logprobs for each in batch if each.samples]
@@ -102,7 +102,7 @@ class GpuRunner:
                 longest = max(min(each.stop + PAGE_TOKENS, each.sequence.limit) for each in batch)
                 sequences, is_long = min(_padded(tokens), MAX_SEQUENCES // width), longest > _LONG_CONTEXT
                 parts = [self._step(self._decode, sequences, drafts, is_long and tokens > 1)]
-            for step in self._repeat(parts, limit):
+            for step in self._repeat(parts, step_limit):
                 results = self._memory.results[step % MAX_QUEUED_STEPS]
                 yield [
                     [_choice(each, count) for each in results[at * width : at * width + results[at * width].kept]]
@@ -141,14 +141,14 @@ class GpuRunner:
             list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))]))
             yield part
 
-    def _repeat(self, parts: list[Step], limit: Callable[[], int] = one_step) -> Iterator[int]:
+    def _repeat(self, parts: list[Step], step_limit: Callable[[], int] = one_step) -> Iterator[int]:
         """Uploads the inputs, and gives the number of each step once it has ended."""
         queue, queued = self._queue, 0
         try:
             for target, source, nbytes in self._inputs.uploads:
                 queue.upload(target, source, nbytes)
             for done in itertools.count():
-                steps = max(limit(), 1)
+                steps = max(step_limit(), 1)
                 while queued < min(steps, done + self._ahead):
                     for part in parts:
                         queue.replay(part) if isinstance(part, _driver.KernelGraph) else part(queue.stream)
@@ -190,9 +190,8 @@ class GpuRunner:
         step = self._body(launcher, tokens, [*launcher.of(program.head), launcher.sample(program.logits)])
         if not drafts:
             return step
-        return in_turn(
-            [*self._speculation.draft(sequences, drafts, is_long), step, *self._speculation.commit(launcher)]
-        )
+        before, after = self._speculation.draft(sequences, drafts, is_long), self._speculation.commit(launcher)
+        return in_turn([*before, step, *after])
 
     def _body(self, launcher: Launcher, tokens: int, after: list[Launch]) -> Enqueue:
         (embed, *_), resident = self._program.body, self._resident

@@ -28,7 +28,7 @@ from cuda.bindings import driver
 from nvfp4 import _driver
 from nvfp4._driver import free_memory, kernel_graph, memory, streams
 from nvfp4._runtime import caches
-from nvfp4.llm._engine.loop import Scheduler
+from nvfp4.llm._engine.loop import Engine
 from nvfp4.llm._gpu import runner
 
 from tests.helpers.stand_in.chips import CHIPS
@@ -53,7 +53,7 @@ def standing_in(chip, **traits):
         _replace_functions(patch, gpu)
         _replace_caches(patch)
         _watch_arguments(patch, gpu)
-        schedulers = _watch_schedulers(patch)
+        engines = _watch_engines(patch)
         patch.setattr(memory, "hold_until", lambda *_: None)  # Every copy has ended already.
         patch.setattr(streams, "weakref", SimpleNamespace(finalize=finalize))
         patch.setattr(free_memory, "_MEMINFO", SimpleNamespace(read_text=gpu.meminfo))
@@ -64,8 +64,8 @@ def standing_in(chip, **traits):
             yield gpu
         finally:
             # The real driver must never be given one of the stand-in's handles.
-            for scheduler in list(schedulers):
-                scheduler.stop()
+            for engine in list(engines):
+                engine.stop()
             for each in finalizers:
                 each.detach()
             caches.reset()
@@ -94,15 +94,15 @@ def _replace_caches(patch):
                 patch.setattr(module, name, fresh(value))
 
 
-def _watch_schedulers(patch):
-    schedulers, initialize = weakref.WeakSet(), Scheduler.__init__
+def _watch_engines(patch):
+    engines, initialize = weakref.WeakSet(), Engine.__init__
 
     def watched(self, *arguments, **options):
         initialize(self, *arguments, **options)
-        schedulers.add(self)
+        engines.add(self)
 
-    patch.setattr(Scheduler, "__init__", watched)
-    return schedulers
+    patch.setattr(Engine, "__init__", watched)
+    return engines
 
 
 def _watch_arguments(patch, gpu):

@@ -1,4 +1,4 @@
-"""No failure on the scheduler's thread leaves a reader waiting."""
+"""No failure on the engine's thread leaves a consumer waiting."""
 
 import threading
 from concurrent.futures import Future
@@ -51,7 +51,7 @@ def test_a_panic_in_the_tokenizer_fails_only_its_answer(model):
     error = error_of(list, failing)
     assert (type(error), error.__cause__) == (RuntimeError, panic), "a reader catches Exception, and no more"
     assert [token.id for token in other] == [token.id for token in wanted]
-    assert model._scheduler.failure is None
+    assert model._engine.failure is None
 
 
 @pytest.mark.parametrize("method", ["run", "new_page", "score"])
@@ -60,19 +60,19 @@ def test_a_panic_in_the_runner_leaves_the_model_usable(method, model, monkeypatc
         patch.setattr(model._runner, method, raising(Panic("once")))
         assert isinstance(error_of(model.score, [1, 2, 3]).__cause__, Panic)
     assert len(model.score([1, 2, 3])) == 2
-    assert model._scheduler.failure is None
+    assert model._engine.failure is None
     assert_no_page_is_held(model)
 
 
 @pytest.mark.parametrize("cause", [Panic("lost"), MemoryError()], ids=["panic", "exception"])
 def test_if_the_thread_cannot_go_on_every_open_and_later_request_fails(cause, model):
-    model._scheduler._admission.release = raising(cause)
+    model._engine.cache.release = raising(cause)
     endless, unread, short = (model.generate([1, 2], max_tokens=count) for count in (2000, 2000, 1))
     assert error_of(list, short) is None
     errors = [error_of(list, each) for each in (endless, unread)]
     errors += [error_of(list, model.generate([3])), error_of(model.logits, [3])]
     assert [(type(each), each.__cause__) for each in errors] == [(RuntimeError, cause)] * 4
-    assert model._scheduler.failure is cause
+    assert model._engine.failure is cause
 
 
 @pytest.mark.parametrize("method", ["run", "new_page"])
@@ -87,4 +87,4 @@ def test_only_a_fault_that_lasts_stops_the_model(method, status, is_lasting, mod
         patch.setattr(model._runner, method, raising(error))
         assert isinstance(error_of(list, model.generate([1], max_tokens=2)), nvfp4.CudaError)
     assert isinstance(error_of(list, model.generate([1], max_tokens=2)), nvfp4.CudaError) == is_lasting
-    assert model._scheduler.failure is (error if is_lasting else None)
+    assert model._engine.failure is (error if is_lasting else None)
