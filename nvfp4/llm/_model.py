@@ -1,4 +1,4 @@
-"""The public class."""
+"""`Model`, the decoder's public class. It checks what users pass, and turns it into requests for the engine."""
 
 import dataclasses
 import numbers
@@ -34,7 +34,7 @@ from ._text.template import MOST_CHARACTERS, Message, Tool, check_template_input
 from ._text.text import Text
 from ._text.writer import TokenWriter
 
-LONGEST_CONTEXT = 2**29  # kernels count positions in 32 bits
+LONGEST_CONTEXT = 2**29  # The kernels count positions in 32 bits.
 _ANY_VOCABULARY = 2**31
 
 Prompt = str | Sequence[Message] | Iterable[int]
@@ -99,7 +99,7 @@ class Model:
     def _of(
         cls, program: Program, device: str, context: int | None, is_resident: bool | None = None, drafts: int | None = 0
     ) -> Self:
-        """A model that is in no file."""
+        """Returns a model that runs a program which has no folder, and so no tokenizer."""
         model = object.__new__(cls)
         model._text, model._defaults = Text(None, {}), Defaults({})
         model._start(program, _usable(device), context, drafts, is_resident)
@@ -140,12 +140,12 @@ class Model:
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        """Those at which the answer to a string or a chat stops by default."""
+        """The ids at which the answer to a string or a chat stops by default."""
         return self._defaults.options.get("stop_ids", frozenset()) | self._text.end_ids(self._defaults.model_stop_ids)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        """Those at which an answer stops by default."""
+        """The strings at which an answer stops by default."""
         return resolve({}, self._defaults.options, self._vocabulary).stop
 
     @property
@@ -208,7 +208,7 @@ class Model:
         grammar: str | None = None,
         thought_grammar: str | None = None,
     ) -> Answer:
-        """Its tokens end at a stop id or a stop string (which is left out), `max_tokens`, or a full context.
+        """Starts an answer. It ends at a stop id or a stop string (which is left out), `max_tokens`, or a full context.
 
         prompt: a string to continue, chat messages for the checkpoint's template, or token ids.
         tools, template_options: for the template, the JSON schemas of functions and its own variables.
@@ -254,7 +254,7 @@ class Model:
         template_options: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[int]:
-        """The ids that `generate` would read.
+        """Returns the ids that `generate` would use for this prompt.
 
         continue_final_message: whether they end within a chat's last message, and not by opening the next.
         """
@@ -264,7 +264,7 @@ class Model:
         if continue_final_message and not _is_chat(prompt):
             raise ValueError("continue_final_message needs chat messages")
         given: Any = prompt
-        if isinstance(given, str) and not given:  # to which a tokenizer might add a BOS
+        if isinstance(given, str) and not given:  # A tokenizer might add a BOS, and hide that the prompt is empty.
             given = []
         elif _is_text(given):
             given = self._text.encode(given, self.context, tools, template_options, is_continued=continue_final_message)
@@ -277,16 +277,20 @@ class Model:
         tools: Sequence[Tool] | None = None,
         template_options: Mapping[str, Any] | None = None,
     ) -> str:
-        """A chat's text as its template writes it, however long. Encoding this text would not guard special tokens."""
+        """Returns a chat's text as its template writes it, however long.
+
+        Do not encode this text: unlike `encode`, that would turn special tokens that a message spells out into real
+        ones.
+        """
         check_template_inputs(tools, template_options)
         return "".join(self._text.render(chat, self.context, tools, template_options)[0])
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text that an answer of these ids has, which leaves out special tokens."""
+        """Returns the text that an answer of these ids would have, which leaves out special tokens."""
         return self._text.decode(all_token_ids("ids", ids, self._vocabulary))
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What it adds to a text, which may be part of a character, or the spelling of a special token."""
+        """Returns what a token adds to a text, which may be part of a character, or a special token's spelling."""
         return self._text.token_bytes(*all_token_ids("token_id", [token_id], self._vocabulary))
 
     def is_thinking(self, ids: Iterable[int]) -> bool:
@@ -294,7 +298,7 @@ class Model:
         return self._text.ends_with(self._fitting("ids", ids), self._text.thought_markers.start)
 
     def logits(self, ids: Iterable[int]) -> NDArray:
-        """float32 `[len(ids), vocabulary]`: what the model expects after each id, from an empty cache."""
+        """Returns the logits after each id, as float32 `[len(ids), vocabulary]`. It reuses nothing from the cache."""
         checked = self._fitting("ids", ids)
         logits, done = np.empty((len(checked), self._vocabulary), FLOAT32), 0
         with closing(Results(Evaluation(checked), self._engine, self)) as chunks:
@@ -305,12 +309,12 @@ class Model:
         return logits
 
     def score(self, ids: Iterable[int]) -> NDArray:
-        """float32 `[len(ids) - 1]`: the logprob of each id after those before it."""
+        """Returns the logprob of each id but the first, given those before it, as float32 `[len(ids) - 1]`."""
         with closing(Results(Echo(self._fitting("ids", ids), 0, TokenWriter()), self._engine, self)) as tokens:
             return np.array([token.logprob for token in tokens][1:], FLOAT32)
 
     def echo(self, ids: Iterable[int], *, top_logprobs: int = 0) -> Answer:
-        """These ids as the tokens of an answer, with the logprobs that `score` gives. That of the first is NaN."""
+        """Returns these ids as the tokens of an answer, with the logprobs that `score` gives. The first has NaN."""
         count = resolve({"top_logprobs": top_logprobs}, {}, self._vocabulary).top_logprobs
         return Answer(Echo(self._fitting("ids", ids), count, self._text.writer([])), self._engine, self)
 
@@ -340,7 +344,7 @@ def _is_text(prompt: Any) -> bool:
 
 
 def _usable(device: str | None) -> int | None:
-    """A GPU that cannot be used is an error, before anything is downloaded."""
+    """Returns the GPU's ordinal, or None for the CPU. An unusable GPU raises here, before anything is downloaded."""
     ordinal = parse_device(("cuda" if _driver.has_gpu() else "cpu") if device is None else device)
     if ordinal is not None:
         find_kernel(_driver.get_device(ordinal), "convert", "quantize")

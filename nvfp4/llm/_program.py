@@ -22,11 +22,11 @@ MOST_DRAFTS = 7
 
 @dataclass(frozen=True)
 class Buffer:
-    """`slots` rows of `width` values for each token. Equal buffers are the same memory, so blocks share them."""
+    """A buffer has `slots` rows of `width` values for each token. Equal buffers are the same memory."""
 
     name: str
     width: int
-    dtype: DType = FLOAT32  # on a GPU; the CPU does not round to 16 bits
+    dtype: DType = FLOAT32  # This is the type on a GPU. The CPU does not round to 16 bits.
     slots: int = 1
 
 
@@ -40,11 +40,11 @@ class RmsNorm(NamedTuple):
     weight: Weight
     out: Buffer
     epsilon: float
-    gathers: bool = False  # whether it takes only the tokens whose logits are wanted
+    gathers: bool = False  # If set, it takes only the tokens whose logits are wanted.
 
 
 class Linear(NamedTuple):
-    """As `gemv`, or with `up` as `gated_gemv`. Only packed weights of one format are gated."""
+    """Computes `gemv`, or with `up`, `gated_gemv`. Only packed weights of one format can be gated."""
 
     w: Weight
     x: Buffer
@@ -52,9 +52,9 @@ class Linear(NamedTuple):
     up: Weight | None = None
     bias: Weight | None = None
     experts: Buffer | None = None
-    topk_weights: Buffer | None = None  # by which the experts' products are summed
-    adds: bool = False  # to what `out` holds
-    start: int = 0  # in each row of `out`
+    topk_weights: Buffer | None = None  # If given, the experts' products are summed with these weights.
+    adds: bool = False  # If set, the result is added to what `out` holds.
+    start: int = 0  # The result starts at this column of `out`.
 
 
 class SiluAndMul(NamedTuple):
@@ -71,17 +71,26 @@ class SigmoidGate(NamedTuple):
 
 
 class TopK(NamedTuple):
-    """A router's softmax, and its choice of experts."""
+    """Takes the softmax of a router's logits, and chooses each token's experts."""
 
     logits: Buffer
     experts: Buffer
     topk_weights: Buffer
-    normalize: bool  # whether a token's top-k weights add up to 1
-    has_shared: bool = False  # whether the last expert always takes the last slot, with the sigmoid of the last logit
+    normalize: bool  # If set, a token's top-k weights are scaled to add up to 1.
+    # If set, the last expert always takes the last slot, weighted by the sigmoid of the last logit.
+    has_shared: bool = False
+
+    @property
+    def routed_experts(self) -> int:
+        return self.logits.width - 1 if self.has_shared else self.logits.width
+
+    @property
+    def routed_slots(self) -> int:
+        return self.experts.width - 1 if self.has_shared else self.experts.width
 
 
 class Attention(NamedTuple):
-    """Any norms of queries and keys, RoPE, the write to the KV cache, and causal GQA."""
+    """Applies any norms to queries and keys, then RoPE, writes the KV cache, and runs causal grouped-query attention."""
 
     qkv: Buffer
     out: Buffer
@@ -89,15 +98,15 @@ class Attention(NamedTuple):
     kv_heads: int
     head_size: int
     rope: Rope
-    cache: PerPosition  # its keys, and then its values
-    window: int = NO_WINDOW  # how many positions a token sees, its own among them
+    cache: PerPosition  # It holds the keys, and then the values.
+    window: int = NO_WINDOW  # A token sees this many positions, its own among them.
     query_norm: Weight | None = None
     key_norm: Weight | None = None
-    epsilon: float = 0  # of those norms
-    key_offset: Weight | None = None  # is taken off every key after RoPE, which a softmax does not notice
-    start: int = 0  # of the queries, in each row of `qkv`
-    hides_first: bool = False  # whether later tokens do not see position 0
-    only_caches: bool = False  # whether it needs no queries, and gives no result
+    epsilon: float = 0  # Both norms use it.
+    key_offset: Weight | None = None  # This is taken off every key after RoPE, which a softmax does not notice.
+    start: int = 0  # The queries start at this column of `qkv`.
+    hides_first: bool = False  # If set, later tokens do not see position 0.
+    only_caches: bool = False  # If set, it only writes the cache: it needs no queries, and gives no result.
 
 
 class DeltaNet(NamedTuple):
@@ -111,13 +120,13 @@ class DeltaNet(NamedTuple):
     A sequence's state is each S, and the convolution's last inputs. It is float32.
     """
 
-    inputs: Buffer  # q, k, v and z, and then b and a, of which each head of values has one
+    inputs: Buffer  # A row has q, k, v and z, and then b and a, of which each head of values has one.
     out: Buffer
     key_heads: int
     value_heads: int
     key_size: int
     value_size: int
-    convolution: Weight  # [taps, channels], with the present token's last
+    convolution: Weight  # Its shape is [taps, channels], and the present token's tap is the last.
     rates: Weight
     dt_bias: Weight
     norm: Weight
@@ -139,11 +148,11 @@ class AddMoments(NamedTuple):
     x: Buffer
     experts: Buffer | None
     matrices: int
-    number: int  # which keeps it apart from the others
+    number: int  # This keeps two operations on the same buffer from comparing equal.
 
     @property
     def shape(self) -> Shape:
-        """Of the sums. Each matrix has a further block, whose first value is the count."""
+        """The shape of the sums. Each matrix has a further block, whose first value is the count."""
         return self.matrices, self.x.width // BLOCK_COLUMNS + 1, BLOCK_COLUMNS, BLOCK_COLUMNS
 
 
@@ -151,22 +160,23 @@ Operation = Embed | RmsNorm | Linear | SiluAndMul | SigmoidGate | TopK | Attenti
 
 
 class MtpHead(NamedTuple):
-    """Guesses the token after a token, from that and the model's hidden state at the position before.
+    """A multi-token prediction head. It guesses the next token from the last one and the hidden state before that.
 
     It has its own part of the KV cache, where a token's entry depends on no later one, so pages can still be shared.
     """
 
-    cache: list[Operation]  # follows the body in every step, and caches what the head would find with true states
-    start: list[Operation]  # comes before the first draft, and recalls the last true state
-    draft: list[Operation]  # gives logits, and a state for the next draft
+    # These follow the body in every step, and fill the head's cache from the model's own hidden states.
+    cache: list[Operation]
+    start: list[Operation]  # These come before the first draft, and fetch the model's last hidden state.
+    draft: list[Operation]  # These give one draft's logits, and a hidden state for the next draft.
 
 
 @dataclass(frozen=True)
 class Program:
-    body: list[Operation]  # fills the cache, which is all that most of a prompt needs
-    head: list[Operation]  # starts by gathering the tokens whose logits are wanted
+    body: list[Operation]  # The body fills the cache, which is all that most of a prompt needs.
+    head: list[Operation]  # The head gives logits. It starts by gathering the tokens whose logits are wanted.
     logits: Buffer
-    max_positions: int  # that the model was made for
+    max_positions: int  # The model was made for contexts of up to this length.
     mtp: MtpHead | None = None
 
     @property
@@ -179,7 +189,7 @@ class Program:
 
     @property
     def step(self) -> list[Operation]:
-        """All that fills the cache."""
+        """The operations that every token goes through: the body, and those that fill an MTP head's cache."""
         return self.body + (self.mtp.cache if self.mtp else [])
 
     @cached_property
@@ -204,12 +214,12 @@ class Program:
         return {spec: op for spec, op in self.caches.items() if isinstance(spec, RecurrentState)}
 
     def parts(self, kind: type[Part]) -> list[Part]:
-        """Each of its weights, or each of its buffers."""
+        """Returns the distinct fields of its operations that have this type, such as `Weight` or `Buffer`."""
         return list(dict.fromkeys(part for each in self.operations for part in each if isinstance(part, kind)))
 
 
 def _touched(operations: Iterable[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:
-    """The layers' weights, each with the share of it that is read if the tokens choose experts independently."""
+    """Yields each layer's weight, with the share of it that a step reads if its tokens choose experts at random."""
     for each in operations:
         if isinstance(each, Linear):
             share = 1 - (1 - each.experts.width / each.w.shape[0]) ** tokens if each.experts else 1

@@ -1,5 +1,6 @@
 """Runs a program with numpy.
 
 operations   what each operation computes
-runner       steps, with their drafts and their choices of tokens
+drafts       how each source makes its drafts
+runner       runs steps, checks their drafts, and chooses their tokens
 """

@@ -38,12 +38,16 @@ class Interpreter:
         self.layout = CacheLayout({each: _cache_bytes(each, page_tokens) for each in program.caches})
         self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
         self._batch: list[Segment] = []
-        self.buffers: dict[Buffer, NDArray] = {}  # as the last batch's body left them
-        # For each position that is a key: DeltaNet's states, each with a copy of it just after that position.
-        self.snapshots: dict[int, list[tuple[NDArray, NDArray]]] = {}
+        self.buffers: dict[Buffer, NDArray] = {}  # These are as the last batch's body left them.
+        # To be able to roll back to a position, the runner adds it as a key here. Each layer whose state is committed
+        # then appends its arrays, each with a copy as it was just after that position.
+        self.saved_states: dict[int, list[tuple[NDArray, NDArray]]] = {}
 
     def forward(self, batch: list[Segment], operations: list[Operation], *, keeps_buffers: bool = False) -> None:
-        """With `keeps_buffers`, the buffers keep what they hold."""
+        """Applies operations to a batch.
+
+        With `keeps_buffers`, they start from what the last call left in the buffers.
+        """
         self._batch = batch
         if not keeps_buffers:
             self.buffers = self._new_buffers(sum(each.stop - each.start for each in batch))
@@ -56,12 +60,12 @@ class Interpreter:
         }
 
     def head(self, tokens: list[int]) -> NDArray:
-        """The logits after these tokens of the last batch."""
+        """Returns the logits after these tokens of the last batch."""
         buffers = self._new_buffers(len(tokens))
         self._apply_all(self._program.head, buffers, tokens)
         return buffers[self._program.logits][:, 0]
 
-    @np.errstate(all="ignore")  # what goes wrong shows as NaN in the logits
+    @np.errstate(all="ignore")  # Whatever goes wrong shows as NaN in the logits.
     def _apply_all(self, operations: list[Operation], buffers: dict[Buffer, NDArray], gathered: list[int]) -> None:
         for operation in operations:
             match operation:
@@ -120,7 +124,8 @@ class Interpreter:
 
     def _attend(self, op: Attention, qkv: NDArray, segment: Segment) -> NDArray:
         positions = np.arange(segment.start, segment.stop)
-        heads = qkv[:, op.start :].reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)  # [head, token, column]
+        # The axes are head, token and column.
+        heads = qkv[:, op.start :].reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)
         queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv_heads])
         factors = op.rope.factors(positions)
         queries = op.rope.rotate(self._normed(queries, op.query_norm, op.epsilon), factors)
@@ -164,8 +169,8 @@ class Interpreter:
             state *= decay
             state += key.swapaxes(1, 2) * (beta * (value - key @ state))
             out[at] = query @ state
-            if (position := segment.start + at) in self.snapshots:
-                self.snapshots[position] += (state, state.copy()), (past, window[at + 1 : at + 1 + len(past)])
+            if (position := segment.start + at) in self.saved_states:
+                self.saved_states[position] += (state, state.copy()), (past, window[at + 1 : at + 1 + len(past)])
         return self._normed(out * op.key_size**-0.5, op.norm, op.epsilon).reshape(tokens, -1) * _silu(z)
 
     def _shift(self, op: Shift, x: NDArray, segment: Segment) -> NDArray:
@@ -201,7 +206,7 @@ def _add_moments(sums: NDArray, op: AddMoments, buffers: dict[Buffer, NDArray]) 
 
 
 def _route(op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:
-    total, chosen = op.logits.width - op.has_shared, op.experts.width - op.has_shared
+    total, chosen = op.routed_experts, op.routed_slots
     scores, shared = np.split(logits, [total], axis=-1)
     best = np.argsort(-scores, kind="stable")[..., :chosen]
     weights = np.take_along_axis(_softmax(scores), best, axis=-1)
@@ -223,5 +228,5 @@ def _softmax(scores: NDArray) -> NDArray:
 
 
 def _dense_product(w: NDArray, x: NDArray) -> NDArray:
-    """A piece at a time, so that the weights are never whole in float32."""
+    """Multiplies a few rows at a time, so that the weights are never whole in float32."""
     return np.concatenate([x @ w[rows].astype(FLOAT32).T for rows in runs(len(w), piece_rows(w.shape[1]))], axis=1)

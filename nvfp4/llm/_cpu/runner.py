@@ -16,7 +16,7 @@ from .drafts import Drafter, new_drafter
 from .operations import Interpreter
 
 _EVICTABLE_BYTES = 2 << 30
-_TOKEN_COST = 0.1  # of a further token, in steps
+_TOKEN_COST = 0.1  # Each further token adds this share to the time of a step.
 
 
 class CpuRunner:
@@ -67,7 +67,7 @@ class CpuRunner:
         if drafts is None:
             return [Choice(DRAFT_NOT_NUMBERS, math.nan)]
         guess = Sequence(sequence.ids + drafts, sequence.options)
-        interpreter.snapshots = {start + at: [] for at in range(len(drafts))}
+        interpreter.saved_states = {start + at: [] for at in range(len(drafts))}
         try:
             interpreter.forward([segment._replace(sequence=guess, stop=len(guess.ids))], self._program.step)
             choices = list[Choice]()
@@ -75,11 +75,11 @@ class CpuRunner:
                 choices.append(_choose(row, sequence, guess.ids[: at + 1]))
                 if guess.ids[at + 1 : at + 2] != [choices[-1].id] or choices[-1].id in sequence.options.stop_ids:
                     break
-            for state, copy in interpreter.snapshots.get(at, []):
+            for state, copy in interpreter.saved_states.get(at, []):
                 state[:] = copy
             return choices
         finally:
-            interpreter.snapshots = {}
+            interpreter.saved_states = {}
 
     def moments(self, op: AddMoments) -> NDArray:
         return self._interpreter.moments[op]
@@ -92,7 +92,7 @@ class CpuRunner:
 
 
 def _cost(program: Program, drafts: int) -> float:
-    """Most of the time goes to widening the weights, once for all tokens."""
+    """Estimates a step with drafts over one without. Most of the time goes to widening the weights, once a step."""
     step, drafting = program.body + program.head, drafts * touched_values(source_for(program).operations)
     return (touched_values(step, drafts + 1) + drafting) / touched_values(step) + _TOKEN_COST * drafts
 

@@ -15,10 +15,10 @@ from .wrappers import WRAPPERS, text_settings
 
 
 class Family(NamedTuple):
-    class_name: str  # in transformers
-    defaults: dict[str, Any]  # the settings that it has when its config does not give them
+    class_name: str  # This is its class in transformers, or empty if it comes only inside a wrapper.
+    defaults: dict[str, Any]  # These apply where its config leaves a setting out.
     build: Callable[[Blocks], Program]
-    extras: tuple[str, ...] = ()  # settings that it has, and that are refused in other families
+    extras: tuple[str, ...] = ()  # It runs these settings, which other families refuse.
 
 
 _MROPE = ("mrope_section",)
@@ -38,7 +38,7 @@ FAMILIES = {
     "qwen3_vl_moe_text": Family("", qwen.QWEN3_VL_MOE_DEFAULTS, qwen.qwen3_vl_moe, _MROPE),
 }
 
-# Settings that models which borrow these families' names have added, with the value that changes nothing.
+# Some models borrow these families' names, and add these settings. Only the value that changes nothing is accepted.
 _NEUTRAL: dict[str, Any] = {
     "is_causal": True,
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"), 1),
@@ -52,7 +52,10 @@ _NEUTRAL: dict[str, Any] = {
 def build_program(
     values: dict[str, Any], open_checkpoint: Callable[[], Checkpoint], *, wants_mtp: bool = False
 ) -> Program:
-    """Refuses whatever would give other logits than transformers'. It checks every tensor's shape, and reads none."""
+    """Returns the forward pass for a config, or refuses one that would give other logits than transformers does.
+
+    It checks every tensor's shape, and reads none.
+    """
     text, source = text_settings(values)
     config = Settings(text, source)
     family = FAMILIES.get(str(config.get("model_type")))
@@ -86,4 +89,4 @@ class _AnyTensors(Checkpoint):
         return Weight(shape, FLOAT32, lambda: np.zeros(shape, FLOAT32))
 
     def refuse_leftovers(self, modules: Iterable[str]) -> None:
-        """It has only what was taken."""
+        """Does nothing, since this checkpoint has only the tensors that were taken."""

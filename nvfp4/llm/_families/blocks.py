@@ -15,23 +15,27 @@ from .._settings import Settings, Unsupported
 from .._weights import Checkpoint, UnusableMtpHead, Weight, joined
 
 MAX_BLOCKS, _LARGEST_HEAD = 1024, 256
-_MOST_POSITIONS = 2**63 - 1  # which some configs give for "no limit"
-# How the names of the text model's tensors start, and what its head is called.
+_MOST_POSITIONS = 2**63 - 1  # Some configs give this for "no limit".
+# The names of the text model's tensors start with one of these prefixes, and its head has one of the names below.
 _PREFIXES = (
-    *("model.", ""),  # by itself, or saved from the base class, which has no head
-    *("model.language_model.", "language_model.model.", "model.text_model."),  # in a multimodal wrapper
-    *("language_model.", "model.language_model.model."),  # in a wrapper's base class, or with a whole model in one
-    "model.language_model.language_model.language_model.",  # as some versions of transformers save a Qwen3.5
+    *("model.", ""),  # The model stands alone, or was saved from the base class, which has no head.
+    *("model.language_model.", "language_model.model.", "model.text_model."),  # It is in a multimodal wrapper.
+    *("language_model.", "model.language_model.model."),  # It is in a wrapper's base class, or is nested whole.
+    "model.language_model.language_model.language_model.",  # Some versions of transformers save a Qwen3.5 this way.
 )
 _HEADS = "lm_head", "language_model.lm_head", "model.language_model.lm_head", "model.lm_head"
 
-Half = Callable[[int], Iterable[Operation]]  # of the block with that number: from `normed`, added to `residual`
-Layer = tuple[Weight, Weight | None]  # with its bias
+# Given a block's number, this returns the operations of one of its two halves. They read the buffer `normed`, and add
+# their result to `residual`.
+Half = Callable[[int], Iterable[Operation]]
+WeightAndBias = tuple[Weight, Weight | None]
 
 
 class Blocks:
-    norm_offset = 0  # which is added to the weights of RMS norms
-    mtp_block = ""  # the name of the block after the last
+    """Builds the operations that families share, from one model's config and checkpoint."""
+
+    norm_offset = 0  # A family may set this, and it is then added to the weight of every RMS norm.
+    mtp_block = ""  # An MTP head counts as one further block, and this is the name of that block's tensors.
 
     def __init__(
         self, config: Settings, open_checkpoint: Callable[[], Checkpoint], extras: Collection[str], *, wants_mtp: bool
@@ -53,7 +57,7 @@ class Blocks:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        """It is opened late, so that a model which does not run is refused for its config."""
+        """The checkpoint, opened at its first use, so that a model which does not run is refused for its config."""
         return self._open_checkpoint()
 
     @cached_property
@@ -71,7 +75,10 @@ class Blocks:
         return kinds
 
     def windows(self, has_window: bool, first: int = 0, *, is_for_every_block: bool = False) -> list[int]:
-        """Of each block. `first` is the first to have one, unless the config lists the blocks' types."""
+        """Returns each block's attention window.
+
+        Blocks from `first` on have one, unless the config lists their types.
+        """
         config = self.config
         window = min(config.count("sliding_window", most=_MOST_POSITIONS), NO_WINDOW) if has_window else NO_WINDOW
         if "layer_types" not in config:
@@ -82,7 +89,7 @@ class Blocks:
         return [known[kind] for kind in self.layer_types(known, [])]
 
     def decoder(self, attention: Half, mlp: Half) -> Program:
-        """An embedding, blocks with a norm before each half, and a head."""
+        """Returns the usual program: an embedding, blocks with a norm before each half, a last norm, and a head."""
         vocabulary, is_tied = self.config.count("vocab_size"), self.config.flag("tie_word_embeddings")
         checkpoint, prefix, names = self.checkpoint, self._prefix, list(map(self.block, range(self.count)))
         self._refuse_further_blocks()
@@ -120,25 +127,31 @@ class Blocks:
         has_qk_norms: bool = False,
         is_gated: bool = False,
     ) -> Iterator[Operation]:
-        """With `is_gated`, each head's rows of q_proj are followed by those of its gate. The gates are put first."""
+        """Yields the attention half of block `at`.
+
+        With `is_gated`, the checkpoint's q_proj has each head's gate after its queries. The rows are reordered, so that
+        the buffer has all the gates and then all the queries.
+        """
         module, size, columns = f"{self.block(at)}.self_attn", self.head_size, self._column_order
-        queries = np.arange(self.heads * (1 + is_gated) * size).reshape(self.heads, -1)
+        queries = np.arange(self.heads * (2 * size if is_gated else size)).reshape(self.heads, -1)
         keys = np.arange(self.kv_heads * size).reshape(self.kv_heads, -1)
         orders = {
             "q": np.append(queries[:, size:], queries[:, columns]),
             "k": keys[:, columns].ravel(),
             "v": keys.ravel(),
         }
-        layers: list[Layer] = []
+        layers: list[WeightAndBias] = []
         for name, order in orders.items():
             w, bias = self.layer(f"{module}.{name}_proj", len(order), self.width, qkv_bias)
             layers.append((w.reordered(order), bias and bias.reordered(order)))
         qkv, attended = Buffer("qkv", sum(map(len, orders.values()))), Buffer("attended", self.heads * size, BFLOAT16)
-        apart = at == self.count  # an MTP head fills its cache without its queries
-        yield from self.side_by_side(layers[:apart], qkv)
-        yield from self.side_by_side(layers[apart:], qkv, start=apart * len(orders["q"]))
+        if at == self.count:  # An MTP head fills its cache without its queries, so those are a product of their own.
+            yield from self.side_by_side(layers[:1], qkv)
+            yield from self.side_by_side(layers[1:], qkv, start=len(orders["q"]))
+        else:
+            yield from self.side_by_side(layers, qkv)
 
-        rope, start = self._rope, attended.width * is_gated
+        rope, start = self._rope, attended.width if is_gated else 0
         # A window only masks the scores, so such a layer too keeps every position.
         cache = PerPosition(2 * self.kv_heads * size, FLOAT16, EveryPosition())
         attention = Attention(qkv, attended, self.heads, self.kv_heads, size, rope, cache, window)
@@ -148,7 +161,7 @@ class Blocks:
                 for name in "qk"
             )
             attention = attention._replace(query_norm=query_norm, key_norm=key_norm, epsilon=self.epsilon)
-        elif key_bias := layers[1][1]:  # which can be so large that float16 would keep little of the rest
+        elif key_bias := layers[1][1]:  # A key's bias can be so large that float16 would keep little of the rest.
             attention = attention._replace(key_offset=key_bias.mapped(lambda bias: steady_part(bias, rope)))
         yield attention._replace(start=start)
         if is_gated:
@@ -160,7 +173,7 @@ class Blocks:
         return self.swiglu(f"{self.block(at)}.mlp", self.config.count("intermediate_size"), bias=bias)
 
     def swiglu(self, module: str, inner: int, *, bias: bool = False, gates: Buffer | None = None) -> list[Operation]:
-        """With `gates`, what it adds is multiplied by their sigmoid."""
+        """Returns a gated MLP that adds to the residual. With `gates`, what it adds is multiplied by their sigmoid."""
         hidden = Buffer("hidden", inner, BFLOAT16)
         gate, up = (self.layer(f"{module}.{name}_proj", inner, self.width, bias) for name in ("gate", "up"))
         w, down_bias = self.layer(f"{module}.down_proj", self.width, inner, bias)
@@ -170,18 +183,23 @@ class Blocks:
     def vector(self, name: str, length: int) -> Weight:
         return self.checkpoint.take(name, (length,)).widened()
 
-    def layer(self, name: str, rows: int, columns: int, has_bias: bool = False) -> Layer:
+    def layer(self, name: str, rows: int, columns: int, has_bias: bool = False) -> WeightAndBias:
         return self.checkpoint.take(name, (rows, columns)), self.vector(f"{name}.bias", rows) if has_bias else None
 
-    def side_by_side(self, layers: list[Layer], out: Buffer, start: int = 0) -> Iterator[Operation]:
-        """Their products with `normed`. Neighbours of one format are joined."""
+    def side_by_side(self, layers: list[WeightAndBias], out: Buffer, start: int = 0) -> Iterator[Operation]:
+        """Yields products of `normed` whose results lie side by side in `out`.
+
+        Neighbours of one format become one product.
+        """
         for _, alike in itertools.groupby(layers, key=lambda layer: layer[0].format.name):
             weights, biases = zip(*alike, strict=True)
             w = joined(weights)
             yield Linear(w, self.normed, out, bias=biases[0] and joined(biases), start=start)
             start += w.shape[0]
 
-    def gated(self, gate: Layer, up: Layer, out: Buffer, ids: Buffer | None = None) -> Iterator[Operation]:
+    def gated(
+        self, gate: WeightAndBias, up: WeightAndBias, out: Buffer, ids: Buffer | None = None
+    ) -> Iterator[Operation]:
         if all(w.is_packed and w.format.name == gate[0].format.name and bias is None for w, bias in (gate, up)):
             yield Linear(gate[0], self.normed, out, up=up[0], experts=ids)
             return

@@ -11,7 +11,7 @@ MAX_EXPERTS = 1024
 
 
 class Experts:
-    """`shared_inner` is the size of an expert that every token has, behind a sigmoid gate."""
+    """Builds the MLP half of a block. With `shared_inner`, every token also has a gated expert of that size."""
 
     def __init__(self, blocks: Blocks, total: int, *, normalize: bool, shared_inner: int = 0) -> None:
         self._blocks, self._total, self._normalize, self._shared_inner = blocks, total, normalize, shared_inner
@@ -31,19 +31,20 @@ class Experts:
         shared: list[Operation] = []
         if self._shared_inner:
             shared_gate = blocks.layer(f"{module}.shared_expert_gate", 1, width)
-            # As one more of the stack, the shared expert needs no launches of its own.
+            # If it can join the stack of the others, the shared expert needs no launches of its own.
             if is_joined := self._join_shared(f"{module}.shared_expert", parts):
                 routers.append(shared_gate)
             else:
                 shared += blocks.side_by_side([shared_gate], gates := Buffer("shared gate", 1))
                 shared += blocks.swiglu(f"{module}.shared_expert", self._shared_inner, gates=gates)
 
-        slots, logits = self._chosen + is_joined, Buffer("router logits", self._total + is_joined)
+        joined = 1 if is_joined else 0
+        slots, logits = self._chosen + joined, Buffer("router logits", self._total + joined)
         ids, topk_weights = Buffer("experts", slots, INT32), Buffer("top-k weights", slots)
         hidden = Buffer("experts' hidden", self._inner, BFLOAT16, slots)
         gate, up, down = (each[0] if len(each[0].shape) == 3 else stacked(each) for each in parts.values())
         yield from blocks.side_by_side(routers, logits)
-        # A shared expert of its own fills the waits for the router, and for the others' results.
+        # A shared expert that did not join runs while the router's results and the others' are awaited.
         yield from shared[:-1]
         yield TopK(logits, ids, topk_weights, self._normalize, has_shared=is_joined)
         yield from blocks.gated((gate, None), (up, None), hidden, ids)
@@ -51,7 +52,7 @@ class Experts:
         yield Linear(down, hidden, blocks.residual, experts=ids, topk_weights=topk_weights, adds=True)
 
     def _join_shared(self, module: str, parts: dict[str, list[Weight]]) -> bool:
-        """Appends its matrices to the others', if they are alike."""
+        """Appends the shared expert's matrices to the others' if their shapes and formats agree, and says whether."""
         if self._shared_inner != self._inner or any(len(each[0].shape) == 3 for each in parts.values()):
             return False
         own = {name: self._blocks.checkpoint.take(f"{module}.{name}_proj", parts[name][0].shape) for name in parts}
@@ -63,7 +64,10 @@ class Experts:
 
 
 def _parts(checkpoint: Checkpoint, module: str, name: str, shape: Shape) -> list[Weight]:
-    """One stack, or each expert's matrix. Producers store them in both ways, and gate and up apart or together."""
+    """Returns one stack, or a matrix for each expert.
+
+    Producers store them both ways, with gate and up apart or fused.
+    """
     total, rows, columns = shape
     for whole in f"experts.{name}", f"experts.{name.replace('_proj', '_stack')}", f"switch_mlp.{name}":
         if f"{module}.{whole}" in checkpoint:

@@ -3,7 +3,7 @@
 from .._program import Program
 from .blocks import Blocks
 
-# A wrapper's config may leave out any size that is the first model's.
+# A wrapper's config may leave out any size that equals the default, which is the original 7B model's.
 _SIZES = {"vocab_size": 32000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_DEFAULTS = _SIZES | {"intermediate_size": 11008, "max_position_embeddings": 2048}
 MISTRAL_DEFAULTS = _SIZES | {
@@ -16,7 +16,7 @@ MISTRAL_DEFAULTS = _SIZES | {
 
 def llama(blocks: Blocks) -> Program:
     config = blocks.config
-    if "sliding_window" in config:  # which transformers applies only when it has a cache
+    if "sliding_window" in config:  # transformers applies it only when it has a cache, so there is no one right result.
         raise config.refusal("sliding_window", " in a Llama")
     windows, bias, mlp_bias = blocks.windows(False), config.flag("attention_bias"), config.flag("mlp_bias")
     return blocks.decoder(

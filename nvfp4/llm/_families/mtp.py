@@ -42,7 +42,8 @@ def _head(program: Program, blocks: Blocks, prefix: str, attention: Half, mlp: H
         Linear(fc.columns(width, 2 * width), blocks.normed, blocks.residual, adds=True),
         blocks.norm(f"{blocks.mtp_block}.input_layernorm"),
     ]
-    # A token has the place in the cache after the one that vLLM gives it, which RoPE does not notice.
+    # Each token is cached one position later than in vLLM, so position 0 is unused. RoPE sees only differences of
+    # positions, so the results are the same.
     queries, *rest = attention(blocks.count)
     at, attend = next((at, each) for at, each in enumerate(rest) if isinstance(each, Attention))
     attend = attend._replace(hides_first=True)
@@ -51,8 +52,8 @@ def _head(program: Program, blocks: Blocks, prefix: str, attention: Half, mlp: H
     draft += [blocks.norm(f"{blocks.mtp_block}.post_attention_layernorm"), *mlp(blocks.count)]
     draft += [last_norm._replace(out=previous), last_norm, head]
 
-    # It has room for a token, its drafts, and the token before them.
+    # The state has room for a token, its drafts, and the token before them.
     shift = Shift(state, previous, RecurrentState(((MOST_DRAFTS + 2, width),), Rollback.OVERWRITE))
     cache = [final_norm._replace(out=state, gathers=False), shift, *inputs, *rest[:at]]
-    # What the first shift keeps is replaced in the same step.
+    # The shift before the first draft also stores a row, which is meaningless. The step that follows overwrites it.
     return MtpHead([*cache, attend._replace(only_caches=True)], [shift], draft)

@@ -41,7 +41,7 @@ def qwen3_vl(blocks: Blocks) -> Program:
 
 
 def qwen3_vl_moe(blocks: Blocks) -> Program:
-    blocks.config.require({"norm_topk_prob": True})  # which transformers takes for granted, and engines do not
+    blocks.config.require({"norm_topk_prob": True})  # transformers ignores this setting and other engines do not.
     return _with_experts(blocks, blocks.windows(False), normalize=True)
 
 

@@ -6,9 +6,9 @@ from .._settings import Settings
 
 
 class Wrapper(NamedTuple):
-    class_start: str  # in transformers, before "ForConditionalGeneration"
-    family: str  # of a text_config that names none
-    is_tied: bool = False  # unless the config says otherwise
+    class_start: str  # Its class in transformers is this, followed by "ForConditionalGeneration".
+    family: str  # This applies if its text_config names no family.
+    is_tied: bool = False  # This is the default of tie_word_embeddings.
 
 
 WRAPPERS = {
@@ -29,7 +29,7 @@ WRAPPERS = {
 
 
 def text_settings(values: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """The config of the text model, and its name for errors."""
+    """Returns the config of the text model, and what to call that config in errors."""
     outer = Settings(values, "config.json")
     if (wrapper := WRAPPERS.get(name := str(outer.get("model_type")))) is None:
         return values, outer.source
@@ -38,7 +38,7 @@ def text_settings(values: dict[str, Any]) -> tuple[dict[str, Any], str]:
     if outer.get("architectures", []) not in ([], *classes):
         raise outer.refusal("architectures")
     text, source = values, outer.source
-    if "text_config" in outer:  # Qwen's first configs have the text's settings beside the wrapper's instead
+    if "text_config" in outer:  # Qwen's first configs have the text's settings beside the wrapper's instead.
         text, source = outer["text_config"], f"text_config of {outer.source}"
     inner = Settings(text, source)
     family = inner.get("model_type", name)

@@ -5,9 +5,12 @@ spare                     the memory that is left, for pages and for graphs
 inputs, penalties         a batch, as the kernels read it
 launches                  its operations as launches of ptx/decoder/
 arguments                 the parameters of those that the resident kernel runs too
-attention, delta_net      the sizes of those two's kernels
-phases, resident, trial   the resident kernel's plan, its binding, and whether to use it
+attention, delta_net      the sizes of the kernels for those two operations
+drafts                    the launches that make drafts, and roll back the wrong ones
+resident_plan, phases     what the resident kernel's phases are, and how operations are matched to them
+resident_bands            how a phase's rows are divided among the SMs
 resident_launch           how that kernel divides an SM's shared memory
+resident, trial           binding that kernel to memory, and whether to use it
 costs, cheaper_mtp        what a step with drafts costs, and an MTP head in NVFP4
 float16_norms             which norms' results are float16
 runner                    graphs of those, and the queue of steps

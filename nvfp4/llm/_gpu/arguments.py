@@ -8,7 +8,7 @@ from .memory import Memory, pitch_of
 
 
 def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
-    """All but how its keys are split."""
+    """Returns all of the parameters except how the keys are split among thread blocks, which the caller sets."""
     return params.AttentionParams(
         step=memory.step,
         page_table=memory.page_table,
@@ -68,9 +68,9 @@ def router_params(op: TopK, memory: Memory) -> params.RouterParams:
         logits=memory.address(op.logits),
         ids=memory.address(op.experts),
         topk_weights=memory.address(op.topk_weights),
-        experts=op.logits.width - op.has_shared,
+        experts=op.routed_experts,
         logits_pitch=pitch_of(op.logits.width),
-        slots=op.experts.width - op.has_shared,
+        slots=op.routed_slots,
         slots_pitch=pitch_of(op.experts.width),
         normalize=op.normalize,
         has_shared=op.has_shared,

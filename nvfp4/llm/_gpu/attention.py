@@ -1,4 +1,8 @@
-"""The sizes of the attention kernels."""
+"""The grids and the memory of the attention kernels.
+
+A token's keys are cut into splits, which different thread blocks take. Each split leaves a partial result, a part, for
+each head, and the parts are then joined.
+"""
 
 from dataclasses import dataclass
 
@@ -8,17 +12,17 @@ from .._program import Attention
 from .params import MAX_SEQUENCES, PREFILL_WARPS, TILE_HEADS
 
 _MOST_SPLITS, _MOST_SPLITS_IN_A_BATCH = 32, 16
-_PART_TOKENS = 2048  # prefill's tokens times their splits, which bounds its scratch memory
+_PART_TOKENS = 2048  # Prefill's tokens times their splits stay within this, which bounds its scratch memory.
 
 
 def size_class(op: Attention) -> int:
-    """The head size in a kernel's name."""
+    """Returns the head size that the kernel is compiled for, which is in its name. A smaller head is padded to it."""
     return max(64, 1 << (op.head_size - 1).bit_length())
 
 
 @dataclass(frozen=True)
 class Decode:
-    """As in ptx/decoder/token_attention.cuh."""
+    """The sizes for steps of single tokens and their drafts. They must agree with ptx/decoder/token_attention.cuh."""
 
     op: Attention
     chip: Chip
@@ -28,16 +32,20 @@ class Decode:
         return self.op.kv_heads * ceil_div(self.op.heads // self.op.kv_heads, TILE_HEADS)
 
     def most_splits(self, tokens: int = 1, is_long: bool = False) -> int:
-        """A batch has enough for its longest context only if that is long, since idle thread blocks take time too."""
+        """Returns the splits that fill the SMs.
+
+        A batch with a long context gets more, since its sequences differ in length. A short one does not, since idle
+        thread blocks take time too.
+        """
         to_fill = min(self.chip.sm_count // (self.head_tiles * tokens) or 1, _MOST_SPLITS)
         return max(to_fill, _MOST_SPLITS_IN_A_BATCH) if is_long and tokens > 1 else to_fill
 
     def parts_bytes(self, tokens: int = 1) -> int:
-        """For every split of every head."""
+        """Returns the bytes for a part from every split of every head."""
         return tokens * self.op.heads * self.most_splits(tokens, is_long=True) * self._part_bytes
 
     def shared_bytes(self, warps: int, queries: int | None = None, fresh: int = 1) -> int:
-        """With up to `fresh` tokens of a sequence."""
+        """Returns a thread block's shared memory, if a step has up to `fresh` new tokens of one sequence."""
         queries = min(queries or self.op.heads // self.op.kv_heads, TILE_HEADS)
         parts = warps // ceil_div(size_class(self.op), 128)
         return (2 * fresh + TILE_HEADS) * 2 * size_class(self.op) + queries * parts * self._part_bytes
@@ -49,7 +57,7 @@ class Decode:
 
 @dataclass(frozen=True)
 class Prefill:
-    """As in ptx/decoder/flash_attention.cuh."""
+    """The sizes for prefill. They must agree with ptx/decoder/flash_attention.cuh."""
 
     op: Attention
     chip: Chip
@@ -61,7 +69,7 @@ class Prefill:
 
     @property
     def ctas(self) -> int:
-        """The registers allow two on each SM."""
+        """The number of thread blocks. The registers allow two on each SM, if shared memory does too."""
         return self.chip.sm_count * (2 if self.shared_bytes + 1024 <= self.chip.shared_bytes_each(2) else 1)
 
     @staticmethod
@@ -74,6 +82,6 @@ class Prefill:
 
 
 def scratch_bytes(op: Attention, chip: Chip) -> int:
-    """For the parts of any batch."""
+    """Returns enough bytes for the parts of any step."""
     in_decode = max(Decode(op, chip).parts_bytes(tokens) for tokens in range(1, MAX_SEQUENCES + 1))
     return max(in_decode, Prefill(op, chip).parts_bytes)

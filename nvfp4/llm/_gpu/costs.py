@@ -1,4 +1,4 @@
-"""What a step with drafts costs on a GPU, from the bytes that it reads and figures from an H100."""
+"""Estimates the time of a step with drafts on a GPU, from the bytes that it reads and figures from an H100."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,16 +8,16 @@ from .._drafts.source import source_for
 from .._program import MOST_DRAFTS, Operation, Program, TopK, touched_bytes
 
 _BYTES_IN_A_MICROSECOND = 3e6
-_CACHE_SHARE = 0.7  # of the KV cache, which each draft reads again
+_CACHE_SHARE = 0.7  # Each draft costs this share of a further read of the KV cache.
 
 
 class _Way(NamedTuple):
-    """Times in µs, beyond that of the bytes."""
+    """The cost model for one way of running a step."""
 
-    bytes_factor: float
-    operation: float
-    further_token: float  # in each operation
-    router: float
+    bytes_factor: float  # Reading the weights takes this many times as long as the memory's rate would allow.
+    operation: float  # Each operation adds this many µs.
+    further_token: float  # Each token after the first adds this many µs to each operation.
+    router: float  # Each router adds this many µs.
 
     def microseconds(self, operations: Sequence[Operation], tokens: int) -> float:
         reading = touched_bytes(operations, tokens) * self.bytes_factor / _BYTES_IN_A_MICROSECOND
@@ -25,24 +25,25 @@ class _Way(NamedTuple):
         return reading + routing + len(operations) * (self.operation + self.further_token * (tokens - 1))
 
 
-# For one token, and for several.
+# Each pair has the model for one token, and then that for several.
 _RESIDENT = _Way(1, 0.55, 0, 11), _Way(1, 2.5, 0.17, 11)
 _LAUNCHES = _Way(1.1, 1.6, 0, 0), _Way(1.25, 2.5, 0.1, 0)
 
 
 class Costs:
-    """`resident_tokens` is the most that the resident kernel takes."""
+    """Steps of up to `resident_tokens` tokens run in the resident kernel, and larger ones by launches."""
 
     def __init__(self, program: Program, resident_tokens: int) -> None:
         draft = _LAUNCHES[0].microseconds(source_for(program).operations, 1)
-        ways = [(_RESIDENT if drafts < resident_tokens else _LAUNCHES)[drafts > 0] for drafts in range(MOST_DRAFTS + 1)]
-        self._steps = [
-            way.microseconds(program.step + program.head, at + 1) + at * draft for at, way in enumerate(ways)
-        ]
+        self._steps = []  # This has the µs of a step, by its number of drafts, without the KV cache.
+        for drafts in range(MOST_DRAFTS + 1):
+            for_one, for_several = _RESIDENT if drafts < resident_tokens else _LAUNCHES
+            way = for_several if drafts else for_one
+            self._steps.append(way.microseconds(program.step + program.head, drafts + 1) + drafts * draft)
         cached = [each for each in program.caches if isinstance(each, PerPosition)]
         self._position = sum(each.values * each.dtype.itemsize for each in cached) / _BYTES_IN_A_MICROSECOND
 
     def of(self, drafts: int, position: int) -> float:
-        """In steps without drafts."""
+        """Returns the time of a step with drafts at this position, over that of a step without."""
         cache = position * self._position
         return (self._steps[drafts] + cache * (1 + _CACHE_SHARE * drafts)) / (self._steps[0] + cache)

@@ -1,4 +1,4 @@
-"""The sizes of DeltaNet's kernels, as in ptx/decoder/delta_net.cu."""
+"""The sizes of DeltaNet's state and scratch memory. They must agree with ptx/decoder/delta_net.cu."""
 
 import ctypes
 

@@ -13,11 +13,11 @@ from .memory import TABLE_PAGES, Inputs, Memory
 from .params import HISTORY_TOKENS, MAX_SEQUENCES, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, StepInputs
 from .penalties import PenaltyTables
 
-_PADDING = array.array("i", (0, -1, 0))  # as a BatchToken
+_PADDING = array.array("i", (0, -1, 0))  # This is a BatchToken at position -1, which the kernels skip.
 
 
 class InputWriter:
-    """After each write, `uploads` has the target, the source and the bytes of what the GPU needs."""
+    """After each write, `uploads` lists the copies that the GPU needs, each as a target, a source and a size."""
 
     def __init__(self, memory: Memory, vocabulary: int) -> None:
         self._memory = memory
@@ -83,7 +83,7 @@ class InputWriter:
         _write_outputs(step, outputs)
 
     def _write_history(self, number: int, ids: list[int]) -> int:
-        """Gives its address on the GPU."""
+        """Writes a sequence's recent ids as a ring that is indexed by position, and returns its address on the GPU."""
         recent, history = np.array(ids[-HISTORY_TOKENS:], INT32), np.frombuffer(self._histories[number], INT32)
         history[: len(recent)] = np.roll(recent, len(ids) - len(recent))
         target = self._memory.scratch["histories"].pointer + number * history.nbytes
@@ -94,7 +94,7 @@ class InputWriter:
         options = sequence.options
         if sequence.mask is not None:
             memoryview(self._masks[number]).cast("B")[:] = sequence.mask.tobytes()
-        stop_ids = [*options.stop_ids, *[-1] * MAX_STOP_IDS][:MAX_STOP_IDS]  # any others stop it on the host
+        stop_ids = [*options.stop_ids, *[-1] * MAX_STOP_IDS][:MAX_STOP_IDS]  # The host checks any further ones.
         return BatchOutput(
             token=token,
             given_id=-1,

@@ -1,4 +1,4 @@
-"""A program's operations as launches, for some number of tokens."""
+"""Turns a program's operations into kernel launches, for a step of some number of tokens."""
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
@@ -48,23 +48,25 @@ from .params import (
     TILE_HEADS,
 )
 
-_UNSPLIT_KEYS = 384  # joining splits takes about as long as that many
-_SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH = 4, 16  # the fewest, of 16 keys
-_BESIDE_RINGS = 97  # the percentage of shared memory that prefill's products have, and so the kernels between them
+_UNSPLIT_KEYS = 384  # Up to this many keys are not split, since joining splits takes about as long as they do.
+_SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH = 4, 16  # A split has at least this many tiles of 16 keys.
+_BESIDE_RINGS = 97  # Prefill's products ask for this percentage of shared memory, so the kernels between them do too.
 _describe = memoize(1024)(describe)
 
-Launch = Callable[[bool], Enqueue]  # given whether it may overlap the launch before
+Launch = Callable[[bool], Enqueue]  # Its argument says whether it may overlap the launch before it.
 
 
 def in_order(steps: Iterable[Launch]) -> Enqueue:
-    """The first of them waits for whatever came before to end."""
+    """Chains launches so that each may overlap the one before. The first waits for all earlier work to end."""
     return launches.in_turn([step(at > 0) for at, step in enumerate(steps)])
 
 
 class Launcher:
-    """With `is_decode`, every segment is one token and its `drafts`, and `is_long` says whether any has a long context.
+    """Makes the launches for a step of `tokens` tokens.
 
-    With `is_drafting`, the tokens are those from which an MTP head drafts.
+    is_decode: whether every segment is a single token, followed by its `drafts`.
+    is_long: whether any of those segments has a long context.
+    is_drafting: whether the launches make drafts, and so have one token for each sequence, and inputs of their own.
     """
 
     def __init__(
@@ -79,7 +81,7 @@ class Launcher:
     ) -> None:
         self._memory, self._chip, self._tokens, self._sequences = memory, memory.chip, tokens, tokens // (drafts + 1)
         self._is_decode, self._is_long, self._drafts = is_decode, is_long, drafts
-        self._fresh = FEW_TOKENS if drafts else 1  # in a kernel's name
+        self._fresh = FEW_TOKENS if drafts else 1  # The kernels are compiled for this many new tokens of one sequence.
         self._step = memory.draft_step if is_drafting else memory.step
 
     def of(self, operations: Iterable[Operation]) -> Iterator[Launch]:
@@ -87,7 +89,7 @@ class Launcher:
             yield from self._bind(operation)
 
     def sample(self, logits: Buffer, draft: int = 0) -> Launch:
-        """With `draft`, it chooses the draft of that number."""
+        """Returns the launch that chooses each output's token or, with `draft`, its draft of that number."""
         memory, sizes = self._memory, (logits.width, pitch_of(logits.width))
         penalized, results = memory.scratch["penalized"].pointer, ctypes.addressof(memory.results)
         # The model's step and the drafting passes have inputs of their own, and each one's sampler writes the other's.
@@ -105,12 +107,12 @@ class Launcher:
         return self._launch("drafts", "draft_from_text", (self._sequences, 1, 1), 32, step)
 
     def commit(self, layers: list[DeltaNet], table: View) -> Launch:
-        """`table` has their parameters."""
+        """Returns the launch that applies the kept tokens to these layers' states. `table` has their parameters."""
         grid = max(each.value_heads for each in layers), len(layers), self._sequences
         return self._launch("delta_net", "delta_commit", grid, STATE_WARPS, ctypes.c_uint64(table.pointer))
 
     def fill(self, target: View, word: int) -> Launch:
-        """It runs beside the launch before, once that lets it start."""
+        """Returns a launch that fills memory with a word. It runs beside the launch before, once that lets it start."""
         p = params.FillParams(target.pointer, target.nbytes // 16, word)
         return self._launch("tokens", "fill", (self._chip.sm_count, 1, 1), 16, p)
 
@@ -124,7 +126,11 @@ class Launcher:
         shared: int = 0,
         percent: int = 0,
     ) -> Launch:
-        """A kernel has one `percent` for all models. If its neighbours' differs, an SM drains between them."""
+        """`percent` is the share of an SM's shared memory to ask for.
+
+        It belongs to the kernel, so it must be the same for all models. An SM has to drain between two kernels whose
+        shares differ.
+        """
         percent = max(percent, shared_percent(self._chip))
         plan = Plan(cubin, symbol, grid, (32 * warps, 1), shared_bytes=shared, shared_percent=percent)
         return lambda overlap: launches.bind(self._memory.device, plan, p, overlap=overlap and self._chip.has_tma)
@@ -178,7 +184,7 @@ class Launcher:
                 assert_never(operation)
 
     def _operands(self, linear: Linear) -> Views:
-        """Vectors are [token, slot, column]."""
+        """Returns a layer's operands as views. The axes of its vectors are token, slot and column."""
         weights, rows = self._memory.weights, linear.w.shape[-2]
 
         def view(buffer: Buffer) -> View:
@@ -201,7 +207,7 @@ class Launcher:
         )
 
     def _packed(self, linear: Linear) -> Launch:
-        # Only `direct` has the share of shared memory of the kernels around it.
+        # One token always uses `direct`, the only product that asks for the same shared memory as its neighbours.
         operands, kernel = self._operands(linear), Direct.kernel if self._tokens == 1 else None
 
         def bind(overlap: bool) -> Enqueue:
@@ -286,7 +292,7 @@ class Launcher:
 
 
 def _rows(table: Packed | View) -> tuple[Matrix, float]:
-    """With its global scale, of which a checkpoint has one for each matrix."""
+    """Returns an embedding table as its kernel takes it, and its global scale."""
     scale = table.global_scale if isinstance(table, Packed) else 1.0
     assert isinstance(scale, float)
     return Matrix(*(Strided(view.pointer, step=view.strides[0]) for view in table.views)), scale

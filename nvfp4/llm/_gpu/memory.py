@@ -1,4 +1,4 @@
-"""All that a model keeps on a GPU but its KV cache."""
+"""Allocates all that a model keeps on a GPU, except the pages of its cache."""
 
 import ctypes
 import math
@@ -33,12 +33,12 @@ from .params import (
 from .resident_launch import resident_sizes
 from .stacks import Stacks
 
-TABLE_PAGES = 1 << 18  # of all the sequences in a batch, counting a shared page for each
+TABLE_PAGES = 1 << 18  # A step's sequences have at most this many pages, counting a shared one for each of them.
 _Results = SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS
 
 
 class Inputs(ctypes.Structure):
-    """What the host uploads for a batch, as far as the page table is used."""
+    """What the host uploads for a batch. Only the part of the page table that is in use is copied."""
 
     _fields_ = (("draft_step", StepInputs), ("step", StepInputs), ("page_table", ctypes.c_uint64 * TABLE_PAGES))
 
@@ -63,9 +63,10 @@ def cache_layout(program: Program) -> CacheLayout:
 
 
 class Memory:
-    """A step with drafts has up to `drafted_tokens`.
+    """A model's weights, buffers and scratch memory. The constructor refuses a model that does not fit.
 
-    It refuses a model that does not fit. Reading the weights takes a further `loading_bytes` for a while.
+    drafted_tokens: the most tokens in a step with drafts.
+    loading_bytes: the further memory that reading the weights takes for a while.
     """
 
     def __init__(self, program: Program, device: _driver.Device, drafted_tokens: int, loading_bytes: int) -> None:
@@ -78,7 +79,7 @@ class Memory:
         self.draft_source: DraftSource = source_for(program)
         # Each sequence in a step with drafts has at least two tokens.
         self.histories = drafted_tokens // 2 if self.draft_source.needs_history else 0
-        # Each has one use at a time, so all layers share it.
+        # Only one layer uses each scratch area at a time, so all layers share it.
         sizes = {
             "penalized": _nbytes(program, program.logits),
             "penalties": MAX_SEQUENCES * program.vocabulary * ctypes.sizeof(Penalty),
@@ -121,7 +122,7 @@ class Memory:
         self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
 
     def address(self, part: Buffer | Weight | None) -> int:
-        """Of a buffer or a dense weight, and null for none."""
+        """Returns the address of a buffer or a dense weight, or 0 for None."""
         if part is None:
             return 0
         return (self.buffers[part] if isinstance(part, Buffer) else self.weights[part]).pointer
@@ -153,7 +154,7 @@ def _nbytes(program: Program, buffer: Buffer) -> int:
 
 
 def _matrices(program: Program) -> list[Weight]:
-    """Of its layers and its embedding."""
+    """Returns the weights of the program's layers and of its embedding, each once."""
     layers = [each for each in program.operations if isinstance(each, Linear)]
     tables = [each.table for each in program.operations if isinstance(each, Embed)]
     return list(dict.fromkeys([*tables, *(w for each in layers for w in (each.w, each.up) if w)]))

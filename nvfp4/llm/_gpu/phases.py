@@ -290,7 +290,7 @@ class _Planner:
 
     def _defer_top_k(self, top_k: TopK) -> None:
         """Records the router, for the next layer of experts to run as it starts."""
-        experts = top_k.logits.width - 1 if top_k.has_shared else top_k.logits.width
+        experts = top_k.routed_experts
         fits = experts <= MOST_EXPERTS and top_k.experts.width <= MOST_CHOSEN
         require(fits, f"it chooses more than {MOST_CHOSEN} experts, or among more than {MOST_EXPERTS}")
         self._router, self._pending_logits = top_k, self._plain_result(top_k.logits)

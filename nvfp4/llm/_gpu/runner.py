@@ -33,7 +33,8 @@ from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
 from .spare import PageMemory, Step, Steps
 
-_FEWEST_QUEUED, _CALM_STEPS = 2, 256  # after that many steps in which the GPU never ran dry, one fewer is queued
+_FEWEST_QUEUED = 2
+_CALM_STEPS = 256  # After this many steps in which the GPU's queue never ran empty, one step fewer is queued.
 _LONG_CONTEXT = 1024
 _MOST_EVICTABLE_BYTES = 8 << 30
 # A trial compares the logits at these positions. Most are far enough in for attention to have several splits.
@@ -41,7 +42,7 @@ _TRIAL_STOPS = 30, 60, 90, 120, 150, 180, 210, 240, *range(265, 512, 25)
 
 
 class GpuRunner:
-    """`is_resident` chooses how a step of a few tokens runs, as far as the model and the chip allow."""
+    """`is_resident` asks for the resident kernel or for launches, for steps of a few tokens. None lets it choose."""
 
     page_tokens, max_sequences = PAGE_TOKENS, MAX_SEQUENCES
     out_of_memory: type[Exception] = _driver.OutOfGpuMemory
@@ -57,11 +58,12 @@ class GpuRunner:
         self.layout = self._memory.layout
         self._inputs = InputWriter(self._memory, program.vocabulary)
         self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
-        self._ahead, self._calm_steps = _FEWEST_QUEUED, 0  # how many steps to queue, and since when that has sufficed
+        self._ahead = _FEWEST_QUEUED  # This many steps are kept queued.
+        self._calm_steps = 0  # That has been enough for this many steps.
         self._steps = Steps(device)
         self._speculation = Speculation(program, self._memory)
         self._resident, reason = self._make_resident(is_resident)
-        self._resident_tokens = 0  # the most in a step that it takes
+        self._resident_tokens = 0  # Steps of up to this many tokens run in the resident kernel.
         self._pages = PageMemory(device, self.layout.page_bytes)
 
         most, reason = self._choose(self._resident, is_resident) if self._resident else (0, reason)
@@ -130,19 +132,19 @@ class GpuRunner:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """Another thread may be capturing a graph of its own."""
+        """Makes the device current, in a mode that does not disturb another thread's capture of a graph."""
         with self._device.current(), _driver.relaxed_capture():
             yield
 
     def _heads(self, next_ids: list[int], top_logprobs: int = 0) -> Iterator[slice]:
-        """Runs the head for as many of the last batch's tokens at a time as it takes."""
+        """Runs the head on the last step's tokens, in as many parts as it needs, and yields each once it has ended."""
         for part in runs(len(next_ids), MAX_SEQUENCES):
             self._inputs.write_given(part.start, next_ids[part], top_logprobs)
             list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))]))
             yield part
 
     def _repeat(self, parts: list[Step], step_limit: Callable[[], int] = one_step) -> Iterator[int]:
-        """Uploads the inputs, and gives the number of each step once it has ended."""
+        """Uploads the inputs, runs and repeats a step, and yields the number of each repeat once it has ended."""
         queue, queued = self._queue, 0
         try:
             for target, source, nbytes in self._inputs.uploads:
@@ -162,12 +164,15 @@ class GpuRunner:
                 if queued < steps:
                     self._adapt()
                 yield done
-        except BaseException:  # the inputs and the pages may be reused next
+        except BaseException:  # The queued steps must end before their inputs and pages are used again.
             queue.forget_marks()
             raise
 
     def _adapt(self) -> None:
-        """Queued steps delay whatever comes next, so there are only as many as cover the waits for the GIL."""
+        """Adjusts how many steps are queued.
+
+        They delay a new request, so there are only enough to cover the waits for the GIL.
+        """
         self._calm_steps += 1
         if self._queue.has_reached(self._queue.marks - 1):
             self._ahead, self._calm_steps = min(2 * self._ahead, MAX_QUEUED_STEPS), 0
@@ -217,7 +222,7 @@ class GpuRunner:
             return None, str(reason)
 
     def _choose(self, resident: ResidentKernel, is_resident: bool | None) -> tuple[int, str]:
-        """Returns the most tokens for the resident kernel, and why."""
+        """Returns the most tokens in a step that the resident kernel should run, and the reason."""
         plan = resident.plan
         if is_resident:
             return resident.most_tokens, "it was asked for"
@@ -228,7 +233,11 @@ class GpuRunner:
         return trial.verdict(self._device, shape, resident.most_tokens, self._attempt)
 
     def _attempt(self, tokens: int, is_resident: bool) -> trial.Outcome:
-        """Reads a text in short steps, of which every other has so many tokens, and then times as many sequences."""
+        """Runs one side of a trial.
+
+        It prefills random ids in short steps, every second of which has `tokens` tokens and gives logits. Then it times
+        a decode step of that many sequences.
+        """
         self._use(tokens if is_resident else 0)
         ids = np.random.default_rng(0).integers(self._program.vocabulary, size=_TRIAL_STOPS[-1]).tolist()
         page, *state = (self.new_page() for _ in range(1 + self.layout.state_pages))
@@ -238,14 +247,14 @@ class GpuRunner:
             list(self.run([segment(start, stop - tokens, samples=False)]))
             list(self.run([segment(stop - tokens, stop, samples=True)]))
             logits.append(self.last_logits())
-        for _ in range(3):  # these all have the same pages, since only their time matters
+        for _ in range(3):  # These sequences all share one page, since only their time matters.
             batch = [segment(127, 128, samples=True)] * tokens
             times = [time.perf_counter() for _ in self.run(batch, lambda: 16)]
             seconds = min(seconds, times[-1] - times[0])
         return trial.Outcome(np.stack(logits), seconds)
 
     def last_logits(self) -> NDArray:
-        """From which the first of the last step's tokens was chosen."""
+        """Returns the logits from which the last step chose its first token."""
         return download(self._memory.buffers[self._program.logits][0, 0])[: self._program.vocabulary]
 
 
@@ -255,5 +264,5 @@ def _choice(result: SampledToken, top_count: int) -> Choice:
 
 
 def _padded(tokens: int) -> int:
-    """Building a graph takes longer than the extra tokens do, so there are few sizes."""
+    """Rounds a step up to one of a few sizes, since building a further graph takes longer than the padding does."""
     return 1 << (tokens - 1).bit_length() if tokens <= 32 else 48 if tokens <= 48 else round_up(tokens, 64)
