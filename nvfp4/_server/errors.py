@@ -18,6 +18,7 @@ _ANTHROPIC_TYPES = _TYPES | {
 # A 429 closes the connection, so that a client that was turned away does not go on holding a file descriptor.
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1", "Connection": "close"}}
 _PLAIN_WORD = re.compile(r"[a-z0-9_./-]{1,60}")
+_ID = re.compile(r"[0-9a-f]{16,}")
 
 
 class ApiError(Exception):
@@ -48,5 +49,8 @@ def refusal(param: str, reason: str) -> ApiError:
 
 
 def plain_word(given: object) -> str:
-    """Returns a client's string if it looks like the name of a field, type or route, and otherwise a placeholder."""
-    return given if isinstance(given, str) and _PLAIN_WORD.fullmatch(given) else "(not shown)"
+    """Returns a client's string if it looks like the name of a field, type or route, and otherwise a placeholder.
+
+    An id within it is hidden, since that is all that protects a stored response.
+    """
+    return _ID.sub("{id}", given) if isinstance(given, str) and _PLAIN_WORD.fullmatch(given) else "(not shown)"

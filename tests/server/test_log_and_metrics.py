@@ -46,6 +46,7 @@ def samples(server):
         (MESSAGES, {"messages": [user([{"type": SECRET}])]}, "messages.0.content.0"),
         ("/v1/embeddings", {}, "POST /v1/embeddings 404"),
         ("/Secret%0A", None, "GET (not shown) 404"),
+        (f"{RESPONSES}/resp_{'5e' * 16}/cancel", {}, f"POST {RESPONSES}/resp_{{id}}/cancel 404"),
         ("/v1/models/Secret", None, "GET /v1/models/{id:path} 404"),
     ],
     ids=lambda each: str(each)[:30],
