@@ -92,6 +92,13 @@ def test_a_custom_tool_is_a_function_of_one_string(agent):
     assert f"{xml_call('patch', input=text)}<|im_end|>\n<|im_start|>tool\ndone" in agent.prompts[-1]
 
 
+@pytest.mark.parametrize("half", [r"\udc00", r"\ud800\u0041", r"\ud800b"])
+def test_a_custom_call_with_half_of_a_surrogate_pair_is_incomplete(agent, half):
+    agent.text = f'</think><tool_call>\n{{"name": "patch", "arguments": {{"input": "a{half}"}}}}\n</tool_call>'
+    (call,) = respond(agent, input="Hi", tools=[PATCH])["output"]
+    assert (call["status"], call["input"]) == ("incomplete", "a")
+
+
 @pytest.mark.parametrize(("others", "name"), [([], "weather"), ([TOOL], "sky.weather")])
 def test_a_namespaces_functions_are_tools_and_hosted_ones_are_left_out(agent, others, name):
     tools = [

@@ -24,7 +24,9 @@ _EVENTS = {
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
 _INPUT_START = re.compile(r'\{\s*"input"\s*:\s*"')
-_WHOLE_CHARACTERS = re.compile(r'(?i)(?:[^"\\]|\\[^u]|\\u(?!d[89ab])[0-9a-f]{4}|\\ud[89ab][0-9a-f]{2}\\u[0-9a-f]{4})*+')
+_SURROGATE_PAIR = r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}"
+# This matches the start of a JSON string's text, up to its end or to an escape that is not a whole character.
+_WHOLE_CHARACTERS = re.compile(rf'(?i)(?:[^"\\]|\\[^u]|\\u(?!d[89a-f])[0-9a-f]{{4}}|{_SURROGATE_PAIR})*+')
 
 
 class ModelResponse(Reply):
