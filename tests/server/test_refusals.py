@@ -33,6 +33,7 @@ def called(arguments):
         *(({name: "x"}, f"{name} is not supported") for name in ("chat_template", "grammar", "thought_grammar")),
         ({"reasoning_effort": "x"}, "reasoning_effort"),
         ({"min_tokens": 3}, "min_tokens"),
+        ({"min_tokens": 3, "ignore_eos": True, "stop_ids": [5]}, "min_tokens"),
         ({"reasoning": {"max_tokens": 3}}, "reasoning.max_tokens"),
         *(({name: {}}, f"{name} is not supported") for name in ("audio", "web_search_options", "function_call")),
         ({"modalities": ["text", "audio"]}, "modalities"),

@@ -107,8 +107,8 @@ class Body(Part):
                 Model.check_options(**{name: options[name]})
             except ValueError as error:
                 raise ApiError(400, str(error), param=name, reason=f"{name} has a bad value") from None
-        if self.min_tokens and (options.get("stop") or not self.ignore_eos):
-            raise refusal("min_tokens", "is supported only where it changes nothing: with ignore_eos, and with no stop")
+        if self.min_tokens and (options.get("stop") or self.stop_ids or not self.ignore_eos):
+            raise refusal("min_tokens", "is supported only where it changes nothing: with ignore_eos, and no stops")
         if self.ignore_eos or self.stop_ids is not None:
             options["stop_ids"] = self.stop_ids or []
         return options | {"seed": self.seed}
