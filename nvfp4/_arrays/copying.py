@@ -27,7 +27,9 @@ def copy_array(out: Any, array: Any, source: View, device: str, stream: Any) -> 
     assert target.device is not None
     if source.device not in (None, target.device):
         if stream is not None:
-            raise ValueError(f"a copy on a stream must stay on one GPU, got cuda:{source.device} and {target.device}")
+            raise ValueError(
+                f"a copy on a stream must stay on one GPU, got cuda:{source.device} and cuda:{target.device}"
+            )
         source, sources = copy_to(source, None), sources[1:]
     if not target.is_same_as(source):
         refuse_overlap(target, [source])

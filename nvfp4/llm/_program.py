@@ -90,7 +90,7 @@ class TopK(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Applies any norms to queries and keys, then RoPE, writes the KV cache, and runs causal grouped-query attention."""
+    """Applies any norms and RoPE to queries and keys, writes the KV cache, and runs causal grouped-query attention."""
 
     qkv: Buffer
     out: Buffer
