@@ -24,15 +24,19 @@ class Page:
 
 
 class FakeRunner:
-    """It has memory for `pages` pages. Every token that it chooses is 0, and every draft is right."""
+    """It has memory for `pages` pages. Every token that it chooses is 0, and every draft is right.
+
+    For each step, `tables` shows the first request's page table, with # for a page and a dot for none.
+    """
 
     page_tokens, out_of_memory = PAGE, MemoryError
 
-    def __init__(self, pages, max_sequences, max_evictable_pages, max_snapshots):
-        self.layout = CacheLayout({RecurrentState(((1,),), Rollback.COMMIT): 1} if max_snapshots else {})
+    def __init__(self, pages, max_sequences, max_evictable_pages, max_snapshots, caches):
+        states = [RecurrentState(((1,),), Rollback.COMMIT)] if max_snapshots else []
+        self.layout = CacheLayout(dict.fromkeys([*states, *caches], 1))
         self.layout.max_snapshots = max_snapshots
         self.max_sequences, self.max_evictable_pages = max_sequences, max_evictable_pages
-        self.capacity, self.live, self.log = pages, weakref.WeakSet(), []
+        self.capacity, self.live, self.log, self.tables = pages, weakref.WeakSet(), [], []
 
     def room(self):
         return self.capacity - len(self.live)
@@ -49,6 +53,7 @@ class FakeRunner:
         return tokens
 
     def run(self, batch, limit, drafts):
+        self.tables.append("".join("#" if page else "." for page in batch[0].pages))
         for step in itertools.count():
             if step and step >= limit():
                 break
@@ -60,8 +65,8 @@ class FakeRunner:
 class Steps:
     """A step is written as each request's name and tokens, then any drafts after +, and any repeats after x."""
 
-    def __init__(self, *, pages=999, max_sequences=64, max_evictable_pages=999, max_snapshots=0):
-        self.runner = FakeRunner(pages, max_sequences, max_evictable_pages, max_snapshots)
+    def __init__(self, *, pages=999, max_sequences=64, max_evictable_pages=999, max_snapshots=0, caches=()):
+        self.runner = FakeRunner(pages, max_sequences, max_evictable_pages, max_snapshots, caches)
         self.cache, self.open, self._last_kind = CacheManager(self.runner), [], None
 
     def add(self, name, prompt, tokens=1, *, is_consumed=True, drafts=0, has_mask=False):
