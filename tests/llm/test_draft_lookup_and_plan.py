@@ -66,7 +66,7 @@ def test_a_plan_never_takes_back_a_count_that_it_has_given():
     for step in range(600):
         count = plan.count
         assert promised[:1] in ([], [count])
-        promised = ([count] * max(plan.steps, 1))[1:]
+        promised = ([count] * max(plan.steps_committed, 1))[1:]
         kept = min(rng.geometric(0.1 if 200 < step < 500 else 0.99), count + 1)
         ids += [0] * kept
         plan.observe(ids, count, kept)

@@ -97,6 +97,13 @@ def test_long_prompts_start_one_at_a_time_and_short_ones_pass_them():
     assert steps.run() == ["a64", "c5", "a64", "a2", "b64", "b3"]
 
 
+def test_of_two_requests_that_need_steps_of_their_own_the_older_goes_first():
+    steps = Steps()
+    steps.add("e", 2, None)
+    steps.add("f", 3, None)
+    assert steps.run() == ["e2", "f3"]
+
+
 def test_a_long_prompt_that_is_cached_need_not_wait_for_another():
     steps = Steps()
     steps.cached(text(1, 2))

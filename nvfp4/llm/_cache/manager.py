@@ -7,6 +7,7 @@ A page is in one of three conditions:
     free     It waits in the pool.
 
 An allocation takes a free page, then new memory from the device, and evicts a kept page only when there is neither.
+Evictable pages then go before snapshots. Each of those two also has a limit of its own, past which some are evicted.
 """
 
 import itertools
@@ -91,8 +92,8 @@ class CacheManager:
         new = sum(1 for entry in needed if entry not in keys and not _page_at(sequence, entry))
         new += self._layout.state_pages - len(sequence.state)
         # Any kept page can be evicted to make room, except those that are to be reused.
-        evictable = self.kept - sum(1 for key in keys.values() if self.prefixes.pages[key] in self.prefixes.evictable)
-        return self.pool.shortage(new - evictable)
+        reclaimable = self.kept - sum(1 for key in keys.values() if self.prefixes.pages[key] in self.prefixes.evictable)
+        return self.pool.shortage(new - reclaimable)
 
     def held_by_others(self, sequence: SequenceCache, reused: int) -> int:
         """Returns how many pages this sequence would gain if all the others were preempted."""
@@ -114,6 +115,7 @@ class CacheManager:
                 sequence.pages[entry] = self.prefixes.acquire(key)
             sequence.position = reused * size
             # The snapshot itself becomes the sequence's state, so that starting from it needs no free memory.
+            # A copy is stored back below, if there is memory for one.
             sequence.state = self.prefixes.snapshots.pop(sequence.hashes[reused - 1], [])
         for entry in self._needed_entries(sequence.position, end):
             sequence.pages[entry] = sequence.pages[entry] or self._allocate()
@@ -161,7 +163,7 @@ class CacheManager:
         size, needed = self._device.page_tokens, []
         for retention in self._groups:
             # A group that will release pages on the way gets only those of the next step. Others get all at once, so
-            # that a prompt which has started cannot run out of memory.
+            # that a prompt does not start unless it is likely to fit.
             stop = min(end, position + size) if retention.first_needed(end) > 0 else end
             needed.append(range(retention.first_needed(position) // size, ceil_div(stop, size)))
         return needed

@@ -4,7 +4,7 @@ A prompt is cut into spans of a page's length. A span's hash covers its own toke
 are prefilled one to a step, with nothing else in that step, so the bits in their pages depend on those tokens alone.
 An answer that reuses them therefore gets the same bits as one that prefills them itself.
 
-The prefix cache holds one reference to each page that it stores. A page that has no other reference is evictable.
+The prefix cache holds one reference to each page that it stores. A span's page with no other reference is evictable.
 
 A model with recurrent layers also needs their state at the end of a prefix. A copy of that state is a snapshot. It is
 much larger than a page, so only a few spans have one.

@@ -1,8 +1,8 @@
 """What a layer keeps of a sequence from one step to the next.
 
 Each operation that keeps something has one of these declarations as its `cache`. The rest of the cache works from the
-declarations alone, and knows no family and no operation. They compare by identity, since each stands for one layer's
-own memory.
+declarations alone, and knows nothing of models or operations. They compare by identity, since each stands for one
+layer's own memory.
 """
 
 import enum

@@ -6,7 +6,7 @@ from .._program import MtpHead, Operation
 
 _DECAY = 0.95  # Each step with drafts multiplies the weight of all earlier ones by this.
 _FIRST_PAUSE, _LONGEST_PAUSE = 64, 512  # After this many steps without drafts, the head is tried again.
-_ACCEPTED_IF_USEFUL = 8
+_ACCEPTED_IF_USEFUL = 8  # The head has proved useful when the decayed total of accepted drafts is above this.
 
 
 @dataclass(frozen=True)

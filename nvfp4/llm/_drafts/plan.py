@@ -2,8 +2,8 @@
 
 Two things shape the choice:
 
-- It never looks at the clock, but only at the answer's tokens and at estimated costs. The number of drafts changes how
-  a step rounds, so a choice that depended on timing would keep a seed from repeating.
+- It never looks at the clock, but only at the answer's tokens and at estimated costs. The number of drafts changes the
+  rounding errors in the logits, so a lone answer with a seed would not be repeatable if it depended on timing.
 - It is made a few steps ahead, and never taken back. The GPU can then have those steps queued before the host has seen
   the results of the present one.
 """
@@ -37,7 +37,10 @@ class Drafting(NamedTuple):
 
 
 class DraftPlan:
-    """The numbers of drafts that one answer asks for in its next few steps. The step may have room for fewer."""
+    """The numbers of drafts that one answer asks for in its next few steps.
+
+    A step has the average of its answers' numbers, or fewer if it lacks the room.
+    """
 
     def __init__(self, drafting: Drafting) -> None:
         self._drafting, self._acceptance = drafting, drafting.source.new_acceptance()
@@ -53,8 +56,8 @@ class DraftPlan:
         return self._planned[0] if self._planned else 0
 
     @property
-    def steps(self) -> int | None:
-        """How many of the next steps will use `count` drafts, or None if all will."""
+    def steps_committed(self) -> int | None:
+        """How many of the next steps are already planned with `count` drafts, or None if the count is fixed."""
         if self._drafting.fixed is not None:
             return None
         return len(list(itertools.takewhile(lambda count: count == self.count, self._planned)))

@@ -1,8 +1,10 @@
 """Decides which requests may take part in the next step, and gives them their pages.
 
-Requests are ranked: those whose consumer is waiting for results come first, and within each half the oldest does.
-They are admitted in that order. When memory is short, a request may preempt those ranked below it, starting from the
-lowest. A preempted request loses its pages but keeps its tokens, and is prefilled again when it is next admitted.
+Requests are ranked: those whose consumer is waiting for results come first, and otherwise older before younger.
+They are admitted in that order. When memory is short, a running request may preempt any that is ranked below it,
+starting from the lowest. A waiting request may do so only if it is awaited and its victim is not.
+
+A preempted request loses its pages but keeps its tokens, and is prefilled again when it is next admitted.
 """
 
 from collections.abc import Iterable
@@ -31,9 +33,9 @@ def admit(requests: Iterable[Request], cache: CacheManager, limits: Limits) -> l
             break
         victims = ranked[rank + 1 :]
         if request.status is Status.WAITING:
-            if is_memory_full:  # It must not overtake a larger request, which might then wait for ever.
+            if is_memory_full:  # It must not overtake one that did not fit, which might then wait for ever.
                 continue
-            # A new request preempts only those that nobody is waiting for. Otherwise two could do so in turn.
+            # Without this limit, two awaited requests could take each other's pages in turn.
             victims = [each for each in victims if is_awaited[request] and not is_awaited[each]]
         try:
             if _waits_for_another_prompt(request, admitted, cache, limits.page_tokens):
@@ -54,7 +56,7 @@ def admit(requests: Iterable[Request], cache: CacheManager, limits: Limits) -> l
 
 
 def _waits_for_another_prompt(request: Request, admitted: list[Request], cache: CacheManager, page_tokens: int) -> bool:
-    """Prompts with whole pages to prefill start one at a time, so that those which begin alike share their pages."""
+    """Prompts with whole spans to prefill start one at a time, so that those which begin alike share their pages."""
     if request.status is Status.RUNNING or len(request.ids) < page_tokens:
         return False
     if all(each.pending_tokens < page_tokens for each in admitted):

@@ -1,7 +1,7 @@
 """Runs the step that the scheduler has chosen, and hands its results to the requests.
 
-A decode step is repeated for as long as the scheduler would choose it again, with the same number of drafts. The GPU
-then has the next steps queued, and does not wait for Python between tokens.
+A decode step is repeated until a request arrives or ends, none is awaited, one needs a page, or the number of drafts is
+to change. The GPU then has the next steps queued, and does not wait for Python between tokens.
 """
 
 from collections.abc import Callable
@@ -37,9 +37,9 @@ class _Repeats:
         sampling = (each.sequence for each in self._segments if each.samples)
         self._answers = [each for each in sampling if isinstance(each, Generation)]
 
-        is_count_chosen_by_plan = any(each.plan.steps is not None for each in self._answers)
+        is_count_chosen_by_plan = any(each.plan.steps_committed is not None for each in self._answers)
         self._most_tokens_with_drafts = MOST_TOKENS_BY_DEFAULT if is_count_chosen_by_plan else runner.max_sequences
-        self._has_room_to_draft = 2 * len(self._answers) <= self._most_tokens_with_drafts
+        self._is_small_enough_to_draft = 2 * len(self._answers) <= self._most_tokens_with_drafts
         self._drafts = self._draft_count() if len(self._answers) == len(step.requests) else 0
         self._steps_done = 0
 
@@ -57,25 +57,25 @@ class _Repeats:
         answer.cache.position += len(choices)
         try:
             answer.accept(choices)
-            if self._has_room_to_draft and not answer.is_finished:
+            if self._is_small_enough_to_draft and not answer.is_finished:
                 answer.plan.observe(answer.ids, self._drafts, len(choices))
         except BaseException as error:  # A panic in a library that is written in Rust is not an Exception.
             answer.end(error)
 
     def _step_limit(self) -> int:
-        """Returns how many steps may be started in all, the finished ones included, as far as is known now."""
+        """Returns how many steps may be started in all, as far as is known now. The first one runs even if it is 0."""
         if self._may_repeat and self._needs_scheduling():
             self._may_repeat = False
         if not self._may_repeat:
             return 0
         # Every draft might be right, so each step needs room in the pages for all of them.
         further = min(self._room_for(each, self._drafts) for each in self._answers) // (self._drafts + 1)
-        if not self._has_room_to_draft:
+        if not self._is_small_enough_to_draft:
             return self._steps_done + further
         is_about_to_draft = any(each.plan.count and not each.has_tokens for each in self._answers)
         if is_about_to_draft or self._draft_count() != self._drafts:
             return self._steps_done
-        planned = [steps for each in self._answers if (steps := each.plan.steps) is not None]
+        planned = [steps for each in self._answers if (steps := each.plan.steps_committed) is not None]
         return self._steps_done + min([further, *planned])
 
     def _needs_scheduling(self) -> bool:

@@ -23,7 +23,7 @@ from .scheduler import Kind, schedule
 class Activity(NamedTuple):
     running: int  # This many answers have pages in the cache, and so take part in the steps.
     used_bytes: int  # Those answers hold this much of the cache.
-    kept_bytes: int  # Finished answers have left this much, for later prompts to reuse.
+    kept_bytes: int  # The prefix cache keeps this much more, for later prompts to reuse.
 
 
 class Engine:

@@ -28,7 +28,7 @@ _BAD_DRAFT = "the MTP head's logits are NaN or infinite: one of its weights is. 
 
 class Status(enum.Enum):
     WAITING = enum.auto()  # It has no pages: it is new, or has been preempted.
-    RUNNING = enum.auto()  # It has pages, and takes part in steps.
+    RUNNING = enum.auto()  # It has pages. It takes part in a step if it is admitted to that.
 
 
 class End(NamedTuple):

@@ -1,11 +1,12 @@
 """Decides what the next step holds. It has no thread and runs no model, so a test can simply call `schedule`.
 
-A step is one of three kinds:
+A span is the run of positions that one page of the cache holds. A step is one of three kinds:
 
-    SOLO     Up to a page of one request, with nothing beside it. A prompt's whole pages are prefilled this way, so that
-             their bits do not depend on other requests and can be reused. So is all of an evaluation.
-    MIXED    The last, partial pages of some prompts, and a token of each answer that there is room for.
-    DECODE   A token of every admitted answer, when nothing else is waiting to run. Only this kind may be repeated.
+    SOLO     Up to a span of one request, with nothing beside it. A prompt's whole spans are prefilled this way, so that
+             their bits do not depend on other requests and can be reused. So is all of a request for logits.
+    DECODE   One token of every admitted answer, when none has other work. It is repeated until something changes.
+    MIXED    Any other step that requests share: the last, partial spans of prompts, and a token of each answer that
+             there is room for. It runs once.
 
 When both have work, solo steps alternate with the others, so that neither a long prompt nor decoding is starved.
 """
@@ -26,7 +27,7 @@ class Kind(enum.Enum):
 
 
 class Step(NamedTuple):
-    """Each request takes part with its next tokens, up to a page of them. It has no requests if none can run."""
+    """Each request takes part with its next tokens, up to a span of them. It has no requests if none can run."""
 
     kind: Kind
     requests: list[Request]
@@ -52,7 +53,7 @@ def schedule(requests: Iterable[Request], cache: CacheManager, limits: Limits, l
             batch.append(request)
             room -= request.pending_tokens
 
-    # The host makes a new mask after each token, so a step with a mask cannot be repeated.
+    # The host makes a grammar's mask anew after each token, so a step with one cannot be repeated.
     has_masks = any(each.mask is not None for each in batch)
     if solo or prefilling or has_masks or len(batch) < len(shared):
         return Step(Kind.MIXED, batch)

@@ -85,7 +85,7 @@ def plan_resident(program: Program, chip: Chip) -> ResidentPlan:
 
     # The head runs after the kernel, which leaves a result in no buffer but the residual stream.
     first = program.head[0]
-    require(isinstance(first, RmsNorm) and first.x == embed.out, "its head reads more than the residual stream")
+    require(isinstance(first, RmsNorm) and first.x == embed.out, "its output head reads more than the residual stream")
     return ResidentPlan(planner.phases, planner.common_bytes, planner.token_bytes, head_size, splits)
 
 
@@ -102,7 +102,7 @@ def _attention_sizes(operations: list[Operation], chip: Chip) -> tuple[int, int]
     """Returns the plan's `head_size` and `splits`. A launch has one of each, so all layers must agree on them."""
     attentions = [each for each in operations if isinstance(each, Attention)]
     sizes = {(size_class(each), Decode(each, chip).most_splits()) for each in attentions}
-    require(len(sizes) <= 1, "its heads are not all of one size")
+    require(len(sizes) <= 1, "its attention layers are not all of one size")
     return sizes.pop() if sizes else (64, 1)
 
 
@@ -180,9 +180,14 @@ class _Planner:
             require(linear.out == self._residual and not linear.up, "a layer adds to something else")
         else:
             dtype = BFLOAT16 if kind == "gated" else FLOAT32
-            require(linear.out.dtype == dtype and linear.out.slots == _slots(linear), "a layer's result is unusual")
+            require(
+                linear.out.dtype == dtype and linear.out.slots == _slots(linear),
+                "a layer's result has an unusual type or shape",
+            )
             if linear.up:
-                require(linear.up.format == linear.w.format and not linear.bias, "a gated layer is unusual")
+                require(
+                    linear.up.format == linear.w.format and not linear.bias, "a gated layer has a bias or two formats"
+                )
             self._send(phase, linear.out, linear.start, phase.rows)
         self.phases.append(phase)
 
@@ -247,7 +252,7 @@ class _Planner:
         if norm.x != self._residual or not isinstance(last, ProductPhase) or last.kind != "residual" or last.out_norm:
             raise Unsuitable("a norm does not directly follow a change of the residual stream")
         is_16_bit = norm.out.dtype in (BFLOAT16, FLOAT16)
-        require(is_16_bit and norm.out.slots == 1 and not norm.gathers, "a norm's result is unusual")
+        require(is_16_bit and norm.out.slots == 1 and not norm.gathers, "a norm's result has an unusual type or shape")
         self._send(last, norm.out)
         bands = norm.out.width // BOX_ROWS
         squares = self._new_common_handoff(bands * FEW_TOKENS * FLOAT32.itemsize)
@@ -357,7 +362,10 @@ def _check_shapes(linear: Linear, x: _Contents) -> None:
     rows, columns = linear.w.shape[-2:]
     x_slots = _slots(linear) if linear.adds else 1  # Only a sum over experts has an x for each expert.
     has_readable_type = x.norm is not None or linear.x.dtype == BFLOAT16
-    require(has_readable_type and linear.x.width == columns and linear.x.slots == x_slots, "a layer's x is unusual")
+    require(
+        has_readable_type and linear.x.width == columns and linear.x.slots == x_slots,
+        "a layer's x has an unusual type or shape",
+    )
     require(columns % BOX_ROWS == 0, f"a layer's columns are not a multiple of {BOX_ROWS}")
     fills_out = linear.start == 0 and rows == linear.out.width
     may_fill_part = _kind_of(linear) == "plain" and not linear.experts and linear.start + rows <= linear.out.width

@@ -62,8 +62,8 @@ def round_robin(rows: int, sms: int) -> BandDivision:
     """Divides a layer that has a result for each chosen expert. `rows` are those of one expert.
 
     The bands of the chosen experts are numbered end to end. How many experts the tokens choose is known only as the
-    kernel runs, so the bands go to the SMs in turn, which is even for any number. A thread finishes one row, and that
-    is the only limit on an SM's bands.
+    kernel runs, so the bands go to the SMs in turn, which is even for any number. Each row needs a thread to finish
+    it, so an SM takes at most THREADS / 16 bands.
     """
     return BandDivision(ceil_div(rows, BOX_ROWS), most_each=THREADS // BOX_ROWS, first_sm=0, sm_step=1, band_step=sms)
 

@@ -116,7 +116,11 @@ class ProductPhase(_BasePhase):
 
     @property
     def numbers(self) -> tuple[object, ...]:
-        """Returns the sizes and settings that tell this phase from another model's, for the key of a trial."""
+        """Returns the sizes and settings that tell this phase from another model's.
+
+        On a chip that it is not known to suit, the kernel is first tried against the launches (see trial.py). The
+        verdict is stored under a key that is made of these.
+        """
         norm_types = [norm.operation.out.dtype.name if norm else None for norm in (self.x_norm, self.out_norm)]
         return self.rows, self.columns, self.boxes, self.sides, self.has_slots, self.bands, self.waits_long, norm_types
 
@@ -153,7 +157,7 @@ Phase = ProductPhase | AttentionPhase | DeltaNetPhase
 
 @dataclass(frozen=True)
 class ResidentPlan:
-    """A model's phases on one chip. The same plan serves every number of tokens."""
+    """A model's phases on one chip. The same plan serves steps of any size up to FEW_TOKENS."""
 
     phases: list[Phase]
     common_bytes: int  # The size of the hand-offs that all tokens share: attention's parts, and norms' squares.
@@ -167,6 +171,7 @@ class ResidentPlan:
 
 def box_columns(w: Weight) -> int:
     """Returns the columns in a box, which is what one TMA copy fetches: 512 bytes from each row of a band."""
+    # A format's number is the log2 of a weight's size in nibbles.
     return 1024 >> CODING_NUMBERS[w.format.name]
 
 
