@@ -3,7 +3,6 @@
 cli               the entry point, which runs a command and turns its errors into one line and an exit status
 arguments         the options of every command
 terminal          reading text, and printing it safely
-host_memory       how much memory the process may use
 commands/         a module for each command
 benchmarks/       what `nvfp4 bench` and `nvfp4 tune` time, and how
 reference/        the right answers, which `nvfp4 check`, the benchmarks and the tests compare results with

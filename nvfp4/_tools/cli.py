@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from .._core.host_memory import memory_limit
 from .._driver import CudaError
 from .arguments import parse
 from .benchmarks.errors import WrongResult
 from .commands import bench, check, compare, generate, inspect, quantize, serve, tune
 from .commands.shapes import workloads_of
-from .host_memory import memory_limit
 from .terminal import printable, tolerate_any_locale
 
 _MODEL_OPTIONS = "device", "context", "revision", "producer", "quantize", "drafts"

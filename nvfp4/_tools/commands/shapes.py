@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 
 from ..._checkpoint import load
+from ..._core.host_memory import memory_limit
 from ..._core.packed import check_shape
 from ..benchmarks.workload import Workload
-from ..host_memory import memory_limit
 
 THREE_SHAPES = ("7168,16384,1", "4096,7168,8", "7168,2048,4")  # These are the shapes of GPU MODE's nvfp4_gemv task.
 
