@@ -55,8 +55,8 @@ class WorkQueue:
         _holding_the_gil("cuMemcpyHtoDAsync", *_COPY)(target, source, nbytes, self.stream)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Enqueues a copy within the GPU's memory."""
-        _holding_the_gil("cuMemcpyDtoDAsync", *_COPY)(target, source, nbytes, self.stream)
+        """Enqueues a copy within the GPU's memory, or between that and pinned memory."""
+        _holding_the_gil("cuMemcpyAsync", *_COPY)(target, source, nbytes, self.stream)
 
     def replay(self, graph: KernelGraph) -> None:
         _holding_the_gil("cuGraphLaunch", c_void_p, c_void_p)(graph.handle, self.stream)

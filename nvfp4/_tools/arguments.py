@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -105,6 +106,9 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument(
         "--drafts", type=int, metavar="N", help="tokens to draft in each step, up to 7 (default: as many as pay)"
     )
+    model.add_argument(
+        "--cache", type=_size, metavar="SIZE", help="the most that finished answers keep on the device, such as 8GB"
+    )
     _add_generate(commands.add_parser("generate", parents=[model], help="answer a prompt with a language model"))
 
     served = commands.add_parser(
@@ -150,6 +154,14 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(?i)(\d{1,20}(?:\.\d{1,20})?) ?(?:([kmgt])(i?))?b?", text)):
+        raise argparse.ArgumentTypeError(f"must be a number of bytes, such as 0, 500MB or 1.5GiB, got {text!r}")
+    number, unit, is_binary = match.groups()
+    power = "kmgt".index(unit.lower()) + 1 if unit else 0
+    return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
 def _bias(text: str) -> tuple[int, float]:

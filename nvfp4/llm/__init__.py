@@ -3,6 +3,7 @@
 _settings, _rope, _weights        a checkpoint's config, and its tensors, checked at once and read when they are needed
 _families, _program               a model's forward pass, as a list of operations on weights and buffers
 _loading                          from a folder or a name on the hub to that list
+_starting                         which runner to start, and how large its context and its cache are
 _runner, _cpu, _gpu               what runs that list for a batch of tokens: numpy, or ptx/decoder/
 _cache                            what each layer keeps, the pages that hold it, and their reuse by later prompts
 _engine                           requests, the scheduler that puts them into steps, and the thread that runs those

@@ -16,7 +16,6 @@ from .._core.formats import FLOAT32, NDArray
 from .._core.view import device_name
 from .._runtime.cubins import find_kernel
 from .._runtime.transfer import parse_device
-from ._cpu.runner import CpuRunner
 from ._drafts.plan import Drafting
 from ._drafts.source import source_for
 from ._engine.answer import Answer, Results
@@ -25,16 +24,15 @@ from ._engine.requests import Echo, End, Evaluation, Generation, not_numbers
 from ._errors import PromptTooLong
 from ._families.wrappers import text_settings
 from ._gpu.fit import DoesNotFit
-from ._gpu.runner import GpuRunner
 from ._loading import check_small_files, find_source, load_model
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import MOST_DRAFTS, Program
+from ._starting import LONGEST_CONTEXT, RunSettings, start_runner
 from ._text.grammar import grammar_source
 from ._text.template import MOST_CHARACTERS, Message, Tool, check_template_inputs
 from ._text.text import Text
 from ._text.writer import TokenWriter
 
-LONGEST_CONTEXT = 2**29  # The kernels count positions in 32 bits.
 _ANY_VOCABULARY = 2**31
 
 Prompt = str | Sequence[Message] | Iterable[int]
@@ -52,6 +50,8 @@ class Model:
     quantize: whether a 16-bit model is quantised as it loads, or else runs as it is.
     drafts: how many further tokens to guess and check in each step, from 0 to 7. By default it chooses as it goes.
     chat_template: the text of a template to use in place of the checkpoint's.
+    cache: the most bytes that finished answers keep on the device for later prompts. By default, enough for one whole
+        context, or a quarter of the free memory if that is more. It reserves nothing.
     """
 
     __module__ = "nvfp4.llm"
@@ -68,6 +68,7 @@ class Model:
         quantize: bool = True,
         drafts: int | None = None,
         chat_template: str | None = None,
+        cache: int | None = None,
     ) -> None:
         if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
             raise ValueError(f"chat_template must be the text of a template, got {chat_template!r:.100}")
@@ -77,49 +78,37 @@ class Model:
             raise ValueError(f"drafts must be None or an integer from 0 to {MOST_DRAFTS}, got {drafts!r:.100}")
         if context is not None and not (is_a(context, numbers.Integral) and 0 < context <= LONGEST_CONTEXT):
             raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
+        if cache is not None and not (is_a(cache, numbers.Real) and cache >= 0 and cache % 1 == 0):
+            raise ValueError(f"cache must be None or a whole number of bytes, from 0 up, got {cache!r:.100}")
         ordinal = _usable(device)
         options: dict[str, Any] = {"revision": revision, "producer": producer, "quantize": quantize}
         folder, config, program = load_model(os.fspath(path), device_name(ordinal), drafts=drafts, **options)
         self._text = Text(folder, config, chat_template)
         self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
-        context, drafts = context and int(context), drafts and int(drafts)
+        settings = RunSettings(context and int(context), drafts and int(drafts), None if cache is None else int(cache))
         try:
-            self._start(program, ordinal, context, drafts)
+            self._start(program, ordinal, settings)
         except DoesNotFit as error:
             if program.mtp is None or drafts is not None:
                 raise
-            self._start(
-                load_model(str(folder), device_name(ordinal), drafts=0, **options).program, ordinal, context, None
-            )
+            self._start(load_model(str(folder), device_name(ordinal), drafts=0, **options).program, ordinal, settings)
             warnings.warn(
                 f"the model runs without its MTP head, and drafts by prompt lookup: with it, {error}", stacklevel=2
             )
 
     @classmethod
-    def _of(
-        cls, program: Program, device: str, context: int | None, is_resident: bool | None = None, drafts: int | None = 0
-    ) -> Self:
-        """Returns a model that runs a program which has no folder, and so no tokenizer."""
+    def _of(cls, program: Program, device: str, context: int | None, **settings: Any) -> Self:
+        """Returns a model that runs a program which has no folder, and so no tokenizer. See `RunSettings`."""
         model = object.__new__(cls)
         model._text, model._defaults = Text(None, {}), Defaults({})
-        model._start(program, _usable(device), context, drafts, is_resident)
+        model._start(program, _usable(device), RunSettings(context, **settings))
         return model
 
-    def _start(
-        self,
-        program: Program,
-        ordinal: int | None,
-        context: int | None,
-        drafts: int | None,
-        is_resident: bool | None = None,
-    ) -> None:
+    def _start(self, program: Program, ordinal: int | None, settings: RunSettings) -> None:
         self._ordinal, self._vocabulary = ordinal, program.vocabulary
-        gpu = None if ordinal is None else _driver.get_device(ordinal)
-        self._runner = GpuRunner(program, gpu, drafts, is_resident) if gpu else CpuRunner(program)
-        self._drafting = Drafting(drafts, source_for(program), self._runner.cost)
-        fitting = max(self._runner.room() - self._runner.layout.state_pages, 1) * self._runner.page_tokens
-        self._context = context or min(program.max_positions, fitting, LONGEST_CONTEXT)
-        self._engine = Engine(self._runner)
+        self._runner, self._context, cache_pages = start_runner(program, ordinal, settings)
+        self._drafting = Drafting(settings.drafts, source_for(program), self._runner.cost)
+        self._engine = Engine(self._runner, cache_pages)
         weakref.finalize(self, self._engine.stop)
 
     @property

@@ -50,8 +50,9 @@ def one_step() -> int:
 
 
 class Runner(CacheDevice, Protocol):
-    """Runs a model on a device. A step has at most `page_tokens` tokens."""
+    """Runs a model on a device."""
 
+    page_tokens: int  # A page holds this many positions, and a step at most this many tokens.
     way: str  # This says how a step of a few tokens runs, and why.
     max_sequences: int  # This bounds the sequences in a step, and also the tokens in a step with drafts.
 

@@ -29,13 +29,13 @@ def assert_no_page_is_held(model):
 
 
 def assert_only_the_prefix_cache_has_pages(cache):
-    prefixes = cache.prefixes
-    kept = [*prefixes.pages.values(), *itertools.chain(*prefixes.snapshots.values())]
-    assert [each.references for each in kept] == [1] * cache.pool.referenced
-    assert not any(each.references for each in cache.pool.free)
-    assert set(prefixes.evictable) == set(prefixes.pages.values())
-    assert set(prefixes.snapshots) <= {key.span_hash for key in prefixes.pages}
-    assert len({*kept, *cache.pool.free}) == len(kept) + len(cache.pool.free)
+    on_device = [page for entry in cache.prefixes.entries.values() for page in entry.pages]
+    for pool, kept in (cache.pool, on_device), (cache.host.pool, [*itertools.chain(*cache.host.entries.values())]):
+        assert [each.references for each in kept] == [1] * pool.referenced
+        assert not any(each.references for each in pool.free)
+        assert len({*kept, *pool.free}) == len(kept) + len(pool.free)
+    assert set(cache.prefixes.evictable) == set(cache.prefixes.entries)
+    assert cache.kept == len(on_device) <= cache.budget
 
 
 def logprob_errors(logprobs, ids, logits):

@@ -3,15 +3,16 @@
 import itertools
 import weakref
 
+from nvfp4._core.formats import FLOAT16
 from nvfp4.llm._cache.layout import CacheLayout
 from nvfp4.llm._cache.manager import CacheManager
-from nvfp4.llm._cache.spec import RecurrentState, Rollback
+from nvfp4.llm._cache.spec import EveryPosition, PerPosition, RecurrentState, Rollback, Window
 from nvfp4.llm._drafts.mtp import MtpDrafts
 from nvfp4.llm._drafts.plan import Drafting
 from nvfp4.llm._engine.admission import Limits
 from nvfp4.llm._engine.execution import execute
 from nvfp4.llm._engine.requests import Evaluation, Generation
-from nvfp4.llm._engine.scheduler import schedule
+from nvfp4.llm._engine.scheduler import Turns, schedule
 from nvfp4.llm._options import Options
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.writer import TokenWriter
@@ -19,24 +20,37 @@ from nvfp4.llm._text.writer import TokenWriter
 PAGE = 64
 
 
+def text(*pages, tail=1):
+    """Returns a prompt in which each number stands for a whole page."""
+    return [each for each in pages for _ in range(PAGE)] + [0] * tail
+
+
+def attention(window=None):
+    return PerPosition(1, FLOAT16, Window(window) if window else EveryPosition())
+
+
+def state():
+    return RecurrentState(((1,),), Rollback.COMMIT)
+
+
 class Page:
-    pass
+    content = None
 
 
 class FakeRunner:
-    """It has memory for `pages` pages. Every token that it chooses is 0, and every draft is right.
+    """It has memory for `pages` pages, and each of `caches` takes one. It always chooses 0, and every draft is right.
 
+    A page holds the tokens that it was computed from, and each step checks that all the pages that it reads are right.
     For each step, `tables` shows the first request's page table, with # for a page and a dot for none.
     """
 
     page_tokens, out_of_memory = PAGE, MemoryError
 
-    def __init__(self, pages, max_sequences, max_evictable_pages, max_snapshots, caches):
-        states = [RecurrentState(((1,),), Rollback.COMMIT)] if max_snapshots else []
-        self.layout = CacheLayout(dict.fromkeys([*states, *caches], 1))
-        self.layout.max_snapshots = max_snapshots
-        self.max_sequences, self.max_evictable_pages = max_sequences, max_evictable_pages
-        self.capacity, self.live, self.log, self.tables = pages, weakref.WeakSet(), [], []
+    def __init__(self, pages, host_pages, max_sequences, caches):
+        self.layout = CacheLayout(dict.fromkeys(caches, 1), PAGE)
+        self.max_sequences, self.max_host_bytes = max_sequences, host_pages
+        self.capacity, self.live, self.on_host = pages, weakref.WeakSet(), weakref.WeakSet()
+        self.log, self.tables, self.prefilled, self.copies_to_host = [], [], 0, 0
 
     def room(self):
         return self.capacity - len(self.live)
@@ -46,28 +60,55 @@ class FakeRunner:
         self.live.add(page := Page())
         return page
 
+    def new_host_page(self):
+        assert len(self.on_host) < self.max_host_bytes
+        self.on_host.add(page := Page())
+        return page
+
     def copy_page(self, target, source):
+        target.content = source.content
+        self.copies_to_host += target in self.on_host
+
+    def wait_for_copies(self):
         pass
 
     def logits(self, tokens):
         return tokens
 
-    def run(self, batch, limit, drafts):
+    def run(self, batch, step_limit, drafts):
         self.tables.append("".join("#" if page else "." for page in batch[0].pages))
+        self.prefilled += sum(each.stop - each.start for each in batch if each.stop - each.start > 1)
+        segments = batch
         for step in itertools.count():
-            if step and step >= limit():
+            if step and step >= step_limit():
                 break
+            segments = [self._forward(each, drafts) for each in segments]
             yield [[Choice(0, 0.0)] * (drafts + 1) for each in batch if each.samples]
-        text = " ".join(f"{each.sequence.name}{each.stop - each.start}" for each in batch)
-        self.log.append(text + (f" +{drafts}" if drafts else "") + (f" x{step}" if step > 1 else ""))
+        line = " ".join(f"{each.sequence.name}{each.stop - each.start}" for each in batch)
+        self.log.append(line + (f" +{drafts}" if drafts else "") + (f" x{step}" if step > 1 else ""))
+
+    def _forward(self, segment, drafts):
+        """Checks and writes a segment's pages, and returns the segment of the next step."""
+        start, stop = segment.start, min(segment.stop + drafts, segment.sequence.limit)
+        ids, groups = bytes(segment.sequence.ids) + bytes(8), self.layout.groups
+        for group, retention in enumerate(groups):
+            for span in range(retention.first_needed(start) // PAGE, (stop - 1) // PAGE + 1):
+                page, end = segment.pages[span * len(groups) + group], (span + 1) * PAGE
+                assert start <= span * PAGE or page.content == (group, ids[: min(start, end)])
+                page.content = group, ids[: min(stop, end)]
+        for number, page in enumerate(segment.state):
+            assert start == 0 or page.content == ("state", number, ids[:start])
+            page.content = "state", number, ids[:stop]
+        return segment._replace(start=stop, stop=stop + 1)
 
 
 class Steps:
     """A step is written as each request's name and tokens, then any drafts after +, and any repeats after x."""
 
-    def __init__(self, *, pages=999, max_sequences=64, max_evictable_pages=999, max_snapshots=0, caches=()):
-        self.runner = FakeRunner(pages, max_sequences, max_evictable_pages, max_snapshots, caches)
-        self.cache, self.open, self._last_kind = CacheManager(self.runner), [], None
+    def __init__(self, *, pages=9999, budget=9999, host_pages=0, max_sequences=64, caches=None, state_pages=0):
+        caches = [*(caches or [attention()]), *(state() for _ in range(state_pages))]
+        self.runner = FakeRunner(pages, host_pages, max_sequences, caches)
+        self.cache, self.open, self._turns = CacheManager(self.runner, budget), [], Turns()
 
     def add(self, name, prompt, tokens=1, *, is_consumed=True, drafts=0, has_mask=False):
         """`prompt` is ids, or the length of a prompt that shares nothing with others."""
@@ -84,12 +125,12 @@ class Steps:
         return request
 
     def consume(self, request):
-        """Gives its results so far."""
+        """Returns its results so far."""
         request.has_been_asked_for = True
         return [request.results.get() for _ in range(request.results.qsize())]
 
-    def run(self, most=999):
-        """Gives the steps that run until no consumer waits, or `most` of them."""
+    def run(self, most=9999):
+        """Returns the steps that run until no consumer waits, or `most` of them."""
         start, limits = len(self.runner.log), Limits(PAGE, self.runner.max_sequences, MemoryError)
         for turn in itertools.count():
             for request in [each for each in self.open if each.is_finished]:
@@ -97,13 +138,14 @@ class Steps:
                 self.open.remove(request)
             if turn == most or not any(each.is_awaited for each in self.open):
                 return self.runner.log[start:]
-            step = schedule(self.open, self.cache, limits, self._last_kind)
-            self._last_kind = step.kind
+            step = schedule(self.open, self.cache, limits, self._turns)
+            self._turns = self._turns.after(step)
             if step.requests:
                 execute(step, self.runner, self.cache, lambda: False)
 
     def cached(self, prompt):
-        """Runs a prompt, and gives how many of its pages came from the cache."""
+        """Runs a prompt, and returns how many of its pages came from the cache."""
         request = self.add("z", prompt)
         self.run()
+        assert self.consume(request)[-1].reason == "length"
         return request.cached_tokens // PAGE

@@ -7,36 +7,28 @@ from nvfp4.llm._cache.spec import PerPosition, RecurrentState, Rollback
 from nvfp4.llm._drafts.plan import Drafting, DraftPlan
 
 from tests.helpers.answers import assert_only_the_prefix_cache_has_pages
-from tests.helpers.steps import PAGE, Steps
+from tests.helpers.steps import PAGE, Steps, attention
 
 
 @dataclass(frozen=True)
-class LastPage:
+class Chunks:
+    """A token attends only within its own chunk of two pages."""
+
     def first_needed(self, position):
-        return max(position - PAGE + 1, 0)
+        return position // (2 * PAGE) * 2 * PAGE
 
 
-def test_a_layer_with_a_window_holds_only_the_pages_in_it_and_its_prefix_is_reused():
-    steps = Steps(caches=[PerPosition(1, FLOAT16, LastPage())])
-    assert steps.cached([1] * (3 * PAGE + 1)) == 0
-    assert steps.cached([1] * (3 * PAGE + 1)) == 3
-    windows = [table[1::2] for table in steps.runner.tables]
-    assert windows == ["#...", "##..", ".##.", "..##", "..##"]
-    assert {table[::2] for table in steps.runner.tables} == {"####"}
+def test_a_layer_with_another_retention_holds_only_what_it_needs_and_its_prefix_is_reused():
+    steps = Steps(caches=[attention(), PerPosition(1, FLOAT16, Chunks())])
+    assert [steps.cached([1] * (3 * PAGE + 1)) for _ in range(2)] == [0, 3]
+    assert [table[1::2] for table in steps.runner.tables] == ["#...", "##..", "..#.", "..##", "..##"]
     assert_only_the_prefix_cache_has_pages(steps.cache)
 
 
-def test_a_long_prompt_fits_because_its_window_gives_pages_up():
-    steps = Steps(pages=10 + 2, caches=[PerPosition(1, FLOAT16, LastPage())])
-    request = steps.add("a", 9 * PAGE + 1, 3)
-    steps.run()
-    assert steps.consume(request)[-1].reason == "length"
-
-
 def test_a_second_kind_of_state_gets_pages_and_snapshots():
-    steps = Steps(max_snapshots=2, caches=[RecurrentState(((4, 4), (3,)), Rollback.OVERWRITE)])
+    steps = Steps(state_pages=1, caches=[attention(), RecurrentState(((4, 4), (3,)), Rollback.OVERWRITE)])
     assert [steps.cached([1] * (2 * PAGE + 40)) for _ in range(2)] == [0, 2]
-    assert {len(each) for each in steps.cache.prefixes.snapshots.values()} == {2}
+    assert steps.cache.kept == 2 + 2
     assert_only_the_prefix_cache_has_pages(steps.cache)
 
 

@@ -83,7 +83,7 @@ def logits_in_steps(model, ids, count):
 
 
 def assert_close_in_prefill_and_decode(folder, ids, wanted, is_resident):
-    model = Model._of(program_of(folder), "cuda", len(ids) + 1, is_resident)
+    model = Model._of(program_of(folder), "cuda", len(ids) + 1, is_resident=is_resident)
     assert model._runner._resident_tokens == (8 if is_resident else 0), model._runner.way
     for count in 512, 8, 1:
         assert_close(errors_of(logits_in_steps(model, ids, count), wanted), "cuda")

@@ -1,12 +1,8 @@
-"""The scheduler's and the cache's policies, step by step. A page has 64 tokens."""
+"""The scheduler's policies, step by step. A page has 64 tokens."""
 
-from tests.helpers.steps import PAGE, Steps
+import pytest
 
-
-def text(*pages, tail=1):
-    """A prompt in which each number stands for a whole page."""
-    return [each for each in pages for _ in range(PAGE)] + [0] * tail
-
+from tests.helpers.steps import PAGE, Steps, text
 
 # What a step holds
 
@@ -89,12 +85,37 @@ def test_places_go_to_requests_with_a_waiting_consumer_and_then_to_the_oldest():
     assert steps.run() == ["b2 c2", "d2 a2"]
 
 
-def test_long_prompts_start_one_at_a_time_and_short_ones_pass_them():
-    steps = Steps()
-    steps.add("a", text(1, 2, tail=2))
-    steps.add("b", text(1, 2, 3, tail=3))
+@pytest.mark.parametrize("state_pages", [0, 1])
+def test_a_prompt_waits_only_for_the_start_that_it_shares_with_another(state_pages):
+    steps = Steps(state_pages=state_pages)
+    steps.add("a", text(1, 2, 3, 4, 5, 6, tail=2))
+    follower = steps.add("b", text(1, 2, 7, tail=3))
     steps.add("c", 5)
-    assert steps.run() == ["a64", "c5", "a64", "a2", "b64", "b3"]
+    assert steps.run() == ["a64", "c5", "a64", "a64", "b64", "b3", "a64", "a64", "a64", "a2"]
+    assert follower.cached_tokens == 2 * PAGE
+
+
+def test_a_short_prompt_takes_turns_with_a_long_one():
+    steps = Steps()
+    steps.add("a", 9 * PAGE)
+    steps.run(2)
+    steps.add("b", 2 * PAGE + 3)
+    assert steps.run(5) == ["a64", "b64", "a64", "b64", "b3"]
+
+
+def test_prompts_of_one_length_finish_one_after_another():
+    steps = Steps()
+    for name in "abc":
+        steps.add(name, 3 * PAGE)
+    assert "".join(each[0] for each in steps.run()) == "aaabbbccc"
+
+
+def test_a_stream_of_short_prompts_does_not_hold_up_a_long_one():
+    steps = Steps()
+    steps.add("a", 3 * PAGE)
+    for name in "bcdef":
+        steps.add(name, PAGE)
+    assert "".join(each[0] for each in steps.run()) == "abaacdef"
 
 
 def test_of_two_requests_that_need_steps_of_their_own_the_older_goes_first():
@@ -122,6 +143,15 @@ def test_a_growing_answer_preempts_the_youngest_which_is_prefilled_again_later()
     youngest = steps.add("c", 1, 6)
     assert steps.run() == ["a63 b1", "a1 b1 c1", "a1 b1 x3", "c2 b1", "c1 x4"]
     assert len(steps.consume(youngest)) == 6 + 1
+
+
+def test_nobody_is_preempted_for_a_request_that_would_still_not_fit():
+    steps = Steps(pages=3)
+    steps.add("a", 2, 9)
+    steps.add("b", 2, 9, is_consumed=False)
+    steps.run(1)
+    steps.add("c", 2 * PAGE + 1)
+    assert steps.run() == ["a1 b1 x8", "c64", "c64", "c1"]
 
 
 def test_the_youngest_preempts_nobody():
@@ -165,56 +195,3 @@ def test_only_a_request_that_could_not_fit_alone_fails():
     too_long = steps.add("b", 2 * PAGE + 1)
     assert steps.run() == ["a2", "a1"]
     assert "which holds 128" in str(steps.consume(too_long)[0])
-
-
-# What is cached, and what is evicted
-
-
-def test_the_last_token_is_always_prefilled():
-    steps = Steps()
-    assert [steps.cached(text(1, 2, tail=tail)) for tail in (1, 0, 1)] == [0, 1, 2]
-
-
-def test_the_end_of_the_least_recently_used_prompt_is_evicted_first():
-    steps = Steps(max_evictable_pages=5)
-    assert [steps.cached(text(*pages)) for pages in [(1, 2), (3, 4), (1, 2), (5, 6)]] == [0, 0, 2, 0]
-    assert [steps.cached(text(*pages)) for pages in [(1, 2), (3, 4)]] == [2, 1]
-
-
-def test_cached_pages_are_evicted_only_for_want_of_memory_and_before_any_preemption():
-    steps = Steps(pages=4)
-    assert [steps.cached(text(page)) for page in (1, 2, 1)] == [0, 0, 1]
-    steps.add("a", 2, 3)
-    steps.add("b", 2, 3)
-    steps.add("c", 2, 3)
-    assert steps.run() == ["a2 b2 c2", "a1 b1 c1 x2"]
-    assert [steps.cached(text(page)) for page in (1, 2)] == [1, 0]
-
-
-def test_a_snapshot_near_a_prompts_end_outlasts_those_before_it():
-    steps = Steps(max_snapshots=2)
-    assert [steps.cached(text(*pages, tail=40)) for pages in [(1, 2, 3), (4, 5, 6), (1, 2, 3), (4, 5, 6)]] == [
-        0,
-        0,
-        3,
-        3,
-    ]
-
-
-def test_the_page_before_a_short_end_is_kept_too_since_a_template_may_rewrite_that_end():
-    for tail, cached in (32, 2), (33, 1):
-        steps = Steps(max_snapshots=3)
-        steps.cached(text(1, 2, 3, tail=tail))
-        steps.cached(text(4, 5, tail=40))
-        assert steps.cached(text(1, 2, tail=40)) == cached
-
-
-def test_a_snapshot_is_kept_where_two_prompts_part():
-    steps = Steps(max_snapshots=3)
-    prompts = [(1, 2, 3, 4), (9, 9, 9), (1, 2, 5, 6), (1, 2, 7, 8)]
-    assert [steps.cached(text(*pages, tail=40)) for pages in prompts] == [0, 0, 1, 2]
-
-
-def test_the_snapshot_that_was_used_last_stays():
-    steps = Steps(max_snapshots=2)
-    assert [steps.cached(text(page, tail=40)) for page in (1, 2, 1, 3, 1, 2)] == [0, 0, 1, 0, 1, 0]

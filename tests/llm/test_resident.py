@@ -153,7 +153,7 @@ def next_logits(model, ids):
 def test_its_logits_are_the_launches_at_every_number_of_splits(config, has_tma):
     """There is a split for each 64 keys, up to 32. In one of over 256 keys, a warp has several tiles."""
     step, ids = random_program(config), random_ids(17_000)
-    models = [Model._of(step, "cuda", len(ids) + 1, is_resident) for is_resident in (True, False)]
+    models = [Model._of(step, "cuda", len(ids) + 1, is_resident=is_resident) for is_resident in (True, False)]
     if "leaves no ring" in models[0]._runner.way and models[0]._runner._memory.chip.shared_bytes < 128 * 1024:
         pytest.skip("this chip has too little shared memory for the model")
     assert [model._runner.way.split(",")[0] for model in models] == ["one resident kernel", "launches"]

@@ -11,8 +11,7 @@ import pytest
 
 from nvfp4 import _driver
 from nvfp4.llm import Model
-from nvfp4.llm._cache import manager
-from nvfp4.llm._cache.manager import SequenceCache
+from nvfp4.llm._cache import resume
 from nvfp4.llm._cpu.runner import CpuRunner
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory
@@ -103,35 +102,25 @@ def test_prompts_that_arrive_together_read_their_common_start_once(model):
     assert [answer.cached_tokens for answer in answers] == [0, 2 * size, 2 * size]
 
 
-def test_what_finished_answers_leave_cached_is_bounded_and_the_oldest_goes_first(model):
-    model._runner.max_evictable_pages, size = 5, page(model)
-    prompts = [random_ids(2 * size + 1 + at) for at in range(3)]
-    for prompt in prompts:
-        list(model.generate(prompt, max_tokens=1))
-    assert_no_page_is_held(model)
-    cached = [model._engine.cache.cached_spans(SequenceCache(), prompt, 2) for prompt in prompts]
-    assert cached == [1, 2, 2]
-
-
 def cached_tokens(model, prompt):
     answer = model.generate(prompt, max_tokens=1)
     assert len(list(answer)) == 1
     return answer.cached_tokens
 
 
-def test_few_snapshots_serve_several_long_chats(hybrid, monkeypatch):
-    monkeypatch.setattr(manager, "_REWRITTEN_TOKENS", 2)
-    hybrid._runner.layout.max_snapshots, size = 3, page(hybrid)
+def test_a_snapshot_for_each_serves_several_long_chats(hybrid, monkeypatch):
+    monkeypatch.setattr(resume, "_REWRITTEN_TOKENS", 2)
+    size, cache = page(hybrid), hybrid._engine.cache
+    cache.budget, cache.host.max_pages = 3 * (5 + hybrid._runner.layout.state_pages), 0
     chats = [random_ids(5 * size + 4 + at) for at in range(3)]
     assert [cached_tokens(hybrid, chat) for chat in chats] == [0] * 3
     assert [cached_tokens(hybrid, [*chat, 1]) for chat in chats] == [5 * size] * 3
-    assert len(hybrid._engine.cache.prefixes.snapshots) == 3
 
 
 def test_a_turn_whose_end_is_rewritten_goes_on_from_the_page_before(hybrid, monkeypatch):
     """As when a template drops the last turn's thinking, whose opening the prompt had."""
-    monkeypatch.setattr(manager, "_REWRITTEN_TOKENS", 3)
-    hybrid._runner.layout.max_snapshots, size = 2, page(hybrid)
+    monkeypatch.setattr(resume, "_REWRITTEN_TOKENS", 3)
+    size = page(hybrid)
     first = random_ids(5 * size + 1)
     second, options = [*first[:-3], *random_ids(7)], {"max_tokens": 5, "temperature": 1, "seed": 0}
     list(hybrid.generate(first, max_tokens=3))
@@ -141,13 +130,13 @@ def test_a_turn_whose_end_is_rewritten_goes_on_from_the_page_before(hybrid, monk
     assert_close(errors_of(hybrid, second, tokens), hybrid.device)
 
 
-def test_a_start_that_lost_its_snapshot_is_read_once_more_and_kept_once(hybrid, monkeypatch):
-    monkeypatch.setattr(manager, "_REWRITTEN_TOKENS", 0)
-    hybrid._runner.layout.max_snapshots, size = 2, page(hybrid)
+def test_a_start_with_no_snapshot_is_prefilled_once_more_and_kept_once(hybrid, monkeypatch):
+    monkeypatch.setattr(resume, "_REWRITTEN_TOKENS", 0)
+    size = page(hybrid)
     prompts = [random_ids(3 * size) + random_ids(2 * size + 1 + at) for at in range(3)]
-    assert [cached_tokens(hybrid, prompt) for prompt in prompts] == [0, size, 3 * size]
+    assert [cached_tokens(hybrid, prompt) for prompt in prompts] == [0, 0, 3 * size]
     assert_no_page_is_held(hybrid)
-    assert len(hybrid._engine.cache.prefixes.evictable) == 3 + 3 * 2
+    assert hybrid._engine.cache.kept == 3 + 3 * 2 + 4 * hybrid._runner.layout.state_pages
 
 
 def test_only_an_answer_that_could_not_fit_alone_fails_for_memory(model):

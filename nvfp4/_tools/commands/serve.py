@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from typing import Any
 
 from ..._core.extras import SERVE_PACKAGES, import_extra
@@ -42,6 +43,8 @@ def run(
         raise ValueError(f"other machines could reach {host!r}, so it needs a key: give --api-key or {_KEY_VARIABLE}")
     with bind(host, port) as listener:
         Model.check_download(path, revision=model_options["revision"], producer=model_options["producer"])
+        if model_options["cache"] is None:  # A server has the device to itself, so its cache may fill all that is free.
+            model_options = model_options | {"cache": sys.maxsize}
         model = Model(path, **model_options)
         logging.getLogger("nvfp4.server").info("reading the tokenizer and the chat template")
         server = Server(model, name, listener, key, template_options)

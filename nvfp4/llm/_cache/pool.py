@@ -1,4 +1,4 @@
-"""Hands out pages of a device's memory, and counts the references to each. It does not know what they hold."""
+"""Hands out pages of memory, and counts the references to each. It does not know what they hold."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,8 +15,8 @@ class PageDevice(Protocol):
     def new_page(self) -> Any:
         """Allocates a page, or raises `out_of_memory`. The memory goes back to the device when it is dropped."""
 
-    def copy_page(self, target: Any, source: Any) -> None:
-        """Copies a page, after the steps that have been started and before any later one."""
+    def wait_for_copies(self) -> None:
+        """Waits until no copy still reads or writes any page."""
 
 
 @dataclass(eq=False)
@@ -49,12 +49,15 @@ class PagePool:
     def retain(self, page: Page) -> None:
         page.references += 1
 
-    def release(self, page: Page) -> None:
-        page.references -= 1
-        if page.references == 0:
-            self.referenced -= 1
-            self.free.append(page)
+    def release(self, *pages: Page) -> None:
+        for page in pages:
+            page.references -= 1
+            if page.references == 0:
+                self.referenced -= 1
+                self.free.append(page)
 
     def trim(self, most_free: int) -> None:
         """Gives the memory of free pages back to the device, until only `most_free` remain."""
-        del self.free[most_free:]
+        if len(self.free) > most_free:
+            self._device.wait_for_copies()
+            del self.free[most_free:]

@@ -4,24 +4,38 @@ A prompt is cut into spans of a page's length. A span's hash covers its own toke
 are prefilled one to a step, with nothing else in that step, so the bits in their pages depend on those tokens alone.
 An answer that reuses them therefore gets the same bits as one that prefills them itself.
 
-The prefix cache holds one reference to each page that it stores. A span's page with no other reference is evictable.
+An entry is one group's page for one span, or else a snapshot: a copy of the recurrent state at the end of a span. The
+prefix cache holds one reference to each page of an entry. An entry that no sequence uses is evictable.
 
-A model with recurrent layers also needs their state at the end of a prefix. A copy of that state is a snapshot. It is
-much larger than a page, so only a few spans have one.
+Entries are evicted in the order of their last use, and go to the host store. Two kinds jump that queue:
+
+    cheap        A snapshot that is larger than the whole prefix before it. Little prefill would make it again.
+    superseded   Part of a point that a chat has gone on from, and is unlikely to come back to. It is dropped.
 """
 
 import array
 import collections
 import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from .host import HostStore
 from .pool import Page, PagePool
+
+STATE = -1
 
 
 class Key(NamedTuple):
     span_hash: bytes
-    group: int  # Each group of layers has its own page for a span. See `layout.py`.
+    part: int  # This is a group of layers, as in `layout.py`, or STATE for a snapshot.
+
+
+@dataclass
+class Entry:
+    pages: list[Page]
+    is_cheap: bool = False
+    is_superseded: bool = False
 
 
 def span_hashes(ids: list[int], page_tokens: int) -> Iterator[bytes]:
@@ -33,48 +47,85 @@ def span_hashes(ids: list[int], page_tokens: int) -> Iterator[bytes]:
 
 
 class PrefixCache:
-    def __init__(self, pool: PagePool) -> None:
-        self._pool = pool
-        self.pages: dict[Key, Page] = {}
-        self._keys: dict[Page, Key] = {}
-        # Both of these are in the order of eviction: the first entry goes first.
-        self.evictable = collections.OrderedDict[Page, None]()
-        self.snapshots = collections.OrderedDict[bytes, list[Page]]()  # The key is the last span's hash.
+    def __init__(self, pool: PagePool, host: HostStore) -> None:
+        self._pool, self._host = pool, host
+        self.entries: dict[Key, Entry] = {}  # These are on the device.
+        self._keys: dict[Page, Key] = {}  # This leaves out snapshots, whose pages no sequence shares.
+        self.evictable = collections.OrderedDict[Key, None]()  # The first is the next to be evicted.
+        self.evictable_pages = 0
+
+    def __contains__(self, key: Key) -> bool:
+        """Whether the device or the host store has this entry."""
+        return key in self.entries or key in self._host.entries
 
     def acquire(self, key: Key) -> Page:
-        """Returns a stored page, with a new reference for the caller."""
-        page = self.pages[key]
+        """Returns a group's page that is on the device, with a new reference for the caller."""
+        self._unqueue(key)
+        self.entries[key].is_superseded = False
+        (page,) = self.entries[key].pages
         self._pool.retain(page)
-        self.evictable.pop(page, None)
         return page
 
     def release(self, page: Page) -> None:
-        """Releases a caller's reference to any page. A stored page that nobody else uses will be evicted last."""
+        """Releases a caller's reference to any page, whether or not it is an entry's."""
         self._pool.release(page)
         if page in self._keys and page.references == 1:
-            self.evictable[page] = None
+            self._queue(self._keys[page])
 
-    def insert(self, key: Key, page: Page) -> Page:
+    def insert_page(self, key: Key, page: Page) -> Page:
         """Stores the caller's page, and returns the one that the caller holds from now on.
 
         If the key has a page already, that one has the same bits. The caller then gets it in exchange for its own.
         """
-        if key not in self.pages:
+        if key not in self.entries:
             self._pool.retain(page)
-            self.pages[key], self._keys[page] = page, key
+            self.entries[key], self._keys[page] = Entry([page]), key
             return page
         stored = self.acquire(key)
         self.release(page)
         return stored
 
-    def evict_page(self) -> None:
-        """Evicts the page that has been evictable for longest, along with a snapshot that is useless without it."""
-        page, _ = self.evictable.popitem(last=False)
-        key = self._keys.pop(page)
-        del self.pages[key]
-        for each in page, *self.snapshots.pop(key.span_hash, []):
-            self._pool.release(each)
+    def insert_snapshot(self, key: Key, pages: list[Page], *, is_cheap: bool) -> None:
+        """Stores a new snapshot, and takes over the caller's references to its pages."""
+        self.entries[key] = Entry(pages, is_cheap)
+        self._queue(key)
 
-    def evict_snapshot(self) -> None:
-        for page in self.snapshots.popitem(last=False)[1]:
-            self._pool.release(page)
+    def remove(self, key: Key) -> list[Page]:
+        """Takes an evictable entry off the device's books, and hands its references to the caller."""
+        self._unqueue(key)
+        pages = self.entries.pop(key).pages
+        self._keys.pop(pages[0], None)
+        return pages
+
+    def refresh(self, key: Key) -> None:
+        """Counts an entry as just used, wherever it is."""
+        self._host.refresh(key)
+        if key in self.evictable:
+            self._queue(key)
+
+    def supersede(self, key: Key) -> None:
+        self._host.discard(key)
+        if key in self.entries:
+            self.entries[key].is_superseded = True
+            self.refresh(key)
+
+    def evict(self) -> None:
+        key = next(iter(self.evictable))
+        is_superseded, pages = self.entries[key].is_superseded, self.remove(key)
+        try:
+            if not is_superseded:
+                self._host.put(key, pages)
+        finally:
+            self._pool.release(*pages)
+
+    def _queue(self, key: Key) -> None:
+        entry = self.entries[key]
+        if key not in self.evictable:
+            self.evictable[key] = None
+            self.evictable_pages += len(entry.pages)
+        self.evictable.move_to_end(key, last=not (entry.is_cheap or entry.is_superseded))
+
+    def _unqueue(self, key: Key) -> None:
+        if key in self.evictable:
+            del self.evictable[key]
+            self.evictable_pages -= len(self.entries[key].pages)

@@ -25,6 +25,14 @@ class EveryPosition:
         return 0
 
 
+@dataclass(frozen=True)
+class Window:
+    positions: int  # A token sees this many, its own among them.
+
+    def first_needed(self, position: int) -> int:
+        return max(position + 1 - self.positions, 0)
+
+
 @dataclass(frozen=True, eq=False)
 class PerPosition:
     """A layer keeps `values` numbers for each position, such as attention's keys and values."""

@@ -35,7 +35,7 @@ class Interpreter:
     def __init__(self, program: Program, page_tokens: int) -> None:
         self._program, self._page_tokens = program, page_tokens
         self._weights = read_all(program.parts(Weight), lambda w: w.read(), "reading")
-        self.layout = CacheLayout({each: _cache_bytes(each, page_tokens) for each in program.caches})
+        self.layout = CacheLayout({each: _cache_bytes(each, page_tokens) for each in program.caches}, page_tokens)
         self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
         self._batch: list[Segment] = []
         self.buffers: dict[Buffer, NDArray] = {}  # These are as the last batch's body left them.

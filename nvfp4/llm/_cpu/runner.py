@@ -15,18 +15,17 @@ from .._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
 from .drafts import Drafter, new_drafter
 from .operations import Interpreter
 
-_EVICTABLE_BYTES = 2 << 30
 _TOKEN_COST = 0.1  # Each further token adds this share to the time of a step.
 
 
 class CpuRunner:
     way, page_tokens, max_sequences = "numpy", 128, 64
     out_of_memory: type[Exception] = MemoryError
+    max_host_bytes = 0
 
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, Interpreter(program, self.page_tokens)
         self.layout, self._source = self._interpreter.layout, source_for(program)
-        self.max_evictable_pages = _EVICTABLE_BYTES // self.layout.page_bytes
         self._costs = [_cost(program, drafts) for drafts in range(MOST_DRAFTS + 1)]
 
     def room(self) -> int:
@@ -35,8 +34,13 @@ class CpuRunner:
     def new_page(self) -> NDArray:
         return np.empty(self.layout.page_bytes // FLOAT32.itemsize, FLOAT32)
 
+    new_host_page = new_page
+
     def copy_page(self, target: NDArray, source: NDArray) -> None:
         target[:] = source
+
+    def wait_for_copies(self) -> None:
+        """Does nothing, since each copy has ended by the time it returns."""
 
     def run(
         self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0

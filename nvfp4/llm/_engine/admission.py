@@ -5,12 +5,14 @@ They are admitted in that order. When memory is short, a running request may pre
 starting from the lowest. A waiting request may do so only if it is awaited and its victim is not.
 
 A preempted request loses its pages but keeps its tokens, and is prefilled again when it is next admitted.
+
+A new prompt waits while an admitted one is still to prefill a start that they share, so that it is prefilled only once.
 """
 
+import bisect
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..._core.sizes import ceil_div
 from ..._driver import GpuFault
 from .._cache.manager import CacheManager
 from .requests import Request, Status
@@ -38,7 +40,7 @@ def admit(requests: Iterable[Request], cache: CacheManager, limits: Limits) -> l
             # Without this limit, two awaited requests could take each other's pages in turn.
             victims = [each for each in victims if is_awaited[request] and not is_awaited[each]]
         try:
-            if _waits_for_another_prompt(request, admitted, cache, limits.page_tokens):
+            if _follows_another_prompt(request, admitted, cache, limits.page_tokens):
                 continue
             try:
                 has_pages = _reserve(request, victims, cache, limits)
@@ -55,23 +57,30 @@ def admit(requests: Iterable[Request], cache: CacheManager, limits: Limits) -> l
     return admitted
 
 
-def _waits_for_another_prompt(request: Request, admitted: list[Request], cache: CacheManager, page_tokens: int) -> bool:
-    """Prompts with whole spans to prefill start one at a time, so that those which begin alike share their pages."""
-    if request.status is Status.RUNNING or len(request.ids) < page_tokens:
-        return False
-    if all(each.pending_tokens < page_tokens for each in admitted):
-        return False
-    uncached_tokens = len(request.ids) - _reusable_spans(request, cache, page_tokens) * page_tokens
-    return uncached_tokens >= page_tokens
+def _follows_another_prompt(request: Request, admitted: list[Request], cache: CacheManager, page_tokens: int) -> bool:
+    """Whether a waiting request should let an admitted one prefill a start that they share, and then reuse that."""
+    hashes = _reusable_hashes(request, cache, page_tokens)
+    for leader in admitted if hashes else []:
+        if leader.reuses_cache and leader.pending_tokens >= page_tokens:
+            shared = _shared_spans(hashes, leader.cache.hashes)
+            if shared > leader.cache.position // page_tokens and shared > cache.cached_spans(hashes):
+                cache.points.note_branch(hashes[shared - 1])
+                return True
+    return False
 
 
-def _reusable_spans(request: Request, cache: CacheManager, page_tokens: int) -> int:
-    """Returns how many whole spans of the request's tokens it could take from the prefix cache."""
-    if request.status is Status.RUNNING:
-        return 0
+def _shared_spans(first: list[bytes], second: list[bytes]) -> int:
+    # A hash covers all the spans before it, so once two differ, all later ones do.
+    return bisect.bisect_left(range(min(len(first), len(second))), True, key=lambda span: first[span] != second[span])
+
+
+def _reusable_hashes(request: Request, cache: CacheManager, page_tokens: int) -> list[bytes]:
+    """Returns the hashes of the spans that a request could take from the prefix cache, if they were there."""
+    if request.status is Status.RUNNING or not request.reuses_cache:
+        return []
+    cache.hash_spans(request.cache, request.ids)
     # The last token is always prefilled, since its logits are needed.
-    most = (len(request.ids) - 1) // page_tokens if request.reuses_cache else 0
-    return cache.cached_spans(request.cache, request.ids, most)
+    return request.cache.hashes[: (len(request.ids) - 1) // page_tokens]
 
 
 def _reserve(request: Request, victims: list[Request], cache: CacheManager, limits: Limits) -> bool:
@@ -82,24 +91,28 @@ def _reserve(request: Request, victims: list[Request], cache: CacheManager, limi
     end = request.next_end()
     if cache.has_pages_for(request.cache, end):
         return True
-    running = (each for each in reversed(victims) if each.status is Status.RUNNING)
+    hashes = _reusable_hashes(request, cache, limits.page_tokens)
+    running = [each for each in victims if each.status is Status.RUNNING]
     while True:
-        reused = _reusable_spans(request, cache, limits.page_tokens)  # A preemption can change what is cached.
+        reused = cache.cached_spans(hashes)  # A preemption can change what is cached.
         shortage = cache.shortage(request.cache, end, reused)
         if shortage == 0:
             break
-        if (hopeless := shortage - cache.held_by_others(request.cache, reused)) > 0:
-            fitting = max(ceil_div(end, limits.page_tokens) - hopeless, 0) * limits.page_tokens
+        if shortage > cache.held_by_others(request.cache, reused):
             raise limits.out_of_memory(
-                f"the KV cache of {len(request.ids):,} tokens does not fit in the free memory, which holds {fitting:,}"
+                f"the KV cache of {len(request.ids):,} tokens does not fit in the free memory, which holds "
+                f"{cache.most_tokens():,}"
             )
-        if (victim := next(running, None)) is None:
+        if shortage > sum(len(each.cache.held_pages()) for each in running):  # They would lose their work for nothing.
             return False
+        victim = running.pop()
         cache.release(victim.cache)
         victim.status = Status.WAITING
 
+    if reused:
+        cache.start(request.cache, reused)
     request.status = Status.RUNNING
     if request.cached_tokens is None:
-        request.cached_tokens = reused * limits.page_tokens
-    cache.reserve(request.cache, end, reused)
+        request.cached_tokens = request.cache.position
+    cache.reserve(request.cache, end)
     return True

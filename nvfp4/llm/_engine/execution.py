@@ -16,11 +16,11 @@ from .scheduler import Kind, Step
 
 def execute(step: Step, runner: Runner, cache: CacheManager, have_requests_changed: Callable[[], bool]) -> None:
     """`have_requests_changed` says whether any request has arrived or been closed since it was last called."""
-    first, start = step.requests[0], step.requests[0].cache.position
+    first, length = step.requests[0], len(step.requests[0].ids)
     is_whole_span = first.pending_tokens >= runner.page_tokens
     _Repeats(step, runner, have_requests_changed).run()
-    if is_whole_span:
-        cache.store_span(first.cache, start // runner.page_tokens, len(first.ids))
+    if is_whole_span and first.reuses_cache:
+        cache.store_span(first.cache, length)
     for request in step.requests:
         cache.release_passed_pages(request.cache)
     if isinstance(first, Evaluation):

@@ -17,7 +17,7 @@ from .._runner import Runner
 from .admission import Limits
 from .execution import execute
 from .requests import Request, Status
-from .scheduler import Kind, schedule
+from .scheduler import Turns, schedule
 
 
 class Activity(NamedTuple):
@@ -27,21 +27,24 @@ class Activity(NamedTuple):
 
 
 class Engine:
-    """`failure` is None until the thread cannot go on. From then on it holds the cause, and every request fails."""
+    """Runs a model's requests. `cache_pages` is the budget of its prefix cache.
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    `failure` is None until the thread cannot go on. From then on it holds the cause, and every request fails.
+    """
+
+    def __init__(self, runner: Runner, cache_pages: int) -> None:
+        self._runner, self._cache_pages = runner, cache_pages
         self._start()
 
     def _start(self) -> None:
         self.failure: BaseException | None = None
         self.activity = Activity(0, 0, 0)  # The thread replaces it whole, so any other thread may read it.
-        self.cache = CacheManager(self._runner)
+        self.cache = CacheManager(self._runner, self._cache_pages)
         self._open: dict[Request, None] = {}  # This is an ordered set, with the oldest request first.
         # A message is a request that has arrived or been closed, the dead weak reference to a request's consumer, or
         # None, which only wakes the thread.
         self._inbox = queue.SimpleQueue[object]()
-        self._last_kind: Kind | None = None
+        self._turns = Turns()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._serve, name="nvfp4 engine", daemon=True)
         self._thread.start()
@@ -99,6 +102,7 @@ class Engine:
             elif not self._is_stopping:
                 self.cache.trim()
                 self._receive(self._inbox.get())
+        self._runner.wait_for_copies()  # The pages are about to be freed.
 
     def _receive(self, message: object) -> None:
         if isinstance(message, Request):
@@ -124,8 +128,8 @@ class Engine:
         runner, touched = self._runner, list(self._open)
         try:
             limits = Limits(runner.page_tokens, runner.max_sequences, runner.out_of_memory)
-            step = schedule(self._open, self.cache, limits, self._last_kind)
-            self._last_kind, touched = step.kind, step.requests
+            step = schedule(self._open, self.cache, limits, self._turns)
+            self._turns, touched = self._turns.after(step), step.requests
             self._publish_activity()
             if step.requests:
                 execute(step, runner, self.cache, lambda: self._empty_inbox() or self._is_stopping)

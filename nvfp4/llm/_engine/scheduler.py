@@ -9,6 +9,9 @@ A span is the run of positions that one page of the cache holds. A step is one o
              there is room for. It runs once.
 
 When both have work, solo steps alternate with the others, so that neither a long prompt nor decoding is starved.
+
+Solo steps themselves go in turn to the request of the highest rank, and to the one with the fewest tokens left. So a
+short prompt passes a long one and none waits for ever, while prompts of equal length still finish one after another.
 """
 
 import enum
@@ -33,7 +36,19 @@ class Step(NamedTuple):
     requests: list[Request]
 
 
-def schedule(requests: Iterable[Request], cache: CacheManager, limits: Limits, last_kind: Kind | None) -> Step:
+class Turns(NamedTuple):
+    """All that the scheduler remembers from one step to the next."""
+
+    last_was_solo: bool = False
+    is_shortests_turn: bool = False
+
+    def after(self, step: Step) -> "Turns":
+        if step.kind is Kind.SOLO:
+            return Turns(last_was_solo=True, is_shortests_turn=not self.is_shortests_turn)
+        return self._replace(last_was_solo=False)
+
+
+def schedule(requests: Iterable[Request], cache: CacheManager, limits: Limits, turns: Turns) -> Step:
     """Returns the next step for these requests, which are given oldest first.
 
     On the way it reserves their pages, which may preempt some, and ends any request that could never fit.
@@ -42,8 +57,9 @@ def schedule(requests: Iterable[Request], cache: CacheManager, limits: Limits, l
     for request in admit(requests, cache, limits):
         can_share = isinstance(request, Generation) and request.pending_tokens < limits.page_tokens
         (shared if can_share else solo).append(request)
-    if solo and not (shared and last_kind is Kind.SOLO):
-        return Step(Kind.SOLO, solo[:1])
+    if solo and not (shared and turns.last_was_solo):
+        shortest = min(solo, key=lambda each: each.pending_tokens)
+        return Step(Kind.SOLO, [shortest if turns.is_shortests_turn else solo[0]])
 
     prefilling = [each for each in shared if each.pending_tokens > 1]
     decoding = [each for each in shared if each.pending_tokens == 1]

@@ -57,7 +57,8 @@ def _cache_bytes(spec: CacheSpec, op: Operation) -> int:
 
 
 def cache_layout(program: Program) -> CacheLayout:
-    layout = CacheLayout({spec: _cache_bytes(spec, op) for spec, op in program.caches.items()}, _driver.footprint)
+    sizes = {spec: _cache_bytes(spec, op) for spec, op in program.caches.items()}
+    layout = CacheLayout(sizes, PAGE_TOKENS, _driver.footprint)
     assert len(layout.groups) == 1, "the kernels' page table has one page for each span of positions"
     return layout
 

@@ -31,12 +31,12 @@ from .memory import Memory
 from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken
 from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
-from .spare import PageMemory, Step, Steps
+from .spare import HostPage, PageMemory, Step, Steps
 
 _FEWEST_QUEUED = 2
 _CALM_STEPS = 256  # After this many steps in which the GPU's queue never ran empty, one step fewer is queued.
 _LONG_CONTEXT = 1024
-_MOST_EVICTABLE_BYTES = 8 << 30
+_MOST_HOST_BYTES = 32 << 30
 # A trial compares the logits at these positions. Most are far enough in for attention to have several splits.
 _TRIAL_STOPS = 30, 60, 90, 120, 150, 180, 210, 240, *range(265, 512, 25)
 
@@ -73,7 +73,7 @@ class GpuRunner:
         if self._resident and 0 < most < FEW_TOKENS:
             why = "it has no room for them" if most == self._resident.most_tokens else "those are faster"
             self.way += f"; more than {most} at once run by launches, since {why}"
-        self.max_evictable_pages = min(self.room() // 4, _MOST_EVICTABLE_BYTES // self.layout.page_bytes)
+        self.max_host_bytes = 0 if device.is_integrated else _MOST_HOST_BYTES
         log(f"a token on cuda:{device.ordinal} runs by {self.way}")
 
     def room(self) -> int:
@@ -83,7 +83,15 @@ class GpuRunner:
         with self._current():
             return self._pages.new_page()
 
-    def copy_page(self, target: _driver.Allocation, source: _driver.Allocation) -> None:
+    def new_host_page(self) -> HostPage:
+        with self._current():
+            return HostPage(self._device, self.layout.page_bytes)
+
+    def wait_for_copies(self) -> None:
+        with self._current():
+            _driver.synchronize(self._device, self._queue.stream)
+
+    def copy_page(self, target: _driver.Allocation | HostPage, source: _driver.Allocation | HostPage) -> None:
         with self._current():
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 

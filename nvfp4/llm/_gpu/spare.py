@@ -5,6 +5,7 @@ The driver takes memory for each graph and for each kernel's code, when those ar
 """
 
 import collections
+import ctypes
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -40,6 +41,19 @@ class PageMemory:
     def new_page(self) -> _driver.Allocation:
         self._live.add(page := _driver.Allocation(self._device, self._page_bytes))
         return page
+
+
+class HostPage:
+    """A page of pinned memory, which the GPU copies to and from in order with its steps."""
+
+    def __init__(self, device: _driver.Device, nbytes: int) -> None:
+        try:
+            self._memory = _driver.pinned(device, ctypes.c_uint8 * nbytes)
+        except _driver.GpuFault:
+            raise
+        except _driver.CudaError as error:  # Systems differ in the error that they give at their limit.
+            raise _driver.OutOfGpuMemory(f"could not pin {nbytes:,} bytes of the host's memory: {error}") from None
+        self.pointer = ctypes.addressof(self._memory)
 
 
 class Steps:

@@ -14,7 +14,7 @@ def start_model(
     `device`, `context` and `drafts` are as for `Model`. On a GPU, `is_resident` asks for the resident kernel or for
     separate launches, as far as the model and the chip allow; None leaves the choice to the decoder.
     """
-    return Model._of(program, device, context, is_resident, drafts)
+    return Model._of(program, device, context, is_resident=is_resident, drafts=drafts)
 
 
 def vocabulary_size(model: Model) -> int:

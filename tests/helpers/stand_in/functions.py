@@ -29,7 +29,7 @@ _ARRAYS = [POINTER(c_uint64)] * 2 + [POINTER(c_uint32)] * 2
 # The functions that the package calls by their addresses.
 _PROTOTYPES = {
     "cuMemcpyHtoDAsync": _COPY,
-    "cuMemcpyDtoDAsync": _COPY,
+    "cuMemcpyAsync": _COPY,
     "cuGraphLaunch": (c_void_p, c_void_p),
     "cuEventRecord": (c_void_p, c_void_p),
     "cuEventQuery": (c_void_p,),
@@ -262,8 +262,15 @@ class StandIn:
     def cuMemcpyDtoHAsync(self, target, source, nbytes, stream):
         self._copy(_host_bytes(target, nbytes), self.memory.bytes_at(source, nbytes), stream)
 
-    def cuMemcpyDtoDAsync(self, target, source, nbytes, stream):
-        self._copy(self.memory.bytes_at(target, nbytes), self.memory.bytes_at(source, nbytes), stream)
+    def cuMemcpyAsync(self, target, source, nbytes, stream):
+        def bytes_at(address):
+            return (
+                _host_bytes(address, nbytes)
+                if self.memory.is_pinned(address, nbytes)
+                else self.memory.bytes_at(address, nbytes)
+            )
+
+        self._copy(bytes_at(target), bytes_at(source), stream)
 
     def cuMemsetD32Async(self, target, word, count, stream):
         require(target % 4 == 0, "words are set at {:#x}, which is not aligned", target)
