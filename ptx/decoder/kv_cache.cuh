@@ -13,11 +13,16 @@ struct KvCache {
   // Returns the address of one head at one position, which the page's later positions follow. `head` counts the heads
   // of keys, and then those of values.
   DEVICE u16* at(int head, u32 position) const {
-    return pages[position / PAGE_TOKENS] + p.cache_offset + (head * PAGE_TOKENS + position % PAGE_TOKENS) * p.head_size;
+    return reinterpret_cast<u16*>(layer_in_page(position)) + row_of(head, position) * p.head_size;
   }
 
   // Returns the distance from a key to its value, in elements.
   DEVICE int value_offset() const { return p.kv_heads * PAGE_TOKENS * p.head_size; }
+
+  DEVICE u8* layer_in_page(u32 position) const {
+    return reinterpret_cast<u8*>(pages[position / PAGE_TOKENS]) + p.cache_offset;
+  }
+  DEVICE static u32 row_of(int head, u32 position) { return head * PAGE_TOKENS + position % PAGE_TOKENS; }
 };
 
 // A warp rounds one head of a token's `qkv` to 16 bits, and calls write(column, bits) for each column. A query or a key

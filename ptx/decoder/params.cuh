@@ -165,8 +165,8 @@ struct DenseParams {
 // A layer's part of a page is [keys, values][kv head][PAGE_TOKENS][head_size].
 struct AttentionParams {
   const StepInputs* step;
-  u16* const* page_table;
-  i64 cache_offset;  // This layer's part of each page starts here, counted in values.
+  u16* const* page_table;  // This is the share of the layer's group. Pages that have left its window are null.
+  i64 cache_offset;        // This layer's part of each page starts this many bytes in.
   const u32* qkv;    // float32 [token][all heads of queries, then of keys, then of values]
   // If this is not null, `out` is multiplied by the sigmoid of these values, which lie in the rows of `qkv`.
   const u32* gates;
@@ -179,6 +179,7 @@ struct AttentionParams {
   u32* parts;                 // scratch for the splits' results
   // In decode this counts the splits that have finished. In prefill it has each token's number of splits.
   u32* counts;
+  int group;  // This is the number of the layer's group.
   int heads, kv_heads, head_size;
   int qkv_pitch, out_pitch;  // These count words.
   int window;                // A token sees this many positions, including its own.

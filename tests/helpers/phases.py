@@ -23,7 +23,9 @@ class Step:
         runner._use(0)
         for length, count in sizes:
             sequence = Sequence(rng.integers(model._vocabulary, size=length + count).tolist(), Options())
-            pages = [runner.new_page() for _ in range(0, length + count, runner.page_tokens)]
+            pages = [
+                runner.new_page() for _ in range(0, length + count, runner.page_tokens) for _ in runner.layout.groups
+            ]
             state = tuple(runner.new_page() for _ in range(runner.layout.state_pages))
             for start in range(0, length, runner.page_tokens):
                 stop = min(start + runner.page_tokens, length)

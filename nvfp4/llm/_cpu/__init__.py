@@ -1,6 +1,7 @@
 """Runs a program with numpy.
 
 operations   what each operation computes
+kv_cache     where attention's keys and values lie in the pages
 drafts       how each source makes its drafts
 runner       runs steps, checks their drafts, and chooses their tokens
 """

@@ -29,11 +29,12 @@ from .._program import (
 )
 from .._runner import Segment
 from .._weights import Weight, read_all
+from .kv_cache import KvCache
 
 
 class Interpreter:
     def __init__(self, program: Program, page_tokens: int) -> None:
-        self._program, self._page_tokens = program, page_tokens
+        self._program = program
         self._weights = read_all(program.parts(Weight), lambda w: w.read(), "reading")
         self.layout = CacheLayout({each: _cache_bytes(each, page_tokens) for each in program.caches}, page_tokens)
         self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
@@ -133,18 +134,15 @@ class Interpreter:
         if op.key_offset:
             keys -= self._weights[op.key_offset].reshape(op.kv_heads, 1, -1)
 
-        size, new = self._page_tokens, np.stack([keys, values])
-        start, shape = self.layout.places[op.cache].offset // FLOAT32.itemsize, (2, op.kv_heads, size, op.head_size)
-        own = slice(start, start + math.prod(shape))
-        pages = [page[own].reshape(shape) for page in self.layout.pages_of(op.cache, segment.pages)]
-        for at, position in enumerate(positions):
-            pages[position // size][:, :, position % size] = new[:, :, at]
+        cache = KvCache(op, self.layout, segment.pages)
+        cache.write(segment.start, np.stack([keys, values]))
         if op.only_caches:
             return np.zeros(op.out.width)
-        keys, values = np.concatenate(pages[: positions[-1] // size + 1], axis=2)[:, :, None, : segment.stop]
+        first = op.cache.retention.first_needed(segment.start)
+        keys, values = cache.read(first, segment.stop)[:, :, None]
 
         scores = queries.reshape(op.kv_heads, -1, *queries.shape[1:]) @ keys.swapaxes(2, 3) * op.head_size**-0.5
-        ages = positions[:, None] - np.arange(segment.stop)
+        ages = positions[:, None] - np.arange(first, segment.stop)
         windows = np.minimum(op.window, np.maximum(positions[:, None], 1)) if op.hides_first else op.window
         weights = _softmax(np.where((ages >= 0) & (ages < windows), scores, -np.inf))
         return (weights @ values).transpose(2, 0, 1, 3).reshape(len(qkv), -1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._checkpoint.dense import MTP_COUNTS
 from ..._core.formats import BFLOAT16, FLOAT16, FP8
-from .._cache.spec import EveryPosition, PerPosition
+from .._cache.spec import EveryPosition, PerPosition, Window
 from .._program import NO_WINDOW, Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SigmoidGate, SiluAndMul
 from .._rope import over_a_whole_head, read_rope, steady_part
 from .._settings import Settings, Unsupported
@@ -152,8 +152,8 @@ class Blocks:
             yield from self.side_by_side(layers, qkv)
 
         rope, start = self._rope, attended.width if is_gated else 0
-        # A window only masks the scores, so such a layer too keeps every position.
-        cache = PerPosition(2 * self.kv_heads * size, FLOAT16, EveryPosition())
+        retention = Window(window) if window < min(self.max_positions, NO_WINDOW) else EveryPosition()
+        cache = PerPosition(2 * self.kv_heads * size, FLOAT16, retention)
         attention = Attention(qkv, attended, self.heads, self.kv_heads, size, rope, cache, window)
         if has_qk_norms:
             query_norm, key_norm = (

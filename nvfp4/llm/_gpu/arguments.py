@@ -9,10 +9,12 @@ from .memory import Memory, pitch_of
 
 def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
     """Returns all of the parameters except how the keys are split among thread blocks, which the caller sets."""
+    group, offset = memory.layout.places[op.cache]
     return params.AttentionParams(
         step=memory.step,
-        page_table=memory.page_table,
-        cache_offset=memory.layout.places[op.cache].offset // op.cache.dtype.itemsize,
+        page_table=memory.page_table_of(group),
+        group=group,
+        cache_offset=offset,
         qkv=memory.address(op.qkv) + op.start * op.qkv.dtype.itemsize,
         out=memory.address(op.out),
         query_norm=memory.address(op.query_norm),

@@ -9,10 +9,11 @@ from ... import _driver
 from ..._core.formats import INT32
 from ..._core.sizes import ceil_div
 from .._runner import Segment, Sequence
-from .memory import TABLE_PAGES, Inputs, Memory
+from .memory import Inputs, Memory
 from .params import HISTORY_TOKENS, MAX_SEQUENCES, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, StepInputs
 from .penalties import PenaltyTables
 
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_uint64)
 _PADDING = array.array("i", (0, -1, 0))  # This is a BatchToken at position -1, which the kernels skip.
 
 
@@ -28,24 +29,15 @@ class InputWriter:
         self._penalties = PenaltyTables(memory.scratch["penalties"], vocabulary)
 
     def write_batch(self, batch: list[Segment], drafts: int = 0) -> None:
-        pages, first_pages = list[int](), list[int]()
-        for segment in batch:
-            pages += [page.pointer for page in segment.state]
-            first_pages.append(len(pages))
-            pages += [page.pointer for page in segment.pages]
-        if len(pages) > TABLE_PAGES:
-            raise _driver.OutOfGpuMemory(
-                f"a step can see {TABLE_PAGES * PAGE_TOKENS:,} tokens, and this would see more"
-            )
-        self._inputs.page_table[: len(pages)] = pages
+        first_pages, table_uploads = self._write_page_table(batch)
         self._penalties.assign(
             [each.sequence for each in batch if each.samples and each.sequence.options.has_penalties]
         )
         step, nbytes = self._inputs.step, ctypes.sizeof(StepInputs)
         self._write_step(step, batch, first_pages, drafts)
-        self.uploads = [
-            (self._memory.step, ctypes.addressof(step), nbytes + ctypes.sizeof(ctypes.c_uint64) * len(pages))
-        ]
+        # The first group's share of the table follows the step in memory, so one copy takes both.
+        (_, _, first_share_bytes), *others = table_uploads
+        self.uploads = [(self._memory.step, ctypes.addressof(step), nbytes + first_share_bytes), *others]
         if drafts and self._memory.draft_source.needs_history:
             for at, segment in enumerate(batch):
                 step.progress[at].history = self._write_history(at, segment.sequence.ids)
@@ -62,6 +54,26 @@ class InputWriter:
             for at, each in enumerate(next_ids)
         ]
         _write_outputs(self._inputs.step, outputs)
+
+    def _write_page_table(self, batch: list[Segment]) -> tuple[list[int], list[tuple[int, int, int]]]:
+        """Returns the index at which each segment's pages start, and an upload for each group's share of the table."""
+        memory, table, uploads = self._memory, self._inputs.page_table, []
+        groups = len(memory.layout.groups)
+        for group in range(groups):
+            pointers, first_pages = list[int](), list[int]()
+            for segment in batch:
+                pointers += [page.pointer for page in segment.state]
+                first_pages.append(len(pointers))
+                pointers += [page.pointer if page else 0 for page in segment.pages[group::groups]]
+            if len(pointers) > memory.table_entries:
+                raise _driver.OutOfGpuMemory(
+                    f"a step can see {memory.table_entries * PAGE_TOKENS:,} tokens, and this would see more"
+                )
+            start = group * memory.table_entries
+            table[start : start + len(pointers)] = pointers
+            source = ctypes.addressof(table) + start * _POINTER_BYTES
+            uploads.append((memory.page_table_of(group), source, len(pointers) * _POINTER_BYTES))
+        return first_pages, uploads
 
     def _write_step(self, step: StepInputs, batch: list[Segment], first_pages: list[int], drafts: int) -> None:
         tokens, outputs = array.array("i"), list[BatchOutput]()

@@ -38,7 +38,10 @@ _Results = SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS
 
 
 class Inputs(ctypes.Structure):
-    """What the host uploads for a batch. Only the part of the page table that is in use is copied."""
+    """What the host uploads for a batch. Only the parts of the page table that are in use are copied.
+
+    Each group of layers has an equal share of the table, and a sequence starts at the same index in every share.
+    """
 
     _fields_ = (("draft_step", StepInputs), ("step", StepInputs), ("page_table", ctypes.c_uint64 * TABLE_PAGES))
 
@@ -58,9 +61,7 @@ def _cache_bytes(spec: CacheSpec, op: Operation) -> int:
 
 def cache_layout(program: Program) -> CacheLayout:
     sizes = {spec: _cache_bytes(spec, op) for spec, op in program.caches.items()}
-    layout = CacheLayout(sizes, PAGE_TOKENS, _driver.footprint)
-    assert len(layout.groups) == 1, "the kernels' page table has one page for each span of positions"
-    return layout
+    return CacheLayout(sizes, PAGE_TOKENS, _driver.footprint)
 
 
 class Memory:
@@ -98,7 +99,7 @@ class Memory:
         matrices, buffers = _matrices(program), program.parts(Buffer)
         working = [*sizes.values(), *(_nbytes(program, each) for each in buffers), *resident_sizes(program, self.chip)]
         working += [math.prod(each.shape) * FLOAT32.itemsize for each in program.moments]
-        working += [self.layout.page_bytes] * (1 + self.layout.state_pages)
+        working += [self.layout.page_bytes] * self.layout.most_pages(PAGE_TOKENS)
         masks_bytes = MAX_SEQUENCES * ceil_div(program.vocabulary, 32) * INT32.itemsize
         check_fit(
             device,
@@ -116,11 +117,15 @@ class Memory:
         self.draft_step, self.step, self.page_table = (
             self.scratch["inputs"].pointer + each.offset for each in (Inputs.draft_step, Inputs.step, Inputs.page_table)
         )
+        self.table_entries = TABLE_PAGES // len(self.layout.groups)  # Each group's share has this many.
         self.results = _driver.pinned(device, _Results)
         self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in buffers}
         self.moments = {each: self._zeros(each.shape, FLOAT32) for each in program.moments}
         ropes = {each.rope for each in program.attentions}
         self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
+
+    def page_table_of(self, group: int) -> int:
+        return self.page_table + group * self.table_entries * ctypes.sizeof(ctypes.c_uint64)
 
     def address(self, part: Buffer | Weight | None) -> int:
         """Returns the address of a buffer or a dense weight, or 0 for None."""

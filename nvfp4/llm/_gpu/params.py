@@ -226,6 +226,7 @@ class AttentionParams(ctypes.Structure):
         ("queries", ctypes.c_uint64),
         ("parts", ctypes.c_uint64),
         ("counts", ctypes.c_uint64),
+        ("group", ctypes.c_int32),
         ("heads", ctypes.c_int32),
         ("kv_heads", ctypes.c_int32),
         ("head_size", ctypes.c_int32),

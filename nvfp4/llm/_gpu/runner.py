@@ -248,14 +248,15 @@ class GpuRunner:
         """
         self._use(tokens if is_resident else 0)
         ids = np.random.default_rng(0).integers(self._program.vocabulary, size=_TRIAL_STOPS[-1]).tolist()
-        page, *state = (self.new_page() for _ in range(1 + self.layout.state_pages))
-        segment = functools.partial(Segment, Sequence(ids, Options()), pages=[page], state=tuple(state))
+        pages = [self.new_page() for _ in self.layout.groups]
+        state = tuple(self.new_page() for _ in range(self.layout.state_pages))
+        segment = functools.partial(Segment, Sequence(ids, Options()), pages=pages, state=state)
         logits, seconds = [], math.inf
         for start, stop in itertools.pairwise((0, *_TRIAL_STOPS)):
             list(self.run([segment(start, stop - tokens, samples=False)]))
             list(self.run([segment(stop - tokens, stop, samples=True)]))
             logits.append(self.last_logits())
-        for _ in range(3):  # These sequences all share one page, since only their time matters.
+        for _ in range(3):  # These sequences all share their pages, since only their time matters.
             batch = [segment(127, 128, samples=True)] * tokens
             times = [time.perf_counter() for _ in self.run(batch, lambda: 16)]
             seconds = min(seconds, times[-1] - times[0])

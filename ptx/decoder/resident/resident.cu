@@ -52,7 +52,7 @@ DEVICE Split split_of(const AttentionParams& p, u32 item) {
     own.parts += first * p.heads * Joined<SIZE>::PART_WORDS, item -= first * head_tiles;
   }
   const BatchToken token = tokens.of[own.index];
-  const bool is_near = own.index == 0 && token.position < Tokens::NEAR_PAGES * PAGE_TOKENS;
+  const bool is_near = own.index == 0 && p.group == 0 && token.position < Tokens::NEAR_PAGES * PAGE_TOKENS;
   own.pages = is_near ? tokens.near_pages + Tokens::NEAR_PAGES : p.page_table + token.first_page,
   own.position = token.position;
   return Split::of(p, own, item);
