@@ -22,8 +22,8 @@ struct QueryTile {
 template <int SIZE>
 struct FlashAttention {
   // Each warp has BANDS bands of 16 rows.
-  static constexpr int THREADS = 32 * PREFILL_WARPS, BANDS = SIZE > 128 ? 1 : 2;
-  static constexpr int ROWS = 16 * BANDS * PREFILL_WARPS, KEYS = 32 * BANDS;
+  static constexpr int THREADS = 32 * FLASH_WARPS, BANDS = SIZE > 128 ? 1 : 2;
+  static constexpr int ROWS = 16 * BANDS * FLASH_WARPS, KEYS = 32 * BANDS;
   static constexpr int ROW_BYTES = 2 * SIZE, PIECES = ROW_BYTES / 16;
   static constexpr int PART_WORDS = SIZE + 4;  // A part has a split's sums, its largest score and its denominator.
 

@@ -17,7 +17,7 @@ constexpr int HISTORY_TOKENS = 32768, LONGEST_MATCH = 8;
 // The sampler reports these in place of an id if the model's logits, or a draft's, are not numbers.
 constexpr int NOT_NUMBERS = -1, DRAFT_NOT_NUMBERS = -2;
 
-constexpr int DECODE_WARPS = 8, PREFILL_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
+constexpr int DECODE_WARPS = 8, FLASH_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
 // A head tile has up to this many query heads of one token. They share a KV head, and one pass over its keys.
 constexpr int TILE_HEADS = 8;
 // In dense.cu, a warp takes this many rows and columns at a time.

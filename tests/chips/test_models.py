@@ -41,7 +41,7 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
 
     is_hybrid = name.startswith("Qwen3.6")
     wanted = {
-        "prefill_attention": True,
+        "flash_attention": True,
         "decode_attention_8": True,
         "resident": CHIPS[chip].is_hopper_or_later,
         "route": "A3B" in name,

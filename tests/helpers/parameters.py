@@ -20,7 +20,7 @@ PARAMETERS = {
     "copy": [params.Copy],
     "read": [ctypes.c_uint64, ctypes.c_int64, ctypes.c_uint64],
     "attention": [decoder_params.AttentionParams],
-    "prefill_attention": [decoder_params.AttentionParams],
+    "flash_attention": [decoder_params.AttentionParams],
     "resident": [resident_params.ResidentParams, TENSOR_MAP * (2 * resident_params.MOST_SHAPES)],
     "dense": [decoder_params.DenseParams],
     "sample": [decoder_params.SamplerParams],

@@ -230,8 +230,8 @@ def test_sums_leave_the_tensor_core_before_they_lose_too_much(target, name):
 
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)
-def test_prefill_attention_runs_on_tensor_cores_from_shared_memory(target):
-    kernels = [code for symbol, code in sass(target, "prefill_attention").items() if symbol.startswith("prefill")]
+def test_flash_attention_runs_on_tensor_cores_from_shared_memory(target):
+    kernels = [code for symbol, code in sass(target, "flash_attention").items() if symbol.startswith("flash")]
     assert len(kernels) == 3
     for code in kernels:
         for pattern in r"HMMA\.16816\.F32 ", r"HMMA\.16816\.F32\.BF16", r"LDSM\.16\.MT88\.4", "LDGSTS":
@@ -298,7 +298,7 @@ def test_the_compiler_confirms_every_field_and_constant(has_nvcc, tmp_path):
 
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)
-@pytest.mark.parametrize("name", ["prefill_attention", "delta_net"])
+@pytest.mark.parametrize("name", ["flash_attention", "delta_net"])
 def test_prefills_kernels_fit_beside_the_shared_memory_that_they_are_allowed(target, name):
     for symbol, used in resources(target, name).items():
         assert symbol == "delta_commit" or used["SHARED"] - KB <= 99 * KB * (100 - _BESIDE_RINGS) // 100, symbol

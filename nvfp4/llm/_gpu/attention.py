@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..._core.chips import Chip
 from ..._core.sizes import ceil_div
 from .._program import Attention
-from .params import MAX_SEQUENCES, PREFILL_WARPS, TILE_HEADS
+from .params import FLASH_WARPS, MAX_SEQUENCES, TILE_HEADS
 
 _MOST_SPLITS, _MOST_SPLITS_IN_A_BATCH = 32, 16
 _PART_TOKENS = 2048  # Prefill's tokens times their splits stay within this, which bounds its scratch memory.
@@ -56,7 +56,7 @@ class Decode:
 
 
 @dataclass(frozen=True)
-class Prefill:
+class Flash:
     """The sizes for prefill. They must agree with ptx/decoder/flash_attention.cuh."""
 
     op: Attention
@@ -65,7 +65,7 @@ class Prefill:
     @property
     def shared_bytes(self) -> int:
         size = size_class(self.op)
-        return (16 * PREFILL_WARPS + 2 * 32) * (1 if size > 128 else 2) * 2 * size
+        return (16 * FLASH_WARPS + 2 * 32) * (1 if size > 128 else 2) * 2 * size
 
     @property
     def ctas(self) -> int:
@@ -84,4 +84,4 @@ class Prefill:
 def scratch_bytes(op: Attention, chip: Chip) -> int:
     """Returns enough bytes for the parts of any step."""
     in_decode = max(Decode(op, chip).parts_bytes(tokens) for tokens in range(1, MAX_SEQUENCES + 1))
-    return max(in_decode, Prefill(op, chip).parts_bytes)
+    return max(in_decode, Flash(op, chip).parts_bytes)

@@ -32,7 +32,7 @@ from .._program import (
 )
 from . import params
 from .arguments import attention_params, delta_net_params, router_params
-from .attention import Decode, Prefill, size_class
+from .attention import Decode, Flash, size_class
 from .delta_net import convolved_heads
 from .memory import Memory, pitch_of
 from .params import (
@@ -40,7 +40,7 @@ from .params import (
     DENSE_COLUMNS,
     DENSE_ROWS,
     FEW_TOKENS,
-    PREFILL_WARPS,
+    FLASH_WARPS,
     ROPE_WARPS,
     SAMPLER_WARPS,
     SCAN_WARPS,
@@ -175,9 +175,9 @@ class Launcher:
                 )
                 yield self._launch("drafts", "shift", (self._tokens, ceil_div(pitch, 512), 1), 4, p)
             case Attention(only_caches=True):
-                yield next(self._prefill(operation))
+                yield next(self._flash(operation))
             case Attention():
-                yield from [self._decode(operation)] if self._is_decode else self._prefill(operation)
+                yield from [self._decode(operation)] if self._is_decode else self._flash(operation)
             case DeltaNet():
                 yield from self._delta_net(operation)
             case _:
@@ -263,12 +263,12 @@ class Launcher:
     def _percent_for(self, shared_bytes: int) -> int:
         return ceil_div(100 * shared_bytes, self._chip.shared_bytes_each(1))
 
-    def _prefill(self, op: Attention) -> Iterator[Launch]:
-        sizes, p, cubin = Prefill(op, self._chip), attention_params(op, self._memory), "prefill_attention"
+    def _flash(self, op: Attention) -> Iterator[Launch]:
+        sizes, p, cubin = Flash(op, self._chip), attention_params(op, self._memory), "flash_attention"
         p.counts, p.most_splits = self._memory.scratch["split counts"].pointer, sizes.most_splits(self._tokens)
         for name, grid, warps, shared in (
             ("rope_and_cache", (self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1), ROPE_WARPS, 0),
-            ("prefill_attention", (sizes.ctas, 1, 1), PREFILL_WARPS, sizes.shared_bytes),
+            ("flash_attention", (sizes.ctas, 1, 1), FLASH_WARPS, sizes.shared_bytes),
             ("join_splits", (self._tokens, ceil_div(op.heads, ROPE_WARPS), 1), ROPE_WARPS, 0),
         ):
             yield self._launch(cubin, f"{name}_{size_class(op)}", grid, warps, p, shared, _BESIDE_RINGS)

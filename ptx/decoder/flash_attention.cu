@@ -73,7 +73,7 @@ struct TileScheduler {
 
 // The grid may have any number of thread blocks, which take the items in turn.
 template <int SIZE>
-DEVICE void prefill_attention(const AttentionParams& p) {
+DEVICE void flash_attention(const AttentionParams& p) {
   extern __shared__ __align__(1024) u8 memory[];
   __shared__ QueryTile tile;
 #pragma unroll 1
@@ -129,7 +129,7 @@ DEVICE void join_splits(const AttentionParams& p) {
   }
 #define KERNELS(size)                            \
   KERNEL(rope_and_cache, size, ROPE_WARPS)       \
-  KERNEL(prefill_attention, size, PREFILL_WARPS) \
+  KERNEL(flash_attention, size, FLASH_WARPS) \
   KERNEL(join_splits, size, ROPE_WARPS)
 
 KERNELS(64)
