@@ -25,11 +25,13 @@ for package in "llguidance", "prometheus_client", "pydantic", "starlette", "uvic
     pytest.importorskip(package)
 
 PROGRAM = """
-import resource, sys, threading
+import resource, signal, sys, threading
 import nvfp4
 from nvfp4._server import server
 from nvfp4._tools.cli import main
 from nvfp4.llm._cpu.runner import CpuRunner
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 
 def fail(*_):
     raise nvfp4.CudaError("an illegal address")
