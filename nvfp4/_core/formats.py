@@ -18,6 +18,7 @@ LARGEST_CODE, LARGEST_SCALE, SMALLEST_SCALE = np.float32(6), np.float32(448), np
 # An all-zero matrix gets this global scale, so that quantising it does not divide by zero.
 SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal
 
+INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT16: DType = np.dtype(np.float16)

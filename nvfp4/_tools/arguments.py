@@ -97,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     compared.add_argument("a", metavar="A", help="the reference: a folder, or a name on the Hugging Face hub")
     compared.add_argument("b", metavar="B", help="a model with the same vocabulary")
     compared.add_argument("--text", metavar="FILE", help="UTF-8 text to predict (default: text that A samples)")
+    compared.add_argument("--kv-bits", type=int, choices=(16, 8), default=16, help="of B's KV cache (default: 16)")
 
     model = argparse.ArgumentParser(add_help=False, parents=[reading, running])
     model.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
@@ -109,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument(
         "--cache", type=_size, metavar="SIZE", help="the most that finished answers keep on the device, such as 8GB"
     )
+    model.add_argument("--kv-bits", type=int, choices=(16, 8), default=16, help="8 halves the KV cache (default: 16)")
     _add_generate(commands.add_parser("generate", parents=[model], help="answer a prompt with a language model"))
 
     served = commands.add_parser(

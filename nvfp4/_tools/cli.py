@@ -18,7 +18,7 @@ from .commands import bench, check, compare, generate, inspect, quantize, serve,
 from .commands.shapes import workloads_of
 from .terminal import printable, tolerate_any_locale
 
-_MODEL_OPTIONS = "device", "context", "revision", "producer", "quantize", "drafts", "cache"
+_MODEL_OPTIONS = "device", "context", "revision", "producer", "quantize", "drafts", "cache", "kv_bits"
 _ANSWER_OPTIONS = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "tools", "template_options"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "json_schema"),
@@ -81,7 +81,7 @@ def _run(arguments: argparse.Namespace) -> int:
         case "quantize":
             quantize.run(**named("source", "target", "format", "skip", "method"), text_path=arguments.text)
         case "compare":
-            compare.run((arguments.a, arguments.b), arguments.text, arguments.device)
+            compare.run((arguments.a, arguments.b), arguments.text, arguments.device, arguments.kv_bits)
         case "generate":
             options = named(*_ANSWER_OPTIONS) | {"logit_bias": dict(arguments.logit_bias)}
             others = named("system", "raw", "no_graphs")

@@ -52,6 +52,7 @@ class Model:
     chat_template: the text of a template to use in place of the checkpoint's.
     cache: the most bytes that finished answers keep on the device for later prompts. By default, enough for one whole
         context, or a quarter of the free memory if that is more. It reserves nothing.
+    kv_bits: 16, or 8 to cache keys and values as integers, in half the memory.
     """
 
     __module__ = "nvfp4.llm"
@@ -69,6 +70,7 @@ class Model:
         drafts: int | None = None,
         chat_template: str | None = None,
         cache: int | None = None,
+        kv_bits: int = 16,
     ) -> None:
         if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
             raise ValueError(f"chat_template must be the text of a template, got {chat_template!r:.100}")
@@ -80,12 +82,16 @@ class Model:
             raise ValueError(f"context must be an integer from 1 to {LONGEST_CONTEXT}, got {context!r}")
         if cache is not None and not (is_a(cache, numbers.Real) and cache >= 0 and cache % 1 == 0):
             raise ValueError(f"cache must be None or a whole number of bytes, from 0 up, got {cache!r:.100}")
+        if not (is_a(kv_bits, numbers.Integral) and kv_bits in (8, 16)):
+            raise ValueError(f"kv_bits must be 16 or 8, got {kv_bits!r:.100}")
         ordinal = _usable(device)
         options: dict[str, Any] = {"revision": revision, "producer": producer, "quantize": quantize}
         folder, config, program = load_model(os.fspath(path), device_name(ordinal), drafts=drafts, **options)
         self._text = Text(folder, config, chat_template)
         self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
-        settings = RunSettings(context and int(context), drafts and int(drafts), None if cache is None else int(cache))
+        settings = RunSettings(
+            context and int(context), drafts and int(drafts), None if cache is None else int(cache), int(kv_bits)
+        )
         try:
             self._start(program, ordinal, settings)
         except DoesNotFit as error:

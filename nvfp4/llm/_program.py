@@ -5,11 +5,11 @@ It is a list of operations on weights and buffers. Each operation carries all of
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from .._core.formats import BLOCK_COLUMNS, FLOAT32, DType, Shape
+from .._core.formats import BLOCK_COLUMNS, FLOAT32, INT8, DType, Shape
 from ._cache.spec import CacheSpec, PerPosition, RecurrentState
 from ._rope import Rope
 from ._weights import Weight
@@ -107,6 +107,10 @@ class Attention(NamedTuple):
     start: int = 0  # The queries start at this column of `qkv`.
     hides_first: bool = False  # If set, later tokens do not see position 0.
     only_caches: bool = False  # If set, it only writes the cache: it needs no queries, and gives no result.
+
+    @property
+    def kv_bits(self) -> int:
+        return 8 * self.cache.dtype.itemsize
 
 
 class DeltaNet(NamedTuple):
@@ -216,6 +220,16 @@ class Program:
     def parts(self, kind: type[Part]) -> list[Part]:
         """Returns the distinct fields of its operations that have this type, such as `Weight` or `Buffer`."""
         return list(dict.fromkeys(part for each in self.operations for part in each if isinstance(part, kind)))
+
+
+def with_8_bit_cache(program: Program) -> Program:
+    """Returns the program with its keys and values cached as int8, with a scale for each token and head."""
+    narrow = {each.cache: replace(each.cache, dtype=INT8, scales=2 * each.kv_heads) for each in program.attentions}
+
+    def changed(operations: list[Operation]) -> list[Operation]:
+        return [op._replace(cache=narrow[op.cache]) if isinstance(op, Attention) else op for op in operations]
+
+    return replace(program, body=changed(program.body), mtp=program.mtp and MtpHead(*map(changed, program.mtp)))
 
 
 def _touched(operations: Iterable[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:

@@ -7,7 +7,7 @@ from .._core import host_memory
 from ._cache.resume import pages_to_cache
 from ._cpu.runner import CpuRunner
 from ._gpu.runner import GpuRunner
-from ._program import Program
+from ._program import Program, with_8_bit_cache
 
 LONGEST_CONTEXT = 2**29  # The kernels count positions in 32 bits.
 
@@ -18,6 +18,7 @@ class RunSettings(NamedTuple):
     context: int | None
     drafts: int | None = 0
     cache: int | None = None
+    kv_bits: int = 16
     is_resident: bool | None = None
 
 
@@ -25,6 +26,8 @@ def start_runner(
     program: Program, ordinal: int | None, settings: RunSettings
 ) -> tuple[CpuRunner | GpuRunner, int, int]:
     """Returns the runner, the context, and the budget of the prefix cache in pages. No ordinal means the CPU."""
+    if settings.kv_bits == 8:
+        program = with_8_bit_cache(program)
     runner: CpuRunner | GpuRunner
     if ordinal is None:
         runner = CpuRunner(program)

@@ -162,12 +162,12 @@ struct DenseParams {
 };
 
 // Queries and keys are float16, whose three more bits matter in an exponent. Values are bfloat16, for its range.
-// A layer's part of a page is [keys, values][kv head][PAGE_TOKENS][head_size].
+// A layer's part of a page is [keys, values][kv head][PAGE_TOKENS][head_size], or else as in int8_cache.cuh.
 struct AttentionParams {
   const StepInputs* step;
   u16* const* page_table;  // This is the share of the layer's group. Pages that have left its window are null.
   i64 cache_offset;        // This layer's part of each page starts this many bytes in.
-  const u32* qkv;    // float32 [token][all heads of queries, then of keys, then of values]
+  const u32* qkv;          // float32 [token][all heads of queries, then of keys, then of values]
   // If this is not null, `out` is multiplied by the sigmoid of these values, which lie in the rows of `qkv`.
   const u32* gates;
   u32* out;                            // pairs of bfloat16
@@ -175,17 +175,18 @@ struct AttentionParams {
   // If this is not null, it is [kv head][head_size], and is subtracted from each key after RoPE.
   const float* key_offset;
   const double* frequencies;  // RoPE turns each pair of columns by this many cycles for each position.
-  u16* queries;               // scratch for prefill: [token][head][head_size]
+  u16* queries;               // scratch for flash_attention.cu: [token][head][head_size]
   u32* parts;                 // scratch for the splits' results
-  // In decode this counts the splits that have finished. In prefill it has each token's number of splits.
+  // In attention.cu this counts the splits that have finished. In flash_attention.cu it has each token's splits.
   u32* counts;
   int group;  // This is the number of the layer's group.
   int heads, kv_heads, head_size;
   int qkv_pitch, out_pitch;  // These count words.
   int window;                // A token sees this many positions, including its own.
-  int hides_first;           // If this is set, later tokens do not see position 0. Only decode uses it.
+  int hides_first;           // If this is set, later tokens do not see position 0.
   int most_splits;
-  // In decode, up to `unsplit_keys` keys are not split. More get at most one split for each `split_tiles` tiles.
+  // There is at most one split for each `split_tiles` tiles of 16 keys. attention.cu also does not split up to
+  // `unsplit_keys` keys.
   int unsplit_keys, split_tiles;
   float epsilon, rope_gain;
   float score_scale;  // The product of a query and a key, times this, is a score in base 2.

@@ -232,7 +232,7 @@ def test_sums_leave_the_tensor_core_before_they_lose_too_much(target, name):
 @pytest.mark.parametrize("target", toolchain.TARGETS)
 def test_flash_attention_runs_on_tensor_cores_from_shared_memory(target):
     kernels = [code for symbol, code in sass(target, "flash_attention").items() if symbol.startswith("flash")]
-    assert len(kernels) == 3
+    assert len(kernels) == 6
     for code in kernels:
         for pattern in r"HMMA\.16816\.F32 ", r"HMMA\.16816\.F32\.BF16", r"LDSM\.16\.MT88\.4", "LDGSTS":
             assert count(code, pattern), pattern

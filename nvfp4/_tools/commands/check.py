@@ -50,6 +50,8 @@ def run(cases_each: int) -> bool:
             functools.partial(_decoder_trial, rng, number, is_resident, is_hybrid=is_hybrid)
             for number in range(decoder_cases)
         ]
+    for name, kv_bits in ("decoder, drafts that share a read", 16), ("decoder, 8-bit cache", 8):
+        groups[name] = [functools.partial(_flash_trial, rng, number, kv_bits) for number in range(decoder_cases)]
     groups["sampler"] = [functools.partial(_sampler_trial, rng, gpu) for _ in range(decoder_cases)]
 
     failures = []
@@ -103,6 +105,16 @@ def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, 
     program = random_program(config, dense, wants_mtp=drafts > 0 and number % 8 < 6)
     mismatch = decoder_mismatch(program, int(rng.choice([40, 150, 530])), is_resident, drafts)
     return mismatch and f"{config}, with {dense} dense and {drafts} drafts: {mismatch}"
+
+
+def _flash_trial(rng: np.random.Generator, number: int, kv_bits: int) -> str | None:
+    """Compares a small model on the GPU with the CPU, in the cases where decode too runs by flash attention."""
+    config = small_config(rng, number, is_hybrid=number % 4 == 1)
+    drafts = 0 if kv_bits == 8 and number % 2 == 0 else int(rng.integers(1, 8))
+    program = random_program(config, "attention", wants_mtp=drafts > 0)
+    tokens = int(rng.choice([40, 150, 530]))
+    mismatch = decoder_mismatch(program, tokens, False, drafts, kv_bits=kv_bits, shares_reads=True)
+    return mismatch and f"{config}, with a cache of {kv_bits} bits and {drafts} drafts: {mismatch}"
 
 
 def _sampler_trial(rng: np.random.Generator, gpu: _driver.Device) -> str | None:

@@ -15,7 +15,8 @@ from .texts import WINDOW, TextFile, sample, windows_of
 _SAMPLES, _SAMPLE_TOKENS, _SEED = 16, 256, 1
 
 
-def run(paths: tuple[str, str], text_path: str | None, device: str | None) -> None:
+def run(paths: tuple[str, str], text_path: str | None, device: str | None, kv_bits: int) -> None:
+    """`kv_bits` applies to the second model alone."""
     text = None if text_path is None else TextFile(text_path)
     sources = list(map(ModelSource, paths))
     # Every check that needs no weights comes before their download.
@@ -27,7 +28,8 @@ def run(paths: tuple[str, str], text_path: str | None, device: str | None) -> No
     if difference := _vocabulary_difference(sizes[0], sizes[1], *tokenizers):
         raise ValueError(f"{paths[0]} and {paths[1]} have different vocabularies: {difference}")
 
-    a, b = (Model(path, device=device, quantize=False, drafts=0) for path in paths)
+    a = Model(paths[0], device=device, quantize=False, drafts=0)
+    b = Model(paths[1], device=device, quantize=False, drafts=0, kv_bits=kv_bits)
     room = min(WINDOW, a.context, b.context) - len(start)
     if room < 2:
         raise ValueError(f"a context of {min(a.context, b.context)} is too short to compare the models in")

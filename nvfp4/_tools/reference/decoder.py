@@ -4,20 +4,30 @@ import numpy as np
 
 from ..._core.formats import NDArray
 from ...llm import Model
-from ...llm._workbench import Program, how_steps_run, start_model, vocabulary_size
+from ...llm._workbench import Program, how_steps_run, share_reads, start_model, vocabulary_size
 
 # A token's error is ‖error‖ / ‖logits‖. These bound its median and its 90th percentile over the tokens.
 _MEDIAN_ERROR, _HIGH_ERROR = 0.02, 0.06
 
 
-def decoder_mismatch(program: Program, tokens: int, is_resident: bool | None = None, drafts: int = 0) -> str | None:
+def decoder_mismatch(
+    program: Program,
+    tokens: int,
+    is_resident: bool | None = None,
+    drafts: int = 0,
+    *,
+    kv_bits: int = 16,
+    shares_reads: bool = False,
+) -> str | None:
     """Has the GPU answer a random prompt, to `tokens` ids in all, and compares its results with the CPU's.
 
     Returns a description of the difference, or None if it is within the bounds.
     """
-    on_gpu = start_model(program, "cuda:0", tokens, is_resident=is_resident, drafts=drafts)
+    on_gpu = start_model(program, "cuda:0", tokens, is_resident=is_resident, drafts=drafts, kv_bits=kv_bits)
+    if shares_reads:
+        share_reads(on_gpu)
     ids, logprobs = sample_answer(on_gpu, tokens)
-    wanted = start_model(program, "cpu", tokens).logits(ids)
+    wanted = start_model(program, "cpu", tokens, kv_bits=kv_bits).logits(ids)
     errors = np.linalg.norm(on_gpu.logits(ids) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     mismatch = _describe_excess("logits", errors) or logprob_mismatch(ids, logprobs, wanted)
     return mismatch and f"{mismatch}, by {how_steps_run(on_gpu)}"

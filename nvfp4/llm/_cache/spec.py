@@ -38,8 +38,13 @@ class PerPosition:
     """A layer keeps `values` numbers for each position, such as attention's keys and values."""
 
     values: int
-    dtype: DType  # as a GPU stores them. The CPU stores float32
+    dtype: DType  # A GPU stores them in this type. The CPU does too if it is an integer, and otherwise uses float32.
     retention: Retention
+    scales: int = 0  # Integers come with this many scales for each position, of four bytes each.
+
+    @property
+    def position_bytes(self) -> int:
+        return self.values * self.dtype.itemsize + 4 * self.scales
 
 
 class Rollback(enum.Enum):

@@ -5,24 +5,42 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._core.formats import FLOAT32, NDArray
+from ..._core.formats import FLOAT32, INT8, NDArray
 from .._cache.layout import CacheLayout
+from .._cache.spec import PerPosition
 from .._program import Attention
 
 
+def position_bytes(spec: PerPosition) -> int:
+    return spec.position_bytes if spec.dtype == INT8 else FLOAT32.itemsize * spec.values
+
+
 class KvCache:
-    """The axes of its arrays are [keys or values, KV head, position, column]."""
+    """The axes of its arrays are [keys or values, KV head, position, column].
+
+    A page has the layer's values as float32, or else as int8 codes followed by a float32 scale for each row of them.
+    """
 
     def __init__(self, op: Attention, layout: CacheLayout, pages: list[NDArray]) -> None:
         self._pages, self._offset = layout.pages_of(op.cache, pages), layout.places[op.cache].offset
         self._page_tokens, self._shape = layout.page_tokens, (2, op.kv_heads, layout.page_tokens, op.head_size)
+        self._is_quantised = op.cache.dtype == INT8
 
     def write(self, start: int, new: NDArray) -> None:
+        if self._is_quantised:
+            scales = np.abs(new).max(axis=-1, keepdims=True) / 127
+            new = np.rint(np.nan_to_num(new / scales))  # A row that is not finite has such a scale, so it stays so.
         for page, in_page, in_range in self._pieces(start, start + new.shape[2]):
             self._values(page)[:, :, in_page] = new[:, :, in_range]
+            if self._is_quantised:
+                self._scales(page)[:, :, in_page] = scales[:, :, in_range]
 
     def read(self, start: int, stop: int) -> NDArray:
-        return np.concatenate([self._values(page)[:, :, in_page] for page, in_page, _ in self._pieces(start, stop)], 2)
+        pieces = []
+        for page, in_page, _ in self._pieces(start, stop):
+            values = self._values(page)[:, :, in_page]
+            pieces.append(values * self._scales(page)[:, :, in_page] if self._is_quantised else values)
+        return np.concatenate(pieces, axis=2)
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[NDArray, slice, slice]]:
         """Yields each page that these positions touch, with where they lie in it and among themselves."""
@@ -36,4 +54,9 @@ class KvCache:
             )
 
     def _values(self, page: NDArray) -> NDArray:
-        return np.frombuffer(page.data, FLOAT32, math.prod(self._shape), self._offset).reshape(self._shape)
+        dtype = INT8 if self._is_quantised else FLOAT32
+        return np.frombuffer(page.data, dtype, math.prod(self._shape), self._offset).reshape(self._shape)
+
+    def _scales(self, page: NDArray) -> NDArray:
+        shape, offset = (*self._shape[:-1], 1), self._offset + math.prod(self._shape)
+        return np.frombuffer(page.data, FLOAT32, math.prod(shape), offset).reshape(shape)

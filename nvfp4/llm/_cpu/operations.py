@@ -1,4 +1,4 @@
-"""A program's operations in numpy. Activations, the KV cache and any recurrent state are float32."""
+"""A program's operations in numpy. Activations and any recurrent state are float32."""
 
 import math
 from typing import Any, assert_never
@@ -29,7 +29,7 @@ from .._program import (
 )
 from .._runner import Segment
 from .._weights import Weight, read_all
-from .kv_cache import KvCache
+from .kv_cache import KvCache, position_bytes
 
 
 class Interpreter:
@@ -189,8 +189,9 @@ class Interpreter:
 
 
 def _cache_bytes(spec: CacheSpec, page_tokens: int) -> int:
-    values = page_tokens * spec.values if isinstance(spec, PerPosition) else sum(map(math.prod, spec.shapes))
-    return FLOAT32.itemsize * values
+    if isinstance(spec, PerPosition):
+        return page_tokens * position_bytes(spec)
+    return FLOAT32.itemsize * sum(map(math.prod, spec.shapes))
 
 
 def _add_moments(sums: NDArray, op: AddMoments, buffers: dict[Buffer, NDArray]) -> None:

@@ -4,6 +4,7 @@ A token's keys are cut into splits, which different thread blocks take. Each spl
 each head, and the parts are then joined.
 """
 
+import enum
 from dataclasses import dataclass
 
 from ..._core.chips import Chip
@@ -11,8 +12,16 @@ from ..._core.sizes import ceil_div
 from .._program import Attention
 from .params import FLASH_WARPS, MAX_SEQUENCES, TILE_HEADS
 
-_MOST_SPLITS, _MOST_SPLITS_IN_A_BATCH = 32, 16
-_PART_TOKENS = 2048  # Prefill's tokens times their splits stay within this, which bounds its scratch memory.
+_MOST_SPLITS, _MOST_SPLITS_IN_A_BATCH, _MOST_FLASH_SPLITS = 32, 16, 256
+_PART_TOKENS = 2048  # Flash attention's tokens times their splits stay within this, which bounds its scratch memory.
+
+
+class Context(enum.Enum):
+    """How a decode step's attention reads the cache. Each way needs a graph of its own."""
+
+    SHORT = enum.auto()  # Each token reads it by itself, in as many splits as fill the GPU.
+    LONG = enum.auto()  # The same, but a batch has more splits, for its longest context.
+    SHARED = enum.auto()  # A sequence's token and drafts share one read, in flash attention.
 
 
 def size_class(op: Attention) -> int:
@@ -57,7 +66,7 @@ class Decode:
 
 @dataclass(frozen=True)
 class Flash:
-    """The sizes for prefill. They must agree with ptx/decoder/flash_attention.cuh."""
+    """The sizes for any step. They must agree with ptx/decoder/flash_attention.cuh."""
 
     op: Attention
     chip: Chip
@@ -65,7 +74,11 @@ class Flash:
     @property
     def shared_bytes(self) -> int:
         size = size_class(self.op)
-        return (16 * FLASH_WARPS + 2 * 32) * (1 if size > 128 else 2) * 2 * size
+        bands = 1 if size > 128 else 2
+        rows, keys = 16 * FLASH_WARPS * bands, 32 * bands
+        tiles = (rows + 2 * keys) * 2 * size
+        # An 8-bit cache also needs room for the next block's codes, and a scale of 4 bytes for each 16 of those.
+        return tiles + 2 * keys * size * 5 // 4 if self.op.kv_bits == 8 else tiles
 
     @property
     def ctas(self) -> int:
@@ -74,7 +87,7 @@ class Flash:
 
     @staticmethod
     def most_splits(tokens: int) -> int:
-        return min(_PART_TOKENS // tokens, _MOST_SPLITS)
+        return min(_PART_TOKENS // tokens, _MOST_FLASH_SPLITS)
 
     @property
     def parts_bytes(self) -> int:

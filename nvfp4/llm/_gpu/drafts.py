@@ -13,6 +13,7 @@ from .._drafts.mtp import MtpDrafts
 from .._drafts.source import source_for
 from .._program import Program
 from .arguments import delta_net_params
+from .attention import Context
 from .launches import Launcher, in_order
 from .memory import Memory
 
@@ -25,9 +26,9 @@ class Speculation:
         table = b"".join(bytes(delta_net_params(each, memory)) for each in program.delta_nets)
         self._delta_net_table = upload(np.frombuffer(table or bytes(1), UINT8), memory.device.ordinal)
 
-    def draft(self, sequences: int, drafts: int, is_long: bool) -> list[Enqueue]:
+    def draft(self, sequences: int, drafts: int, context: Context) -> list[Enqueue]:
         """Returns the launches that write each sequence's drafts into the inputs of the step that follows them."""
-        launcher = Launcher(self._memory, sequences, is_decode=True, is_long=is_long, is_drafting=True)
+        launcher = Launcher(self._memory, sequences, is_decode=True, context=context, is_drafting=True)
         match self._source:
             case PromptLookup():
                 return [in_order([launcher.draft_from_text()])]

@@ -32,7 +32,7 @@ from .._program import (
 )
 from . import params
 from .arguments import attention_params, delta_net_params, router_params
-from .attention import Decode, Flash, size_class
+from .attention import Context, Decode, Flash, size_class
 from .delta_net import convolved_heads
 from .memory import Memory, pitch_of
 from .params import (
@@ -65,7 +65,7 @@ class Launcher:
     """Makes the launches for a step of `tokens` tokens.
 
     is_decode: whether every segment is a single token, followed by its `drafts`.
-    is_long: whether any of those segments has a long context.
+    context: how those segments' attention reads the cache.
     is_drafting: whether the launches make drafts, and so have one token for each sequence, and inputs of their own.
     """
 
@@ -75,12 +75,12 @@ class Launcher:
         tokens: int,
         *,
         is_decode: bool = False,
-        is_long: bool = False,
+        context: Context = Context.SHORT,
         drafts: int = 0,
         is_drafting: bool = False,
     ) -> None:
         self._memory, self._chip, self._tokens, self._sequences = memory, memory.chip, tokens, tokens // (drafts + 1)
-        self._is_decode, self._is_long, self._drafts = is_decode, is_long, drafts
+        self._is_decode, self._context, self._drafts = is_decode, context, drafts
         self._fresh = FEW_TOKENS if drafts else 1  # The kernels are compiled for this many new tokens of one sequence.
         self._step = memory.draft_step if is_drafting else memory.step
 
@@ -176,8 +176,10 @@ class Launcher:
                 yield self._launch("drafts", "shift", (self._tokens, ceil_div(pitch, 512), 1), 4, p)
             case Attention(only_caches=True):
                 yield next(self._flash(operation))
+            case Attention(kv_bits=16) if self._is_decode and self._context is not Context.SHARED:
+                yield self._decode(operation)
             case Attention():
-                yield from [self._decode(operation)] if self._is_decode else self._flash(operation)
+                yield from self._flash(operation)
             case DeltaNet():
                 yield from self._delta_net(operation)
             case _:
@@ -250,7 +252,7 @@ class Launcher:
     def _decode(self, op: Attention) -> Launch:
         sizes, p = Decode(op, self._chip), attention_params(op, self._memory)
         p.step, p.counts = self._step, self._memory.scratch["arrivals"].pointer
-        p.most_splits = sizes.most_splits(self._tokens, self._is_long)
+        p.most_splits = sizes.most_splits(self._tokens, self._context is Context.LONG)
         p.unsplit_keys, p.split_tiles = _UNSPLIT_KEYS, _SPLIT_TILES if self._tokens == 1 else _SPLIT_TILES_IN_A_BATCH
         symbol, grid = (
             f"decode_attention_{self._fresh}_{size_class(op)}",
@@ -264,14 +266,18 @@ class Launcher:
         return ceil_div(100 * shared_bytes, self._chip.shared_bytes_each(1))
 
     def _flash(self, op: Attention) -> Iterator[Launch]:
-        sizes, p, cubin = Flash(op, self._chip), attention_params(op, self._memory), "flash_attention"
-        p.counts, p.most_splits = self._memory.scratch["split counts"].pointer, sizes.most_splits(self._tokens)
-        for name, grid, warps, shared in (
-            ("rope_and_cache", (self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1), ROPE_WARPS, 0),
-            ("flash_attention", (sizes.ctas, 1, 1), FLASH_WARPS, sizes.shared_bytes),
-            ("join_splits", (self._tokens, ceil_div(op.heads, ROPE_WARPS), 1), ROPE_WARPS, 0),
+        sizes, p, size = Flash(op, self._chip), attention_params(op, self._memory), size_class(op)
+        p.step, p.counts = self._step, self._memory.scratch["split counts"].pointer
+        p.most_splits = sizes.most_splits(self._tokens)
+        p.split_tiles = _SPLIT_TILES if self._is_decode else _SPLIT_TILES_IN_A_BATCH
+        each_head = self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1
+        each_pair = self._tokens, ceil_div(op.heads * size // 2, 32 * ROPE_WARPS), 1
+        for symbol, grid, warps, shared in (
+            (f"rope_and_cache_{op.kv_bits}_{size}", each_head, ROPE_WARPS, 0),
+            (f"flash_attention_{op.kv_bits}_{size}", (sizes.ctas, 1, 1), FLASH_WARPS, sizes.shared_bytes),
+            (f"join_splits_{size}", each_pair, ROPE_WARPS, 0),
         ):
-            yield self._launch(cubin, f"{name}_{size_class(op)}", grid, warps, p, shared, _BESIDE_RINGS)
+            yield self._launch("flash_attention", symbol, grid, warps, p, shared, _BESIDE_RINGS)
 
     def _delta_net(self, op: DeltaNet) -> list[Launch]:
         p = delta_net_params(op, self._memory)

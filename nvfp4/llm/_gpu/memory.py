@@ -53,7 +53,7 @@ def pitch_of(width: int) -> int:
 def _cache_bytes(spec: CacheSpec, op: Operation) -> int:
     """Returns the bytes of a layer's span of positions, or of its state as its kernel lays that out."""
     if isinstance(spec, PerPosition):
-        return PAGE_TOKENS * spec.values * spec.dtype.itemsize
+        return PAGE_TOKENS * spec.position_bytes
     if isinstance(op, DeltaNet):
         return state_bytes(op)
     return sum(math.prod(shape[:-1]) * pitch_of(shape[-1]) for shape in spec.shapes) * FLOAT32.itemsize

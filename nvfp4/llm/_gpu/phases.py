@@ -226,6 +226,7 @@ class _Planner:
             self._pending_logits = None
 
     def _add_attention(self, op: Attention) -> None:
+        require(op.kv_bits == 16, f"its KV cache has {op.kv_bits} bits")
         sizes, sms = Decode(op, self._chip), self._chip.sm_count
         require(sizes.head_tiles <= sms, f"attention needs {sizes.head_tiles} SMs, and the chip has {sms}")
         phase = AttentionPhase(

@@ -21,6 +21,7 @@ from .._program import AddMoments, Program
 from .._runner import Segment, Sequence, one_step
 from .._sampling import Choice
 from . import trial
+from .attention import Context
 from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
 from .drafts import Speculation
@@ -46,6 +47,7 @@ class GpuRunner:
 
     page_tokens, max_sequences = PAGE_TOKENS, MAX_SEQUENCES
     out_of_memory: type[Exception] = _driver.OutOfGpuMemory
+    always_shares_reads = False  # A check sets this, to reach `Context.SHARED` with a short context.
 
     def __init__(
         self, program: Program, device: _driver.Device, drafts: int | None = 0, is_resident: bool | None = None
@@ -100,18 +102,15 @@ class GpuRunner:
     ) -> Iterator[list[list[Choice]]]:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
         width, counts = drafts + 1, [each.sequence.options.top_logprobs for each in batch if each.samples]
-        is_few = tokens * width <= self._resident_tokens
         with self._current():
             self._inputs.write_batch(batch, drafts)
-            if tokens != outputs:
-                parts = [self._step(self._prefill, tokens if is_few else _padded(max(tokens, 16)))]
-                parts += [self._step(self._head, _padded(outputs))] if outputs else []
-            elif is_few:
-                parts = [self._step(self._decode, tokens, drafts, False)]
+            if tokens == outputs:
+                parts = [self._decode_step(batch, drafts)]
             else:
-                longest = max(min(each.stop + PAGE_TOKENS, each.sequence.limit) for each in batch)
-                sequences, is_long = min(_padded(tokens), MAX_SEQUENCES // width), longest > _LONG_CONTEXT
-                parts = [self._step(self._decode, sequences, drafts, is_long and tokens > 1)]
+                parts = [
+                    self._step(self._prefill, tokens if tokens <= self._resident_tokens else _padded(max(tokens, 16)))
+                ]
+                parts += [self._step(self._head, _padded(outputs))] if outputs else []
             for step in self._repeat(parts, step_limit):
                 results = self._memory.results[step % MAX_QUEUED_STEPS]
                 yield [
@@ -190,6 +189,19 @@ class GpuRunner:
     def _step(self, build: Callable[..., Enqueue], *sizes: object) -> Step:
         return self._steps.get((build.__name__, *sizes), lambda: build(*sizes))
 
+    def _decode_step(self, batch: list[Segment], drafts: int) -> Step:
+        # Unlike its position, the length of a sequence's pages is the same however often its repeats are interrupted.
+        # So the choice of a kernel, and with it a lone answer's bits, do not depend on timing.
+        lengths = [len(each.pages) // len(self.layout.groups) * PAGE_TOKENS for each in batch]
+        sequences = min(_padded(len(batch)), MAX_SEQUENCES // (drafts + 1))
+        if (drafts and self.always_shares_reads) or self._costs.is_sharing_faster(drafts, lengths):
+            return self._step(self._decode, sequences, drafts, Context.SHARED)
+        if len(batch) * (drafts + 1) <= self._resident_tokens:
+            return self._step(self._decode, len(batch), drafts, Context.SHORT)
+        longest = max(min(each.stop + PAGE_TOKENS, each.sequence.limit) for each in batch)
+        is_long = len(batch) > 1 and longest > _LONG_CONTEXT
+        return self._step(self._decode, sequences, drafts, Context.LONG if is_long else Context.SHORT)
+
     def _prefill(self, tokens: int) -> Enqueue:
         return self._body(Launcher(self._memory, tokens), tokens, [])
 
@@ -197,19 +209,20 @@ class GpuRunner:
         launcher = Launcher(self._memory, outputs)
         return in_order([*launcher.of(self._program.head), launcher.sample(self._program.logits)])
 
-    def _decode(self, sequences: int, drafts: int, is_long: bool) -> Enqueue:
+    def _decode(self, sequences: int, drafts: int, context: Context) -> Enqueue:
         program, memory, tokens = self._program, self._memory, sequences * (drafts + 1)
-        launcher = Launcher(memory, tokens, is_decode=True, is_long=is_long, drafts=drafts)
-        step = self._body(launcher, tokens, [*launcher.of(program.head), launcher.sample(program.logits)])
+        launcher = Launcher(memory, tokens, is_decode=True, context=context, drafts=drafts)
+        head = [*launcher.of(program.head), launcher.sample(program.logits)]
+        step = self._body(launcher, tokens, head, may_be_resident=context is not Context.SHARED)
         if not drafts:
             return step
-        before, after = self._speculation.draft(sequences, drafts, is_long), self._speculation.commit(launcher)
+        before, after = self._speculation.draft(sequences, drafts, context), self._speculation.commit(launcher)
         return in_turn([*before, step, *after])
 
-    def _body(self, launcher: Launcher, tokens: int, after: list[Launch]) -> Enqueue:
+    def _body(self, launcher: Launcher, tokens: int, after: list[Launch], *, may_be_resident: bool = True) -> Enqueue:
         (embed, *_), resident = self._program.body, self._resident
         after = [*launcher.of(self._program.step[len(self._program.body) :]), *after]
-        if not resident or tokens > self._resident_tokens:
+        if not (resident and may_be_resident) or tokens > self._resident_tokens:
             return in_order([*launcher.of(self._program.body), *after])
         after.append(launcher.fill(resident.handoffs(tokens), MISSING))
         return in_turn([in_order(launcher.of([embed])), resident.bind(tokens), in_order(after)])
@@ -218,7 +231,7 @@ class GpuRunner:
         self._resident_tokens = resident_tokens
         self._steps.kept.clear()
         with self._current():
-            self._step(self._decode, 1, 0, False)
+            self._step(self._decode, 1, 0, Context.SHORT)
 
     def _make_resident(self, is_resident: bool | None) -> tuple[ResidentKernel | None, str]:
         """Returns the resident kernel, or else None and why the model runs by launches."""

@@ -11,7 +11,7 @@ small_files    checks a checkpoint's configs and reads its tokenizer, before its
 """
 
 from .._program import Program
-from .models import DRAFT_COUNTS, fix_draft_count, how_steps_run, start_model, vocabulary_size
+from .models import DRAFT_COUNTS, fix_draft_count, how_steps_run, share_reads, start_model, vocabulary_size
 from .moments import InputMoments, MomentRecorder
 from .programs import GeneratedCheckpoint, bytes_per_token, generated_program, has_recurrent_layers, packed_layers
 from .sampler import sampler_mismatch
@@ -34,6 +34,7 @@ __all__ = [
     "packed_layers",
     "read_tokenizer",
     "sampler_mismatch",
+    "share_reads",
     "start_model",
     "vocabulary_size",
 ]
