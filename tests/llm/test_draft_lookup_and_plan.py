@@ -73,3 +73,15 @@ def test_a_plan_never_takes_back_a_count_that_it_has_given():
         counts.append(count)
     assert np.mean(counts[20:200]) < 0.3
     assert np.mean(counts[480:500]) > 4
+
+
+@pytest.mark.parametrize(("rate", "fewest", "most"), [(0.9, 0.8, 1), (0.3, 0.01, 0.1)])
+def test_a_head_is_tried_even_if_it_would_not_pay_at_the_rate_that_is_first_guessed(rate, fewest, most):
+    """These costs are like those after a long context, where drafts pay only if three in four are right."""
+    drafting = Drafting(None, MtpDrafts(None), lambda drafts, position: 1.25 + 0.45 * drafts if drafts else 1)
+    rng, has_drafts = np.random.default_rng(0), []
+    for plan in (DraftPlan(drafting) for _ in range(10)):
+        for _ in range(400):
+            has_drafts.append((count := plan.count) > 0)
+            plan.observe([0], count, min(rng.geometric(1 - rate), count + 1))
+    assert fewest <= np.mean(has_drafts) <= most

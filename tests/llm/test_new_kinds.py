@@ -33,7 +33,7 @@ def test_a_second_kind_of_state_gets_pages_and_snapshots():
 
 
 class Oracle:
-    operations, needs_history = (), False
+    operations, needs_history, needs_evidence = (), False, False
 
     def new_acceptance(self):
         return self

@@ -48,6 +48,8 @@ class MatchFinder:
 class LookupAcceptance:
     """A moving average of whether the lookup would have guessed each token, whether or not it was asked to."""
 
+    needs_evidence = False
+
     def __init__(self) -> None:
         self._finder, self._rate = MatchFinder(), 0.0
         self._next_position = 1  # The tokens before this are in the average already.

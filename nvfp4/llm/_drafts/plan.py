@@ -73,6 +73,9 @@ class DraftPlan:
         if self._planned:
             self._planned.popleft()
         best = self._fastest_count(self._acceptance.observe(ids, drafts, new_tokens), len(ids))
+        # After a long context, drafts may pay only at a higher rate than was guessed. The rate must then be measured.
+        if best == 0 and self._acceptance.needs_evidence and self._fastest_count(1, len(ids)):
+            best = 1
         self._streak = self._streak + 1 if best == self._best else 0
         self._best = best
         most_ahead = _MOST_STEPS_AHEAD_WITH_DRAFTS if best else _MOST_STEPS_AHEAD

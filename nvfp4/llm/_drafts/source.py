@@ -11,6 +11,10 @@ from .mtp import MtpDrafts
 class Acceptance(Protocol):
     """Estimates one answer's acceptance rate: the chance that a draft is right, given that those before it are."""
 
+    @property
+    def needs_evidence(self) -> bool:
+        """Whether the estimate is only a guess, which can be improved only by drafting."""
+
     def observe(self, ids: list[int], drafts: int, new_tokens: int) -> float:
         """Returns the estimate after a step that had `drafts` drafts, and added the last `new_tokens` of `ids`."""
 
