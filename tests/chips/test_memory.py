@@ -148,3 +148,43 @@ def test_a_model_that_fits_only_without_its_mtp_head_runs_so(stand_in, sparse):
     with pytest.warns(UserWarning, match="without its MTP head"):
         model = Model(folder, device="cuda")
     assert ids_of(model.generate([5], max_tokens=2)) == [6, 7]
+
+
+def turn(model, chat):
+    """Returns how many of a prompt's tokens had to be prefilled."""
+    answer = model.generate(chat, max_tokens=1)
+    assert ids_of(answer) == [chat[-1] + 1]
+    return len(chat) - answer.cached_tokens
+
+
+def test_a_long_chat_outlasts_eight_short_prompts(stand_in, sparse):
+    stand_in("H100")
+    model, chat = Model(sparse("Qwen3.6-27B"), device="cuda"), np.arange(60_000) % 200
+    turn(model, chat)
+    assert [turn(model, range(first, first + 600)) for first in range(1, 9)] == [600] * 8
+    assert (turn(model, [*chat, 1]) < 512, model._engine.cache.host.entries) == (True, {})
+
+
+def test_chats_that_do_not_fit_on_a_small_card_together_come_back_from_the_host(stand_in, sparse):
+    stand_in("RTX 4090")
+    model = Model(sparse("Qwen3.6-27B"), device="cuda")
+    chats = [[first] * (model.context - 900) for first in range(2)]
+    assert [turn(model, chat) for chat in chats] == [model.context - 900] * 2
+    assert [turn(model, chat + [1] * 300) < 300 + 512 for chat in chats] == [True, True]
+    assert_no_page_is_held(model)
+
+
+def test_an_integrated_gpu_has_no_host_store(stand_in, tmp_path):
+    stand_in("GB10")
+    model = Model(Toy().save(tmp_path), device="cuda", cache=0)
+    assert [turn(model, [1] * 600) for _ in range(2)] == [600, 600]
+
+
+def test_windows_of_several_groups_give_the_kernels_only_live_pages(stand_in, sparse):
+    """The stand-in checks each pointer in the page table."""
+    gpu = stand_in("RTX 4090")
+    windows = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 2}
+    model = Model(sparse("Qwen2.5-14B", num_hidden_layers=8, **windows), device="cuda", cache=0)
+    free, page_bytes = gpu.memory.free, model._runner.layout.page_bytes
+    assert [turn(model, [1] * 20_000) for _ in range(2)] == [20_000, 20_000 % 512]
+    assert free - gpu.memory.least_free < (40 + 3 * 4) * page_bytes + (64 << 20)

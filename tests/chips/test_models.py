@@ -1,5 +1,7 @@
 """Full-size models load and run on a stand-in for every chip, which checks each launch against its cubin."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,7 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
 
     assert_answers(model, [1100])
     assert_answers(model, [1030, 7, 30], temperature=0.7, top_k=20, presence_penalty=1.5)
+    assert_answers(model, [9, 7, 30])
     assert_answers(model, [2] * 40)
     masked = model.generate([5], max_tokens=3)
     masked._request.mask = np.zeros(model._vocabulary // 32, np.int32)
@@ -68,3 +71,26 @@ def test_a_model_that_does_not_fit_is_refused_before_any_upload(chip, stand_in, 
     with pytest.raises(ValueError, match=r"needs 2\d\.\d\d GB and cuda:0 has 16\.00 GB free"):
         Model(sparse("Qwen3.6-27B"), device="cuda")
     assert gpu.memory.least_free > 15.9e9
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen3.6-27B"])
+def test_an_8_bit_cache_takes_half_the_memory(name, chip, stand_in, sparse):
+    gpu = stand_in(chip)
+    model = Model(sparse(name, num_hidden_layers=8), device="cuda", drafts=3, kv_bits=8)
+    assert_answers(model, [600, 7])
+    assert_answers(model, [2] * 40)
+    attention = {each.rpartition("_")[0] for each in gpu.launched if re.search("attention|resident|rope", each)}
+    assert attention == {"rope_and_cache_8", "flash_attention_8"}
+    layers = model._runner._program.attentions
+    assert sum(each.cache.position_bytes for each in layers) < 0.52 * sum(2 * each.cache.values for each in layers)
+
+
+@pytest.mark.parametrize("chip", ["H100", "RTX 5090", "A100"])
+def test_drafts_share_a_read_only_after_a_long_context(chip, stand_in, sparse):
+    gpu = stand_in(chip)
+    model = Model(sparse("Qwen3.6-27B", num_hidden_layers=4), device="cuda", drafts=3)
+    for length, is_shared in (500, False), (40_000, True):
+        gpu.launched.clear()
+        assert len(list(model.generate(np.arange(length) % 200, max_tokens=9))) == 9
+        assert (has_run(gpu, "decode_attention") or has_run(gpu, "resident")) != is_shared

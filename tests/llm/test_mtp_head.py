@@ -11,6 +11,7 @@ from nvfp4.llm import Model
 from nvfp4.llm._drafts.lookup import PromptLookup
 from nvfp4.llm._drafts.mtp import MtpDrafts
 from nvfp4.llm._gpu import cheaper_mtp, costs
+from nvfp4.llm._gpu.attention import Context
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
 from nvfp4.llm._program import Linear
@@ -77,7 +78,7 @@ def test_a_heads_experts_in_nvfp4_give_nearly_the_same_logits(fixtures, monkeypa
     assert 0.05 < np.median(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) < 0.4
 
 
-def draft_logits(model, ids):
+def draft_logits(model, ids, context=Context.SHORT):
     """The head's guess after each id but the first, when it and all before it are true."""
     runner, sequence, rows = model._runner, Sequence(ids, Options()), []
     mtp = runner._program.mtp
@@ -94,7 +95,11 @@ def draft_logits(model, ids):
             continue
         with runner._current():
             runner._inputs.write_batch(batch)
-            list(runner._repeat([in_order(Launcher(runner._memory, 1, is_decode=True).of(mtp.start + mtp.draft))]))
+            list(
+                runner._repeat(
+                    [in_order(Launcher(runner._memory, 1, is_decode=True, context=context).of(mtp.start + mtp.draft))]
+                )
+            )
         rows.append(runner.last_logits())
     return np.stack(rows)
 
@@ -106,6 +111,15 @@ def test_the_fixtures_draft_logits(fixtures, name, bound, device):
     errors = np.linalg.norm(got - stored["draft_logits"], axis=1) / np.linalg.norm(stored["draft_logits"], axis=1)
     assert errors.max() <= 1e-4 if device == "cpu" else np.median(errors) <= bound
     assert errors[:4].max() <= 4 * bound  # where a token that should be hidden would matter most
+
+
+@pytest.mark.parametrize("kv_bits", [16, 8])
+def test_the_draft_logits_by_flash_attention_and_in_8_bits(fixtures, kv_bits, device):
+    stored = np.load(fixtures / "models" / "qwen3.5" / "logits.npz")
+    model, wanted = Model(fixtures / "models" / "qwen3.5", device=device, kv_bits=kv_bits), stored["draft_logits"][:40]
+    got = draft_logits(model, stored["tokens"][:41].tolist(), Context.SHARED)
+    errors = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    assert (np.median(errors) <= 0.02, errors[:4].max() <= 0.04) == (True, True), errors
 
 
 FC, UP = "mtp.fc.weight", "mtp.layers.0.mlp.up_proj"

@@ -72,6 +72,12 @@ def test_a_model_with_no_tokenizer_agrees_with_itself(tmp_path, capsys):
     assert (count, b, divergence, agreement) == (16 * 19, a, 0, 100)
 
 
+def test_a_model_differs_a_little_from_itself_with_an_8_bit_cache(pair, tmp_path, capsys):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    _, a, b, divergence, _ = compare(capsys, *[tmp_path / "a"] * 2, "--text", tmp_path / "text", "--kv-bits", "8")
+    assert (a != b, divergence < 0.001) == (True, True)
+
+
 def test_a_file_from_windows_gives_the_same_figures(pair, tmp_path, capsys):
     (tmp_path / "plain").write_text(TEXT, "utf-8")
     (tmp_path / "windows").write_text(f"{TEXT}\n", "utf-8-sig", newline="\r\n")

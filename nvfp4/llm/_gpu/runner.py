@@ -70,7 +70,6 @@ class GpuRunner:
 
         most, reason = self._choose(self._resident, is_resident) if self._resident else (0, reason)
         self._use(most)
-        self._costs = Costs(program, most)
         self.way = f"{'one resident kernel' if most else 'launches'}, since {reason}"
         if self._resident and 0 < most < FEW_TOKENS:
             why = "it has no room for them" if most == self._resident.most_tokens else "those are faster"
@@ -228,7 +227,7 @@ class GpuRunner:
         return in_turn([in_order(launcher.of([embed])), resident.bind(tokens), in_order(after)])
 
     def _use(self, resident_tokens: int) -> None:
-        self._resident_tokens = resident_tokens
+        self._resident_tokens, self._costs = resident_tokens, Costs(self._program, resident_tokens)
         self._steps.kept.clear()
         with self._current():
             self._step(self._decode, 1, 0, Context.SHORT)
