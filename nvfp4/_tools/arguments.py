@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     whole.add_argument(
         "--drafts", action="store_true", help="with --model: what drafts gain at best, and lose at worst"
     )
+    whole.add_argument("--agent", action="store_true", help="with --model: a coding agent's long conversations")
     timed.add_argument("--kernel", choices=list(KERNELS), help="force a kernel")
     timed.add_argument("--json", action="store_true", help="print JSON, not a table")
     commands.add_parser("tune", parents=[shapes], help="find and remember the fastest configurations on this GPU")

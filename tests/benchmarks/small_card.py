@@ -1,6 +1,6 @@
 """Checks that many concurrent answers with penalties fit on a small card, and that a whole context fits afterwards.
 
-    python -m tests.benchmarks.small_card [NAME] [GIGABYTES]
+    python -m tests.benchmarks.small_card [NAME] [GIGABYTES] [KV_BITS]
 
 It allocates all but GIGABYTES of the GPU's free memory, and so needs the GPU to itself. The model has random weights.
 """
@@ -18,10 +18,12 @@ from nvfp4.llm._workbench import start_model
 ANSWERS, TOKENS = 256, 16
 
 
-def main(name="Qwen3.6-27B", gigabytes="24"):
+def main(name="Qwen3.6-27B", gigabytes="24", kv_bits="16"):
     gpu, rng, config = _driver.get_device(0), np.random.default_rng(0), CONFIGS[model_name(name)]
     _the_rest = _driver.Allocation(gpu, _driver.free_bytes(gpu) - int(float(gigabytes) * 1e9))
-    model = start_model(random_program(config, wants_mtp=True), "cuda:0", context=None, drafts=None)
+    model = start_model(
+        random_program(config, wants_mtp=True), "cuda:0", context=None, drafts=None, kv_bits=int(kv_bits)
+    )
 
     def report(what, start):
         print(f"{what} in {time.perf_counter() - start:.1f} s, with {_driver.free_bytes(gpu) / 1e6:,.0f} MB free")

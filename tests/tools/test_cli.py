@@ -9,15 +9,19 @@ import pytest
 import nvfp4
 from nvfp4 import _cpu
 from nvfp4._runtime.gemv import PreparedGemv
-from nvfp4._tools.benchmarks import products
+from nvfp4._tools.arguments import parse
+from nvfp4._tools.benchmarks import agent_speed, products
+from nvfp4._tools.benchmarks.errors import WrongResult
 from nvfp4._tools.cli import main
 from nvfp4._tools.commands.check import _sampler_trial, random_cases
 from nvfp4._tools.random_models.configs import CONFIGS
 from nvfp4._tools.reference.products import Expected
 from nvfp4.llm._gpu.inputs import InputWriter
+from nvfp4.llm._workbench import fix_draft_count
 
 from tests.helpers import ROOT
 from tests.helpers.checkpoint_files import E4M3, comfyui, compressed_tensors, save
+from tests.helpers.models import BASE, HYBRID
 from tests.helpers.problems import CHIPS
 from tests.helpers.products import ones
 
@@ -112,6 +116,7 @@ def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
         (["bench", "8,16", "--kernel", "tma"], "no NVIDIA driver"),
         (["bench", "8,16", "--model", "llama-3.1-8b"], "sets its own shapes"),
         (["bench", "--generate"], "needs --model"),
+        (["bench", "--agent"], "--agent needs --model"),
         (["bench", "--model", "qwen3.6-35b-a3b"], "only with --generate"),
         (["bench", "--generate", "--model", "llama-3.1-8b"], "no NVIDIA driver"),
         (["check"], "no NVIDIA driver"),
@@ -183,6 +188,40 @@ def test_bench_of_generation_times_only_a_right_result(monkeypatch, capsys, brok
     out, err = capsys.readouterr()
     assert ("logits are off by" in err) == broken
     assert broken or json.loads(out)["bytes"] == TINY_LAYER_BYTES + (3 * 4 + 500) * 128 * 2
+
+
+@pytest.mark.parametrize("config", [BASE, BASE | HYBRID], ids=["lookup", "MTP"])
+def test_an_agents_drafts_are_right_five_times_in_six_and_its_turns_are_cached(config, device, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "tiny", config | {"hidden_size": 512, "vocab_size": 7000})
+    monkeypatch.setattr(agent_speed, "SYSTEM_TOKENS", 600)
+    monkeypatch.setattr(agent_speed, "READ_TOKENS", 150)
+    monkeypatch.setattr(agent_speed, "WRITTEN_TOKENS", 100)
+    agent = agent_speed.Agent("tiny", 2000, device)
+    fix_draft_count(agent.model, 1)
+    figures = agent.measure(2, 2)
+    assert 1.7 < figures["tokens_per_step"] < 1.93
+    assert 600 + 4 * 150 < figures["tokens_prefilled"] < 2 * 750 + 2 * 1000 - 3 * 500
+    with pytest.raises(WrongResult):
+        agent.answer(agent.filler(5))
+
+
+@pytest.mark.gpu
+def test_bench_of_an_agent(monkeypatch, capsys):
+    monkeypatch.setitem(CONFIGS, "tiny", BASE | HYBRID | {"hidden_size": 512, "vocab_size": 7000})
+    assert main(["bench", "--model", "tiny", "--agent"]) == 0
+    assert capsys.readouterr().out.count("tokens prefilled") == 2
+
+
+@pytest.mark.parametrize(("text", "nbytes"), [("0", 0), ("8GB", 8 * 10**9), ("1.5 GiB", 3 << 29), ("500m", 5 * 10**8)])
+def test_the_cache_has_a_size_with_units(text, nbytes):
+    assert parse(["serve", "model", "--cache", text]).cache == nbytes
+
+
+@pytest.mark.parametrize("option", ["--cache=-1", "--cache=lots", "--cache=8 GB!", "--kv-bits=4"])
+def test_a_cache_that_makes_no_sense_is_refused(option, capsys):
+    with pytest.raises(SystemExit):
+        parse(["generate", "model", option])
+    assert option.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.gpu

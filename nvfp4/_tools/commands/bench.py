@@ -2,18 +2,18 @@
 
 import argparse
 
-from ..benchmarks import decode_step, draft_speed, generation_speed, products
+from ..benchmarks import agent_speed, decode_step, draft_speed, generation_speed, products
 from .shapes import workloads_of
+
+_WHOLE_MODELS = {"generate": generation_speed.run, "drafts": draft_speed.run, "agent": agent_speed.run}
 
 
 def run(arguments: argparse.Namespace) -> None:
     gives_shapes = arguments.shapes or arguments.fp8 or arguments.gated or arguments.experts
-    if arguments.generate or arguments.drafts:
+    if flag := next((each for each in _WHOLE_MODELS if getattr(arguments, each)), None):
         if arguments.model is None or gives_shapes or arguments.dtype or arguments.kernel or arguments.tokens != 1:
-            flag = "--generate" if arguments.generate else "--drafts"
-            raise ValueError(f"{flag} needs --model, and takes no other option but --json")
-        benchmark = generation_speed if arguments.generate else draft_speed
-        benchmark.run(arguments.model, as_json=arguments.json)
+            raise ValueError(f"--{flag} needs --model, and takes no other option but --json")
+        _WHOLE_MODELS[flag](arguments.model, as_json=arguments.json)
     elif arguments.model is None:
         products.run(workloads_of(arguments), arguments.kernel, as_json=arguments.json)
     elif gives_shapes or arguments.dtype == "nvfp4":

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.formats import BFLOAT16, NVFP4, Shape
+from ..._core.formats import BFLOAT16, BLOCK_COLUMNS, NVFP4, Shape
 from ..._ops.tensor import Tensor
 from .configs import Config
 from .model import RandomCheckpoint, published_dense_layers
@@ -38,4 +38,35 @@ class PredictableCheckpoint(RandomCheckpoint):
         if name == "mtp.fc":  # This passes the token's embedding through, or negates it to make drafts wrong.
             values = np.eye(*shape, dtype=np.float32) * (1 if self._is_right else -1)
             return BFLOAT16, values.astype(BFLOAT16)
+        return format, values
+
+
+class FallibleCheckpoint(PredictableCheckpoint):
+    """Gives the same answers, but its MTP head drafts a wrong id after a random `wrong_share` of the ids.
+
+    The LM head sees only the first half of an embedding, which says what comes next. The second half says what the
+    MTP head will guess, and its first layer moves that half to the front.
+    """
+
+    def __init__(self, config: Config, cycle: int, wrong_share: float) -> None:
+        super().__init__(config, cycle)
+        rng, ids = np.random.default_rng(1), np.arange(cycle)
+        # After each id, the head drafts what follows this other id.
+        self._mistaken_for = np.where(
+            rng.random(cycle) < wrong_share, (ids + rng.integers(1, cycle, cycle)) % cycle, ids
+        )
+
+    def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
+        format, values = super()._random(name, shape)
+        half = shape[-1] // 2
+        if name == "lm_head" and format is NVFP4:
+            scales = np.where(np.arange(values.scales.shape[1]) < half // BLOCK_COLUMNS, values.scales, 0)
+            return format, Tensor(values.codes, scales.astype(np.uint8), values.global_scale)
+        if name == "lm_head":
+            values[:, half:] = 0
+        if name.endswith("embed_tokens"):
+            values[: self.cycle, half:] = values[self._mistaken_for, :half]
+        if name == "mtp.fc":  # Its first columns take the embedding, and the others the hidden state.
+            values = np.zeros_like(values)
+            values[: half // 2, half // 2 : half] = np.eye(half // 2)
         return format, values

@@ -40,6 +40,6 @@ def share_reads(model: Model) -> None:
     model._runner.always_shares_reads = True
 
 
-def fix_draft_count(model: Model, count: int) -> None:
-    """Makes answers that start from now on draft `count` tokens in every step. The model must allow drafts."""
+def fix_draft_count(model: Model, count: int | None) -> None:
+    """Makes later answers draft `count` tokens in every step, or choose if None. The model must allow drafts."""
     model._drafting = model._drafting._replace(fixed=count)
