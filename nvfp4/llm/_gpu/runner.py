@@ -63,6 +63,7 @@ class GpuRunner:
         self._ahead = _FEWEST_QUEUED  # This many steps are kept queued.
         self._calm_steps = 0  # That has been enough for this many steps.
         self._steps = Steps(device)
+        self._has_copies = False  # This is set while a copy of a page may still be running.
         self._speculation = Speculation(program, self._memory)
         self._resident, reason = self._make_resident(is_resident)
         self._resident_tokens = 0  # Steps of up to this many tokens run in the resident kernel.
@@ -89,10 +90,13 @@ class GpuRunner:
             return HostPage(self._device, self.layout.page_bytes)
 
     def wait_for_copies(self) -> None:
-        with self._current():
-            _driver.synchronize(self._device, self._queue.stream)
+        if self._has_copies:
+            with self._current():
+                _driver.synchronize(self._device, self._queue.stream)
+            self._has_copies = False
 
     def copy_page(self, target: _driver.Allocation | HostPage, source: _driver.Allocation | HostPage) -> None:
+        self._has_copies = True
         with self._current():
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
