@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from .._cache.spec import Retention
 from .._drafts.source import source_for
-from .._program import MOST_DRAFTS, Operation, Program, TopK, touched_bytes
+from .._program import MOST_DRAFTS, Attention, Operation, Program, TopK, touched_bytes
 
 _BYTES_IN_A_MICROSECOND = 3e6
-_CACHE_SHARE = 0.7  # If each token reads the KV cache by itself, a draft costs this share of a further read.
-_SHARED_READ = 1.15  # If they share one read, that takes this many times as long as the memory's rate would allow,
-_SHARING_MICROSECONDS = 6  # and its two further launches add this much to each layer.
+_CACHE_SHARE = 0.4  # If each token reads the KV cache by itself, a draft costs this share of a further read.
+_SHARED_READ = 1.1  # If they share one read, that takes this many times as long as the memory's rate would allow.
+_SHARING_MICROSECONDS = 8  # Its two further launches add this much to each layer.
 _LEAVING_THE_RESIDENT_KERNEL = 0.09  # Sharing needs launches, which add this much to a step that could be resident.
 
 
@@ -39,16 +39,15 @@ class Costs:
     """Steps of up to `resident_tokens` tokens can run in the resident kernel, and larger ones by launches."""
 
     def __init__(self, program: Program, resident_tokens: int) -> None:
-        self._resident_tokens, self._draft = (
-            resident_tokens,
-            _LAUNCHES[0].microseconds(source_for(program).operations, 1),
-        )
+        self._resident_tokens, drafting = resident_tokens, source_for(program).operations
+        self._draft = _LAUNCHES[0].microseconds(drafting, 1)
         self._steps = dict[int, float]()  # This has the µs of a step without the KV cache, by its number of tokens.
         for tokens in range(1, MOST_DRAFTS + 2):
             for_one, for_several = _RESIDENT if tokens <= resident_tokens else _LAUNCHES
             way = for_one if tokens == 1 else for_several
             self._steps[tokens] = way.microseconds(program.step + program.head, tokens)
         self._layers = len(program.attentions)
+        self._drafting_layers = sum(isinstance(each, Attention) for each in drafting)
         self._must_share = any(each.kv_bits == 8 for each in program.attentions)
         self._position_bytes = collections.Counter[Retention]()
         for each in program.attentions:
@@ -59,7 +58,8 @@ class Costs:
         read = self._read(position)
 
         def microseconds(drafts: int) -> float:
-            return self._steps[drafts + 1] + drafts * self._draft + min(self._attention(drafts, 1, read))
+            draft = self._draft + read * self._drafting_layers / max(self._layers, 1)
+            return self._steps[drafts + 1] + drafts * draft + min(self._attention(drafts, 1, read))
 
         return microseconds(drafts) / microseconds(0)
 
