@@ -75,7 +75,7 @@ class GpuRunner:
         if self._resident and 0 < most < FEW_TOKENS:
             why = "it has no room for them" if most == self._resident.most_tokens else "those are faster"
             self.way += f"; more than {most} at once run by launches, since {why}"
-        self.max_host_bytes = 0 if device.is_integrated else _MOST_HOST_BYTES
+        self.max_host_bytes = 0 if device.is_integrated or is_on("NVFP4_NO_HOST_CACHE") else _MOST_HOST_BYTES
         log(f"a token on cuda:{device.ordinal} runs by {self.way}")
 
     def room(self) -> int:
