@@ -27,7 +27,8 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
 
     Cached files are left out of the use, since the kernel drops them before it runs out.
     """
-    for line in (_PROC / "self/cgroup").read_text().splitlines():
+    listing = _PROC / "self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, path = line.split(":", 2)
         if not controllers:  # This is version 2 of cgroups.
             root, limit, use, prefix = _CGROUPS, "memory.max", "memory.current", ""
@@ -38,7 +39,7 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
         own = Path(path.lstrip("/"))
         for folder in (root / each for each in (own, *own.parents)):
             # A container sees only some of these folders, and a cgroup with no limit has "max" in its file.
-            with suppress(OSError, ValueError):
+            with suppress(FileNotFoundError, PermissionError, ValueError):
                 most, stat = int((folder / limit).read_text()), _fields(folder / "memory.stat")
                 files = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
                 yield most, int((folder / use).read_text()) - files

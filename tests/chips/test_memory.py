@@ -175,7 +175,9 @@ def test_chats_that_do_not_fit_on_a_small_card_together_come_back_from_the_host(
 
 
 @pytest.mark.parametrize(("chip", "is_off", "again"), [("A100", "0", 88), ("A100", "1", 600), ("GB10", "0", 600)])
-def test_the_host_store_can_be_turned_off_and_an_integrated_gpu_has_none(chip, is_off, again, stand_in, tmp_path, monkeypatch):
+def test_the_host_store_can_be_turned_off_and_an_integrated_gpu_has_none(
+    chip, is_off, again, stand_in, tmp_path, monkeypatch
+):
     stand_in(chip)
     monkeypatch.setenv("NVFP4_NO_HOST_CACHE", is_off)
     model = Model(Toy().save(tmp_path), device="cuda", cache=0)

@@ -1,7 +1,5 @@
 """Checks of a model's answers and of its pages."""
 
-import itertools
-
 import numpy as np
 
 from tests.helpers.waiting import wait_until
@@ -29,8 +27,10 @@ def assert_no_page_is_held(model):
 
 
 def assert_only_the_prefix_cache_has_pages(cache):
-    on_device = [page for entry in cache.prefixes.entries.values() for page in entry.pages]
-    for pool, kept in (cache.pool, on_device), (cache.host.pool, [*itertools.chain(*cache.host.entries.values())]):
+    on_device, on_host = (
+        [page for entry in store.entries.values() for page in entry.pages] for store in (cache.prefixes, cache.host)
+    )
+    for pool, kept in (cache.pool, on_device), (cache.host.pool, on_host):
         assert [each.references for each in kept] == [1] * pool.referenced
         assert not any(each.references for each in pool.free)
         assert len({*kept, *pool.free}) == len(kept) + len(pool.free)

@@ -1,5 +1,7 @@
 """What the cache keeps, what it gives up first, and where that goes. A page has 64 tokens."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -78,14 +80,14 @@ def test_the_snapshot_that_was_used_last_stays():
     assert [steps.cached(text(page, tail=40)) for page in (1, 2, 1, 3, 1, 2)] == [0, 0, 1, 0, 1, 0]
 
 
-def test_the_end_of_a_chats_earlier_turn_goes_before_an_older_chat_and_not_to_the_host():
-    steps, old = Steps(state_pages=1, budget=9, host_pages=99), text(7, 8, tail=40)
+def test_the_end_of_a_chats_earlier_turn_goes_before_an_older_chat():
+    steps, old = Steps(state_pages=1, budget=9), text(7, 8, tail=40)
     steps.cached(old)
     steps.cached(text(1, 2, tail=40))
     steps.cached(chat := text(1, 2, 3, 4, tail=40))
     assert (snapshots(steps, chat), snapshots(steps, old)) == ([2, 4], [2])
     steps.cached(chat := text(1, 2, 3, 4, 5, tail=40))
-    assert (snapshots(steps, chat), snapshots(steps, old), steps.runner.copies_to_host) == ([5], [2], 0)
+    assert (snapshots(steps, chat), snapshots(steps, old)) == ([5], [2])
 
 
 def test_an_earlier_end_that_a_second_chat_goes_on_from_stays():
@@ -93,6 +95,38 @@ def test_an_earlier_end_that_a_second_chat_goes_on_from_stays():
     assert [steps.cached(text(*pages, tail=40)) for pages in [(1, 2), (1, 2, 3), (1, 2, 4)]] == [0, 2, 2]
     steps.cache.budget = 0
     assert [steps.cached(text(*pages, tail=40)) for pages in [(9,), (1, 2, 5)]] == [0, 2]
+
+
+@pytest.mark.parametrize(("host_pages", "cached"), [(99, 20), (6 + 2, 0)])
+def test_the_end_of_an_earlier_turn_stays_on_the_host_only_while_nothing_else_needs_the_room(host_pages, cached):
+    """A template that drops every thought since the user's last message goes back to such an end."""
+    steps, first, other = (
+        Steps(state_pages=6, pages=40, host_pages=host_pages),
+        text(*range(20), tail=40),
+        text(7, 7, tail=40),
+    )
+    steps.cached(other)
+    for turn in range(5):
+        steps.cached(first + [1] * 100 * turn)
+    assert steps.cached(first + [9] * 200) == cached
+
+
+def test_a_short_start_that_prompts_share_is_cached_even_in_a_full_cache():
+    steps = Steps(state_pages=6, budget=100)
+    for page in range(10, 20):
+        steps.cached(text(*[page] * 10, tail=40))
+    assert [steps.cached(text(1, 2, 3, 4, 5, tail=40)) for _ in range(4)] == [0, 0, 5, 5]
+
+
+def test_the_end_of_a_prompt_outlasts_a_preemption_of_its_answer():
+    steps, prompt = Steps(state_pages=6, pages=37, host_pages=6 * 3 + 20), text(*range(15), tail=40)
+    requests = steps.add("a", 10, 8 * PAGE), steps.add("b", prompt, 5 * PAGE)
+    while steps.open:
+        steps.run()
+        list(map(steps.consume, requests))
+    assert steps.runner.prefilled > len(prompt) + PAGE, "it was preempted"
+    assert not steps.cache.prefixes.is_superseded((list(span_hashes(prompt, PAGE))[-1], STATE))
+    assert steps.cached(prompt + [9] * 20) == 15
 
 
 def test_a_snapshot_that_is_larger_than_its_prefix_goes_before_an_older_one():
@@ -171,6 +205,23 @@ def test_a_host_that_refuses_memory_only_loses_cached_pages():
 
     steps.runner.new_host_page = at_most_two
     assert [steps.cached(text(*pages)) for pages in [(1, 2, 3), (4, 5), (4, 5)]] == [0, 0, 2]
+
+
+def test_a_host_that_refused_once_is_asked_again():
+    steps = Steps(budget=0, host_pages=99)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(steps.runner, "new_host_page", Mock(side_effect=MemoryError))
+        steps.cached(text(1, 2))
+    steps.cache.trim()
+    assert [steps.cached(text(1, 2)) for _ in range(2)] == [0, 2]
+
+
+def test_the_store_keeps_its_size_while_the_hosts_memory_cannot_be_read(monkeypatch):
+    steps = Steps(budget=0, host_pages=99)
+    steps.cached(text(1, 2))
+    monkeypatch.setattr(host_memory, "available_bytes", Mock(side_effect=OSError(24, "Too many open files")))
+    steps.cache.trim()
+    assert ([steps.cached(text(1, 2)), steps.cached(text(3, 4, 5))], len(steps.runner.on_host)) == ([2, 0], 2)
 
 
 def test_a_restore_that_runs_out_of_memory_is_tried_again():

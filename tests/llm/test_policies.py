@@ -1,5 +1,7 @@
 """The scheduler's policies, step by step. A page has 64 tokens."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from tests.helpers.steps import PAGE, Steps, text
@@ -101,6 +103,22 @@ def test_a_short_prompt_takes_turns_with_a_long_one():
     steps.run(2)
     steps.add("b", 2 * PAGE + 3)
     assert steps.run(5) == ["a64", "b64", "a64", "b64", "b3"]
+
+
+def test_a_short_prompt_gives_its_turn_to_the_long_one_whose_start_it_waits_for():
+    steps = Steps()
+    steps.add("a", 60 * PAGE)
+    steps.add("b", text(1, *[2] * 80))
+    steps.add("c", text(1, tail=9))
+    assert steps.run(3) == ["a64", "b64", "c9"]
+
+
+def test_prompts_that_wait_for_a_start_do_not_search_the_cache_at_every_step():
+    steps = Steps()
+    steps.cache.cached_spans = search = Mock(wraps=steps.cache.cached_spans)
+    for name in "abcd":
+        steps.add(name, text(*range(50), tail=2))
+    assert (len(steps.run()), search.call_count) == (50 + 1, 1 + 3 * 2)
 
 
 def test_prompts_of_one_length_finish_one_after_another():

@@ -10,6 +10,7 @@ process's cgroups still have free. It checks that whenever it is about to grow, 
 import collections
 import weakref
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..._core import host_memory
@@ -33,62 +34,54 @@ class HostDevice(Protocol):
     def wait_for_copies(self) -> None: ...
 
 
+@dataclass
+class Entry:
+    """Cached pages, on the device or in the host store. `prefix.py` says what the flags mean."""
+
+    pages: list[Page]
+    is_cheap: bool = False
+    is_superseded: bool = False
+
+
 class HostStore:
     """It is also the `PageDevice` of its own pool."""
 
     def __init__(self, device: HostDevice) -> None:
         self._device, self.out_of_memory = device, device.out_of_memory
         self.max_pages = device.max_host_bytes // device.layout.page_bytes
+        self._is_refused = False  # This is set when an allocation has failed, until the next `trim`.
         self.pool = PagePool(weakref.proxy(self))  # A cycle would keep the memory until the next garbage collection.
-        self.entries = collections.OrderedDict[Hashable, list[Page]]()  # The least recently used comes first.
+        # The first entry is the next to be dropped: a superseded one, or else the least recently used.
+        self.entries = collections.OrderedDict[Hashable, Entry]()
 
-    def put(self, key: Hashable, pages: list[Page]) -> None:
-        """Copies pages of the device here, in place of the least recently used if need be. It may decline to."""
-        if key in self.entries:
-            self.entries.move_to_end(key)
-            return
-        if len(pages) > self.max_pages:
-            return
-        self.shrink()
-        while self.pool.shortage(len(pages)):
-            if not self.entries:
-                return
-            self.discard(next(iter(self.entries)))
-        copies = list[Page]()
-        try:
-            for page in pages:
-                copies.append(self.pool.allocate())
-                self._device.copy_page(copies[-1].memory, page.memory)
-            self.entries[key], copies = copies, []
-        except self.out_of_memory:  # Some systems limit pinned memory to less than is free.
-            self.max_pages = self._pages
-        finally:
-            self.pool.release(*copies)
+    def put(self, key: Hashable, entry: Entry) -> None:
+        """Copies an entry of the device here, in place of others if need be. It may decline to."""
+        if key not in self.entries and len(entry.pages) <= self.max_pages:
+            self._shrink()
+            try:
+                self._add(key, entry)
+            except self.out_of_memory:  # Some systems limit pinned memory to less than is free.
+                self._is_refused = True
+                self._add(key, entry)
+        self.refresh(key)
 
     def borrow(self, key: Hashable) -> list[Page]:
         """Returns an entry's pages, which stay valid until the caller releases them to `pool`."""
-        self.entries.move_to_end(key)
-        for page in self.entries[key]:
+        self.refresh(key)
+        for page in self.entries[key].pages:
             self.pool.retain(page)
-        return self.entries[key]
+        return self.entries[key].pages
 
     def refresh(self, key: Hashable) -> None:
         if key in self.entries:
-            self.entries.move_to_end(key)
+            self.entries.move_to_end(key, last=not self.entries[key].is_superseded)
 
-    def discard(self, key: Hashable) -> None:
-        self.pool.release(*self.entries.pop(key, []))
-
-    def shrink(self) -> None:
-        """Gives memory back if the host has become short of it."""
-        excess = -self._room() if self._pages else 0
-        if excess > 0:
-            while len(self.pool.free) < excess and self.entries:
-                self.discard(next(iter(self.entries)))
-            self.pool.trim(max(len(self.pool.free) - excess, 0))
+    def trim(self) -> None:
+        self._is_refused = False
+        self._shrink()
 
     def room(self) -> int:
-        return max(self._room(), 0)
+        return 0 if self._is_refused else max(self._room(), 0)
 
     def new_page(self) -> Any:
         return self._device.new_host_page()
@@ -100,8 +93,38 @@ class HostStore:
     def _pages(self) -> int:
         return self.pool.referenced + len(self.pool.free)
 
+    def _add(self, key: Hashable, entry: Entry) -> None:
+        while self.pool.shortage(len(entry.pages)):
+            first = next(iter(self.entries.values()), None)
+            if first is None or (entry.is_superseded and not first.is_superseded):
+                return
+            self._drop_first()
+        copies = list[Page]()
+        try:
+            for page in entry.pages:
+                copies.append(self.pool.allocate())
+                self._device.copy_page(copies[-1].memory, page.memory)
+        except BaseException:
+            self.pool.release(*copies)
+            raise
+        self.entries[key] = Entry(copies, is_superseded=entry.is_superseded)
+
+    def _drop_first(self) -> None:
+        self.pool.release(*self.entries.popitem(last=False)[1].pages)
+
+    def _shrink(self) -> None:
+        """Gives memory back if the host has become short of it."""
+        excess = -self._room() if self._pages else 0
+        if excess > 0:
+            while len(self.pool.free) < excess and self.entries:
+                self._drop_first()
+            self.pool.trim(max(len(self.pool.free) - excess, 0))
+
     def _room(self) -> int:
         """Returns by how many pages the store may grow, or minus the number that it must give up."""
+        try:
+            free = host_memory.available_bytes() // self._device.layout.page_bytes
+        except OSError:  # A busy server may have no file descriptor to spare for a moment.
+            return 0
         # To hold half as much as is left free is to hold a third of the two together.
-        free = host_memory.available_bytes() // self._device.layout.page_bytes
         return min(self.max_pages, (free + self._pages) // 3) - self._pages

@@ -18,7 +18,7 @@ from ..._core.sizes import ceil_div
 from .spec import CacheSpec, EveryPosition, PerPosition, RecurrentState, Retention
 
 _T = TypeVar("_T")
-_MOST_PAGES_IN_A_SPAN = 16  # Pages are at least large enough for a span of all layers to fill about this many.
+_MOST_PAGES_IN_A_SPAN = 16  # Pages are made large enough for a span of all layers to fill about this many at most.
 
 
 class Place(NamedTuple):

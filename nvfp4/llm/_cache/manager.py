@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..._core.sizes import ceil_div
-from .host import HostDevice, HostStore
+from .host import Entry, HostDevice, HostStore
 from .pool import Page, PageDevice, PagePool
 from .prefix import STATE, Key, PrefixCache, span_hashes
-from .resume import ResumePoints
+from .resume import Ends, ResumePoints
 
 
 class CacheDevice(PageDevice, HostDevice, Protocol):
@@ -116,8 +116,9 @@ class CacheManager:
         slots, snapshot = self._reused_keys(sequence, reused), Key(sequence.hashes[reused - 1], STATE)
         keys = [key for _, key in slots] + ([snapshot] if self._layout.state_pages else [])
         entries = self.prefixes.entries
-        if any(entries[key].is_superseded for key in keys if key in entries):
+        for key in filter(self.prefixes.is_superseded, keys):
             self.points.note_branch(snapshot.span_hash)  # A second prompt is going on from where a first one did.
+            self.prefixes.set_superseded(key, False)
         # Everything is taken hold of before anything is allocated, since an allocation may evict.
         on_host = {key: self.host.borrow(key) for key in keys if key not in entries}
         sequence.pages = [None] * (reused * self._groups)
@@ -135,7 +136,7 @@ class CacheManager:
             if snapshot in on_host:
                 sequence.state = self._copy(on_host[snapshot])
             sequence.position = reused * self._page_tokens
-            self._store_snapshot(sequence, reused)
+            self._store_snapshot(sequence, reused, is_cheap=False)
         except BaseException:
             self.release(sequence)
             raise
@@ -156,21 +157,24 @@ class CacheManager:
         needed = self._layout.needed_spans(sequence.position, end)
         sequence.capacity = self._page_tokens * min(spans.stop for spans in needed)
 
-    def store_span(self, sequence: SequenceCache, length: int) -> None:
-        """Offers later prompts the whole span that has just been prefilled, of a prompt that has `length` tokens."""
+    def store_span(self, sequence: SequenceCache, ends: Ends) -> None:
+        """Offers later prompts the whole span that has just been prefilled."""
         hashes, point = sequence.hashes, sequence.position // self._page_tokens
         self.points.note_prefilled(hashes, point)
-        is_resume_point = self.points.is_worth_keeping(hashes, point, length)
+        is_resume_point = self.points.is_worth_keeping(hashes, point, ends)
         for group, spans in enumerate(self._layout.needed_spans(sequence.position, sequence.position)):
             if group in self.points.full_groups:
                 self._store_pages(sequence, group, range(point - 1, point))
             elif is_resume_point:
                 self._store_pages(sequence, group, spans)
-        if self.points.parts and self.points.is_near_the_end(point, length):
-            for key in self.points.superseded_keys(hashes, point, length):
-                self.prefixes.supersede(key)
+        if self.points.parts and self.points.is_near_an_end(point, ends):
+            for key in self.points.superseded_keys(hashes, point, ends):
+                self.prefixes.set_superseded(key, True)
         if is_resume_point:
-            self._store_snapshot(sequence, point)
+            for key in self.points.keys(hashes, point):
+                self.prefixes.set_superseded(key, False)
+            is_cheap = point < self._layout.state_pages and not self.points.is_branch(hashes[point - 1])
+            self._store_snapshot(sequence, point, is_cheap=is_cheap)
 
     def release_passed_pages(self, sequence: SequenceCache) -> None:
         """Releases the pages that their layers will not attend to again, such as those that have left a window."""
@@ -197,7 +201,7 @@ class CacheManager:
         """Gives free pages back to the device, except those that one short answer needs."""
         self._device.wait_for_copies()  # An idle model can then be dropped without a wait.
         self.pool.trim(self._groups + self._layout.state_pages)
-        self.host.shrink()
+        self.host.trim()
 
     def _needed_slots(self, position: int, end: int) -> list[int]:
         by_group = enumerate(self._layout.needed_spans(position, end))
@@ -235,19 +239,17 @@ class CacheManager:
             assert page is not None
             sequence.pages[slot] = self.prefixes.insert_page(Key(sequence.hashes[span], group), page)
 
-    def _store_snapshot(self, sequence: SequenceCache, point: int) -> None:
+    def _store_snapshot(self, sequence: SequenceCache, point: int, *, is_cheap: bool) -> None:
         """Stores a copy of any recurrent state: on the device if there is room, or else in the host store."""
         key, state = Key(sequence.hashes[point - 1], STATE), sequence.state
-        if key in self.prefixes.entries:
-            self.prefixes.entries[key].is_superseded = False
         if not state or key in self.prefixes:
-            self.prefixes.refresh(key)
-        elif len(state) > self.budget or self.pool.shortage(len(state) - self.kept):
-            self.host.put(key, state)
+            return
+        if len(state) > self.budget or self.pool.shortage(len(state) - self.kept):
+            self.host.put(key, Entry(state))
         else:
             # Another program may have just taken the memory, and no answer fails for want of a snapshot.
             with suppress(self._device.out_of_memory):
-                self.prefixes.insert_snapshot(key, self._copy(state), is_cheap=point < len(state))
+                self.prefixes.insert_snapshot(key, self._copy(state), is_cheap=is_cheap)
             self._keep_to_the_budget()
 
 

@@ -9,18 +9,18 @@ prefix cache holds one reference to each page of an entry. An entry that no sequ
 
 Entries are evicted in the order of their last use, and go to the host store. Two kinds jump that queue:
 
-    cheap        A snapshot that is larger than the whole prefix before it. Little prefill would make it again.
-    superseded   Part of a point that a chat has gone on from, and is unlikely to come back to. It is dropped.
+    cheap        A snapshot that is larger than the whole prefix before it, and that no second prompt has wanted yet.
+    superseded   Part of the end of a prompt that a longer one has gone on from, as a chat's next turn does. It is also
+                 the first to leave the host store.
 """
 
 import array
 import collections
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from .host import HostStore
+from .host import Entry, HostStore
 from .pool import Page, PagePool
 
 STATE = -1
@@ -29,13 +29,6 @@ STATE = -1
 class Key(NamedTuple):
     span_hash: bytes
     part: int  # This is a group of layers, as in `layout.py`, or STATE for a snapshot.
-
-
-@dataclass
-class Entry:
-    pages: list[Page]
-    is_cheap: bool = False
-    is_superseded: bool = False
 
 
 def span_hashes(ids: list[int], page_tokens: int) -> Iterator[bytes]:
@@ -61,7 +54,6 @@ class PrefixCache:
     def acquire(self, key: Key) -> Page:
         """Returns a group's page that is on the device, with a new reference for the caller."""
         self._unqueue(key)
-        self.entries[key].is_superseded = False
         (page,) = self.entries[key].pages
         self._pool.retain(page)
         return page
@@ -103,20 +95,25 @@ class PrefixCache:
         if key in self.evictable:
             self._queue(key)
 
-    def supersede(self, key: Key) -> None:
-        self._host.discard(key)
-        if key in self.entries:
-            self.entries[key].is_superseded = True
-            self.refresh(key)
+    def is_superseded(self, key: Key) -> bool:
+        return any(each.is_superseded for each in self._copies(key))
+
+    def set_superseded(self, key: Key, is_superseded: bool) -> None:
+        for each in self._copies(key):
+            each.is_superseded = is_superseded
+        self.refresh(key)
 
     def evict(self) -> None:
         key = next(iter(self.evictable))
-        is_superseded, pages = self.entries[key].is_superseded, self.remove(key)
+        entry = self.entries[key]
+        self.remove(key)
         try:
-            if not is_superseded:
-                self._host.put(key, pages)
+            self._host.put(key, entry)
         finally:
-            self._pool.release(*pages)
+            self._pool.release(*entry.pages)
+
+    def _copies(self, key: Key) -> list[Entry]:
+        return [each for each in (self.entries.get(key), self._host.entries.get(key)) if each]
 
     def _queue(self, key: Key) -> None:
         entry = self.entries[key]

@@ -24,6 +24,9 @@ _SPANS_FOR_EACH_CHECKPOINT_PAGE = 4  # Checkpoints then add at most a quarter to
 _MOST_REMEMBERED_SPANS = 1 << 16
 _FAR_POSITION = 2**30
 
+# These are the length of a request's prompt, and that of all its tokens. They differ if it has been preempted.
+Ends = tuple[int, int]
+
 
 class ResumePoints:
     def __init__(self, layout: CacheLayout) -> None:
@@ -44,7 +47,10 @@ class ResumePoints:
         return [*keys, Key(hashes[point - 1], STATE)] if self._layout.state_pages else keys
 
     def note_prefilled(self, hashes: list[bytes], point: int) -> None:
-        """Remembers a span that a prompt has reached the end of. An earlier prompt that went no further is a branch."""
+        """Remembers that a prompt has reached a point.
+
+        It is a branch if earlier ones came this far, but no further this way.
+        """
         span_hash, *next_hash = hashes[point - 1 : point + 1]
         diverges = span_hash in self._is_branch and not any(each in self._is_branch for each in next_hash)
         self._remember(span_hash, is_branch=diverges)
@@ -52,17 +58,20 @@ class ResumePoints:
     def note_branch(self, span_hash: bytes) -> None:
         self._remember(span_hash, is_branch=True)
 
-    def is_near_the_end(self, point: int, length: int) -> bool:
-        return length - point * self._layout.page_tokens <= self._layout.page_tokens + _REWRITTEN_TOKENS
+    def is_branch(self, span_hash: bytes) -> bool:
+        return self._is_branch.get(span_hash, False)
 
-    def is_worth_keeping(self, hashes: list[bytes], point: int, length: int) -> bool:
-        """Whether this is the end, a branch or a checkpoint of a prompt of `length` tokens."""
+    def is_near_an_end(self, point: int, ends: Ends) -> bool:
+        size = self._layout.page_tokens
+        return any(0 <= end - point * size <= size + _REWRITTEN_TOKENS for end in ends)
+
+    def is_worth_keeping(self, hashes: list[bytes], point: int, ends: Ends) -> bool:
         is_checkpoint = point % self.spans_between_checkpoints == 0
-        return is_checkpoint or self.is_near_the_end(point, length) or self._is_branch.get(hashes[point - 1], False)
+        return is_checkpoint or self.is_near_an_end(point, ends) or self.is_branch(hashes[point - 1])
 
-    def superseded_keys(self, hashes: list[bytes], reached: int, length: int) -> list[Key]:
-        """Returns the entries before the point `reached` that could only be the ends of a chat's earlier turns."""
-        worth_keeping = [point for point in range(1, reached + 1) if self.is_worth_keeping(hashes, point, length)]
+    def superseded_keys(self, hashes: list[bytes], reached: int, ends: Ends) -> list[Key]:
+        """Returns the entries up to the point `reached` that none of this prompt's own resume points needs."""
+        worth_keeping = [point for point in range(1, reached + 1) if self.is_worth_keeping(hashes, point, ends)]
         wanted = {key for point in worth_keeping for key in self.keys(hashes, point)}
         return [key for each in hashes[:reached] for part in self.parts if (key := Key(each, part)) not in wanted]
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..._driver import GpuFault
 from .._cache.manager import CacheManager
-from .requests import Request, Status
+from .requests import Following, Request, Status
 
 
 class Limits(NamedTuple):
@@ -40,7 +40,8 @@ def admit(requests: Iterable[Request], cache: CacheManager, limits: Limits) -> l
             # Without this limit, two awaited requests could take each other's pages in turn.
             victims = [each for each in victims if is_awaited[request] and not is_awaited[each]]
         try:
-            if _follows_another_prompt(request, admitted, cache, limits.page_tokens):
+            request.following = _following(request, admitted, cache, limits.page_tokens)
+            if request.following:
                 continue
             try:
                 has_pages = _reserve(request, victims, cache, limits)
@@ -57,16 +58,19 @@ def admit(requests: Iterable[Request], cache: CacheManager, limits: Limits) -> l
     return admitted
 
 
-def _follows_another_prompt(request: Request, admitted: list[Request], cache: CacheManager, page_tokens: int) -> bool:
-    """Whether a waiting request should let an admitted one prefill a start that they share, and then reuse that."""
+def _following(request: Request, admitted: list[Request], cache: CacheManager, page_tokens: int) -> Following | None:
+    """Returns the admitted request, if any, that is still to prefill a start which this waiting one shares."""
+    known = request.following
+    if known and known.leader in admitted and known.leader.cache.position < known.tokens:
+        return known
     hashes = _reusable_hashes(request, cache, page_tokens)
     for leader in admitted if hashes else []:
         if leader.reuses_cache and leader.pending_tokens >= page_tokens:
             shared = _shared_spans(hashes, leader.cache.hashes)
             if shared > leader.cache.position // page_tokens and shared > cache.cached_spans(hashes):
                 cache.points.note_branch(hashes[shared - 1])
-                return True
-    return False
+                return Following(leader, shared * page_tokens)
+    return None
 
 
 def _shared_spans(first: list[bytes], second: list[bytes]) -> int:

@@ -20,7 +20,7 @@ def execute(step: Step, runner: Runner, cache: CacheManager, have_requests_chang
     is_whole_span = first.pending_tokens >= runner.page_tokens
     _Repeats(step, runner, have_requests_changed).run()
     if is_whole_span and first.reuses_cache:
-        cache.store_span(first.cache, length)
+        cache.store_span(first.cache, (first.prompt_tokens, length))
     for request in step.requests:
         cache.release_passed_pages(request.cache)
     if isinstance(first, Evaluation):

@@ -35,6 +35,13 @@ class End(NamedTuple):
     reason: str
 
 
+class Following(NamedTuple):
+    """A waiting request lets `leader` prefill the first `tokens` that they share, and will then reuse them."""
+
+    leader: "Request"
+    tokens: int
+
+
 class Request(Sequence):
     """A sequence with its results, and its place in the engine.
 
@@ -56,6 +63,7 @@ class Request(Sequence):
         # Only the engine's thread writes these.
         self.status, self.cache = Status.WAITING, SequenceCache()
         self.cached_tokens: int | None = None
+        self.following: Following | None = None
 
     @property
     def is_awaited(self) -> bool:

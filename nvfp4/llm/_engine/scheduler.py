@@ -15,7 +15,7 @@ short prompt passes a long one and none waits for ever, while prompts of equal l
 """
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from .._cache.manager import CacheManager
@@ -48,7 +48,7 @@ class Turns(NamedTuple):
         return self._replace(last_was_solo=False)
 
 
-def schedule(requests: Iterable[Request], cache: CacheManager, limits: Limits, turns: Turns) -> Step:
+def schedule(requests: Collection[Request], cache: CacheManager, limits: Limits, turns: Turns) -> Step:
     """Returns the next step for these requests, which are given oldest first.
 
     On the way it reserves their pages, which may preempt some, and ends any request that could never fit.
@@ -58,8 +58,7 @@ def schedule(requests: Iterable[Request], cache: CacheManager, limits: Limits, t
         can_share = isinstance(request, Generation) and request.pending_tokens < limits.page_tokens
         (shared if can_share else solo).append(request)
     if solo and not (shared and turns.last_was_solo):
-        shortest = min(solo, key=lambda each: each.pending_tokens)
-        return Step(Kind.SOLO, [shortest if turns.is_shortests_turn else solo[0]])
+        return Step(Kind.SOLO, [_shortest(solo, requests) if turns.is_shortests_turn else solo[0]])
 
     prefilling = [each for each in shared if each.pending_tokens > 1]
     decoding = [each for each in shared if each.pending_tokens == 1]
@@ -74,3 +73,16 @@ def schedule(requests: Iterable[Request], cache: CacheManager, limits: Limits, t
     if solo or prefilling or has_masks or len(batch) < len(shared):
         return Step(Kind.MIXED, batch)
     return Step(Kind.DECODE, batch)
+
+
+def _shortest(candidates: list[Request], requests: Collection[Request]) -> Request:
+    """Returns the candidate with the fewest tokens left, or the one that a request with even fewer is waiting for."""
+    left = {each: each.pending_tokens for each in candidates}
+    for each in requests:
+        if (
+            each.following
+            and (leader := each.following.leader) in left
+            and leader.cache.position < each.following.tokens
+        ):
+            left[leader] = min(left[leader], len(each.ids) - leader.cache.position)
+    return min(left, key=left.__getitem__)
