@@ -16,18 +16,25 @@ DEVICE void rope_and_cache(const AttentionParams& p) {
   const int head = blockIdx.y * ROPE_WARPS + threadIdx.x / 32;
   if (token.position < 0 || head >= p.heads + 2 * p.kv_heads) return griddepcontrol_wait();
   const Int8Cache cache = {p, p.page_table + token.first_page};
-  u16* out = p.queries + (blockIdx.x * p.heads + head) * p.head_size;
-  if constexpr (BITS == 8) {
-    __shared__ u16 rows[ROPE_WARPS][SIZE];
-    if (head >= p.heads) out = rows[threadIdx.x / 32];
+  const bool is_query = head < p.heads, is_value = head >= p.heads + p.kv_heads;
+  u16* query = p.queries + (blockIdx.x * p.heads + head) * p.head_size;
+  const auto prepare = [&](u16* out) {
+    Launches link;
+    prepare_head<SIZE>(p, link, blockIdx.x, head, token.position, [&](int column, u16 bits) { out[column] = bits; });
+  };
+  if constexpr (BITS == 16) {
+    prepare(is_query ? query : cache.at(head - p.heads, token.position));
   } else {
-    if (head >= p.heads) out = cache.at(head - p.heads, token.position);
-  }
-  Launches link;
-  prepare_head<SIZE>(p, link, blockIdx.x, head, token.position, [&](int column, u16 bits) { out[column] = bits; });
-  if (BITS == 8 && head >= p.heads) {
+    __shared__ u16 rows[ROPE_WARPS][SIZE];
+    prepare(rows[threadIdx.x / 32]);
     __syncwarp();
-    cache.write<SIZE>(head - p.heads, token.position, out);
+    HeadInLanes<SIZE> row(rows[threadIdx.x / 32], p.head_size, is_value ? Type::bfloat16 : Type::float16);
+    if (!is_value) row.rotate(p.head_size);
+    if (!is_query) return cache.write(head - p.heads, token.position, row);
+#pragma unroll
+    for (int n = 0, column = threadIdx.x % 32; n < SIZE / 32; n++, column += 32) {
+      if (column < p.head_size) query[column] = round_to_16_bits(row.values[n], Type::float16);
+    }
   }
 }
 

@@ -5,10 +5,48 @@
 //
 // A scale has the type that its row is widened to: float16 for a key, and bfloat16 for a value. It is stored twice in a
 // word, so that one instruction multiplies two columns by it.
+//
+// Keys have a few large columns, which would leave the others few codes. So keys and queries are both rotated first,
+// which spreads those out and changes no score.
 #pragma once
 
 #include "core/decode.cuh"
 #include "decoder/kv_cache.cuh"
+
+// One head of one token, across a warp. A lane has every 32nd column, with zeros past the end of the head.
+template <int SIZE>
+struct HeadInLanes {
+  float values[SIZE / 32];
+
+  DEVICE HeadInLanes(const u16* row, int head_size, Type type) {
+#pragma unroll
+    for (int n = 0; n < SIZE / 32; n++) {
+      const int column = 32 * n + threadIdx.x % 32;
+      values[n] = column < head_size ? load_float(reinterpret_cast<const u8*>(row + column), type) : 0;
+    }
+  }
+
+  // Applies an orthonormal Hadamard transform to each block of columns. A block's size is the largest power of two that
+  // divides the head's.
+  DEVICE void rotate(int head_size) {
+    const int block = head_size & -head_size;
+#pragma unroll
+    for (int bit = 1; bit < SIZE; bit *= 2) {
+      if (bit >= block) break;
+      float others[SIZE / 32];  // These are the columns that differ from this lane's in that bit.
+#pragma unroll
+      for (int n = 0; n < SIZE / 32; n++) {
+        others[n] = bit < 32 ? __shfl_xor_sync(ALL_LANES, values[n], bit) : values[n ^ bit / 32];
+      }
+#pragma unroll
+      for (int n = 0; n < SIZE / 32; n++) {
+        values[n] = (32 * n + threadIdx.x % 32) & bit ? others[n] - values[n] : others[n] + values[n];
+      }
+    }
+#pragma unroll
+    for (float& value : values) value *= rsqrtf(block);
+  }
+};
 
 // The heads count as in KvCache. The later positions of a page follow each address.
 struct Int8Cache : KvCache {
@@ -20,19 +58,14 @@ struct Int8Cache : KvCache {
     return layer_in_page(position) + 2 * value_offset() + row_of(head, position) * sizeof(u32);
   }
 
-  // A warp stores one head, which it gives in 16 bits. A NaN or an infinity makes the scale one too, so it is not lost.
+  // A warp stores one head. A NaN or an infinity makes the scale one too, so it is not lost.
   template <int SIZE>
-  DEVICE void write(int head, u32 position, const u16* row) const {
+  DEVICE void write(int head, u32 position, const HeadInLanes<SIZE>& row) const {
     const int lane = threadIdx.x % 32;
     const Type type = head < p.kv_heads ? Type::float16 : Type::bfloat16;
-    float values[SIZE / 32];
     u32 largest = 0;  // Magnitudes are compared by their bits, since fmaxf would skip a NaN.
 #pragma unroll
-    for (int n = 0; n < SIZE / 32; n++) {
-      const int column = 32 * n + lane;
-      values[n] = column < p.head_size ? load_float(reinterpret_cast<const u8*>(row + column), type) : 0;
-      largest = max(largest, bit_cast<u32>(values[n]) & 0x7FFFFFFF);
-    }
+    for (const float value : row.values) largest = max(largest, bit_cast<u32>(value) & 0x7FFFFFFF);
     // The scale is rounded up, so that no code exceeds 127.
     const float exact = bit_cast<float>(__reduce_max_sync(ALL_LANES, largest)) * (1.f / 127);
     const half as_half = __float2half_ru(exact);
@@ -44,7 +77,7 @@ struct Int8Cache : KvCache {
 #pragma unroll
     for (int n = 0; n < SIZE / 32; n++) {
       // In a row of zeros this divides 0 by 0, and the conversion turns that NaN into 0.
-      const int code = __float2int_rn(__fdividef(values[n], rounded));
+      const int code = __float2int_rn(__fdividef(row.values[n], rounded));
       if (32 * n + lane < p.head_size) out[32 * n + lane] = u8(max(-127, min(code, 127)));
     }
   }

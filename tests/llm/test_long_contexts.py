@@ -153,7 +153,7 @@ def test_8_bits_lose_a_little_in_prefill_and_decode(config, device, tmp_path):
         assert (1e-3 < median < 0.04, high < 0.09) == (True, True), (median, high)
 
 
-def test_the_cpu_rounds_each_head_of_each_token_to_8_bits(tmp_path, monkeypatch):
+def test_the_cpu_rotates_each_key_and_rounds_each_head_of_each_token_to_8_bits(tmp_path, monkeypatch):
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
     attend = llama.eager_attention_forward
 
@@ -162,10 +162,12 @@ def test_the_cpu_rounds_each_head_of_each_token_to_8_bits(tmp_path, monkeypatch)
         return (rows / scales).round() * scales
 
     def attend_to_rounded(module, queries, keys, values, *rest, **options):
-        return attend(module, queries, rounded(keys), rounded(values), *rest, **options)
+        size = keys.shape[-1]
+        signs = keys.new_tensor([[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)])
+        return attend(module, queries, rounded(keys @ signs) @ signs / size, rounded(values), *rest, **options)
 
     monkeypatch.setattr(llama, "eager_attention_forward", attend_to_rounded)
-    weights, ids = toy({}), random_ids(40)
+    weights, ids = toy({"head_dim": 32}), random_ids(40)
     errors = relative_errors(Model(weights.save(tmp_path), device="cpu", kv_bits=8).logits(ids), weights.logits(ids))
     assert (np.median(errors) < 1e-4, errors.max() < 0.01) == (True, True), errors
 

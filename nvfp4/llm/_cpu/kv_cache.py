@@ -1,5 +1,6 @@
 """Reads and writes one attention layer's keys and values in a sequence's pages."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -13,6 +14,18 @@ from .._program import Attention
 
 def position_bytes(spec: PerPosition) -> int:
     return spec.position_bytes if spec.dtype == INT8 else FLOAT32.itemsize * spec.values
+
+
+@functools.cache
+def key_rotation(head_size: int) -> NDArray:
+    """Returns the matrix that keys and queries are multiplied by for an 8-bit cache, as in ptx/decoder/int8_cache.cuh.
+
+    It spreads a key's few large columns out, and changes no score.
+    """
+    block, hadamard = head_size & -head_size, np.ones((1, 1))
+    while len(hadamard) < block:
+        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
+    return np.kron(np.eye(head_size // block), hadamard / math.sqrt(block)).astype(FLOAT32)
 
 
 class KvCache:

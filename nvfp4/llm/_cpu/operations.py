@@ -29,7 +29,7 @@ from .._program import (
 )
 from .._runner import Segment
 from .._weights import Weight, read_all
-from .kv_cache import KvCache, position_bytes
+from .kv_cache import KvCache, key_rotation, position_bytes
 
 
 class Interpreter:
@@ -133,6 +133,8 @@ class Interpreter:
         keys = op.rope.rotate(self._normed(keys, op.key_norm, op.epsilon), factors)
         if op.key_offset:
             keys -= self._weights[op.key_offset].reshape(op.kv_heads, 1, -1)
+        if op.kv_bits == 8:
+            queries, keys = (each @ key_rotation(op.head_size) for each in (queries, keys))
 
         cache = KvCache(op, self.layout, segment.pages)
         cache.write(segment.start, np.stack([keys, values]))
