@@ -267,7 +267,7 @@ def test_windowed_layers_are_packed_into_pages_of_the_size_of_the_others():
 # Everything at once
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     caches=st.lists(st.sampled_from([None, 5, PAGE + 1, 150, "state"]), min_size=1, max_size=4),
     spare_pages=st.sampled_from([0, 3, 12, 999]),

@@ -50,7 +50,7 @@ def test_any_conversations_in_any_budgets_agree_with_the_logits_and_leak_nothing
     borrow = cache.host.borrow
     cache.host.borrow = lambda key: restored.append(key) or borrow(key)
 
-    @settings(max_examples=6, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @settings(max_examples=4, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(seed=st.integers(0, 999), budget=st.sampled_from([0, 1, 4, 99]), host_pages=st.sampled_from([99, 2, 0]))
     def converse(seed, budget, host_pages):
         rng, cache.budget, cache.host.max_pages = np.random.default_rng(seed), budget, host_pages

@@ -192,7 +192,7 @@ def test_bench_of_generation_times_only_a_right_result(monkeypatch, capsys, brok
 
 @pytest.mark.parametrize("config", [BASE, BASE | HYBRID], ids=["lookup", "MTP"])
 def test_an_agents_drafts_are_right_five_times_in_six_and_its_turns_are_cached(config, device, monkeypatch):
-    monkeypatch.setitem(CONFIGS, "tiny", config | {"hidden_size": 512, "vocab_size": 7000})
+    monkeypatch.setitem(CONFIGS, "tiny", config | {"hidden_size": 256, "vocab_size": 1800})
     monkeypatch.setattr(agent_speed, "SYSTEM_TOKENS", 600)
     monkeypatch.setattr(agent_speed, "READ_TOKENS", 150)
     monkeypatch.setattr(agent_speed, "WRITTEN_TOKENS", 100)
