@@ -29,6 +29,7 @@ from nvfp4._server.server import Server
 from nvfp4._tools.commands.serve import bind
 from nvfp4._tools.random_models.configs import CONFIGS, model_name
 from nvfp4._tools.random_models.model import random_program
+from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.text import Text
 from nvfp4.llm._workbench import how_steps_run, start_model
@@ -101,7 +102,7 @@ def replace_steps_with_waits(model, vocabulary):
             time.sleep(max(end - time.perf_counter(), 0))
             yield choices
 
-    model._runner.run, model._runner.page_tokens = run, 512
+    model._runner.run = run
 
 
 def chat(number, **options):
@@ -213,6 +214,8 @@ def main():
     is_small = arguments.tiny or arguments.scripted
     config = CONFIGS["Llama-3.1-8B"] | TINY if is_small else CONFIGS[arguments.name]
     vocabulary = 1000 if arguments.tiny else config["vocab_size"]
+    if arguments.scripted:
+        CpuRunner.page_tokens = 512  # A GPU's pages have this size.
     model = start_model(random_program(config | {"vocab_size": vocabulary}), "cpu" if is_small else "cuda:0", 2048)
     if arguments.scripted:
         replace_steps_with_waits(model, vocabulary)
