@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing, contextmanager
+from unittest.mock import Mock
 
 import pytest
 
@@ -187,3 +188,11 @@ def test_a_missing_package_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve", str(tmp_path)]) == 1
     assert re.search("pip install .*llguidance prometheus-client pydantic starlette uvicorn", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("options", "cache"), [([], sys.maxsize), (["--cache", "2GB"], 2 * 10**9)])
+def test_the_cache_may_fill_the_device_unless_it_is_given_a_size(options, cache, tmp_path, monkeypatch):
+    loading = Mock(side_effect=ValueError("far enough"))
+    monkeypatch.setattr("nvfp4._tools.commands.serve.Model", loading)
+    assert main(["serve", str(tmp_path), "--port=0", "--kv-bits=8", *options]) == 1
+    assert (loading.call_args.kwargs["cache"], loading.call_args.kwargs["kv_bits"]) == (cache, 8)
