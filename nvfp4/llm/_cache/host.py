@@ -99,14 +99,7 @@ class HostStore:
             if first is None or (entry.is_superseded and not first.is_superseded):
                 return
             self._drop_first()
-        copies = list[Page]()
-        try:
-            for page in entry.pages:
-                copies.append(self.pool.allocate())
-                self._device.copy_page(copies[-1].memory, page.memory)
-        except BaseException:
-            self.pool.release(*copies)
-            raise
+        copies = self.pool.copies_of(entry.pages, self._device.copy_page, self.pool.allocate)
         self.entries[key] = Entry(copies, is_superseded=entry.is_superseded)
 
     def _drop_first(self) -> None:

@@ -219,15 +219,7 @@ class CacheManager:
 
     def _copy(self, pages: list[Page]) -> list[Page]:
         """Returns new pages on the device, with copies of these."""
-        copies = list[Page]()
-        try:
-            for page in pages:
-                copies.append(self._allocate())
-                self._device.copy_page(copies[-1].memory, page.memory)
-        except BaseException:
-            self.pool.release(*copies)
-            raise
-        return copies
+        return self.pool.copies_of(pages, self._device.copy_page, self._allocate)
 
     def _keep_to_the_budget(self) -> None:
         while self.kept > self.budget:

@@ -1,5 +1,6 @@
 """Hands out pages of memory, and counts the references to each. It does not know what they hold."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -45,6 +46,20 @@ class PagePool:
         page.references = 1
         self.referenced += 1
         return page
+
+    def copies_of(
+        self, pages: list[Page], copy_page: Callable[[Any, Any], None], allocate: Callable[[], Page]
+    ) -> list[Page]:
+        """Returns new pages with copies of these, or releases them if one fails. `allocate` takes from this pool."""
+        copies = list[Page]()
+        try:
+            for page in pages:
+                copies.append(allocate())
+                copy_page(copies[-1].memory, page.memory)
+        except BaseException:
+            self.release(*copies)
+            raise
+        return copies
 
     def retain(self, page: Page) -> None:
         page.references += 1
