@@ -82,9 +82,9 @@ class CacheLayout:
     def most_pages(self, tokens: int) -> int:
         """Returns the most pages that a sequence of up to this many tokens holds at any time, with its state."""
         spans = ceil_div(tokens, self.page_tokens)
-        # The worst case is a step that starts at the end of the last span but one, and crosses into the last.
-        position = max(spans - 1, 0) * self.page_tokens
-        passed = sum(each.first_needed(max(position - self.page_tokens, 0)) // self.page_tokens for each in self.groups)
+        # The worst case is a step that starts in the last span but one, and crosses into the last.
+        position = max(spans - 2, 0) * self.page_tokens
+        passed = sum(each.first_needed(position) // self.page_tokens for each in self.groups)
         return len(self.groups) * spans - passed + self.state_pages
 
     def most_tokens(self, pages: int) -> int:

@@ -91,18 +91,19 @@ class CacheManager:
 
     def shortage(self, sequence: SequenceCache, end: int, reused: int) -> int:
         """Returns how many pages other sequences would have to give up, for this one to start and reach `end`."""
-        resident = {slot: key for slot, key in self._reused_keys(sequence, reused) if key in self.prefixes.entries}
+        on_device = self._reused_on_device(sequence, reused)
         needed = self._needed_slots(sequence.position + reused * self._page_tokens, end)
-        new = sum(1 for slot in needed if slot not in resident and not _page_at(sequence, slot))
+        new = sum(1 for slot in needed if slot not in on_device and not _page_at(sequence, slot))
         new += self._layout.state_pages - len(sequence.state)
         # Any kept page can be evicted to make room, except those that are to be reused.
-        reclaimable = self.kept - sum(1 for key in resident.values() if key in self.prefixes.evictable)
+        reclaimable = self.kept - sum(1 for key in on_device.values() if key in self.prefixes.evictable)
         return self.pool.shortage(new - reclaimable)
 
     def held_by_others(self, sequence: SequenceCache, reused: int) -> int:
         """Returns how many pages this sequence would gain if all the others were preempted."""
-        resident = (key for _, key in self._reused_keys(sequence, reused) if key in self.prefixes.entries)
-        shared = sum(1 for key in resident if key not in self.prefixes.evictable)
+        shared = sum(
+            1 for key in self._reused_on_device(sequence, reused).values() if key not in self.prefixes.evictable
+        )
         return self.held - len(sequence.held_pages()) - shared
 
     def most_tokens(self) -> int:
@@ -211,6 +212,10 @@ class CacheManager:
         """Returns the slots of the page table that a cached prefix fills, each with the key of its page."""
         slots = self._needed_slots(reused * self._page_tokens, reused * self._page_tokens)
         return [(slot, Key(sequence.hashes[slot // self._groups], slot % self._groups)) for slot in slots]
+
+    def _reused_on_device(self, sequence: SequenceCache, reused: int) -> dict[int, Key]:
+        """Returns the keys of a cached prefix's pages that need not come back from the host store, by their slots."""
+        return {slot: key for slot, key in self._reused_keys(sequence, reused) if key in self.prefixes.entries}
 
     def _allocate(self) -> Page:
         if self.kept and self.pool.shortage(1):

@@ -35,7 +35,7 @@ class ResumePoints:
         self._windowed_groups = [group for group in range(len(layout.groups)) if group not in self.full_groups]
         # These parts of a span are cached only for the sake of a resume point.
         self.parts = [*self._windowed_groups, STATE] if layout.state_pages else self._windowed_groups
-        self.pages_each, self.spans_between_checkpoints = _checkpoint_sizes(layout)
+        _, self._spans_between_checkpoints = _checkpoint_sizes(layout)
         # This maps the hash of each span that has been prefilled lately to whether prompts branch at its end.
         self._is_branch = collections.OrderedDict[bytes, bool]()
 
@@ -66,7 +66,7 @@ class ResumePoints:
         return any(0 <= end - point * size <= size + _REWRITTEN_TOKENS for end in ends)
 
     def is_worth_keeping(self, hashes: list[bytes], point: int, ends: Ends) -> bool:
-        is_checkpoint = point % self.spans_between_checkpoints == 0
+        is_checkpoint = point % self._spans_between_checkpoints == 0
         return is_checkpoint or self.is_near_an_end(point, ends) or self.is_branch(hashes[point - 1])
 
     def superseded_keys(self, hashes: list[bytes], reached: int, ends: Ends) -> list[Key]:
