@@ -18,8 +18,12 @@ def memory_limit() -> int:
 
 def available_bytes() -> int:
     """Returns how much more this process could take without swapping, or going past the limit of any of its cgroups."""
-    on_the_host = 1024 * _fields(_PROC / "meminfo")["MemAvailable:"]
-    return max(min([on_the_host, *(limit - used for limit, used in _cgroup_limits())]), 0)
+    return max(min([available_on_the_host(), *(limit - used for limit, used in _cgroup_limits())]), 0)
+
+
+def available_on_the_host() -> int:
+    """Returns the whole machine's available bytes, which include the page cache that it could reclaim."""
+    return 1024 * _fields(_PROC / "meminfo")["MemAvailable:"]
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:

@@ -2,11 +2,11 @@
 
 import functools
 import platform
-from pathlib import Path
 from typing import NamedTuple
 
 from cuda.bindings import driver
 
+from .._core.host_memory import available_on_the_host
 from .._core.sizes import round_up
 from .device import Device
 from .in_use import in_use
@@ -14,7 +14,7 @@ from .status import OutOfGpuMemory, call, failure
 from .streams import relaxed_capture
 
 _ALLOCATION_UNIT = 2 << 20  # The driver rounds a large allocation up to this, and small ones share such a unit.
-_MEMINFO, _LEAST_SYSTEM_BYTES = Path("/proc/meminfo"), 1 << 30
+_LEAST_SYSTEM_BYTES = 1 << 30
 _PROBE_BYTES = 16 << 20
 
 
@@ -93,11 +93,6 @@ def _reported(device: Device) -> int:
         raise failure(driver.cuMemGetInfo, status)
     # Under WSL, the GPU's memory comes from Windows and not from Linux.
     if device.is_integrated and "microsoft" not in platform.release().lower():
-        return max(0, _available_on_the_host() - max(_LEAST_SYSTEM_BYTES, int(total) // 16))
+        # The driver's figure would count the page cache as used.
+        return max(0, available_on_the_host() - max(_LEAST_SYSTEM_BYTES, int(total) // 16))
     return int(free)
-
-
-def _available_on_the_host() -> int:
-    """Returns the host's available bytes. Unlike the driver's figure, they include the reclaimable page cache."""
-    fields = dict(line.split()[:2] for line in _MEMINFO.read_text().splitlines())
-    return 1024 * int(fields["MemAvailable:"])

@@ -1,10 +1,9 @@
 """What counts as free, where the driver's own figure would mislead."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from nvfp4 import _driver
+from nvfp4._core import host_memory
 from nvfp4._driver import free_memory
 
 from tests.helpers.stand_in import standing_in
@@ -23,11 +22,13 @@ GIB = 1 << 30
     ],
     ids=["GB10", "Orin", "full", "WSL", "discrete"],
 )
-def test_the_page_cache_is_not_in_use(chip, kernel, total, available, wanted):
+def test_the_page_cache_is_not_in_use(chip, kernel, total, available, wanted, tmp_path):
     """The driver reports 2 GiB free."""
     meminfo = f"MemFree: {2 << 20} kB\nMemAvailable:  {available << 20} kB\nHugePages_Total: 0"
     with standing_in(chip) as gpu, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(free_memory, "_MEMINFO", SimpleNamespace(read_text=lambda: meminfo))
+        (tmp_path / "meminfo").write_text(meminfo)
+        patch.setattr(host_memory, "_PROC", tmp_path)
+        patch.setattr(free_memory, "available_on_the_host", host_memory.available_on_the_host)
         patch.setattr(gpu, "cuMemGetInfo", lambda: (2 * GIB, total * GIB))
         patch.setattr("platform.release", lambda: kernel)
         assert _driver.free_bytes(_driver.get_device(0)) == wanted * GIB

@@ -56,7 +56,7 @@ def standing_in(chip, **traits):
         engines = _watch_engines(patch)
         patch.setattr(memory, "hold_until", lambda *_: None)  # Every copy has ended already.
         patch.setattr(streams, "weakref", SimpleNamespace(finalize=finalize))
-        patch.setattr(free_memory, "_MEMINFO", SimpleNamespace(read_text=gpu.meminfo))
+        patch.setattr(free_memory, "available_on_the_host", gpu.available_on_the_host)
         patch.setattr("platform.release", lambda: "6.8.0-generic")
         patch.setattr(runner, "time", SimpleNamespace(perf_counter=lambda: gpu.seconds))
         caches.reset()

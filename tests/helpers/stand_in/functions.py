@@ -98,9 +98,9 @@ class StandIn:
         call.__name__ = name
         return call
 
-    def meminfo(self):
+    def available_on_the_host(self):
         """The package leaves a sixteenth of an integrated GPU's memory to the system, which is not in `memory`."""
-        return f"MemAvailable: {(self.memory.reported + self.chip.memory_bytes // 16) // 1024} kB"
+        return (self.memory.reported + self.chip.memory_bytes // 16) // 1024 * 1024
 
     def _new(self, value):
         self._objects[handle := next(self._handles)] = value
