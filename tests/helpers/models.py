@@ -282,10 +282,14 @@ def assert_close(errors, device):
     assert (median <= 0.02 and high <= 0.06) if device != "cpu" else errors.max() <= 1e-3, (median, high, errors.max())
 
 
+def relative_errors(got, wanted):
+    return np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+
+
 def assert_logits(model, ids, wanted):
     got = model.logits(ids)
     assert (got.shape, got.dtype) == (wanted.shape, np.float32)
-    assert_close(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1), model.device)
+    assert_close(relative_errors(got, wanted), model.device)
 
 
 def assert_runs_as(model, reference, prompt, count=24):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from nvfp4._core import host_memory
 from nvfp4.llm import Model
 from nvfp4.llm._cpu.runner import CpuRunner
-from nvfp4.llm._workbench import fix_draft_count
+from nvfp4.llm._workbench import fix_draft_count, share_reads
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory, logprob_errors
-from tests.helpers.models import HYBRID, Toy, assert_close, random_ids
+from tests.helpers.models import HYBRID, Toy, assert_close, random_ids, relative_errors
 
 MIXED_WINDOWS = {"model_type": "qwen2", "num_hidden_layers": 3, "use_sliding_window": True, "max_window_layers": 1}
 CONFIGS = {
@@ -30,10 +30,6 @@ def _small_pages_and_a_host_store_on_the_cpu(monkeypatch):
 
 def toy(config):
     return Toy(max_position_embeddings=65536, **config)
-
-
-def relative_errors(got, wanted):
-    return np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
 
 
 @pytest.mark.parametrize("kv_bits", [16, 8])
@@ -197,7 +193,8 @@ def test_a_key_or_a_value_of_zeros_stays_zeros_in_8_bits(device, tmp_path):
 def test_drafts_after_long_and_short_contexts_share_a_read(config, kv_bits, tmp_path):
     """A bias makes every token 5, so every draft is right, and each has a logprob that depends on its attention."""
     model = Model(toy(config).save(tmp_path), device="cuda", drafts=7, kv_bits=kv_bits)
-    model._runner.always_shares_reads, errors = True, []
+    share_reads(model)
+    errors = []
     for drafts, lengths in (7, [20_470]), (2, [1]), (3, [20_470, 1, 507, 2000, 60]), (1, [20_470, *range(1, 32)]):
         fix_draft_count(model, drafts)
         prompts = [random_ids(20_470)[:length] for length in lengths]

@@ -19,7 +19,7 @@ from nvfp4.llm._runner import Segment, Sequence
 
 from tests.helpers.answers import ids_of
 from tests.helpers.checkpoint_files import E4M3, save_index
-from tests.helpers.models import HYBRID, HYBRID_MOE, Toy, assert_runs_as, random_ids, with_mtp
+from tests.helpers.models import HYBRID, HYBRID_MOE, Toy, assert_runs_as, random_ids, relative_errors, with_mtp
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_heads_experts_in_nvfp4_give_nearly_the_same_logits(fixtures, monkeypa
     stored = np.load(fixtures / "models" / "qwen3.5-moe" / "logits.npz")
     got = draft_logits(Model(fixtures / "models" / "qwen3.5-moe", device="cuda"), stored["tokens"][:41].tolist())
     wanted = stored["draft_logits"][:40]
-    assert 0.05 < np.median(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) < 0.4
+    assert 0.05 < np.median(relative_errors(got, wanted)) < 0.4
 
 
 def draft_logits(model, ids, context=Context.SHORT):
@@ -108,7 +108,7 @@ def draft_logits(model, ids, context=Context.SHORT):
 def test_the_fixtures_draft_logits(fixtures, name, bound, device):
     stored = np.load(fixtures / "models" / name / "logits.npz")
     got = draft_logits(Model(fixtures / "models" / name, device=device), stored["tokens"].tolist())
-    errors = np.linalg.norm(got - stored["draft_logits"], axis=1) / np.linalg.norm(stored["draft_logits"], axis=1)
+    errors = relative_errors(got, stored["draft_logits"])
     assert errors.max() <= 1e-4 if device == "cpu" else np.median(errors) <= bound
     assert errors[:4].max() <= 4 * bound  # where a token that should be hidden would matter most
 
@@ -118,7 +118,7 @@ def test_the_draft_logits_by_flash_attention_and_in_8_bits(fixtures, kv_bits, de
     stored = np.load(fixtures / "models" / "qwen3.5" / "logits.npz")
     model, wanted = Model(fixtures / "models" / "qwen3.5", device=device, kv_bits=kv_bits), stored["draft_logits"][:40]
     got = draft_logits(model, stored["tokens"][:41].tolist(), Context.SHARED)
-    errors = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    errors = relative_errors(got, wanted)
     assert (np.median(errors) <= 0.02, errors[:4].max() <= 0.04) == (True, True), errors
 
 
