@@ -69,7 +69,7 @@ class FakeRunner:
         target.content = source.content
         self.copies_to_host += target in self.on_host
 
-    def wait_for_copies(self):
+    def wait_until_idle(self):
         pass
 
     def logits(self, tokens):

@@ -31,7 +31,7 @@ class HostDevice(Protocol):
     def copy_page(self, target: Any, source: Any) -> None:
         """Copies a page of either memory, after the steps and copies that have been started and before later ones."""
 
-    def wait_for_copies(self) -> None: ...
+    def wait_until_idle(self) -> None: ...
 
 
 @dataclass
@@ -86,8 +86,8 @@ class HostStore:
     def new_page(self) -> Any:
         return self._device.new_host_page()
 
-    def wait_for_copies(self) -> None:
-        self._device.wait_for_copies()
+    def wait_until_idle(self) -> None:
+        self._device.wait_until_idle()
 
     @property
     def _pages(self) -> int:

@@ -200,7 +200,7 @@ class CacheManager:
 
     def trim(self) -> None:
         """Gives free pages back to the device, except those that one short answer needs."""
-        self._device.wait_for_copies()  # An idle model can then be dropped without a wait.
+        self._device.wait_until_idle()  # An idle model can then be dropped without a wait.
         self.pool.trim(self._groups + self._layout.state_pages)
         self.host.trim()
 

@@ -16,7 +16,7 @@ class PageDevice(Protocol):
     def new_page(self) -> Any:
         """Allocates a page, or raises `out_of_memory`. The memory goes back to the device when it is dropped."""
 
-    def wait_for_copies(self) -> None:
+    def wait_until_idle(self) -> None:
         """Waits until no copy still reads or writes any page."""
 
 
@@ -74,5 +74,5 @@ class PagePool:
     def trim(self, most_free: int) -> None:
         """Gives the memory of free pages back to the device, until only `most_free` remain."""
         if len(self.free) > most_free:
-            self._device.wait_for_copies()
+            self._device.wait_until_idle()
             del self.free[most_free:]

@@ -39,7 +39,7 @@ class CpuRunner:
     def copy_page(self, target: NDArray, source: NDArray) -> None:
         target[:] = source
 
-    def wait_for_copies(self) -> None:
+    def wait_until_idle(self) -> None:
         """Does nothing, since each copy has ended by the time it returns."""
 
     def run(

@@ -102,7 +102,7 @@ class Engine:
             elif not self._is_stopping:
                 self.cache.trim()
                 self._receive(self._inbox.get())
-        self._runner.wait_for_copies()  # The pages are about to be freed.
+        self._runner.wait_until_idle()  # The pages are about to be freed.
 
     def _receive(self, message: object) -> None:
         if isinstance(message, Request):

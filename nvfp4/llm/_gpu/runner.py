@@ -89,7 +89,7 @@ class GpuRunner:
         with self._current():
             return HostPage(self._device, self.layout.page_bytes)
 
-    def wait_for_copies(self) -> None:
+    def wait_until_idle(self) -> None:
         if self._has_copies:
             with self._current():
                 _driver.synchronize(self._device, self._queue.stream)
