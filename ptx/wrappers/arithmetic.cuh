@@ -96,6 +96,17 @@ DEVICE void mma_m16n8k8_tf32(float (&sums)[4], const float (&a)[4], const float 
         "r"(bit_cast<u32>(b[0])), "r"(bit_cast<u32>(b[1])));
 }
 
+// Rounds to those 11 bits, where the tensor core would truncate.
+DEVICE float cvt_tf32(float value) {
+  u32 bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+  return bit_cast<float>(bits);
+}
+
 // No instruction multiplies bfloat16 by float16, but tf32 holds both exactly.
 DEVICE void mma_m16n8k16(float (&sums)[4], const nv_bfloat162 (&a)[4], const half2 (&b)[2]) {
 #pragma unroll

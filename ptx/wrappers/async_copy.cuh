@@ -81,6 +81,11 @@ DEVICE void cp_async_streaming(u32 target, const u8* source) {
   }
 }
 
+// Copies 16 bytes, and asks L2 to fetch the rest of their 256, which later copies will want.
+DEVICE void cp_async_prefetching(u32 target, const u8* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
 // Copies like cp_async<4>, but is safe where a buffer ends inside the word. cp_async<4> reads the whole word if it
 // reads any of it.
 DEVICE void copy_partial_word(u32 target, const u8* source, int bytes) {
@@ -97,6 +102,14 @@ DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
 }
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Closes a group of copies. cp_async_wait_group returns once no more than the latest PENDING groups are in flight.
+DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Loads from a 32-bit shared address rather than a pointer, so that constant offsets become part of the instruction.
 template <class T>
@@ -164,7 +177,7 @@ DEVICE void fence_proxy_async() {
 #endif
 }
 
-// A kernel that uses TMA takes its tensor maps as its second parameter.
+// A kernel that uses TMA takes its tensor maps as its last parameter.
 template <int COUNT>
 struct TensorMaps {
   CUtensorMap of[COUNT];
@@ -188,7 +201,13 @@ DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// With a .shared::cluster target instead, sm_120 would call into the driver.
+// With a .shared::cluster target in any of these copies, sm_120 would call into the driver.
+DEVICE void cp_async_bulk(u32 target, const u8* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 DEVICE void cp_async_bulk_tensor_4d(u32 target, const CUtensorMap* map, int4 corner, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"

@@ -26,6 +26,12 @@ DEVICE u64 createpolicy_evict_first() {
   return policy;
 }
 
+DEVICE u64 createpolicy_evict_normal() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // L1 does not merge prefetches, so thousands of them for one line queue up for microseconds.
 DEVICE void prefetch_l2(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -87,6 +93,19 @@ DEVICE u32 ld_global_four_scales(const u8* address) {
 
 // This is for keys and values, which would otherwise push the activations out of L2.
 DEVICE uint4 ld_global_evict_first(const uint4* address) { return __ldcs(address); }
+
+// These two are for an address that was itself loaded. The compiler would otherwise assume that it may be in shared
+// memory, and keep the access in order with all those to that.
+template <class T>
+DEVICE T load_global(const u8* address) {
+  return __ldcg(reinterpret_cast<const T*>(address));
+}
+
+template <class T>
+DEVICE void store_global(u8* address, T value) {
+  __builtin_assume(__isGlobal(address));
+  store(address, value);
+}
 
 DEVICE u32 ld_relaxed_gpu(const u32* address) {
   u32 word;

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #define DEVICE __device__ __forceinline__
 
@@ -78,6 +79,23 @@ DEVICE void store_floats(u8* address, Type type, const float (&values)[4]) {
     store(address, float4{values[0], values[1], values[2], values[3]});
   } else {
     store(address, round_to_16_bits(values, type));
+  }
+}
+
+// Calls visit(two), whose argument has the C++ type of two values of a float `type`.
+template <class Visit>
+DEVICE void with_type(Type type, Visit visit) {
+  type == Type::float32 ? visit(float2{}) : type == Type::float16 ? visit(half2{}) : visit(nv_bfloat162{});
+}
+
+template <class Two>
+DEVICE Two rounded(float low, float high) {
+  if constexpr (std::is_same_v<Two, half2>) {
+    return __floats2half2_rn(low, high);
+  } else if constexpr (std::is_same_v<Two, nv_bfloat162>) {
+    return __floats2bfloat162_rn(low, high);
+  } else {
+    return {low, high};
   }
 }
 

@@ -154,7 +154,7 @@ struct Consumer {
         const u32 offset = run * TERMS * X_RUN_BYTES + n * X_OCTET_BYTES / 2;
         wgmma(products, w[n % 8], x + offset / 16, n > 0 || (ONE_RUN && run > 0));
       }
-      wgmma_commit_and_wait(products);
+      wgmma_commit(), wgmma_wait(products);
       if (ONE_RUN && run + 1 < RUNS) continue;
 #pragma unroll
       for (int group = 0; group < GROUPS; group++) add(sums[tile][group], products[group], units(stage, run, group));
