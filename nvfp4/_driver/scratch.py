@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from cuda.bindings import driver
@@ -15,6 +15,7 @@ from .status import call
 from .streams import Event, is_capturing, relaxed_capture
 
 _KEPT_BYTES = 256 << 20  # kept between calls, since releasing memory and allocating it again is slow
+_ALREADY = nullcontext()
 
 
 def scratch(device: Device, nbytes: int, stream: int) -> AbstractContextManager[int]:
@@ -23,20 +24,32 @@ def scratch(device: Device, nbytes: int, stream: int) -> AbstractContextManager[
     Only work that is enqueued on `stream` within the block may use it. That work may be captured in a graph.
     """
     if device.has_memory_pools:
-        return _from_pool(device, nbytes, stream)
+        return _FromPool(device, nbytes, stream)
     if is_capturing(device, stream):
         return _for_graph(device, nbytes, stream)
     return _shared_buffer(device).borrow(nbytes, stream)
 
 
-@contextmanager
-def _from_pool(device: Device, nbytes: int, stream: int) -> Iterator[int]:
-    with device.current():
-        pointer = allocate_with(device, driver.cuMemAllocFromPoolAsync, nbytes, _pool(device), stream)
-        try:
-            yield pointer
-        finally:
-            call(driver.cuMemFreeAsync, pointer, stream)
+class _FromPool:
+    """An eager model borrows memory for every layer of a prompt, so this avoids the cost of a generator."""
+
+    __slots__ = ("_device", "_pointer", "_stream")
+
+    def __init__(self, device: Device, nbytes: int, stream: int) -> None:
+        self._device, self._stream = device, stream
+        with _made_current(device):
+            self._pointer = allocate_with(device, driver.cuMemAllocFromPoolAsync, nbytes, _pool(device), stream)
+
+    def __enter__(self) -> int:
+        return self._pointer
+
+    def __exit__(self, *_: object) -> None:
+        with _made_current(self._device):
+            call(driver.cuMemFreeAsync, self._pointer, self._stream)
+
+
+def _made_current(device: Device) -> AbstractContextManager[None]:
+    return _ALREADY if device.is_current() else device.current()
 
 
 @functools.cache
