@@ -19,6 +19,7 @@ class TensorMap(NamedTuple):
     strides: Shape
     box: Shape  # the shape of the tile that one TMA copy fetches
     small: bool  # whether it needs the workaround for Blackwell's driver fault with maps under 128 KB
+    offset: int = 0  # the bytes from the start of the codes or scales to that of the map
 
     @staticmethod
     def of(shape: Shape, strides: Shape, box: Shape, chip: Chip) -> "TensorMap":
@@ -42,6 +43,15 @@ class Plan:
     cooperative: bool = False  # whether its thread blocks wait for each other, and so must all be resident
 
 
+class Scratch(NamedTuple):
+    """The scratch memory of a kernel that takes the `Gemm` parameter, and the launches that first fill it."""
+
+    nbytes: int
+    offsets: dict[str, int]  # where each of that parameter's pointers points, by name
+    fields: dict[str, int]  # values for its other fields
+    before: tuple[Plan, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class GemvPlan(Plan):
     """The plan of a GEMV kernel. Its grid may exceed CUDA's limits, and is then split over several launches."""
@@ -50,3 +60,4 @@ class GemvPlan(Plan):
     # Maps of the gate's codes and up's codes, then of their scales if the kernel fetches those by TMA. A call that is
     # not gated has its one matrix in both positions.
     tensor_maps: tuple[TensorMap, ...] = ()
+    scratch: Scratch | None = field(default=None, hash=False)

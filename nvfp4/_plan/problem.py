@@ -130,6 +130,11 @@ class Problem:
         return "nvfp4" if isinstance(self.x, Matrix) else self.x.dtype.name
 
     @property
+    def x_terms(self) -> int:
+        """How many 16-bit terms each value of x is split into for the tensor cores."""
+        return 2 if self.x_type == "float32" else 1
+
+    @property
     def types(self) -> str:
         """The weights' format and the type of x as kernel names spell them, such as "nvfp4_float16"."""
         return f"{self.format.name}_{self.x_type}"

@@ -94,6 +94,49 @@ class Gemv(ctypes.Structure):
     )
 
 
+GEMM_ROWS = 128
+GEMM_COLUMNS = 128
+GEMM_MOST_VECTORS = 160
+GEMM_WARPS = 12
+GEMM_MOST_STAGES = 8
+GEMM_SORT_WARPS = 32
+GEMM_TABLES_BYTES = 16 * GEMM_MOST_STAGES + 32 + 2 * (16 + 8 * GEMM_ROWS + 20 * GEMM_MOST_VECTORS)
+
+
+class Seat(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("place", BatchIndex),
+        ("unit", ctypes.c_float),
+    )
+
+
+class GemmPass(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("matrix", ctypes.c_int32),
+        ("first_seat", ctypes.c_uint32),
+        ("vectors", ctypes.c_uint32),
+    )
+
+
+class Gemm(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("x", ctypes.c_uint64),
+        ("seats", ctypes.c_uint64),
+        ("seat_of", ctypes.c_uint64),
+        ("passes", ctypes.c_uint64),
+        ("pass_count", ctypes.c_uint64),
+        ("outer_seats", ctypes.c_int32),
+        ("groups", ctypes.c_int32),
+        ("k_stages", ctypes.c_int32),
+        ("terms", ctypes.c_int32),
+        ("has_maps", ctypes.c_int32),
+        ("row_tiles", ctypes.c_int32),
+    )
+
+
 class Convert(ctypes.Structure):
     __slots__ = ()
     _fields_ = (

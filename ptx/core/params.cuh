@@ -87,6 +87,40 @@ struct Gemv {
   }
 };
 
+// A tile of the GEMM has this many rows of weights, and each of its stages has this many columns.
+constexpr int GEMM_ROWS = 128, GEMM_COLUMNS = 128, GEMM_MOST_VECTORS = 160;
+constexpr int GEMM_WARPS = 12, GEMM_MOST_STAGES = 8, GEMM_SORT_WARPS = 32;
+// The GEMM's barriers and tables take this much shared memory, after its stages.
+constexpr int GEMM_TABLES_BYTES = 16 * GEMM_MOST_STAGES + 32 + 2 * (16 + 8 * GEMM_ROWS + 20 * GEMM_MOST_VECTORS);
+
+// The GEMM takes vectors from scratch memory, where those that share their weights lie in consecutive seats.
+struct Seat {
+  BatchIndex place;  // This is the vector's index in the call.
+  float unit;        // A sum of its products with decoded weights, times this, is the true sum.
+};
+
+// Consecutive seats that share one pass over some weights. The first is a multiple of 8.
+struct GemmPass {
+  int matrix;  // This indexes the weights' outer axis. It is negative for an expert id that selects no weights.
+  u32 first_seat, vectors;
+};
+
+// The second parameter of the GEMM, and of the kernels that prepare its inputs. All of the pointers are to scratch.
+struct Gemm {
+  u8* x;
+  Seat* seats;
+  // Sorting the expert ids writes these three. Without ids, each outer index has `outer_seats` seats, in order.
+  u32* seat_of;
+  GemmPass* passes;
+  u32* pass_count;
+  int outer_seats;
+  int groups;     // There are this many groups of 8 seats.
+  int k_stages;   // A tile has this many stages, with padding past K.
+  int terms;      // Each 128 columns take this many of those, one for each 16-bit term of x.
+  int has_maps;   // This is set if the weights come by TMA.
+  int row_tiles;  // Each pass has this many tiles.
+};
+
 // The parameters of the kernels that quantize and dequantize.
 struct Convert {
   int rows, blocks;

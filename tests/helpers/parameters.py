@@ -12,6 +12,8 @@ TENSOR_MAP = ctypes.c_char * 128
 PARAMETERS = {
     "direct": [params.Gemv],
     "cp_async": [params.Gemv],
+    "gemm": [params.Gemv, params.Gemm, TENSOR_MAP * 4],
+    "gemm_inputs": [params.Gemv, params.Gemm],
     "sum_slots": [params.Gemv],
     "tma": [params.Gemv, TENSOR_MAP * 2],
     "persistent_nvfp4": [params.Gemv, TENSOR_MAP * 4],
@@ -29,6 +31,7 @@ PARAMETERS = {
     "silu_and_mul": [decoder_params.SiluAndMulParams],
     "sigmoid_gate": [decoder_params.SigmoidGateParams],
     "delta_net": [decoder_params.DeltaNetParams],
+    "delta_prefill": [decoder_params.DeltaNetParams],
     "delta_commit": [ctypes.c_uint64],
     "draft_from_text": [ctypes.c_uint64],
     "shift": [decoder_params.ShiftParams],

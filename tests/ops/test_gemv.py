@@ -220,16 +220,16 @@ def test_reversed_and_stepped_views(device, rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["direct", "cp_async"])
+@pytest.mark.parametrize("kernel", ["direct", "cp_async", "gemm"])
 def test_more_vectors_than_a_grid_has_room_for(rng, kernel):
-    w, x = Sample.random(rng, (2, 64)), random_x(rng, (70_000 if kernel == "direct" else 4_300_000, 64), "float16")
+    w, x = Sample.random(rng, (2, 64)), random_x(rng, (4_300_000 if kernel == "cp_async" else 70_000, 64), "float16")
     out = poison(len(x), 2, device="cuda")
     assert_meets(expect_gemv(w, x), nvfp4.gemv(w.tensor().to("cuda"), nvfp4.to_device(x), out=out, kernel=kernel))
 
 
 @pytest.mark.parametrize("types", TYPES, ids="-".join)
 def test_random_cases(backend, types):
-    """On a GPU, these add up to 2,800."""
+    """On a GPU, these add up to 3,500."""
     rng = np.random.default_rng([TYPES.index(types), *str(backend).encode()])
     for _ in range(15 if backend.device == "cpu" else 100):
         case = Case.random(rng, backend.kernel, *types)

@@ -89,7 +89,7 @@ def test_slots_are_summed_in_order_and_rounded_once(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["direct", "cp_async"])
+@pytest.mark.parametrize("kernel", ["direct", "cp_async", "gemm"])
 def test_an_id_past_the_last_expert_spoils_only_its_token(kernel):
     ids, factors = put(np.array([[0, 2], [1, 0]]), "cuda"), put(np.ones((2, 2), np.float32), "cuda")
     w, x = ones((2, 3, 64)).tensor().to("cuda"), put(np.ones((2, 1, 64), np.float32), "cuda")
@@ -106,9 +106,9 @@ def test_a_layer_passes_them_on_and_host_operands_are_copied(device, rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "nodes"), [(1, 1), (200, 4)])
+@pytest.mark.parametrize(("tokens", "nodes"), [(1, 1), (20, 4), (200, 6)])
 def test_a_sum_over_experts_can_be_captured_and_its_bits_repeat(gpu, rng, tokens, nodes):
-    """Many tokens take memory, two launches, and the memory's release."""
+    """Several tokens take memory, two launches, and the memory's release. For the GEMM, many take two more."""
     w, x = Sample.random(rng, (8, 300, 1024), 1e-4), random_x(rng, (tokens, 4, 1024), "bfloat16")
     ids, factors = rng.integers(8, size=(tokens, 4), dtype=np.int32), rng.random((tokens, 4), np.float32)
     stream, outs = _driver.Stream(gpu), poison(20, tokens, 300, device="cuda")

@@ -115,6 +115,6 @@ def test_stack(device, rng, shape, layout):
 
 
 def test_fused_layers_keep_their_own_global_scales(backend):
-    columns = 64 if backend.kernel in ("tma", "cp_async") else 16  # which need aligned rows
+    columns = 64 if backend.kernel in ("tma", "cp_async", "gemm") else 16  # which need aligned rows
     fused = nvfp4.concatenate([backend.tensor(ones((1, columns), global_scale=scale)) for scale in (0.5, 0.3)])
     assert product(backend, fused[:, :16], np.ones(16, np.float32)).tolist() == [8, np.float32(4.8)]

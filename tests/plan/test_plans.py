@@ -1,5 +1,7 @@
 """Plans for every chip, without a GPU."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,8 +9,9 @@ from hypothesis import strategies as st
 
 from nvfp4._core.chips import warps_per_sm
 from nvfp4._plan.choose import candidates, choose
-from nvfp4._plan.kernels import KERNELS, direct, kernels_for, persistent, ring, ring_cost
+from nvfp4._plan.kernels import KERNELS, direct, gemm, kernels_for, persistent, ring, ring_cost
 from nvfp4._plan.slots import in_two_launches, needs_two_launches
+from nvfp4._runtime import params
 from nvfp4._tools.reference.cases import TYPES
 
 from tests.helpers.problems import CHIPS, KB, problem
@@ -24,7 +27,7 @@ problems = st.builds(
     rows=st.integers(1, 300) | st.integers(1, 200_000),
     columns=st.builds(lambda unit, count: unit * count, st.sampled_from([16, 32, 64, 256, 1024]), st.integers(1, 128)),
     matrices=st.integers(1, 9),
-    vectors=st.just(1) | st.integers(1, 40) | st.integers(1, 300),
+    vectors=st.just(1) | st.integers(1, 40) | st.integers(1, 300) | st.integers(1, 5000),
     types=st.sampled_from(TYPES),
     gated=st.booleans(),
     experts=st.sampled_from([False, False, True, "weighted"]),
@@ -139,13 +142,51 @@ def check_persistent(plan, problem, chip):
     return persistent.registers(problem.x_type)
 
 
+def check_gemm(plan, problem, chip):
+    """Follows ptx/products/gemm/ likewise."""
+    (nbytes, offsets, fields, before), vectors = plan.scratch, plan.fields["vectors"]
+    assert (plan.grid[1:], plan.threads, vectors % 16) == ((1, 1), (32 * 12, 1), 0)
+    assert 0 < plan.grid[0] <= chip.sm_count
+    assert plan.fields["stages"] >= 2, "a consumer holds two at once"
+    assert len(plan.tensor_maps) == (0 if not fields["has_maps"] else 4 if problem.format.has_scales else 2)
+    for first, second in zip(plan.tensor_maps[::2], plan.tensor_maps[1::2], strict=True):
+        assert first.shape[1] + second.shape[1] == len(problem.weights) * problem.rows, "zeros begin where the rows end"
+        assert (first.offset, second.offset) == (0, 0 if problem.gated else first.strides[0] // 2)
+    assert not problem.weighted
+    assert problem.experts or problem.shared or problem.inner == 1
+    rows_each = 64 if problem.gated else 128
+    assert (fields["row_tiles"] - 1) * rows_each < problem.rows <= fields["row_tiles"] * rows_each
+    assert fields["k_stages"] % 2 == 0
+    assert 0 <= fields["k_stages"] // fields["terms"] * 128 - problem.columns < 256
+
+    # At worst, every kind of id but one is chosen once.
+    lone = min(problem.experts + 2, problem.batch_size) - 1
+    counts = [1] * lone + [problem.batch_size - lone] if problem.experts else [problem.inner] * problem.outer
+    seats, passes = (sum(-(-count // unit) for count in counts) for unit in (8, vectors))
+    assert seats <= fields["groups"]
+    assert problem.experts or fields["outer_seats"] * problem.outer == 8 * seats
+    needed = {
+        "x": fields["groups"] * fields["k_stages"] * 2048,
+        "seats": 8 * seats * ctypes.sizeof(params.Seat),
+        "seat_of": 4 * problem.batch_size,
+        "passes": passes * ctypes.sizeof(params.GemmPass),
+        "pass_count": 4,
+    }
+    assert (np.diff([*map(offsets.get, needed), nbytes]) >= list(needed.values())).all()
+    if problem.x_terms == 1 and (problem.experts or problem.outer == 1):
+        assert nbytes <= gemm.most_scratch_bytes(problem.batch_size, problem.columns, problem.experts)
+    launches = [("gemm_sort", 1)] if problem.experts else []
+    launches += [(f"gemm_convert_{problem.x_type}", problem.batch_size)]
+    assert [(each.symbol, each.grid[0]) for each in before] == launches
+    return 168
+
+
 def check_plan(config, problem, chip):
     plan = config.plan(problem, chip)
-    registers = {"direct": check_direct, "persistent": check_persistent}.get(plan.cubin, check_ring)(
-        plan, problem, chip
-    )
+    checks = {"direct": check_direct, "persistent": check_persistent, "gemm": check_gemm}
+    registers = checks.get(plan.cubin, check_ring)(plan, problem, chip)
     assert config.kernel in kernels_for(chip)
-    if plan.cubin == "direct" or not (problem.experts or plan.cubin == "persistent"):
+    if plan.cubin == "direct" or not (problem.experts or plan.cubin in ("persistent", "gemm")):
         assert (plan.grid[0] // plan.cluster - 1) * plan.fields["cta_rows"] < problem.rows, (
             "no thread block may be empty"
         )
@@ -196,6 +237,11 @@ def test_every_candidate_for_tuning_covers_the_problem_once_and_fits_the_chip(ch
         ("H100", {"matrices": 16, "vectors": 8, "experts": True}, "tma_16_nvfp4_bfloat16"),
         ("H100", {"vectors": 8, "alignment": 4}, "cp_async_16_nvfp4_bfloat16"),
         ("H100", {"vectors": 8, "alignment": 1}, "direct_nvfp4_bfloat16_general"),
+        ("B200", {"vectors": 2048}, "gemm_nvfp4"),
+        ("H100", {"vectors": 128}, "tma_64"),
+        ("RTX 4090", {"vectors": 512, "format": "fp8", "x_type": "float32"}, "gemm_fp8"),
+        ("H100", {"matrices": 128, "vectors": 32, "experts": True, "gated": True}, "gemm_nvfp4"),
+        ("H100", {"vectors": 2048, "alignment": 1}, "direct_nvfp4_bfloat16_general"),
         ("A100", {"vectors": 9, "x_type": "float32"}, "cp_async_16_nvfp4_float32"),
     ],
 )
@@ -217,7 +263,7 @@ def test_64_vectors_share_one_pass_over_a_large_layer(chip, x_type):
 def test_no_number_of_vectors_is_planned_worse_than_the_next_multiple_of_16(shape):
     def cost(vectors):
         call = problem(*shape, vectors=vectors)
-        return choose(call, CHIPS["H100"], None, True).config.work(call, CHIPS["H100"]).cost(ring_cost.OVERLAPPED)
+        return choose(call, CHIPS["H100"], "tma", True).config.work(call, CHIPS["H100"]).cost(ring_cost.OVERLAPPED)
 
     costs = {vectors: cost(vectors) for vectors in range(2, 257)}
     assert [vectors for vectors in costs if costs[vectors] > costs[vectors + -vectors % 16]] == []

@@ -10,6 +10,7 @@ import re
 import pytest
 
 from cubin_build import toolchain
+from nvfp4._plan.kernels.gemm import Gemm
 from nvfp4._plan.kernels.persistent import Persistent
 from nvfp4._plan.kernels.ring import Tma
 from nvfp4._tools.reference.cases import TYPES
@@ -43,6 +44,15 @@ extern "C" __global__ void probe_{number}() {{
   if (layout.sum({all_bands}, 0) != {shared_bytes}) asm volatile("// wrong size {number}");
 }}
 """
+GEMM_PROBE = """
+extern "C" __global__ void probe_{number}(u8* memory) {{
+  Gemv p = {{}};
+  p.stages = {stages}, p.vectors = {vectors};
+  const Stages<{format}> stages(p, memory);
+  if (stages.bytes % 1024 || stages.X % 1024) asm volatile("// wrong offset {number}");
+  if (reinterpret_cast<u8*>(&stages.tables + 1) - memory != {shared_bytes}) asm volatile("// wrong size {number}");
+}}
+"""
 
 
 def ring_probes():
@@ -66,6 +76,13 @@ def persistent_probes():
         yield PERSISTENT_PROBE.format(number=number, **types, **sizes, **config.plan(call, chip).fields)
 
 
+def gemm_probes():
+    yield '#include "products/gemm/gemm.cuh"'
+    for number, (format, config) in enumerate(itertools.product(("nvfp4", "fp8"), (Gemm(16, 8), Gemm(112, 3)))):
+        plan = config.plan(problem(4096, 4096, vectors=999, format=format), CHIPS["H100"])
+        yield GEMM_PROBE.format(number=number, format=STRUCTS[format], shared_bytes=plan.shared_bytes, **plan.fields)
+
+
 def complaints(folder, probes, edit=("", "")):
     write_sources(read_sources(edit), folder)
     (folder / "probe.cu").write_text("".join(probes()))
@@ -73,7 +90,7 @@ def complaints(folder, probes, edit=("", "")):
     return re.findall(r"// (wrong \w+) \d+", (folder / "probe.ptx").read_text())
 
 
-@pytest.mark.parametrize("probes", [ring_probes, persistent_probes])
+@pytest.mark.parametrize("probes", [ring_probes, persistent_probes, gemm_probes])
 def test_plans_agree_with_the_kernel(has_nvcc, tmp_path, probes):
     assert complaints(tmp_path, probes) == []
 
@@ -85,8 +102,9 @@ def test_plans_agree_with_the_kernel(has_nvcc, tmp_path, probes):
         (ring_probes, ("stage * RUNS * x_rows", "stage * x_rows"), "wrong offset"),
         (ring_probes, ("MAX_STAGES = 16", "MAX_STAGES = 32"), "wrong size"),
         (persistent_probes, ("has_x() + 8 +", "has_x() + 16 +"), "wrong size"),
+        (gemm_probes, ("X = SCALES + GEMM_ROWS", "X = SCALES + 2 * GEMM_ROWS"), "wrong size"),
     ],
-    ids=["sums", "units", "barriers", "persistent"],
+    ids=["sums", "units", "barriers", "persistent", "gemm"],
 )
 def test_an_edit_of_the_layout_would_be_caught(has_nvcc, tmp_path, probes, edit, complaint):
     assert complaint in complaints(tmp_path, probes, edit)

@@ -8,7 +8,7 @@ import pytest
 
 import nvfp4
 from nvfp4 import _cpu
-from nvfp4._runtime.gemv import PreparedGemv
+from nvfp4._runtime.gemv import PreparedProduct
 from nvfp4._tools.arguments import parse
 from nvfp4._tools.benchmarks import agent_speed, products
 from nvfp4._tools.benchmarks.errors import WrongResult
@@ -183,7 +183,7 @@ def test_bench_of_a_decode_step(monkeypatch, capsys):
 def test_bench_of_generation_times_only_a_right_result(monkeypatch, capsys, broken):
     monkeypatch.setitem(CONFIGS, "tiny", TINY)
     if broken:
-        monkeypatch.setattr(PreparedGemv, "bind", lambda *_: lambda stream: None)
+        monkeypatch.setattr(PreparedProduct, "bind", lambda *_: lambda stream: None)
     assert main(["bench", "--model", "tiny", "--generate", "--json"]) == broken
     out, err = capsys.readouterr()
     assert ("logits are off by" in err) == broken
@@ -228,7 +228,7 @@ def test_a_cache_that_makes_no_sense_is_refused(option, capsys):
 @pytest.mark.parametrize("broken", [False, True])
 def test_check_gives_a_verdict(gpu, monkeypatch, capsys, broken):
     if broken:
-        monkeypatch.setattr(PreparedGemv, "bind", lambda *_: lambda stream: None)
+        monkeypatch.setattr(PreparedProduct, "bind", lambda *_: lambda stream: None)
     assert main(["check", "--cases", "2"]) == broken
     out = capsys.readouterr().out
     assert gpu.name in out

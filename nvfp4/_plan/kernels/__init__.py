@@ -2,6 +2,7 @@
 
 from ..._core.chips import Chip
 from .direct import Direct
+from .gemm import Gemm
 from .interface import Config
 from .persistent import Persistent
 from .ring import CpAsync, Tma
@@ -10,11 +11,11 @@ __all__ = ["DESIGNS", "KERNELS", "Config", "Direct", "kernels_for"]
 
 # Every design, by the name of its cubin. Unless a kernel is forced, a call goes to the first design here that is meant
 # for it and does not refuse it, or else to Direct.
-DESIGNS: dict[str, type[Config]] = {design.cubin: design for design in (Persistent, Direct, Tma, CpAsync)}
+DESIGNS: dict[str, type[Config]] = {design.cubin: design for design in (Persistent, Direct, Gemm, Tma, CpAsync)}
 
 # The names that users can force with `kernel=`. Where designs share a name, as Persistent and Tma do, this holds the
 # one that accepts the most calls.
-KERNELS: dict[str, type[Config]] = {design.kernel: design for design in (Direct, Tma, CpAsync)}
+KERNELS: dict[str, type[Config]] = {design.kernel: design for design in (Direct, Tma, CpAsync, Gemm)}
 
 
 def kernels_for(chip: Chip) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from ..._core.chips import Chip
 from ..launch import GemvPlan
-from ..problem import Problem
+from ..problem import Matrix, Problem
 
 
 class Alignments(NamedTuple):
@@ -16,6 +16,25 @@ class Alignments(NamedTuple):
     codes: int  # of the start of each row of codes
     scales: int  # of the start of each row of scales
     x: int  # of the start of each dense vector
+
+
+def alignment_refusal(problem: Problem, least: Alignments) -> str | None:
+    """Returns the reason why the operands are not aligned enough to be copied to shared memory, or None if they are."""
+    x = problem.x
+    for w in problem.weights:
+        if w.codes.alignment < least.codes:
+            return f"rows of codes must be aligned to {least.codes} bytes, got {w.codes.alignment}"
+        if w.scale_alignment < least.scales:
+            return f"rows of scales must be aligned to {least.scales} bytes, got {w.scale_alignment}"
+    if isinstance(x, Matrix):
+        if (alignment := min(x.codes.start_alignment, x.scale_alignment)) < 4:
+            return f"the codes and scales of x must be aligned to 4 bytes, got {alignment}"
+    elif x.start_alignment < least.x or x.step != x.dtype.itemsize:
+        return (
+            f"vectors of x must be contiguous and aligned to {least.x} bytes, "
+            f"got {x.start_alignment} and stride {x.step}"
+        )
+    return None
 
 
 @dataclass(frozen=True)

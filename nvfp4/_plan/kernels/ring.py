@@ -19,7 +19,7 @@ from ..._core.sizes import ceil_div, round_up
 from ..launch import GemvPlan, TensorMap
 from ..problem import Matrix, Problem
 from . import tensor_maps
-from .interface import Alignments, Config
+from .interface import Alignments, Config, alignment_refusal
 from .ring_cost import ALONE, OVERLAPPED, Work
 
 TILE_ROWS, TILE_COLUMNS = 16, 256
@@ -50,6 +50,7 @@ class _ProblemKey(NamedTuple):
     format: Format
     columns: int
     x_type: str
+    x_terms: int
     shared: bool
     experts: int
     batch_size: int  # the number of expert ids, up to one window of them, or 0 without experts
@@ -60,11 +61,6 @@ def registers(width: int, x_type: str, chip: Chip) -> int:
     if width > 16:
         return 168
     return (80 if chip.has_warpgroup_mma else 96) + (16 if x_type == "float32" else 0)
-
-
-def _terms(problem: Problem | _ProblemKey) -> int:
-    """Returns how many 16-bit terms each value of x is split into."""
-    return 2 if problem.x_type == "float32" else 1
 
 
 def padded_vectors(vectors: int) -> int:
@@ -110,27 +106,13 @@ class Ring(Config):
 
     @classmethod
     def refusal(cls, problem: Problem, chip: Chip) -> str | None:
-        x, least = problem.x, cls.least_alignments
         if problem.weighted:
             return "it cannot sum over slots itself"
         if problem.experts > _MOST_EXPERTS or (problem.experts and problem.batch_size >= 2**31):
             return (
                 f"it takes {_MOST_EXPERTS} experts and under 2^31 ids, got {problem.experts} and {problem.batch_size}"
             )
-        for w in problem.weights:
-            if w.codes.alignment < least.codes:
-                return f"rows of codes must be aligned to {least.codes} bytes, got {w.codes.alignment}"
-            if w.scale_alignment < least.scales:
-                return f"rows of scales must be aligned to {least.scales} bytes, got {w.scale_alignment}"
-        if isinstance(x, Matrix):
-            if (alignment := min(x.codes.start_alignment, x.scale_alignment)) < 4:
-                return f"the codes and scales of x must be aligned to 4 bytes, got {alignment}"
-        elif x.start_alignment < least.x or x.step != x.dtype.itemsize:
-            return (
-                f"vectors of x must be contiguous and aligned to {least.x} bytes, "
-                f"got {x.start_alignment} and stride {x.step}"
-            )
-        return None
+        return alignment_refusal(problem, cls.least_alignments)
 
     @classmethod
     def is_meant_for(cls, problem: Problem, chip: Chip, overlap: bool) -> bool:
@@ -149,7 +131,9 @@ class Ring(Config):
         if cls.refusal(problem, chip):
             return
         ids = min(problem.batch_size, _IDS_WINDOW) if problem.experts else 0
-        key = _ProblemKey(problem.format, problem.columns, problem.x_type, problem.shared, problem.experts, ids)
+        key = _ProblemKey(
+            problem.format, problem.columns, problem.x_type, problem.x_terms, problem.shared, problem.experts, ids
+        )
         for vectors in dict.fromkeys(vectors_per_pass(problem, most) for most in (64, 32, 16)):
             found = cls._all_possible(key, chip, vectors)
             yield from found
@@ -205,7 +189,7 @@ class Ring(Config):
             read_time=problem.weight_bytes / chip.memory_speed,
             tiles=ceil_div(problem.columns, TILE_COLUMNS * self.splits),
             bands=self.bands,
-            groups=padded_vectors(self.vectors) // 8 * _terms(problem),
+            groups=padded_vectors(self.vectors) // 8 * problem.x_terms,
             teams=self.teams,
             consumers=self.team_warps * self.teams,
             splits=self.splits,
@@ -241,7 +225,7 @@ class Ring(Config):
     def tables_offset(self, problem: Problem | _ProblemKey) -> int:
         """Returns where the tables start in shared memory: after the stages, or the sums that later overwrite them."""
         rows, vectors = 2 * TILE_ROWS * self.bands, padded_vectors(self.vectors)
-        stage = rows * problem.format.nbytes(TILE_COLUMNS) + vectors * (_terms(problem) * _X_ROW_BYTES + 8)
+        stage = rows * problem.format.nbytes(TILE_COLUMNS) + vectors * (problem.x_terms * _X_ROW_BYTES + 8)
         sums = self.teams * vectors * (rows + 4) * 4
         return max(self.stages * stage, sums)
 

@@ -15,7 +15,7 @@ from ..._core.view import View, contiguous_strides
 from ..._ops.call import Call
 from ..._plan.kernels import Config
 from ..._plan.problem import Problem, describe
-from ..._runtime.gemv import PreparedGemv
+from ..._runtime.gemv import prepare_config
 from ..._runtime.launches import Enqueue
 from ..._runtime.transfer import allocate, copy_into, copy_packed, download, upload
 from ..reference.products import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
@@ -176,7 +176,7 @@ class Uploaded:
 
     def calls_with(self, config: Config, *, overlap: bool) -> list[Enqueue]:
         """Returns checked calls as `calls` does, but with the given configuration of a kernel."""
-        bind = PreparedGemv(self.problem, config, overlap).bind
+        bind = prepare_config(self.problem, config, overlap).bind
         return self._checked([bind(addresses_of(views)) for views in self._on_gpu])
 
     def reads(self, *, overlap: bool) -> list[list[Enqueue]]:

@@ -20,7 +20,7 @@ from ..._plan.kernels import KERNELS
 from ..._plan.kernels.interface import Alignments
 from ..._plan.problem import describe
 from ..._runtime.cubins import chip_of
-from ..._runtime.gemv import PreparedGemv
+from ..._runtime.gemv import prepare_config
 from ..._runtime.transfer import allocate, copy_into, copy_to, parse_device
 from .products import RANDOM_RMS, Expected, Sample, expect_gated, expect_gemv
 
@@ -28,6 +28,8 @@ X_TYPES = ("nvfp4", "float16", "bfloat16", "float32")
 # Each pair is the format of the weights and the type of x.
 TYPES = [("nvfp4", x_type) for x_type in X_TYPES] + [("fp8", x_type) for x_type in X_TYPES[1:]]
 
+_FEW_VECTORS = 1, 1, 1, 2, 3, 7, 8, 9, 16, 19, 33, 64, 70
+_MANY_VECTORS = 2, 17, 40, 64, 70, 96, 105, 128, 131, 160, 333, 600
 _FILLER = 0xFF  # Gaps are filled with this byte, which is NaN as a scale and in every float type.
 
 
@@ -71,7 +73,7 @@ class Case:
             rows=pick(1, 4) * int(rng.integers(1, pick(5, 40, 150))),
             columns=BLOCK_COLUMNS * blocks,
             matrices=pick(1, 1, 2, 3),
-            vectors=pick(1, 1, 1, 2, 3, 7, 8, 9, 16, 19, 33, 64, 70),
+            vectors=pick(*_MANY_VECTORS if kernel == "gemm" else _FEW_VECTORS),
             x_type=x_type,
             out_type=pick("float16", "bfloat16", "float32", "float32"),
             scale_layout=pick("rows", "rows", "blocked" if format == "nvfp4" else "rows"),
@@ -156,15 +158,19 @@ class Case:
         return expected, extras
 
     def _run_any_configuration(self, rng: np.random.Generator, given: Operands[Any, Any]) -> None:
-        """Runs the call with a random one of the kernel's configurations that take the most vectors in a pass."""
+        """Runs the call with a random one of the kernel's configurations that take the most vectors in a pass.
+
+        The GEMM has one configuration for each number of vectors, so it may get any.
+        """
         views, *_ = read_operands(given)
         problem = describe(layouts_of(views))
         assert problem.device is not None
         chip = chip_of(_driver.get_device(problem.device))
         configs = list(choose(problem, chip, self.kernel, overlap=False).config.candidates(problem, chip))
         vectors = [config.plan(problem, chip).fields["vectors"] for config in configs]
-        config = configs[rng.choice(np.flatnonzero(np.equal(vectors, max(vectors))))]
-        PreparedGemv(problem, config, overlap=False).bind(addresses_of(views))(_driver.LEGACY_STREAM)
+        fewest = 1 if self.kernel == "gemm" else max(vectors)
+        config = configs[rng.choice(np.flatnonzero(np.greater_equal(vectors, fewest)))]
+        prepare_config(problem, config, overlap=False).bind(addresses_of(views))(_driver.LEGACY_STREAM)
 
     def _weights(self, rng: np.random.Generator) -> Sample:
         matrices = (self.matrices,) if "experts" in self.form else (self.matrices, 1)

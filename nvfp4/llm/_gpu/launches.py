@@ -13,7 +13,7 @@ from ..._plan.launch import Plan
 from ..._plan.problem import describe
 from ..._runtime import launches
 from ..._runtime.caches import memoize
-from ..._runtime.gemv import PreparedWithScratch, prepare
+from ..._runtime.gemv import prepare
 from ..._runtime.launches import Enqueue
 from ..._runtime.params import TYPE_NUMBERS, Matrix, Strided
 from .._program import (
@@ -210,11 +210,11 @@ class Launcher:
 
     def _packed(self, linear: Linear) -> Launch:
         # One token always uses `direct`, the only product that asks for the same shared memory as its neighbours.
-        operands, kernel = self._operands(linear), Direct.kernel if self._tokens == 1 else None
+        operands, kernel = self._operands(linear), Direct.kernel if self._tokens == 1 else "tma" if self._chip.has_tma else "cp_async"
 
         def bind(overlap: bool) -> Enqueue:
             prepared = prepare(_describe(layouts_of(operands)), kernel, overlap)
-            if not isinstance(prepared, PreparedWithScratch):
+            if not prepared.scratch_bytes:
                 return prepared.bind(addresses_of(operands))
             scratch = self._memory.scratch["experts' products"]
             assert prepared.scratch_bytes <= scratch.nbytes
