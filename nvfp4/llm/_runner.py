@@ -52,7 +52,8 @@ def one_step() -> int:
 class Runner(CacheDevice, Protocol):
     """Runs a model on a device."""
 
-    page_tokens: int  # A page holds this many positions, and a step at most this many tokens.
+    page_tokens: int  # A page holds a span of this many positions.
+    step_spans: int  # A step has at most this many whole spans.
     way: str  # This says how a step of a few tokens runs, and why.
     max_sequences: int  # This bounds the sequences in a step, and also the tokens in a step with drafts.
 
@@ -60,6 +61,9 @@ class Runner(CacheDevice, Protocol):
         self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
     ) -> Iterator[list[list[Choice]]]:
         """Runs steps, and yields each one's chosen tokens: a list for each segment that samples. Exhaust the iterator.
+
+        A batch either has no more tokens than a span, or starts with a segment of whole spans and has
+        single tokens after that. The bits of those spans depend on nothing but their own sequence's tokens.
 
         The first step always runs. Another is started whenever fewer than `step_limit()` have been, and takes as its
         input the tokens that the one before chose. A GPU starts steps before the results of earlier ones are in, so

@@ -1,9 +1,10 @@
-// The parts of Gated DeltaNet, which `DeltaNet` in nvfp4/llm/_program.py defines. All of it is in float32.
+// The parts of Gated DeltaNet, which `DeltaNet` in nvfp4/llm/_program.py defines.
 #pragma once
 
 #include "decoder/params.cuh"
 #include "decoder/reduce.cuh"
 #include "products/epilogue.cuh"
+#include "wrappers/arithmetic.cuh"
 
 // A warp holds a head's vector, and lane l has columns l, l + 32, ... of it.
 constexpr int LANE_COLUMNS = STATE_SIZE / 32;
@@ -110,22 +111,23 @@ struct Convolution {
     }
   }
 
-  // Adds the token's own input, applies SiLU, and scales a query or a key. It writes STATE_SIZE values to `out`.
+  // Adds the token's own input and applies SiLU. A query or a key is then scaled, and rounded for the scan's tensor
+  // cores. It writes STATE_SIZE values to `out`.
   DEVICE void finish(const HeadVector& x, float* out) {
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) sums[n] = silu(sums[n] + weights[n] * x[n]);
     const float unit = is_value() ? 1 : inverse_length(sum_of_squares(sums));
     const float scale = head < p.key_heads ? unit * rsqrtf(p.key_size) : unit;
 #pragma unroll
-    for (int n = 0; n < LANE_COLUMNS; n++) out[lane_column(n)] = sums[n] * scale;
+    for (int n = 0; n < LANE_COLUMNS; n++) out[lane_column(n)] = is_value() ? sums[n] : cvt_tf32(sums[n] * scale);
   }
 };
 
 // Two columns of a head's state S, held by 8 lanes. Each lane has four of every 32 rows, which are a key's columns. The
 // columns of S are independent of each other.
 struct StateColumns {
-  static constexpr int QUADS = STATE_SIZE / 32, WARP_COLUMNS = 8;
-  static_assert(STATE_WARPS * WARP_COLUMNS == STATE_SIZE);
+  static constexpr int QUADS = STATE_SIZE / 32;
+  static_assert(STATE_WARPS * 8 == STATE_SIZE);
   const u32 thread;
   float4 quads[2][QUADS];
 

@@ -1,5 +1,6 @@
 // Attention for any batch, in three launches. The first fills the cache, since the tokens see each other's keys. The
-// second attends, and the third joins any splits of the keys.
+// second attends, and the third joins any splits of the keys. A step with both whole spans and other segments has the
+// second and the third once for each.
 //
 // Prefill always runs this way. Decode does if the cache has 8 bits, or if it has drafts after a long context, since a
 // sequence's tokens then share one read of its cache.
@@ -42,6 +43,8 @@ DEVICE void rope_and_cache(const AttentionParams& p) {
 //
 // If there are fewer tiles than thread blocks, the segments share the rest in proportion to their cached keys. So one
 // long context among short ones still gets most of the GPU.
+//
+// A whole span's splits depend only on its position, so that it has the same bits in any step.
 template <int ROWS, int KEYS>
 struct TileScheduler {
   const AttentionParams& p;
@@ -56,15 +59,33 @@ struct TileScheduler {
   DEVICE Work work_of(int segment) const {
     if (segment >= p.step->segment_count) return {};
     auto [first_token, tokens] = p.step->segments[segment];
+    if (first_token < p.first_token) return {};
     // In decode, a sequence may have stopped, or its last drafts may lie past its end.
     while (tokens > 0 && p.step->tokens[first_token + tokens - 1].position < 0) tokens--;
-    const int cached = min(max(p.step->tokens[first_token].position, 0), p.window);
+    return work_of(first_token, tokens, p.step->tokens[first_token].position);
+  }
+
+  DEVICE Work work_of(int first_token, int tokens, int position) const {
+    const int cached = min(max(position, 0), p.window);
     return {first_token, tokens, (tokens * (p.heads / kv_heads) + ROWS - 1) / ROWS, 1 + cached / split_keys};
+  }
+
+  // Every tile has p.most_splits items, of which those past its own splits are empty.
+  DEVICE bool assign_in_spans(int item, QueryTile& tile) const {
+    const int tiles = work_of(0, p.span_tokens, 0).tiles, spans = p.span_tokens / PAGE_TOKENS;
+    const int span = (tiles - 1 - item / kv_heads % tiles) / (tiles / spans);
+    const Work work = work_of(0, p.span_tokens, p.step->tokens[span * PAGE_TOKENS].position);
+    const int splits = min(work.useful_splits, p.most_splits);
+    __syncwarp();  // Every lane has read the last item's number from `tile`.
+    if (fresh_thread_x() > 0 || item / kv_heads / tiles >= splits) return false;
+    tile = tile_of(work, splits, item, item);
+    return true;
   }
 
   // Fills in `tile` for an item. A whole warp calls it, and it returns true in one lane if there is such an item.
   DEVICE bool assign(int item, QueryTile& tile) const {
     static_assert(MAX_SEQUENCES == 2 * 32);
+    if (p.span_tokens) return assign_in_spans(item, tile);
     const int lane = fresh_thread_x();
     const Work first = work_of(2 * lane), second = work_of(2 * lane + 1);
     const u32 total =
@@ -120,10 +141,10 @@ struct TileScheduler {
   }
 };
 
-// The grid may have any number of thread blocks, which take the items in turn.
-template <int SIZE, int BITS>
+// Whole spans have a thread block for each item. Otherwise any number of them take the items in turn.
+template <int SIZE, int BITS, int WARPS>
 DEVICE void flash_attention(const AttentionParams& p) {
-  using Attention = FlashAttention<SIZE, BITS>;
+  using Attention = FlashAttention<SIZE, BITS, WARPS>;
   extern __shared__ __align__(1024) u8 memory[];
   __shared__ QueryTile tile;
 #pragma unroll 1
@@ -134,44 +155,37 @@ DEVICE void flash_attention(const AttentionParams& p) {
     griddepcontrol_launch_dependents();
     if (!has_tile) return;
     Attention{p, tile, shared_address(memory)}.run();
+    if (p.span_tokens) return;
     __syncthreads();
   }
 }
 
-// grid x: tokens     y: heads of queries, with a thread for each pair of columns
+// grid x: tokens, from p.first_token on     y: any number, which share the pairs of columns of all heads
 template <int SIZE>
 DEVICE void join_splits(const AttentionParams& p) {
-  constexpr int PART_PAIRS = FlashAttention<SIZE, 16>::PART_WORDS / 2, AT_ONCE = 16;
+  constexpr int PART_WORDS = Joined<SIZE>::PART_WORDS, FEW = 4, MANY = 16;
   griddepcontrol_launch_dependents();
-  const int thread = blockIdx.y * blockDim.x + threadIdx.x, own = thread / (SIZE / 2), pair = thread % (SIZE / 2);
-  const bool is_wanted = own < p.heads && 2 * pair < p.head_size && p.step->tokens[blockIdx.x].position >= 0;
+  const int token = p.first_token + blockIdx.x;
+  const bool is_padding = p.step->tokens[token].position < 0;
   griddepcontrol_wait();
-  const int splits = is_wanted ? p.counts[blockIdx.x] : 1, head = blockIdx.x * p.heads + own;
+  const int splits = is_padding ? 1 : p.counts[token];
   if (splits == 1) return;
-
-  const float2* parts = reinterpret_cast<const float2*>(p.parts) + head * p.most_splits * PART_PAIRS;
-  float largest = -1e30f, total = 0, low = 0, high = 0;
+  // Joins one pair of columns, with MOST of its parts in flight at once.
+  const auto join = [&]<int MOST>(int index) {
+    const int head = index / (SIZE / 2), pair = index % (SIZE / 2);
+    if (2 * pair >= p.head_size) return;
+    const u32* parts = p.parts + (blockIdx.x * p.heads + head) * p.most_splits * PART_WORDS;
+    Joined<SIZE> joined;
+    Launches link;
+    for (int done = 0; done == 0 || (MOST == MANY && done < splits); done += MOST) {
+      joined.template add<MOST>(link, parts + done * PART_WORDS, splits - done, pair);
+    }
+    p.out[(token * p.heads + head) * (p.head_size / 2) + pair] = joined.word({1, 1});
+  };
 #pragma unroll 1
-  for (int left = splits; left > 0; left -= AT_ONCE, parts += AT_ONCE * PART_PAIRS) {
-    float2 sums[AT_ONCE], softmaxes[AT_ONCE];  // A softmax is the split's largest score, and its denominator.
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; i++) {
-      sums[i] = i < left ? parts[i * PART_PAIRS + pair] : float2{};
-      softmaxes[i] = i < left ? parts[i * PART_PAIRS + SIZE / 2] : float2{-INFINITY, 0};
-    }
-    const float before = largest;
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; i++) largest = fmaxf(largest, softmaxes[i].x);
-    const float factor = ex2_approx(before - largest);
-    total *= factor, low *= factor, high *= factor;
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; i++) {
-      const float ratio = ex2_approx(softmaxes[i].x - largest);
-      total += ratio * softmaxes[i].y, low += ratio * sums[i].x, high += ratio * sums[i].y;
-    }
+  for (int index = blockIdx.y * blockDim.x + threadIdx.x; index < p.heads * SIZE / 2; index += gridDim.y * blockDim.x) {
+    splits <= FEW ? join.template operator()<FEW>(index) : join.template operator()<MANY>(index);
   }
-  const nv_bfloat162 result = __floats2bfloat162_rn(__fdividef(low, total), __fdividef(high, total));
-  p.out[head * (p.head_size / 2) + pair] = bit_cast<u32>(result);
 }
 
 }  // namespace
@@ -181,13 +195,16 @@ DEVICE void join_splits(const AttentionParams& p) {
     __VA_ARGS__(p);                                                                                            \
   }
 // The first two kernels are named by the cache's bits, and all three by the head size.
-#define KERNELS(size)                                                       \
-  KERNEL(rope_and_cache_16_##size, ROPE_WARPS, rope_and_cache<size, 16>)    \
-  KERNEL(rope_and_cache_8_##size, ROPE_WARPS, rope_and_cache<size, 8>)      \
-  KERNEL(flash_attention_16_##size, FLASH_WARPS, flash_attention<size, 16>) \
-  KERNEL(flash_attention_8_##size, FLASH_WARPS, flash_attention<size, 8>)   \
+#define KERNELS(size)                                                                    \
+  KERNEL(rope_and_cache_16_##size, ROPE_WARPS, rope_and_cache<size, 16>)                 \
+  KERNEL(rope_and_cache_8_##size, ROPE_WARPS, rope_and_cache<size, 8>)                   \
+  KERNEL(flash_attention_16_##size, FLASH_WARPS, flash_attention<size, 16, FLASH_WARPS>) \
+  KERNEL(flash_attention_8_##size, FLASH_WARPS, flash_attention<size, 8, FLASH_WARPS>)   \
   KERNEL(join_splits_##size, ROPE_WARPS, join_splits<size>)
 
 KERNELS(64)
 KERNELS(128)
 KERNELS(256)
+// With heads of 256, four warps have only 64 rows, which is too few for each read of the cache in prefill.
+KERNEL(flash_attention_16_256_tall, TALL_FLASH_WARPS, flash_attention<256, 16, TALL_FLASH_WARPS>)
+KERNEL(flash_attention_8_256_tall, TALL_FLASH_WARPS, flash_attention<256, 8, TALL_FLASH_WARPS>)

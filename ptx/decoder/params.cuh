@@ -7,8 +7,10 @@
 
 #include "core/params.cuh"
 
-constexpr int PAGE_TOKENS = 512;  // A page of the KV cache has this many tokens, and no step has more.
+constexpr int PAGE_TOKENS = 512;  // A page of the KV cache has this many tokens, which are called a span.
 constexpr int MAX_SEQUENCES = 64, MAX_TOP_LOGPROBS = 20, MAX_STOP_IDS = 16;
+// The longest step has this many whole spans of one sequence, and then a token of each other sequence.
+constexpr int MAX_STEP_SPANS = 4, MAX_STEP_TOKENS = MAX_STEP_SPANS * PAGE_TOKENS + MAX_SEQUENCES;
 constexpr int MAX_QUEUED_STEPS = 16;  // The host may be this many steps behind in reading tokens.
 // A decode step has at most this many tokens of one sequence, and the resident kernel takes at most this many in all.
 constexpr int FEW_TOKENS = 8;
@@ -17,7 +19,7 @@ constexpr int HISTORY_TOKENS = 32768, LONGEST_MATCH = 8;
 // The sampler reports these in place of an id if the model's logits, or a draft's, are not numbers.
 constexpr int NOT_NUMBERS = -1, DRAFT_NOT_NUMBERS = -2;
 
-constexpr int DECODE_WARPS = 8, FLASH_WARPS = 4, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
+constexpr int DECODE_WARPS = 8, FLASH_WARPS = 4, TALL_FLASH_WARPS = 8, ROPE_WARPS = 4, SAMPLER_WARPS = 32;
 // A head tile has up to this many query heads of one token. They share a KV head, and one pass over its keys.
 constexpr int TILE_HEADS = 8;
 // In dense.cu, a warp takes this many rows and columns at a time.
@@ -30,7 +32,11 @@ constexpr int STATE_SIZE = 128;
 constexpr int STATE_WARPS = 16, SCAN_WARPS = 4;
 // DeltaNet needs this much shared memory for each token of a decode step.
 constexpr int DELTA_TOKEN_BYTES = 16 * STATE_SIZE + 48;
-constexpr int SCAN_TOKENS = 16, SCAN_SHARED_BYTES = 2 * SCAN_TOKENS * (2 * STATE_SIZE + 8 * SCAN_WARPS + 2) * 4;
+// DeltaNet's scan takes a chunk of this many tokens at a time, and has this many chunks in shared memory.
+constexpr int CHUNK_TOKENS = 16, CHUNK_PAIRS = CHUNK_TOKENS * CHUNK_TOKENS, SCAN_STAGES = 4;
+constexpr int SOLVE_SHARED_BYTES = SCAN_WARPS * 2 * CHUNK_PAIRS * 4;
+constexpr int SCAN_SHARED_BYTES =
+    4 * SCAN_STAGES * (CHUNK_TOKENS * (2 * STATE_SIZE + 16 * SCAN_WARPS + 2) + 2 * CHUNK_PAIRS);
 
 struct BatchToken {
   int id;
@@ -86,7 +92,7 @@ struct StepInputs {
   // then one for each draft.
   int width;
   BatchSegment segments[MAX_SEQUENCES];
-  BatchToken tokens[PAGE_TOKENS];
+  BatchToken tokens[MAX_STEP_TOKENS];
   BatchOutput outputs[MAX_SEQUENCES];
   Progress progress[MAX_SEQUENCES];
 };
@@ -188,6 +194,9 @@ struct AttentionParams {
   // There is at most one split for each `split_tiles` tiles of 16 keys. attention.cu also does not split up to
   // `unsplit_keys` keys.
   int unsplit_keys, split_tiles;
+  // If `span_tokens` is not 0, flash attention takes that many tokens of the first segment, which are whole spans.
+  // Otherwise it takes the segments from `first_token` on.
+  int span_tokens, first_token;
   float epsilon, rope_gain;
   float score_scale;  // The product of a query and a key, times this, is a score in base 2.
 };
@@ -196,6 +205,12 @@ struct AttentionParams {
 struct DeltaUpdate {
   float key[STATE_SIZE], deltas[STATE_SIZE];
   float decay, padding[3];
+};
+
+// What the scan needs for one chunk of one value head. delta_chunks.cuh explains it. A row of a matrix has its columns
+// in the order 0, 1, 8, 9, 2, 3, 10, 11 and so on, so that a lane's four are adjacent.
+struct ChunkTerms {
+  float to_result[CHUNK_PAIRS], to_update[CHUNK_PAIRS], decays[CHUNK_TOKENS], padding[CHUNK_TOKENS];
 };
 
 // A layer's state is [value head][column of values][column of keys], padded to STATE_SIZE. Then come the convolution's
@@ -207,8 +222,9 @@ struct DeltaNetParams {
   const float* inputs;       // [token][all heads of q, then of k, v and z, and then b and a]
   const float* convolution;  // [taps][convolution_pitch]
   const float *rates, *dt_bias, *norm;
-  float* mixed;   // scratch for prefill: [token][head of q, k or v][STATE_SIZE]. Each v is replaced by its result
-  float2* gates;  // scratch for prefill: [token][value head], the decay and beta
+  float* mixed;        // scratch for prefill: [token][head of q, k or v][STATE_SIZE]. Each v is replaced by its result
+  float2* gates;       // scratch for prefill: [token][value head], the decay and beta
+  ChunkTerms* chunks;  // scratch for prefill: [chunk][value head]
   DeltaUpdate* updates;  // [token][value head]. A step with drafts writes these, and leaves the state as it is
   nv_bfloat16* out;
   int state_page;  // The state's page is this far from a token's first_page, so it is negative.

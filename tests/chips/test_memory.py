@@ -192,3 +192,13 @@ def test_windows_of_several_groups_give_the_kernels_only_live_pages(stand_in, sp
     free, page_bytes = gpu.memory.free, model._runner.layout.page_bytes
     assert [turn(model, [1] * 20_000) for _ in range(2)] == [20_000, 20_000 % 512]
     assert free - gpu.memory.least_free < (40 + 3 * 4) * page_bytes + (64 << 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "free_gb", "spans"),
+    [("Qwen3.6-27B", 25.2, 1), ("Qwen3.6-27B", 80, 4), ("Qwen3.6-35B-A3B", 25.2, 2), ("Qwen3.6-35B-A3B", 33.5, 4)],
+)
+def test_steps_are_only_as_long_as_leaves_the_cache_its_memory(name, free_gb, spans, stand_in, sparse):
+    stand_in("H100").memory.leave_free(int(free_gb * GB))
+    model = Model(sparse(name), device="cuda", kv_bits=8)
+    assert (model._runner.step_spans, model.context >= 100_000) == (spans, True)

@@ -101,9 +101,14 @@ def test_short_prompts_and_ones_that_cross_pages(device, tmp_path):
         assert_runs_as(model, toy.logits, random_ids(length), count=10)
 
 
-def test_heads_that_forget_slowly_over_8192_tokens(device, tmp_path):
+@pytest.mark.parametrize(
+    ("device", "heads"),
+    [("cpu", {}), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in ({}, linear(1, 4, 128, 128)))],
+    ids=["cpu", "cuda", "cuda with the published heads"],
+)
+def test_heads_that_forget_slowly_over_8192_tokens(heads, device, tmp_path):
     """A state in 16 bits would round both such a decay and such small updates away."""
-    toy, ids = Toy(**HYBRID | {"max_position_embeddings": 9000, "num_attention_heads": 2}), random_ids(8192)
+    toy, ids = Toy(**HYBRID | heads | {"max_position_embeddings": 9000, "num_attention_heads": 2}), random_ids(8192)
     toy.values["model.layers.0.linear_attn.dt_bias"][:] = -14, -12, -11, -10
     toy.values["model.embed_tokens.weight"][:, 0] = 0.5
     toy.values["model.layers.0.linear_attn.in_proj_b.weight"][:, 0] = -1  # so that little is overwritten

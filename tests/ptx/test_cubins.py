@@ -9,12 +9,12 @@ import pytest
 from cubin_build import mirror, toolchain
 from nvfp4._core.chips import Chip, target_for
 from nvfp4._core.formats import FORMATS, NVFP4
-from nvfp4._plan.kernels import DESIGNS, direct, persistent, ring
+from nvfp4._plan.kernels import DESIGNS, direct, gemm, persistent, ring
 from nvfp4._runtime import params
 from nvfp4._tools.reference.cases import TYPES
 from nvfp4.llm._gpu import params as decoder_params
 from nvfp4.llm._gpu import resident_params
-from nvfp4.llm._gpu.launches import _BESIDE_RINGS
+from nvfp4.llm._gpu.launches import _BESIDE_PRODUCTS
 
 from tests.helpers.parameters import parameters
 from tests.helpers.problems import CHIPS, KB, problem
@@ -83,6 +83,8 @@ def test_plans_know_every_kernel_and_its_registers(target, name):
         known |= {} if chip.is_blackwell else {"direct_integers": direct.registers(NVFP4, "nvfp4", "plain", chip)}
     elif name == "persistent":
         known = {f"persistent_{w}_{x}": persistent.registers(x) for w, x in TYPES}
+    elif name == "gemm":
+        known = dict.fromkeys(("gemm_nvfp4", "gemm_fp8"), 168)  # which is all that 12 warps can have
     else:
         known = {f"{name}_{width}_{w}_{x}": ring.registers(width, x, chip) for width in (16, 64) for w, x in TYPES}
     built = resources(target, name)
@@ -108,8 +110,8 @@ def test_directs_share_of_shared_memory_holds_the_thread_blocks_that_its_rules_c
 def test_the_instructions_that_were_meant(target, name):
     chip = Chip(target, 1, 0, 0)
     for symbol, instructions in sass(target, name).items():
-        is_ring = name in ("tma", "cp_async")
-        integer, by_warpgroups = symbol == "direct_integers", is_ring and chip.has_warpgroup_mma
+        is_ring, is_staged = name in ("tma", "cp_async"), name in ("tma", "cp_async", "gemm")
+        integer, by_warpgroups = symbol == "direct_integers", is_staged and chip.has_warpgroup_mma
         meant = {
             r"F2FP\.F16\.E2M1\.UNPACK": chip.is_blackwell and "fp8" not in symbol,
             r"F2FP\.F16\.E4M3\.UNPACK": target not in ("sm_80", "sm_87"),
@@ -119,8 +121,10 @@ def test_the_instructions_that_were_meant(target, name):
             r"H.?MMA\.\w+\.F16": False,  # which would sum in half precision
             r"LDG\S*\.256": name == "direct" and chip.is_blackwell,
             r"UTMALDG": name in ("tma", "persistent"),
-            r"LDGSTS": is_ring,
-            r"LDSM": is_ring and not by_warpgroups,
+            r"UBLKCP": name == "gemm" and chip.has_tma,
+            r"USETMAXREG": name == "gemm" and chip.has_tma,
+            r"LDGSTS": is_staged,
+            r"LDSM": is_staged and not by_warpgroups,
             r"ACQBULK": chip.has_tma,
             r"PREEXIT": chip.has_tma,
             r"UCGABAR_WAIT": is_ring and chip.has_tma,
@@ -131,7 +135,7 @@ def test_the_instructions_that_were_meant(target, name):
         assert {pattern: count(instructions, pattern) > 0 for pattern in meant} == meant, symbol
 
 
-@pytest.mark.parametrize("name", ["tma", "cp_async"])
+@pytest.mark.parametrize("name", ["tma", "cp_async", "gemm"])
 def test_ptxas_has_not_made_each_wgmma_wait_for_the_one_before(name):
     for symbol, code in sass("sm_90a", name).items():
         assert 8 * count(code, r"WARPGROUP\.DEPBAR") <= count(code, "HGMMA") > 0, symbol
@@ -213,9 +217,12 @@ def test_the_resident_kernel_fits_beside_what_its_plans_ask_for(target):
         assert used["SHARED"] - KB <= resident_params.STATIC_BYTES, symbol
 
 
-@pytest.mark.parametrize(("target", "name"), [each for each in ALL_CUBINS if each[1] in ("tma", "persistent")])
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [each for each in ALL_CUBINS if each[1] in ("tma", "persistent")] + [(each, "gemm") for each in WITH_RESIDENT],
+)
 def test_a_proxy_fence_stands_between_the_wait_for_a_free_stage_and_each_copy_into_it(target, name):
-    steps = {r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG": "c"}
+    steps = {r"SYNCS\.PHASECHK": "w", r"FENCE\.VIEW\.ASYNC": "f", "UTMALDG|UBLKCP": "c"}
     for symbol, code in sass(target, name).items():
         order = order_of(steps, code)
         assert len(re.findall("wfc+", order)) == len(re.findall("c+", order)) > 0, symbol
@@ -231,11 +238,34 @@ def test_sums_leave_the_tensor_core_before_they_lose_too_much(target, name):
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)
 def test_flash_attention_runs_on_tensor_cores_from_shared_memory(target):
-    kernels = [code for symbol, code in sass(target, "flash_attention").items() if symbol.startswith("flash")]
-    assert len(kernels) == 6
-    for code in kernels:
-        for pattern in r"HMMA\.16816\.F32 ", r"HMMA\.16816\.F32\.BF16", r"LDSM\.16\.MT88\.4", "LDGSTS":
-            assert count(code, pattern), pattern
+    kernels = {symbol: code for symbol, code in sass(target, "flash_attention").items() if symbol.startswith("flash")}
+    assert len(kernels) == 8
+    for symbol, code in kernels.items():
+        if target == "sm_90a" and not symbol.endswith("_256"):
+            patterns = r"HGMMA\.64x64x16\.F32 ", r"HGMMA\.64x\d+x16\.F32\.BF16"
+            assert 4 * count(code, r"WARPGROUP\.DEPBAR") <= count(code, "HGMMA"), "each would wait for the one before"
+            # What a thread has copied or stored must pass a proxy fence, and then a barrier, before wgmma reads it.
+            order = order_of({r"FENCE\.VIEW\.ASYNC": "f", r"BAR\.SYNC": "b", "HGMMA": "m"}, code)
+            assert len(re.findall("fbm+", order)) == len(re.findall("m+", order)), symbol
+        else:
+            patterns = r"HMMA\.16816\.F32 ", r"HMMA\.16816\.F32\.BF16", r"LDSM\.16\.MT88\.4"
+        for pattern in *patterns, "LDGSTS":
+            assert count(code, pattern), (symbol, pattern)
+
+
+@pytest.mark.parametrize("target", toolchain.TARGETS)
+def test_deltanets_scan_runs_on_tensor_cores_and_sums_its_state_outside_them(target):
+    """Each of the 16 tiles of a chunk's update starts from zeros."""
+    code = sass(target, "delta_prefill")["delta_scan"]
+    assert count(code, r"HMMA\.1688\.F32\.TF32") == 102
+    assert count(code, r"HMMA.*, RZ$") >= 16
+    assert count(code, "FFMA") >= 64
+
+
+def test_the_gemms_plans_have_its_sizes():
+    ours = gemm.TILE_ROWS, gemm.STAGE_COLUMNS, gemm.MOST_VECTORS, gemm.MOST_STAGES, gemm.TABLES_BYTES
+    names = "ROWS", "COLUMNS", "MOST_VECTORS", "MOST_STAGES", "TABLES_BYTES", "WARPS", "SORT_WARPS"
+    assert [*ours, gemm.WARPS, gemm.SORT_WARPS] == [getattr(params, f"GEMM_{each}") for each in names]
 
 
 @pytest.mark.parametrize("target", BLACKWELL)
@@ -281,7 +311,7 @@ def test_the_compiler_confirms_every_field_and_constant(has_nvcc, tmp_path):
     lines = ['#include "decoder/resident/table.cuh"']
     shared = vars(params) | vars(decoder_params) | vars(resident_params)
     structs = [each for each in shared.values() if hasattr(each, "_fields_")]
-    assert {params.Gemv, decoder_params.AttentionParams, resident_params.PhaseEntry} < set(structs)
+    assert {params.Gemv, params.Gemm, decoder_params.AttentionParams, resident_params.PhaseEntry} < set(structs)
     lines += [f"static_assert({name} == {value});" for name, value in shared.items() if type(value) is int]
     for struct in structs:
         name = struct.__name__
@@ -298,7 +328,7 @@ def test_the_compiler_confirms_every_field_and_constant(has_nvcc, tmp_path):
 
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)
-@pytest.mark.parametrize("name", ["flash_attention", "delta_net"])
+@pytest.mark.parametrize("name", ["flash_attention", "delta_prefill"])
 def test_prefills_kernels_fit_beside_the_shared_memory_that_they_are_allowed(target, name):
     for symbol, used in resources(target, name).items():
-        assert symbol == "delta_commit" or used["SHARED"] - KB <= 99 * KB * (100 - _BESIDE_RINGS) // 100, symbol
+        assert used["SHARED"] - KB <= 99 * KB * (100 - _BESIDE_PRODUCTS) // 100, symbol

@@ -19,7 +19,7 @@ _TOKEN_COST = 0.1  # Each further token adds this share to the time of a step.
 
 
 class CpuRunner:
-    way, page_tokens, max_sequences = "numpy", 128, 64
+    way, page_tokens, step_spans, max_sequences = "numpy", 128, 1, 64
     out_of_memory: type[Exception] = MemoryError
     max_host_bytes = 0
 
@@ -40,7 +40,7 @@ class CpuRunner:
         target[:] = source
 
     def wait_until_idle(self) -> None:
-        """Does nothing, since each copy has ended by the time it returns."""
+        """Does nothing, since all work has ended by the time its call returns."""
 
     def run(
         self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
@@ -56,14 +56,24 @@ class CpuRunner:
                     self._step_with_drafts(each, drafts, drafter) for each, drafter in zip(batch, drafters, strict=True)
                 ]
                 continue
-            self._interpreter.forward(batch, self._program.step)
-            ends = np.cumsum([each.stop - each.start for each in batch])
-            sampled = {end - 1: each.sequence for end, each in zip(ends, batch, strict=True) if each.samples}
-            rows = list(self._interpreter.head(list(sampled))) if sampled else []
-            yield [[_choose(row, each, each.ids)] for row, each in zip(rows, sampled.values(), strict=True)]
+            # BLAS's bits depend on the size of a product, so a whole span has a pass of its own.
+            is_span = batch[0].stop - batch[0].start >= self.page_tokens
+            yield [
+                choices
+                for part in ((batch[:1], batch[1:]) if is_span else (batch,))
+                if part
+                for choices in self._pass(part)
+            ]
 
     def cost(self, drafts: int, position: int) -> float:
         return self._costs[drafts]
+
+    def _pass(self, batch: list[Segment]) -> list[list[Choice]]:
+        self._interpreter.forward(batch, self._program.step)
+        ends = np.cumsum([each.stop - each.start for each in batch])
+        sampled = {end - 1: each.sequence for end, each in zip(ends, batch, strict=True) if each.samples}
+        rows = list(self._interpreter.head(list(sampled))) if sampled else []
+        return [[_choose(row, each, each.ids)] for row, each in zip(rows, sampled.values(), strict=True)]
 
     def _step_with_drafts(self, segment: Segment, most: int, drafter: Drafter) -> list[Choice]:
         sequence, start, interpreter = segment.sequence, segment.start, self._interpreter

@@ -8,12 +8,13 @@ import enum
 from dataclasses import dataclass
 
 from ..._core.chips import Chip
-from ..._core.sizes import ceil_div
+from ..._core.formats import FLOAT16
+from ..._core.sizes import ceil_div, round_up
 from .._program import Attention
-from .params import FLASH_WARPS, MAX_SEQUENCES, TILE_HEADS
+from .params import FLASH_WARPS, MAX_SEQUENCES, PAGE_TOKENS, TALL_FLASH_WARPS, TILE_HEADS
 
-_MOST_SPLITS, _MOST_SPLITS_IN_A_BATCH, _MOST_FLASH_SPLITS = 32, 16, 256
-_PART_TOKENS = 2048  # Flash attention's tokens times their splits stay within this, which bounds its scratch memory.
+_MOST_SPLITS, _MOST_SPLITS_IN_A_BATCH, _MOST_FLASH_SPLITS, _MOST_SPAN_SPLITS = 32, 16, 256, 4
+_PART_TOKENS = 2048  # Outside whole spans, flash attention's tokens times their splits stay within this.
 
 
 class Context(enum.Enum):
@@ -51,50 +52,86 @@ class Decode:
 
     def parts_bytes(self, tokens: int = 1) -> int:
         """Returns the bytes for a part from every split of every head."""
-        return tokens * self.op.heads * self.most_splits(tokens, is_long=True) * self._part_bytes
+        return tokens * self.op.heads * self.most_splits(tokens, is_long=True) * _part_bytes(self.op)
 
     def shared_bytes(self, warps: int, queries: int | None = None, fresh: int = 1) -> int:
         """Returns a thread block's shared memory, if a step has up to `fresh` new tokens of one sequence."""
         queries = min(queries or self.op.heads // self.op.kv_heads, TILE_HEADS)
         parts = warps // ceil_div(size_class(self.op), 128)
-        return (2 * fresh + TILE_HEADS) * 2 * size_class(self.op) + queries * parts * self._part_bytes
-
-    @property
-    def _part_bytes(self) -> int:
-        return 2 * size_class(self.op) + 16
+        return (2 * fresh + TILE_HEADS) * 2 * size_class(self.op) + queries * parts * _part_bytes(self.op)
 
 
 @dataclass(frozen=True)
 class Flash:
-    """The sizes for any step. They must agree with ptx/decoder/flash_attention.cuh."""
+    """The sizes for any step. They must agree with ptx/decoder/flash_products.cuh and flash_attention.cuh.
+
+    is_tall: whether a thread block has eight warps, and not four. Only heads of 256 have such a kernel.
+    """
 
     op: Attention
     chip: Chip
+    is_tall: bool = False
+
+    @staticmethod
+    def for_prefill(op: Attention, chip: Chip) -> "Flash":
+        tall = Flash(op, chip, is_tall=True)
+        return tall if size_class(op) > 128 and tall.shared_bytes < chip.shared_bytes_each(1) else Flash(op, chip)
+
+    @property
+    def symbol(self) -> str:
+        return f"flash_attention_{self.op.kv_bits}_{size_class(self.op)}{'_tall' if self.is_tall else ''}"
+
+    @property
+    def warps(self) -> int:
+        return TALL_FLASH_WARPS if self.is_tall else FLASH_WARPS
 
     @property
     def shared_bytes(self) -> int:
         size = size_class(self.op)
-        bands = 1 if size > 128 else 2
-        rows, keys = 16 * FLASH_WARPS * bands, 32 * bands
-        tiles = (rows + 2 * keys) * 2 * size
-        # An 8-bit cache also needs room for the next block's codes, and a scale of 4 bytes for each 16 of those.
-        return tiles + 2 * keys * size * 5 // 4 if self.op.kv_bits == 8 else tiles
+        keys = 64 if size <= 128 or (self.is_tall and self.chip.has_tma) else 32
+        queries, block = self._rows * 2 * size, 2 * keys * 2 * size
+        if (
+            self.op.kv_bits == 8
+        ):  # This has room for the next block's codes, and a scale of 4 bytes for each 16 of those.
+            return queries + block + 2 * keys * size * 5 // 4
+        return queries + block * (2 if self.is_tall else 1)
 
     @property
     def ctas(self) -> int:
-        """The number of thread blocks. The registers allow two on each SM, if shared memory does too."""
-        return self.chip.sm_count * (2 if self.shared_bytes + 1024 <= self.chip.shared_bytes_each(2) else 1)
+        """How many thread blocks run at once. The registers allow two of four warps on each SM."""
+        has_two = not self.is_tall and self.shared_bytes + 1024 <= self.chip.shared_bytes_each(2)
+        return self.chip.sm_count * (2 if has_two else 1)
+
+    def tiles(self, tokens: int) -> int:
+        """Returns how many tiles of queries one sequence's tokens make, over all KV heads."""
+        return self.op.kv_heads * ceil_div(tokens * self.op.heads // self.op.kv_heads, self._rows)
 
     @staticmethod
     def most_splits(tokens: int) -> int:
         return min(_PART_TOKENS // tokens, _MOST_FLASH_SPLITS)
 
     @property
-    def parts_bytes(self) -> int:
-        return _PART_TOKENS * self.op.heads * 4 * (size_class(self.op) + 4)
+    def span_splits(self) -> int:
+        """The most splits of a whole span: the fewest with which a step of one span fills nine tenths of the GPU."""
+
+        def filled(splits: int) -> float:
+            items = splits * self.tiles(PAGE_TOKENS)
+            return min(items / round_up(items, self.ctas), 0.9)
+
+        return max(range(1, _MOST_SPAN_SPLITS + 1), key=filled)
+
+    @property
+    def _rows(self) -> int:
+        return 16 * self.warps * (1 if size_class(self.op) > 128 else 2)
 
 
-def scratch_bytes(op: Attention, chip: Chip) -> int:
-    """Returns enough bytes for the parts of any step."""
+def scratch_sizes(op: Attention, chip: Chip, step_tokens: int) -> dict[str, int]:
+    """Returns enough bytes for the queries and for the parts of any step."""
     in_decode = max(Decode(op, chip).parts_bytes(tokens) for tokens in range(1, MAX_SEQUENCES + 1))
-    return max(in_decode, Flash(op, chip).parts_bytes)
+    in_spans = step_tokens // PAGE_TOKENS * PAGE_TOKENS * Flash.for_prefill(op, chip).span_splits
+    in_flash = max(in_spans, _PART_TOKENS) * op.heads * _part_bytes(op)
+    return {"queries": step_tokens * op.out.width * FLOAT16.itemsize, "parts": max(in_decode, in_flash)}
+
+
+def _part_bytes(op: Attention) -> int:
+    return 2 * size_class(op) + 16

@@ -1,11 +1,11 @@
-"""The sizes of DeltaNet's state and scratch memory. They must agree with ptx/decoder/delta_net.cu."""
+"""The sizes of DeltaNet's state and scratch memory. They must agree with ptx/decoder/params.cuh."""
 
 import ctypes
 
 from ..._core.formats import FLOAT32
 from ..._core.sizes import round_up
 from .._program import DeltaNet
-from .params import FEW_TOKENS, PAGE_TOKENS, STATE_SIZE, DeltaUpdate
+from .params import CHUNK_TOKENS, FEW_TOKENS, MAX_SEQUENCES, STATE_SIZE, ChunkTerms, DeltaUpdate
 
 
 def convolved_heads(op: DeltaNet) -> int:
@@ -18,12 +18,17 @@ def state_bytes(op: DeltaNet) -> int:
     return round_up(nbytes, 256)
 
 
-def mixed_bytes(op: DeltaNet) -> int:
-    return FLOAT32.itemsize * PAGE_TOKENS * convolved_heads(op) * STATE_SIZE
+def most_chunks(tokens: int, segments: int) -> int:
+    """Returns how many numbers the scan's chunks may take, as ptx/decoder/delta_chunks.cuh gives them out."""
+    return tokens // CHUNK_TOKENS + segments
 
 
-def gates_bytes(op: DeltaNet) -> int:
-    return FLOAT32.itemsize * PAGE_TOKENS * op.value_heads * 2
+def scratch_sizes(op: DeltaNet, step_tokens: int) -> dict[str, int]:
+    return {
+        "mixed": FLOAT32.itemsize * step_tokens * convolved_heads(op) * STATE_SIZE,
+        "gates": FLOAT32.itemsize * step_tokens * op.value_heads * 2,
+        "chunks": most_chunks(step_tokens, MAX_SEQUENCES) * op.value_heads * ctypes.sizeof(ChunkTerms),
+    }
 
 
 def updates_bytes(op: DeltaNet, tokens: int) -> int:

@@ -22,8 +22,8 @@ def check_fit(
     *,
     pinned_bytes: int,
     loading_bytes: int,
-) -> None:
-    """Raises `DoesNotFit` if the model needs more than the GPU's free memory.
+) -> int:
+    """Returns the bytes that the model will leave free, or raises `DoesNotFit` if it needs more than there are.
 
     `working` has the size of each allocation that is made after the weights. `loading_bytes` are needed only during the
     load, and are freed before those. The spare memory has no other use during a load, so it holds the pieces that are
@@ -39,6 +39,7 @@ def check_fit(
             f"the model needs {needed / 1e9:,.2f} GB and cuda:{device.ordinal} has {free / 1e9:,.2f} GB free: "
             f"{weights / 1e9:,.2f} for weights and {(needed - weights) / 1e9:,.2f} to work in"
         )
+    return free - needed
 
 
 def _total(sizes: Iterable[int]) -> int:

@@ -10,7 +10,7 @@ from ..._core.formats import INT32
 from ..._core.sizes import ceil_div
 from .._runner import Segment, Sequence
 from .memory import Inputs, Memory
-from .params import HISTORY_TOKENS, MAX_SEQUENCES, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, StepInputs
+from .params import HISTORY_TOKENS, MAX_SEQUENCES, MAX_STEP_TOKENS, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, StepInputs
 from .penalties import PenaltyTables
 
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_uint64)
@@ -89,7 +89,7 @@ class InputWriter:
             if samples:
                 step.progress[number := len(outputs) // (drafts + 1)].end = sequence.limit
                 outputs += [self._sampled(first + count - 1 - n, sequence, number) for n in range(drafts, -1, -1)]
-        tokens += _PADDING * (PAGE_TOKENS - len(tokens) // len(_PADDING))
+        tokens += _PADDING * (MAX_STEP_TOKENS - len(tokens) // len(_PADDING))
         memoryview(step.tokens).cast("B")[:] = tokens.tobytes()
         step.segment_count, step.width = len(batch), drafts + 1
         _write_outputs(step, outputs)

@@ -9,6 +9,7 @@ from ..._core.packed import Packed
 from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._plan.kernels.direct import Direct, shared_percent
+from ..._plan.kernels.gemm import Gemm
 from ..._plan.launch import Plan
 from ..._plan.problem import describe
 from ..._runtime import launches
@@ -33,14 +34,13 @@ from .._program import (
 from . import params
 from .arguments import attention_params, delta_net_params, router_params
 from .attention import Context, Decode, Flash, size_class
-from .delta_net import convolved_heads
+from .delta_net import convolved_heads, most_chunks
 from .memory import Memory, pitch_of
 from .params import (
     DECODE_WARPS,
     DENSE_COLUMNS,
     DENSE_ROWS,
     FEW_TOKENS,
-    FLASH_WARPS,
     ROPE_WARPS,
     SAMPLER_WARPS,
     SCAN_WARPS,
@@ -49,8 +49,13 @@ from .params import (
 )
 
 _UNSPLIT_KEYS = 384  # Up to this many keys are not split, since joining splits takes about as long as they do.
-_SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH = 4, 16  # A split has at least this many tiles of 16 keys.
-_BESIDE_RINGS = 97  # Prefill's products ask for this percentage of shared memory, so the kernels between them do too.
+# A split has at least this many tiles of 16 keys.
+_SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH, _SPLIT_TILES_IN_A_SPAN = 4, 16, 256
+_JOINING_CTAS = 2048  # About this many thread blocks of join_splits fill a GPU.
+_SEGMENTS_AT_ONCE = 6  # DeltaNet's scan has thread blocks for this many segments, since those with none take time too.
+_BESIDE_PRODUCTS = (
+    97  # Prefill's products ask for this percentage of shared memory, so the kernels between them do too.
+)
 _describe = memoize(1024)(describe)
 
 Launch = Callable[[bool], Enqueue]  # Its argument says whether it may overlap the launch before it.
@@ -64,6 +69,7 @@ def in_order(steps: Iterable[Launch]) -> Enqueue:
 class Launcher:
     """Makes the launches for a step of `tokens` tokens.
 
+    spans: how many whole spans the first segment has. If there are any, each other segment is a single token.
     is_decode: whether every segment is a single token, followed by its `drafts`.
     context: how those segments' attention reads the cache.
     is_drafting: whether the launches make drafts, and so have one token for each sequence, and inputs of their own.
@@ -74,6 +80,7 @@ class Launcher:
         memory: Memory,
         tokens: int,
         *,
+        spans: int = 0,
         is_decode: bool = False,
         context: Context = Context.SHORT,
         drafts: int = 0,
@@ -81,6 +88,7 @@ class Launcher:
     ) -> None:
         self._memory, self._chip, self._tokens, self._sequences = memory, memory.chip, tokens, tokens // (drafts + 1)
         self._is_decode, self._context, self._drafts = is_decode, context, drafts
+        self._span_tokens = spans * params.PAGE_TOKENS
         self._fresh = FEW_TOKENS if drafts else 1  # The kernels are compiled for this many new tokens of one sequence.
         self._step = memory.draft_step if is_drafting else memory.step
 
@@ -175,10 +183,11 @@ class Launcher:
                 )
                 yield self._launch("drafts", "shift", (self._tokens, ceil_div(pitch, 512), 1), 4, p)
             case Attention(only_caches=True):
-                yield next(self._flash(operation))
+                yield self._write_cache(operation)
             case Attention(kv_bits=16) if self._is_decode and self._context is not Context.SHARED:
                 yield self._decode(operation)
             case Attention():
+                yield self._write_cache(operation)
                 yield from self._flash(operation)
             case DeltaNet():
                 yield from self._delta_net(operation)
@@ -209,16 +218,19 @@ class Launcher:
         )
 
     def _packed(self, linear: Linear) -> Launch:
-        # One token always uses `direct`, the only product that asks for the same shared memory as its neighbours.
-        operands, kernel = self._operands(linear), Direct.kernel if self._tokens == 1 else "tma" if self._chip.has_tma else "cp_async"
+        operands, kernel = self._operands(linear), None
+        if self._span_tokens:  # Only the GEMM gives a token the same bits however many others there are.
+            kernel = Gemm.kernel
+        elif self._tokens == 1:  # Only `direct` asks for the same shared memory as its neighbours.
+            kernel = Direct.kernel
 
         def bind(overlap: bool) -> Enqueue:
-            prepared = prepare(_describe(layouts_of(operands)), kernel, overlap)
-            if not prepared.scratch_bytes:
-                return prepared.bind(addresses_of(operands))
-            scratch = self._memory.scratch["experts' products"]
-            assert prepared.scratch_bytes <= scratch.nbytes
-            return prepared.bind_with(addresses_of(operands), scratch.pointer)
+            prepared, workspace = (
+                prepare(_describe(layouts_of(operands)), kernel, overlap, True),
+                self._memory.scratch["workspace"],
+            )
+            assert prepared.scratch_bytes <= workspace.nbytes
+            return prepared.bind_with(addresses_of(operands), workspace.pointer)
 
         return bind
 
@@ -265,19 +277,45 @@ class Launcher:
     def _percent_for(self, shared_bytes: int) -> int:
         return ceil_div(100 * shared_bytes, self._chip.shared_bytes_each(1))
 
+    def _write_cache(self, op: Attention) -> Launch:
+        p, grid = (
+            attention_params(op, self._memory),
+            (self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1),
+        )
+        p.step, symbol = self._step, f"rope_and_cache_{op.kv_bits}_{size_class(op)}"
+        return self._launch("flash_attention", symbol, grid, ROPE_WARPS, p, percent=_BESIDE_PRODUCTS)
+
     def _flash(self, op: Attention) -> Iterator[Launch]:
-        sizes, p, size = Flash(op, self._chip), attention_params(op, self._memory), size_class(op)
-        p.step, p.counts = self._step, self._memory.scratch["split counts"].pointer
-        p.most_splits = sizes.most_splits(self._tokens)
-        p.split_tiles = _SPLIT_TILES if self._is_decode else _SPLIT_TILES_IN_A_BATCH
-        each_head = self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1
-        each_pair = self._tokens, ceil_div(op.heads * size // 2, 32 * ROPE_WARPS), 1
-        for symbol, grid, warps, shared in (
-            (f"rope_and_cache_{op.kv_bits}_{size}", each_head, ROPE_WARPS, 0),
-            (f"flash_attention_{op.kv_bits}_{size}", (sizes.ctas, 1, 1), FLASH_WARPS, sizes.shared_bytes),
-            (f"join_splits_{size}", each_pair, ROPE_WARPS, 0),
-        ):
-            yield self._launch("flash_attention", symbol, grid, warps, p, shared, _BESIDE_RINGS)
+        """Yields the launches that attend for any whole spans, and then those for the other tokens."""
+        in_prefill, others = Flash.for_prefill(op, self._chip), self._tokens - self._span_tokens
+        if self._span_tokens:
+            p = attention_params(op, self._memory)
+            p.span_tokens, p.most_splits, p.split_tiles = (
+                self._span_tokens,
+                in_prefill.span_splits,
+                _SPLIT_TILES_IN_A_SPAN,
+            )
+            yield from self._attend(
+                in_prefill, p, self._span_tokens, in_prefill.tiles(self._span_tokens) * p.most_splits
+            )
+        if others:
+            has_single_tokens, p = self._is_decode or self._span_tokens > 0, attention_params(op, self._memory)
+            sizes = Flash(op, self._chip) if has_single_tokens else in_prefill
+            p.first_token, p.most_splits = self._span_tokens, sizes.most_splits(others)
+            p.split_tiles = _SPLIT_TILES if has_single_tokens else _SPLIT_TILES_IN_A_BATCH
+            yield from self._attend(sizes, p, others, sizes.ctas)
+
+    def _attend(self, sizes: Flash, p: params.AttentionParams, tokens: int, ctas: int) -> Iterator[Launch]:
+        p.step, p.counts, size = self._step, self._memory.scratch["split counts"].pointer, size_class(sizes.op)
+        yield self._launch(
+            "flash_attention", sizes.symbol, (ctas, 1, 1), sizes.warps, p, sizes.shared_bytes, _BESIDE_PRODUCTS
+        )
+        if p.most_splits > 1:
+            # Few tokens have many splits, and need a thread for each pair of columns. Many often have none to join.
+            shares = min(ceil_div(p.heads * size // 2, 32 * ROPE_WARPS), ceil_div(_JOINING_CTAS, tokens))
+            yield self._launch(
+                "flash_attention", f"join_splits_{size}", (tokens, shares, 1), ROPE_WARPS, p, 0, _BESIDE_PRODUCTS
+            )
 
     def _delta_net(self, op: DeltaNet) -> list[Launch]:
         p = delta_net_params(op, self._memory)
@@ -285,16 +323,20 @@ class Launcher:
             grid, shared = (op.value_heads, self._sequences, 1), self._fresh * params.DELTA_TOKEN_BYTES
             percent = self._percent_for(shared)
             return [self._launch("delta_net", f"delta_step_{self._fresh}", grid, STATE_WARPS, p, shared, percent)]
+        segments = min(self._tokens - self._span_tokens + (1 if self._span_tokens else 0), params.MAX_SEQUENCES)
         each_head = self._tokens, ceil_div(convolved_heads(op), SCAN_WARPS), 1
-        convolve, scan, finish = (
-            self._launch("delta_net", symbol, grid, SCAN_WARPS, p, shared, _BESIDE_RINGS)
+        each_chunk = most_chunks(self._tokens, segments), ceil_div(op.key_heads, SCAN_WARPS), 1
+        each_state = op.value_heads, params.STATE_SIZE // (16 * SCAN_WARPS), min(segments, _SEGMENTS_AT_ONCE)
+        convolve, solve, scan, finish = (
+            self._launch("delta_prefill", symbol, grid, SCAN_WARPS, p, shared, _BESIDE_PRODUCTS)
             for symbol, grid, shared in (
                 ("delta_convolve", each_head, 0),
-                ("delta_scan", (op.value_heads, STATE_WARPS // SCAN_WARPS, 1), params.SCAN_SHARED_BYTES),
+                ("delta_solve", each_chunk, params.SOLVE_SHARED_BYTES),
+                ("delta_scan", each_state, params.SCAN_SHARED_BYTES),
                 ("delta_finish", each_head, 0),
             )
         )
-        return [convolve, lambda _: scan(False), finish]
+        return [convolve, solve, lambda _: scan(False), finish]
 
 
 def _rows(table: Packed | View) -> tuple[Matrix, float]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ... import _driver
-from ..._core.formats import FLOAT16, FLOAT32, INT32, UINT8, DType, Shape
+from ..._core.formats import FLOAT32, INT32, UINT8, DType, Shape
 from ..._core.packed import Packed
 from ..._core.sizes import ceil_div, round_up
 from ..._core.view import View
@@ -16,15 +16,16 @@ from ..._runtime.transfer import allocate, fill, upload
 from .._cache.layout import CacheLayout
 from .._cache.spec import CacheSpec, PerPosition
 from .._drafts.source import DraftSource, source_for
-from .._program import Buffer, DeltaNet, Embed, Linear, Operation, Program
+from .._program import Buffer, DeltaNet, Embed, Linear, Operation, Program, TopK
 from .._weights import Weight, read_all
-from .attention import scratch_bytes
-from .delta_net import gates_bytes, mixed_bytes, state_bytes, updates_bytes
+from .delta_net import state_bytes, updates_bytes
 from .fit import check_fit
 from .params import (
     HISTORY_TOKENS,
     MAX_QUEUED_STEPS,
     MAX_SEQUENCES,
+    MAX_STEP_SPANS,
+    MAX_STEP_TOKENS,
     PAGE_TOKENS,
     Penalty,
     SampledToken,
@@ -32,8 +33,12 @@ from .params import (
 )
 from .resident_launch import resident_sizes
 from .stacks import Stacks
+from .workspace import workspace_offsets
 
 TABLE_PAGES = 1 << 18  # A step's sequences have at most this many pages, counting a shared one for each of them.
+# Steps of more than one span may take this share of the memory that the cache would have. Experts gain most from them,
+# since each expert sees few of a step's tokens.
+_SHARE_FOR_LONG_STEPS, _SHARE_WITH_EXPERTS = 0.05, 0.1
 _Results = SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS
 
 
@@ -69,39 +74,40 @@ class Memory:
 
     drafted_tokens: the most tokens in a step with drafts.
     loading_bytes: the further memory that reading the weights takes for a while.
+
+    step_spans: the most whole spans in a step. Longer steps are faster, but their buffers take memory from the cache.
     """
 
     def __init__(self, program: Program, device: _driver.Device, drafted_tokens: int, loading_bytes: int) -> None:
         self.device, self.chip, self.layout = device, chip_of(device), cache_layout(program)
-        attentions = {(each.heads, each.kv_heads, each.head_size): each for each in program.attentions}.values()
-        summed = [each for each in program.operations if isinstance(each, Linear) and each.topk_weights]
         # A step with drafts leaves each DeltaNet's updates here, until it knows which of them to commit.
         updates = _most(updates_bytes(each, drafted_tokens) for each in program.delta_nets)
         self.updates_offsets = {each.cache: number * updates for number, each in enumerate(program.delta_nets)}
         self.draft_source: DraftSource = source_for(program)
         # Each sequence in a step with drafts has at least two tokens.
         self.histories = drafted_tokens // 2 if self.draft_source.needs_history else 0
-        # Only one layer uses each scratch area at a time, so all layers share it.
         sizes = {
-            "penalized": _nbytes(program, program.logits),
+            "penalized": _nbytes(program, program.logits, 0),
             "penalties": MAX_SEQUENCES * program.vocabulary * ctypes.sizeof(Penalty),
-            "queries": _most(PAGE_TOKENS * each.out.width * FLOAT16.itemsize for each in attentions),
-            "parts": _most(scratch_bytes(each, self.chip) for each in attentions),
-            "arrivals": _most(MAX_SEQUENCES * each.heads * INT32.itemsize for each in attentions),
-            "mixed": _most(map(mixed_bytes, program.delta_nets)),
-            "gates": _most(map(gates_bytes, program.delta_nets)),
+            "arrivals": _most(MAX_SEQUENCES * each.heads * INT32.itemsize for each in program.attentions),
             "updates": max(updates * len(program.delta_nets), 16),
             "histories": max(self.histories * HISTORY_TOKENS * INT32.itemsize, 16),
-            "split counts": PAGE_TOKENS * INT32.itemsize,
-            "experts' products": _most(_nbytes(program, each.out) * each.x.slots for each in summed),
+            "split counts": MAX_STEP_TOKENS * INT32.itemsize,
             "inputs": ctypes.sizeof(Inputs),
         }
         matrices, buffers = _matrices(program), program.parts(Buffer)
-        working = [*sizes.values(), *(_nbytes(program, each) for each in buffers), *resident_sizes(program, self.chip)]
+
+        def sizes_for_steps(spans: int) -> list[int]:
+            """Returns the bytes of the workspace, and then those of each buffer."""
+            tokens = _step_tokens(spans)
+            workspace = _most(workspace_offsets(each, self.chip, tokens)[1] for each in program.operations)
+            return [max(workspace, 16), *(_nbytes(program, each, tokens) for each in buffers)]
+
+        working = [*sizes.values(), *(shortest := sizes_for_steps(1)), *resident_sizes(program, self.chip)]
         working += [math.prod(each.shape) * FLOAT32.itemsize for each in program.moments]
         working += [self.layout.page_bytes] * self.layout.most_pages(PAGE_TOKENS)
         masks_bytes = MAX_SEQUENCES * ceil_div(program.vocabulary, 32) * INT32.itemsize
-        check_fit(
+        left_bytes = check_fit(
             device,
             matrices,
             list(set(program.parts(Weight)) - set(matrices)),
@@ -109,6 +115,12 @@ class Memory:
             pinned_bytes=sizes["inputs"] + sizes["histories"] + masks_bytes + ctypes.sizeof(_Results),
             loading_bytes=loading_bytes,
         )
+        has_experts = any(isinstance(each, TopK) for each in program.body)
+        allowed_bytes = sum(shortest) + left_bytes * (_SHARE_WITH_EXPERTS if has_experts else _SHARE_FOR_LONG_STEPS)
+        self.step_spans = next(
+            spans for spans in range(MAX_STEP_SPANS, 0, -1) if sum(sizes_for_steps(spans)) <= allowed_bytes
+        )
+        sizes["workspace"] = sizes_for_steps(self.step_spans)[0]
 
         # The weights come first, so that loading them can use the memory that the rest will have.
         self.stacks = Stacks(matrices, device)
@@ -119,13 +131,19 @@ class Memory:
         )
         self.table_entries = TABLE_PAGES // len(self.layout.groups)  # Each group's share has this many.
         self.results = _driver.pinned(device, _Results)
-        self.buffers = {each: self._zeros(_shape(program, each), each.dtype) for each in buffers}
+        tokens = _step_tokens(self.step_spans)
+        self.buffers = {each: self._zeros(_shape(program, each, tokens), each.dtype) for each in buffers}
         self.moments = {each: self._zeros(each.shape, FLOAT32) for each in program.moments}
         ropes = {each.rope for each in program.attentions}
         self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
 
     def page_table_of(self, group: int) -> int:
         return self.page_table + group * self.table_entries * ctypes.sizeof(ctypes.c_uint64)
+
+    def workspace_of(self, op: Operation) -> dict[str, int]:
+        """Returns the addresses of an operation's scratch areas."""
+        offsets, _ = workspace_offsets(op, self.chip, _step_tokens(self.step_spans))
+        return {name: self.scratch["workspace"].pointer + offset for name, offset in offsets.items()}
 
     def address(self, part: Buffer | Weight | None) -> int:
         """Returns the address of a buffer or a dense weight, or 0 for None."""
@@ -151,12 +169,16 @@ def _most(sizes: Iterable[int]) -> int:
     return max(sizes, default=16)
 
 
-def _shape(program: Program, buffer: Buffer) -> Shape:
-    return MAX_SEQUENCES if buffer == program.logits else PAGE_TOKENS, buffer.slots, pitch_of(buffer.width)
+def _step_tokens(spans: int) -> int:
+    return spans * PAGE_TOKENS + MAX_SEQUENCES
 
 
-def _nbytes(program: Program, buffer: Buffer) -> int:
-    return math.prod(_shape(program, buffer)) * buffer.dtype.itemsize
+def _shape(program: Program, buffer: Buffer, step_tokens: int) -> Shape:
+    return MAX_SEQUENCES if buffer == program.logits else step_tokens, buffer.slots, pitch_of(buffer.width)
+
+
+def _nbytes(program: Program, buffer: Buffer, step_tokens: int) -> int:
+    return math.prod(_shape(program, buffer, step_tokens)) * buffer.dtype.itemsize
 
 
 def _matrices(program: Program) -> list[Weight]:

@@ -8,6 +8,8 @@ PAGE_TOKENS = 512
 MAX_SEQUENCES = 64
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_IDS = 16
+MAX_STEP_SPANS = 4
+MAX_STEP_TOKENS = MAX_STEP_SPANS * PAGE_TOKENS + MAX_SEQUENCES
 MAX_QUEUED_STEPS = 16
 FEW_TOKENS = 8
 HISTORY_TOKENS = 32768
@@ -16,6 +18,7 @@ NOT_NUMBERS = -1
 DRAFT_NOT_NUMBERS = -2
 DECODE_WARPS = 8
 FLASH_WARPS = 4
+TALL_FLASH_WARPS = 8
 ROPE_WARPS = 4
 SAMPLER_WARPS = 32
 TILE_HEADS = 8
@@ -26,8 +29,11 @@ STATE_SIZE = 128
 STATE_WARPS = 16
 SCAN_WARPS = 4
 DELTA_TOKEN_BYTES = 16 * STATE_SIZE + 48
-SCAN_TOKENS = 16
-SCAN_SHARED_BYTES = 2 * SCAN_TOKENS * (2 * STATE_SIZE + 8 * SCAN_WARPS + 2) * 4
+CHUNK_TOKENS = 16
+CHUNK_PAIRS = CHUNK_TOKENS * CHUNK_TOKENS
+SCAN_STAGES = 4
+SOLVE_SHARED_BYTES = SCAN_WARPS * 2 * CHUNK_PAIRS * 4
+SCAN_SHARED_BYTES = 4 * SCAN_STAGES * (CHUNK_TOKENS * (2 * STATE_SIZE + 16 * SCAN_WARPS + 2) + 2 * CHUNK_PAIRS)
 
 
 class BatchToken(ctypes.Structure):
@@ -95,7 +101,7 @@ class StepInputs(ctypes.Structure):
         ("segment_count", ctypes.c_int32),
         ("width", ctypes.c_int32),
         ("segments", BatchSegment * MAX_SEQUENCES),
-        ("tokens", BatchToken * PAGE_TOKENS),
+        ("tokens", BatchToken * MAX_STEP_TOKENS),
         ("outputs", BatchOutput * MAX_SEQUENCES),
         ("progress", Progress * MAX_SEQUENCES),
     )
@@ -237,6 +243,8 @@ class AttentionParams(ctypes.Structure):
         ("most_splits", ctypes.c_int32),
         ("unsplit_keys", ctypes.c_int32),
         ("split_tiles", ctypes.c_int32),
+        ("span_tokens", ctypes.c_int32),
+        ("first_token", ctypes.c_int32),
         ("epsilon", ctypes.c_float),
         ("rope_gain", ctypes.c_float),
         ("score_scale", ctypes.c_float),
@@ -253,6 +261,16 @@ class DeltaUpdate(ctypes.Structure):
     )
 
 
+class ChunkTerms(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("to_result", ctypes.c_float * CHUNK_PAIRS),
+        ("to_update", ctypes.c_float * CHUNK_PAIRS),
+        ("decays", ctypes.c_float * CHUNK_TOKENS),
+        ("padding", ctypes.c_float * CHUNK_TOKENS),
+    )
+
+
 class DeltaNetParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
@@ -266,6 +284,7 @@ class DeltaNetParams(ctypes.Structure):
         ("norm", ctypes.c_uint64),
         ("mixed", ctypes.c_uint64),
         ("gates", ctypes.c_uint64),
+        ("chunks", ctypes.c_uint64),
         ("updates", ctypes.c_uint64),
         ("out", ctypes.c_uint64),
         ("state_page", ctypes.c_int32),

@@ -25,7 +25,7 @@ class PenaltyTables:
         self._numbers = weakref.WeakKeyDictionary[Sequence, int]()
 
     def assign(self, sequences: list[Sequence]) -> None:
-        """Gives a table to each of a batch's sequences. No step may be running."""
+        """Gives a table to each of a batch's sequences. No step that samples may be running."""
         for sequence in sequences:
             if sequence in self._numbers:
                 self._numbers[sequence] = self._numbers.pop(sequence)

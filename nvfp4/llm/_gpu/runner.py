@@ -37,6 +37,11 @@ from .spare import HostPage, PageMemory, Step, Steps
 _FEWEST_QUEUED = 2
 _CALM_STEPS = 256  # After this many steps in which the GPU's queue never ran empty, one step fewer is queued.
 _LONG_CONTEXT = 1024
+_RIDERS_AT_A_TIME = (
+    16  # The answers that ride with whole spans are padded to a multiple of this, as the GEMM pads them.
+)
+# The host goes on when this share of a step of whole spans is left. Any sooner, a new request would wait longer.
+_UNWATCHED_SHARE = 1 / 6
 _MOST_HOST_BYTES = 32 << 30
 # A trial compares the logits at these positions. Most are far enough in for attention to have several splits.
 _TRIAL_STOPS = 30, 60, 90, 120, 150, 180, 210, 240, *range(265, 512, 25)
@@ -57,13 +62,13 @@ class GpuRunner:
         drafted_tokens = MOST_TOKENS_BY_DEFAULT if drafts is None else MAX_SEQUENCES if drafts else 0
         self._program, self._device = program, device
         self._memory = Memory(program, device, drafted_tokens, loading_bytes)
-        self.layout = self._memory.layout
+        self.layout, self.step_spans = self._memory.layout, self._memory.step_spans
         self._inputs = InputWriter(self._memory, program.vocabulary)
         self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
         self._ahead = _FEWEST_QUEUED  # This many steps are kept queued.
         self._calm_steps = 0  # That has been enough for this many steps.
-        self._steps = Steps(device)
-        self._has_copies = False  # This is set while a copy of a page may still be running.
+        self._steps = Steps(device, self.wait_until_idle)
+        self._is_busy = False  # This is set while a copy of a page, or the end of a step, may still be running.
         self._speculation = Speculation(program, self._memory)
         self._resident, reason = self._make_resident(is_resident)
         self._resident_tokens = 0  # Steps of up to this many tokens run in the resident kernel.
@@ -90,13 +95,13 @@ class GpuRunner:
             return HostPage(self._device, self.layout.page_bytes)
 
     def wait_until_idle(self) -> None:
-        if self._has_copies:
+        if self._is_busy:
             with self._current():
                 _driver.synchronize(self._device, self._queue.stream)
-            self._has_copies = False
+            self._is_busy = False
 
     def copy_page(self, target: _driver.Allocation | HostPage, source: _driver.Allocation | HostPage) -> None:
-        self._has_copies = True
+        self._is_busy = True
         with self._current():
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
@@ -104,17 +109,24 @@ class GpuRunner:
         self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
     ) -> Iterator[list[list[Choice]]]:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
+        spans = (batch[0].stop - batch[0].start) // PAGE_TOKENS
         width, counts = drafts + 1, [each.sequence.options.top_logprobs for each in batch if each.samples]
         with self._current():
             self._inputs.write_batch(batch, drafts)
             if tokens == outputs:
                 parts = [self._decode_step(batch, drafts)]
+            elif spans:
+                riders = round_up(tokens - spans * PAGE_TOKENS, _RIDERS_AT_A_TIME)
+                parts = [self._step(self._spans, spans, riders, is_end) for is_end in (False, True)]
             else:
                 parts = [
                     self._step(self._prefill, tokens if tokens <= self._resident_tokens else _padded(max(tokens, 16)))
                 ]
-                parts += [self._step(self._head, _padded(outputs))] if outputs else []
-            for step in self._repeat(parts, step_limit):
+            if 0 < outputs < tokens:
+                parts.append(self._step(self._head, _padded(outputs)))
+            # Nothing of such a step comes back to the host, which can therefore prepare the next one during its end.
+            end = parts.pop() if spans and not outputs else None
+            for step in self._repeat(parts, step_limit, end):
                 results = self._memory.results[step % MAX_QUEUED_STEPS]
                 yield [
                     [_choice(each, count) for each in results[at * width : at * width + results[at * width].kept]]
@@ -125,6 +137,7 @@ class GpuRunner:
         return self._costs.of(drafts, position)
 
     def moments(self, op: AddMoments) -> NDArray:
+        self.wait_until_idle()
         return download(self._memory.moments[op])
 
     def logits(self, tokens: int) -> NDArray:
@@ -153,8 +166,13 @@ class GpuRunner:
             list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))]))
             yield part
 
-    def _repeat(self, parts: list[Step], step_limit: Callable[[], int] = one_step) -> Iterator[int]:
-        """Uploads the inputs, runs and repeats a step, and yields the number of each repeat once it has ended."""
+    def _repeat(
+        self, parts: list[Step], step_limit: Callable[[], int] = one_step, end: Step | None = None
+    ) -> Iterator[int]:
+        """Uploads the inputs, runs and repeats a step, and yields the number of each repeat once its parts have ended.
+
+        `end` is a last part that is not waited for.
+        """
         queue, queued = self._queue, 0
         try:
             for target, source, nbytes in self._inputs.uploads:
@@ -163,8 +181,11 @@ class GpuRunner:
                 steps = max(step_limit(), 1)
                 while queued < min(steps, done + self._ahead):
                     for part in parts:
-                        queue.replay(part) if isinstance(part, _driver.KernelGraph) else part(queue.stream)
+                        self._start(part)
                     queue.mark()
+                    if end:
+                        self._is_busy = True
+                        self._start(end)
                     queued += 1
                 if done == queued:
                     return
@@ -177,6 +198,9 @@ class GpuRunner:
         except BaseException:  # The queued steps must end before their inputs and pages are used again.
             queue.forget_marks()
             raise
+
+    def _start(self, part: Step) -> None:
+        self._queue.replay(part) if isinstance(part, _driver.KernelGraph) else part(self._queue.stream)
 
     def _adapt(self) -> None:
         """Adjusts how many steps are queued.
@@ -207,6 +231,13 @@ class GpuRunner:
 
     def _prefill(self, tokens: int) -> Enqueue:
         return self._body(Launcher(self._memory, tokens), tokens, [])
+
+    def _spans(self, spans: int, riders: int, is_end: bool) -> Enqueue:
+        """Returns the launches of a step of whole spans: those of its end, or else all that come before."""
+        operations = self._program.step
+        cut = len(operations) - max(1, round(_UNWATCHED_SHARE * len(operations)))
+        launcher = Launcher(self._memory, spans * PAGE_TOKENS + riders, spans=spans)
+        return in_order(launcher.of(operations[cut:] if is_end else operations[:cut]))
 
     def _head(self, outputs: int) -> Enqueue:
         launcher = Launcher(self._memory, outputs)

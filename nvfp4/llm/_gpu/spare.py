@@ -59,27 +59,28 @@ class HostPage:
 class Steps:
     """Caches a graph for each size of step, and evicts the least recently used to stay within the spare memory.
 
-    The driver keeps the memory of a graph that is destroyed, and uses it for later ones.
+    The driver keeps the memory of a graph that is destroyed, and uses it for later ones. `wait_until_idle` is called
+    first, since the graph might still be running.
     """
 
-    def __init__(self, device: _driver.Device) -> None:
-        self._device, self._uses_graphs = device, not is_on("NVFP4_NO_GRAPHS")
+    def __init__(self, device: _driver.Device, wait_until_idle: Callable[[], None]) -> None:
+        self._device, self._wait_until_idle = device, wait_until_idle
+        self._uses_graphs = not is_on("NVFP4_NO_GRAPHS")
         self.kept = collections.OrderedDict[Hashable, Step]()
 
     def get(self, key: Hashable, build: Callable[[], Enqueue]) -> Step:
-        """Returns the step for `key`, building it if need be.
-
-        No step may be running, since this can destroy a graph.
-        """
+        """Returns the step for `key`, building it if need be."""
         if key in self.kept:
             self.kept.move_to_end(key)
             return self.kept[key]
         try:
             self.kept[key] = self._make(build)
         except _driver.OutOfGpuMemory:  # Another program has taken some of the spare memory.
+            self._wait_until_idle()
             self.kept.clear()
             self.kept[key] = self._make(build)
         while len(self.kept) > 1 and sum(map(_nodes, self.kept.values())) > _MOST_NODES:
+            self._wait_until_idle()
             self.kept.popitem(last=False)
         return self.kept[key]
 
