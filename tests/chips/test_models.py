@@ -33,6 +33,8 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
     gpu.launched.clear()  # of any trial
 
     assert_answers(model, [1100])
+    assert_answers(model, [3, 2600], count=9)
+    assert_answers(model, [1, 3300], count=1)
     assert_answers(model, [1030, 7, 30], temperature=0.7, top_k=20, presence_penalty=1.5)
     assert_answers(model, [9, 7, 30])
     assert_answers(model, [2] * 40)
@@ -45,6 +47,10 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
     is_hybrid = name.startswith("Qwen3.6")
     wanted = {
         "flash_attention": True,
+        "flash_attention_16_256_tall": is_hybrid and CHIPS[chip].block_shared_bytes > 128 << 10,
+        "gemm_nvfp4": True,
+        "gemm_fp8": is_hybrid,
+        "gemm_sort": "A3B" in name,
         "decode_attention_8": True,
         "resident": CHIPS[chip].is_hopper_or_later,
         "route": "A3B" in name,

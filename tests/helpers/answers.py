@@ -50,3 +50,15 @@ def errors_of(model, prompt, tokens):
     ids = ids_of(tokens)
     logits = model.logits([*prompt, *ids])[len(prompt) - 1 : -1]
     return logprob_errors([token.logprob for token in tokens], ids, logits)
+
+
+def watch(model):
+    """Gives a list that will have the tokens of each segment, for each batch that runs."""
+    batches, run = [], model._runner.run
+
+    def record(batch, *rest):
+        batches.append([each.stop - each.start for each in batch])
+        return run(batch, *rest)
+
+    model._runner.run = record
+    return batches

@@ -105,7 +105,10 @@ class FakeRunner:
 class Steps:
     """A step is written as each request's name and tokens, then any drafts after +, and any repeats after x."""
 
-    def __init__(self, *, pages=9999, budget=9999, host_pages=0, max_sequences=64, caches=None, state_pages=0):
+    def __init__(
+        self, *, pages=9999, budget=9999, host_pages=0, max_sequences=64, caches=None, state_pages=0, step_spans=1
+    ):
+        self.step_spans = step_spans
         caches = [*(caches or [attention()]), *(state() for _ in range(state_pages))]
         self.runner = FakeRunner(pages, host_pages, max_sequences, caches)
         self.cache, self.open, self._turns = CacheManager(self.runner, budget), [], Turns()
@@ -131,7 +134,7 @@ class Steps:
 
     def run(self, most=9999):
         """Returns the steps that run until no consumer waits, or `most` of them."""
-        start, limits = len(self.runner.log), Limits(PAGE, self.runner.max_sequences, MemoryError)
+        start, limits = len(self.runner.log), Limits(PAGE, self.step_spans, self.runner.max_sequences, MemoryError)
         for turn in itertools.count():
             for request in [each for each in self.open if each.is_finished]:
                 self.cache.release(request.cache)

@@ -4,16 +4,65 @@ from unittest.mock import Mock
 
 import pytest
 
-from tests.helpers.steps import PAGE, Steps, text
+from tests.helpers.steps import PAGE, Steps, attention, text
 
 # What a step holds
 
 
-def test_a_whole_page_is_prefilled_alone_and_takes_turns_with_decode():
+def test_whole_pages_take_turns_with_the_end_of_a_prompt_and_running_answers_ride_with_them():
     steps = Steps()
-    steps.add("a", 3, 5)
+    steps.add("a", 3, 6)
     steps.add("b", 3 * PAGE + 2)
-    assert steps.run() == ["b64", "a3", "b64", "a1", "b64", "b2 a1", "a1 x2"]
+    assert steps.run() == ["b64", "a3", "b64 a1", "b64 a1", "b2 a1", "a1 x2"]
+
+
+def test_a_prompt_that_is_alone_takes_several_pages_in_a_step():
+    steps = Steps(step_spans=4)
+    steps.add("a", 10 * PAGE + 2)
+    assert steps.run() == ["a256", "a256", "a128", "a2"]
+    assert [steps.cached([ord("a")] * (pages * PAGE + 1)) for pages in (1, 6, 10)] == [1, 6, 10]
+
+
+def test_steps_have_one_page_while_an_answer_is_running():
+    steps = Steps(step_spans=4)
+    steps.add("a", 2, 3)
+    steps.run(1)
+    steps.add("b", 7 * PAGE)
+    assert steps.run() == ["b64 a1", "b64 a1", "b256", "b64"]
+
+
+def test_a_step_has_no_more_pages_than_a_waiting_prompt():
+    steps = Steps(step_spans=4)
+    steps.add("a", 9 * PAGE)
+    steps.add("b", 2 * PAGE)
+    assert steps.run() == ["a128", "b128", "a256", "a192"]
+
+
+def test_a_step_ends_wherever_a_recurrent_state_is_to_be_kept():
+    steps = Steps(step_spans=4, state_pages=1)
+    steps.add("a", text(*range(19), tail=40))
+    assert steps.run() == ["a256"] * 4 + ["a192", "a40"]
+    steps.add("b", text(0, 1, *range(50, 57), tail=2))
+    assert steps.run() == ["b128", "b256", "b128", "b64", "b2"], "at a branch, and at two points near its end"
+    assert steps.cached(text(0, 1, 99)) == 2
+
+
+@pytest.mark.parametrize(
+    ("pages", "wanted"), [(99, ["a256", "a256", "a1"]), (3, ["a192", "a128", "a128", "a64", "a1"])]
+)
+def test_a_window_has_long_steps_as_far_as_there_is_room(pages, wanted):
+    steps = Steps(step_spans=4, pages=pages, caches=[attention(9)])
+    steps.add("a", text(*range(8)))
+    assert steps.run() == wanted
+    assert steps.cached(text(*range(8), tail=5)) == 8
+
+
+def test_longer_steps_preempt_nobody():
+    steps = Steps(step_spans=4, pages=4, caches=[attention(9)])
+    for name in "ab":
+        steps.add(name, 6 * PAGE)
+    steps.run()
+    assert steps.runner.prefilled == 12 * PAGE
 
 
 def test_the_ends_of_prompts_share_a_step_before_any_decode_and_the_rest_wait():

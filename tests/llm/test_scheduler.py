@@ -14,7 +14,7 @@ from nvfp4.llm import Model
 from nvfp4.llm._cache import resume
 from nvfp4.llm._cpu.runner import CpuRunner
 
-from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory
+from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory, watch
 from tests.helpers.models import HYBRID, HYBRID_MOE, MOE, Toy, assert_close, random_ids
 
 
@@ -41,24 +41,12 @@ def page(model):
     return model._runner.page_tokens
 
 
-def watch(model):
-    """Gives a list that will have the tokens of each segment, for each batch that runs."""
-    batches, run = [], model._runner.run
-
-    def record(batch, *rest):
-        batches.append([each.stop - each.start for each in batch])
-        return run(batch, *rest)
-
-    model._runner.run = record
-    return batches
-
-
 def test_open_answers_share_steps(model):
     batches, prompts = watch(model), [[*random_ids(1 + length % 7), length] for length in range(70)]
     answers = [model.generate(prompt, max_tokens=5, temperature=1, seed=at) for at, prompt in enumerate(prompts)]
     assert batches == [], "nothing runs until something is read"
     tokens = [list(answer) for answer in answers]
-    assert max(map(len, batches)) == min(64, page(model))
+    assert max(len(each) for each in batches if each[0] < page(model)) == min(64, page(model))
     assert {(len(each), answer.steps, answer.finish_reason) for each, answer in zip(tokens, answers, strict=True)} == {
         (5, 5, "length")
     }
@@ -98,7 +86,7 @@ def test_prompts_that_arrive_together_read_their_common_start_once(model):
     size, batches = page(model), watch(model)
     answers = [model.generate([*random_ids(2 * size), at], max_tokens=2) for at in range(3)]
     assert [len(list(answer)) for answer in answers] == [2] * 3
-    assert batches.count([size]) == 2
+    assert sum(each[0] for each in batches if each[0] >= size) == 2 * size
     assert [answer.cached_tokens for answer in answers] == [0, 2 * size, 2 * size]
 
 

@@ -158,12 +158,39 @@ class CacheManager:
         needed = self._layout.needed_spans(sequence.position, end)
         sequence.capacity = self._page_tokens * min(spans.stop for spans in needed)
 
-    def store_span(self, sequence: SequenceCache, ends: Ends) -> None:
-        """Offers later prompts the whole span that has just been prefilled."""
-        hashes, point = sequence.hashes, sequence.position // self._page_tokens
+    def reserve_spans(self, sequence: SequenceCache, most: int, ends: Ends) -> int:
+        """Returns how many whole spans a sequence may prefill in its next step, from 1 to `most`, and reserves them.
+
+        The step ends at any point that needs a snapshot of the state. A window's further pages preempt nobody.
+        """
+        start, spans = sequence.position // self._page_tokens, 1
+        while spans < most and not (
+            sequence.state and self.points.will_be_worth_keeping(sequence.hashes, start + spans, ends)
+        ):
+            slots = range((start + spans) * self._groups, (start + spans + 1) * self._groups)
+            missing = [slot for slot in slots if sequence.pages[slot] is None]
+            if self.pool.shortage(len(missing) - self.kept):
+                break
+            try:
+                for slot in missing:
+                    sequence.pages[slot] = self._allocate()
+            except self._device.out_of_memory:  # Another program may have just taken the memory.
+                break
+            spans += 1
+        return spans
+
+    def store_spans(self, sequence: SequenceCache, spans: int, ends: Ends) -> None:
+        """Offers later prompts the whole spans that have just been prefilled."""
+        reached = sequence.position // self._page_tokens
+        for point in range(reached - spans + 1, reached + 1):
+            self._store_span(sequence, point, ends)
+
+    def _store_span(self, sequence: SequenceCache, point: int, ends: Ends) -> None:
+        hashes, position = sequence.hashes, point * self._page_tokens
         self.points.note_prefilled(hashes, point)
-        is_resume_point = self.points.is_worth_keeping(hashes, point, ends)
-        for group, spans in enumerate(self._layout.needed_spans(sequence.position, sequence.position)):
+        has_passed_its_state = bool(sequence.state) and position < sequence.position
+        is_resume_point = self.points.is_worth_keeping(hashes, point, ends) and not has_passed_its_state
+        for group, spans in enumerate(self._layout.needed_spans(position, position)):
             if group in self.points.full_groups:
                 self._store_pages(sequence, group, range(point - 1, point))
             elif is_resume_point:

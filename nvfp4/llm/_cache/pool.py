@@ -17,7 +17,7 @@ class PageDevice(Protocol):
         """Allocates a page, or raises `out_of_memory`. The memory goes back to the device when it is dropped."""
 
     def wait_until_idle(self) -> None:
-        """Waits until no copy still reads or writes any page."""
+        """Waits until no copy or step still reads or writes any page."""
 
 
 @dataclass(eq=False)

@@ -47,13 +47,8 @@ class ResumePoints:
         return [*keys, Key(hashes[point - 1], STATE)] if self._layout.state_pages else keys
 
     def note_prefilled(self, hashes: list[bytes], point: int) -> None:
-        """Remembers that a prompt has reached a point.
-
-        It is a branch if earlier ones came this far, but no further this way.
-        """
-        span_hash, *next_hash = hashes[point - 1 : point + 1]
-        diverges = span_hash in self._is_branch and not any(each in self._is_branch for each in next_hash)
-        self._remember(span_hash, is_branch=diverges)
+        """Remembers that a prompt has reached a point."""
+        self._remember(hashes[point - 1], is_branch=self._diverges(hashes, point))
 
     def note_branch(self, span_hash: bytes) -> None:
         self._remember(span_hash, is_branch=True)
@@ -69,11 +64,20 @@ class ResumePoints:
         is_checkpoint = point % self._spans_between_checkpoints == 0
         return is_checkpoint or self.is_near_an_end(point, ends) or self.is_branch(hashes[point - 1])
 
+    def will_be_worth_keeping(self, hashes: list[bytes], point: int, ends: Ends) -> bool:
+        """Returns the same for a point that the prompt has not yet reached."""
+        return self.is_worth_keeping(hashes, point, ends) or self._diverges(hashes, point)
+
     def superseded_keys(self, hashes: list[bytes], reached: int, ends: Ends) -> list[Key]:
         """Returns the entries up to the point `reached` that none of this prompt's own resume points needs."""
         worth_keeping = [point for point in range(1, reached + 1) if self.is_worth_keeping(hashes, point, ends)]
         wanted = {key for point in worth_keeping for key in self.keys(hashes, point)}
         return [key for each in hashes[:reached] for part in self.parts if (key := Key(each, part)) not in wanted]
+
+    def _diverges(self, hashes: list[bytes], point: int) -> bool:
+        """Returns whether earlier prompts came as far as this point, but no further this way."""
+        span_hash, *next_hash = hashes[point - 1 : point + 1]
+        return span_hash in self._is_branch and not any(each in self._is_branch for each in next_hash)
 
     def _remember(self, span_hash: bytes, *, is_branch: bool) -> None:
         self._is_branch[span_hash] = self._is_branch.pop(span_hash, False) or is_branch

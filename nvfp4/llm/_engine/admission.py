@@ -19,7 +19,8 @@ from .requests import Following, Request, Status
 
 
 class Limits(NamedTuple):
-    page_tokens: int  # A page holds this many positions, and a step this many tokens.
+    page_tokens: int  # A page holds a span of this many positions.
+    step_spans: int  # A step has at most this many whole spans.
     max_sequences: int
     out_of_memory: type[Exception]
 

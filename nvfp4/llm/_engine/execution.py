@@ -16,11 +16,10 @@ from .scheduler import Kind, Step
 
 def execute(step: Step, runner: Runner, cache: CacheManager, have_requests_changed: Callable[[], bool]) -> None:
     """`have_requests_changed` says whether any request has arrived or been closed since it was last called."""
-    first, length = step.requests[0], len(step.requests[0].ids)
-    is_whole_span = first.pending_tokens >= runner.page_tokens
+    first, ends = step.requests[0], step.requests[0].ends
     _Repeats(step, runner, have_requests_changed).run()
-    if is_whole_span and first.reuses_cache:
-        cache.store_span(first.cache, (first.prompt_tokens, length))
+    if step.kind is Kind.SPANS:
+        cache.store_spans(first.cache, step.spans, ends)
     for request in step.requests:
         cache.release_passed_pages(request.cache)
     if isinstance(first, Evaluation):
@@ -33,7 +32,7 @@ class _Repeats:
     def __init__(self, step: Step, runner: Runner, have_requests_changed: Callable[[], bool]) -> None:
         self._runner, self._requests, self._have_requests_changed = runner, step.requests, have_requests_changed
         self._may_repeat = step.kind is Kind.DECODE
-        self._segments = [_next_segment(each, runner.page_tokens) for each in step.requests]
+        self._segments = [_next_segment(each, step.spans * runner.page_tokens) for each in step.requests]
         sampling = (each.sequence for each in self._segments if each.samples)
         self._answers = [each for each in sampling if isinstance(each, Generation)]
 

@@ -127,7 +127,7 @@ class Engine:
         """A failure ends only the requests that it touched, unless it leaves the GPU unusable."""
         runner, touched = self._runner, list(self._open)
         try:
-            limits = Limits(runner.page_tokens, runner.max_sequences, runner.out_of_memory)
+            limits = Limits(runner.page_tokens, runner.step_spans, runner.max_sequences, runner.out_of_memory)
             step = schedule(self._open, self.cache, limits, self._turns)
             self._turns, touched = self._turns.after(step), step.requests
             self._publish_activity()

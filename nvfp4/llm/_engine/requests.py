@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._cache.manager import SequenceCache
+from .._cache.resume import Ends
 from .._drafts.plan import Drafting, DraftPlan
 from .._options import Options
 from .._runner import Runner, Sequence
@@ -74,6 +75,10 @@ class Request(Sequence):
     def pending_tokens(self) -> int:
         """How many of its tokens are still to go through the model. While an answer is decoding, it is 1."""
         return len(self.ids) - self.cache.position
+
+    @property
+    def ends(self) -> Ends:
+        return self.prompt_tokens, len(self.ids)
 
     def next_end(self) -> int:
         """Returns the position up to which it needs pages now."""
