@@ -27,8 +27,8 @@ from nvfp4.torch import _linear
 
 from tests.helpers.twins import LLAMA_8B, TINY, make_twins
 
-PROMPTS, PROMPT, ANSWER = (65, 200, 512, 2048), 128, 32
-SWITCHES = 512, 640, 768, 896, 1024, 1280, 1536
+PROMPTS, PROMPT, ANSWER = (65, 200, 384, 512, 2048), 128, 32
+SWITCHES = 768, 1024, 1536, 4096, 8192
 # This bounds ‖error‖ / ‖logits‖. Over 32 random layers, bfloat16's rounding makes that 0.07, and quantising makes it 1.
 TOLERANCE = 0.2
 
@@ -102,7 +102,7 @@ def main():
     print(f"{place}, torch {torch.__version__}, transformers {transformers.__version__}")
     # With its small vocabulary, the tiny model would soon choose the EOS and end an answer early.
     sizes, layers, device = (TINY | {"eos_token_id": None}, 1, "cpu") if options.tiny else (LLAMA_8B, 32, "cuda")
-    swapped, dense = make_twins(sizes | {"max_position_embeddings": 4096}, layers, torch.bfloat16, device)
+    swapped, dense = make_twins(sizes | {"max_position_embeddings": 16384}, layers, torch.bfloat16, device)
     with tempfile.TemporaryDirectory() as folder:
         swapped.save_pretrained(folder)
         del swapped

@@ -156,9 +156,10 @@ def build(target, edit=("", ""), names=None):
     return root
 
 
-def pose_as(monkeypatch, gpu, target, folder):
+def pose_as(monkeypatch, gpu, target, folder, **changes):
     """Makes the package take `gpu` for another chip, until `monkeypatch` is undone and the caches are reset."""
     capability, chip = CHIPS[target]
+    chip = replace(chip, **changes)
     # A cooperative launch cannot have more thread blocks than there really are SMs.
     sms = min(gpu.sm_count, chip.sm_count)
     monkeypatch.setattr(_memory, "chip_of", lambda device: replace(cubins.chip_of(device), sm_count=sms))
