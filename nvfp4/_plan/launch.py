@@ -21,6 +21,11 @@ class TensorMap(NamedTuple):
     small: bool  # whether it needs the workaround for Blackwell's driver fault with maps under 128 KB
     offset: int = 0  # the bytes from the start of the codes or scales to that of the map
 
+    @property
+    def geometry(self) -> tuple[Shape, Shape, Shape, bool]:
+        """What the driver encodes, beside the address."""
+        return self.shape, self.strides, self.box, self.small
+
     @staticmethod
     def of(shape: Shape, strides: Shape, box: Shape, chip: Chip) -> "TensorMap":
         # The fault occurs only if the tensor also has gaps, but the workaround is harmless for a dense one.

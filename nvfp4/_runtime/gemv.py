@@ -169,7 +169,7 @@ def _map_encoder(problem: Problem, plan: GemvPlan) -> Callable[[Addresses], byte
     @functools.lru_cache(256)
     def encode(*starts: int) -> bytes:
         pairs = zip(starts, plan.tensor_maps, strict=False)
-        return b"".join(_encode_tensor_map(device, start + offset, *geometry) for start, (*geometry, offset) in pairs)
+        return b"".join(_encode_tensor_map(device, start + each.offset, *each.geometry) for start, each in pairs)
 
     return lambda addresses: encode(addresses[0][0], addresses[up][0], addresses[0][1], addresses[up][1])
 

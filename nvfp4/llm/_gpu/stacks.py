@@ -86,7 +86,7 @@ class Stack:
     def _map(self, view: View, length: int, tiles: int, box: Shape) -> bytes:
         shape = length, view.shape[1], tiles, view.shape[0]
         tiling = TensorMap.of(shape, (view.strides[1], TILE_ROW_BYTES, view.strides[0]), box, chip_of(self._device))
-        return _driver.encode_tensor_map(self._device, view.pointer, *tiling[:-1])
+        return _driver.encode_tensor_map(self._device, view.pointer, *tiling.geometry)
 
 
 def _by_format_and_shape(weights: list[Weight]) -> list[list[Weight]]:

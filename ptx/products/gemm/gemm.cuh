@@ -81,8 +81,8 @@ DEVICE void arrive_as_a_warp(u32 barrier) {
 // Shared memory has p.stages stages, and then the Tables. nvfp4/_plan/kernels/gemm.py adds up the same sizes.
 //
 //   codes   [half][row][64 bytes, or 128 of FP8], swizzled as TMA does at that width
-//   scales  [half][row][16 bytes], if the format has any. Those of an even stage serve the next one too, which has
-//   none. x       [group], as above
+//   scales  [half][row][16 bytes], if the format has any. An even stage has those of the next one too.
+//   x       [group], as above
 template <class Format>
 struct Stages {
   static constexpr int ROW_BYTES = GEMM_COLUMNS / BLOCK_COLUMNS * Format::BLOCK_BYTES;
