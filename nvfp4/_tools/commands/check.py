@@ -103,7 +103,7 @@ def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, 
     kinds = ("attention", "router", "attention") if is_resident else ("attention", "some", "all")
     dense = kinds[number % 3]
     program = random_program(config, dense, wants_mtp=drafts > 0 and number % 8 < 6)
-    mismatch = decoder_mismatch(program, int(rng.choice([40, 150, 530])), is_resident, drafts)
+    mismatch = decoder_mismatch(program, int(rng.choice([40, 150, 530, 1090])), is_resident, drafts)
     return mismatch and f"{config}, with {dense} dense and {drafts} drafts: {mismatch}"
 
 
@@ -112,7 +112,7 @@ def _flash_trial(rng: np.random.Generator, number: int, kv_bits: int) -> str | N
     config = small_config(rng, number, is_hybrid=number % 4 == 1)
     drafts = 0 if kv_bits == 8 and number % 2 == 0 else int(rng.integers(1, 8))
     program = random_program(config, "attention", wants_mtp=drafts > 0)
-    tokens = int(rng.choice([40, 150, 530]))
+    tokens = int(rng.choice([40, 150, 530, 1090]))
     mismatch = decoder_mismatch(program, tokens, False, drafts, kv_bits=kv_bits, shares_reads=True)
     return mismatch and f"{config}, with a cache of {kv_bits} bits and {drafts} drafts: {mismatch}"
 
