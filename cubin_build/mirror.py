@@ -42,7 +42,7 @@ def _fields(body: str) -> Iterator[str]:
 def _translated(header: Path) -> Iterator[str]:
     for found in _DECLARATION.finditer(re.sub(r"//.*", "", header.read_text())):
         if found["constants"]:
-            yield from (each.strip().replace("/", "//") for each in found["constants"].split(","))
+            yield from (" ".join(each.split()).replace("/", "//") for each in found["constants"].split(","))
         elif found["enum"]:
             numbers = ", ".join(f'"{name}": {at}' for at, name in enumerate(re.findall(r"\w+", found["values"])))
             yield f"{found['enum'].upper()}_NUMBERS = {{{numbers}}}"
