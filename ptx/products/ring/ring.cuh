@@ -19,8 +19,8 @@
 // SMs such blocks, `splits` of them may form a cluster that divides K.
 #pragma once
 
+#include "products/chunk.cuh"
 #include "products/epilogue.cuh"
-#include "products/vector.cuh"
 #include "wrappers/async_copy.cuh"
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256;
@@ -34,18 +34,6 @@ constexpr int MAX_VECTORS = 64, MAX_STAGES = 16, MAX_CLUSTER = 8;
 // A stage is this many boxes wide.
 template <class Format>
 constexpr int BOXES = TILE_ROW_SCALES * Format::BLOCK_BYTES / BOX_ROW_BYTES;
-
-// The form that x is converted to. bfloat16 can stay as it is where weights are decoded by shuffling bits, but a native
-// conversion gives only float16.
-template <class Format, class Element>
-struct VectorForm {
-  static constexpr bool KEEPS_BFLOAT16 = std::is_same_v<Element, nv_bfloat16> && Format::HAS_SCALES && !NATIVE_FP4;
-  using Pair = std::conditional_t<KEEPS_BFLOAT16, nv_bfloat162, half2>;
-  using Piece = VectorPiece<Element, 4, Pair>;
-  static constexpr bool HAS_UNITS = std::is_same_v<Pair, half2> && !std::is_same_v<Element, Nvfp4>;
-  // With float16, both runs of a stage have the same unit.
-  static constexpr bool HAS_UNIT_FOR_EACH_RUN = HAS_UNITS && !std::is_same_v<Element, half>;
-};
 
 // Consumers take vectors eight at a time, and beyond eight, sixteen at a time.
 DEVICE u32 padded_vectors(u32 vectors) { return vectors <= 8 ? 8 : (vectors + 15) & ~15; }

@@ -17,34 +17,6 @@ template <int WIDTH>
 constexpr bool SKIPS_GROUPS = !HAS_WARPGROUP_MMA && WIDTH > 16;
 constexpr int GROUPS_IN_A_BRANCH = NATIVE_FP4 ? 2 : 1;
 
-// A lane's two blocks of one row in one run.
-template <class Format, class Pair>
-struct Chunk {
-  uint4 codes;
-  Pair scales;
-
-  // This is the unit of the decoded weights, divided by the one that x's unit includes.
-  static constexpr float UNIT = 1;
-
-  DEVICE Octet<Pair> octet(int i) const {
-    return decode(i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w, scales, i / 2);
-  }
-  DEVICE void drop_first() { codes.x = codes.z, codes.y = codes.w, scales.x = scales.y; }
-};
-
-template <>
-struct Chunk<Fp8, half2> {
-  uint4 first, second;
-
-  static constexpr float UNIT = UNPACKED_UNIT / DECODED_UNIT;
-
-  DEVICE Octet<half2> octet(int i) const {
-    const uint4& codes = i < 2 ? first : second;
-    return i % 2 ? decode_fp8(codes.z, codes.w) : decode_fp8(codes.x, codes.y);
-  }
-  DEVICE void drop_first() { first = second; }
-};
-
 template <int WIDTH, int GROUPS, class Format, class Element>
 struct Consumer {
   using Piece = typename VectorForm<Format, Element>::Piece;
