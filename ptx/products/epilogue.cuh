@@ -9,11 +9,15 @@
 
 // expert_at returns these for an expert id that selects no weights.
 enum : int { NEGATIVE_ID = -1, ID_TOO_LARGE = -2 };
+// Kernels that group ids count them in a bin for each expert. These two have bins too, so that their results are
+// written like any others.
+constexpr int FIRST_EXPERT_BIN = -ID_TOO_LARGE;
+
+DEVICE int expert_of(const Gemv& p, i64 id) { return id < 0 ? NEGATIVE_ID : id >= p.expert_count ? ID_TOO_LARGE : id; }
 
 DEVICE int expert_at(const Gemv& p, BatchIndex vector) {
   const u8* address = p.experts.at(vector);
-  const i64 id = p.experts_type == Type::int64 ? load<i64>(address) : load<int>(address);
-  return id < 0 ? NEGATIVE_ID : id >= p.expert_count ? ID_TOO_LARGE : id;
+  return expert_of(p, p.experts_type == Type::int64 ? load<i64>(address) : load<int>(address));
 }
 
 DEVICE float product_without_weights(int expert) { return expert == NEGATIVE_ID ? 0 : not_a_number(); }

@@ -1,31 +1,15 @@
 // The launches that come before the GEMM. One groups the expert ids, if there are any, and one converts x.
 
 #include "products/gemm/gemm.cuh"
+#include "products/prefix_sums.cuh"
 #include "products/vector.cuh"
 
 // Shared memory has two words for each warp. The sort then has a count for each bin.
-extern __shared__ __align__(8) u32 of_warps[];
+extern __shared__ u32 of_warps[];
 
 namespace {
 
 DEVICE BatchIndex place_of(const Gemv& p, u32 index) { return {index / p.sizes.inner, index % p.sizes.inner}; }
-
-// Returns the sum over the threads before this one. Both halves of `own` are summed apart.
-DEVICE u64 sum_of_earlier_threads(u64 own) {
-  u64* warp_totals = reinterpret_cast<u64*>(of_warps);
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u64 so_far = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u64 earlier = __shfl_up_sync(ALL_LANES, so_far, distance);
-    if (lane >= distance) so_far += earlier;
-  }
-  if (lane == 31) warp_totals[warp] = so_far;
-  __syncthreads();
-  const u64 total = lane < warp ? warp_totals[lane] : 0;
-  return so_far - own + (u64{__reduce_add_sync(ALL_LANES, u32(total >> 32))} << 32) +
-         __reduce_add_sync(ALL_LANES, u32(total));
-}
 
 // Reads eight columns of a vector as they lie, or zeros past its end.
 template <class Element>
@@ -121,12 +105,11 @@ CONVERT(gemm_convert_float16, half, 40)
 CONVERT(gemm_convert_bfloat16, nv_bfloat16, 40)
 CONVERT(gemm_convert_float32, float, 64)
 
-// One thread block gives each id a seat beside those of the same expert, and lists the passes. Ids that select no
-// weights have bins too, so that their results are written like any others. The order of the seats within a bin is
-// left to chance, since no result depends on it.
+// One thread block gives each id a seat beside those of the same expert, and lists the passes. The order of the
+// seats within a bin is left to chance, since no result depends on it.
 extern "C" __global__ __launch_bounds__(32 * GEMM_SORT_WARPS) void gemm_sort(const __grid_constant__ Gemv p,
                                                                              const __grid_constant__ Gemm g) {
-  constexpr int THREADS = 32 * GEMM_SORT_WARPS, FIRST_EXPERT_BIN = -ID_TOO_LARGE, IN_FLIGHT = 8;
+  constexpr int THREADS = 32 * GEMM_SORT_WARPS, IN_FLIGHT = 8;
   u32* counts = of_warps + 2 * GEMM_SORT_WARPS;
   const u32 bins = FIRST_EXPERT_BIN + p.expert_count, ids = p.sizes.outer * p.sizes.inner;
   // Counts each id in its bin, and calls visit(its index, the count before).
@@ -152,10 +135,10 @@ extern "C" __global__ __launch_bounds__(32 * GEMM_SORT_WARPS) void gemm_sort(con
   const u32 each = (bins + THREADS - 1) / THREADS, first = min(threadIdx.x * each, bins), end = min(first + each, bins);
   const auto passes_for = [&](u32 count) { return (count + p.vectors - 1) / p.vectors; };
   const auto seats_for = [](u32 count) { return (count + 7) / 8 * 8; };
-  u64 own = 0;
-  for (u32 bin = first; bin < end; bin++) own += u64{passes_for(counts[bin])} << 32 | seats_for(counts[bin]);
-  const u64 earlier = sum_of_earlier_threads(own);
-  u32 pass = earlier >> 32, seat = earlier;
+  u32 own_passes = 0, own_seats = 0;
+  for (u32 bin = first; bin < end; bin++) own_passes += passes_for(counts[bin]), own_seats += seats_for(counts[bin]);
+  u32 pass = prefix_sums(own_passes, of_warps, threadIdx.x).x;
+  u32 seat = prefix_sums(own_seats, of_warps + GEMM_SORT_WARPS, threadIdx.x).x;
   for (u32 bin = first; bin < end; bin++) {
     const u32 count = counts[bin];
     for (u32 done = 0; done < count; done += p.vectors) {

@@ -4,6 +4,7 @@
 // list of passes: by expert, then by p.vectors of its vectors, then by rows. They take the passes in turn.
 #pragma once
 
+#include "products/prefix_sums.cuh"
 #include "products/ring/ring.cuh"
 
 // This follows the Tables in shared memory. nvfp4/_plan/kernels/ring.py adds up the same sizes.
@@ -14,11 +15,8 @@ struct ExpertTables {
   // After this struct come u32 first_group[bins + 1] and u16 bin_of[p.window].
 };
 
-// Finds a thread block's passes. Ids are counted in a bin for each expert. Ids that select no weights have bins too, so
-// that their results are written like any others.
+// Finds a thread block's passes.
 struct ExpertPasses {
-  static constexpr int FIRST_EXPERT_BIN = -ID_TOO_LARGE;
-
   const Gemv& p;
   Tables& tables;
   ExpertTables& state;
@@ -53,21 +51,6 @@ struct ExpertPasses {
     for (u32 i = thread * length; i < min(size, (thread + 1) * length); i++) visit(i);
   }
 
-  // Returns the sum over the threads before this one, and that over all.
-  DEVICE uint2 sums_of(u32 own) const {
-    const u32 lane = thread % 32, warp = thread / 32;
-    u32 so_far = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(ALL_LANES, so_far, distance);
-      if (lane >= distance) so_far += earlier;
-    }
-    if (lane == 31) state.warp_totals[warp] = so_far;
-    __syncthreads();
-    const u32 total = lane < blockDim.x / 32 ? state.warp_totals[lane] : 0;
-    return {so_far - own + __reduce_add_sync(ALL_LANES, lane < warp ? total : 0), __reduce_add_sync(ALL_LANES, total)};
-  }
-
   // Counts a window's ids, and returns how many groups of up to p.vectors they form. Counts are integers, so the order
   // of the atomic additions cannot matter.
   DEVICE u32 read_window(u32 start) const {
@@ -84,7 +67,7 @@ struct ExpertPasses {
     const auto groups_in = [&](u32 bin) { return (first_group[bin] + p.vectors - 1) / p.vectors; };
     u32 own = 0;
     for_own_run(bins + 1, [&](u32 bin) { own += groups_in(bin); });
-    uint2 sums = sums_of(own);
+    uint2 sums = prefix_sums(own, state.warp_totals, thread);
     for_own_run(bins + 1, [&](u32 bin) {
       const u32 groups = groups_in(bin);
       first_group[bin] = sums.x;
@@ -116,7 +99,7 @@ struct ExpertPasses {
     const u32 bin = state.bin, skipped = state.skipped;
     u32 own = 0;
     for_own_run(window_size(start), [&](u32 i) { own += bin_of[i] == bin; });
-    const uint2 sums = sums_of(own);
+    const uint2 sums = prefix_sums(own, state.warp_totals, thread);
     u32 vector = sums.x - skipped;  // For the skipped vectors, this wraps around to a huge number.
     for_own_run(own ? window_size(start) : 0, [&](u32 i) {
       if (bin_of[i] != bin) return;
