@@ -1,6 +1,7 @@
 """Turns a program's operations into kernel launches, for a step of some number of tokens."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import assert_never
 
@@ -254,9 +255,13 @@ class Launcher:
             summed_slots=slots if topk_weights else 1,
             adds=linear.adds,
         )
-        vectors = 8 if ids or self._tokens <= 8 else 32
-        grid = ceil_div(self._tokens, 1 if ids else vectors), ceil_div(rows, DENSE_ROWS), 1 if topk_weights else slots
-        is_small = vectors == 8 and grid[0] * grid[1] * grid[2] < 2 * self._chip.sm_count
+        each_pass = ceil_div(rows, DENSE_ROWS), 1 if topk_weights else slots
+        # A small layer takes as long as one warp's steps, so it gets more warps and more thread blocks. Whole spans
+        # keep to one way, since their bits must not depend on how many there are.
+        ctas = ceil_div(self._tokens, 1 if ids else 8) * math.prod(each_pass)
+        is_small = ctas < 2 * self._chip.sm_count and not self._span_tokens
+        vectors = 8 if ids or is_small or self._tokens <= 8 else 32
+        grid = ceil_div(self._tokens, 1 if ids else vectors), *each_pass
         warps = min(ceil_div(pitch, DENSE_COLUMNS), 16 if is_small else 4)
         symbol = f"dense_{vectors}_{w.dtype}_{x.dtype}"
         return self._launch("dense", symbol, grid, warps, p, warps * vectors * DENSE_ROWS * 4)
