@@ -72,6 +72,7 @@ struct Gemv {
 
   // These are for the persistent kernel, which also uses bands, teams, stages, in_flight and sizes.
   int team_warps, row_stages, parts;
+  // grouped.cu uses teams, team_warps, sizes and prefetch.
 
   Matrix w[2];
   Matrix x;          // A dense x is in `codes`, whose `step` then goes from one column to the next.

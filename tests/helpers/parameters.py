@@ -11,6 +11,7 @@ TENSOR_MAP = ctypes.c_char * 128
 # By the kernel's symbol, or else by its cubin.
 PARAMETERS = {
     "direct": [params.Gemv],
+    "grouped": [params.Gemv],
     "cp_async": [params.Gemv],
     "gemm": [params.Gemv, params.Gemm, TENSOR_MAP * 4],
     "gemm_inputs": [params.Gemv, params.Gemm],

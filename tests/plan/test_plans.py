@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nvfp4._core.chips import warps_per_sm
 from nvfp4._plan.choose import candidates, choose
-from nvfp4._plan.kernels import KERNELS, direct, gemm, kernels_for, persistent, ring, ring_cost
+from nvfp4._plan.kernels import KERNELS, direct, gemm, grouped, kernels_for, persistent, ring, ring_cost
 from nvfp4._plan.slots import in_two_launches, needs_two_launches
 from nvfp4._runtime import params
 from nvfp4._tools.reference.cases import TYPES
@@ -41,6 +41,16 @@ one_vector_problems = st.builds(
     matrices=st.just(1) | st.integers(1, 9),
     types=st.sampled_from(TYPES),
     gated=st.booleans(),
+)
+few_token_experts = st.builds(
+    problem_of,
+    rows=st.integers(1, 500).map(lambda tiles: 8 * tiles),
+    columns=st.integers(1, 70).map(lambda units: 64 * units),
+    matrices=st.integers(2, 300),
+    vectors=st.integers(1, 9),
+    types=st.sampled_from([each for each in TYPES if each[1] in grouped.X_TYPES]),
+    gated=st.booleans(),
+    experts=st.sampled_from([True, "weighted"]),
 )
 
 
@@ -181,9 +191,23 @@ def check_gemm(plan, problem, chip):
     return 168
 
 
+def check_grouped(plan, problem, chip):
+    """Follows ptx/products/grouped.cu likewise."""
+    fields, warps = plan.fields, plan.threads[0] // 32
+    assert (plan.grid[1:], plan.threads[1], warps) == ((1, 1), 1, fields["teams"] * fields["team_warps"])
+    assert 0 <= 256 * fields["team_warps"] - problem.columns < 256
+    assert fields["cta_rows"] == fields["teams"] * (8 if problem.gated else 16)
+    assert (problem.rows % fields["cta_rows"], problem.columns % 64, problem.weighted, problem.blocked) == (0,) * 4
+    assert max(problem.batch_size, problem.experts + 2) < 2**16, "a pass holds each in 16 bits"
+    sums, members, bins = 2 * 16 * 32 * warps, 4 * 8 * warps, problem.experts + 2
+    assert plan.shared_bytes == sums + members + 4 * warps + 4 * bins + (4 + 2) * problem.batch_size
+    assert 0 < plan.grid[0] * warps <= chip.sm_count * warps_per_sm(grouped.REGISTERS), "none waits for another's place"
+    return grouped.REGISTERS
+
+
 def check_plan(config, problem, chip):
     plan = config.plan(problem, chip)
-    checks = {"direct": check_direct, "persistent": check_persistent, "gemm": check_gemm}
+    checks = {"direct": check_direct, "persistent": check_persistent, "gemm": check_gemm, "grouped": check_grouped}
     registers = checks.get(plan.cubin, check_ring)(plan, problem, chip)
     assert config.kernel in kernels_for(chip)
     if plan.cubin == "direct" or not (problem.experts or plan.cubin in ("persistent", "gemm")):
@@ -206,7 +230,7 @@ def check_plan(config, problem, chip):
 
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
 @settings(max_examples=150)
-@given(problems | one_vector_problems, st.booleans())
+@given(problems | one_vector_problems | few_token_experts, st.booleans())
 def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, overlap):
     for kernel in None, *kernels_for(chip):
         call = in_two_launches(problem).products if needs_two_launches(problem, chip, kernel) else problem
@@ -218,7 +242,7 @@ def test_every_choice_covers_the_problem_once_and_fits_the_chip(chip, problem, o
 
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
 @settings(max_examples=20)
-@given(problems | one_vector_problems)
+@given(problems | one_vector_problems | few_token_experts)
 def test_every_candidate_for_tuning_covers_the_problem_once_and_fits_the_chip(chip, problem):
     for config in candidates(problem, chip):
         check_plan(config, problem, chip)
@@ -235,6 +259,8 @@ def test_every_candidate_for_tuning_covers_the_problem_once_and_fits_the_chip(ch
         ("H100", {"vectors": 2, "experts": True, "gated": True}, "direct_nvfp4_bfloat16_gated"),
         ("H100", {"vectors": 8, "experts": "weighted"}, "direct_nvfp4_bfloat16_weighted"),
         ("H100", {"matrices": 16, "vectors": 8, "experts": True}, "tma_16_nvfp4_bfloat16"),
+        ("A100", {"matrices": 64, "vectors": 4, "experts": True, "gated": True}, "grouped_nvfp4_bfloat16_gated"),
+        ("H100", {"matrices": 64, "vectors": 4, "experts": True, "x_type": "float32"}, "tma_16_nvfp4_float32"),
         ("H100", {"vectors": 8, "alignment": 4}, "cp_async_16_nvfp4_bfloat16"),
         ("H100", {"vectors": 8, "alignment": 1}, "direct_nvfp4_bfloat16_general"),
         ("B200", {"vectors": 2048}, "gemm_nvfp4"),

@@ -9,7 +9,7 @@ import pytest
 from cubin_build import mirror, toolchain
 from nvfp4._core.chips import Chip, target_for
 from nvfp4._core.formats import FORMATS, NVFP4
-from nvfp4._plan.kernels import DESIGNS, direct, gemm, persistent, ring
+from nvfp4._plan.kernels import DESIGNS, direct, gemm, grouped, persistent, ring
 from nvfp4._runtime import params
 from nvfp4._tools.reference.cases import TYPES
 from nvfp4.llm._gpu import params as decoder_params
@@ -83,6 +83,9 @@ def test_plans_know_every_kernel_and_its_registers(target, name):
         known |= {} if chip.is_blackwell else {"direct_integers": direct.registers(NVFP4, "nvfp4", "plain", chip)}
     elif name == "persistent":
         known = {f"persistent_{w}_{x}": persistent.registers(x) for w, x in TYPES}
+    elif name == "grouped":
+        symbols = (f"grouped_{w}_{x}_{form}" for w in FORMATS for x in grouped.X_TYPES for form in ("plain", "gated"))
+        known = dict.fromkeys(symbols, grouped.REGISTERS)
     elif name == "gemm":
         known = dict.fromkeys(("gemm_nvfp4", "gemm_fp8"), 168)  # which is all that 12 warps can have
     else:
@@ -119,7 +122,7 @@ def test_the_instructions_that_were_meant(target, name):
             r"HMMA\.16816\.F32": not integer and not by_warpgroups,
             r"HGMMA\.64x\d+x16\.F32": by_warpgroups,
             r"H.?MMA\.\w+\.F16": False,  # which would sum in half precision
-            r"LDG\S*\.256": name == "direct" and chip.is_blackwell,
+            r"LDG\S*\.256": name in ("direct", "grouped") and chip.is_blackwell,
             r"UTMALDG": name in ("tma", "persistent"),
             r"UBLKCP": name == "gemm" and chip.has_tma,
             r"USETMAXREG": name == "gemm" and chip.has_tma,

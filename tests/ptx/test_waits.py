@@ -90,6 +90,9 @@ def faults(target, cubin, symbol, code):
         consumers = paths.reached_before(code, stops | {producer})
         locks = set(indices(code, r"(ATOMG\.E\.CAS|STG\.E\.STRONG\.GPU)")) - consumers
         writes, exits = writes - locks, exits & consumers
+    if cubin == "grouped":
+        # It fetches weights and their global scales by the ids that it finds, and reads those again after the wait.
+        reads -= {"experts", "w_scale"}
     if symbol == "fill":
         writes = set()  # It is meant to run beside the kernel before, which does not use its target.
     found = {"writes": writes, "exits": exits}

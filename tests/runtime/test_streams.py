@@ -188,6 +188,25 @@ def test_an_operand_written_by_the_call_just_before(gpu, stream, kernel, operand
         np.testing.assert_array_equal(outs.numpy(), np.reshape(answers, (2, 1, 1)).repeat(16, axis=2))
 
 
+def test_weights_that_were_fetched_by_old_ids_are_dropped(gpu, stream, launched):
+    """The slow writer makes the ids 0 and negative in turn, while the grouped kernel has started by the ones before."""
+    writer, written = ones((256, 2**17)).tensor().to("cuda"), poison(256, device="cuda")
+    biases, zeros = nvfp4.to_device(np.array([0, -3], np.float32)), nvfp4.to_device(np.zeros(2**17, np.float32))
+    ids = nvfp4.DeviceArray(written._view.restride((4, 2), (8, 4), dtype=np.dtype(np.int32)))
+    w, x = ones((2, 32, 64)).tensor().to("cuda"), nvfp4.to_device(np.ones((4, 2, 64), np.float16))
+    outs = poison(2, 4, 2, 32, device="cuda")
+
+    def enqueue():
+        for turn in 0, 1, 0, 1:
+            nvfp4.gemv(writer, zeros, bias=biases[turn], out=written, stream=stream, kernel="direct")
+            nvfp4.gemv(w, x, experts=ids, out=outs[turn], stream=stream)
+
+    for _ in run_both_ways(gpu, stream, enqueue):
+        assert [set(each.ravel()) for each in outs.numpy()] == [{64}, {0}]
+    last = launched[-1]
+    assert (last.plan.cubin, last.plan.fields["prefetch"], last.overlap) == ("grouped", True, chip_of(gpu).has_tma)
+
+
 LAUNCH_ON_THE_LEGACY_STREAM = """
 import numpy as np, nvfp4
 from cuda.bindings import driver

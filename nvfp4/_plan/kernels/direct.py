@@ -21,7 +21,7 @@ from .interface import Alignments, Config
 # This carve-out is enough for as many thread blocks as the registers allow, and leaves the rest as L1. Every launch
 # uses the same one, because an SM must drain before it changes its carve-out, which would stop launches from
 # overlapping.
-_SHARED_BYTES_PER_SM = 32 * 1024
+SHARED_BYTES_PER_SM = 32 * 1024
 _TILE_ROWS, _TILE_COLUMNS = 16, 256  # what a warp covers in one step of the tensor-core loop
 _INTEGER_ROWS, _INTEGER_COLUMNS = 4, 1024  # what a warp covers in one step of the integer loop
 # In the tensor-core loop, a row of at least _LONG_ROW_TILES tiles gets at least _FEWEST_WARPS warps, unless the call
@@ -44,7 +44,7 @@ def registers(format: Format, x_type: str, form: str, chip: Chip) -> int:
 
 
 def shared_percent(chip: Chip) -> int:
-    return 100 * _SHARED_BYTES_PER_SM // chip.shared_bytes  # the driver rounds it up to those bytes
+    return 100 * SHARED_BYTES_PER_SM // chip.shared_bytes  # the driver rounds it up to those bytes
 
 
 def _has_wide_weights(problem: Problem, chip: Chip) -> bool:
@@ -140,7 +140,7 @@ class Direct(Config):
         row_bytes = problem.format.nbytes(problem.columns)
         return Work(
             ctas=math.prod(self.grid(problem)) / chip.sm_count,
-            resident=min(self.resident_warps(problem, chip) // warps, _SHARED_BYTES_PER_SM // shared_bytes),
+            resident=min(self.resident_warps(problem, chip) // warps, SHARED_BYTES_PER_SM // shared_bytes),
             warps=warps,
             steps=ceil_div(problem.columns, self.k_warps * self.step_columns),
             width=problem.format.code_bytes(self.k_warps * self.step_columns) // 128,

@@ -14,7 +14,7 @@ from ..._arrays.device_array import to_device
 from ..._core.chips import Chip
 from ..._core.sizes import ceil_div
 from ..._ops.quantize import quantize
-from ..._plan.kernels import kernels_for
+from ..._plan.kernels import grouped, kernels_for
 from ..._runtime.cubins import chip_of
 from ...llm._workbench import sampler_mismatch
 from ..random_models.configs import small_config
@@ -81,6 +81,8 @@ def random_cases(rng: np.random.Generator, chip: Chip, count: int) -> dict[str, 
         groups |= {f"{kernel or 'default'}, {name}": draw(kernel, types) for kernel in (*kernels_for(chip), None)}
         if chip.has_tma:
             groups[f"tma for one vector, {name}"] = [case.for_persistent() for case in draw("tma", types)]
+        if types[1] in grouped.X_TYPES:
+            groups[f"direct for experts, {name}"] = [case.for_grouped() for case in draw("direct", types)]
     return groups
 
 

@@ -43,6 +43,7 @@ class Case:
     alignment: the bytes that rows are aligned to, unless the kernel needs more.
     any_configuration: whether to force a random configuration of the kernel, which needs a GPU. The rules would give
         calls this small only a few of them.
+    may_have_bias: unless this is false, every form that is neither plain nor gated has a bias.
     """
 
     kernel: str | None
@@ -60,6 +61,7 @@ class Case:
     alignment: int
     any_configuration: bool
     seed: int
+    may_have_bias: bool = True
 
     @staticmethod
     def random(rng: np.random.Generator, kernel: str | None, format: str, x_type: str) -> "Case":
@@ -93,6 +95,26 @@ class Case:
         columns = 256 * int(rng.integers(1, rng.choice([4, 12, 36])))
         return replace(
             self, kernel="tma", rows=rows, columns=columns, vectors=1, scale_layout="rows", form=form, alignment=16
+        )
+
+    def for_grouped(self) -> "Case":
+        """Returns a similar case of experts that the grouped kernel runs, if x has 16 bits."""
+        rng = np.random.default_rng(self.seed)
+        form, vectors = rng.choice(["experts", "gated experts", "weighted experts"]), int(rng.integers(2, 25))
+        # A forced `direct` would sum over experts in one launch. The rules group ids only if each expert has few.
+        kernel, matrices = (None, vectors) if "weighted" in form else ("direct", self.matrices)
+        return replace(
+            self,
+            kernel=kernel,
+            rows=16 * int(rng.integers(1, 13)),
+            columns=64 * int(rng.integers(1, rng.choice([9, 65]))),
+            matrices=matrices,
+            vectors=vectors,
+            scale_layout="rows",
+            form=str(form),
+            residual=None if kernel else self.residual,
+            alignment=32,
+            may_have_bias=False,
         )
 
     @property
@@ -145,7 +167,7 @@ class Case:
         def normal(shape: Shape, dtype: str) -> NDArray:
             return np.asarray(rng.standard_normal(shape)).astype(dtype)
 
-        if self.form != "plain":
+        if self.form != "plain" and self.may_have_bias:
             extras["bias"] = normal(weights[0].shape[:-1], self.out_type)
         expected = expect_gemv(weights[0], x, extras.get("bias"), ids)
         if ids is not None and "weighted" in self.form:
