@@ -16,6 +16,6 @@ def test_products_take_float16(name, formats, chip, stand_in, sparse, monkeypatc
     monkeypatch.setattr(float16_norms, "_fits_float16", lambda _: True)  # A sparse file's norms are zeros, and do not.
     gpu = stand_in(chip)
     model = Model(sparse(name, num_hidden_layers=4), device="cuda", drafts=0)
-    assert len(list(model.generate(range(600), max_tokens=2))) == 2
+    assert len(list(model.generate(range(530), max_tokens=2))) == 2
     found = (re.search(r"_(nvfp4|fp8|bfloat16)_float16", kernel) for kernel in gpu.launched)
     assert {each[1] for each in found if each} == formats
