@@ -113,7 +113,7 @@ class Model:
     def _start(self, program: Program, ordinal: int | None, settings: RunSettings) -> None:
         self._ordinal, self._vocabulary = ordinal, program.vocabulary
         self._runner, self._context, cache_pages = start_runner(program, ordinal, settings)
-        self._drafting = Drafting(settings.drafts, source_for(program), self._runner.cost)
+        self._drafting = Drafting(settings.drafts, source_for(program), self._runner.costs, self._runner.narrow_ids)
         self._engine = Engine(self._runner, cache_pages)
         weakref.finalize(self, self._engine.stop)
 

@@ -16,14 +16,15 @@ class Sequence:
 
     ids: the prompt, and then the answer so far.
     limit: the first position that never goes through the model. An answer's last token is chosen, but not run.
-    mask: which ids may come next, as bit `id % 32` of the int32 at `id // 32`. It holds for one step only.
+    masks: if it is set, it is called once for each step, with that step's drafts. It returns a row for the next token,
+        and one for the token after each draft. In a row, bit `id % 32` of the int32 at `id // 32` allows that id.
     """
 
     ids: list[int]
     options: Options
     prompt_tokens: int = field(init=False)
     limit: int = field(init=False, default=2**30)
-    mask: NDArray | None = field(init=False, default=None)
+    masks: Callable[[list[int]], NDArray] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.ids)
@@ -45,6 +46,16 @@ class Segment(NamedTuple):
     state: tuple[Any, ...] = ()
 
 
+class Drafts(NamedTuple):
+    """Each sequence of a step has `count` drafts. Narrow ones are chosen among the runner's first `narrow_ids`."""
+
+    count: int  # type: ignore[assignment]
+    is_narrow: bool = False
+
+
+NO_DRAFTS = Drafts(0)
+
+
 def one_step() -> int:
     return 1
 
@@ -55,10 +66,12 @@ class Runner(CacheDevice, Protocol):
     page_tokens: int  # A page holds a span of this many positions.
     step_spans: int  # A step has at most this many whole spans.
     way: str  # This says how a step of a few tokens runs, and why.
-    max_sequences: int  # This bounds the sequences in a step, and also the tokens in a step with drafts.
+    max_sequences: int  # This bounds the sequences in a step.
+    max_drafted_tokens: int  # This bounds the tokens in a step with drafts.
+    narrow_ids: int  # This is 0 where narrow drafts would be no cheaper.
 
     def run(
-        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
+        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: Drafts = NO_DRAFTS
     ) -> Iterator[list[list[Choice]]]:
         """Runs steps, and yields each one's chosen tokens: a list for each segment that samples. Exhaust the iterator.
 
@@ -67,14 +80,14 @@ class Runner(CacheDevice, Protocol):
 
         The first step always runs. Another is started whenever fewer than `step_limit()` have been, and takes as its
         input the tokens that the one before chose. A GPU starts steps before the results of earlier ones are in, so
-        a limit that shrinks may come too late.
+        a limit that shrinks may come too late. It asks for a step's masks only after it has yielded the step before.
 
         With several steps or with drafts, every segment must be one token. A sequence then gets one choice for that
         token and one for each draft that was right. Its choices after a stop id, or past its limit, mean nothing.
         """
 
-    def cost(self, drafts: int, position: int) -> float:
-        """Estimates the time of one sequence's step with drafts at that position, over that of a step without."""
+    def costs(self, positions: list[int], is_narrow: bool) -> list[float]:
+        """Estimates the times of a step of sequences at these positions, with 0 drafts, 1, and so on while they fit."""
 
     def logits(self, tokens: int) -> NDArray:
         """Returns the logits after each of the first `tokens` tokens of the last step."""

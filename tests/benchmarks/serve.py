@@ -54,10 +54,10 @@ PERSON = {
 }
 
 
-def write_tokenizer(folder, vocabulary):
+def write_tokenizer(folder, vocabulary, respelled=None):
     """Writes a tokenizer of every byte, then random words, half with a leading space, then two special tokens.
 
-    It has no merges, so a prompt is encoded a byte at a time.
+    It has no merges, so a prompt is encoded a byte at a time. `respelled` gives some ids other texts.
     """
     rng, letters = np.random.default_rng(0), np.array(list(string.ascii_lowercase))
     pieces = dict.fromkeys(map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]))
@@ -66,7 +66,11 @@ def write_tokenizer(folder, vocabulary):
         pieces[space + "".join(letters[rng.integers(26, size=rng.integers(2, 10))])] = None
     spec = {
         "version": "1.0",
-        "model": {"type": "BPE", "vocab": {each: at for at, each in enumerate(pieces)}, "merges": []},
+        "model": {
+            "type": "BPE",
+            "vocab": {each: at for at, each in (dict(enumerate(pieces)) | (respelled or {})).items()},
+            "merges": [],
+        },
         "added_tokens": [added("<|im_start|>", id=vocabulary - 2), added("<|im_end|>", id=vocabulary - 1)],
         "pre_tokenizer": BYTE_LEVEL,
         "decoder": BYTE_LEVEL,
@@ -82,7 +86,7 @@ def replace_steps_with_waits(model, vocabulary):
     """
 
     def choose(sequence):
-        options, mask = sequence.options, sequence.mask
+        options, mask = sequence.options, sequence.masks([])[0] if sequence.masks else None
         drawn = hash((options.seed, len(sequence.ids)))
         if mask is None:
             return options.logit_bias[0][0] if options.logit_bias else FIRST_WORD + drawn % (vocabulary - 300)

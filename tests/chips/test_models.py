@@ -39,8 +39,8 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
     assert_answers(model, [9, 7, 30])
     assert_answers(model, [2] * 40)
     masked = model.generate([5], max_tokens=3)
-    masked._request.mask = np.zeros(model._vocabulary // 32, np.int32)
-    masked._request.mask[2] = 1
+    mask = (np.arange(model._vocabulary // 32) == 2).astype(np.int32)
+    masked._request.masks = lambda drafts: np.tile(mask, (1 + len(drafts), 1))
     assert ids_of(masked) == [64] * 3
     assert model.score(range(100)).tolist() == [LOGPROB] * 99
 
@@ -86,7 +86,8 @@ def test_an_8_bit_cache_takes_half_the_memory(name, chip, stand_in, sparse):
     model = Model(sparse(name, num_hidden_layers=8), device="cuda", drafts=3, kv_bits=8)
     assert_answers(model, [600, 7])
     assert_answers(model, [2] * 40)
-    attention = {each.rpartition("_")[0] for each in gpu.launched if re.search("attention|resident|rope", each)}
+    kernels = (each for each in gpu.launched if re.search("attention|resident|rope", each))
+    attention = {each.removesuffix("_tall").rpartition("_")[0] for each in kernels}
     assert attention == {"rope_and_cache_8", "flash_attention_8"}
     layers = model._runner._program.attentions
     assert sum(each.cache.position_bytes for each in layers) < 0.52 * sum(2 * each.cache.values for each in layers)

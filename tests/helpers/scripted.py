@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from nvfp4.llm import Model
-from nvfp4.llm._sampling import Choice
+from nvfp4.llm._sampling import NOT_NUMBERS, Choice
 
 from tests.helpers.models import Toy
 from tests.helpers.vocabularies import CHATML, added, byte_level, write
@@ -35,8 +35,11 @@ def script(model, reply, before_step=lambda batch: None):
             sequence.script = model._text.tokenizer._ids(model._text.tokenizer._backend, text)
         at = len(sequence.ids) - sequence.prompt_tokens
         token = sequence.script[at] if at < len(sequence.script) else stop_id
-        if sequence.mask is not None and not sequence.mask[token // 32] >> token % 32 & 1:
-            token = int(np.unpackbits(sequence.mask.view(np.uint8), bitorder="little").argmax())
+        if (
+            sequence.masks
+            and not (mask := checked_mask(sequence, sequence.script[at : at + 2]))[token // 32] >> token % 32 & 1
+        ):
+            token = int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax()) if mask.any() else NOT_NUMBERS
         return Choice(token, -0.5, ((token, -0.5),)[: sequence.options.top_logprobs])
 
     def run(batch, limit, drafts):
@@ -48,6 +51,16 @@ def script(model, reply, before_step=lambda batch: None):
 
     model._runner.run = run
     return model
+
+
+def checked_mask(sequence, drafts):
+    """Returns the next token's mask. It also looks ahead, and checks that the last look ahead saw this same mask."""
+    drafts = drafts if sequence.can_draft else []
+    mask, *later = sequence.masks(drafts)
+    draft, foreseen = getattr(sequence, "foreseen", (None, None))
+    assert draft != sequence.ids[-1] or sequence.is_finished or (foreseen == mask).all()
+    sequence.foreseen = (drafts[0], later[0]) if drafts else (None, None)
+    return mask
 
 
 def spelled(model, ids):

@@ -17,7 +17,7 @@ from nvfp4.llm._options import Options
 from nvfp4.llm._sampling import Choice
 from nvfp4.llm._text.writer import TokenWriter
 
-PAGE = 64
+PAGE, NARROW_IDS = 64, 50
 
 
 def text(*pages, tail=1):
@@ -48,7 +48,7 @@ class FakeRunner:
 
     def __init__(self, pages, host_pages, max_sequences, caches):
         self.layout = CacheLayout(dict.fromkeys(caches, 1), PAGE)
-        self.max_sequences, self.max_host_bytes = max_sequences, host_pages
+        self.max_sequences, self.max_drafted_tokens, self.max_host_bytes = max_sequences, max_sequences, host_pages
         self.capacity, self.live, self.on_host = pages, weakref.WeakSet(), weakref.WeakSet()
         self.log, self.tables, self.prefilled, self.copies_to_host = [], [], 0, 0
 
@@ -72,10 +72,15 @@ class FakeRunner:
     def wait_until_idle(self):
         pass
 
+    def costs(self, positions, is_narrow):
+        """Up to 16 tokens take the same time, and more take longer in proportion."""
+        return [max(len(positions) * width, 16) for width in range(1, min(self.max_sequences // len(positions), 8) + 1)]
+
     def logits(self, tokens):
         return tokens
 
-    def run(self, batch, step_limit, drafts):
+    def run(self, batch, step_limit, planned):
+        drafts = planned.count
         self.tables.append("".join("#" if page else "." for page in batch[0].pages))
         self.prefilled += sum(each.stop - each.start for each in batch if each.stop - each.start > 1)
         segments = batch
@@ -85,7 +90,9 @@ class FakeRunner:
             segments = [self._forward(each, drafts) for each in segments]
             yield [[Choice(0, 0.0)] * (drafts + 1) for each in batch if each.samples]
         line = " ".join(f"{each.sequence.name}{each.stop - each.start}" for each in batch)
-        self.log.append(line + (f" +{drafts}" if drafts else "") + (f" x{step}" if step > 1 else ""))
+        self.log.append(
+            line + (f" +{drafts}" if drafts else "") + "n" * planned.is_narrow + (f" x{step}" if step > 1 else "")
+        )
 
     def _forward(self, segment, drafts):
         """Checks and writes a segment's pages, and returns the segment of the next step."""
@@ -103,7 +110,10 @@ class FakeRunner:
 
 
 class Steps:
-    """A step is written as each request's name and tokens, then any drafts after +, and any repeats after x."""
+    """A step is written as each request's name and tokens, then any drafts after +, and any repeats after x.
+
+    An n follows narrow drafts.
+    """
 
     def __init__(
         self, *, pages=9999, budget=9999, host_pages=0, max_sequences=64, caches=None, state_pages=0, step_spans=1
@@ -113,15 +123,15 @@ class Steps:
         self.runner = FakeRunner(pages, host_pages, max_sequences, caches)
         self.cache, self.open, self._turns = CacheManager(self.runner, budget), [], Turns()
 
-    def add(self, name, prompt, tokens=1, *, is_consumed=True, drafts=0, has_mask=False):
+    def add(self, name, prompt, tokens=1, *, is_consumed=True, drafts=0, has_mask=False, can_be_narrow=False):
         """`prompt` is ids, or the length of a prompt that shares nothing with others."""
         ids = [ord(name)] * prompt if isinstance(prompt, int) else list(prompt)
         if tokens is None:
             request = Evaluation(ids)
         else:
-            drafting = Drafting(drafts, MtpDrafts(None), lambda drafts, position: 1)
+            drafting = Drafting(drafts, MtpDrafts(None), self.runner.costs, NARROW_IDS if can_be_narrow else 0)
             request = Generation(ids, Options(), tokens, TokenWriter(), None, drafting)
-        request.name, request.mask = name, object() if has_mask else None
+        request.name, request.masks = name, object() if has_mask else None
         self.open.append(request)
         if is_consumed:
             self.consume(request)

@@ -57,19 +57,17 @@ def test_the_gpus_lookup_is_the_same(length):
 
 
 def test_a_plan_never_takes_back_a_count_that_it_has_given():
-    plan, rng, ids = (
-        DraftPlan(Drafting(None, MtpDrafts(None), lambda drafts, position: 1 + 0.2 * drafts)),
-        np.random.default_rng(0),
-        [0],
-    )
+    rng, ids = np.random.default_rng(0), [0]
+    plan = DraftPlan(Drafting(None, MtpDrafts(None), lambda *_: [1 + 0.2 * drafts for drafts in range(8)]), ids)
     promised, counts = [], []
     for step in range(600):
-        count = plan.count
+        count = plan.drafts.count
         assert promised[:1] in ([], [count])
         promised = ([count] * max(plan.steps_committed, 1))[1:]
         kept = min(rng.geometric(0.1 if 200 < step < 500 else 0.99), count + 1)
         ids += [0] * kept
-        plan.observe(ids, count, kept)
+        plan.record(count, kept)
+        plan.plan_alone()
         counts.append(count)
     assert np.mean(counts[20:200]) < 0.3
     assert np.mean(counts[480:500]) > 4
@@ -78,10 +76,11 @@ def test_a_plan_never_takes_back_a_count_that_it_has_given():
 @pytest.mark.parametrize(("rate", "fewest", "most"), [(0.9, 0.8, 1), (0.3, 0.01, 0.1)])
 def test_a_head_is_tried_even_if_it_would_not_pay_at_the_rate_that_is_first_guessed(rate, fewest, most):
     """These costs are like those after a long context, where drafts pay only if three in four are right."""
-    drafting = Drafting(None, MtpDrafts(None), lambda drafts, position: 1.25 + 0.45 * drafts if drafts else 1)
+    drafting = Drafting(None, MtpDrafts(None), lambda *_: [1, *(1.25 + 0.45 * drafts for drafts in range(1, 8))])
     rng, has_drafts = np.random.default_rng(0), []
-    for plan in (DraftPlan(drafting) for _ in range(10)):
+    for plan in (DraftPlan(drafting, [0]) for _ in range(10)):
         for _ in range(400):
-            has_drafts.append((count := plan.count) > 0)
-            plan.observe([0], count, min(rng.geometric(1 - rate), count + 1))
+            has_drafts.append((count := plan.drafts.count) > 0)
+            plan.record(count, min(rng.geometric(1 - rate), count + 1))
+            plan.plan_alone()
     assert fewest <= np.mean(has_drafts) <= most

@@ -14,6 +14,7 @@ from nvfp4.llm import Model, _sampling
 from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._drafts import lookup
 from nvfp4.llm._families import build_program
+from nvfp4.llm._gpu import drafts as gpu_drafts
 from nvfp4.llm._gpu import params
 from nvfp4.llm._options import Options
 from nvfp4.llm._program import MOST_DRAFTS
@@ -28,12 +29,16 @@ CYCLE = 23
 FAIR_REASONS = "NVFP4_LAUNCHES is set", "no TMA", "the resident kernel agreed"
 
 
+def costs_of_a_large_model(positions, is_narrow):
+    return [1 + 0.2 * drafts for drafts in range(min(64 // len(positions), 8))]
+
+
 def predictable(kind, device, drafts, *, is_right=True, wants_mtp=True, cycle=CYCLE, context=2000):
     config = CONFIGS[kind]
     checkpoint = PredictableCheckpoint(config, cycle, is_right=is_right)
     program = build_program(config, lambda: checkpoint, wants_mtp=wants_mtp and drafts != 0)
     model = Model._of(program, device, context, drafts=drafts)
-    model._drafting = model._drafting._replace(cost=lambda drafts, position: 1 + 0.2 * drafts)  # as for a large one
+    model._drafting = model._drafting._replace(costs=costs_of_a_large_model)
     way = model._runner.way
     assert device == "cpu" or way.startswith("one resident kernel") or any(each in way for each in FAIR_REASONS), way
     return model
@@ -185,7 +190,7 @@ def test_the_default_drafts_where_that_pays(kind, decoder_device):
 
         def record(batch, limit, drafts):
             for results in run(batch, limit, drafts):
-                counts.append(drafts)
+                counts.append(drafts.count)
                 yield results
 
         model._runner.run = record
@@ -195,11 +200,68 @@ def test_the_default_drafts_where_that_pays(kind, decoder_device):
 
     right = predictable(kind, decoder_device, None)
     assert len(drafted(right, lambda: [right.generate(cycled(50), max_tokens=100)])) <= 25
-    assert not any(drafted(right, lambda: [right.generate(cycled(9), max_tokens=100) for _ in range(8)]))
+    assert len(drafted(right, lambda: [right.generate(cycled(50), max_tokens=100) for _ in range(8)])) <= 45
+    assert not any(drafted(right, lambda: [right.generate(cycled(9), max_tokens=100) for _ in range(33)])[:20])
     wrong = predictable(kind, decoder_device, None, is_right=False, cycle=200)
     assert np.count_nonzero(drafted(wrong, lambda: [wrong.generate([0], max_tokens=100)])) <= (
         0 if kind == "text" else 15
     )
+
+
+def forbid(answer, token, vocabulary):
+    """Gives an answer masks by which `token` is never followed by the next id up. Returns the drafts of each call."""
+    request, calls = answer._request, []
+
+    def masks(drafts):
+        calls.append(drafts)
+        allowed = np.ones((1 + len(drafts), vocabulary + -vocabulary % 32), bool)
+        allowed[np.equal([request.ids[-1], *drafts], token), :] = np.arange(allowed.shape[1]) == 2
+        return np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
+
+    request.masks = masks
+    return calls
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("drafts", [0, 1, 3, 7])
+def test_each_draft_has_its_own_mask_and_a_neighbour_keeps_its_drafts(kind, drafts, decoder_device):
+    """The mask makes 2 follow 9. The answers cross into a second page."""
+    model = predictable(kind, decoder_device, drafts)
+    prompt = cycled(CYCLE * (model._runner.page_tokens // CYCLE))
+    free, masked = (model.generate(prompt, max_tokens=57) for _ in range(2))
+    calls = forbid(masked, 9, model._vocabulary)
+    free_tokens, masked_tokens = zip(*zip(free, masked, strict=True), strict=True)
+    assert (ids_of(free_tokens), ids_of(masked_tokens)) == (cycled(57), [0, 1, *(2 + at % 8 for at in range(55))])
+    assert max(map(len, calls)) == drafts
+    # A few steps have no drafts, while the other's prompt is prefilled. The mask rejects up to seven more.
+    assert max(free.steps, masked.steps - 7) <= 3 + 56 // (drafts + 1)
+    assert_close(errors_of(model, prompt, masked_tokens), model.device)
+    assert_no_page_is_held(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["hybrid", "experts"])
+@pytest.mark.parametrize("answers", [1, 3])
+def test_drafts_are_narrow_only_for_answers_with_low_ids(kind, answers, monkeypatch):
+    monkeypatch.setattr(gpu_drafts, "_FEWEST_NARROW_IDS", 0)
+    for cycle, is_narrow in (100, True), (210, False):
+        model = predictable(kind, "cuda", 3, cycle=cycle)
+        assert model._runner.narrow_ids == 128
+        prompts = [cycled(2 * cycle + (0 if is_narrow else 140) + 3 * at, cycle) for at in range(answers)]
+        running = [model.generate(prompt, max_tokens=101, top_logprobs=1) for prompt in prompts]
+        for prompt, answer in zip(prompts, running, strict=True):
+            assert ids_of(answer) == cycled(len(prompt) + 101, cycle)[len(prompt) :]
+            assert answer.steps <= 26 + 2 * answers
+        assert any(key[2].is_narrow for key in model._runner._steps.kept if key[0] == "_decode") == is_narrow
+
+
+@pytest.mark.gpu
+def test_an_answer_that_moves_on_to_high_ids_soon_gets_its_drafts_back(monkeypatch):
+    monkeypatch.setattr(gpu_drafts, "_FEWEST_NARROW_IDS", 0)
+    model = predictable("hybrid", "cuda", 3, cycle=210)
+    answer = model.generate(cycled(47, 210), max_tokens=161)
+    assert ids_of(answer) == cycled(208, 210)[47:]
+    assert 41 < answer.steps <= 41 + 10, "a few narrow drafts must have missed"
 
 
 def test_answers_with_drafts_wait_and_start_again_in_little_memory(monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 from nvfp4._tools.cli import main
 from nvfp4.llm import Model
+from nvfp4.llm._drafts.lookup import MatchFinder
 from nvfp4.llm._text import grammar as _grammar
 
 from tests.helpers.answers import text_of
@@ -96,6 +97,43 @@ def test_a_long_string_of_bounded_length_outlasts_the_lexers_limit(tmp_path, mon
     model = script(text_model(tmp_path), lambda _: text)
     answers = [model.generate("Hi", json_schema={"type": "string", "maxLength": 10_000}) for _ in range(2)]
     assert list(map(text_of, answers)) == [text] * 2
+
+
+@pytest.mark.parametrize("drafts", [1, 4])
+def test_drafts_change_nothing_under_a_schema(drafts, device, tmp_path):
+    """The model has one layer and random weights, but lookup guesses what the schema forces it to repeat."""
+    schema = {"type": "array", "items": SCHEMA, "minItems": 5, "maxItems": 5}
+    plain = text_model(tmp_path, device=device)
+    model, options = Model(tmp_path, device=device, drafts=drafts), {"temperature": 30, "json_schema": schema}
+    answers, others = ([each.generate("Hi", seed=seed, **options) for seed in range(3)] for each in (model, plain))
+    for answer, other in zip(answers, others, strict=True):
+        text = text_of(answer)
+        assert (text, len(json.loads(text)), answer.finish_reason) == (text_of(other), 5, "stop")
+        assert answer.steps < 0.9 * other.steps
+
+
+def test_an_answer_has_no_drafts_if_its_grammar_cannot_take_tokens_back(tmp_path):
+    text_model(tmp_path)
+    model, start = Model(tmp_path, drafts=3), 'start: "xyxyxyxyxyxyxyxy" end\nend'
+    for attribute, has_drafts in ("", True), ("[max_tokens=1]", False):
+        answer = model.generate("Hi", grammar=f"{start}{attribute}: /z/")
+        tokens = list(answer)
+        assert (text_of(tokens).strip(), answer.steps < len(tokens)) == ("xy" * 8 + "z", has_drafts)
+
+
+def test_a_draft_after_which_no_mask_can_be_made_fails_only_an_answer_that_takes_it(tmp_path, monkeypatch):
+    model = text_model(tmp_path)
+    [a], [b], fill = model.encode("a"), model.encode("b"), _grammar.Constraint._fill
+
+    def fail_after_b(self):
+        return 1 / 0 if b in self._consumed else fill(self)
+
+    monkeypatch.setattr(_grammar.Constraint, "_fill", fail_after_b)
+    monkeypatch.setattr(MatchFinder, "drafts", lambda *_: [b, b])
+    model = Model(tmp_path, drafts=2)
+    assert text_of(model.generate("Hi", grammar="start: /a[ab]{5}/", logit_bias={a: 100})) == "aaaaaa"
+    with pytest.raises(ZeroDivisionError):
+        list(model.generate("Hi", grammar="start: /a[ab]{5}/", logit_bias={a: 50, b: 100}))
 
 
 def test_whitespace_cannot_go_on_for_ever(tmp_path):

@@ -31,7 +31,7 @@ def trained(fixtures):
 def test_the_trained_fixture_gives_its_tokens_in_few_rounds(trained, drafts, decoder_device, monkeypatch):
     """On a GPU, rounding may change a token whose margin is small. The answer then goes on from the fixture's."""
     # On a GPU, drafts do not pay in a model of four layers. These are the costs in a large one.
-    monkeypatch.setattr(costs.Costs, "of", lambda self, drafts, position: 1 + 0.13 * drafts)
+    monkeypatch.setattr(costs.Costs, "of", lambda self, counts, *_: [1 + 0.13 * each for each in counts])
     folder, stored = trained
     model, rounds = Model(folder, device=decoder_device, drafts=drafts), 0
     for prompt, wanted, margins in zip(

@@ -38,11 +38,11 @@ class Oracle:
     def new_acceptance(self):
         return self
 
-    def observe(self, ids, drafts, new_tokens):
+    def rate(self, ids):
         return 1.0
 
 
 def test_the_plan_follows_a_third_source_of_drafts():
-    plan = DraftPlan(Drafting(None, Oracle(), lambda drafts, position: 1 + 0.1 * drafts))
-    plan.observe([0], 0, 1)
-    assert plan.count == 7
+    plan = DraftPlan(Drafting(None, Oracle(), lambda *_: [1 + 0.1 * drafts for drafts in range(8)]), [0])
+    plan.plan_alone()
+    assert plan.drafts.count == 7

@@ -107,7 +107,8 @@ def test_a_mask_leaves_only_its_ids_and_only_for_its_answer(vocabulary, device, 
     ):
         free, masked = model.generate([0], max_tokens=3), model.generate([0], max_tokens=70, seed=0, **options)
         bits = np.isin(np.arange(vocabulary + -vocabulary % 32), allowed)
-        masked._request.mask = np.packbits(bits, bitorder="little").view(np.int32)
+        mask = np.packbits(bits, bitorder="little").view(np.int32)
+        masked._request.masks = lambda drafts, mask=mask: np.tile(mask, (1 + len(drafts), 1))
         tokens = list(masked)
         assert ({token.id for token in tokens}, ids_of(free)) == (set(wanted), [1] * 3)
         assert tokens[0].logprob < -15

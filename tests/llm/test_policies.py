@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from tests.helpers.steps import PAGE, Steps, attention, text
+from tests.helpers.steps import NARROW_IDS, PAGE, Steps, attention, text
 
 # What a step holds
 
@@ -88,11 +88,11 @@ def test_decode_repeats_up_to_the_end_of_a_page_or_an_answer():
     assert steps.run() == ["a58 b2", "a1 b1 x6", "a1 b1 x3", "a1 x10"]
 
 
-def test_a_mask_stops_repeats_for_every_answer():
+def test_steps_with_a_mask_repeat_and_have_drafts():
     steps = Steps()
-    steps.add("a", 2, 6)
-    steps.add("b", 2, 3, has_mask=True)
-    assert steps.run() == ["a2 b2", "a1 b1", "a1 b1", "a1 x3"]
+    steps.add("a", 2, 11, drafts=1)
+    steps.add("b", 2, 5, drafts=1, has_mask=True)
+    assert steps.run() == ["a2 b2", "a1 b1 +1 x2", "a1 +1 x3"]
 
 
 def test_steps_stop_32_tokens_ahead_of_the_consumer_and_carry_an_answer_that_has_none():
@@ -117,12 +117,30 @@ def test_a_page_is_reserved_for_drafts():
     assert steps.run() == ["a62", "a1 +3 x2"]
 
 
-def test_by_default_five_answers_draft_nothing_and_four_draft_one():
-    for count, has_drafts in (4, True), (5, False):
-        steps = Steps()
-        for name in "abcde"[:count]:
-            steps.add(name, 2, 20, drafts=None)
-        assert {each.partition(" +")[2][:1] for each in steps.run()} == ({"", "1"} if has_drafts else {""})
+@pytest.mark.parametrize(("count", "drafts"), [(2, "7"), (4, "3"), (8, "1"), (16, ""), (33, "")])
+def test_by_default_several_answers_have_the_drafts_that_pay_for_them_all(count, drafts):
+    """Tokens beyond a step's first 16 take time, so drafts stop paying there."""
+    steps = Steps()
+    for number in range(count):
+        steps.add(chr(ord("A") + number), 1, 25, drafts=None)
+    assert {each.partition(" +")[2][:1] for each in steps.run()} == {"", drafts}
+
+
+@pytest.mark.parametrize(
+    ("prompts", "wanted"),
+    [
+        ([[7] * 9], ["a9", "a1 +1n x10"]),
+        ([[7] * 6 + [NARROW_IDS] * 3], ["a9", "a1 +1 x10"]),
+        ([[NARROW_IDS] * 3 + [7] * 56], ["a59", "a1 +1 x2", "a1 +1 x3", "a1 +1n x5"]),
+        ([[7] * 9, [8] * 9], ["a9 b9", "a1 b1 +1n x10"]),
+        ([[7] * 9, [NARROW_IDS] * 9], ["a9 b9", "a1 b1 +1 x10"]),
+    ],
+)
+def test_drafts_are_narrow_while_every_answers_recent_ids_are_low(prompts, wanted):
+    steps = Steps()
+    for name, prompt in zip("ab", prompts, strict=False):
+        steps.add(name, prompt, 21, drafts=1, can_be_narrow=True)
+    assert steps.run() == wanted
 
 
 # Who goes first

@@ -10,7 +10,7 @@ import numpy as np
 from ..._core.formats import FLOAT32, NDArray
 from .._drafts.source import source_for
 from .._program import MOST_DRAFTS, AddMoments, Program, touched_values
-from .._runner import Segment, Sequence, one_step
+from .._runner import NO_DRAFTS, Drafts, Segment, Sequence, one_step
 from .._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
 from .drafts import Drafter, new_drafter
 from .operations import Interpreter
@@ -21,7 +21,7 @@ _TOKEN_COST = 0.1  # Each further token adds this share to the time of a step.
 class CpuRunner:
     way, page_tokens, step_spans, max_sequences = "numpy", 128, 1, 64
     out_of_memory: type[Exception] = MemoryError
-    max_host_bytes = 0
+    max_host_bytes, max_drafted_tokens, narrow_ids = 0, max_sequences, 0
 
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, Interpreter(program, self.page_tokens)
@@ -43,7 +43,7 @@ class CpuRunner:
         """Does nothing, since all work has ended by the time its call returns."""
 
     def run(
-        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
+        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: Drafts = NO_DRAFTS
     ) -> Iterator[list[list[Choice]]]:
         drafters = [new_drafter(self._source, self._interpreter, self._program.logits) for _ in batch]
         for step in itertools.count():
@@ -51,9 +51,10 @@ class CpuRunner:
                 return
             if step:
                 batch = [each._replace(start=(length := len(each.sequence.ids)) - 1, stop=length) for each in batch]
-            if drafts:
+            if drafts.count:
                 yield [
-                    self._step_with_drafts(each, drafts, drafter) for each, drafter in zip(batch, drafters, strict=True)
+                    self._step_with_drafts(each, drafts.count, drafter)
+                    for each, drafter in zip(batch, drafters, strict=True)
                 ]
                 continue
             # BLAS's bits depend on the size of a product, so a whole span has a pass of its own.
@@ -65,15 +66,18 @@ class CpuRunner:
                 for choices in self._pass(part)
             ]
 
-    def cost(self, drafts: int, position: int) -> float:
-        return self._costs[drafts]
+    def costs(self, positions: list[int], is_narrow: bool) -> list[float]:
+        # Without drafts the sequences share a pass, and with them each has its own.
+        sequences = len(positions)
+        with_drafts = self._costs[1 : self.max_drafted_tokens // sequences]
+        return [1 + _TOKEN_COST * (sequences - 1), *(sequences * each for each in with_drafts)]
 
     def _pass(self, batch: list[Segment]) -> list[list[Choice]]:
         self._interpreter.forward(batch, self._program.step)
         ends = np.cumsum([each.stop - each.start for each in batch])
         sampled = {end - 1: each.sequence for end, each in zip(ends, batch, strict=True) if each.samples}
         rows = list(self._interpreter.head(list(sampled))) if sampled else []
-        return [[_choose(row, each, each.ids)] for row, each in zip(rows, sampled.values(), strict=True)]
+        return [[next(_choices(row[None], each, []))] for row, each in zip(rows, sampled.values(), strict=True)]
 
     def _step_with_drafts(self, segment: Segment, most: int, drafter: Drafter) -> list[Choice]:
         sequence, start, interpreter = segment.sequence, segment.start, self._interpreter
@@ -85,9 +89,9 @@ class CpuRunner:
         try:
             interpreter.forward([segment._replace(sequence=guess, stop=len(guess.ids))], self._program.step)
             choices = list[Choice]()
-            for at, row in enumerate(self.logits(len(drafts) + 1), start):
-                choices.append(_choose(row, sequence, guess.ids[: at + 1]))
-                if guess.ids[at + 1 : at + 2] != [choices[-1].id] or choices[-1].id in sequence.options.stop_ids:
+            for at, choice in enumerate(_choices(self.logits(len(drafts) + 1), sequence, drafts), start):
+                choices.append(choice)
+                if guess.ids[at + 1 : at + 2] != [choice.id] or choice.id in sequence.options.stop_ids:
                     break
             for state, copy in interpreter.saved_states.get(at, []):
                 state[:] = copy
@@ -111,5 +115,8 @@ def _cost(program: Program, drafts: int) -> float:
     return (touched_values(step, drafts + 1) + drafting) / touched_values(step) + _TOKEN_COST * drafts
 
 
-def _choose(logits: NDArray, sequence: Sequence, ids: list[int]) -> Choice:
-    return choose(logits, sequence.options, ids, sequence.prompt_tokens, sequence.mask)
+def _choices(logits: NDArray, sequence: Sequence, drafts: list[int]) -> Iterator[Choice]:
+    """Yields the choice after a sequence's last token, and then that after each draft. Each has a row of `logits`."""
+    masks = sequence.masks(drafts) if sequence.masks else [None] * len(logits)
+    for count, (row, mask) in enumerate(zip(logits, masks, strict=True)):
+        yield choose(row, sequence.options, sequence.ids + drafts[:count], sequence.prompt_tokens, mask)

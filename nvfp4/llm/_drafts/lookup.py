@@ -55,8 +55,11 @@ class LookupAcceptance:
         self._next_position = 1  # The tokens before this are in the average already.
         self._distance = 0  # This is the distance of the match that guessed the last token, or 0 if that was wrong.
 
-    def observe(self, ids: list[int], drafts: int, new_tokens: int) -> float:
-        # At first the whole prompt is new, and only its last few tokens are scored.
+    def record(self, drafts: int, new_tokens: int) -> None:
+        """Does nothing, since the ids say more."""
+
+    def rate(self, ids: list[int]) -> float:
+        # Of many new tokens, such as a prompt, only the last few are scored.
         for position in range(max(self._next_position, len(ids) - LONGEST_MATCH), len(ids)):
             distance = self._distance or self._finder.distance(ids, position)  # A match that goes on needs no search.
             is_right = ids[position] == ids[position - distance]

@@ -40,7 +40,7 @@ class MtpAcceptance:
     def needs_evidence(self) -> bool:
         return self._trial_steps_left > 0
 
-    def observe(self, ids: list[int], drafts: int, new_tokens: int) -> float:
+    def record(self, drafts: int, new_tokens: int) -> None:
         if drafts:
             # One new token is the model's own. The drafts after the first wrong one are not checked.
             self._accepted = _DECAY * self._accepted + new_tokens - 1
@@ -54,4 +54,6 @@ class MtpAcceptance:
             if self._steps_without_drafts >= self._pause:
                 self._accepted, self._checked, self._trial_steps_left = 0.6, 1.0, _TRIAL_STEPS
                 self._pause, self._steps_without_drafts = min(2 * self._pause, _LONGEST_PAUSE), 0
+
+    def rate(self, ids: list[int]) -> float:
         return self._accepted / self._checked

@@ -15,8 +15,11 @@ class Acceptance(Protocol):
     def needs_evidence(self) -> bool:
         """Whether the estimate is only a guess, which can be improved only by drafting."""
 
-    def observe(self, ids: list[int], drafts: int, new_tokens: int) -> float:
-        """Returns the estimate after a step that had `drafts` drafts, and added the last `new_tokens` of `ids`."""
+    def record(self, drafts: int, new_tokens: int) -> None:
+        """Takes note of a step that had `drafts` drafts, and gave `new_tokens`. It is called for every step."""
+
+    def rate(self, ids: list[int]) -> float:
+        """Returns the estimate, given the sequence so far. In a batch it is called only every few steps."""
 
 
 class DraftSource(Protocol):

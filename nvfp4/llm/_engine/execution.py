@@ -1,17 +1,19 @@
 """Runs the step that the scheduler has chosen, and hands its results to the requests.
 
-A decode step is repeated until a request arrives or ends, none is awaited, one needs a page, or the number of drafts is
-to change. The GPU then has the next steps queued, and does not wait for Python between tokens.
+A decode step is repeated until a request arrives or ends, none is awaited, one needs a page, or the drafts are to
+change. The GPU then has the next steps queued, and does not wait for Python between tokens.
 """
 
 from collections.abc import Callable
 
 from .._cache.manager import CacheManager
-from .._drafts.plan import MOST_TOKENS_BY_DEFAULT
-from .._runner import Runner, Segment
+from .._drafts.plan import DraftPlan
+from .._runner import NO_DRAFTS, Drafts, Runner, Segment
 from .._sampling import Choice
 from .requests import Evaluation, Generation, Request
 from .scheduler import Kind, Step
+
+_STEPS_FOR_A_SHARED_PLAN = 16  # Several answers choose their drafts anew after this many steps.
 
 
 def execute(step: Step, runner: Runner, cache: CacheManager, have_requests_changed: Callable[[], bool]) -> None:
@@ -27,7 +29,7 @@ def execute(step: Step, runner: Runner, cache: CacheManager, have_requests_chang
 
 
 class _Repeats:
-    """One step and its repeats. All of its answers have the same number of drafts."""
+    """One step and its repeats. All of its answers have the same drafts."""
 
     def __init__(self, step: Step, runner: Runner, have_requests_changed: Callable[[], bool]) -> None:
         self._runner, self._requests, self._have_requests_changed = runner, step.requests, have_requests_changed
@@ -35,12 +37,15 @@ class _Repeats:
         self._segments = [_next_segment(each, step.spans * runner.page_tokens) for each in step.requests]
         sampling = (each.sequence for each in self._segments if each.samples)
         self._answers = [each for each in sampling if isinstance(each, Generation)]
-
-        is_count_chosen_by_plan = any(each.plan.steps_committed is not None for each in self._answers)
-        self._most_tokens_with_drafts = MOST_TOKENS_BY_DEFAULT if is_count_chosen_by_plan else runner.max_sequences
-        self._is_small_enough_to_draft = 2 * len(self._answers) <= self._most_tokens_with_drafts
-        self._drafts = self._draft_count() if len(self._answers) == len(step.requests) else 0
         self._steps_done = 0
+
+        answers = self._answers
+        self._most_drafts = runner.max_drafted_tokens // len(answers) - 1 if answers else 0
+        self._has_plans = self._most_drafts > 0 and all(each.plan.may_change for each in answers)
+        is_decoding = all(each.pending_tokens == 1 for each in step.requests) and len(answers) == len(step.requests)
+        if is_decoding and self._has_plans and len(answers) > 1:
+            DraftPlan.plan_together([each.plan for each in answers])
+        self._drafts = self._wanted_drafts() if is_decoding else NO_DRAFTS
 
     def run(self) -> None:
         for results in self._runner.run(self._segments, self._step_limit, self._drafts):
@@ -51,13 +56,17 @@ class _Repeats:
             self._steps_done += 1
             for answer, choices in zip(self._answers, results, strict=True):
                 self._accept(answer, choices)
+            if self._has_plans and len(self._answers) == 1:
+                self._answers[0].plan.plan_alone()
+            elif self._has_plans and self._steps_done % _STEPS_FOR_A_SHARED_PLAN == 0:
+                DraftPlan.plan_together([each.plan for each in self._answers])
 
     def _accept(self, answer: Generation, choices: list[Choice]) -> None:
         answer.cache.position += len(choices)
         try:
             answer.accept(choices)
-            if self._is_small_enough_to_draft and not answer.is_finished:
-                answer.plan.observe(answer.ids, self._drafts, len(choices))
+            if self._has_plans:
+                answer.plan.record(self._drafts.count, len(choices))
         except BaseException as error:  # A panic in a library that is written in Rust is not an Exception.
             answer.end(error)
 
@@ -68,14 +77,15 @@ class _Repeats:
         if not self._may_repeat:
             return 0
         # Every draft might be right, so each step needs room in the pages for all of them.
-        further = min(self._room_for(each, self._drafts) for each in self._answers) // (self._drafts + 1)
-        if not self._is_small_enough_to_draft:
-            return self._steps_done + further
-        is_about_to_draft = any(each.plan.count and not each.has_tokens for each in self._answers)
-        if is_about_to_draft or self._draft_count() != self._drafts:
-            return self._steps_done
-        planned = [steps for each in self._answers if (steps := each.plan.steps_committed) is not None]
-        return self._steps_done + min([further, *planned])
+        first, count = self._answers[0], self._drafts.count
+        further = min(self._room_for(each, count) for each in self._answers) // (count + 1)
+        if self._most_drafts > 0 and (count or first.plan.drafts.count):
+            is_about_to_draft = not all(each.has_tokens for each in self._answers)
+            if is_about_to_draft or self._wanted_drafts() != self._drafts:
+                return self._steps_done
+        if self._has_plans and len(self._answers) == 1:
+            further = min(further, first.plan.steps_committed)
+        return self._steps_done + further
 
     def _needs_scheduling(self) -> bool:
         return (
@@ -84,14 +94,15 @@ class _Repeats:
             or not any(each.is_awaited for each in self._requests)
         )
 
-    def _draft_count(self) -> int:
-        """Returns the average of what the answers' plans ask for, or less if the step or their pages lack the room."""
+    def _wanted_drafts(self) -> Drafts:
+        """Returns the drafts that the answers have planned, or fewer if the step or their pages lack the room."""
         answers = self._answers
-        if not all(each.has_tokens and each.pending_tokens == 1 and each.mask is None for each in answers):
-            return 0
-        average = sum(each.plan.count for each in answers) // len(answers)
-        count = min(average, self._most_tokens_with_drafts // len(answers) - 1)
-        return max(min(count, *(self._room_for(each, count) - 1 for each in answers)), 0)
+        if not all(each.has_tokens and each.can_draft for each in answers):
+            return NO_DRAFTS
+        planned = answers[0].plan.drafts
+        count = min(planned.count, self._most_drafts)
+        count = min(count, *(self._room_for(each, count) - 1 for each in answers))
+        return planned._replace(count=count) if count > 0 else NO_DRAFTS
 
     def _room_for(self, answer: Generation, drafts: int) -> int:
         """Returns how many more tokens of an answer, drafts included, steps may hold before it needs another page."""

@@ -116,8 +116,9 @@ class Generation(Request):
         self._stop_ids = options.stop_ids
         self.tokens_left, self._writer, self._constraint = max_tokens, writer, constraint
         self.limit = len(ids) - 1 + max_tokens
-        self.mask = constraint.mask if constraint else None
-        self.plan = DraftPlan(drafting._replace(fixed=0) if constraint else drafting)
+        self.masks = constraint.masks if constraint else None
+        self.can_draft = constraint is None or constraint.can_look_ahead
+        self.plan = DraftPlan(drafting if self.can_draft else drafting._replace(fixed=0), ids)
         self._steps: list[int] = []  # For each token of the answer, this has the number of the step that gave it.
 
     @property
@@ -125,7 +126,7 @@ class Generation(Request):
         return bool(self._steps)
 
     def next_end(self) -> int:
-        drafts = self.plan.count if self.has_tokens else 0
+        drafts = self.plan.drafts.count if self.has_tokens else 0
         return max(min(len(self.ids) + drafts, self.limit), len(self.ids))
 
     def steps_for(self, tokens: int) -> int:
@@ -141,10 +142,12 @@ class Generation(Request):
 
     def _accept(self, choice: Choice) -> None:
         if choice.id < 0:
+            if self._constraint and self._constraint.failure:
+                raise self._constraint.failure
             self._writer.finish(self.put)
             is_of_a_draft = choice.id == DRAFT_NOT_NUMBERS
             return self.end(ValueError(_BAD_DRAFT) if is_of_a_draft else not_numbers(len(self.ids) - 1))
-        has_stopped = choice.id in self._stop_ids and (self._constraint is None or self._constraint.may_stop)
+        has_stopped = choice.id in self._stop_ids and (self._constraint is None or self._constraint.may_stop())
         if not has_stopped:
             self.ids.append(choice.id)
             self.tokens_left -= 1

@@ -82,9 +82,7 @@ def schedule(requests: Collection[Request], cache: CacheManager, limits: Limits,
             batch.append(request)
             room -= request.pending_tokens
 
-    # The host makes a grammar's mask anew after each token, so a step with one cannot be repeated.
-    has_masks = any(each.mask is not None for each in batch)
-    if leaders or prefilling or has_masks or len(batch) < len(shared):
+    if leaders or prefilling or len(batch) < len(shared):
         return Step(Kind.MIXED, batch)
     return Step(Kind.DECODE, batch)
 

@@ -1,15 +1,20 @@
 """Estimates the time of a step with drafts on a GPU, from the bytes that it reads and figures from an H100."""
 
 import collections
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._cache.spec import Retention
 from .._drafts.source import source_for
-from .._program import MOST_DRAFTS, Attention, Operation, Program, TopK, touched_bytes
+from .._program import Attention, Operation, Program, TopK, touched_bytes, touched_values
+from .delta_net import state_bytes
+from .drafts import narrow_ids
 
 _BYTES_IN_A_MICROSECOND = 3e6
+# Reading the weights hides the tensor cores' work for this many tokens. Any more have to multiply at this rate.
+_FREE_TOKENS, _PRODUCTS_IN_A_MICROSECOND = 8, 4e8
 _CACHE_SHARE = 0.4  # If each token reads the KV cache by itself, a draft costs this share of a further read.
 _SHARED_READ = 1.1  # If they share one read, that takes this many times as long as the memory's rate would allow.
 _SHARING_MICROSECONDS = 8  # Its two further launches add this much to each layer.
@@ -35,33 +40,42 @@ _RESIDENT = _Way(1, 0.55, 0, 11), _Way(1, 2.5, 0.17, 11)
 _LAUNCHES = _Way(1.1, 1.6, 0, 0), _Way(1.25, 2.5, 0.1, 0)
 
 
+def _microseconds(operations: Sequence[Operation], resident_tokens: int, tokens: int) -> float:
+    for_one, for_several = _RESIDENT if tokens <= resident_tokens else _LAUNCHES
+    products = touched_values(operations) * max(tokens - _FREE_TOKENS, 0) / _PRODUCTS_IN_A_MICROSECOND
+    return (for_one if tokens == 1 else for_several).microseconds(operations, tokens) + products
+
+
 class Costs:
     """Steps of up to `resident_tokens` tokens can run in the resident kernel, and larger ones by launches."""
 
     def __init__(self, program: Program, resident_tokens: int) -> None:
         self._resident_tokens, drafting = resident_tokens, source_for(program).operations
-        self._draft = _LAUNCHES[0].microseconds(drafting, 1)
-        self._steps = dict[int, float]()  # This has the µs of a step without the KV cache, by its number of tokens.
-        for tokens in range(1, MOST_DRAFTS + 2):
-            for_one, for_several = _RESIDENT if tokens <= resident_tokens else _LAUNCHES
-            way = for_one if tokens == 1 else for_several
-            self._steps[tokens] = way.microseconds(program.step + program.head, tokens)
+        # These give the µs of a step, and of one draft, by the number of tokens. They leave out all caches.
+        self._step = functools.cache(functools.partial(_microseconds, program.step + program.head, resident_tokens))
+        self._draft = functools.cache(functools.partial(_microseconds, drafting, 0))
+        skipped_bytes = touched_bytes(program.head) * (1 - narrow_ids(program) / program.vocabulary)
+        self._saved_if_narrow = skipped_bytes / _BYTES_IN_A_MICROSECOND
+        self._state = sum(map(state_bytes, program.delta_nets)) / _BYTES_IN_A_MICROSECOND  # µs, for one pass over it
         self._layers = len(program.attentions)
-        self._drafting_layers = sum(isinstance(each, Attention) for each in drafting)
+        self._drafting_share = sum(isinstance(each, Attention) for each in drafting) / max(self._layers, 1)
         self._must_share = any(each.kv_bits == 8 for each in program.attentions)
         self._position_bytes = collections.Counter[Retention]()
         for each in program.attentions:
             self._position_bytes[each.cache.retention] += each.cache.position_bytes
 
-    def of(self, drafts: int, position: int) -> float:
-        """Returns the time of one sequence's step with drafts at this position, over that of a step without."""
-        read = self._read(position)
+    def of(self, counts: Iterable[int], positions: list[int], is_narrow: bool) -> list[float]:
+        """Returns the µs of a step of sequences at these positions, with each of these numbers of drafts."""
+        sequences, read = len(positions), sum(map(self._read, positions))
+        draft = self._draft(sequences) + read * self._drafting_share - (self._saved_if_narrow if is_narrow else 0)
 
         def microseconds(drafts: int) -> float:
-            draft = self._draft + read * self._drafting_layers / max(self._layers, 1)
-            return self._steps[drafts + 1] + drafts * draft + min(self._attention(drafts, 1, read))
+            # A recurrent state is read and written, and with drafts read again. A step's own cost includes one.
+            states = (sequences - 1) * self._state * (3 if drafts else 2)
+            attention = min(self._attention(drafts, sequences, read))
+            return self._step(sequences * (drafts + 1)) + drafts * draft + states + attention
 
-        return microseconds(drafts) / microseconds(0)
+        return list(map(microseconds, counts))
 
     def is_sharing_faster(self, drafts: int, positions: list[int]) -> bool:
         """Whether, in a step of sequences at these positions, each one's tokens should share a read of its cache."""
@@ -77,5 +91,5 @@ class Costs:
         """Returns the µs that attention adds to a step if tokens share their reads, and if they read apart."""
         tokens, shared = sequences * (drafts + 1), read * _SHARED_READ + self._layers * _SHARING_MICROSECONDS
         if tokens <= self._resident_tokens:
-            shared += _LEAVING_THE_RESIDENT_KERNEL * self._steps[tokens]
+            shared += _LEAVING_THE_RESIDENT_KERNEL * self._step(tokens)
         return shared, math.inf if self._must_share else read * (1 + _CACHE_SHARE * drafts)

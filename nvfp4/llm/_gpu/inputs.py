@@ -10,7 +10,16 @@ from ..._core.formats import INT32
 from ..._core.sizes import ceil_div
 from .._runner import Segment, Sequence
 from .memory import Inputs, Memory
-from .params import HISTORY_TOKENS, MAX_SEQUENCES, MAX_STEP_TOKENS, MAX_STOP_IDS, PAGE_TOKENS, BatchOutput, StepInputs
+from .params import (
+    HISTORY_TOKENS,
+    MAX_SEQUENCES,
+    MAX_STEP_TOKENS,
+    MAX_STOP_IDS,
+    PAGE_TOKENS,
+    BatchOutput,
+    BatchToken,
+    StepInputs,
+)
 from .penalties import PenaltyTables
 
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_uint64)
@@ -44,8 +53,16 @@ class InputWriter:
         if drafts and self._memory.draft_source.operations:
             self._write_step(self._inputs.draft_step, batch, first_pages, 0)
             for output in self._inputs.draft_step.outputs[: len(batch)]:
-                output.top_logprobs = 0
+                output.top_logprobs = output.mask = 0
             self.uploads.append((self._memory.draft_step, ctypes.addressof(self._inputs.draft_step), nbytes))
+
+    def write_masks(self, batch: list[Segment], tokens: "ctypes.Array[BatchToken]", drafts: int) -> None:
+        """Writes a step's masks where its sampler will read them. `tokens` are that step's, with their drafts."""
+        width, masks = drafts + 1, np.frombuffer(self._masks, INT32).reshape(MAX_SEQUENCES, -1)
+        for number, sequence in enumerate(each.sequence for each in batch if each.samples):
+            if sequence.masks:
+                first = number * width
+                masks[first : first + width] = sequence.masks([each.id for each in tokens[first + 1 : first + width]])
 
     def write_given(self, first_token: int, next_ids: list[int], top_logprobs: int) -> None:
         """Asks for the logprobs of these ids, after consecutive tokens of the same batch."""
@@ -87,8 +104,9 @@ class InputWriter:
             own[1::3] = array.array("i", [*range(start, stop), *drafted])
             tokens += own
             if samples:
-                step.progress[number := len(outputs) // (drafts + 1)].end = sequence.limit
-                outputs += [self._sampled(first + count - 1 - n, sequence, number) for n in range(drafts, -1, -1)]
+                step.progress[len(outputs) // (drafts + 1)].end = sequence.limit
+                for token in range(first + count - 1 - drafts, first + count):
+                    outputs.append(self._sampled(token, sequence, len(outputs)))
         tokens += _PADDING * (MAX_STEP_TOKENS - len(tokens) // len(_PADDING))
         memoryview(step.tokens).cast("B")[:] = tokens.tobytes()
         step.segment_count, step.width = len(batch), drafts + 1
@@ -102,10 +120,8 @@ class InputWriter:
         self.uploads.append((target, history.ctypes.data, recent.nbytes))
         return target
 
-    def _sampled(self, token: int, sequence: Sequence, number: int) -> BatchOutput:
+    def _sampled(self, token: int, sequence: Sequence, row: int) -> BatchOutput:
         options = sequence.options
-        if sequence.mask is not None:
-            memoryview(self._masks[number]).cast("B")[:] = sequence.mask.tobytes()
         stop_ids = [*options.stop_ids, *[-1] * MAX_STOP_IDS][:MAX_STOP_IDS]  # The host checks any further ones.
         return BatchOutput(
             token=token,
@@ -118,7 +134,7 @@ class InputWriter:
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             penalties=self._penalties.address(sequence) if options.has_penalties else 0,
-            mask=0 if sequence.mask is None else ctypes.addressof(self._masks[number]),
+            mask=ctypes.addressof(self._masks[row]) if sequence.masks else 0,
             seed=options.seed,
             top_logprobs=options.top_logprobs,
             stop_ids=tuple(stop_ids),

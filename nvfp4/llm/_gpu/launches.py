@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import assert_never
+from typing import Any, assert_never
 
 from ..._core.operands import Operands, Views, addresses_of, layouts_of
 from ..._core.packed import Packed
@@ -97,9 +97,17 @@ class Launcher:
         for operation in operations:
             yield from self._bind(operation)
 
-    def sample(self, logits: Buffer, draft: int = 0) -> Launch:
-        """Returns the launch that chooses each output's token or, with `draft`, its draft of that number."""
-        memory, sizes = self._memory, (logits.width, pitch_of(logits.width))
+    def product(self, linear: Linear, rows: int) -> Launch:
+        """Returns the launch for a layer's first `rows` rows."""
+        operands = self._operands(linear, rows)
+        return self._packed(operands) if linear.w.is_packed else self._dense(linear, operands)
+
+    def sample(self, logits: Buffer, draft: int = 0, ids: int | None = None) -> Launch:
+        """Returns the launch that chooses each output's token or, with `draft`, its draft of that number.
+
+        It chooses among the first `ids`, or else among all.
+        """
+        memory, sizes = self._memory, (ids or logits.width, pitch_of(logits.width))
         penalized, results = memory.scratch["penalized"].pointer, ctypes.addressof(memory.results)
         # The model's step and the drafting passes have inputs of their own, and each one's sampler writes the other's.
         if draft:
@@ -175,7 +183,7 @@ class Launcher:
                 p = params.MomentsParams(step, at(x), at(ids), sums.pointer, *sizes)
                 yield self._launch("tokens", "add_moments", (sums.shape[1], matrices, 1), 8, p)
             case Linear():
-                yield self._packed(operation) if operation.w.is_packed else self._dense(operation)
+                yield self.product(operation, operation.w.shape[-2])
             case Shift(x, out, state):
                 memory, pitch = self._memory, pitch_of(x.width)
                 page, offset = memory.layout.places[state]
@@ -195,9 +203,9 @@ class Launcher:
             case _:
                 assert_never(operation)
 
-    def _operands(self, linear: Linear) -> Views:
+    def _operands(self, linear: Linear, rows: int) -> Views:
         """Returns a layer's operands as views. The axes of its vectors are token, slot and column."""
-        weights, rows = self._memory.weights, linear.w.shape[-2]
+        weights = self._memory.weights
 
         def view(buffer: Buffer) -> View:
             return self._memory.buffers[buffer][: self._tokens]
@@ -208,7 +216,7 @@ class Launcher:
             view(each)[:, 0, : each.width] if each else None for each in (linear.experts, linear.topk_weights)
         )
         return Operands(
-            w=weights[linear.w],
+            w=weights[linear.w] if rows == linear.w.shape[-2] else weights[linear.w][:rows],
             x=view(linear.x),
             up=weights[linear.up] if linear.up else None,
             bias=weights[linear.bias][:rows] if linear.bias else None,
@@ -218,8 +226,8 @@ class Launcher:
             out=out,
         )
 
-    def _packed(self, linear: Linear) -> Launch:
-        operands, kernel = self._operands(linear), None
+    def _packed(self, operands: Views) -> Launch:
+        kernel = None
         if self._span_tokens:  # Only the GEMM gives a token the same bits however many others there are.
             kernel = Gemm.kernel
         elif self._tokens == 1:  # Only `direct` asks for the same shared memory as its neighbours.
@@ -235,13 +243,11 @@ class Launcher:
 
         return bind
 
-    def _dense(self, linear: Linear) -> Launch:
-        _, x, _, _, ids, topk_weights, _, out = self._operands(linear)
-        w: View = self._memory.weights[linear.w]
+    def _dense(self, linear: Linear, operands: Operands[Any, Any]) -> Launch:
+        w, x, _, _, ids, topk_weights, _, out = operands
+        assert out is not None
         *_, rows, pitch = w.shape
         slots = linear.experts.width if linear.experts else 1
-        assert isinstance(x, View)
-        assert out is not None
         p = params.DenseParams(
             w=Strided(w.pointer, w.strides[0], 0, w.strides[-2]),
             x=_by_token_and_slot(x),

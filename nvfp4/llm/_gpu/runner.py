@@ -1,5 +1,6 @@
 """Runs batches on a GPU. Each is a replay of a graph for its size, and decode steps are queued ahead of the host."""
 
+import ctypes
 import functools
 import itertools
 import math
@@ -15,21 +16,20 @@ from ..._core.sizes import round_up, runs
 from ..._runtime.launches import Enqueue, in_turn
 from ..._runtime.switches import is_on, log
 from ..._runtime.transfer import download
-from .._drafts.plan import MOST_TOKENS_BY_DEFAULT
 from .._options import Options
 from .._program import AddMoments, Program
-from .._runner import Segment, Sequence, one_step
+from .._runner import NO_DRAFTS, Drafts, Segment, Sequence, one_step
 from .._sampling import Choice
 from . import trial
 from .attention import Context
 from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
-from .drafts import Speculation
+from .drafts import Speculation, narrow_ids
 from .float16_norms import with_float16_norms
 from .inputs import InputWriter
 from .launches import Launch, Launcher, in_order
 from .memory import Memory
-from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken
+from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, BatchToken, SampledToken, StepInputs
 from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
 from .spare import HostPage, PageMemory, Step, Steps
@@ -59,11 +59,12 @@ class GpuRunner:
     ) -> None:
         program, loading_bytes = with_cheaper_mtp(program, f"cuda:{device.ordinal}")
         program = with_float16_norms(program)
-        drafted_tokens = MOST_TOKENS_BY_DEFAULT if drafts is None else MAX_SEQUENCES if drafts else 0
         self._program, self._device = program, device
-        self._memory = Memory(program, device, drafted_tokens, loading_bytes)
+        self._memory = Memory(program, device, drafts, loading_bytes)
         self.layout, self.step_spans = self._memory.layout, self._memory.step_spans
+        self.max_drafted_tokens, self.narrow_ids = self._memory.drafted_tokens, narrow_ids(program)
         self._inputs = InputWriter(self._memory, program.vocabulary)
+        self._drafted = _driver.pinned(device, BatchToken * MAX_SEQUENCES)  # This is a copy of a step's tokens.
         self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
         self._ahead = _FEWEST_QUEUED  # This many steps are kept queued.
         self._calm_steps = 0  # That has been enough for this many steps.
@@ -106,15 +107,23 @@ class GpuRunner:
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
     def run(
-        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: int = 0
+        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: Drafts = NO_DRAFTS
     ) -> Iterator[list[list[Choice]]]:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
         spans = (batch[0].stop - batch[0].start) // PAGE_TOKENS
-        width, counts = drafts + 1, [each.sequence.options.top_logprobs for each in batch if each.samples]
+        width, counts = drafts.count + 1, [each.sequence.options.top_logprobs for each in batch if each.samples]
+        has_masks, drafting = any(each.sequence.masks for each in batch if each.samples), None
         with self._current():
-            self._inputs.write_batch(batch, drafts)
+            self._inputs.write_batch(batch, drafts.count)
             if tokens == outputs:
-                parts = [self._decode_step(batch, drafts)]
+                sequences, context = self._decode_sizes(batch, drafts.count)
+                if has_masks:
+                    drafting = self._step(self._drafting, sequences, drafts, context) if drafts.count else None
+                    parts = [
+                        self._step(each, sequences, drafts.count, context) for each in (self._logits, self._choice)
+                    ]
+                else:
+                    parts = [self._step(self._decode, sequences, drafts, context)]
             elif spans:
                 riders = round_up(tokens - spans * PAGE_TOKENS, _RIDERS_AT_A_TIME)
                 parts = [self._step(self._spans, spans, riders, is_end) for is_end in (False, True)]
@@ -126,15 +135,21 @@ class GpuRunner:
                 parts.append(self._step(self._head, _padded(outputs)))
             # Nothing of such a step comes back to the host, which can therefore prepare the next one during its end.
             end = parts.pop() if spans and not outputs else None
-            for step in self._repeat(parts, step_limit, end):
+            if has_masks:
+                write_masks = functools.partial(self._inputs.write_masks, batch, self._drafted, drafts.count)
+                repeats = self._repeat_with_masks(drafting, parts, step_limit, write_masks)
+            else:
+                repeats = self._repeat(parts, step_limit, end)
+            for step in repeats:
                 results = self._memory.results[step % MAX_QUEUED_STEPS]
                 yield [
                     [_choice(each, count) for each in results[at * width : at * width + results[at * width].kept]]
                     for at, count in enumerate(counts)
                 ]
 
-    def cost(self, drafts: int, position: int) -> float:
-        return self._costs.of(drafts, position)
+    def costs(self, positions: list[int], is_narrow: bool) -> list[float]:
+        counts = range(min(max(self.max_drafted_tokens // len(positions), 1), FEW_TOKENS))
+        return self._costs.of(counts, positions, is_narrow)
 
     def moments(self, op: AddMoments) -> NDArray:
         self.wait_until_idle()
@@ -174,9 +189,7 @@ class GpuRunner:
         `end` is a last part that is not waited for.
         """
         queue, queued = self._queue, 0
-        try:
-            for target, source, nbytes in self._inputs.uploads:
-                queue.upload(target, source, nbytes)
+        with self._uploaded():
             for done in itertools.count():
                 steps = max(step_limit(), 1)
                 while queued < min(steps, done + self._ahead):
@@ -189,15 +202,64 @@ class GpuRunner:
                     queued += 1
                 if done == queued:
                     return
-                queue.wait_for_oldest()
-                if self._resident:
-                    self._resident.check(queue.stream)
+                self._wait_for_results()
                 if queued < steps:
                     self._adapt()
                 yield done
+
+    def _repeat_with_masks(
+        self, drafting: Step | None, parts: list[Step], step_limit: Callable[[], int], write_masks: Callable[[], None]
+    ) -> Iterator[int]:
+        """Does as `_repeat` does, for a step whose last part has the sampler, and must wait for the host's masks.
+
+        The masks depend on the step before and on this one's drafts. They are made while the other parts run:
+
+            GPU    ... sampler | drafting | the model ...............| sampler | drafting | the model ...
+            host               | tokens   | masks | starts the next                | tokens   | masks ...
+        """
+        queue, started, (*model, sampler) = self._queue, 0, parts
+        tokens = self._memory.step + StepInputs.tokens.offset
+
+        def start_model() -> int:
+            if drafting:
+                self._start(drafting)
+                queue.copy(ctypes.addressof(self._drafted), tokens, ctypes.sizeof(self._drafted))
+                queue.mark()
+            for part in model:
+                self._start(part)
+            return started + 1
+
+        with self._uploaded():
+            for done in itertools.count():
+                if started == done:
+                    if done >= max(step_limit(), 1):
+                        return
+                    started = start_model()
+                if drafting:
+                    queue.wait_for_oldest()
+                write_masks()
+                self._start(sampler)
+                queue.mark()
+                if started < step_limit():
+                    started = start_model()
+                self._wait_for_results()
+                yield done
+
+    @contextmanager
+    def _uploaded(self) -> Iterator[None]:
+        """Uploads the inputs for the steps that are run inside it."""
+        try:
+            for target, source, nbytes in self._inputs.uploads:
+                self._queue.upload(target, source, nbytes)
+            yield
         except BaseException:  # The queued steps must end before their inputs and pages are used again.
-            queue.forget_marks()
+            self._queue.forget_marks()
             raise
+
+    def _wait_for_results(self) -> None:
+        self._queue.wait_for_oldest()
+        if self._resident:
+            self._resident.check(self._queue.stream)
 
     def _start(self, part: Step) -> None:
         self._queue.replay(part) if isinstance(part, _driver.KernelGraph) else part(self._queue.stream)
@@ -216,18 +278,19 @@ class GpuRunner:
     def _step(self, build: Callable[..., Enqueue], *sizes: object) -> Step:
         return self._steps.get((build.__name__, *sizes), lambda: build(*sizes))
 
-    def _decode_step(self, batch: list[Segment], drafts: int) -> Step:
+    def _decode_sizes(self, batch: list[Segment], drafts: int) -> tuple[int, Context]:
+        """Returns the sequences of a decode step with its padding, and how its attention reads the cache."""
         # Unlike its position, the length of a sequence's pages is the same however often its repeats are interrupted.
         # So the choice of a kernel, and with it a lone answer's bits, do not depend on timing.
         lengths = [len(each.pages) // len(self.layout.groups) * PAGE_TOKENS for each in batch]
-        sequences = min(_padded(len(batch)), MAX_SEQUENCES // (drafts + 1))
+        sequences = min(_padded(len(batch)), self.max_drafted_tokens // (drafts + 1) if drafts else MAX_SEQUENCES)
         if (drafts and self.always_shares_reads) or self._costs.is_sharing_faster(drafts, lengths):
-            return self._step(self._decode, sequences, drafts, Context.SHARED)
+            return sequences, Context.SHARED
         if len(batch) * (drafts + 1) <= self._resident_tokens:
-            return self._step(self._decode, len(batch), drafts, Context.SHORT)
+            return len(batch), Context.SHORT
         longest = max(min(each.stop + PAGE_TOKENS, each.sequence.limit) for each in batch)
         is_long = len(batch) > 1 and longest > _LONG_CONTEXT
-        return self._step(self._decode, sequences, drafts, Context.LONG if is_long else Context.SHORT)
+        return sequences, Context.LONG if is_long else Context.SHORT
 
     def _prefill(self, tokens: int) -> Enqueue:
         return self._body(Launcher(self._memory, tokens), tokens, [])
@@ -243,15 +306,30 @@ class GpuRunner:
         launcher = Launcher(self._memory, outputs)
         return in_order([*launcher.of(self._program.head), launcher.sample(self._program.logits)])
 
-    def _decode(self, sequences: int, drafts: int, context: Context) -> Enqueue:
-        program, memory, tokens = self._program, self._memory, sequences * (drafts + 1)
-        launcher = Launcher(memory, tokens, is_decode=True, context=context, drafts=drafts)
-        head = [*launcher.of(program.head), launcher.sample(program.logits)]
+    def _decode(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
+        """Returns a whole decode step. One with masks runs as the next three parts instead."""
+        launcher, tokens = self._decode_launcher(sequences, drafts.count, context), sequences * (drafts.count + 1)
+        head = [*launcher.of(self._program.head), launcher.sample(self._program.logits)]
         step = self._body(launcher, tokens, head, may_be_resident=context is not Context.SHARED)
-        if not drafts:
+        if not drafts.count:
             return step
-        before, after = self._speculation.draft(sequences, drafts, context), self._speculation.commit(launcher)
-        return in_turn([*before, step, *after])
+        return in_turn([self._drafting(sequences, drafts, context), step, *self._speculation.commit(launcher)])
+
+    def _drafting(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
+        return in_turn(self._speculation.draft(sequences, drafts, context))
+
+    def _logits(self, sequences: int, drafts: int, context: Context) -> Enqueue:
+        launcher = self._decode_launcher(sequences, drafts, context)
+        head = list(launcher.of(self._program.head))
+        return self._body(launcher, sequences * (drafts + 1), head, may_be_resident=context is not Context.SHARED)
+
+    def _choice(self, sequences: int, drafts: int, context: Context) -> Enqueue:
+        launcher = self._decode_launcher(sequences, drafts, context)
+        commit = self._speculation.commit(launcher) if drafts else []
+        return in_turn([in_order([launcher.sample(self._program.logits)]), *commit])
+
+    def _decode_launcher(self, sequences: int, drafts: int, context: Context) -> Launcher:
+        return Launcher(self._memory, sequences * (drafts + 1), is_decode=True, context=context, drafts=drafts)
 
     def _body(self, launcher: Launcher, tokens: int, after: list[Launch], *, may_be_resident: bool = True) -> Enqueue:
         (embed, *_), resident = self._program.body, self._resident
@@ -265,7 +343,7 @@ class GpuRunner:
         self._resident_tokens, self._costs = resident_tokens, Costs(self._program, resident_tokens)
         self._steps.kept.clear()
         with self._current():
-            self._step(self._decode, 1, 0, Context.SHORT)
+            self._step(self._decode, 1, NO_DRAFTS, Context.SHORT)
 
     def _make_resident(self, is_resident: bool | None) -> tuple[ResidentKernel | None, str]:
         """Returns the resident kernel, or else None and why the model runs by launches."""

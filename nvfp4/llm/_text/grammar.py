@@ -1,16 +1,19 @@
 """Constrains an answer, after any thought, to a JSON schema or a grammar. llguidance computes the token masks."""
 
+import contextlib
+import copy
 import functools
+import itertools
 import json
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._core.extras import import_extra
-from ..._core.formats import INT32, NDArray
+from ..._core.formats import INT32, UINT8, NDArray
 from ..._core.json_schemas import within_limits
 from ..._core.sizes import ceil_div
 from .._errors import SchemaError
@@ -113,10 +116,11 @@ class Vocabulary:
 class Constraint:
     """Tracks one answer's progress through its grammar.
 
-    `mask` has a bit set for each id that may come next, and is updated in place.
-
     may_think: whether the answer's first token may open a thought.
     thought_source: a grammar for what may end the answer while its thought is still open, such as a tool call.
+
+    can_look_ahead: whether `masks` may be given drafts. llguidance cannot take back the tokens of some Lark grammars.
+    failure: what kept the last call of `masks` from making one of them, or None.
     """
 
     def __init__(
@@ -133,20 +137,23 @@ class Constraint:
         self._matcher, self._consumed = vocabulary.matcher(source), list[int]()
         self._ending = _ThoughtEnding(vocabulary, thought_source) if thought_source else None
         self._stop_ids = [each for each in stop_ids if each < vocabulary.end_id]
-        self._words = np.empty(ceil_div(vocabulary.end_id + 1, 32), INT32)
+        self._words = np.empty(ceil_div(vocabulary.end_id + 1, 32), INT32)  # This holds the latest mask.
         self._bits = self._words.data.cast("B")
-        self.mask: NDArray = self._words[: ceil_div(vocabulary.end_id, 32)]
-        # This is whether a stop id would end the answer here. If not, a stop id is a token like any other.
-        self.may_stop = False
         self._openers = vocabulary.openers(thought.start) if may_think and not thought.is_open else []
-        self._fill("cannot be used")
-        self._allow(self._openers, True)
-        if thought.is_open:
-            self._fill_for_thought(may_stop=False)
+        self.failure: BaseException | None = None
+
+        self._ask(self._compute_mask)
+        _check(self._matcher, "cannot be used")
+        probe, first_id = self._matcher.deep_copy(), np.unpackbits(self._words.view(UINT8), bitorder="little").argmax()
+        self.can_look_ahead: bool = probe.consume_token(int(first_id)) and probe.rollback(1)
 
     @property
     def is_complete(self) -> bool:
-        return not self._thought.is_open and self._matcher.is_stopped()
+        return not self._thought.is_open and self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def may_stop(self) -> bool:
+        """Returns whether a stop id would end the answer here. If not, a stop id is a token like any other."""
+        return self._fill()
 
     def advance(self, token_id: int) -> None:
         if token_id in self._openers:
@@ -155,32 +162,75 @@ class Constraint:
         if self._thought.is_open:
             rest = self._thought.advance(self._vocabulary.tokens[token_id])
             if self._thought.is_open:
-                return self._fill_for_thought(may_stop=self._ending is not None and self._ending.advance(token_id))
+                return self._ending.advance(token_id) if self._ending else None
             token_ids = self._vocabulary.tokenizer.greedy_tokenize(rest.decode(errors="replace"))
+        self._ask(lambda: self._matcher.consume_tokens(token_ids))
         self._consumed += token_ids
-        self._matcher.consume_tokens(token_ids)
-        self._fill("could not be followed")
+        _check(self._matcher)
 
-    def _fill_for_thought(self, *, may_stop: bool) -> None:
-        """Allows every id, except that special stop ids need `may_stop`, since stopping would leave no answer."""
-        self._words[:], self.may_stop = -1, may_stop
-        self._allow(self._vocabulary.special_ids.intersection(self._stop_ids), may_stop)
+    def masks(self, drafts: list[int]) -> NDArray:
+        """Returns the mask for the next token, and that for the token after each draft.
 
-    def _fill(self, failure: str) -> None:
-        end = self._vocabulary.end_id
+        It raises nothing, since a draft that is rejected must not fail the answer. Where there can be no token, or
+        `failure` says that a mask could not be made, the mask allows nothing.
+        """
+        masks, self.failure = np.zeros((1 + len(drafts), ceil_div(self._vocabulary.end_id, 32)), INT32), None
+        try:
+            with self._looking_ahead() if drafts else contextlib.nullcontext():
+                for mask, draft in itertools.zip_longest(masks, drafts):
+                    if self.is_complete:
+                        break
+                    may_stop = self._fill()
+                    mask[:] = self._words[: len(mask)]
+                    if draft is None or not self._allows(draft) or (may_stop and draft in self._stop_ids):
+                        break
+                    self.advance(draft)
+        except BaseException as error:  # A panic in a library that is written in Rust is not an Exception.
+            self.failure = error
+        return masks
+
+    @contextlib.contextmanager
+    def _looking_ahead(self) -> Iterator[None]:
+        """Undoes every `advance` at its end. It rolls the matcher back, since a copy takes longer as the text grows."""
+        before, count = (self._thought, self._ending, self._openers), len(self._consumed)
+        self._thought, self._ending = copy.copy(self._thought), self._ending and self._ending.fork()
+        try:
+            yield
+        finally:
+            self._thought, self._ending, self._openers = before
+            self._matcher.rollback(len(self._consumed) - count)
+            del self._consumed[count:]
+
+    def _fill(self) -> bool:
+        """Puts the next token's mask in `_words`, and returns whether a stop id would end the answer."""
+        if self._thought.is_open:
+            # Every id is allowed, but for special stop ids, since stopping would leave no answer.
+            self._words[:], may_stop = -1, self._ending is not None and self._ending.has_matched
+            self._allow(self._vocabulary.special_ids.intersection(self._stop_ids), may_stop)
+            return may_stop
+        self._ask(self._compute_mask)
+        _check(self._matcher)
+        if may_stop := self._allows(self._vocabulary.end_id):
+            self._allow([self._vocabulary.end_id], False)
+            self._allow(self._stop_ids, True)
+        self._allow(self._openers, True)
+        return may_stop
+
+    def _compute_mask(self) -> None:
         self._matcher.unsafe_compute_mask_ptr(self._words.ctypes.data, self._words.nbytes)
+
+    def _ask(self, use_matcher: Callable[[], object]) -> None:
+        use_matcher()
         if self._matcher.is_error():
             # All answers that use a grammar share its lexer. Computing masks adds states to the lexer until it reaches
             # its limit and fails, so compile the grammar afresh and replay this answer's tokens.
             self._vocabulary.forget_grammars()
             self._matcher = self._vocabulary.matcher(self._source)
             self._matcher.consume_tokens(self._consumed)
-            self._matcher.unsafe_compute_mask_ptr(self._words.ctypes.data, self._words.nbytes)
-        _check(self._matcher, failure)
-        self.may_stop = bool(self._bits[end // 8] >> end % 8 & 1)
-        if self.may_stop:
-            self._allow([end], False)
-            self._allow(self._stop_ids, True)
+            use_matcher()
+
+    def _allows(self, token_id: int) -> bool:
+        return bool(self._bits[token_id // 8] >> token_id % 8 & 1)
 
     def _allow(self, ids: Collection[int], is_allowed: bool) -> None:
         for at, bit in (divmod(each, 8) for each in ids):
@@ -197,17 +247,25 @@ class _ThoughtEnding:
         self._matcher, self._has_started = vocabulary.matcher(source), False
         _check(self._matcher, "cannot be used")
 
-    def advance(self, token_id: int) -> bool:
-        """Consumes a token, and returns whether the thought now ends with a complete match of the grammar."""
+    @property
+    def has_matched(self) -> bool:
+        """Whether the thought now ends with a complete match of the grammar."""
+        return self._has_started and self._matcher.is_accepting()
+
+    def fork(self) -> "_ThoughtEnding":
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
+
+    def advance(self, token_id: int) -> None:
         if self._has_started and (self._matcher.is_stopped() or not self._matcher.try_consume_tokens([token_id])):
             self._matcher.reset()
             self._has_started = False
         if not self._has_started:
             self._has_started = bool(self._matcher.try_consume_tokens([token_id]))
-        return self._has_started and self._matcher.is_accepting()
 
 
-def _check(matcher: Any, failure: str) -> None:
+def _check(matcher: Any, failure: str = "could not be followed") -> None:
     if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
         reason = " ".join(matcher.get_error().partition("<backtrace>")[0].split()) or "no token can come next"
         raise SchemaError(f"the JSON schema or grammar {failure}: {reason:.300}")

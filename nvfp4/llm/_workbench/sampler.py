@@ -33,9 +33,10 @@ def sampler_mismatch(program: Program, gpu: _driver.Device, rng: np.random.Gener
     sequence = Sequence(ids, options)
     sequence.prompt_tokens = len(ids) // 2
     words = rng.integers(-(2**31), 2**31, (2, ceil_div(program.vocabulary, 32)), np.int32)
-    sequence.mask = words[0] & words[1]  # This allows about a quarter of the ids.
+    mask = words[0] & words[1]  # This allows about a quarter of the ids.
+    sequence.masks = lambda _: mask[None]
     pages = [runner.new_page() for _ in runner.layout.groups]
     [[[got]]] = runner.run([Segment(sequence, 0, len(ids), pages, samples=True)])
-    wanted = choose(runner.last_logits(), options, ids, sequence.prompt_tokens, sequence.mask)
+    wanted = choose(runner.last_logits(), options, ids, sequence.prompt_tokens, mask)
     is_right = np.allclose([got[:2], *got.top], [wanted[:2], *wanted.top], rtol=0, atol=1e-3)
     return None if is_right else f"with {options}, the sampler gave {got} instead of {wanted}"
