@@ -68,7 +68,7 @@ class GpuRunner:
         self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
         self._ahead = _FEWEST_QUEUED  # This many steps are kept queued.
         self._calm_steps = 0  # That has been enough for this many steps.
-        self._steps = Steps(device, self.wait_until_idle)
+        self._steps = Steps(device, self._queue.stream)
         self._is_busy = False  # This is set while a copy of a page, or the end of a step, may still be running.
         self._speculation = Speculation(program, self._memory)
         self._resident, reason = self._make_resident(is_resident)

@@ -59,12 +59,12 @@ class HostPage:
 class Steps:
     """Caches a graph for each size of step, and evicts the least recently used to stay within the spare memory.
 
-    The driver keeps the memory of a graph that is destroyed, and uses it for later ones. `wait_until_idle` is called
-    first, since the graph might still be running.
+    The driver keeps the memory of a graph that is destroyed, and uses it for later ones. The graph might still be
+    running on `stream`, so that is waited for first.
     """
 
-    def __init__(self, device: _driver.Device, wait_until_idle: Callable[[], None]) -> None:
-        self._device, self._wait_until_idle = device, wait_until_idle
+    def __init__(self, device: _driver.Device, stream: int) -> None:
+        self._device, self._stream = device, stream
         self._uses_graphs = not is_on("NVFP4_NO_GRAPHS")
         self.kept = collections.OrderedDict[Hashable, Step]()
 
@@ -76,11 +76,11 @@ class Steps:
         try:
             self.kept[key] = self._make(build)
         except _driver.OutOfGpuMemory:  # Another program has taken some of the spare memory.
-            self._wait_until_idle()
+            _driver.synchronize(self._device, self._stream)
             self.kept.clear()
             self.kept[key] = self._make(build)
         while len(self.kept) > 1 and sum(map(_nodes, self.kept.values())) > _MOST_NODES:
-            self._wait_until_idle()
+            _driver.synchronize(self._device, self._stream)
             self.kept.popitem(last=False)
         return self.kept[key]
 
