@@ -41,7 +41,7 @@ TABLE_PAGES = 1 << 18  # A step's sequences have at most this many pages, counti
 # since each expert sees few of a step's tokens.
 _SHARE_FOR_LONG_STEPS, _SHARE_WITH_EXPERTS = 0.05, 0.1
 # A step with drafts has room for one of these numbers of tokens. More than the last may take this share likewise.
-_DRAFTED_TOKENS, _SHARE_FOR_DRAFTS = (MAX_SEQUENCES, 32, 16, FEW_TOKENS), 0.02
+_DRAFTED_TOKENS, _SHARE_FOR_DRAFTS = (MAX_SEQUENCES, 32, 16, FEW_TOKENS), 0.01
 _Results = SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS
 
 
