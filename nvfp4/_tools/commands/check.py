@@ -4,6 +4,7 @@ import functools
 import itertools
 import platform
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import metadata
 
 import numpy as np
@@ -73,7 +74,9 @@ def random_cases(rng: np.random.Generator, chip: Chip, count: int) -> dict[str, 
     """Returns `count` cases for each of the chip's kernels and each pair of types, by the group's printed name."""
 
     def draw(kernel: str | None, types: tuple[str, str]) -> list[Case]:
-        return [Case.random(rng, kernel, *types) for _ in range(count)]
+        *cases, last = (Case.random(rng, kernel, *types) for _ in range(count))
+        # Few cases have both many vectors and a random configuration, so the last one is always given those.
+        return [*cases, replace(last, vectors=70, form="bias", any_configuration=True) if kernel else last]
 
     groups: dict[str, list[Case]] = {}
     for types in TYPES:
@@ -82,7 +85,7 @@ def random_cases(rng: np.random.Generator, chip: Chip, count: int) -> dict[str, 
         if chip.has_tma:
             groups[f"tma for one vector, {name}"] = [case.for_persistent() for case in draw("tma", types)]
         if types[1] in grouped.X_TYPES:
-            groups[f"direct for experts, {name}"] = [case.for_grouped() for case in draw("direct", types)]
+            groups[f"direct for experts, {name}"] = [case.for_grouped() for case in groups[f"direct, {name}"]]
     return groups
 
 
