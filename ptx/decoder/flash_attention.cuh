@@ -95,7 +95,8 @@ struct FlashAttention {
     const bool has_columns = 16 * piece < p.head_size;
     const int own_count = has_columns ? tile.latest + 1 - first_key - int(first) : 0;
     const Int8Cache cache = {p, tile.pages};
-#pragma unroll
+    // Two bands of sums leave no registers for the addresses of both sides at once.
+#pragma unroll(BANDS == 2 && !Products::BY_WARPGROUPS ? 1 : 2)
     for (int side = 0; side < 2; side++) {
       const int head = tile.kv_head + side * p.kv_heads;
       const u8* own_codes = cache.codes(head, first_key + first) + (has_columns ? 16 * piece : 0);

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from cubin_build import mirror, toolchain
-from nvfp4._core.chips import Chip, target_for
+from nvfp4._core.chips import Chip, target_for, warps_per_sm
 from nvfp4._core.formats import FORMATS, NVFP4
 from nvfp4._plan.kernels import DESIGNS, direct, gemm, grouped, persistent, ring
 from nvfp4._runtime import params
@@ -123,7 +123,7 @@ def test_the_instructions_that_were_meant(target, name):
             r"HGMMA\.64x\d+x16\.F32": by_warpgroups,
             r"H.?MMA\.\w+\.F16": False,  # which would sum in half precision
             r"LDG\S*\.256": name in ("direct", "grouped") and chip.is_blackwell,
-            r"UTMALDG": name in ("tma", "persistent"),
+            r"UTMALDG": name in ("tma", "persistent", "gemm") and chip.has_tma,
             r"UBLKCP": name == "gemm" and chip.has_tma,
             r"USETMAXREG": name == "gemm" and chip.has_tma,
             r"LDGSTS": is_staged,
@@ -263,6 +263,12 @@ def test_deltanets_scan_runs_on_tensor_cores_and_sums_its_state_outside_them(tar
     assert count(code, r"HMMA\.1688\.F32\.TF32") == 102
     assert count(code, r"HMMA.*, RZ$") >= 16
     assert count(code, "FFMA") >= 64
+
+
+@pytest.mark.parametrize("target", toolchain.TARGETS)
+def test_the_launches_before_the_gemm_have_the_registers_for_their_warps(target):
+    for symbol, used in resources(target, "gemm_inputs").items():
+        assert warps_per_sm(used["REG"]) >= (gemm.SORT_WARPS if symbol == "gemm_sort" else gemm.MOST_CONVERT_WARPS)
 
 
 def test_the_gemms_plans_have_its_sizes():

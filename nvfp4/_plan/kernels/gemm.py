@@ -20,7 +20,7 @@ from .interface import Alignments, Config, alignment_refusal
 
 # These must match ptx/core/params.cuh.
 TILE_ROWS, STAGE_COLUMNS, MOST_VECTORS = 128, 128, 160
-WARPS, MOST_STAGES, SORT_WARPS = 12, 8, 32
+WARPS, MOST_STAGES, SORT_WARPS, MOST_CONVERT_WARPS = 12, 8, 32, 24
 TABLES_BYTES = 16 * MOST_STAGES + 32 + 2 * (16 + 8 * TILE_ROWS + 20 * MOST_VECTORS)
 _ROW_SCALES = 16  # A stage has room for this many scales of each row.
 _SEAT_BYTES = _PASS_BYTES = 12
@@ -127,7 +127,7 @@ class Gemm(Config):
             _input_launch(
                 f"gemm_convert_{problem.x_type}",
                 problem.batch_size,
-                min(round_up(4 * stages // problem.x_terms, 32), 1024),
+                min(round_up(4 * stages // problem.x_terms, 32), 32 * MOST_CONVERT_WARPS),
             )
         ]
         if problem.experts:

@@ -103,7 +103,7 @@ DEVICE void convert(const Gemv& p, const Gemm& g) {
 CONVERT(gemm_convert_nvfp4, Nvfp4, 64)
 CONVERT(gemm_convert_float16, half, 40)
 CONVERT(gemm_convert_bfloat16, nv_bfloat16, 40)
-CONVERT(gemm_convert_float32, float, 64)
+CONVERT(gemm_convert_float32, float, 80)
 
 // One thread block gives each id a seat beside those of the same expert, and lists the passes. The order of the
 // seats within a bin is left to chance, since no result depends on it.
