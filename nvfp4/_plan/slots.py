@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._core.chips import MAX_GRID_SIDE, Chip
 from .._core.formats import FLOAT32
 from .._core.sizes import ceil_div
-from .kernels import Direct, Grouped
+from .kernels import Direct
 from .launch import Plan
 from .problem import Problem, Strided
 
@@ -29,15 +29,8 @@ def needs_two_launches(problem: Problem, chip: Chip, kernel: str | None) -> bool
 
     Only `direct` can, since only there does one thread block have all of a token's slots.
     """
-    if not problem.weighted:
-        return False
-    if kernel is None:
-        products = in_two_launches(problem).products
-        can_group = Grouped.is_meant_for(products, chip, overlap=False) and not Grouped.refusal(products, chip)
-        goes_to_direct = not (problem.is_worth_sharing or can_group)
-    else:
-        goes_to_direct = kernel == Direct.kernel
-    return not (goes_to_direct and Direct.refusal(problem, chip) is None)
+    goes_to_direct = kernel == Direct.kernel or (kernel is None and not problem.is_worth_sharing)
+    return problem.weighted and not (goes_to_direct and Direct.refusal(problem, chip) is None)
 
 
 def in_two_launches(problem: Problem) -> TwoLaunches:

@@ -19,8 +19,6 @@ REGISTERS, X_TYPES = 128, ("float16", "bfloat16")
 _WARP_COLUMNS, _TEAM_ROWS, _PASS_VECTORS = 256, 16, 8
 _MOST_IDS, _MOST_EXPERTS = 2048, 1024  # Both cost shared memory, and each pass has to search the ids.
 _WARPS = 8  # A thread block has up to this many, unless one team needs more.
-# Grouping pays from about this many ids, or from as many as there are experts.
-_FEWEST_IDS = 24
 # An expert with more than eight ids is decoded again for each eight. On an H100, other kernels are faster beyond this
 # many on average.
 _MOST_IDS_EACH = 4
@@ -49,7 +47,7 @@ class Grouped(Config):
 
     @classmethod
     def is_meant_for(cls, problem: Problem, chip: Chip, overlap: bool) -> bool:
-        return min(problem.experts, _FEWEST_IDS) <= problem.batch_size <= _MOST_IDS_EACH * problem.experts
+        return problem.is_worth_sharing and problem.batch_size <= _MOST_IDS_EACH * problem.experts
 
     @classmethod
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
