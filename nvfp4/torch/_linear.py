@@ -18,9 +18,9 @@ from ._dispatch import Product
 from ._weight import BUFFERS, Device, HeldWeight, as_dense, as_weight, check_input, dequantize
 
 # With more tokens than this, the weights are dequantised for torch's matmul. The key is (x is on a GPU, x's dtype). On
-# an H100 that is faster from 512 tokens on, but it costs host time, so an eager model gains only from 1024. Other
+# an H100 that takes the GPU less time, but the host more, so an eager model gains only beyond 1536. Other
 # dtypes never switch on a GPU: its float32 matmul is slow, and float16 would lose small weights.
-MOST_GEMV_TOKENS = {(True, torch.bfloat16): 1024} | {
+MOST_GEMV_TOKENS = {(True, torch.bfloat16): 1536} | {
     (False, dtype): 64 for dtype in (torch.float16, torch.bfloat16, torch.float32)
 }
 TILE_VALUES = 1 << 26  # At most about this many weights are dequantised at a time.
