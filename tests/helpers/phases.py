@@ -41,7 +41,7 @@ class Step:
             self.runner.copy_page(page, copy)
         with self.runner._current():
             self.runner._inputs.write_batch(self.batch)
-            list(self.runner._repeat([enqueue]))
+            list(self.runner._queue.repeat([enqueue]))
 
     def _buffer(self, buffer):
         values = download(self.memory.buffers[buffer][: self.tokens])

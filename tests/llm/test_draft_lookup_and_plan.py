@@ -48,7 +48,7 @@ def test_the_gpus_lookup_is_the_same(length):
     batch = [Segment(Sequence(ids, Options()), length - 1, length, [], True) for ids in texts]
     with runner._current():
         runner._inputs.write_batch(batch, 7)
-        list(runner._repeat([in_order([Launcher(runner._memory, 32, drafts=7).draft_from_text()])]))
+        list(runner._queue.repeat([in_order([Launcher(runner._memory, 32, drafts=7).draft_from_text()])]))
     inputs = download(runner._memory.scratch["inputs"])
     step = type(runner._inputs._inputs).from_buffer_copy(inputs).step
     assert [each.id for each in step.tokens[:32]] == [

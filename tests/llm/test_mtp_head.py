@@ -96,7 +96,7 @@ def draft_logits(model, ids, context=Context.SHORT):
         with runner._current():
             runner._inputs.write_batch(batch)
             list(
-                runner._repeat(
+                runner._queue.repeat(
                     [in_order(Launcher(runner._memory, 1, is_decode=True, context=context).of(mtp.start + mtp.draft))]
                 )
             )

@@ -1,6 +1,5 @@
 """Runs batches on a GPU. Each is a replay of a graph for its size, and decode steps are queued ahead of the host."""
 
-import ctypes
 import functools
 import itertools
 import math
@@ -29,17 +28,15 @@ from .float16_norms import with_float16_norms
 from .inputs import InputWriter
 from .launches import Launch, Launcher, in_order
 from .memory import Memory
-from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, BatchToken, SampledToken, StepInputs
+from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, SampledToken
 from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
 from .spare import HostPage, PageMemory, Step, Steps
+from .step_queue import StepQueue
 
-_FEWEST_QUEUED = 2
-_CALM_STEPS = 256  # After this many steps in which the GPU's queue never ran empty, one step fewer is queued.
 _LONG_CONTEXT = 1024
-_RIDERS_AT_A_TIME = (
-    16  # The answers that ride with whole spans are padded to a multiple of this, as the GEMM pads them.
-)
+# The answers that ride with whole spans are padded to a multiple of this, as the GEMM pads them.
+_RIDERS_AT_A_TIME = 16
 # The host goes on when this share of a step of whole spans is left. Any sooner, a new request would wait longer.
 _UNWATCHED_SHARE = 1 / 6
 _MOST_HOST_BYTES = 32 << 30
@@ -64,15 +61,11 @@ class GpuRunner:
         self.layout, self.step_spans = self._memory.layout, self._memory.step_spans
         self.max_drafted_tokens, self.narrow_ids = self._memory.drafted_tokens, narrow_ids(program)
         self._inputs = InputWriter(self._memory, program.vocabulary)
-        self._drafted = _driver.pinned(device, BatchToken * MAX_SEQUENCES)  # This is a copy of a step's tokens.
-        self._queue = _driver.WorkQueue(device, MAX_QUEUED_STEPS)
-        self._ahead = _FEWEST_QUEUED  # This many steps are kept queued.
-        self._calm_steps = 0  # That has been enough for this many steps.
-        self._steps = Steps(device, self._queue.stream)
-        self._is_busy = False  # This is set while a copy of a page, or the end of a step, may still be running.
         self._speculation = Speculation(program, self._memory)
         self._resident, reason = self._make_resident(is_resident)
         self._resident_tokens = 0  # Steps of up to this many tokens run in the resident kernel.
+        self._queue = StepQueue(self._memory, self._inputs, self._resident)
+        self._steps = Steps(device, self._queue.stream)
         self._pages = PageMemory(device, self.layout.page_bytes)
 
         most, reason = self._choose(self._resident, is_resident) if self._resident else (0, reason)
@@ -96,13 +89,12 @@ class GpuRunner:
             return HostPage(self._device, self.layout.page_bytes)
 
     def wait_until_idle(self) -> None:
-        if self._is_busy:
+        if self._queue.is_busy:
             with self._current():
                 _driver.synchronize(self._device, self._queue.stream)
-            self._is_busy = False
+            self._queue.is_busy = False
 
     def copy_page(self, target: _driver.Allocation | HostPage, source: _driver.Allocation | HostPage) -> None:
-        self._is_busy = True
         with self._current():
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
@@ -136,10 +128,9 @@ class GpuRunner:
             # Nothing of such a step comes back to the host, which can therefore prepare the next one during its end.
             end = parts.pop() if spans and not outputs else None
             if has_masks:
-                write_masks = functools.partial(self._inputs.write_masks, batch, self._drafted, drafts.count)
-                repeats = self._repeat_with_masks(drafting, parts, step_limit, write_masks)
+                repeats = self._queue.repeat_with_masks(drafting, parts, step_limit, batch, drafts.count)
             else:
-                repeats = self._repeat(parts, step_limit, end)
+                repeats = self._queue.repeat(parts, step_limit, end)
             for step in repeats:
                 results = self._memory.results[step % MAX_QUEUED_STEPS]
                 yield [
@@ -178,102 +169,8 @@ class GpuRunner:
         """Runs the head on the last step's tokens, in as many parts as it needs, and yields each once it has ended."""
         for part in runs(len(next_ids), MAX_SEQUENCES):
             self._inputs.write_given(part.start, next_ids[part], top_logprobs)
-            list(self._repeat([self._step(self._head, _padded(len(next_ids[part])))]))
+            list(self._queue.repeat([self._step(self._head, _padded(len(next_ids[part])))]))
             yield part
-
-    def _repeat(
-        self, parts: list[Step], step_limit: Callable[[], int] = one_step, end: Step | None = None
-    ) -> Iterator[int]:
-        """Uploads the inputs, runs and repeats a step, and yields the number of each repeat once its parts have ended.
-
-        `end` is a last part that is not waited for.
-        """
-        queue, queued = self._queue, 0
-        with self._uploaded():
-            for done in itertools.count():
-                steps = max(step_limit(), 1)
-                while queued < min(steps, done + self._ahead):
-                    for part in parts:
-                        self._start(part)
-                    queue.mark()
-                    if end:
-                        self._is_busy = True
-                        self._start(end)
-                    queued += 1
-                if done == queued:
-                    return
-                self._wait_for_results()
-                if queued < steps:
-                    self._adapt()
-                yield done
-
-    def _repeat_with_masks(
-        self, drafting: Step | None, parts: list[Step], step_limit: Callable[[], int], write_masks: Callable[[], None]
-    ) -> Iterator[int]:
-        """Does as `_repeat` does, for a step whose last part has the sampler, and must wait for the host's masks.
-
-        The masks depend on the step before and on this one's drafts. They are made while the other parts run:
-
-            GPU    ... sampler | drafting | the model ...............| sampler | drafting | the model ...
-            host               | tokens   | masks | starts the next                | tokens   | masks ...
-        """
-        queue, started, (*model, sampler) = self._queue, 0, parts
-        tokens = self._memory.step + StepInputs.tokens.offset
-
-        def start_model() -> int:
-            if drafting:
-                self._start(drafting)
-                queue.copy(ctypes.addressof(self._drafted), tokens, ctypes.sizeof(self._drafted))
-                queue.mark()
-            for part in model:
-                self._start(part)
-            return started + 1
-
-        with self._uploaded():
-            for done in itertools.count():
-                if started == done:
-                    if done >= max(step_limit(), 1):
-                        return
-                    started = start_model()
-                if drafting:
-                    queue.wait_for_oldest()
-                write_masks()
-                self._start(sampler)
-                queue.mark()
-                if started < step_limit():
-                    started = start_model()
-                self._wait_for_results()
-                yield done
-
-    @contextmanager
-    def _uploaded(self) -> Iterator[None]:
-        """Uploads the inputs for the steps that are run inside it."""
-        try:
-            for target, source, nbytes in self._inputs.uploads:
-                self._queue.upload(target, source, nbytes)
-            yield
-        except BaseException:  # The queued steps must end before their inputs and pages are used again.
-            self._queue.forget_marks()
-            raise
-
-    def _wait_for_results(self) -> None:
-        self._queue.wait_for_oldest()
-        if self._resident:
-            self._resident.check(self._queue.stream)
-
-    def _start(self, part: Step) -> None:
-        self._queue.replay(part) if isinstance(part, _driver.KernelGraph) else part(self._queue.stream)
-
-    def _adapt(self) -> None:
-        """Adjusts how many steps are queued.
-
-        They delay a new request, so there are only enough to cover the waits for the GIL.
-        """
-        self._calm_steps += 1
-        if self._queue.has_reached(self._queue.marks - 1):
-            self._ahead, self._calm_steps = min(2 * self._ahead, MAX_QUEUED_STEPS), 0
-        elif self._calm_steps > _CALM_STEPS:
-            self._ahead, self._calm_steps = max(self._ahead - 1, _FEWEST_QUEUED), 0
 
     def _step(self, build: Callable[..., Enqueue], *sizes: object) -> Step:
         return self._steps.get((build.__name__, *sizes), lambda: build(*sizes))
