@@ -158,9 +158,11 @@ struct FlashAttention {
 
   // Far into a context, few blocks have a row's largest score.
   DEVICE void rescale(const float (&factors)[2 * BANDS]) {
+    // In one kernel for mma.sync, the branch would make sm_103a spill registers.
+    constexpr bool MAY_SKIP = Products::BY_WARPGROUPS || SIZE != 128 || BITS != 16;
 #pragma unroll
     for (int band = 0; band < BANDS; band++) {
-      if (__all_sync(ALL_LANES, factors[2 * band] == 1 && factors[2 * band + 1] == 1)) continue;
+      if (MAY_SKIP && __all_sync(ALL_LANES, factors[2 * band] == 1 && factors[2 * band + 1] == 1)) continue;
 #pragma unroll
       for (int i = 0; i < SIZE / 2; i++) sums[band][i / 4][i % 4] *= factors[2 * band + i % 4 / 2];
     }
