@@ -7,6 +7,9 @@
 #include "core/params.cuh"
 #include "wrappers/memory.cuh"
 
+// Returns the place of a vector, or of its expert id, given its index among all of a call's.
+DEVICE BatchIndex place_of(const Gemv& p, u32 index) { return {index / p.sizes.inner, index % p.sizes.inner}; }
+
 // expert_at returns these for an expert id that selects no weights.
 enum : int { NEGATIVE_ID = -1, ID_TOO_LARGE = -2 };
 // Kernels that group ids count them in a bin for each expert. These two have bins too, so that their results are

@@ -50,7 +50,7 @@ struct Grouping {
   const Tables& tables;
   const u32 ids = p.sizes.outer * p.sizes.inner, bins = FIRST_EXPERT_BIN + p.expert_count;
 
-  DEVICE BatchIndex place(u32 index) const { return {index / p.sizes.inner, index % p.sizes.inner}; }
+  DEVICE BatchIndex place(u32 index) const { return place_of(p, index); }
 
   // Calls visit(index, bin) for each id. An id may be read both before the wait and after it, so L1 must not keep it.
   template <class Visit>

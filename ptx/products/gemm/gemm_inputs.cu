@@ -9,8 +9,6 @@ extern __shared__ u32 of_warps[];
 
 namespace {
 
-DEVICE BatchIndex place_of(const Gemv& p, u32 index) { return {index / p.sizes.inner, index % p.sizes.inner}; }
-
 // Reads eight columns of a vector as they lie, or zeros past its end.
 template <class Element>
 DEVICE RawOctet<Element> read_octet(const Gemv& p, BatchIndex place, u32 column) {

@@ -1,6 +1,7 @@
 // The warps that feed the GEMM's consumers. Each goes through the thread block's tiles by itself.
 #pragma once
 
+#include "products/chunk.cuh"
 #include "products/gemm/gemm.cuh"
 #include "wrappers/warpgroup.cuh"
 
@@ -161,8 +162,7 @@ DEVICE void fetch_x(const Gemm& g, const Tile& tile, const Stages<Format>& stage
 
 template <class Format>
 DEVICE void fill_table(const Gemv& p, const Gemm& g, const Tile& tile, TileTable& table) {
-  // This is the unit of the decoded weights, divided by the one that a seat's unit includes.
-  constexpr float unit = Format::HAS_SCALES ? 1 : UNPACKED_UNIT / DECODED_UNIT;
+  constexpr float unit = Chunk<Format, half2>::UNIT;
   const u32 lane = threadIdx.x % 32, tile_rows = min(p.gated ? HALF_ROWS : GEMM_ROWS, p.rows - tile.first_row);
   if (lane == 0) table.vectors = tile.vectors, table.k_stages = tile.k_stages(g), table.first_row = tile.first_row;
 #pragma unroll

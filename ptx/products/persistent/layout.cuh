@@ -35,7 +35,7 @@ struct Assignment {
     u32 rank = blockIdx.x, ranks = gridDim.x, each = p.bands;
     if (places > 1) {
       const u32 own = rank % places;
-      place = {own / p.sizes.inner, own % p.sizes.inner};
+      place = place_of(p, own);
       rank /= places, ranks = (ranks - own + places - 1) / places, each = all_bands / ranks;
     }
     first_row = rank * BAND_ROWS, row_step = ranks * BAND_ROWS;

@@ -39,7 +39,6 @@ struct ExpertPasses {
     if (thread < MAX_VECTORS) tables.enter(p, thread, {});
   }
 
-  DEVICE BatchIndex place(u32 index) const { return {index / p.sizes.inner, index % p.sizes.inner}; }
   DEVICE u32 row_groups() const { return (p.rows + p.cta_rows - 1) / p.cta_rows; }
   DEVICE u32 window_size(u32 start) const { return min(p.window, p.sizes.outer * p.sizes.inner - start); }
 
@@ -58,7 +57,7 @@ struct ExpertPasses {
     __syncthreads();
 #pragma unroll 4
     for (u32 i = thread; i < window_size(start); i += blockDim.x) {
-      bin_of[i] = FIRST_EXPERT_BIN + expert_at(p, place(start + i));
+      bin_of[i] = FIRST_EXPERT_BIN + expert_at(p, place_of(p, start + i));
     }
 #pragma unroll 1
     for (u32 i = thread; i < window_size(start); i += blockDim.x) atomicAdd(first_group + bin_of[i], 1);
@@ -103,7 +102,7 @@ struct ExpertPasses {
     u32 vector = sums.x - skipped;  // For the skipped vectors, this wraps around to a huge number.
     for_own_run(own ? window_size(start) : 0, [&](u32 i) {
       if (bin_of[i] != bin) return;
-      if (vector < p.vectors) tables.enter(p, vector, place(start + i));
+      if (vector < p.vectors) tables.enter(p, vector, place_of(p, start + i));
       vector++;
     });
 
