@@ -45,6 +45,12 @@ def assert_meets(expected, got):
     assert mismatch is None, mismatch
 
 
+def assert_all_right(cases, device):
+    for case in cases:
+        mismatch = case.mismatch(device)
+        assert mismatch is None, f"{case}: {mismatch}"
+
+
 @dataclass(frozen=True)
 class Backend:
     device: str

@@ -9,7 +9,18 @@ import nvfp4
 from nvfp4._tools.reference.cases import TYPES, Case
 from nvfp4._tools.reference.products import Sample, expect_gemv
 
-from tests.helpers.products import BFLOAT16, FLOATS, X_TYPES, assert_meets, ones, poison, put, random_x, to_host
+from tests.helpers.products import (
+    BFLOAT16,
+    FLOATS,
+    X_TYPES,
+    assert_all_right,
+    assert_meets,
+    ones,
+    poison,
+    put,
+    random_x,
+    to_host,
+)
 
 
 # Rows and columns end just before, on and just after the edges of tiles, slabs and load widths.
@@ -231,20 +242,15 @@ def test_more_vectors_than_a_grid_has_room_for(rng, kernel):
 def test_random_cases(backend, types):
     """On a GPU, these add up to 3,500."""
     rng = np.random.default_rng([TYPES.index(types), *str(backend).encode()])
-    for _ in range(15 if backend.device == "cpu" else 100):
-        case = Case.random(rng, backend.kernel, *types)
-        mismatch = case.mismatch(backend.device)
-        assert mismatch is None, f"{case}: {mismatch}"
+    count = 15 if backend.device == "cpu" else 100
+    assert_all_right((Case.random(rng, backend.kernel, *types) for _ in range(count)), backend.device)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("types", TYPES, ids="-".join)
 def test_random_cases_for_the_persistent_design(has_tma, launched, types):
     rng = np.random.default_rng(TYPES.index(types))
-    for _ in range(40):
-        case = Case.random(rng, "tma", *types).for_persistent()
-        mismatch = case.mismatch("cuda")
-        assert mismatch is None, f"{case}: {mismatch}"
+    assert_all_right((Case.random(rng, "tma", *types).for_persistent() for _ in range(40)), "cuda")
     assert sum(launch.plan.cubin == "persistent" for launch in launched) >= 30
 
 

@@ -9,7 +9,7 @@ from nvfp4._plan.kernels import grouped
 from nvfp4._tools.reference.cases import TYPES, Case
 from nvfp4._tools.reference.products import Sample, expect_gemv
 
-from tests.helpers.products import Backend, assert_meets, put, random_x
+from tests.helpers.products import Backend, assert_all_right, assert_meets, put, random_x
 
 pytestmark = pytest.mark.gpu
 DEFAULT, ITS_TYPES = Backend("cuda", None), [each for each in TYPES if each[1] in grouped.X_TYPES]
@@ -23,10 +23,7 @@ def weights(rng, shape, format="nvfp4"):
 @pytest.mark.parametrize("types", ITS_TYPES, ids="-".join)
 def test_random_cases(launched, types):
     rng = np.random.default_rng(TYPES.index(types))
-    for _ in range(30):
-        case = Case.random(rng, "direct", *types).for_grouped()
-        mismatch = case.mismatch("cuda")
-        assert mismatch is None, f"{case}: {mismatch}"
+    assert_all_right((Case.random(rng, "direct", *types).for_grouped() for _ in range(30)), "cuda")
     assert sum(launch.plan.cubin == "grouped" for launch in launched) >= 25
 
 
