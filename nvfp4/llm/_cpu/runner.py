@@ -119,4 +119,5 @@ def _choices(logits: NDArray, sequence: Sequence, drafts: list[int]) -> Iterator
     """Yields the choice after a sequence's last token, and then that after each draft. Each has a row of `logits`."""
     masks = sequence.masks(drafts) if sequence.masks else [None] * len(logits)
     for count, (row, mask) in enumerate(zip(logits, masks, strict=True)):
-        yield choose(row, sequence.options, sequence.ids + drafts[:count], sequence.prompt_tokens, mask)
+        ids = sequence.ids + drafts[:count] if count else sequence.ids
+        yield choose(row, sequence.options, ids, sequence.prompt_tokens, mask)
