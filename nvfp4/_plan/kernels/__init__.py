@@ -8,7 +8,7 @@ from .interface import Config
 from .persistent import Persistent
 from .ring import CpAsync, Tma
 
-__all__ = ["DESIGNS", "KERNELS", "Config", "Direct", "Grouped", "kernels_for"]
+__all__ = ["DESIGNS", "KERNELS", "Config", "Direct", "kernels_for"]
 
 # Every design, by the name of its cubin. Unless a kernel is forced, a call goes to the first design here that is meant
 # for it and does not refuse it, or else to Direct.

@@ -7,7 +7,7 @@ each head, and the parts are then joined.
 import enum
 from dataclasses import dataclass
 
-from ..._core.chips import Chip
+from ..._core.chips import RESERVED_SHARED_BYTES, Chip
 from ..._core.formats import FLOAT16
 from ..._core.sizes import ceil_div, round_up
 from .._program import Attention
@@ -90,16 +90,15 @@ class Flash:
         size = size_class(self.op)
         keys = 64 if size <= 128 or (self.is_tall and self.chip.has_tma) else 32
         queries, block = self._rows * 2 * size, 2 * keys * 2 * size
-        if (
-            self.op.kv_bits == 8
-        ):  # This has room for the next block's codes, and a scale of 4 bytes for each 16 of those.
+        # An 8-bit cache has room for the next block's codes, and a scale of 4 bytes for each 16 of those.
+        if self.op.kv_bits == 8:
             return queries + block + 2 * keys * size * 5 // 4
         return queries + block * (2 if self.is_tall else 1)
 
     @property
     def ctas(self) -> int:
         """How many thread blocks run at once. The registers allow two of four warps on each SM."""
-        has_two = not self.is_tall and self.shared_bytes + 1024 <= self.chip.shared_bytes_each(2)
+        has_two = not self.is_tall and self.shared_bytes + RESERVED_SHARED_BYTES <= self.chip.shared_bytes_each(2)
         return self.chip.sm_count * (2 if has_two else 1)
 
     def tiles(self, tokens: int) -> int:
