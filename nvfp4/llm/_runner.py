@@ -60,6 +60,10 @@ def one_step() -> int:
     return 1
 
 
+def no_chore() -> bool:
+    return False
+
+
 class Runner(CacheDevice, Protocol):
     """Runs a model on a device."""
 
@@ -71,7 +75,11 @@ class Runner(CacheDevice, Protocol):
     narrow_ids: int  # This is 0 where narrow drafts would be no cheaper.
 
     def run(
-        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: Drafts = NO_DRAFTS
+        self,
+        batch: list[Segment],
+        step_limit: Callable[[], int] = one_step,
+        drafts: Drafts = NO_DRAFTS,
+        chore: Callable[[], bool] = no_chore,
     ) -> Iterator[list[list[Choice]]]:
         """Runs steps, and yields each one's chosen tokens: a list for each segment that samples. Exhaust the iterator.
 
@@ -84,6 +92,8 @@ class Runner(CacheDevice, Protocol):
 
         With several steps or with drafts, every segment must be one token. A sequence then gets one choice for that
         token and one for each draft that was right. Its choices after a stop id, or past its limit, mean nothing.
+
+        While a GPU runs whole spans, the host calls `chore` again and again, until that returns False or the step ends.
         """
 
     def costs(self, positions: list[int], is_narrow: bool) -> list[float]:

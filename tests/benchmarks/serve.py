@@ -96,7 +96,7 @@ def replace_steps_with_waits(model, vocabulary):
         word = int(words[drawn // 64 % len(words)])
         return 32 * word + (int(mask[word]) & 0xFFFFFFFF).bit_length() - 1
 
-    def run(batch, limit, drafts):
+    def run(batch, limit, drafts, chore):
         seconds, end = np.interp(len(batch), (1, CLIENTS), (LONE_STEP, FULL_STEP)), time.perf_counter()
         for step in itertools.count():
             if step and step >= limit():

@@ -42,7 +42,7 @@ def script(model, reply, before_step=lambda batch: None):
             token = int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax()) if mask.any() else NOT_NUMBERS
         return Choice(token, -0.5, ((token, -0.5),)[: sequence.options.top_logprobs])
 
-    def run(batch, limit, drafts):
+    def run(batch, limit, drafts, chore):
         for step in itertools.count():
             if step and step >= limit():
                 return

@@ -51,6 +51,7 @@ class FakeRunner:
         self.max_sequences, self.max_drafted_tokens, self.max_host_bytes = max_sequences, max_sequences, host_pages
         self.capacity, self.live, self.on_host = pages, weakref.WeakSet(), weakref.WeakSet()
         self.log, self.tables, self.prefilled, self.copies_to_host = [], [], 0, 0
+        self.pinned_during_steps = 0  # A step of whole spans lasts long enough to pin two pages.
 
     def room(self):
         return self.capacity - len(self.live)
@@ -79,8 +80,10 @@ class FakeRunner:
     def logits(self, tokens):
         return tokens
 
-    def run(self, batch, step_limit, planned):
+    def run(self, batch, step_limit, planned, chore):
         drafts = planned.count
+        if batch[0].stop - batch[0].start >= PAGE:
+            self.pinned_during_steps += sum(chore() for _ in range(2))
         self.tables.append("".join("#" if page else "." for page in batch[0].pages))
         self.prefilled += sum(each.stop - each.start for each in batch if each.stop - each.start > 1)
         segments = batch

@@ -178,6 +178,15 @@ def test_what_leaves_the_device_comes_back_from_the_host_and_is_copied_there_onc
     assert (steps.cache.kept, steps.runner.copies_to_host) == (0, 3 + 2)
 
 
+@pytest.mark.parametrize("limit", ["budget", "pages"])
+def test_the_host_pins_its_pages_during_prefill_and_only_once_the_cache_is_nearly_full(limit):
+    steps = Steps(state_pages=2, host_pages=9999, **{limit: 900})
+    for first in range(20):
+        steps.cached(text(first, *range(59)))
+        assert bool(steps.runner.on_host) == (steps.cache.kept > 900 - 512 - 2)
+    assert len(steps.runner.on_host) == steps.runner.pinned_during_steps > steps.runner.copies_to_host > 300
+
+
 def test_the_host_store_is_bounded_and_drops_the_least_recently_used():
     steps = Steps(budget=0, host_pages=4)
     prompts = [(1, 2), (3, 4), (1, 2), (5,), (1, 2), (3, 4)]
@@ -219,9 +228,10 @@ def test_a_host_that_refused_once_is_asked_again():
 def test_the_store_keeps_its_size_while_the_hosts_memory_cannot_be_read(monkeypatch):
     steps = Steps(budget=0, host_pages=99)
     steps.cached(text(1, 2))
+    size = len(steps.runner.on_host)
     monkeypatch.setattr(host_memory, "available_bytes", Mock(side_effect=OSError(24, "Too many open files")))
     steps.cache.trim()
-    assert ([steps.cached(text(1, 2)), steps.cached(text(3, 4, 5))], len(steps.runner.on_host)) == ([2, 0], 2)
+    assert ([steps.cached(text(1, 2)), steps.cached(text(3, 4, 5))], len(steps.runner.on_host)) == ([2, 0], size)
 
 
 def test_a_restore_that_runs_out_of_memory_is_tried_again():

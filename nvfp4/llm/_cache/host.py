@@ -5,6 +5,8 @@ restored, so evicting that page again costs nothing.
 
 The memory is pinned, so it cannot be swapped out. The store therefore holds at most half as much as the host and the
 process's cgroups still have free. It checks that whenever it is about to grow, and shrinks if they have less.
+
+Pinning a page can take half as long as prefilling it did, so the store can pin pages before it needs them.
 """
 
 import collections
@@ -64,6 +66,16 @@ class HostStore:
                 self._is_refused = True
                 self._add(key, entry)
         self.refresh(key)
+
+    def pin_ahead(self, wanted: int) -> bool:
+        """Pins one more page if fewer than `wanted` are free and the store may grow, and returns whether it did."""
+        if len(self.pool.free) >= wanted or not self.room():
+            return False
+        try:
+            self.pool.free.append(Page(self.new_page()))
+        except self.out_of_memory:
+            self._is_refused = True
+        return not self._is_refused
 
     def borrow(self, key: Hashable) -> list[Page]:
         """Returns an entry's pages, which stay valid until the caller releases them to `pool`."""

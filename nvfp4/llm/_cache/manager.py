@@ -19,6 +19,8 @@ from .pool import Page, PageDevice, PagePool
 from .prefix import STATE, Key, PrefixCache, span_hashes
 from .resume import Ends, ResumePoints
 
+_TOKENS_PINNED_AHEAD = 32768  # The host store is kept ready for all that a new prompt of this length would evict.
+
 
 class CacheDevice(PageDevice, HostDevice, Protocol):
     """All that the cache needs of a CPU or a GPU."""
@@ -108,7 +110,7 @@ class CacheManager:
 
     def most_tokens(self) -> int:
         """Returns the length of the longest sequence that would fit if it were alone."""
-        return self._layout.most_tokens(self.pool.referenced + len(self.pool.free) + self._device.room())
+        return self._layout.most_tokens(self._device_pages())
 
     # Changing a sequence's pages
 
@@ -225,11 +227,23 @@ class CacheManager:
         sequence.pages, sequence.state, sequence.position, sequence.capacity = [], [], 0, 0
         self._keep_to_the_budget()
 
+    def pin_ahead(self) -> bool:
+        """Pins a page of the host store if evictions may soon need it, and returns whether it did.
+
+        Many pages are evicted at once when a long prompt starts or ends, and every answer would wait for their pinning.
+        """
+        used = self.pool.referenced
+        room = min(self.budget, self._device_pages()) - used
+        return self.host.pin_ahead(min(self._layout.most_pages(_TOKENS_PINNED_AHEAD) - room, used))
+
     def trim(self) -> None:
         """Gives free pages back to the device, except those that one short answer needs."""
         self._device.wait_until_idle()  # An idle model can then be dropped without a wait.
         self.pool.trim(self._groups + self._layout.state_pages)
         self.host.trim()
+
+    def _device_pages(self) -> int:
+        return self.pool.referenced + len(self.pool.free) + self._device.room()
 
     def _needed_slots(self, position: int, end: int) -> list[int]:
         by_group = enumerate(self._layout.needed_spans(position, end))

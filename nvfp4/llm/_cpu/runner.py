@@ -10,7 +10,7 @@ import numpy as np
 from ..._core.formats import FLOAT32, NDArray
 from .._drafts.source import source_for
 from .._program import MOST_DRAFTS, AddMoments, Program, touched_values
-from .._runner import NO_DRAFTS, Drafts, Segment, Sequence, one_step
+from .._runner import NO_DRAFTS, Drafts, Segment, Sequence, no_chore, one_step
 from .._sampling import DRAFT_NOT_NUMBERS, Choice, choose, score
 from .drafts import Drafter, new_drafter
 from .operations import Interpreter
@@ -43,7 +43,11 @@ class CpuRunner:
         """Does nothing, since all work has ended by the time its call returns."""
 
     def run(
-        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: Drafts = NO_DRAFTS
+        self,
+        batch: list[Segment],
+        step_limit: Callable[[], int] = one_step,
+        drafts: Drafts = NO_DRAFTS,
+        chore: Callable[[], bool] = no_chore,
     ) -> Iterator[list[list[Choice]]]:
         drafters = [new_drafter(self._source, self._interpreter, self._program.logits) for _ in batch]
         for step in itertools.count():

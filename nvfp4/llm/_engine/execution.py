@@ -19,7 +19,7 @@ _STEPS_FOR_A_SHARED_PLAN = 16  # Several answers choose their drafts anew after 
 def execute(step: Step, runner: Runner, cache: CacheManager, have_requests_changed: Callable[[], bool]) -> None:
     """`have_requests_changed` says whether any request has arrived or been closed since it was last called."""
     first, ends = step.requests[0], step.requests[0].ends
-    _Repeats(step, runner, have_requests_changed).run()
+    _Repeats(step, runner, have_requests_changed).run(cache.pin_ahead)
     if step.kind is Kind.SPANS:
         cache.store_spans(first.cache, step.spans, ends)
     for request in step.requests:
@@ -47,8 +47,8 @@ class _Repeats:
             DraftPlan.plan_together([each.plan for each in answers])
         self._drafts = self._wanted_drafts() if is_decoding else NO_DRAFTS
 
-    def run(self) -> None:
-        for results in self._runner.run(self._segments, self._step_limit, self._drafts):
+    def run(self, chore: Callable[[], bool]) -> None:
+        for results in self._runner.run(self._segments, self._step_limit, self._drafts, chore):
             if self._steps_done == 0:
                 for request, segment in zip(self._requests, self._segments, strict=True):
                     # A token that a choice was made from is counted with that choice, in `_accept`.

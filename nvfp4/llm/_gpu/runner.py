@@ -17,7 +17,7 @@ from ..._runtime.switches import is_on, log
 from ..._runtime.transfer import download
 from .._options import Options
 from .._program import AddMoments, Program
-from .._runner import NO_DRAFTS, Drafts, Segment, Sequence, one_step
+from .._runner import NO_DRAFTS, Drafts, Segment, Sequence, no_chore, one_step
 from .._sampling import Choice
 from . import trial
 from .attention import Context
@@ -99,7 +99,11 @@ class GpuRunner:
             self._queue.copy(target.pointer, source.pointer, self.layout.page_bytes)
 
     def run(
-        self, batch: list[Segment], step_limit: Callable[[], int] = one_step, drafts: Drafts = NO_DRAFTS
+        self,
+        batch: list[Segment],
+        step_limit: Callable[[], int] = one_step,
+        drafts: Drafts = NO_DRAFTS,
+        chore: Callable[[], bool] = no_chore,
     ) -> Iterator[list[list[Choice]]]:
         tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
         spans = (batch[0].stop - batch[0].start) // PAGE_TOKENS
@@ -130,7 +134,7 @@ class GpuRunner:
             if has_masks:
                 repeats = self._queue.repeat_with_masks(drafting, parts, step_limit, batch, drafts.count)
             else:
-                repeats = self._queue.repeat(parts, step_limit, end)
+                repeats = self._queue.repeat(parts, step_limit, end, chore if spans else no_chore)
             for step in repeats:
                 results = self._memory.results[step % MAX_QUEUED_STEPS]
                 yield [

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ... import _driver
-from .._runner import Segment, one_step
+from .._runner import Segment, no_chore, one_step
 from .inputs import InputWriter
 from .memory import Memory
 from .params import MAX_QUEUED_STEPS, MAX_SEQUENCES, BatchToken, StepInputs
@@ -35,11 +35,15 @@ class StepQueue:
         self._queue.copy(target, source, nbytes)
 
     def repeat(
-        self, parts: list[Step], step_limit: Callable[[], int] = one_step, end: Step | None = None
+        self,
+        parts: list[Step],
+        step_limit: Callable[[], int] = one_step,
+        end: Step | None = None,
+        chore: Callable[[], bool] = no_chore,
     ) -> Iterator[int]:
         """Uploads the inputs, runs and repeats a step, and yields the number of each repeat once its parts have ended.
 
-        `end` is a last part that is not waited for.
+        `end` is a last part that is not waited for. `chore` is as for `Runner.run`.
         """
         queue, queued = self._queue, 0
         with self._uploaded():
@@ -55,6 +59,8 @@ class StepQueue:
                     queued += 1
                 if done == queued:
                     return
+                while chore() and not queue.has_reached(0):
+                    pass
                 self._wait_for_results()
                 if queued < steps:
                     self._adapt()
