@@ -70,8 +70,7 @@ class Runner(CacheDevice, Protocol):
     page_tokens: int  # A page holds a span of this many positions.
     step_spans: int  # A step has at most this many whole spans.
     way: str  # This says how a step of a few tokens runs, and why.
-    max_sequences: int  # This bounds the sequences in a step.
-    max_drafted_tokens: int  # This bounds the tokens in a step with drafts.
+    max_sequences: int  # This bounds the sequences in a step, and the tokens in a step with drafts.
     narrow_ids: int  # This is 0 where narrow drafts would be no cheaper.
 
     def run(

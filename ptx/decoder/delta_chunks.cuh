@@ -184,6 +184,20 @@ struct ScannedColumns {
     for_own_quads(stored, [](float4& quad, float a, float b, float c, float d) { quad = {a, b, c, d}; });
   }
 
+  // Applies the updates that decode steps have left. `column` is the lane's first.
+  DEVICE void catch_up(const PendingUpdates& pending, int count, int column) {
+#pragma unroll 1
+    for (int i = 0; i < count; i++) {
+      const auto& [key, deltas] = pending.updates[i];
+#pragma unroll
+      for (int n = 0; n < 16 * RUNS; n++) {
+        const int run = n / 16, h = n % 4, c = n / 8 % 2, e = n / 4 % 2;
+        float& s = state[run][h][2 * c + e];
+        s = fmaf(key[32 * run + 8 * t + 4 * e + h], deltas[column + c], pending.decays[i] * s);
+      }
+    }
+  }
+
   // Finds q S and k S for all of the chunk's tokens.
   DEVICE void recall(Tokens (&recalled)[2], const ScanStage& stage) const {
 #pragma unroll

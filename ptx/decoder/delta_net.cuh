@@ -28,13 +28,22 @@ DEVICE float* state_of(const DeltaNetParams& p, const BatchToken& token) {
   return state_in(p, p.page_table[token.first_page + p.state_page]);
 }
 
+DEVICE PendingUpdates& pending_of(const DeltaNetParams& p, float* state, int value_head) {
+  return reinterpret_cast<PendingUpdates*>(state + p.value_heads * STATE_SIZE * STATE_SIZE)[value_head];
+}
+
+// Returns how many of the updates come before a position. Any others are those of wrong drafts.
+DEVICE int count_before(const PendingUpdates& pending, int position) {
+  return position ? min(u32(position - pending.position), FEW_TOKENS) : 0;
+}
+
 // The ring of the convolution's latest inputs in a sequence's state, addressed relative to one position.
 struct KeptInputs {
   float* first;
   int places, place, pitch;
 
   DEVICE KeptInputs(const DeltaNetParams& p, float* state, u32 position)
-      : first(state + p.value_heads * STATE_SIZE * STATE_SIZE),
+      : first(reinterpret_cast<float*>(&pending_of(p, state, p.value_heads))),
         places(p.taps - 1 + FEW_TOKENS),
         place(position % places),
         pitch(channels(p)) {}
@@ -153,13 +162,37 @@ struct StateColumns {
     return {beta * (value.x - decay * recalled.x), beta * (value.y - decay * recalled.y)};
   }
 
-  DEVICE void update(const float* key, float2 deltas, float decay) {
+  DEVICE void decay(float factor) {
+#pragma unroll
+    for (int i = 0; i < 2 * QUADS; i++) {
+      float4& s = quads[i % 2][i / 2];
+      s = {factor * s.x, factor * s.y, factor * s.z, factor * s.w};
+    }
+  }
+
+  DEVICE void add(const float* key, float2 deltas) {
 #pragma unroll
     for (int i = 0; i < 2 * QUADS; i++) {
       const float4 k = reinterpret_cast<const float4*>(key)[quad(i / 2)];
       const float delta = i % 2 ? deltas.y : deltas.x;
       float4& s = quads[i % 2][i / 2];
-      s = {decay * s.x + k.x * delta, decay * s.y + k.y * delta, decay * s.z + k.z * delta, decay * s.w + k.w * delta};
+      s = {fmaf(k.x, delta, s.x), fmaf(k.y, delta, s.y), fmaf(k.z, delta, s.z), fmaf(k.w, delta, s.w)};
+    }
+  }
+
+  // Applies the first `count` updates. S decays only once, and each update by the decays that came after it.
+  DEVICE void catch_up(const PendingUpdates& pending, int count, int column) {
+    if (count == 0) return;
+    float factor = 1;
+#pragma unroll
+    for (int i = 0; i < FEW_TOKENS; i++) factor *= i < count ? pending.decays[i] : 1;
+    decay(factor);
+    factor = 1;
+#pragma unroll 1
+    for (int i = count - 1; i >= 0; i--) {
+      const float2 deltas = reinterpret_cast<const float2&>(pending.updates[i].deltas[column]);
+      add(pending.updates[i].key, {factor * deltas.x, factor * deltas.y});
+      factor *= pending.decays[i];
     }
   }
 

@@ -73,6 +73,8 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 2) void delta_scan(cons
     float* stored = reinterpret_cast<float*>(StateColumns::place(state_of(p, token), blockIdx.x, column));
     ScannedColumns columns;
     if (token.position > 0) columns.load(stored);
+    const PendingUpdates& pending = pending_of(p, state_of(p, token), blockIdx.x);
+    columns.catch_up(pending, count_before(pending, token.position), column);
     float* out = mixed_at(p, own.first_token, 2 * p.key_heads + blockIdx.x) + column;
 #pragma unroll 1
     for (u32 chunk = 0; chunk * CHUNK_TOKENS < own.tokens; chunk++) {
@@ -89,8 +91,9 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 2) void delta_scan(cons
   }
 }
 
-// Stores the convolution's latest inputs in the state, and applies the norm and the gate. The grid is delta_convolve's.
-// That kernel could not store them, since its other thread blocks might still have been reading the old ones.
+// Applies the norm and the gate, and stores the convolution's latest inputs and the position that S has reached. The
+// earlier kernels could not store those, since their other thread blocks might still have been reading the old ones.
+// The grid is delta_convolve's.
 extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_finish(const __grid_constant__ DeltaNetParams p) {
   griddepcontrol_launch_dependents();
   const BatchToken token = p.step->tokens[blockIdx.x];
@@ -104,6 +107,9 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_finish(const
     convolution.keep(x);
   }
   if (head < 2 * p.key_heads) return;
+  if (threadIdx.x % 32 == 0 && !is_of_sequence(p, blockIdx.x + 1, token)) {
+    pending_of(p, state_of(p, token), head - 2 * p.key_heads).position = token.position + 1;
+  }
   const float* z = p.inputs + blockIdx.x * p.inputs_pitch + first_channel(p, head + p.value_heads);
   HeadVector gains;
 #pragma unroll

@@ -15,7 +15,7 @@ struct DeltaStep {
   static_assert(THREADS == 4 * STATE_SIZE);
   enum Part { QUERY, KEY, VALUE, GAINS };
 
-  // Shared memory has one of these for each token.
+  // Shared memory has a copy of the head's PendingUpdates, and then one of these for each token.
   struct Prepared {
     float vectors[4][STATE_SIZE];  // These are indexed by Part. The result later replaces the value.
     float4 squares[2];             // These are each warp's sums of squares, for the query and the key.
@@ -26,16 +26,25 @@ struct DeltaStep {
   const DeltaNetParams& p;
   int head, first, count, position;  // `first` is the index in the batch of the token at `position`
   float* state;
-  bool has_drafts;
 
   // Calls write(token's index, column, value) in all lanes of a warp, for STATE_SIZE columns.
   template <class Link, class Write>
   DEVICE void run(Link& link, u8* scratch, Write write) const {
-    Prepared* prepared = reinterpret_cast<Prepared*>(scratch);
+    PendingUpdates& copy = *reinterpret_cast<PendingUpdates*>(scratch);
+    Prepared* prepared = reinterpret_cast<Prepared*>(&copy + 1);
     const u32 thread = fresh_thread_x(), column = thread / 8 * 2;
+    int pending = count_before(pending_of(p, state, head), position);
     StateColumns columns(StateColumns::place(state, head, column), position == 0, thread);
-    prepare(link, prepared);
+    prepare(link, prepared, [&] { fetch_updates(copy, pending); });
+    cp_async_wait_all();
     bar_sync(0, THREADS);
+
+    columns.catch_up(copy, pending, column);
+    if (position == 0 || pending + count > FEW_TOKENS) {
+      columns.store(StateColumns::place(state, head, column));
+      if (thread == 0) pending_of(p, state, head).position = position;
+      pending = 0;
+    }
 
 #pragma unroll 1
     for (int i = 0; i < (TOKENS == 1 ? 1 : count); i++) {
@@ -43,13 +52,11 @@ struct DeltaStep {
       const auto unit = [](float4 parts) { return inverse_length((parts.x + parts.y) + (parts.z + parts.w)); };
       float2& value = reinterpret_cast<float2&>(vectors[VALUE][column]);
       const float2 deltas = columns.deltas(vectors[KEY], unit(squares[KEY]), value, gates);
-      columns.update(vectors[KEY], deltas, gates.x);
-      if (TOKENS > 1 && has_drafts) {
-        DeltaUpdate& update = p.updates[(first + i) * p.value_heads + head];
-        if (thread % 8 == 0) reinterpret_cast<float2&>(update.deltas[column]) = deltas;
-        if (thread < STATE_SIZE) update.key[thread] = vectors[KEY][thread];
-        if (thread == 0) update.decay = gates.x;
-      }
+      columns.decay(gates.x), columns.add(vectors[KEY], deltas);
+      PendingUpdates& stored = pending_of(p, state, head);
+      if (thread % 8 == 0) reinterpret_cast<float2&>(stored.updates[pending + i].deltas[column]) = deltas;
+      if (thread < STATE_SIZE) stored.updates[pending + i].key[thread] = vectors[KEY][thread];
+      if (thread == 0) stored.decays[pending + i] = gates.x;
       const float2 result = columns.times(vectors[QUERY]);
       const float scale = unit(squares[QUERY]) * rsqrtf(p.key_size);
       __syncwarp();  // Other lanes must have read the value before it is replaced.
@@ -63,12 +70,22 @@ struct DeltaStep {
       for (int n = 0; n < LANE_COLUMNS; n++) gains[n] = prepared[i].vectors[GAINS][lane_column(n, thread)];
       finish_head(p, prepared[i].vectors[VALUE], gains, thread, [&](int at, float y) { write(first + i, at, y); });
     }
-    if (TOKENS == 1 || !has_drafts) columns.store(StateColumns::place(state, head, column));
   }
 
  private:
-  template <class Link>
-  DEVICE void prepare(Link& link, Prepared* prepared) const {
+  DEVICE void fetch_updates(PendingUpdates& copy, int pending) const {
+    static_assert(sizeof copy.updates == 16 * THREADS);
+    const auto fetch = [&](u32 offset) {
+      cp_async<16>(shared_address(&copy) + offset, reinterpret_cast<const u8*>(&pending_of(p, state, head)) + offset);
+    };
+    const u32 offset = 16 * fresh_thread_x();
+    if (offset < pending * sizeof(DeltaUpdate)) fetch(offset);
+    if (offset < pending * sizeof(float)) fetch(sizeof copy.updates + offset);
+  }
+
+  // It calls before_inputs() once its own early loads are on their way.
+  template <class Link, class BeforeInputs>
+  DEVICE void prepare(Link& link, Prepared* prepared, BeforeInputs before_inputs) const {
     constexpr int HELD = 4;  // This many taps are loaded before the inputs have arrived.
     const u32 thread = fresh_thread_x(), part = thread / STATE_SIZE, column = thread % STATE_SIZE;
     const u32 group = u32(p.value_heads) / p.key_heads;
@@ -93,6 +110,7 @@ struct DeltaStep {
     const float norm = has_column && part == GAINS ? p.norm[column] : 0;
     const Gates gates(p, head);
     const u32 gates_token = THREADS - 1 - thread;  // This thread computes the gates of this token, if there is one.
+    before_inputs();
 
     const u32* inputs = reinterpret_cast<const u32*>(p.inputs) + first * p.inputs_pitch;
     float x[TOKENS], b, a;

@@ -204,7 +204,15 @@ struct AttentionParams {
 // One token's update of one head's state: S = decay * S + key ⊗ deltas.
 struct DeltaUpdate {
   float key[STATE_SIZE], deltas[STATE_SIZE];
-  float decay, padding[3];
+};
+
+// The latest updates of one head, which its stored S does not have yet. S is written only when these are full. That
+// halves a decode step's traffic, and wrong drafts need no undoing, since the next step starts at an earlier position.
+struct PendingUpdates {
+  DeltaUpdate updates[FEW_TOKENS];
+  float decays[FEW_TOKENS];
+  int position;  // The first update is this position's, and the stored S has all before it.
+  int padding[23];
 };
 
 // What the scan needs for one chunk of one value head. delta_chunks.cuh explains it. A row of a matrix has its columns
@@ -213,8 +221,9 @@ struct ChunkTerms {
   float to_result[CHUNK_PAIRS], to_update[CHUNK_PAIRS], decays[CHUNK_TOKENS], padding[CHUNK_TOKENS];
 };
 
-// A layer's state is [value head][column of values][column of keys], padded to STATE_SIZE. Then come the convolution's
-// last inputs, as [position % (taps - 1 + FEW_TOKENS)][channel], so that a decode step writes none that it reads.
+// A layer's state is S as [value head][column of values][column of keys], padded to STATE_SIZE, and then each head's
+// PendingUpdates. Then come the convolution's last inputs, as [position % (taps - 1 + FEW_TOKENS)][channel], so that a
+// decode step writes none that it reads.
 struct DeltaNetParams {
   const StepInputs* step;
   u16* const* page_table;
@@ -225,7 +234,6 @@ struct DeltaNetParams {
   float* mixed;        // scratch for prefill: [token][head of q, k or v][STATE_SIZE]. Each v is replaced by its result
   float2* gates;       // scratch for prefill: [token][value head], the decay and beta
   ChunkTerms* chunks;  // scratch for prefill: [chunk][value head]
-  DeltaUpdate* updates;  // [token][value head]. A step with drafts writes these, and leaves the state as it is
   nv_bfloat16* out;
   int state_page;  // The state's page is this far from a token's first_page, so it is negative.
   int key_heads, value_heads, key_size, value_size, taps;

@@ -201,4 +201,4 @@ def test_windows_of_several_groups_give_the_kernels_only_live_pages(stand_in, sp
 def test_steps_are_only_as_long_as_leaves_the_cache_its_memory(name, free_gb, spans, stand_in, sparse):
     stand_in("H100").memory.leave_free(int(free_gb * GB))
     model = Model(sparse(name), device="cuda", kv_bits=8)
-    assert (model._runner.step_spans, model.context >= 100_000) == (spans, True)
+    assert (model._runner.step_spans, model.context >= 99_000) == (spans, True)

@@ -55,7 +55,7 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
         "resident": CHIPS[chip].is_hopper_or_later,
         "route": "A3B" in name,
         "delta_scan": is_hybrid,
-        "delta_commit": is_hybrid,
+        "delta_step_8": is_hybrid,
         "shift": is_hybrid,  # which only an MTP head has
         "draft_from_text": not is_hybrid,
     }

@@ -33,7 +33,6 @@ PARAMETERS = {
     "sigmoid_gate": [decoder_params.SigmoidGateParams],
     "delta_net": [decoder_params.DeltaNetParams],
     "delta_prefill": [decoder_params.DeltaNetParams],
-    "delta_commit": [ctypes.c_uint64],
     "draft_from_text": [ctypes.c_uint64],
     "shift": [decoder_params.ShiftParams],
     "add_moments": [decoder_params.MomentsParams],

@@ -6,7 +6,7 @@ import weakref
 from nvfp4._core.formats import FLOAT16
 from nvfp4.llm._cache.layout import CacheLayout
 from nvfp4.llm._cache.manager import CacheManager
-from nvfp4.llm._cache.spec import EveryPosition, PerPosition, RecurrentState, Rollback, Window
+from nvfp4.llm._cache.spec import EveryPosition, PerPosition, RecurrentState, Window
 from nvfp4.llm._drafts.mtp import MtpDrafts
 from nvfp4.llm._drafts.plan import Drafting
 from nvfp4.llm._engine.admission import Limits
@@ -30,7 +30,7 @@ def attention(window=None):
 
 
 def state():
-    return RecurrentState(((1,),), Rollback.COMMIT)
+    return RecurrentState(((1,),))
 
 
 class Page:
@@ -48,7 +48,7 @@ class FakeRunner:
 
     def __init__(self, pages, host_pages, max_sequences, caches):
         self.layout = CacheLayout(dict.fromkeys(caches, 1), PAGE)
-        self.max_sequences, self.max_drafted_tokens, self.max_host_bytes = max_sequences, max_sequences, host_pages
+        self.max_sequences, self.max_host_bytes = max_sequences, host_pages
         self.capacity, self.live, self.on_host = pages, weakref.WeakSet(), weakref.WeakSet()
         self.log, self.tables, self.prefilled, self.copies_to_host = [], [], 0, 0
         self.pinned_during_steps = 0  # A step of whole spans lasts long enough to pin two pages.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nvfp4._core.formats import FLOAT16
-from nvfp4.llm._cache.spec import PerPosition, RecurrentState, Rollback
+from nvfp4.llm._cache.spec import PerPosition, RecurrentState
 from nvfp4.llm._drafts.plan import Drafting, DraftPlan
 
 from tests.helpers.answers import assert_only_the_prefix_cache_has_pages
@@ -26,7 +26,7 @@ def test_a_layer_with_another_retention_holds_only_what_it_needs_and_its_prefix_
 
 
 def test_a_second_kind_of_state_gets_pages_and_snapshots():
-    steps = Steps(state_pages=1, caches=[attention(), RecurrentState(((4, 4), (3,)), Rollback.OVERWRITE)])
+    steps = Steps(state_pages=1, caches=[attention(), RecurrentState(((4, 4), (3,)))])
     assert [steps.cached([1] * (2 * PAGE + 40)) for _ in range(2)] == [0, 2]
     assert steps.cache.kept == 2 + 2
     assert_only_the_prefix_cache_has_pages(steps.cache)

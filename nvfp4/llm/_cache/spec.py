@@ -5,7 +5,6 @@ declarations alone, and knows nothing of models or operations. They compare by i
 layer's own memory.
 """
 
-import enum
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -47,21 +46,15 @@ class PerPosition:
         return self.values * self.dtype.itemsize + 4 * self.scales
 
 
-class Rollback(enum.Enum):
-    """How a recurrent state forgets the drafts that turn out to be wrong."""
-
-    # The state has an entry for each of its last few positions, so a wrong draft's entry is simply overwritten later.
-    OVERWRITE = enum.auto()
-    # Every token changes the whole state, so after a step the runner commits only the updates of the tokens it kept.
-    COMMIT = enum.auto()
-
-
 @dataclass(frozen=True, eq=False)
 class RecurrentState:
-    """A layer keeps float32 arrays of these shapes, however long the sequence is. A GPU may pad them."""
+    """A layer keeps float32 arrays of these shapes, however long the sequence is. A GPU may pad them.
+
+    A step may start before the end of the last one, whose later tokens were wrong drafts. The operation must then leave
+    those out, for example by keeping an entry for each of its last few positions.
+    """
 
     shapes: tuple[Shape, ...]
-    rollback: Rollback
 
 
 CacheSpec = PerPosition | RecurrentState

@@ -40,7 +40,7 @@ class Interpreter:
         self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
         self._batch: list[Segment] = []
         self.buffers: dict[Buffer, NDArray] = {}  # These are as the last batch's body left them.
-        # To be able to roll back to a position, the runner adds it as a key here. Each layer whose state is committed
+        # To be able to roll back to a position, the runner adds it as a key here. Each layer whose whole state changes
         # then appends its arrays, each with a copy as it was just after that position.
         self.saved_states: dict[int, list[tuple[NDArray, NDArray]]] = {}
 

@@ -21,7 +21,7 @@ _TOKEN_COST = 0.1  # Each further token adds this share to the time of a step.
 class CpuRunner:
     way, page_tokens, step_spans, max_sequences = "numpy", 128, 1, 64
     out_of_memory: type[Exception] = MemoryError
-    max_host_bytes, max_drafted_tokens, narrow_ids = 0, max_sequences, 0
+    max_host_bytes, narrow_ids = 0, 0
 
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, Interpreter(program, self.page_tokens)
@@ -73,7 +73,7 @@ class CpuRunner:
     def costs(self, positions: list[int], is_narrow: bool) -> list[float]:
         # Without drafts the sequences share a pass, and with them each has its own.
         sequences = len(positions)
-        with_drafts = self._costs[1 : self.max_drafted_tokens // sequences]
+        with_drafts = self._costs[1 : self.max_sequences // sequences]
         return [1 + _TOKEN_COST * (sequences - 1), *(sequences * each for each in with_drafts)]
 
     def _pass(self, batch: list[Segment]) -> list[list[Choice]]:

@@ -40,7 +40,7 @@ class _Repeats:
         self._steps_done = 0
 
         answers = self._answers
-        self._most_drafts = runner.max_drafted_tokens // len(answers) - 1 if answers else 0
+        self._most_drafts = runner.max_sequences // len(answers) - 1 if answers else 0
         self._has_plans = self._most_drafts > 0 and all(each.plan.may_change for each in answers)
         is_decoding = all(each.pending_tokens == 1 for each in step.requests) and len(answers) == len(step.requests)
         if is_decoding and self._has_plans and len(answers) > 1:

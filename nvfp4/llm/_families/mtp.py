@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core.formats import BFLOAT16
-from .._cache.spec import RecurrentState, Rollback
+from .._cache.spec import RecurrentState
 from .._program import MOST_DRAFTS, Attention, Buffer, Embed, Linear, MtpHead, Operation, Program, RmsNorm, Shift
 from .._weights import UnusableMtpHead
 from .blocks import Blocks, Half
@@ -53,7 +53,7 @@ def _head(program: Program, blocks: Blocks, prefix: str, attention: Half, mlp: H
     draft += [last_norm._replace(out=previous), last_norm, head]
 
     # The state has room for a token, its drafts, and the token before them.
-    shift = Shift(state, previous, RecurrentState(((MOST_DRAFTS + 2, width),), Rollback.OVERWRITE))
+    shift = Shift(state, previous, RecurrentState(((MOST_DRAFTS + 2, width),)))
     cache = [final_norm._replace(out=state, gathers=False), shift, *inputs, *rest[:at]]
     # The shift before the first draft also stores a row, which is meaningless. The step that follows overwrites it.
     return MtpHead([*cache, attend._replace(only_caches=True)], [shift], draft)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._core.formats import BFLOAT16
-from .._cache.spec import RecurrentState, Rollback
+from .._cache.spec import RecurrentState
 from .._program import NO_WINDOW, Buffer, DeltaNet, Linear, Operation, Program
 from .blocks import Blocks, Half
 from .experts import MAX_EXPERTS, Experts
@@ -91,7 +91,7 @@ class _DeltaNets:
             dt_bias=blocks.vector(f"{module}.dt_bias", value_heads),
             norm=blocks.vector(f"{module}.norm", value_size),
             epsilon=blocks.epsilon,
-            cache=RecurrentState(((value_heads, key_size, value_size), (self._taps - 1, channels)), Rollback.COMMIT),
+            cache=RecurrentState(((value_heads, key_size, value_size), (self._taps - 1, channels))),
         )
         yield Linear(
             blocks.checkpoint.take(f"{module}.out_proj", (blocks.width, out.width)), out, blocks.residual, adds=True

@@ -6,7 +6,7 @@ inputs, penalties         a batch, as the kernels read it
 launches                  its operations as launches of ptx/decoder/
 arguments                 the parameters of those that the resident kernel runs too
 attention, delta_net      the sizes of the kernels for those two operations
-drafts                    the launches that make drafts, and roll back the wrong ones
+drafts                    the launches that make drafts
 resident_plan, phases     what the resident kernel's phases are, and how operations are matched to them
 resident_bands            how a phase's rows are divided among the SMs
 resident_launch           how that kernel divides an SM's shared memory

@@ -47,7 +47,6 @@ def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
         dt_bias=memory.address(op.dt_bias),
         norm=memory.address(op.norm),
         **memory.workspace_of(op),
-        updates=memory.scratch["updates"].pointer + memory.updates_offsets[op.cache],
         out=memory.address(op.out),
         state_page=page - memory.layout.state_pages,
         key_heads=op.key_heads,

@@ -11,6 +11,7 @@ from .._drafts.source import source_for
 from .._program import Attention, Operation, Program, TopK, touched_bytes, touched_values
 from .delta_net import state_bytes
 from .drafts import narrow_ids
+from .params import FEW_TOKENS
 
 _BYTES_IN_A_MICROSECOND = 3e6
 # Reading the weights hides the tensor cores' work for this many tokens. Any more have to multiply at this rate.
@@ -70,8 +71,8 @@ class Costs:
         draft = self._draft(sequences) + read * self._drafting_share - (self._saved_if_narrow if is_narrow else 0)
 
         def microseconds(drafts: int) -> float:
-            # A recurrent state is read and written, and with drafts read again. A step's own cost includes one.
-            states = (sequences - 1) * self._state * (3 if drafts else 2)
+            # A recurrent state is read in each step, and written every few tokens. A step's own cost includes one.
+            states = (sequences - 1) * self._state * (1 + (drafts + 1) / FEW_TOKENS)
             attention = min(self._attention(drafts, sequences, read))
             return self._step(sequences * (drafts + 1)) + drafts * draft + states + attention
 

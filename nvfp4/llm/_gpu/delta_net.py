@@ -5,7 +5,7 @@ import ctypes
 from ..._core.formats import FLOAT32
 from ..._core.sizes import round_up
 from .._program import DeltaNet
-from .params import CHUNK_TOKENS, FEW_TOKENS, MAX_SEQUENCES, STATE_SIZE, ChunkTerms, DeltaUpdate
+from .params import CHUNK_TOKENS, DELTA_TOKEN_BYTES, FEW_TOKENS, MAX_SEQUENCES, STATE_SIZE, ChunkTerms, PendingUpdates
 
 
 def convolved_heads(op: DeltaNet) -> int:
@@ -15,7 +15,7 @@ def convolved_heads(op: DeltaNet) -> int:
 def state_bytes(op: DeltaNet) -> int:
     taps, channels = op.convolution.shape
     nbytes = FLOAT32.itemsize * (op.value_heads * STATE_SIZE**2 + (taps - 1 + FEW_TOKENS) * channels)
-    return round_up(nbytes, 256)
+    return round_up(nbytes + op.value_heads * ctypes.sizeof(PendingUpdates), 256)
 
 
 def most_chunks(tokens: int, segments: int) -> int:
@@ -31,5 +31,6 @@ def scratch_sizes(op: DeltaNet, step_tokens: int) -> dict[str, int]:
     }
 
 
-def updates_bytes(op: DeltaNet, tokens: int) -> int:
-    return tokens * op.value_heads * ctypes.sizeof(DeltaUpdate)
+def step_shared_bytes(tokens: int) -> int:
+    """Returns a thread block's shared memory in a decode step with up to this many tokens of one sequence."""
+    return ctypes.sizeof(PendingUpdates) + tokens * DELTA_TOKEN_BYTES

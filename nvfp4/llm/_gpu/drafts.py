@@ -1,21 +1,15 @@
-"""The launches around a step with drafts: those that make the drafts, and those that roll back the wrong ones."""
+"""The launches that make a step's drafts."""
 
 from typing import assert_never
 
-import numpy as np
-
 from ..._core.blocked import SCALE_TILE_ROWS
-from ..._core.formats import UINT8
 from ..._core.sizes import round_up
-from ..._runtime.launches import Enqueue
-from ..._runtime.transfer import upload
-from .._cache.spec import Rollback
+from ..._runtime.launches import Enqueue, in_turn
 from .._drafts.lookup import PromptLookup
 from .._drafts.mtp import MtpDrafts
 from .._drafts.source import source_for
 from .._program import Linear, Program
 from .._runner import Drafts
-from .arguments import delta_net_params
 from .attention import Context
 from .launches import Launcher, in_order
 from .memory import Memory
@@ -30,32 +24,19 @@ def narrow_ids(program: Program) -> int:
     return count if program.mtp and _FEWEST_NARROW_IDS <= count < program.vocabulary else 0
 
 
-class Speculation:
-    def __init__(self, program: Program, memory: Memory) -> None:
-        self._program, self._memory, self._source = program, memory, source_for(program)
-        committed = [op for state, op in program.states.items() if state.rollback is Rollback.COMMIT]
-        assert committed == program.delta_nets, "only DeltaNet has a kernel that commits"
-        table = b"".join(bytes(delta_net_params(each, memory)) for each in program.delta_nets)
-        self._delta_net_table = upload(np.frombuffer(table or bytes(1), UINT8), memory.device.ordinal)
-
-    def draft(self, sequences: int, drafts: Drafts, context: Context) -> list[Enqueue]:
-        """Returns the launches that write each sequence's drafts into the inputs of the step that follows them."""
-        launcher = Launcher(self._memory, sequences, is_decode=True, context=context, is_drafting=True)
-        match self._source:
-            case PromptLookup():
-                return [in_order([launcher.draft_from_text()])]
-            case MtpDrafts(head):
-                *block, to_logits = head.draft
-                assert isinstance(to_logits, Linear)
-                ids, passes = narrow_ids(self._program) if drafts.is_narrow else self._program.vocabulary, []
-                for number in range(1, drafts.count + 1):
-                    choice = launcher.product(to_logits, ids), launcher.sample(self._program.logits, number, ids)
-                    passes.append(in_order([*launcher.of(head.start + block if number == 1 else block), *choice]))
-                return passes
-            case _:
-                assert_never(self._source)
-
-    def commit(self, launcher: Launcher) -> list[Enqueue]:
-        """Returns the launches that follow the step, and apply the tokens that it kept to the recurrent states."""
-        layers = self._program.delta_nets
-        return [in_order([launcher.commit(layers, self._delta_net_table)])] if layers else []
+def draft_launches(program: Program, memory: Memory, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
+    """Returns the launches that write each sequence's drafts into the inputs of the step that follows them."""
+    launcher = Launcher(memory, sequences, is_decode=True, context=context, is_drafting=True)
+    match source := source_for(program):
+        case PromptLookup():
+            return in_order([launcher.draft_from_text()])
+        case MtpDrafts(head):
+            *block, to_logits = head.draft
+            assert isinstance(to_logits, Linear)
+            ids, passes = narrow_ids(program) if drafts.is_narrow else program.vocabulary, []
+            for number in range(1, drafts.count + 1):
+                choice = launcher.product(to_logits, ids), launcher.sample(program.logits, number, ids)
+                passes.append(in_order([*launcher.of(head.start + block if number == 1 else block), *choice]))
+            return in_turn(passes)
+        case _:
+            assert_never(source)

@@ -35,7 +35,7 @@ from .._program import (
 from . import params
 from .arguments import attention_params, delta_net_params, router_params
 from .attention import Context, Decode, Flash, size_class
-from .delta_net import convolved_heads, most_chunks
+from .delta_net import convolved_heads, most_chunks, step_shared_bytes
 from .memory import Memory, pitch_of
 from .params import (
     DECODE_WARPS,
@@ -122,11 +122,6 @@ class Launcher:
     def draft_from_text(self) -> Launch:
         step = ctypes.c_uint64(self._memory.step)
         return self._launch("drafts", "draft_from_text", (self._sequences, 1, 1), 32, step)
-
-    def commit(self, layers: list[DeltaNet], table: View) -> Launch:
-        """Returns the launch that applies the kept tokens to these layers' states. `table` has their parameters."""
-        grid = max(each.value_heads for each in layers), len(layers), self._sequences
-        return self._launch("delta_net", "delta_commit", grid, STATE_WARPS, ctypes.c_uint64(table.pointer))
 
     def fill(self, target: View, word: int) -> Launch:
         """Returns a launch that fills memory with a word. It runs beside the launch before, once that lets it start."""
@@ -331,7 +326,7 @@ class Launcher:
     def _delta_net(self, op: DeltaNet) -> list[Launch]:
         p = delta_net_params(op, self._memory)
         if self._is_decode:
-            grid, shared = (op.value_heads, self._sequences, 1), self._fresh * params.DELTA_TOKEN_BYTES
+            grid, shared = (op.value_heads, self._sequences, 1), step_shared_bytes(self._fresh)
             percent = self._percent_for(shared)
             return [self._launch("delta_net", f"delta_step_{self._fresh}", grid, STATE_WARPS, p, shared, percent)]
         segments = min(self._tokens - self._span_tokens + (1 if self._span_tokens else 0), params.MAX_SEQUENCES)

@@ -18,10 +18,9 @@ from .._cache.spec import CacheSpec, PerPosition
 from .._drafts.source import DraftSource, source_for
 from .._program import Buffer, DeltaNet, Embed, Linear, Operation, Program, TopK
 from .._weights import Weight, read_all
-from .delta_net import state_bytes, updates_bytes
+from .delta_net import state_bytes
 from .fit import check_fit
 from .params import (
-    FEW_TOKENS,
     HISTORY_TOKENS,
     MAX_QUEUED_STEPS,
     MAX_SEQUENCES,
@@ -40,8 +39,6 @@ TABLE_PAGES = 1 << 18  # A step's sequences have at most this many pages, counti
 # Steps of more than one span may take this share of the memory that the cache would have. Experts gain most from them,
 # since each expert sees few of a step's tokens.
 _SHARE_FOR_LONG_STEPS, _SHARE_WITH_EXPERTS = 0.05, 0.1
-# A step with drafts has room for one of these numbers of tokens. More than the last may take this share likewise.
-_DRAFTED_TOKENS, _SHARE_FOR_DRAFTS = (MAX_SEQUENCES, 32, 16, FEW_TOKENS), 0.01
 _Results = SampledToken * MAX_SEQUENCES * MAX_QUEUED_STEPS
 
 
@@ -79,7 +76,6 @@ class Memory:
     loading_bytes: the further memory that reading the weights takes for a while.
 
     step_spans: the most whole spans in a step. Longer steps are faster, but their buffers take memory from the cache.
-    drafted_tokens: the most tokens in a step with drafts, which depends on the memory too, if `drafts` is None.
     """
 
     def __init__(self, program: Program, device: _driver.Device, drafts: int | None, loading_bytes: int) -> None:
@@ -87,12 +83,10 @@ class Memory:
         self.draft_source: DraftSource = source_for(program)
         # Each sequence in a step with drafts has at least two tokens.
         self.histories = MAX_SEQUENCES // 2 if drafts != 0 and self.draft_source.needs_history else 0
-        choices = _DRAFTED_TOKENS if drafts is None else (MAX_SEQUENCES if drafts else 0,)
         sizes = {
             "penalized": _nbytes(program, program.logits, 0),
             "penalties": MAX_SEQUENCES * program.vocabulary * ctypes.sizeof(Penalty),
             "arrivals": _most(MAX_SEQUENCES * each.heads * INT32.itemsize for each in program.attentions),
-            "updates": _updates_bytes(program, choices[-1]),
             "histories": max(self.histories * HISTORY_TOKENS * INT32.itemsize, 16),
             "split counts": MAX_STEP_TOKENS * INT32.itemsize,
             "inputs": ctypes.sizeof(Inputs),
@@ -123,11 +117,6 @@ class Memory:
             spans for spans in range(MAX_STEP_SPANS, 0, -1) if sum(sizes_for_steps(spans)) <= allowed_bytes
         )
         sizes["workspace"] = sizes_for_steps(self.step_spans)[0]
-        allowed_bytes = sizes["updates"] + left_bytes * _SHARE_FOR_DRAFTS
-        self.drafted_tokens = next(each for each in choices if _updates_bytes(program, each) <= allowed_bytes)
-        sizes["updates"] = _updates_bytes(program, self.drafted_tokens)
-        layers = program.delta_nets
-        self.updates_offsets = {each.cache: at * sizes["updates"] // len(layers) for at, each in enumerate(layers)}
 
         # The weights come first, so that loading them can use the memory that the rest will have.
         self.stacks = Stacks(matrices, device)
@@ -174,11 +163,6 @@ class Memory:
 
 def _most(sizes: Iterable[int]) -> int:
     return max(sizes, default=16)
-
-
-def _updates_bytes(program: Program, tokens: int) -> int:
-    """A step with drafts leaves each DeltaNet's updates in scratch memory, until it knows which of them to commit."""
-    return max(_most(updates_bytes(each, tokens) for each in program.delta_nets) * len(program.delta_nets), 16)
 
 
 def _step_tokens(spans: int) -> int:

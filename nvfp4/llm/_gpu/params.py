@@ -256,8 +256,16 @@ class DeltaUpdate(ctypes.Structure):
     _fields_ = (
         ("key", ctypes.c_float * STATE_SIZE),
         ("deltas", ctypes.c_float * STATE_SIZE),
-        ("decay", ctypes.c_float),
-        ("padding", ctypes.c_float * 3),
+    )
+
+
+class PendingUpdates(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("updates", DeltaUpdate * FEW_TOKENS),
+        ("decays", ctypes.c_float * FEW_TOKENS),
+        ("position", ctypes.c_int32),
+        ("padding", ctypes.c_int32 * 23),
     )
 
 
@@ -285,7 +293,6 @@ class DeltaNetParams(ctypes.Structure):
         ("mixed", ctypes.c_uint64),
         ("gates", ctypes.c_uint64),
         ("chunks", ctypes.c_uint64),
-        ("updates", ctypes.c_uint64),
         ("out", ctypes.c_uint64),
         ("state_page", ctypes.c_int32),
         ("key_heads", ctypes.c_int32),

@@ -13,7 +13,8 @@ from ..._core.sizes import ceil_div
 from ..._plan.launch import Plan
 from .._program import Linear, Program
 from .attention import Decode
-from .params import DELTA_TOKEN_BYTES, FEW_TOKENS, ROUTE_BYTES
+from .delta_net import step_shared_bytes
+from .params import FEW_TOKENS, ROUTE_BYTES
 from .phases import Unsuitable, plan_resident, require
 from .resident_params import (
     BOX_ROWS,
@@ -84,7 +85,7 @@ def _scratch_bytes(phase: Phase, chip: Chip, tokens: int) -> int:
     if isinstance(phase, AttentionPhase):
         return Decode(phase.operation, chip).shared_bytes(WARPS, fresh=_kernel_tokens(tokens))
     if isinstance(phase, DeltaNetPhase):
-        return tokens * DELTA_TOKEN_BYTES
+        return step_shared_bytes(tokens)
     # The choice of experts has ended before the product starts, so they use the same bytes.
     router_bytes = tokens * ROUTE_BYTES * phase.router.logits.width if phase.router else 0
     return max(_product_bytes(phase, chip, tokens), router_bytes)

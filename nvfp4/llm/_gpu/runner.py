@@ -23,7 +23,7 @@ from . import trial
 from .attention import Context
 from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
-from .drafts import Speculation, narrow_ids
+from .drafts import draft_launches, narrow_ids
 from .float16_norms import with_float16_norms
 from .inputs import InputWriter
 from .launches import Launch, Launcher, in_order
@@ -59,9 +59,8 @@ class GpuRunner:
         self._program, self._device = program, device
         self._memory = Memory(program, device, drafts, loading_bytes)
         self.layout, self.step_spans = self._memory.layout, self._memory.step_spans
-        self.max_drafted_tokens, self.narrow_ids = self._memory.drafted_tokens, narrow_ids(program)
+        self.narrow_ids = narrow_ids(program)
         self._inputs = InputWriter(self._memory, program.vocabulary)
-        self._speculation = Speculation(program, self._memory)
         self._resident, reason = self._make_resident(is_resident)
         self._resident_tokens = 0  # Steps of up to this many tokens run in the resident kernel.
         self._queue = StepQueue(self._memory, self._inputs, self._resident)
@@ -115,9 +114,8 @@ class GpuRunner:
                 sequences, context = self._decode_sizes(batch, drafts.count)
                 if has_masks:
                     drafting = self._step(self._drafting, sequences, drafts, context) if drafts.count else None
-                    parts = [
-                        self._step(each, sequences, drafts.count, context) for each in (self._logits, self._choice)
-                    ]
+                    logits = self._step(self._logits, sequences, drafts.count, context)
+                    parts = [logits, self._step(self._choice, sequences, drafts.count)]
                 else:
                     parts = [self._step(self._decode, sequences, drafts, context)]
             elif spans:
@@ -143,7 +141,7 @@ class GpuRunner:
                 ]
 
     def costs(self, positions: list[int], is_narrow: bool) -> list[float]:
-        counts = range(min(max(self.max_drafted_tokens // len(positions), 1), FEW_TOKENS))
+        counts = range(min(MAX_SEQUENCES // len(positions), FEW_TOKENS))
         return self._costs.of(counts, positions, is_narrow)
 
     def moments(self, op: AddMoments) -> NDArray:
@@ -184,7 +182,7 @@ class GpuRunner:
         # Unlike its position, the length of a sequence's pages is the same however often its repeats are interrupted.
         # So the choice of a kernel, and with it a lone answer's bits, do not depend on timing.
         lengths = [len(each.pages) // len(self.layout.groups) * PAGE_TOKENS for each in batch]
-        sequences = min(_padded(len(batch)), self.max_drafted_tokens // (drafts + 1) if drafts else MAX_SEQUENCES)
+        sequences = min(_padded(len(batch)), MAX_SEQUENCES // (drafts + 1))
         if (drafts and self.always_shares_reads) or self._costs.is_sharing_faster(drafts, lengths):
             return sequences, Context.SHARED
         if len(batch) * (drafts + 1) <= self._resident_tokens:
@@ -209,28 +207,21 @@ class GpuRunner:
 
     def _decode(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
         """Returns a whole decode step. One with masks runs as the next three parts instead."""
-        launcher, tokens = self._decode_launcher(sequences, drafts.count, context), sequences * (drafts.count + 1)
-        head = [*launcher.of(self._program.head), launcher.sample(self._program.logits)]
-        step = self._body(launcher, tokens, head, may_be_resident=context is not Context.SHARED)
-        if not drafts.count:
-            return step
-        return in_turn([self._drafting(sequences, drafts, context), step, *self._speculation.commit(launcher)])
+        step = self._logits(sequences, drafts.count, context, samples=True)
+        return in_turn([self._drafting(sequences, drafts, context), step]) if drafts.count else step
 
     def _drafting(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
-        return in_turn(self._speculation.draft(sequences, drafts, context))
+        return draft_launches(self._program, self._memory, sequences, drafts, context)
 
-    def _logits(self, sequences: int, drafts: int, context: Context) -> Enqueue:
-        launcher = self._decode_launcher(sequences, drafts, context)
-        head = list(launcher.of(self._program.head))
-        return self._body(launcher, sequences * (drafts + 1), head, may_be_resident=context is not Context.SHARED)
+    def _logits(self, sequences: int, drafts: int, context: Context, *, samples: bool = False) -> Enqueue:
+        tokens = sequences * (drafts + 1)
+        launcher = Launcher(self._memory, tokens, is_decode=True, context=context, drafts=drafts)
+        head = [*launcher.of(self._program.head), *([launcher.sample(self._program.logits)] if samples else [])]
+        return self._body(launcher, tokens, head, may_be_resident=context is not Context.SHARED)
 
-    def _choice(self, sequences: int, drafts: int, context: Context) -> Enqueue:
-        launcher = self._decode_launcher(sequences, drafts, context)
-        commit = self._speculation.commit(launcher) if drafts else []
-        return in_turn([in_order([launcher.sample(self._program.logits)]), *commit])
-
-    def _decode_launcher(self, sequences: int, drafts: int, context: Context) -> Launcher:
-        return Launcher(self._memory, sequences * (drafts + 1), is_decode=True, context=context, drafts=drafts)
+    def _choice(self, sequences: int, drafts: int) -> Enqueue:
+        launcher = Launcher(self._memory, sequences * (drafts + 1), drafts=drafts)
+        return in_order([launcher.sample(self._program.logits)])
 
     def _body(self, launcher: Launcher, tokens: int, after: list[Launch], *, may_be_resident: bool = True) -> Enqueue:
         (embed, *_), resident = self._program.body, self._resident

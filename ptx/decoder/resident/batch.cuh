@@ -9,7 +9,7 @@ struct Tokens {
 
   // This has a bit for each token whose sequence has not stopped. Steps are queued ahead, so some run after one has.
   u32 running;
-  int segment_count, has_drafts;
+  int segment_count;
   BatchToken of[FEW_TOKENS];
   BatchSegment segments[FEW_TOKENS];  // Only running tokens are in a segment.
   int earlier[FEW_TOKENS];            // This counts the tokens before each one in its segment.
@@ -45,7 +45,7 @@ struct Tokens {
     const bool follows = __shfl_up_sync(ALL_LANES, own.first_page, 1) == own.first_page && lane > 0;
     const u32 lanes = __ballot_sync(ALL_LANES, runs), starts = __ballot_sync(ALL_LANES, runs && !follows);
     const u32 so_far = starts & (2u << lane) - 1;
-    if (lane == 0) running = lanes, segment_count = __popc(starts), has_drafts = p.step->width > 1;
+    if (lane == 0) running = lanes, segment_count = __popc(starts);
     if (runs) of[lane] = own, earlier[lane] = lane - (31 - __clz(so_far));
     if (runs && !follows) segments[__popc(so_far) - 1] = {int(lane), __ffs((starts | ~lanes) >> lane + 1)};
 

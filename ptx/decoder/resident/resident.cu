@@ -24,6 +24,8 @@ DEVICE void prefetch_state(const DeltaNetParams& p) {
   const float* head = tokens.state_of(p, 0) + rank() * STATE_SIZE * STATE_SIZE + (threadIdx.x - THREADS) * STATE_SIZE;
 #pragma unroll
   for (int i = 0; i < STATE_SIZE; i += 32) prefetch_l2(reinterpret_cast<const u8*>(head + i));
+  const u8* pending = reinterpret_cast<const u8*>(&pending_of(p, tokens.state_of(p, 0), rank()));
+  if (const u32 offset = 128 * (threadIdx.x - THREADS); offset < sizeof(PendingUpdates)) prefetch_l2(pending + offset);
 }
 
 template <bool SEVERAL>
@@ -88,7 +90,7 @@ DEVICE void run_delta_net(Worker& worker, const DeltaNetParams& p) {
     const auto [first, count] = SEVERAL ? tokens.segments[item / p.value_heads] : BatchSegment{0, 1};
     const int head = SEVERAL ? item % p.value_heads : item;
     const DeltaStep<SEVERAL ? FEW_TOKENS : 1> step = {
-        p, head, first, count, tokens.of[first].position, tokens.state_of(p, first), SEVERAL && tokens.has_drafts};
+        p, head, first, count, tokens.of[first].position, tokens.state_of(p, first)};
     step.run(worker.handoff, worker.scratch(), [&](int token, int column, float y) {
       u32* out = reinterpret_cast<u32*>(p.out + (token * p.out_pitch + head * p.value_size));
       worker.send_pair(out, column, y, column < p.value_size);
