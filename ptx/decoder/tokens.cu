@@ -30,7 +30,7 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
   }
 }
 
-extern "C" __global__ void rms_norm(const __grid_constant__ NormParams p) {
+extern "C" __global__ __launch_bounds__(1024) void rms_norm(const __grid_constant__ NormParams p) {
   constexpr int HELD = 2;  // A thread keeps this many quads in registers, and reads any others twice.
   const auto quad = [&](const float* values, int pass) {
     const int i = 4 * (pass * blockDim.x + threadIdx.x);

@@ -159,7 +159,7 @@ class Launcher:
             case RmsNorm(x, weight, out, epsilon, gathers):
                 source, out_type = step if gathers else 0, TYPE_NUMBERS[out.dtype.name]
                 p = params.NormParams(source, at(x), at(weight), at(out), out_type, x.width, pitch_of(x.width), epsilon)
-                yield self._launch("tokens", "rms_norm", each_token, min(ceil_div(x.width, 256), 16), p)
+                yield self._launch("tokens", "rms_norm", each_token, min(ceil_div(x.width, 256), 32), p)
             case SiluAndMul(gate, up, out):
                 count = self._tokens * out.slots * pitch_of(out.width)
                 p = params.SiluAndMulParams(at(gate), at(up), at(out), count)
