@@ -62,7 +62,7 @@ DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, BatchIn
       const int column = min(step + 32 * i + 8 * t, p.pitch - 8);  // Past the end, x is zero.
       w[i][0].read(upper, column), w[i][1].read(lower, column);
     }
-    griddepcontrol_wait();
+    if (!p.is_beside) griddepcontrol_wait();
     griddepcontrol_launch_dependents();
 #pragma unroll
     for (int n = 0; n < OCTETS * GROUPS; n++) {
@@ -95,7 +95,7 @@ DEVICE void run(const DenseParams& p) {
     for (int n = 0; n < 4 * GROUPS; n++) totals[n / 4][n % 4] += weight * sums[n / 4][n % 4];
   }
 
-  griddepcontrol_wait();  // A warp that had no columns has not waited yet.
+  if (!p.is_beside) griddepcontrol_wait();  // A warp that had no columns has not waited yet.
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
   for (int n = 0; n < 4 * GROUPS; n++) {
@@ -109,6 +109,8 @@ DEVICE void run(const DenseParams& p) {
     for (u32 warp = 0; warp < blockDim.x / 32; warp++) y += of_warps[warp][vector][row % ROWS];
     store(out, y);
   }
+  // The next launch assumes that when this one has ended, so has the one before it.
+  if (blockIdx.x + blockIdx.y == 0) griddepcontrol_wait();
 }
 
 }  // namespace

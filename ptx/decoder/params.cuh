@@ -165,6 +165,8 @@ struct DenseParams {
   int rows, pitch, tokens;
   int summed_slots;  // This is 1 if there are no top-k weights.
   int adds;          // This is set if the result is added to what `out` holds.
+  // This is set if the launch before is a product with the same x, and another result. It then runs beside that one.
+  int is_beside;
 };
 
 // Queries and keys are float16, whose three more bits matter in an exponent. Values are bfloat16, for its range.

@@ -1,6 +1,7 @@
 """Turns a program's operations into kernel launches, for a step of some number of tokens."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, assert_never
@@ -94,8 +95,11 @@ class Launcher:
         self._step = memory.draft_step if is_drafting else memory.step
 
     def of(self, operations: Iterable[Operation]) -> Iterator[Launch]:
-        for operation in operations:
-            yield from self._bind(operation)
+        for before, operation in itertools.pairwise([None, *operations]):
+            if isinstance(operation, Linear) and _can_run_beside(operation, before):
+                yield self._dense(operation, self._operands(operation, operation.w.shape[-2]), is_beside=True)
+            elif operation:
+                yield from self._bind(operation)
 
     def product(self, linear: Linear, rows: int) -> Launch:
         """Returns the launch for a layer's first `rows` rows."""
@@ -238,7 +242,7 @@ class Launcher:
 
         return bind
 
-    def _dense(self, linear: Linear, operands: Operands[Any, Any]) -> Launch:
+    def _dense(self, linear: Linear, operands: Operands[Any, Any], *, is_beside: bool = False) -> Launch:
         w, x, _, _, ids, topk_weights, _, out = operands
         assert out is not None
         *_, rows, pitch = w.shape
@@ -255,6 +259,7 @@ class Launcher:
             tokens=self._tokens,
             summed_slots=slots if topk_weights else 1,
             adds=linear.adds,
+            is_beside=is_beside,
         )
         each_pass = ceil_div(rows, DENSE_ROWS), 1 if topk_weights else slots
         # A small layer takes as long as one warp's steps, so it gets more warps and more thread blocks. Whole spans
@@ -343,6 +348,17 @@ class Launcher:
             )
         )
         return [convolve, solve, lambda _: scan(False), finish]
+
+
+def _can_run_beside(linear: Linear, before: Operation | None) -> bool:
+    """Returns whether a dense layer need not wait for the operation before it.
+
+    A product that has several vectors, or runs by `direct`, lets the next launch start only once its own x is ready.
+    """
+    if linear.w.is_packed or linear.experts or linear.adds or not isinstance(before, Linear):
+        return False
+    is_apart = before.out != linear.out or before.start + before.w.shape[-2] <= linear.start
+    return before.w.is_packed and before.x == linear.x and is_apart
 
 
 def _rows(table: Packed | View) -> tuple[Matrix, float]:
