@@ -19,7 +19,7 @@ MODULES = {
     ),
 }
 _SCALARS = {"int": "c_int32", "u32": "c_uint32", "i64": "c_int64", "u64": "c_uint64", "float": "c_float"}
-_ENUMS = "Type", "Coding", "Kind", "Work"
+_ENUMS = "Type", "Activation", "Coding", "Kind", "Work"
 _DECLARATION = re.compile(
     r"^constexpr int (?P<constants>.*?);"
     r"|^enum class (?P<enum>\w+) : int \{(?P<values>.*?)\};"

@@ -10,13 +10,14 @@ from .._core.operands import Views
 from .._core.packed import Packed
 from .._core.sizes import runs
 from .._core.view import View
+from .activations import ACTIVATIONS
 from .rows import PIECE_COLUMNS, PIECE_VALUES, Reader, Rows, piece_rows
 
 _PASS_VECTORS = 64  # the most vectors that share one decoding of a matrix
 
 
 @np.errstate(all="ignore")
-def gemv(operands: Views) -> None:
+def gemv(operands: Views, activation: str | None) -> None:
     """Writes the product to `operands.out`, summing in float64. Vectors that use the same matrix decode it together."""
     x, bias, ids = operands.x, operands.bias, operands.experts
     readers, results = [Reader(w) for w in operands.weights], _Results(operands)
@@ -43,11 +44,10 @@ def gemv(operands: Views) -> None:
             batch_index: Rows = np.unravel_index(group[members], batch_shape)
             for rows in runs(row_count, PIECE_VALUES // _PASS_VECTORS):
                 y, *up = (_multiply(w, matrix, rows, vectors, batch_index, column_count) for w in readers)
-                if up:
-                    y = y / (1 + np.exp(-y)) * up[0]
                 if biases is not None:
                     y += biases[(*(batch_index if ids is None else matrix), rows)].astype(np.float64)
-                results.add(batch_index, rows, y)
+                y = ACTIVATIONS[activation](y)
+                results.add(batch_index, rows, y * up[0] if up else y)
     results.finish()
 
 

@@ -1,5 +1,6 @@
 """The full path of one product, which a call takes when `repeats` has not seen it before."""
 
+import functools
 from typing import Any
 
 from .. import _cpu
@@ -30,17 +31,23 @@ class Call:
     the previous kernel has ended.
     """
 
-    __slots__ = ("_constant_weights", "_kernel", "_operands", "_sources", "_stream")
+    __slots__ = ("_activation", "_constant_weights", "_kernel", "_operands", "_sources", "_stream")
 
     def __init__(
-        self, operands: Views, sources: Sources, constant_weights: bool, stream: Any = None, kernel: str | None = None
+        self,
+        operands: Views,
+        sources: Sources,
+        constant_weights: bool,
+        stream: Any = None,
+        kernel: str | None = None,
+        activation: str | None = None,
     ) -> None:
         if kernel is not None and kernel not in tuple(KERNELS):
             raise ValueError(f"kernel must be one of {tuple(KERNELS)}, got {kernel!r}")
         if (stream is not None or kernel is not None) and operands.w.device is None:
             raise ValueError(f"stream and kernel are for weights on a GPU, got {stream=} and {kernel=} on the cpu")
         self._operands, self._sources, self._constant_weights = operands, sources, constant_weights
-        self._stream, self._kernel = stream, kernel
+        self._stream, self._kernel, self._activation = stream, kernel, activation
 
     def fill_out(self) -> Repeat | None:
         """Runs a call that has `out`.
@@ -49,7 +56,7 @@ class Call:
         """
         operands = self._operands
         assert operands.out is not None
-        problem = _describe(layouts_of(operands))
+        problem = _describe(layouts_of(operands), self._activation)
         out = operands.out
         # `residual` may be `out` itself, but no other input may overlap it.
         inputs = [
@@ -74,7 +81,7 @@ class Call:
             dtype = FLOAT16 if isinstance(x, Packed) else x.dtype
         dispatch = self._dispatch()
         out = dispatch.empty(library, shape, dtype)
-        problem = _describe(Operands._make((*layouts[:-1], out.layout)))
+        problem = _describe(Operands._make((*layouts[:-1], out.layout)), self._activation)
         operands: Views = Operands._make((*self._operands[:-1], out))
         launch = self._run(problem, operands, dispatch)
         return out, None if launch is None else dispatch.repeat(self._prepare(problem), out, library)
@@ -94,7 +101,8 @@ class Call:
         if problem.device is not None and operands.x.device is None:
             self._run_with_host_operands(operands, problem.device)
             return None
-        return dispatch.run(_cpu.gemv, lambda views: self._prepare(problem)(addresses_of(views)), operands)
+        on_cpu = functools.partial(_cpu.gemv, activation=problem.activation)
+        return dispatch.run(on_cpu, lambda views: self._prepare(problem)(addresses_of(views)), operands)
 
     def _run_with_host_operands(self, operands: Views, device: int) -> None:
         """Uploads the operands that are on the host, runs the product on the GPU, and downloads the result."""
@@ -109,5 +117,5 @@ class Call:
         uploaded: Views = Operands._make((*map(upload, operands[:-1]), result))
         sources = [(library, array) for library, array in self._sources if library.read(array).device == device]
         sources.append((OWN, OWN.export(result)))
-        Call(uploaded, sources, self._constant_weights, self._stream, self._kernel).fill_out()
+        Call(uploaded, sources, self._constant_weights, self._stream, self._kernel, self._activation).fill_out()
         copy_into(operands.out, result)  # this waits for the kernel, so the uploaded operands outlive it

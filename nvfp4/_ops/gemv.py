@@ -19,6 +19,7 @@ def gemv(
     /,
     *,
     bias: Any = None,
+    activation: str | None = None,
     residual: Any = None,
     experts: Any = None,
     expert_weights: Any = None,
@@ -30,6 +31,7 @@ def gemv(
     """Returns `w @ x + bias + residual` for each vector in `x`, shaped as by `numpy.matvec`. It runs where `w` is.
 
     x: `[..., K]` in float16, bfloat16 or float32, or with NVFP4 weights a `Tensor`.
+    activation: "relu2" gives `relu(w @ x + bias)²`, before any expert weights and residual.
     residual: has the result's shape, and may be `out` itself.
     experts: ids `[T, k]` into `w` of `[E, M, K]`. Then `x` is `[T, 1, K]` or `[T, k, K]`, and the result `[T, k, M]`.
     expert_weights: `[T, k]`, by which each token's products are multiplied and summed. The result is then `[T, M]`.
@@ -37,7 +39,9 @@ def gemv(
     stream: an integer handle or anything with `__cuda_stream__`; by default, the current stream of `x`'s library.
     kernel: forces "direct", "tma" or "cp_async". A diagnostic, whose names may change.
     """
-    return _run((w, x, None, bias, experts, expert_weights, residual, out), dtype, stream, kernel)
+    if activation not in (None, "relu2"):
+        raise ValueError(f"activation must be None or 'relu2', got {activation!r}")
+    return _run((w, x, None, bias, experts, expert_weights, residual, out), dtype, stream, kernel, activation)
 
 
 def gated_gemv(
@@ -46,19 +50,25 @@ def gated_gemv(
     x: Any,
     /,
     *,
+    activation: str = "silu",
     experts: Any = None,
     out: Any = None,
     dtype: Any = None,
     stream: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """Returns `silu(gate @ x) * (up @ x)`, computed in one launch and rounded once. Keywords are as in `gemv`."""
+    """Returns `activation(gate @ x) * (up @ x)`, computed in one launch and rounded once.
+
+    activation: "silu", or "gelu_tanh" for GELU in its approximation by tanh. The other keywords are as in `gemv`.
+    """
+    if activation not in ("silu", "gelu_tanh"):
+        raise ValueError(f"activation must be 'silu' or 'gelu_tanh', got {activation!r}")
     if up is None:  # further on, None would be taken to mean a product that is not gated
         require_weights("weights", up)
-    return _run((gate, x, up, None, experts, None, None, out), dtype, stream, kernel)
+    return _run((gate, x, up, None, experts, None, None, out), dtype, stream, kernel, activation)
 
 
-def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None) -> Any:
+def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None, activation: str | None) -> Any:
     """Runs a product, by way of `repeats` if the same call has been made before.
 
     `given` has the operands in the order of `Operands`. It is a plain tuple because building an `Operands` would slow
@@ -66,15 +76,15 @@ def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None) ->
     """
     wanted, out = None if dtype is None else float_dtype(dtype), given[-1]
     if out is not None:
-        key: tuple[Hashable, ...] = (*fingerprints(given), kernel, stream is None)
+        key: tuple[Hashable, ...] = (*fingerprints(given), kernel, activation, stream is None)
         if not repeats.run_again(key, stream):
-            repeats.remember(key, Call(*read_operands(given), stream, kernel).fill_out())
+            repeats.remember(key, Call(*read_operands(given), stream, kernel, activation).fill_out())
         return out
 
     addresses, kinds = zip(*fingerprints(given[:-1]))  # noqa: B905 (a keyword would double the cost of the zip)
-    key = *kinds, kernel, stream is None, wanted
+    key = *kinds, kernel, activation, stream is None, wanted
     result = repeats.make_again(key, stream, addresses)
-    return make_and_remember(key, given, wanted, stream, kernel) if result is None else result
+    return make_and_remember(key, given, wanted, stream, kernel, activation) if result is None else result
 
 
 def make_and_remember(
@@ -83,12 +93,13 @@ def make_and_remember(
     dtype: DType | None = None,
     stream: Any = None,
     kernel: str | None = None,
+    activation: str | None = None,
 ) -> Any:
     """Checks and runs a call that has no `out`, remembers it under `key`, and returns its result.
 
     `key` must have each operand's kind as an item, and must differ between calls whose options differ.
     """
-    call, x = Call(*read_operands(given), stream, kernel), given[1]
+    call, x = Call(*read_operands(given), stream, kernel, activation), given[1]
     library = x._library if isinstance(x, PackedTensor) else library_of("x", x)
     view, repeat = call.make_result(library, dtype)
     repeats.remember(key, repeat)

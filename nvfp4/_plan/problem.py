@@ -73,6 +73,7 @@ class Problem:
     # If x has blocked scales, how many of their rows one step along the outer and the inner axis advances.
     x_row: tuple[int, int]
     device: int | None
+    activation: str | None
 
     @functools.cached_property
     def weights(self) -> tuple[Matrix, ...]:
@@ -210,8 +211,11 @@ def _parts(role: Role, layout: PackedLayout | Layout, weighted: bool) -> list[_S
     return _split_weights(layout) if role.weights else _split_vectors(layout)
 
 
-def describe(operands: Layouts) -> Problem:
-    """Checks the operands' layouts, including that of `out`, and returns the problem that they pose."""
+def describe(operands: Layouts, activation: str | None = None) -> Problem:
+    """Checks the operands' layouts, including that of `out`, and returns the problem that they pose.
+
+    A gated product with no `activation` has SiLU.
+    """
     w, x, routed = operands.w, operands.x, operands.experts is not None
     shape = result_shape(operands)
     assert operands.out is not None
@@ -261,4 +265,5 @@ def describe(operands: Layouts) -> Problem:
         ),
         x_row=axes.strides(_blocked_rows(x).along(batch_shape)),
         device=w.device,
+        activation=activation or ("silu" if operands.up else None),
     )

@@ -17,6 +17,7 @@ class Arguments:
             rows=problem.rows,
             columns=problem.columns,
             gated=problem.gated,
+            activation=params.ACTIVATION_NUMBERS[problem.activation or "none"],
             sizes=(problem.outer, problem.inner),
             expert_count=problem.experts,
             x_row=problem.x_row,

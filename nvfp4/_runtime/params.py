@@ -42,6 +42,9 @@ class GlobalScale(ctypes.Structure):
     )
 
 
+ACTIVATION_NUMBERS = {"none": 0, "silu": 1, "gelu_tanh": 2, "relu2": 3}
+
+
 class Gemv(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
@@ -79,6 +82,7 @@ class Gemv(ctypes.Structure):
         ("w", Matrix * 2),
         ("x", Matrix),
         ("x_row", BatchIndex),
+        ("activation", ctypes.c_int32),
         ("out_type", ctypes.c_int32),
         ("bias_type", ctypes.c_int32),
         ("experts_type", ctypes.c_int32),

@@ -42,6 +42,9 @@ struct GlobalScale {
   DEVICE float at(BatchIndex batch, u32 row) const { return rows.data ? load<float>(rows.at(batch, row)) : number; }
 };
 
+// A gated product applies silu or gelu_tanh to its gate. Any other applies none or relu2 to its result.
+enum class Activation : int { none, silu, gelu_tanh, relu2 };
+
 // Fields are in the order that they are needed, to touch few lines of the constant cache at a time.
 struct Gemv {
   int rows, columns;
@@ -80,6 +83,7 @@ struct Gemv {
   Matrix x;          // A dense x is in `codes`, whose `step` then goes from one column to the next.
   BatchIndex x_row;  // If x has blocked scales, a step along each axis moves this many of their rows.
 
+  Activation activation;
   Type out_type, bias_type, experts_type, expert_weights_type, residual_type;
   Strided out, residual;
   GlobalScale w_scale[2], x_scale;

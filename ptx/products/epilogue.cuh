@@ -47,11 +47,22 @@ DEVICE void prefetch_epilogue(const Gemv& p, BatchIndex weights, u32 row) {
   if (p.gated) prefetch(p.w_scale[1].rows);
 }
 
-// The exponent is never positive, so nothing overflows and the quick division is good to 2 ulps.
-DEVICE float silu(float gate) {
-  const float decay = expf(-fabsf(gate));
-  return __fdividef(gate < 0 ? gate * decay : gate, 1 + decay);
+// Returns x · sigmoid(z). The exponent is never positive, so nothing overflows and the division is good to 2 ulps.
+DEVICE float times_sigmoid(float x, float z) {
+  const float decay = expf(-fabsf(z));
+  return __fdividef(z < 0 ? x * decay : x, 1 + decay);
 }
+
+DEVICE float silu(float x) { return times_sigmoid(x, x); }
+
+// GELU's usual form is x · (1 + tanh(u)) / 2, with u = √(2/π) · (x + 0.044715 x³). That equals x · sigmoid(2u).
+DEVICE float activated_gate(Activation activation, float x) {
+  return times_sigmoid(x, activation == Activation::gelu_tanh ? x * fmaf(x * x, 0.0713548163f, 1.59576912f) : x);
+}
+
+// In this form, whatever is not finite stays so.
+DEVICE float relu2(float x) { return x * fmaxf(x, 0); }
+DEVICE float activated_result(Activation activation, float x) { return activation == Activation::relu2 ? relu2(x) : x; }
 
 template <int ROWS, class Work>
 DEVICE void for_rows(const Gemv& p, u32 first_row, Work work) {
@@ -78,8 +89,12 @@ struct RowTerms {
     if (p.bias.data) each([&](int i, u32 row) { bias[i] = load_float(p.bias.at(weights, row), p.bias_type); });
   }
 
-  DEVICE float plain(int i, float sum) const { return fmaf(sum, scale[i], bias[i]); }
-  DEVICE float gated(int i, float sum, float up_sum) const { return silu(sum * scale[i]) * (up_sum * up_scale[i]); }
+  DEVICE float plain(const Gemv& p, int i, float sum) const {
+    return activated_result(p.activation, fmaf(sum, scale[i], bias[i]));
+  }
+  DEVICE float gated(const Gemv& p, int i, float sum, float up_sum) const {
+    return activated_gate(p.activation, sum * scale[i]) * (up_sum * up_scale[i]);
+  }
 };
 
 // Adds the residual, which may be `out` itself, and stores the results in the type of `out`.

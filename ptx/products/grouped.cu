@@ -263,7 +263,12 @@ struct Multiplier {
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         const float upper = (i ? total.y : total.x) * scales.x, lower = (i ? total.w : total.z) * scales.y;
-        GATED ? write(i, first_row, silu(upper) * lower) : (write(i, first_row, upper), write(i, first_row + 8, lower));
+        if (GATED) {
+          write(i, first_row, activated_gate(p.activation, upper) * lower);
+        } else {
+          write(i, first_row, activated_result(p.activation, upper));
+          write(i, first_row + 8, activated_result(p.activation, lower));
+        }
       }
     });
   }

@@ -97,14 +97,19 @@ class Backend:
         dtype=np.float32,
         layout="rows",
         x_layout="rows",
+        activation=None,
     ):
         """Returns the result, once every element of it has been compared with float64."""
-        expected = expect_gemv(w, x, bias, ids) if up is None else expect_gated(w, up, x, ids)
+        if up is None:
+            expected = expect_gemv(w, x, bias, ids).activated(activation)
+        else:
+            expected = expect_gated(w, up, x, ids, activation or "silu")
         expected = expected if factors is None else expected.summed_over(ids, factors)
         expected = expected if residual is None else expected.plus(residual)
         out = self.array(np.where(np.isfinite(expected.values), np.nan, 0).astype(dtype))
         vectors = self.tensor(x, x_layout) if isinstance(x, Sample) else self.array(x)
         options = {"experts": self.array(ids), "out": out, "kernel": self.kernel}
+        options |= {"activation": activation} if activation else {}
         if up is None:
             options |= {"expert_weights": self.array(factors), "residual": self.array(residual)}
             returned = nvfp4.gemv(self.tensor(w, layout), vectors, bias=self.array(bias), **options)

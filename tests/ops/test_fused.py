@@ -21,6 +21,33 @@ def test_gated(backend, rng, shape, vectors, x_type):
     backend.check(unit_weights(rng, shape), random_x(rng, (vectors, shape[1]), x_type), up=unit_weights(rng, shape))
 
 
+@pytest.mark.parametrize("vectors", [1, 6, 70])
+@pytest.mark.parametrize("size", [1, 6, 1e15])
+def test_other_activations(backend, rng, vectors, size):
+    """Larger vectors reach GELU's far tail, and then sums whose cubes overflow."""
+    w, x = unit_weights(rng, (45, 320)), np.float32(size) * random_x(rng, (vectors, 320), "float32")
+    backend.check(w, x, up=unit_weights(rng, w.shape), activation="gelu_tanh")
+    bias, residual = (rng.standard_normal(shape).astype(np.float32) for shape in (45, (vectors, 45)))
+    backend.check(w, x, bias=bias, residual=residual, activation="relu2")
+
+
+def test_an_activation_is_part_of_a_repeated_call(backend, rng):
+    w, x = unit_weights(rng, (45, 320)), random_x(rng, 320, "float32")
+    tensor, vector, out = backend.tensor(w), backend.array(x), poison(45, device=backend.device)
+    for activation in None, "relu2", None:
+        for given in out, None:
+            got = nvfp4.gemv(tensor, vector, activation=activation, out=given, kernel=backend.kernel)
+            assert_meets(expect_gemv(w, x).activated(activation), got)
+
+
+def test_an_activation_that_a_product_lacks_is_refused():
+    w, x = ones((2, 64)).tensor(), np.ones(64, np.float32)
+    with pytest.raises(ValueError, match="activation must be None or 'relu2', got 'silu'"):
+        nvfp4.gemv(w, x, activation="silu")
+    with pytest.raises(ValueError, match="activation must be 'silu' or 'gelu_tanh', got 'gelu'"):
+        nvfp4.gated_gemv(w, w, x, activation="gelu")
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_gated_rounds_once(backend, dtype):
     """Both sums are far beyond float16, but their product is not."""

@@ -118,6 +118,12 @@ class Case:
         )
 
     @property
+    def activation(self) -> Any:
+        """One case in three has the less usual activation of its form."""
+        usual, other = ("silu", "gelu_tanh") if "gated" in self.form else (None, "relu2")
+        return usual if self.seed % 3 else other
+
+    @property
     def least_alignments(self) -> Alignments:
         return KERNELS[self.kernel or "direct"].least_alignments
 
@@ -140,9 +146,9 @@ class Case:
         if self.any_configuration and "weighted" not in self.form:
             self._run_any_configuration(rng, Operands(tensors[0], vectors, *tensors[1:], **placed))
         elif is_gated:
-            gated_gemv(tensors[0], tensors[1], vectors, **placed, kernel=self.kernel)
+            gated_gemv(tensors[0], tensors[1], vectors, **placed, activation=self.activation, kernel=self.kernel)
         else:
-            gemv(tensors[0], vectors, **placed, kernel=self.kernel)
+            gemv(tensors[0], vectors, **placed, activation=self.activation, kernel=self.kernel)
         return expected.mismatch(out if isinstance(out, np.ndarray) else out.numpy()) or placer.stray_writes()
 
     def _vectors_and_ids(self, rng: np.random.Generator) -> tuple[Sample | NDArray, NDArray | None]:
@@ -161,7 +167,7 @@ class Case:
     ) -> tuple[Expected, dict[str, NDArray]]:
         """Returns the expected result, and any bias, expert weights and residual that it drew, by their keywords."""
         if "gated" in self.form:
-            return expect_gated(weights[0], weights[1], x, ids), {}
+            return expect_gated(weights[0], weights[1], x, ids, self.activation), {}
         extras = {}
 
         def normal(shape: Shape, dtype: str) -> NDArray:
@@ -169,7 +175,7 @@ class Case:
 
         if self.form != "plain" and self.may_have_bias:
             extras["bias"] = normal(weights[0].shape[:-1], self.out_type)
-        expected = expect_gemv(weights[0], x, extras.get("bias"), ids)
+        expected = expect_gemv(weights[0], x, extras.get("bias"), ids).activated(self.activation)
         if ids is not None and "weighted" in self.form:
             extras["expert_weights"] = normal(ids.shape, rng.choice(X_TYPES[1:]))
             expected = expected.summed_over(ids, extras["expert_weights"])
@@ -185,7 +191,7 @@ class Case:
         The GEMM has one configuration for each number of vectors, so it may get any.
         """
         views, *_ = read_operands(given)
-        problem = describe(layouts_of(views))
+        problem = describe(layouts_of(views), self.activation)
         assert problem.device is not None
         chip = chip_of(_driver.get_device(problem.device))
         configs = list(choose(problem, chip, self.kernel, overlap=False).config.candidates(problem, chip))

@@ -126,6 +126,25 @@ class Expected:
         added = residual.astype(np.float64)
         return Expected(self.values + added, self.slack + 2**-16 * np.abs(added))
 
+    @np.errstate(all="ignore")
+    def activated(self, activation: str | None) -> "Expected":
+        """Returns an activation of the values. Its slack covers theirs, and float32's rounding after them."""
+        x, reach = self.values, np.abs(self.values) + self.slack
+        # `steepest` bounds the activation's slope within the slack.
+        match activation:
+            case None:
+                return self
+            case "relu2":
+                y, steepest = np.where(np.isfinite(x), np.maximum(x, 0) ** 2, np.nan), 2 * np.maximum(x + self.slack, 0)
+            case "silu":
+                y, steepest = x / (1 + np.exp(-x)), np.minimum(1.1, (reach + 1) * np.exp(x + self.slack))
+            case _:
+                inner, highest = (math.sqrt(2 / math.pi) * (z + 0.044715 * z**3) for z in (x, x + self.slack))
+                # This is x · (1 + tanh(inner)) / 2, in a form that does not cancel.
+                y = x * np.exp(-np.logaddexp(0, -2 * inner))
+                steepest = np.minimum(1.13, (1 + 1.6 * reach + 0.22 * reach**3) * np.exp(2 * highest))
+        return Expected(y, steepest * self.slack + 2**-20 * np.abs(y) + 2**-126)
+
     def relative_error(self, got: NDArray) -> float:
         return float(np.linalg.norm(got.astype(np.float64) - self.values) / np.linalg.norm(self.values))
 
@@ -165,16 +184,9 @@ def expect_gemv(w: Sample, x: Sample | NDArray, bias: NDArray | None = None, ids
 
 
 @np.errstate(all="ignore")
-def expect_gated(gate: Sample, up: Sample, x: Sample | NDArray, ids: NDArray | None = None) -> Expected:
-    """Returns silu(gate · x) * (up · x). Its slack covers the slack of both sums, and float32's rounding after them."""
-    g, u = expect_gemv(gate, x, ids=ids), expect_gemv(up, x, ids=ids)
-
-    def silu(z: NDArray) -> NDArray:
-        return z / (1 + np.exp(-z))
-
-    activation = silu(g.values)
-    # This bounds the slope of silu within the gate's slack.
-    steepest = np.minimum(1.1, (np.abs(g.values) + g.slack + 1) * np.exp(g.values + g.slack))
-    activation_slack = steepest * g.slack + 2**-20 * np.abs(activation) + 2**-126
-    slack = activation_slack * (np.abs(u.values) + u.slack) + np.abs(activation) * u.slack
-    return Expected(activation * u.values, slack)
+def expect_gated(
+    gate: Sample, up: Sample, x: Sample | NDArray, ids: NDArray | None = None, activation: str = "silu"
+) -> Expected:
+    """Returns activation(gate · x) * (up · x). Its slack covers the slack of both sums."""
+    g, u = expect_gemv(gate, x, ids=ids).activated(activation), expect_gemv(up, x, ids=ids)
+    return Expected(g.values * u.values, g.slack * (np.abs(u.values) + u.slack) + np.abs(g.values) * u.slack)

@@ -61,7 +61,7 @@ struct Task {
       for (u32 warp = 0; warp < k_warps; warp++) sum += parts[warp * WARP_SUMS + offset];
       return sum;
     };
-    return !WEIGHTED && p.gated ? terms.gated(0, total(0), total(WARP_SUMS / 2)) : terms.plain(0, total(0));
+    return !WEIGHTED && p.gated ? terms.gated(p, 0, total(0), total(WARP_SUMS / 2)) : terms.plain(p, 0, total(0));
   }
 
   DEVICE void finish() const {

@@ -30,7 +30,7 @@ struct ResultWriter {
     const i64 offset = row * p.out.step;
     for_own_vectors([&](u32 vector, float gate, float up) {
       const float unit = table.units[vector];
-      const Element result = silu(gate * unit * terms.x) * (up * unit * terms.y);
+      const Element result = activated_gate(p.activation, gate * unit * terms.x) * (up * unit * terms.y);
       if (u8* out = table.out[vector]) store_global(out + offset, result);
     });
   }
@@ -89,6 +89,9 @@ struct ResultWriter {
       const float unit = table.units[vector];
       even = fmaf(even * unit, terms.x, terms.z), odd = fmaf(odd * unit, terms.y, terms.w);
     });
+    if (p.activation == Activation::relu2) {
+      for_own_vectors([](u32, float& even, float& odd) { even = relu2(even), odd = relu2(odd); });
+    }
     if (!p.wide_results) return write_one_by_one(rows);
     if (p.residual.data) with_type(p.residual_type, [&](auto two) { add_residuals_in_pairs<decltype(two)>(); });
     with_type(p.out_type, [&](auto two) { store_in_pairs<decltype(two)>(); });

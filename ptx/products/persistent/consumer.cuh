@@ -143,7 +143,7 @@ struct Consumer {
     bar_sync(1, 32 * warps + fresh_thread_y());
     if (!has_row(index)) return;
     const float sum = total(band, index % BAND_ROWS);
-    float y[1] = {p.gated ? terms.gated(0, sum, total(band + 1, index % BAND_ROWS)) : terms.plain(0, sum)};
+    float y[1] = {p.gated ? terms.gated(p, 0, sum, total(band + 1, index % BAND_ROWS)) : terms.plain(p, 0, sum)};
     write_results(p, assigned.place, row, y);
   }
 };

@@ -66,10 +66,10 @@ struct ResultWriter {
       float up[VECTORS][4] = {};
       add_sums(up, first, ring.half_rows);
 #pragma unroll
-      for (int n = 0; n < 4 * VECTORS; n++) y[n / 4][n % 4] = terms.gated(n % 4, y[n / 4][n % 4], up[n / 4][n % 4]);
+      for (int n = 0; n < 4 * VECTORS; n++) y[n / 4][n % 4] = terms.gated(p, n % 4, y[n / 4][n % 4], up[n / 4][n % 4]);
     } else {
 #pragma unroll
-      for (int n = 0; n < 4 * VECTORS; n++) y[n / 4][n % 4] = terms.plain(n % 4, y[n / 4][n % 4]);
+      for (int n = 0; n < 4 * VECTORS; n++) y[n / 4][n % 4] = terms.plain(p, n % 4, y[n / 4][n % 4]);
     }
   }
 
