@@ -102,11 +102,18 @@ class Attention(NamedTuple):
     window: int = NO_WINDOW  # A token sees this many positions, its own among them.
     query_norm: Weight | None = None
     key_norm: Weight | None = None
-    epsilon: float = 0  # Both norms use it.
+    norms_values: bool = False  # If set, each head of values gets an RMS norm with no weights.
+    epsilon: float = 0  # All three norms use it.
+    keys_are_values: bool = False  # If set, `qkv` has no values. They are its keys, before any norm and RoPE.
+    is_scaled: bool = True  # If set, scores are divided by √head_size.
     key_offset: Weight | None = None  # This is taken off every key after RoPE, which a softmax does not notice.
     start: int = 0  # The queries start at this column of `qkv`.
     hides_first: bool = False  # If set, later tokens do not see position 0.
     only_caches: bool = False  # If set, it only writes the cache: it needs no queries, and gives no result.
+
+    @property
+    def score_scale(self) -> float:
+        return self.head_size**-0.5 if self.is_scaled else 1
 
     @property
     def kv_bits(self) -> int:

@@ -205,6 +205,12 @@ DEVICE void join_splits(const AttentionParams& p) {
 KERNELS(64)
 KERNELS(128)
 KERNELS(256)
-// With heads of 256, four warps have only 64 rows, which is too few for each read of the cache in prefill.
-KERNEL(flash_attention_16_256_tall, TALL_FLASH_WARPS, flash_attention<256, 16, TALL_FLASH_WARPS>)
-KERNEL(flash_attention_8_256_tall, TALL_FLASH_WARPS, flash_attention<256, 8, TALL_FLASH_WARPS>)
+KERNELS(512)
+
+// With larger heads, four warps have at most 64 rows, which is too few for each read of the cache in prefill.
+#define TALL_KERNELS(size)                                                                                \
+  KERNEL(flash_attention_16_##size##_tall, TALL_FLASH_WARPS, flash_attention<size, 16, TALL_FLASH_WARPS>) \
+  KERNEL(flash_attention_8_##size##_tall, TALL_FLASH_WARPS, flash_attention<size, 8, TALL_FLASH_WARPS>)
+
+TALL_KERNELS(256)
+TALL_KERNELS(512)

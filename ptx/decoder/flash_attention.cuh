@@ -5,7 +5,7 @@
 // within a page.
 //
 // With a cache of 16 bits, values are fetched while scores are found, and the next keys while the values are summed.
-// A tall thread block has its SM to itself, so no other hides those waits. It has room for two blocks instead.
+// A tall thread block has its SM to itself, so no other hides those waits. With heads of 256 it has two blocks.
 // With 8 bits, the next block's codes are fetched during both, and are then widened into the same tiles of 16 bits.
 #pragma once
 
@@ -26,10 +26,11 @@ struct QueryTile {
 
 template <int SIZE, int BITS, int WARPS>
 struct FlashAttention {
-  using Products = FlashProducts<SIZE, WARPS>;
+  using Products = FlashProducts<SIZE, BITS, WARPS>;
   static constexpr int THREADS = 32 * WARPS, BANDS = Products::BANDS, ROWS = Products::ROWS, KEYS = Products::KEYS;
   static constexpr int ROW_BYTES = 2 * SIZE, PIECES = ROW_BYTES / 16, BLOCK_BYTES = KEYS * ROW_BYTES;
-  static constexpr int BUFFERS = WARPS == TALL_FLASH_WARPS && BITS == 16 ? 2 : 1;
+  static constexpr int HALVES = Products::HALVES, COLUMNS = Products::COLUMNS;
+  static constexpr int BUFFERS = WARPS == TALL_FLASH_WARPS && BITS == 16 && HALVES == 1 ? 2 : 1;
 
   // With 8 bits, each thread fetches this many pieces of 16 codes from a block's keys, and as many from its values.
   static constexpr int CODE_PIECES = SIZE / 16, PIECES_EACH = KEYS * CODE_PIECES / THREADS;
@@ -40,6 +41,8 @@ struct FlashAttention {
   const u32 queries, keys = queries + ROWS * ROW_BYTES, values = keys + BUFFERS * BLOCK_BYTES;
   // With 8 bits, each thread's own pieces of codes follow, and then the scale of each piece.
   const u32 codes = values + BLOCK_BYTES, scales = codes + 2 * PIECES_EACH * THREADS * 16;
+  // Where two warps have half of the columns each, they exchange their scores after all of that.
+  const u32 half_scores = BITS == 16 ? codes : scales + 2 * PIECES_EACH * THREADS * 4;
 
   // Lane 4g+t has rows g and g+8 of each band. Scores are in base 2 once multiplied by p.score_scale.
   typename Products::Sums sums = {};
@@ -164,7 +167,7 @@ struct FlashAttention {
     for (int band = 0; band < BANDS; band++) {
       if (MAY_SKIP && __all_sync(ALL_LANES, factors[2 * band] == 1 && factors[2 * band + 1] == 1)) continue;
 #pragma unroll
-      for (int i = 0; i < SIZE / 2; i++) sums[band][i / 4][i % 4] *= factors[2 * band + i % 4 / 2];
+      for (int i = 0; i < COLUMNS / 2; i++) sums[band][i / 4][i % 4] *= factors[2 * band + i % 4 / 2];
     }
   }
 
@@ -176,6 +179,7 @@ struct FlashAttention {
 
   // A split's results go to a part, as splits.cuh lays that out.
   DEVICE void write_results() const {
+    const int first_column = Products::first_column();
 #pragma unroll
     for (int i = 0; i < 2 * BANDS; i++) {
       const int band = i / 2, half = i % 2, row = own_row(band, half), t = fresh_thread_x() % 4;
@@ -184,16 +188,16 @@ struct FlashAttention {
       if (row >= tile.rows) continue;
       const int head = head_of(row), split = tile.split, splits = tile.splits;
       u32* part = p.parts + ((head - p.first_token * p.heads) * p.most_splits + split) * Joined<SIZE>::PART_WORDS;
-      u32* out = (splits == 1 ? p.out + head * (p.head_size / 2) : part) + t;
+      u32* out = (splits == 1 ? p.out + head * (p.head_size / 2) : part) + first_column / 2 + t;
 #pragma unroll
-      for (int n = 0; n < SIZE / 8; n++) {
+      for (int n = 0; n < COLUMNS / 8; n++) {
         const float low = sums[band][n][2 * half], high = sums[band][n][2 * half + 1];
-        if (8 * n >= p.head_size) break;
+        if (first_column + 8 * n >= p.head_size) break;
         out[4 * n] = bit_cast<u32>(__floats2bfloat162_rn(low * factor, high * factor));
       }
-      if (splits > 1 && t == 0)
+      if (splits > 1 && first_column + t == 0)
         part[SIZE / 2] = bit_cast<u32>(largest[band][half] * p.score_scale + __log2f(denominator));
-      if (split + t + head % p.heads == 0) p.counts[head / p.heads] = splits;
+      if (split + first_column + t + head % p.heads == 0) p.counts[head / p.heads] = splits;
     }
   }
 
@@ -205,6 +209,23 @@ struct FlashAttention {
   }
 
   DEVICE bool has_rows() const { return tile.first_row + Products::first_row_of_team() < tile.rows; }
+
+  DEVICE void send_half(const Scores& scores) const {
+#pragma unroll
+    for (int n = 0; n < KEYS / 8; n++) {
+      const auto& [a, b, c, d] = scores[0][n];
+      st_shared(half_scores + 16 * (n * THREADS + fresh_thread_x()), bit_cast<uint4>(float4{a, b, c, d}));
+    }
+  }
+
+  DEVICE void add_other_half(Scores& scores) const {
+#pragma unroll
+    for (int n = 0; n < KEYS / 8; n++) {
+      const u32 other = n * THREADS + (fresh_thread_x() ^ THREADS / 2);
+      const auto [a, b, c, d] = bit_cast<float4>(ld_shared<uint4>(half_scores + 16 * other));
+      scores[0][n][0] += a, scores[0][n][1] += b, scores[0][n][2] += c, scores[0][n][3] += d;
+    }
+  }
 
   DEVICE void add_block(int first_key) {
     if constexpr (BITS == 8) {
@@ -218,8 +239,11 @@ struct FlashAttention {
     if (BITS == 16 && BUFFERS == 1) fetch_block(true, first_key);
     Scores scores = {};
     if (has_rows()) Products::start_scores(scores, queries, block_at(false, first_key)), Products::wait(scores);
+    if (HALVES == 2) send_half(scores);
     if (BITS == 16 && BUFFERS == 1) meet(), fetch_block(false, first_key + KEYS);
+    if (BITS == 8 && HALVES == 2) __syncthreads();
     if (!has_rows()) return;
+    if (HALVES == 2) add_other_half(scores);
     Weights weights;
     weigh(weights, scores, first_key);
     Products::start_sums(sums, weights, block_at(true, first_key)), Products::wait(sums, weights);

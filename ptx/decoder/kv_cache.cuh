@@ -1,4 +1,4 @@
-// The paged KV cache, and how a token's heads get there. SIZE is the head size, rounded up to 64, 128 or 256.
+// The paged KV cache, and how a token's heads get there. SIZE is the head size, rounded up to 64, 128, 256 or 512.
 #pragma once
 
 #include "decoder/links.cuh"
@@ -25,8 +25,8 @@ struct KvCache {
   DEVICE static u32 row_of(int head, u32 position) { return head * PAGE_TOKENS + position % PAGE_TOKENS; }
 };
 
-// A warp rounds one head of a token's `qkv` to 16 bits, and calls write(column, bits) for each column. A query or a key
-// first gets any RMS norm, and then RoPE, which pairs each column of its first half with one of its second.
+// A warp rounds one head of a token's `qkv` to 16 bits, and calls write(column, bits) for each column. It first gets any
+// RMS norm. A query or a key then gets RoPE, which pairs each column of its first half with one of its second.
 template <int SIZE, class Link, class Write>
 DEVICE void prepare_head(const AttentionParams& p, Link& link, int token, int head, int position, Write write) {
   const int lane = fresh_thread_x() % 32, pairs = p.head_size / 2;
@@ -44,7 +44,8 @@ DEVICE void prepare_head(const AttentionParams& p, Link& link, int token, int he
     rotations[n] = is_value ? float2{1, 0} : float2{p.rope_gain * __cosf(angle), p.rope_gain * __sinf(angle)};
   }
 
-  const u32* words = p.qkv + token * p.qkv_pitch + head * p.head_size + lane;
+  const int source = is_value && p.keys_are_values ? head - p.kv_heads : head;
+  const u32* words = p.qkv + token * p.qkv_pitch + source * p.head_size + lane;
   link.receive([&] {
 #pragma unroll
     for (int n = 0; n < SIZE / 64; n++) {
@@ -55,7 +56,8 @@ DEVICE void prepare_head(const AttentionParams& p, Link& link, int token, int he
   float squares = 0;
 #pragma unroll
   for (const auto [a, b] : values) squares += a * a + b * b;
-  const float scale = norm ? inverse_rms(across_lanes(squares, Sum{}), p.head_size, p.epsilon) : 1;
+  const bool is_normed = is_value ? p.norms_values : norm != nullptr;
+  const float scale = is_normed ? inverse_rms(across_lanes(squares, Sum{}), p.head_size, p.epsilon) : 1;
 #pragma unroll
   for (int n = 0; n < SIZE / 64; n++) {
     const float a = values[n].x * scale * gains[n].x, b = values[n].y * scale * gains[n].y;

@@ -192,6 +192,8 @@ struct AttentionParams {
   int qkv_pitch, out_pitch;  // These count words.
   int window;                // A token sees this many positions, including its own.
   int hides_first;           // If this is set, later tokens do not see position 0.
+  int keys_are_values;       // If this is set, `qkv` has no values, and they are its keys as it has them.
+  int norms_values;          // If this is set, values get an RMS norm with no weights.
   int most_splits;
   // There is at most one split for each `split_tiles` tiles of 16 keys. attention.cu also does not split up to
   // `unsplit_keys` keys.

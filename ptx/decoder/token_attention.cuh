@@ -7,8 +7,8 @@
 template <int SIZE, int WARPS, int FRESH>
 struct TokenAttention {
   static constexpr int THREADS = 32 * WARPS, PIECES = SIZE == 64 ? 1 : 2;
-  // For the largest heads, two warps take the same tiles, and each sums half of the values' columns.
-  static constexpr int HALVES = SIZE / 64 / PIECES, PARTS = WARPS / HALVES, STEP = PARTS * TILE_KEYS;
+  // With heads of more than 128, several warps take the same tiles, and each sums a slice of the values' columns.
+  static constexpr int SLICES = SIZE / 64 / PIECES, PARTS = WARPS / SLICES, STEP = PARTS * TILE_KEYS;
   static constexpr int PART_WORDS = Joined<SIZE>::PART_WORDS;
   static constexpr int PAIRS_EACH = (TILE_HEADS * SIZE / 2 + THREADS - 1) / THREADS;
 
@@ -26,13 +26,13 @@ struct TokenAttention {
     Heads& heads = *reinterpret_cast<Heads*>(scratch);
     u32* parts = reinterpret_cast<u32*>(scratch + sizeof(Heads));
     // A warp with no head to prepare loads its tile at once, and so needs no prefetch.
-    if (HALVES > 1 || first_prepared() < FIRST_QUERY + split.queries) prefetch(own_start());
+    if (SLICES > 1 || first_prepared() < FIRST_QUERY + split.queries) prefetch(own_start());
     prepare_heads(link, heads);
     // Cached keys and values do not depend on this step, so a warp loads its first tile of them before the query has
-    // arrived. With the largest heads that tile would not fit in registers.
+    // arrived. With larger heads that tile would not fit in registers.
     const Tile latest = tile_at(own_start());
     Octets<PIECES> held[2];
-    if constexpr (HALVES == 1) held[0] = read_latest(latest, false, 0), held[1] = read_latest(latest, true, 0);
+    if constexpr (SLICES == 1) held[0] = read_latest(latest, false, 0), held[1] = read_latest(latest, true, 0);
     bar_sync(0, THREADS);
 
     if (own_start() >= split.first_key) {
@@ -44,6 +44,8 @@ struct TokenAttention {
 #pragma unroll 1
       for (int first = own_start() - STEP; first >= split.first_key; first -= STEP) {
         __syncwarp();
+        // The largest heads take five rounds of loads for a tile, and few tiles are in flight.
+        if (SLICES > 2) prefetch(first - STEP);
         const Tile tile = tile_at(first);
         attention.template add<false>(
             query(heads, tile), split.position, split.window, tile, [&](bool is_value, int start) {
@@ -83,9 +85,9 @@ struct TokenAttention {
   DEVICE KvCache cache() const { return {p, split.pages}; }
 
   DEVICE int earlier() const { return FRESH == 1 ? 0 : split.earlier; }
-  DEVICE static int own_part() { return fresh_thread_x() / 32 / HALVES; }
+  DEVICE static int own_part() { return fresh_thread_x() / 32 / SLICES; }
   // Returns the first of the values' columns that this warp sums.
-  DEVICE static int own_column() { return fresh_thread_x() / 32 % HALVES * 64 * PIECES; }
+  DEVICE static int own_column() { return fresh_thread_x() / 32 % SLICES * 64 * PIECES; }
 
   // Returns the first key of this warp's first tile. Warps take tiles from the last one backwards, so only a warp's
   // first tile can have a new key, or be incomplete.
@@ -107,7 +109,7 @@ struct TokenAttention {
     const Tile tile = tile_at(own_start());
     attention.template add<true>(query(heads, tile), split.position, split.window, tile, [&](bool is_value, int start) {
       start = is_value ? own_column() : start;
-      Octets<PIECES> octets = HALVES == 1 ? held[is_value] : read_latest(tile, is_value, start);
+      Octets<PIECES> octets = SLICES == 1 ? held[is_value] : read_latest(tile, is_value, start);
 #pragma unroll
       for (int i = 0; i < 4 * PIECES; i++) {
         const int column = tile.column(is_value, i, start), age = split.position - tile.key(is_value, i);
@@ -203,7 +205,7 @@ struct TokenAttention {
   }
 };
 
-// Calls KERNEL(FRESH, SIZE) for each variant of TokenAttention that is compiled.
+// Calls KERNEL(FRESH, SIZE) for each variant of TokenAttention that the resident kernel has.
 #define ATTENTION_VARIANTS(KERNEL) \
   KERNEL(1, 64)                    \
   KERNEL(8, 64)                    \

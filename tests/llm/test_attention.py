@@ -16,6 +16,8 @@ from tests.helpers.models import Toy, assert_close, assert_runs_as, random_ids
         {"head_dim": 80, "num_attention_heads": 10, "hidden_size": 80},
         {"head_dim": 128, "num_attention_heads": 8, "model_type": "mistral", "sliding_window": 700},
         {"head_dim": 256, "num_attention_heads": 11, "num_key_value_heads": 1, "hidden_size": 176},
+        {"head_dim": 304, "num_attention_heads": 2, "model_type": "mistral", "sliding_window": 700},
+        {"head_dim": 512, "num_attention_heads": 16, "num_key_value_heads": 1},
     ],
     ids=lambda config: config["head_dim"],
 )

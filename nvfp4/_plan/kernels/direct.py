@@ -98,7 +98,7 @@ class Direct(Config):
     k_warps: int  # warps in a group, side by side along K
     groups: int  # groups in a thread block, each with its own rows or, with expert weights, its own slot
     rows: int  # rows of results for each group
-    # Whether the second step's codes are prefetched into L2 at the start, or with expert weights, later tokens' experts.
+    # Whether it starts by prefetching into L2: the second step's codes or, with expert weights, later tokens' experts.
     prefetch: bool = False
     integers: bool = False  # whether to use the integer loop, and not tensor cores
 

@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..._core.formats import FLOAT32, INT32, NDArray
 from ..._core.sizes import runs
+from ..._cpu.activations import sigmoid, silu
 from ..._cpu.rows import piece_rows
 from ..._ops.gemv import gated_gemv, gemv
 from .._cache.layout import CacheLayout
@@ -83,9 +84,9 @@ class Interpreter:
                 case AddMoments():
                     _add_moments(self.moments[operation], operation, buffers)
                 case SiluAndMul(gate, up, out):
-                    buffers[out][:] = _silu(buffers[gate]) * buffers[up]
+                    buffers[out][:] = silu(buffers[gate]) * buffers[up]
                 case SigmoidGate(x, gates):
-                    buffers[x] *= _sigmoid(buffers[gates][..., : x.width])
+                    buffers[x] *= sigmoid(buffers[gates][..., : x.width])
                 case TopK(logits, experts, topk_weights):
                     buffers[experts][:], buffers[topk_weights][:] = _route(operation, buffers[logits])
                 case Attention(x, out) | DeltaNet(x, out) | Shift(x, out):
@@ -98,10 +99,7 @@ class Interpreter:
                     assert_never(operation)
 
     def _normed(self, x: NDArray, weight: Weight | None, epsilon: float) -> NDArray:
-        if weight is None:
-            return x
-        squares = np.square(x, dtype=np.float64).mean(axis=-1, keepdims=True)
-        return x / np.sqrt(squares + epsilon) * self._weights[weight]
+        return x if weight is None else _rms_norm(x, epsilon) * self._weights[weight]
 
     def _multiply(self, linear: Linear, buffers: dict[Buffer, NDArray]) -> None:
         w, x = self._weights[linear.w], buffers[linear.x]
@@ -128,6 +126,8 @@ class Interpreter:
         # The axes are head, token and column.
         heads = qkv[:, op.start :].reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)
         queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv_heads])
+        values = keys if op.keys_are_values else values
+        values = _rms_norm(values, op.epsilon) if op.norms_values else values
         factors = op.rope.factors(positions)
         queries = op.rope.rotate(self._normed(queries, op.query_norm, op.epsilon), factors)
         keys = op.rope.rotate(self._normed(keys, op.key_norm, op.epsilon), factors)
@@ -143,7 +143,7 @@ class Interpreter:
         first = op.cache.retention.first_needed(segment.start)
         keys, values = cache.read(first, segment.stop)[:, :, None]
 
-        scores = queries.reshape(op.kv_heads, -1, *queries.shape[1:]) @ keys.swapaxes(2, 3) * op.head_size**-0.5
+        scores = queries.reshape(op.kv_heads, -1, *queries.shape[1:]) @ keys.swapaxes(2, 3) * op.score_scale
         ages = positions[:, None] - np.arange(first, segment.stop)
         windows = np.minimum(op.window, np.maximum(positions[:, None], 1)) if op.hides_first else op.window
         weights = _softmax(np.where((ages >= 0) & (ages < windows), scores, -np.inf))
@@ -154,7 +154,7 @@ class Interpreter:
         qkv, z, b, a = np.split(inputs, np.cumsum([past.shape[1], op.out.width, op.value_heads]), axis=1)
         window = np.concatenate([past, qkv])
         past[:] = window[tokens:]
-        mixed = _silu(
+        mixed = silu(
             np.einsum("tcn,nc->tc", sliding_window_view(window, len(past) + 1, 0), self._weights[op.convolution])
         )
         both, values = np.split(mixed, [2 * op.key_heads * op.key_size], axis=1)
@@ -164,14 +164,14 @@ class Interpreter:
         decays = np.exp(-self._weights[op.rates] * np.logaddexp(0, a + self._weights[op.dt_bias]))
 
         out = np.empty((tokens, op.value_heads, 1, op.value_size), FLOAT32)
-        steps = queries, keys, values.reshape(out.shape), decays[..., None, None], _sigmoid(b)[..., None, None]
+        steps = queries, keys, values.reshape(out.shape), decays[..., None, None], sigmoid(b)[..., None, None]
         for at, (query, key, value, decay, beta) in enumerate(zip(*steps, strict=True)):
             state *= decay
             state += key.swapaxes(1, 2) * (beta * (value - key @ state))
             out[at] = query @ state
             if (position := segment.start + at) in self.saved_states:
                 self.saved_states[position] += (state, state.copy()), (past, window[at + 1 : at + 1 + len(past)])
-        return self._normed(out * op.key_size**-0.5, op.norm, op.epsilon).reshape(tokens, -1) * _silu(z)
+        return self._normed(out * op.key_size**-0.5, op.norm, op.epsilon).reshape(tokens, -1) * silu(z)
 
     def _shift(self, op: Shift, x: NDArray, segment: Segment) -> NDArray:
         (kept,) = self._state(op.cache, segment)
@@ -212,15 +212,11 @@ def _route(op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:
     best = np.argsort(-scores, kind="stable")[..., :chosen]
     weights = np.take_along_axis(_softmax(scores), best, axis=-1)
     weights = weights / weights.sum(axis=-1, keepdims=True) if op.normalize else weights
-    return np.append(best, np.full(shared.shape, total), axis=-1), np.append(weights, _sigmoid(shared), axis=-1)
+    return np.append(best, np.full(shared.shape, total), axis=-1), np.append(weights, sigmoid(shared), axis=-1)
 
 
-def _sigmoid(x: NDArray) -> NDArray:
-    return 1 / (1 + np.exp(-x))
-
-
-def _silu(x: NDArray) -> NDArray:
-    return x * _sigmoid(x)
+def _rms_norm(x: NDArray, epsilon: float) -> NDArray:
+    return x / np.sqrt(np.square(x, dtype=np.float64).mean(axis=-1, keepdims=True) + epsilon)
 
 
 def _softmax(scores: NDArray) -> NDArray:

@@ -14,7 +14,7 @@ from .._rope import over_a_whole_head, read_rope, steady_part
 from .._settings import Settings, Unsupported
 from .._weights import Checkpoint, UnusableMtpHead, Weight, joined
 
-MAX_BLOCKS, _LARGEST_HEAD = 1024, 256
+MAX_BLOCKS, _LARGEST_HEAD = 1024, 512
 _MOST_POSITIONS = 2**63 - 1  # Some configs give this for "no limit".
 # The names of the text model's tensors start with one of these prefixes, and its head has one of the names below.
 _PREFIXES = (

@@ -29,9 +29,11 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
         out_pitch=op.out.width // 2,
         window=op.window,
         hides_first=op.hides_first,
+        keys_are_values=op.keys_are_values,
+        norms_values=op.norms_values,
         epsilon=op.epsilon,
         rope_gain=op.rope.gain,
-        score_scale=math.log2(math.e) / math.sqrt(op.head_size),
+        score_scale=math.log2(math.e) * op.score_scale,
     )
 
 

@@ -8,7 +8,7 @@ import enum
 from dataclasses import dataclass
 
 from ..._core.chips import RESERVED_SHARED_BYTES, Chip
-from ..._core.formats import FLOAT16
+from ..._core.formats import FLOAT16, FLOAT32
 from ..._core.sizes import ceil_div, round_up
 from .._program import Attention
 from .params import FLASH_WARPS, MAX_SEQUENCES, PAGE_TOKENS, TALL_FLASH_WARPS, TILE_HEADS
@@ -65,7 +65,7 @@ class Decode:
 class Flash:
     """The sizes for any step. They must agree with ptx/decoder/flash_products.cuh and flash_attention.cuh.
 
-    is_tall: whether a thread block has eight warps, and not four. Only heads of 256 have such a kernel.
+    is_tall: whether a thread block has eight warps, and not four. Only heads of more than 128 have such a kernel.
     """
 
     op: Attention
@@ -87,13 +87,13 @@ class Flash:
 
     @property
     def shared_bytes(self) -> int:
-        size = size_class(self.op)
-        keys = 64 if size <= 128 or (self.is_tall and self.chip.has_tma) else 32
+        size, keys = size_class(self.op), self._keys
         queries, block = self._rows * 2 * size, 2 * keys * 2 * size
         # An 8-bit cache has room for the next block's codes, and a scale of 4 bytes for each 16 of those.
-        if self.op.kv_bits == 8:
-            return queries + block + 2 * keys * size * 5 // 4
-        return queries + block * (2 if self.is_tall else 1)
+        codes = 2 * keys * size * 5 // 4 if self.op.kv_bits == 8 else 0
+        if size > 256:  # Each warp hands its half of the scores to another.
+            return queries + block + codes + self.warps * 16 * keys * FLOAT32.itemsize
+        return queries + block * (2 if self.is_tall and not codes else 1) + codes
 
     @property
     def ctas(self) -> int:
@@ -121,7 +121,13 @@ class Flash:
 
     @property
     def _rows(self) -> int:
-        return 16 * self.warps * (1 if size_class(self.op) > 128 else 2)
+        return self.warps * {256: 16, 512: 8}.get(size_class(self.op), 32)
+
+    @property
+    def _keys(self) -> int:
+        if not self.is_tall:
+            return {256: 32, 512: 16}.get(size_class(self.op), 64)
+        return 64 if self.chip.has_tma and (size_class(self.op), self.op.kv_bits) != (512, 8) else 32
 
 
 def scratch_sizes(op: Attention, chip: Chip, step_tokens: int) -> dict[str, int]:

@@ -241,6 +241,8 @@ class AttentionParams(ctypes.Structure):
         ("out_pitch", ctypes.c_int32),
         ("window", ctypes.c_int32),
         ("hides_first", ctypes.c_int32),
+        ("keys_are_values", ctypes.c_int32),
+        ("norms_values", ctypes.c_int32),
         ("most_splits", ctypes.c_int32),
         ("unsplit_keys", ctypes.c_int32),
         ("split_tiles", ctypes.c_int32),

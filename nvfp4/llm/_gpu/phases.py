@@ -103,6 +103,7 @@ def _attention_sizes(operations: list[Operation], chip: Chip) -> tuple[int, int]
     attentions = [each for each in operations if isinstance(each, Attention)]
     sizes = {(size_class(each), Decode(each, chip).most_splits()) for each in attentions}
     require(len(sizes) <= 1, "its attention layers are not all of one size")
+    require(all(each.head_size <= 256 for each in attentions), "its heads are larger than 256")
     return sizes.pop() if sizes else (64, 1)
 
 
