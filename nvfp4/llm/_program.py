@@ -33,6 +33,7 @@ class Buffer:
 class Embed(NamedTuple):
     table: Weight
     out: Buffer
+    scale: float = 1
 
 
 class RmsNorm(NamedTuple):
@@ -41,6 +42,9 @@ class RmsNorm(NamedTuple):
     out: Buffer
     epsilon: float
     gathers: bool = False  # If set, it takes only the tokens whose logits are wanted.
+    groups: int = 1  # A row is cut into this many equal groups, and each is normed by itself.
+    adds: bool = False  # If set, the result is added to what `out` holds.
+    factor: Weight | None = None  # This is one number, which multiplies that sum.
 
 
 class Linear(NamedTuple):
@@ -55,12 +59,23 @@ class Linear(NamedTuple):
     topk_weights: Buffer | None = None  # If given, the experts' products are summed with these weights.
     adds: bool = False  # If set, the result is added to what `out` holds.
     start: int = 0  # The result starts at this column of `out`.
+    activation: str | None = None
 
 
-class SiluAndMul(NamedTuple):
+class ActivateAndMul(NamedTuple):
+    """Does what `gated_gemv` does after its products."""
+
     gate: Buffer
     up: Buffer
     out: Buffer
+    activation: str = "silu"
+
+
+class SoftCap(NamedTuple):
+    """Replaces x by cap · tanh(x / cap)."""
+
+    x: Buffer
+    cap: float
 
 
 class SigmoidGate(NamedTuple):
@@ -79,6 +94,9 @@ class TopK(NamedTuple):
     normalize: bool  # If set, a token's top-k weights are scaled to add up to 1.
     # If set, the last expert always takes the last slot, weighted by the sigmoid of the last logit.
     has_shared: bool = False
+    # If given, weights are the logits' sigmoids and not their softmax, and experts are chosen by those plus this.
+    choice_bias: Weight | None = None
+    scales: Weight | None = None  # Each expert has one, which multiplies its top-k weight.
 
     @property
     def routed_experts(self) -> int:
@@ -145,6 +163,33 @@ class DeltaNet(NamedTuple):
     cache: RecurrentState
 
 
+class Mamba2(NamedTuple):
+    """Mamba-2, in DeltaNet's words: q, k, v and a are its C, B, x and dt, and the heads of keys are its groups. q, k
+    and v pass a causal convolution and SiLU. Then, in each head of values, with d = softplus(a + dt_bias):
+
+        S = exp(-rate · d) S + k ⊗ d v
+        out = (q S + skip · v) · silu(z)
+
+    A sequence's state is as for DeltaNet.
+    """
+
+    inputs: Buffer  # A row has q, k, v and z, and then a.
+    out: Buffer
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution: Weight
+    convolution_bias: Weight | None
+    rates: Weight
+    dt_bias: Weight
+    skips: Weight
+    cache: RecurrentState
+
+
+Recurrence = DeltaNet | Mamba2
+
+
 class Shift(NamedTuple):
     """Gives each token the x of the one before, or zeros at position 0. A sequence's state is its last few x."""
 
@@ -167,7 +212,19 @@ class AddMoments(NamedTuple):
         return self.matrices, self.x.width // BLOCK_COLUMNS + 1, BLOCK_COLUMNS, BLOCK_COLUMNS
 
 
-Operation = Embed | RmsNorm | Linear | SiluAndMul | SigmoidGate | TopK | Attention | DeltaNet | Shift | AddMoments
+Operation = (
+    Embed
+    | RmsNorm
+    | Linear
+    | ActivateAndMul
+    | SoftCap
+    | SigmoidGate
+    | TopK
+    | Attention
+    | Recurrence
+    | Shift
+    | AddMoments
+)
 
 
 class MtpHead(NamedTuple):
@@ -208,8 +265,8 @@ class Program:
         return [each for each in self.step if isinstance(each, Attention)]
 
     @cached_property
-    def delta_nets(self) -> list[DeltaNet]:
-        return [each for each in self.step if isinstance(each, DeltaNet)]
+    def recurrences(self) -> list[Recurrence]:
+        return [each for each in self.step if isinstance(each, Recurrence)]
 
     @property
     def moments(self) -> list[AddMoments]:
@@ -219,10 +276,6 @@ class Program:
     def caches(self) -> dict[CacheSpec, Operation]:
         """Maps each declared cache to the operation that writes it, in the order of a step."""
         return {part: each for each in self.step for part in each if isinstance(part, CacheSpec)}
-
-    @property
-    def states(self) -> dict[RecurrentState, Operation]:
-        return {spec: op for spec, op in self.caches.items() if isinstance(spec, RecurrentState)}
 
     def parts(self, kind: type[Part]) -> list[Part]:
         """Returns the distinct fields of its operations that have this type, such as `Weight` or `Buffer`."""

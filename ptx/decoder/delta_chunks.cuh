@@ -8,6 +8,7 @@
 //   next S    = decay[15] S + Σ_i k[i] ⊗ Σ_j to_update[i][j] e[j]
 //
 // The matrices do not depend on S, so one launch finds them for all chunks at once, and only the rest is sequential.
+// For Mamba-2, e[i] is just v[i], so to_update is diagonal, and the multiple of v[i] in its result is in to_result.
 //
 // The factors of each product are rounded to tf32, which has 11 significant bits. The state is summed and kept in
 // float32, so those errors do not build up. A segment's chunks start at its first token, and whole spans therefore have
@@ -77,6 +78,7 @@ struct ChunkSolver {
     // Padding neither decays the state nor adds to it.
     const float2 gates = is_wanted && j < count ? p.gates[(first + j) * p.value_heads + value_head] : float2{1, 0};
     ChunkTerms& terms = p.chunks[chunk * p.value_heads + value_head];
+    const float skip = is_mamba(p) && is_wanted ? p.skips[value_head] : 0;
     float column[CHUNK_TOKENS], up_to_j = 1, after_j = 1;
 #pragma unroll
     for (int i = 0; i < CHUNK_TOKENS; i++) {
@@ -88,8 +90,10 @@ struct ChunkSolver {
         for (int m = 0; m < length; m++) sum = fmaf(component(products.of[which][i][m / 4], m % 4), column[m], sum);
         return sum;
       };
-      column[i] = __shfl_sync(ALL_LANES, gates.y, i, CHUNK_TOKENS) * ((i == j) - row_times_column(1, i));
-      if (is_wanted) terms.to_result[i * CHUNK_TOKENS + place] = cvt_tf32(after_j * row_times_column(0, i + 1));
+      const float recalled = is_mamba(p) ? 0 : row_times_column(1, i);
+      column[i] = __shfl_sync(ALL_LANES, gates.y, i, CHUNK_TOKENS) * ((i == j) - recalled);
+      const float to_result = after_j * row_times_column(0, i + 1) + (i == j ? skip : 0);
+      if (is_wanted) terms.to_result[i * CHUNK_TOKENS + place] = cvt_tf32(to_result);
     }
     if (!is_wanted) return;
 #pragma unroll
@@ -257,7 +261,7 @@ struct ScannedColumns {
 
   // Takes the state through a chunk, and calls write(token, results) with both of the lane's columns.
   template <class Write>
-  DEVICE void advance(const ScanStage& stage, Write write) {
+  DEVICE void advance(const ScanStage& stage, bool is_mamba, Write write) {
     Tokens recalled[2] = {}, errors, updates = {};
     recall(recalled, stage);
     Tokens& results = recalled[0];
@@ -267,10 +271,10 @@ struct ScannedColumns {
 #pragma unroll
       for (int e = 0; e < 2; e++) {
         const int token = 8 * half + 2 * t + e;
-        const float decay = stage.terms.decays[token];
+        const float decay = stage.terms.decays[token], taken_off = is_mamba ? 0 : decay;
         const float2 value = reinterpret_cast<const float2*>(&stage.values.at(token, threadIdx.x / 8))[g % 2];
-        own[e] = fmaf(-decay, recalled[1][half][e], value.x),
-        own[2 + e] = fmaf(-decay, recalled[1][half][2 + e], value.y);
+        own[e] = fmaf(-taken_off, recalled[1][half][e], value.x),
+        own[2 + e] = fmaf(-taken_off, recalled[1][half][2 + e], value.y);
         results[half][e] *= decay, results[half][2 + e] *= decay;
       }
       as_operand(errors[half], own);

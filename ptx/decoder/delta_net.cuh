@@ -1,4 +1,7 @@
-// The parts of Gated DeltaNet, which `DeltaNet` in nvfp4/llm/_program.py defines.
+// The parts of Gated DeltaNet and of Mamba-2, which nvfp4/llm/_program.py defines.
+//
+// Mamba-2 adds each value to the state as it is, where DeltaNet first takes off what the state recalls for that key. It
+// also leaves queries and keys unscaled, and adds a multiple of the value to the result.
 #pragma once
 
 #include "decoder/params.cuh"
@@ -16,6 +19,7 @@ DEVICE float sum_of_squares(const HeadVector& x) {
   return across_lanes(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3], Sum{});
 }
 
+DEVICE bool is_mamba(const DeltaNetParams& p) { return p.skips; }
 DEVICE int convolved_heads(const DeltaNetParams& p) { return 2 * p.key_heads + p.value_heads; }
 DEVICE int channels(const DeltaNetParams& p) { return 2 * p.key_heads * p.key_size + p.value_heads * p.value_size; }
 
@@ -28,8 +32,12 @@ DEVICE float* state_of(const DeltaNetParams& p, const BatchToken& token) {
   return state_in(p, p.page_table[token.first_page + p.state_page]);
 }
 
+DEVICE float* column_of(const DeltaNetParams& p, float* state, int value_head, int column) {
+  return state + (value_head * p.state_columns + column) * STATE_SIZE;
+}
+
 DEVICE PendingUpdates& pending_of(const DeltaNetParams& p, float* state, int value_head) {
-  return reinterpret_cast<PendingUpdates*>(state + p.value_heads * STATE_SIZE * STATE_SIZE)[value_head];
+  return reinterpret_cast<PendingUpdates*>(column_of(p, state, p.value_heads, 0))[value_head];
 }
 
 // Returns how many of the updates come before a position. Any others are those of wrong drafts.
@@ -61,18 +69,20 @@ DEVICE int first_channel(const DeltaNetParams& p, int head) {
 
 // Turns a value head's inputs b and a into its decay and beta.
 struct Gates {
+  bool is_mamba;
   int b, a;  // These are their indices in a token's inputs.
   float rate, dt_bias;
 
-  DEVICE Gates(const DeltaNetParams& p, int head)
-      : b(channels(p) + p.value_heads * p.value_size + head),
-        a(b + p.value_heads),
+  DEVICE Gates(const DeltaNetParams& p, int head, bool is_mamba)
+      : is_mamba(is_mamba),
+        b(channels(p) + p.value_heads * p.value_size + head),
+        a(is_mamba ? b : b + p.value_heads),
         rate(p.rates[head]),
         dt_bias(p.dt_bias[head]) {}
 
   DEVICE float2 of(float b, float a) const {
-    const float step = a + dt_bias;
-    return {expf(-rate * (step > 20 ? step : log1pf(expf(step)))), sigmoid(b)};
+    const float biased = a + dt_bias, step = biased > 20 ? biased : log1pf(expf(biased));
+    return {expf(-rate * step), is_mamba ? step : sigmoid(b)};
   }
 };
 
@@ -105,6 +115,8 @@ struct Convolution {
     const float* taps = p.convolution + (p.taps - 1) * p.convolution_pitch;
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) weights[n] = has(n) ? taps[channel(n)] : 0;
+#pragma unroll
+    for (int n = 0; n < LANE_COLUMNS; n++) sums[n] += p.convolution_bias && has(n) ? p.convolution_bias[channel(n)] : 0;
   }
 
   DEVICE void read_input(HeadVector& x) const {
@@ -125,8 +137,8 @@ struct Convolution {
   DEVICE void finish(const HeadVector& x, float* out) {
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) sums[n] = silu(sums[n] + weights[n] * x[n]);
-    const float unit = is_value() ? 1 : inverse_length(sum_of_squares(sums));
-    const float scale = head < p.key_heads ? unit * rsqrtf(p.key_size) : unit;
+    const float unit = is_value() || is_mamba(p) ? 1 : inverse_length(sum_of_squares(sums));
+    const float scale = head < p.key_heads && !is_mamba(p) ? unit * rsqrtf(p.key_size) : unit;
 #pragma unroll
     for (int n = 0; n < LANE_COLUMNS; n++) out[lane_column(n)] = is_value() ? sums[n] : cvt_tf32(sums[n] * scale);
   }
@@ -141,18 +153,17 @@ struct StateColumns {
   float4 quads[2][QUADS];
 
   DEVICE int quad(int i) const { return 8 * i + thread % 8; }
-  DEVICE static float4* place(float* state, int value_head, int column) {
-    return reinterpret_cast<float4*>(state + (value_head * STATE_SIZE + column) * STATE_SIZE);
+
+  DEVICE StateColumns(const float* stored, bool is_zero, u32 thread) : thread(thread) {
+#pragma unroll
+    for (int i = 0; i < 2 * QUADS; i++) {
+      quads[i / QUADS][i % QUADS] = is_zero ? float4{} : reinterpret_cast<const float4*>(stored)[quad(i)];
+    }
   }
 
-  DEVICE StateColumns(const float4* stored, bool is_new, u32 thread) : thread(thread) {
+  DEVICE void store(float* stored) const {
 #pragma unroll
-    for (int i = 0; i < 2 * QUADS; i++) quads[i / QUADS][i % QUADS] = is_new ? float4{} : stored[quad(i)];
-  }
-
-  DEVICE void store(float4* stored) const {
-#pragma unroll
-    for (int i = 0; i < 2 * QUADS; i++) stored[quad(i)] = quads[i / QUADS][i % QUADS];
+    for (int i = 0; i < 2 * QUADS; i++) reinterpret_cast<float4*>(stored)[quad(i)] = quads[i / QUADS][i % QUADS];
   }
 
   // Returns the multiple of `key` that a token adds to each column. The key times `unit` has length 1.
@@ -208,15 +219,21 @@ struct StateColumns {
   }
 };
 
-// A warp applies the RMS norm and `gains` to one head's result, and calls write(column, value). `result` must be zero
-// past the end of the head.
+// A warp applies DeltaNet's RMS norm and `gains` to one head's result, and calls write(column, value). `result` must be
+// zero past the end of the head.
 template <class Write>
-DEVICE void finish_head(const DeltaNetParams& p, const float* result, const HeadVector& gains, u32 thread,
-                        Write write) {
+DEVICE void finish_head(const DeltaNetParams& p, bool is_mamba, const float* result, const HeadVector& gains,
+                        u32 thread, Write write) {
   HeadVector x;
 #pragma unroll
   for (int n = 0; n < LANE_COLUMNS; n++) x[n] = result[lane_column(n, thread)];
-  const float scale = inverse_rms(sum_of_squares(x), p.value_size, p.epsilon);
+  const float scale = is_mamba ? 1 : inverse_rms(sum_of_squares(x), p.value_size, p.epsilon);
 #pragma unroll
   for (int n = 0; n < LANE_COLUMNS; n++) write(lane_column(n, thread), x[n] * scale * gains[n]);
+}
+
+DEVICE void write_result(const DeltaNetParams& p, bool is_mamba, int token, int value_head, int column, float y) {
+  const int at = token * p.out_pitch + value_head * p.value_size + column;
+  if (column >= p.value_size) return;
+  is_mamba ? store(p.out + 4 * at, y) : store(p.out + 2 * at, nv_bfloat16(y));
 }

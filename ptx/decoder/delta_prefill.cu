@@ -1,4 +1,4 @@
-// Gated DeltaNet for any batch, in four launches: delta_convolve, delta_solve, delta_scan and delta_finish.
+// Gated DeltaNet and Mamba-2 for any batch, in four launches: delta_convolve, delta_solve, delta_scan and delta_finish.
 
 #include "decoder/delta_chunks.cuh"
 
@@ -24,7 +24,7 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_convolve(con
   convolution.add_earlier_inputs(batched);
   convolution.finish(x, mixed_at(p, blockIdx.x, head));
   if (value_head >= 0 && threadIdx.x % 32 == 0) {
-    const Gates gates(p, value_head);
+    const Gates gates(p, value_head, is_mamba(p));
     const float* inputs = p.inputs + blockIdx.x * p.inputs_pitch;
     p.gates[blockIdx.x * p.value_heads + value_head] = gates.of(inputs[gates.b], inputs[gates.a]);
   }
@@ -70,7 +70,7 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 2) void delta_scan(cons
     };
 #pragma unroll 1
     for (int chunk = 0; chunk < SCAN_STAGES - 1; chunk++) fetch(chunk);
-    float* stored = reinterpret_cast<float*>(StateColumns::place(state_of(p, token), blockIdx.x, column));
+    float* stored = column_of(p, state_of(p, token), blockIdx.x, column);
     ScannedColumns columns;
     if (token.position > 0) columns.load(stored);
     const PendingUpdates& pending = pending_of(p, state_of(p, token), blockIdx.x);
@@ -81,7 +81,7 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS, 2) void delta_scan(cons
       cp_async_wait_group<SCAN_STAGES - 2>();
       __syncthreads();
       fetch(chunk + SCAN_STAGES - 1);
-      columns.advance(stages[chunk % SCAN_STAGES], [&](int in_chunk, float2 results) {
+      columns.advance(stages[chunk % SCAN_STAGES], is_mamba(p), [&](int in_chunk, float2 results) {
         const int index = chunk * CHUNK_TOKENS + in_chunk;
         if (index < own.tokens) *reinterpret_cast<float2*>(out + index * convolved_heads(p) * STATE_SIZE) = results;
       });
@@ -115,10 +115,9 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_finish(const
 #pragma unroll
   for (int n = 0; n < LANE_COLUMNS; n++) {
     const int column = min(lane_column(n), p.value_size - 1);
-    gains[n] = p.norm[column] * silu(z[column]);
+    gains[n] = (is_mamba(p) ? 1 : p.norm[column]) * silu(z[column]);
   }
-  nv_bfloat16* out = p.out + blockIdx.x * p.out_pitch + (head - 2 * p.key_heads) * p.value_size;
-  finish_head(p, mixed_at(p, blockIdx.x, head), gains, threadIdx.x, [&](int column, float y) {
-    if (column < p.value_size) out[column] = y;
+  finish_head(p, is_mamba(p), mixed_at(p, blockIdx.x, head), gains, threadIdx.x, [&](int column, float y) {
+    write_result(p, is_mamba(p), blockIdx.x, head - 2 * p.key_heads, column, y);
   });
 }

@@ -1,5 +1,5 @@
-// One thread block's share of DeltaNet in a decode step, in a launch of its own or in the resident kernel. It has one
-// value head, for up to TOKENS tokens of one sequence.
+// One thread block's share of DeltaNet or Mamba-2 in a decode step, in a launch of its own or in the resident kernel.
+// It has one value head, for up to TOKENS tokens of one sequence.
 //
 // All warps hold the state, which is loaded before the inputs have arrived. Each thread also prepares one column of the
 // head's q, k, v or z.
@@ -9,7 +9,7 @@
 #include "decoder/links.cuh"
 #include "wrappers/arithmetic.cuh"
 
-template <int TOKENS>
+template <int TOKENS, bool IS_MAMBA = false>
 struct DeltaStep {
   static constexpr int THREADS = 32 * STATE_WARPS;
   static_assert(THREADS == 4 * STATE_SIZE);
@@ -34,14 +34,16 @@ struct DeltaStep {
     Prepared* prepared = reinterpret_cast<Prepared*>(&copy + 1);
     const u32 thread = fresh_thread_x(), column = thread / 8 * 2;
     int pending = count_before(pending_of(p, state, head), position);
-    StateColumns columns(StateColumns::place(state, head, column), position == 0, thread);
+    const bool has_columns = !IS_MAMBA || column < p.state_columns;
+    const float skip = IS_MAMBA ? p.skips[head] : 0;
+    StateColumns columns(column_of(p, state, head, column), position == 0 || !has_columns, thread);
     prepare(link, prepared, [&] { fetch_updates(copy, pending); });
     cp_async_wait_all();
     bar_sync(0, THREADS);
 
-    columns.catch_up(copy, pending, column);
+    if (has_columns) columns.catch_up(copy, pending, column);
     if (position == 0 || pending + count > FEW_TOKENS) {
-      columns.store(StateColumns::place(state, head, column));
+      if (has_columns) columns.store(column_of(p, state, head, column));
       if (thread == 0) pending_of(p, state, head).position = position;
       pending = 0;
     }
@@ -51,16 +53,19 @@ struct DeltaStep {
       auto& [vectors, squares, gates] = prepared[i];
       const auto unit = [](float4 parts) { return inverse_length((parts.x + parts.y) + (parts.z + parts.w)); };
       float2& value = reinterpret_cast<float2&>(vectors[VALUE][column]);
-      const float2 deltas = columns.deltas(vectors[KEY], unit(squares[KEY]), value, gates);
+      const float2 given = value;
+      const float2 deltas = IS_MAMBA ? float2{gates.y * given.x, gates.y * given.y}
+                                     : columns.deltas(vectors[KEY], unit(squares[KEY]), given, gates);
       columns.decay(gates.x), columns.add(vectors[KEY], deltas);
       PendingUpdates& stored = pending_of(p, state, head);
       if (thread % 8 == 0) reinterpret_cast<float2&>(stored.updates[pending + i].deltas[column]) = deltas;
       if (thread < STATE_SIZE) stored.updates[pending + i].key[thread] = vectors[KEY][thread];
       if (thread == 0) stored.decays[pending + i] = gates.x;
       const float2 result = columns.times(vectors[QUERY]);
-      const float scale = unit(squares[QUERY]) * rsqrtf(p.key_size);
+      const float scale = IS_MAMBA ? 1 : unit(squares[QUERY]) * rsqrtf(p.key_size);
+      const float2 skipped = IS_MAMBA ? float2{skip * given.x, skip * given.y} : float2{};
       __syncwarp();  // Other lanes must have read the value before it is replaced.
-      if (thread % 8 == 0) value = {result.x * scale, result.y * scale};
+      if (thread % 8 == 0) value = {fmaf(result.x, scale, skipped.x), fmaf(result.y, scale, skipped.y)};
     }
     bar_sync(0, THREADS);
 
@@ -68,7 +73,8 @@ struct DeltaStep {
       HeadVector gains;
 #pragma unroll
       for (int n = 0; n < LANE_COLUMNS; n++) gains[n] = prepared[i].vectors[GAINS][lane_column(n, thread)];
-      finish_head(p, prepared[i].vectors[VALUE], gains, thread, [&](int at, float y) { write(first + i, at, y); });
+      finish_head(p, IS_MAMBA, prepared[i].vectors[VALUE], gains, thread,
+                  [&](int at, float y) { write(first + i, at, y); });
     }
   }
 
@@ -107,8 +113,9 @@ struct DeltaStep {
     float held_taps[HELD], window[HELD];
 #pragma unroll
     for (int age = 0; age < HELD; age++) held_taps[age] = tap(age), window[age] = past(age);
-    const float norm = has_column && part == GAINS ? p.norm[column] : 0;
-    const Gates gates(p, head);
+    const float norm = has_column && part == GAINS ? (IS_MAMBA ? 1 : p.norm[column]) : 0;
+    const float bias = IS_MAMBA && taps && p.convolution_bias ? p.convolution_bias[channel] : 0;
+    const Gates gates(p, head, IS_MAMBA);
     const u32 gates_token = THREADS - 1 - thread;  // This thread computes the gates of this token, if there is one.
     before_inputs();
 
@@ -129,7 +136,7 @@ struct DeltaStep {
     for (int i = 0; i < (TOKENS == 1 ? 1 : count); i++) {
       const float own = window[0] = x[0];
       if (taps && keeps) kept.after(i)[channel] = own;
-      float sum = 0;
+      float sum = bias;
 #pragma unroll
       for (int age = HELD - 1; age >= 0; age--) {
         sum += held_taps[age] * window[age];

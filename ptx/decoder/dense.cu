@@ -7,7 +7,7 @@
 
 #include "core/decode.cuh"
 #include "decoder/params.cuh"
-#include "wrappers/memory.cuh"
+#include "products/epilogue.cuh"
 
 extern __shared__ float shared_sums[];
 
@@ -105,9 +105,10 @@ DEVICE void run(const DenseParams& p) {
   const u32 row = blockIdx.y * ROWS + threadIdx.x % ROWS;
   for (u32 vector = threadIdx.x / ROWS; vector < vectors && row < p.rows; vector += blockDim.x / ROWS) {
     u8* out = p.out.at({token + vector, blockIdx.z}, row);
-    float y = (p.bias ? p.bias[row] : 0) + (p.adds ? load<float>(out) : 0);
+    float y = p.bias ? p.bias[row] : 0;
+    const float before = p.adds ? load<float>(out) : 0;
     for (u32 warp = 0; warp < blockDim.x / 32; warp++) y += of_warps[warp][vector][row % ROWS];
-    store(out, y);
+    store_float(out, p.out_type, before + activated_result(p.activation, y));
   }
   // The next launch assumes that when this one has ended, so has the one before it.
   if (blockIdx.x + blockIdx.y == 0) griddepcontrol_wait();

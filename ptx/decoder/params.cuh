@@ -24,9 +24,10 @@ constexpr int DECODE_WARPS = 8, FLASH_WARPS = 4, TALL_FLASH_WARPS = 8, ROPE_WARP
 constexpr int TILE_HEADS = 8;
 // In dense.cu, a warp takes this many rows and columns at a time.
 constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;
-// A router needs this much shared memory for each of its logits.
-constexpr int ROUTE_BYTES = 16;
-// DeltaNet's heads are padded to this size.
+// A router needs this much shared memory for each of its logits, and its own launch this much more.
+constexpr int ROUTE_BYTES = 16, ROUTE_TERMS_BYTES = 12;
+constexpr int MOST_NORMS = 4;
+// DeltaNet's heads are padded to this size. Mamba-2 runs in the same kernels, and its values may take only half.
 constexpr int STATE_SIZE = 128;
 // STATE_WARPS hold one head's state in decode. In prefill, a thread block of SCAN_WARPS holds some of its columns.
 constexpr int STATE_WARPS = 16, SCAN_WARPS = 4;
@@ -100,19 +101,33 @@ struct StepInputs {
 struct EmbedParams {
   const StepInputs* step;
   Matrix table;  // If it has no scales, its `codes` are dense values of `type`.
-  float global_scale;
+  float global_scale;  // This multiplies a dense table too.
   float* out;
   Type type;
   int pitch;
 };
 
-struct NormParams {
-  const StepInputs* gathered;  // If this is not null, row i of `out` is the norm of output i's token.
+struct Norm {
   const float *x, *weight;
+  const float* factor;  // If this is not null, it points to one number, which multiplies what is written.
   u8* out;
   Type out_type;
-  int width, pitch;
+  int adds;  // This is set if the result is added to what `out` holds, which is then float32.
   float epsilon;
+};
+
+// One launch applies up to MOST_NORMS norms of one shape, in turn.
+struct NormParams {
+  const StepInputs* gathered;  // If this is not null, row i of `out` is the norm of output i's token.
+  int count, pitch;
+  int width;  // A row has one or more groups of this many values, and each is normed by itself.
+  Norm norms[MOST_NORMS];
+};
+
+struct SoftCapParams {
+  float4* x;
+  int count;
+  float cap;
 };
 
 // A shift's state is the last few rows of x, as [position % (FEW_TOKENS + 1)][pitch].
@@ -125,9 +140,10 @@ struct ShiftParams {
   int state_page, pitch;
 };
 
-struct SiluAndMulParams {
+struct ActivateAndMulParams {
   const float *gate, *up;
   nv_bfloat16* out;
+  Activation activation;
   int count;
 };
 
@@ -150,6 +166,14 @@ struct RouterParams {
   int has_shared;
 };
 
+// A router in a launch of its own can do more than the resident kernel's.
+struct RouteParams {
+  RouterParams router;
+  // If this is not null, weights are the logits' sigmoids, and experts are chosen by those plus this.
+  const float* choice_bias;
+  const float* scales;  // If this is not null, it has a factor for each expert's top-k weight.
+};
+
 struct MomentsParams {
   const StepInputs* step;
   const nv_bfloat16* x;  // This is [token][slot][pitch], with either one slot or all of them.
@@ -162,10 +186,12 @@ struct MomentsParams {
 struct DenseParams {
   Strided w, x, out, experts, topk_weights;
   const float* bias;
+  Activation activation;
+  Type out_type;
   int rows, pitch, tokens;
   int summed_slots;  // This is 1 if there are no top-k weights.
-  int adds;          // This is set if the result is added to what `out` holds.
-  // This is set if the launch before is a product with the same x, and another result. It then runs beside that one.
+  int adds;          // This is set if the result is added to what `out` holds, which is then float32.
+  // This is set if it needs nothing from the launch before, which lets it start only once all earlier ones have ended.
   int is_beside;
 };
 
@@ -225,9 +251,11 @@ struct ChunkTerms {
   float to_result[CHUNK_PAIRS], to_update[CHUNK_PAIRS], decays[CHUNK_TOKENS], padding[CHUNK_TOKENS];
 };
 
-// A layer's state is S as [value head][column of values][column of keys], padded to STATE_SIZE, and then each head's
+// A layer's state is S as [value head][state_columns of values][STATE_SIZE of keys], and then each head's
 // PendingUpdates. Then come the convolution's last inputs, as [position % (taps - 1 + FEW_TOKENS)][channel], so that a
 // decode step writes none that it reads.
+//
+// For Mamba-2, q is C, k is B, v is x and a is dt. It has no b and no norm.
 struct DeltaNetParams {
   const StepInputs* step;
   u16* const* page_table;
@@ -235,12 +263,13 @@ struct DeltaNetParams {
   const float* inputs;       // [token][all heads of q, then of k, v and z, and then b and a]
   const float* convolution;  // [taps][convolution_pitch]
   const float *rates, *dt_bias, *norm;
+  const float *convolution_bias, *skips;  // Only Mamba-2 has these, and it always has `skips`.
   float* mixed;        // scratch for prefill: [token][head of q, k or v][STATE_SIZE]. Each v is replaced by its result
   float2* gates;       // scratch for prefill: [token][value head], the decay and beta
   ChunkTerms* chunks;  // scratch for prefill: [chunk][value head]
-  nv_bfloat16* out;
+  u8* out;             // This is bfloat16, or float32 for Mamba-2.
   int state_page;  // The state's page is this far from a token's first_page, so it is negative.
-  int key_heads, value_heads, key_size, value_size, taps;
+  int key_heads, value_heads, key_size, value_size, state_columns, taps;
   int inputs_pitch, convolution_pitch, out_pitch;
   float epsilon;
 };

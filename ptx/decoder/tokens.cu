@@ -14,7 +14,9 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
   griddepcontrol_wait();
   if (!p.table.scales.data) {
     for (int i = 4 * threadIdx.x; i < p.pitch; i += 4 * blockDim.x) {
-      *reinterpret_cast<float4*>(out + i) = load_floats(values + i * (p.type == Type::float32 ? 4 : 2), p.type);
+      const auto [a, b, c, d] = load_floats(values + i * (p.type == Type::float32 ? 4 : 2), p.type);
+      const float scale = p.global_scale;
+      *reinterpret_cast<float4*>(out + i) = {a * scale, b * scale, c * scale, d * scale};
     }
     return;
   }
@@ -30,42 +32,73 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
   }
 }
 
+// grid x: tokens     y: groups
+//
+// A thread has the same columns in every norm, so one may read what another has written.
 extern "C" __global__ __launch_bounds__(1024) void rms_norm(const __grid_constant__ NormParams p) {
   constexpr int HELD = 2;  // A thread keeps this many quads in registers, and reads any others twice.
-  const auto quad = [&](const float* values, int pass) {
-    const int i = 4 * (pass * blockDim.x + threadIdx.x);
-    return i < p.pitch ? *reinterpret_cast<const float4*>(values + i) : float4{};
+  const int first = blockIdx.y * p.width, end = gridDim.y == 1 ? p.pitch : first + p.width;
+  const auto column = [&](int pass) -> int { return first + 4 * (pass * blockDim.x + threadIdx.x); };
+  const auto quad = [&](const float* row, int pass) {
+    return row && column(pass) < end ? *reinterpret_cast<const float4*>(row + column(pass)) : float4{};
   };
   const auto squares = [](float4 x) { return x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w; };
-  const float* row = p.x + (p.gathered ? max(p.gathered->outputs[blockIdx.x].token, 0) : blockIdx.x) * p.pitch;
-  const int passes = (p.pitch / 4 + blockDim.x - 1) / blockDim.x;
+  const int token = p.gathered ? max(p.gathered->outputs[blockIdx.x].token, 0) : blockIdx.x;
 
   griddepcontrol_launch_dependents();
-  const float4 gains[HELD] = {quad(p.weight, 0), quad(p.weight, 1)};
-  griddepcontrol_wait();
-  const float4 held[HELD] = {quad(row, 0), quad(row, 1)};
-  float sum = squares(held[0]) + squares(held[1]);
 #pragma unroll 1
-  for (int pass = HELD; pass < passes; pass++) sum += squares(quad(row, pass));
-  const float scale = inverse_rms(across_block(sum, Sum{}), p.width, p.epsilon);
+  for (int n = 1; n < p.count && threadIdx.x % 8 == 0; n++) {
+    for (int pass = 0; column(pass) < end; pass++) {
+      prefetch_l2(reinterpret_cast<const u8*>(p.norms[n].weight + column(pass)));
+    }
+    if (p.norms[n].factor) prefetch_l2(reinterpret_cast<const u8*>(p.norms[n].factor));
+  }
+#pragma unroll 1
+  for (int n = 0; n < p.count; n++) {
+    const Norm& norm = p.norms[n];
+    const float* row = norm.x + token * p.pitch;
+    const float* addend = norm.adds ? reinterpret_cast<const float*>(norm.out) + blockIdx.x * p.pitch : nullptr;
+    const float4 gains[HELD] = {quad(norm.weight, 0), quad(norm.weight, 1)};
+    const float factor = norm.factor ? *norm.factor : 1;
+    griddepcontrol_wait();
+    const float4 held[HELD] = {quad(row, 0), quad(row, 1)}, addends[HELD] = {quad(addend, 0), quad(addend, 1)};
+    float sum = squares(held[0]) + squares(held[1]);
+#pragma unroll 1
+    for (int pass = HELD; column(pass) < end; pass++) sum += squares(quad(row, pass));
+    const float scale = inverse_rms(across_block(sum, Sum{}), p.width, norm.epsilon);
 
-  const auto write = [&](int pass, float4 x, float4 gain) {
-    const int i = 4 * (pass * blockDim.x + threadIdx.x);
-    const float y[4] = {x.x * scale * gain.x, x.y * scale * gain.y, x.z * scale * gain.z, x.w * scale * gain.w};
-    if (i < p.pitch)
-      store_floats(p.out + (p.out_type == Type::float32 ? 4 : 2) * (blockIdx.x * p.pitch + i), p.out_type, y);
-  };
-  write(0, held[0], gains[0]), write(1, held[1], gains[1]);
+    const auto write = [&](int pass, float4 x, float4 gain, float4 added) {
+      const auto result = [&](float x, float gain, float added) { return fmaf(x * scale, gain, added) * factor; };
+      const float y[4] = {result(x.x, gain.x, added.x), result(x.y, gain.y, added.y), result(x.z, gain.z, added.z),
+                          result(x.w, gain.w, added.w)};
+      const int bytes = norm.out_type == Type::float32 ? 4 : 2;
+      if (column(pass) < end) store_floats(norm.out + bytes * (blockIdx.x * p.pitch + column(pass)), norm.out_type, y);
+    };
+    write(0, held[0], gains[0], addends[0]), write(1, held[1], gains[1], addends[1]);
 #pragma unroll 1
-  for (int pass = HELD; pass < passes; pass++) write(pass, quad(row, pass), quad(p.weight, pass));
+    for (int pass = HELD; column(pass) < end; pass++) {
+      write(pass, quad(row, pass), quad(norm.weight, pass), quad(addend, pass));
+    }
+  }
 }
 
 // This is for a gate and an up layer that gated_gemv cannot take together.
-extern "C" __global__ void silu_and_mul(const __grid_constant__ SiluAndMulParams p) {
+extern "C" __global__ void activate_and_mul(const __grid_constant__ ActivateAndMulParams p) {
   griddepcontrol_launch_dependents();
   griddepcontrol_wait();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < p.count) p.out[i] = silu(p.gate[i]) * p.up[i];
+  if (i < p.count) p.out[i] = activated_gate(p.activation, p.gate[i]) * p.up[i];
+}
+
+// An infinity becomes NaN and not the cap, so that an overflow is still reported.
+extern "C" __global__ void soft_cap(const __grid_constant__ SoftCapParams p) {
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= p.count) return;
+  const auto capped = [&](float x) { return isfinite(x) ? p.cap * tanhf(__fdividef(x, p.cap)) : not_a_number(); };
+  const auto [a, b, c, d] = p.x[i];
+  p.x[i] = {capped(a), capped(b), capped(c), capped(d)};
 }
 
 // grid x: tokens     y: pairs of values, one for each thread
@@ -80,20 +113,44 @@ extern "C" __global__ void sigmoid_gate(const __grid_constant__ SigmoidGateParam
 }
 
 // A thread block is one warp.
-extern "C" __global__ void route(const __grid_constant__ RouterParams p) {
+extern "C" __global__ void route(const __grid_constant__ RouteParams own) {
   extern __shared__ __align__(16) u8 scratch[];
   griddepcontrol_launch_dependents();
-  Launches link;
-  const u32 first = blockIdx.x * p.slots_pitch;
+  const RouterParams& p = own.router;
+  float* scales = reinterpret_cast<float*>(scratch + ROUTE_BYTES * (p.experts + p.has_shared));
+  float *biased = scales + p.experts, *sigmoids = biased + p.experts;
+  const u32* logits = p.logits + blockIdx.x * p.logits_pitch;
+  int* ids = p.ids + blockIdx.x * p.slots_pitch;
+  float* weights = p.topk_weights + blockIdx.x * p.slots_pitch;
   const bool is_padding = p.step->tokens[blockIdx.x].position < 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < p.experts && (own.scales || own.choice_bias); i += 32) {
+    scales[i] = own.scales ? own.scales[i] : 1, biased[i] = own.choice_bias ? own.choice_bias[i] : 0;
+  }
   griddepcontrol_wait();
   if (is_padding) {  // A negative id means that no expert is read for it.
-    for (int slot = threadIdx.x; slot < p.slots + p.has_shared; slot += 32) p.ids[first + slot] = -1;
+    for (int slot = threadIdx.x; slot < p.slots + p.has_shared; slot += 32) ids[slot] = -1;
     return;
   }
-  choose_experts(p, link, p.logits + blockIdx.x * p.logits_pitch, scratch, [&](int slot, int expert, float weight) {
-    p.ids[first + slot] = expert, p.topk_weights[first + slot] = weight;
+  if (!own.choice_bias) {
+    Launches link;
+    return choose_experts(p, link, logits, scratch, [&](int slot, int expert, float weight) {
+      ids[slot] = expert, weights[slot] = own.scales ? weight * scales[expert] : weight;
+    });
+  }
+
+#pragma unroll 4
+  for (int i = threadIdx.x; i < p.experts; i += 32) biased[i] += sigmoids[i] = sigmoid(bit_cast<float>(logits[i]));
+  __syncwarp();
+  // Of the softmax's weights, it matters only that they are NaN if any logit is.
+  SharedMemory link;
+  float total = 0;
+  choose_experts(p, link, reinterpret_cast<u32*>(biased), scratch, [&](int slot, int expert, float weight) {
+    ids[slot] = expert, total += sigmoids[expert];
+    biased[slot] = isnan(weight) ? weight : sigmoids[expert] * scales[expert];
   });
+  total = p.normalize ? across_lanes(total, Sum{}) + 1e-20f : 1;
+  for (int slot = threadIdx.x; slot < p.slots; slot += 32) weights[slot] = __fdividef(biased[slot], total);
 }
 
 // grid x: blocks of 16 columns, and one more     y: matrices

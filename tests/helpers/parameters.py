@@ -29,14 +29,15 @@ PARAMETERS = {
     "sample": [decoder_params.SamplerParams],
     "embed": [decoder_params.EmbedParams],
     "rms_norm": [decoder_params.NormParams],
-    "silu_and_mul": [decoder_params.SiluAndMulParams],
+    "activate_and_mul": [decoder_params.ActivateAndMulParams],
+    "soft_cap": [decoder_params.SoftCapParams],
     "sigmoid_gate": [decoder_params.SigmoidGateParams],
     "delta_net": [decoder_params.DeltaNetParams],
     "delta_prefill": [decoder_params.DeltaNetParams],
     "draft_from_text": [ctypes.c_uint64],
     "shift": [decoder_params.ShiftParams],
     "add_moments": [decoder_params.MomentsParams],
-    "route": [decoder_params.RouterParams],
+    "route": [decoder_params.RouteParams],
     "fill": [decoder_params.FillParams],
 }
 

@@ -134,7 +134,7 @@ def test_attentions_input_is_float16_if_it_fits(exponent, dtype, tmp_path):
     ]
 
 
-def test_delta_nets_input_is_float16_too(tmp_path):
+def test_recurrences_input_is_float16_too(tmp_path):
     program = with_float16_norms(program_of(Toy(**HYBRID).save(tmp_path)))
     assert [each.out.dtype for each in program.body if isinstance(each, RmsNorm)] == [FLOAT16, BFLOAT16] * 2
 

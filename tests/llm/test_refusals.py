@@ -42,7 +42,7 @@ def model(decoder_device, tmp_path):
         ({"sliding_window": 5}, "sliding_window to 5"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"head_dim": 24}, "multiple of 16 up to 512, got 24"),
-        ({"head_dim": 272}, "multiple of 16 up to 512, got 272"),
+        ({"head_dim": 528}, "multiple of 16 up to 512, got 528"),
         ({"num_key_value_heads": 3}, "does not divide"),
         ({"hidden_size": "96"}, "hidden_size in config.json must be an integer of at least 1, got '96'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers in config.json must be at most 1,024, got 1000000000"),

@@ -129,5 +129,5 @@ def test_each_kind_of_fault_would_be_caught(has_nvcc, tmp_path, target, body, fa
         pytest.skip("needs a sound nvcc")
     write_sources(read_sources((SILU_AND_MUL, INDEX + body)), tmp_path)
     toolchain.run_nvcc(tmp_path / "decoder/tokens.cu", tmp_path / "tokens.cubin", target, tmp_path)
-    code = disassemble(tmp_path / "tokens.cubin")["silu_and_mul"]
-    assert faults(target, "tokens", "silu_and_mul", code) == {fault}
+    code = disassemble(tmp_path / "tokens.cubin")["activate_and_mul"]
+    assert faults(target, "tokens", "activate_and_mul", code) == {fault}

@@ -4,33 +4,37 @@ import math
 from typing import Any, assert_never
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ..._core.formats import FLOAT32, INT32, NDArray
 from ..._core.sizes import runs
-from ..._cpu.activations import sigmoid, silu
+from ..._cpu.activations import ACTIVATIONS, sigmoid
 from ..._cpu.rows import piece_rows
 from ..._ops.gemv import gated_gemv, gemv
 from .._cache.layout import CacheLayout
 from .._cache.spec import CacheSpec, PerPosition, RecurrentState
 from .._program import (
+    ActivateAndMul,
     AddMoments,
     Attention,
     Buffer,
     DeltaNet,
     Embed,
     Linear,
+    Mamba2,
     Operation,
     Program,
+    Recurrence,
     RmsNorm,
     Shift,
     SigmoidGate,
-    SiluAndMul,
+    SoftCap,
     TopK,
 )
 from .._runner import Segment
 from .._weights import Weight, read_all
 from .kv_cache import KvCache, key_rotation, position_bytes
+from .norms import rms_norm
+from .recurrence import SavedStates, recur
 
 
 class Interpreter:
@@ -41,9 +45,7 @@ class Interpreter:
         self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
         self._batch: list[Segment] = []
         self.buffers: dict[Buffer, NDArray] = {}  # These are as the last batch's body left them.
-        # To be able to roll back to a position, the runner adds it as a key here. Each layer whose whole state changes
-        # then appends its arrays, each with a copy as it was just after that position.
-        self.saved_states: dict[int, list[tuple[NDArray, NDArray]]] = {}
+        self.saved_states: SavedStates = {}
 
     def forward(self, batch: list[Segment], operations: list[Operation], *, keeps_buffers: bool = False) -> None:
         """Applies operations to a batch.
@@ -71,26 +73,27 @@ class Interpreter:
     def _apply_all(self, operations: list[Operation], buffers: dict[Buffer, NDArray], gathered: list[int]) -> None:
         for operation in operations:
             match operation:
-                case Embed(table, out):
+                case Embed(table, out, scale):
                     ids = [token for each in self._batch for token in each.sequence.ids[each.start : each.stop]]
                     rows = [self._weights[table][each] for each in ids]
                     buffers[out][:, 0] = [row.dequantize() for row in rows] if table.is_packed else rows
-                case RmsNorm(x, weight, out, epsilon, gathers):
-                    buffers[out][:] = self._normed(
-                        self.buffers[x][gathered] if gathers else buffers[x], weight, epsilon
-                    )
+                    buffers[out] *= scale
+                case RmsNorm(x, _, out):
+                    self._norm(operation, self.buffers[x][gathered] if operation.gathers else buffers[x], buffers[out])
                 case Linear():
                     self._multiply(operation, buffers)
                 case AddMoments():
                     _add_moments(self.moments[operation], operation, buffers)
-                case SiluAndMul(gate, up, out):
-                    buffers[out][:] = silu(buffers[gate]) * buffers[up]
+                case ActivateAndMul(gate, up, out, activation):
+                    buffers[out][:] = ACTIVATIONS[activation](buffers[gate]) * buffers[up]
+                case SoftCap(x, cap):  # An infinity becomes NaN and not the cap, so that an overflow is reported.
+                    buffers[x][:] = np.where(np.isfinite(buffers[x]), cap * np.tanh(buffers[x] / cap), np.nan)
                 case SigmoidGate(x, gates):
                     buffers[x] *= sigmoid(buffers[gates][..., : x.width])
                 case TopK(logits, experts, topk_weights):
-                    buffers[experts][:], buffers[topk_weights][:] = _route(operation, buffers[logits])
-                case Attention(x, out) | DeltaNet(x, out) | Shift(x, out):
-                    mix: Any = {Attention: self._attend, DeltaNet: self._recur, Shift: self._shift}[type(operation)]
+                    buffers[experts][:], buffers[topk_weights][:] = self._route(operation, buffers[logits])
+                case Attention(x, out) | DeltaNet(x, out) | Mamba2(x, out) | Shift(x, out):
+                    mix: Any = {Attention: self._attend, Shift: self._shift}.get(type(operation), self._recur)
                     first = 0
                     for segment in self._batch:
                         own = slice(first, first := first + segment.stop - segment.start)
@@ -98,14 +101,18 @@ class Interpreter:
                 case _:
                     assert_never(operation)
 
+    def _norm(self, op: RmsNorm, x: NDArray, out: NDArray) -> None:
+        y = rms_norm(x.reshape(len(x), op.groups, -1), op.epsilon).reshape(x.shape) * self._weights[op.weight]
+        out[:] = (out + y if op.adds else y) * (self._weights[op.factor] if op.factor else 1)
+
     def _normed(self, x: NDArray, weight: Weight | None, epsilon: float) -> NDArray:
-        return x if weight is None else _rms_norm(x, epsilon) * self._weights[weight]
+        return x if weight is None else rms_norm(x, epsilon) * self._weights[weight]
 
     def _multiply(self, linear: Linear, buffers: dict[Buffer, NDArray]) -> None:
         w, x = self._weights[linear.w], buffers[linear.x]
         ids = buffers[linear.experts][:, 0] if linear.experts else None
         if linear.up:
-            y = gated_gemv(w, self._weights[linear.up], x, experts=ids)
+            y = gated_gemv(w, self._weights[linear.up], x, experts=ids, activation=linear.activation or "silu")
         elif linear.w.is_packed:
             y = gemv(w, x, experts=ids)
         elif ids is None:
@@ -118,6 +125,8 @@ class Interpreter:
             y = buffers[linear.topk_weights] @ y
         if linear.bias:
             y += self._weights[linear.bias]
+        if not linear.up:
+            y = ACTIVATIONS[linear.activation](y)
         out = buffers[linear.out][..., linear.start : linear.start + y.shape[-1]]
         out[:] = out + y if linear.adds else y
 
@@ -127,7 +136,7 @@ class Interpreter:
         heads = qkv[:, op.start :].reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)
         queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv_heads])
         values = keys if op.keys_are_values else values
-        values = _rms_norm(values, op.epsilon) if op.norms_values else values
+        values = rms_norm(values, op.epsilon) if op.norms_values else values
         factors = op.rope.factors(positions)
         queries = op.rope.rotate(self._normed(queries, op.query_norm, op.epsilon), factors)
         keys = op.rope.rotate(self._normed(keys, op.key_norm, op.epsilon), factors)
@@ -149,29 +158,22 @@ class Interpreter:
         weights = _softmax(np.where((ages >= 0) & (ages < windows), scores, -np.inf))
         return (weights @ values).transpose(2, 0, 1, 3).reshape(len(qkv), -1)
 
-    def _recur(self, op: DeltaNet, inputs: NDArray, segment: Segment) -> NDArray:
-        (state, past), tokens = self._state(op.cache, segment), len(inputs)
-        qkv, z, b, a = np.split(inputs, np.cumsum([past.shape[1], op.out.width, op.value_heads]), axis=1)
-        window = np.concatenate([past, qkv])
-        past[:] = window[tokens:]
-        mixed = silu(
-            np.einsum("tcn,nc->tc", sliding_window_view(window, len(past) + 1, 0), self._weights[op.convolution])
-        )
-        both, values = np.split(mixed, [2 * op.key_heads * op.key_size], axis=1)
-        both = both.reshape(tokens, -1, 1, op.key_size)
-        both = both / np.sqrt(np.square(both).sum(axis=-1, keepdims=True) + 1e-6)
-        queries, keys = np.split(both.repeat(op.value_heads // op.key_heads, axis=1), 2, axis=1)
-        decays = np.exp(-self._weights[op.rates] * np.logaddexp(0, a + self._weights[op.dt_bias]))
+    def _recur(self, op: Recurrence, inputs: NDArray, segment: Segment) -> NDArray:
+        return recur(op, self._weights, inputs, self._state(op.cache, segment), segment.start, self.saved_states)
 
-        out = np.empty((tokens, op.value_heads, 1, op.value_size), FLOAT32)
-        steps = queries, keys, values.reshape(out.shape), decays[..., None, None], sigmoid(b)[..., None, None]
-        for at, (query, key, value, decay, beta) in enumerate(zip(*steps, strict=True)):
-            state *= decay
-            state += key.swapaxes(1, 2) * (beta * (value - key @ state))
-            out[at] = query @ state
-            if (position := segment.start + at) in self.saved_states:
-                self.saved_states[position] += (state, state.copy()), (past, window[at + 1 : at + 1 + len(past)])
-        return self._normed(out * op.key_size**-0.5, op.norm, op.epsilon).reshape(tokens, -1) * silu(z)
+    def _route(self, op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:
+        total, chosen = op.routed_experts, op.routed_slots
+        scores, shared = np.split(logits, [total], axis=-1)
+        all_weights = sigmoid(scores) if op.choice_bias else _softmax(scores)
+        ranked = all_weights + self._weights[op.choice_bias] if op.choice_bias else scores
+        best = np.argsort(-ranked, kind="stable")[..., :chosen]
+        weights = np.take_along_axis(all_weights, best, axis=-1)
+        weights[np.isnan(scores).any(axis=-1)] = np.nan
+        if op.normalize:
+            weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+        if op.scales:
+            weights *= self._weights[op.scales][best]
+        return np.append(best, np.full(shared.shape, total), axis=-1), np.append(weights, sigmoid(shared), axis=-1)
 
     def _shift(self, op: Shift, x: NDArray, segment: Segment) -> NDArray:
         (kept,) = self._state(op.cache, segment)
@@ -204,19 +206,6 @@ def _add_moments(sums: NDArray, op: AddMoments, buffers: dict[Buffer, NDArray]) 
         blocks = vectors.reshape(len(vectors), -1, sums.shape[-1]).swapaxes(0, 1)
         sums[expert, :-1] += blocks.swapaxes(1, 2) @ blocks
         sums[expert, -1, 0, 0] += len(vectors)
-
-
-def _route(op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:
-    total, chosen = op.routed_experts, op.routed_slots
-    scores, shared = np.split(logits, [total], axis=-1)
-    best = np.argsort(-scores, kind="stable")[..., :chosen]
-    weights = np.take_along_axis(_softmax(scores), best, axis=-1)
-    weights = weights / weights.sum(axis=-1, keepdims=True) if op.normalize else weights
-    return np.append(best, np.full(shared.shape, total), axis=-1), np.append(weights, sigmoid(shared), axis=-1)
-
-
-def _rms_norm(x: NDArray, epsilon: float) -> NDArray:
-    return x / np.sqrt(np.square(x, dtype=np.float64).mean(axis=-1, keepdims=True) + epsilon)
 
 
 def _softmax(scores: NDArray) -> NDArray:

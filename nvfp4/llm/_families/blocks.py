@@ -9,7 +9,18 @@ import numpy as np
 from ..._checkpoint.dense import MTP_COUNTS
 from ..._core.formats import BFLOAT16, FLOAT16, FP8
 from .._cache.spec import EveryPosition, PerPosition, Window
-from .._program import NO_WINDOW, Attention, Buffer, Embed, Linear, Operation, Program, RmsNorm, SigmoidGate, SiluAndMul
+from .._program import (
+    NO_WINDOW,
+    ActivateAndMul,
+    Attention,
+    Buffer,
+    Embed,
+    Linear,
+    Operation,
+    Program,
+    RmsNorm,
+    SigmoidGate,
+)
 from .._rope import over_a_whole_head, read_rope, steady_part
 from .._settings import Settings, Unsupported
 from .._weights import Checkpoint, UnusableMtpHead, Weight, joined
@@ -206,7 +217,7 @@ class Blocks:
         halves = [Buffer(name, out.width, slots=out.slots) for name in ("gate", "up")]
         for (w, bias), half in zip((gate, up), halves, strict=True):
             yield Linear(w, self.normed, half, bias=bias, experts=ids)
-        yield SiluAndMul(halves[0], halves[1], out)
+        yield ActivateAndMul(halves[0], halves[1], out)
 
     def _gains(self, name: str, length: int) -> Weight:
         return self.vector(name, length).mapped(lambda weight: weight + self.norm_offset)

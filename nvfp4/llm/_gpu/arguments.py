@@ -2,8 +2,9 @@
 
 import math
 
-from .._program import Attention, DeltaNet, TopK
+from .._program import Attention, DeltaNet, Recurrence, TopK
 from . import params
+from .delta_net import state_columns
 from .memory import Memory, pitch_of
 
 
@@ -37,9 +38,9 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
     )
 
 
-def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
+def delta_net_params(op: Recurrence, memory: Memory) -> params.DeltaNetParams:
     page, offset = memory.layout.places[op.cache]
-    return params.DeltaNetParams(
+    p = params.DeltaNetParams(
         step=memory.step,
         page_table=memory.page_table,
         state_offset=offset,
@@ -47,7 +48,6 @@ def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
         convolution=memory.address(op.convolution),
         rates=memory.address(op.rates),
         dt_bias=memory.address(op.dt_bias),
-        norm=memory.address(op.norm),
         **memory.workspace_of(op),
         out=memory.address(op.out),
         state_page=page - memory.layout.state_pages,
@@ -55,12 +55,17 @@ def delta_net_params(op: DeltaNet, memory: Memory) -> params.DeltaNetParams:
         value_heads=op.value_heads,
         key_size=op.key_size,
         value_size=op.value_size,
+        state_columns=state_columns(op),
         taps=op.convolution.shape[0],
         inputs_pitch=pitch_of(op.inputs.width),
         convolution_pitch=pitch_of(op.convolution.shape[1]),
         out_pitch=pitch_of(op.out.width),
-        epsilon=op.epsilon,
     )
+    if isinstance(op, DeltaNet):
+        p.norm, p.epsilon = memory.address(op.norm), op.epsilon
+    else:
+        p.convolution_bias, p.skips = memory.address(op.convolution_bias), memory.address(op.skips)
+    return p
 
 
 def router_params(op: TopK, memory: Memory) -> params.RouterParams:

@@ -57,7 +57,7 @@ class Costs:
         self._draft = functools.cache(functools.partial(_microseconds, drafting, 0))
         skipped_bytes = touched_bytes(program.head) * (1 - narrow_ids(program) / program.vocabulary)
         self._saved_if_narrow = skipped_bytes / _BYTES_IN_A_MICROSECOND
-        self._state = sum(map(state_bytes, program.delta_nets)) / _BYTES_IN_A_MICROSECOND  # µs, for one pass over it
+        self._state = sum(map(state_bytes, program.recurrences)) / _BYTES_IN_A_MICROSECOND  # µs, for one pass over it
         self._layers = len(program.attentions)
         self._drafting_share = sum(isinstance(each, Attention) for each in drafting) / max(self._layers, 1)
         self._must_share = any(each.kv_bits == 8 for each in program.attentions)

@@ -1,4 +1,4 @@
-"""Makes the input of attention's and DeltaNet's layers float16, which has three more bits than bfloat16.
+"""Makes the input of the layers before attention or a recurrence float16, which has three more bits than bfloat16.
 
 Where one channel dominates a norm's result, as in many real models, its rounding error is not averaged away. It reaches
 every query and key, and attention's exponent magnifies it. An MLP magnifies little, and its products are faster in
@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..._core.formats import FLOAT16
-from .._program import Attention, Buffer, DeltaNet, Linear, Operation, Program, RmsNorm
+from .._program import Attention, Buffer, Linear, Operation, Program, Recurrence, RmsNorm
 
 
 def with_float16_norms(program: Program) -> Program:
@@ -24,7 +24,7 @@ def with_float16_norms(program: Program) -> Program:
     for at, operation in enumerate(program.body):
         if isinstance(operation, RmsNorm):
             after_its_layers = next((each for each in program.body[at + 1 :] if not isinstance(each, Linear)), None)
-            is_float16 = isinstance(after_its_layers, Attention | DeltaNet) and _fits_float16(operation)
+            is_float16 = isinstance(after_its_layers, Attention | Recurrence) and _fits_float16(operation)
             out = operation.out
             buffers[out] = replace(out, dtype=FLOAT16) if is_float16 else out
             body.append(operation._replace(out=buffers[out]))

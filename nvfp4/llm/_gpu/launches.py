@@ -8,7 +8,7 @@ from typing import Any, assert_never
 
 from ..._core.operands import Operands, Views, addresses_of, layouts_of
 from ..._core.packed import Packed
-from ..._core.sizes import ceil_div
+from ..._core.sizes import ceil_div, runs
 from ..._core.view import View
 from ..._plan.kernels.direct import Direct, shared_percent
 from ..._plan.kernels.gemm import Gemm
@@ -18,25 +18,28 @@ from ..._runtime import launches
 from ..._runtime.caches import memoize
 from ..._runtime.gemv import prepare
 from ..._runtime.launches import Enqueue
-from ..._runtime.params import TYPE_NUMBERS, Matrix, Strided
+from ..._runtime.params import ACTIVATION_NUMBERS, TYPE_NUMBERS, Matrix, Strided
 from .._program import (
+    ActivateAndMul,
     AddMoments,
     Attention,
     Buffer,
     DeltaNet,
     Embed,
     Linear,
+    Mamba2,
     Operation,
+    Recurrence,
     RmsNorm,
     Shift,
     SigmoidGate,
-    SiluAndMul,
+    SoftCap,
     TopK,
 )
 from . import params
 from .arguments import attention_params, delta_net_params, router_params
 from .attention import Context, Decode, Flash, size_class
-from .delta_net import convolved_heads, most_chunks, step_shared_bytes
+from .delta_net import SCAN_COLUMNS, convolved_heads, most_chunks, state_columns, step_shared_bytes
 from .memory import Memory, pitch_of
 from .params import (
     DECODE_WARPS,
@@ -95,16 +98,24 @@ class Launcher:
         self._step = memory.draft_step if is_drafting else memory.step
 
     def of(self, operations: Iterable[Operation]) -> Iterator[Launch]:
-        for before, operation in itertools.pairwise([None, *operations]):
-            if isinstance(operation, Linear) and _can_run_beside(operation, before):
-                yield self._dense(operation, self._operands(operation, operation.w.shape[-2]), is_beside=True)
-            elif operation:
-                yield from self._bind(operation)
+        before = None
+        for shape, group in itertools.groupby(operations, _shape_of_norm):
+            alike = list(group)
+            if shape:
+                norms, before = [each for each in alike if isinstance(each, RmsNorm)], None
+                yield from (self._norms(norms[each]) for each in runs(len(norms), params.MOST_NORMS))
+                continue
+            for op in alike:
+                if isinstance(op, Linear) and _can_run_beside(op, before):
+                    yield self._dense(op, self._operands(op, op.w.shape[-2]), is_beside=True)
+                else:
+                    yield from self._bind(op)
+                before = op
 
     def product(self, linear: Linear, rows: int) -> Launch:
         """Returns the launch for a layer's first `rows` rows."""
         operands = self._operands(linear, rows)
-        return self._packed(operands) if linear.w.is_packed else self._dense(linear, operands)
+        return self._packed(operands, linear.activation) if linear.w.is_packed else self._dense(linear, operands)
 
     def sample(self, logits: Buffer, draft: int = 0, ids: int | None = None) -> Launch:
         """Returns the launch that chooses each output's token or, with `draft`, its draft of that number.
@@ -156,26 +167,30 @@ class Launcher:
         p: ctypes.Structure
         sizes: tuple[int, ...]
         match operation:
-            case Embed(table, out):
-                rows, pitch = _rows(self._memory.weights[table]), pitch_of(out.width)
-                p = params.EmbedParams(step, *rows, at(out), TYPE_NUMBERS.get(table.format.name, 0), pitch)
+            case Embed(table, out, scale):
+                (rows, global_scale), pitch = _rows(self._memory.weights[table]), pitch_of(out.width)
+                table_type = TYPE_NUMBERS.get(table.format.name, 0)
+                p = params.EmbedParams(step, rows, global_scale * scale, at(out), table_type, pitch)
                 yield self._launch("tokens", "embed", each_token, min(ceil_div(pitch, 256), 16), p)
-            case RmsNorm(x, weight, out, epsilon, gathers):
-                source, out_type = step if gathers else 0, TYPE_NUMBERS[out.dtype.name]
-                p = params.NormParams(source, at(x), at(weight), at(out), out_type, x.width, pitch_of(x.width), epsilon)
-                yield self._launch("tokens", "rms_norm", each_token, min(ceil_div(x.width, 256), 32), p)
-            case SiluAndMul(gate, up, out):
+            case RmsNorm():
+                yield self._norms([operation])
+            case ActivateAndMul(gate, up, out, activation):
                 count = self._tokens * out.slots * pitch_of(out.width)
-                p = params.SiluAndMulParams(at(gate), at(up), at(out), count)
-                yield self._launch("tokens", "silu_and_mul", (ceil_div(count, 256), 1, 1), 8, p)
+                p = params.ActivateAndMulParams(at(gate), at(up), at(out), ACTIVATION_NUMBERS[activation], count)
+                yield self._launch("tokens", "activate_and_mul", (ceil_div(count, 256), 1, 1), 8, p)
+            case SoftCap(x, cap):
+                quads = self._tokens * pitch_of(x.width) // 4
+                p = params.SoftCapParams(at(x), quads, cap)
+                yield self._launch("tokens", "soft_cap", (ceil_div(quads, 256), 1, 1), 8, p)
             case SigmoidGate(x, gates):
                 sizes = x.width, pitch_of(x.width), pitch_of(gates.width)
                 p = params.SigmoidGateParams(at(x), at(gates), *sizes, gates.width == 1)
                 yield self._launch("tokens", "sigmoid_gate", (self._tokens, ceil_div(x.width, 512), 1), 8, p)
             case TopK(logits):
-                p = router_params(operation, self._memory)
-                p.step = step
-                yield self._launch("tokens", "route", each_token, 1, p, shared=params.ROUTE_BYTES * logits.width)
+                router = router_params(operation, self._memory)
+                router.step, shared = step, (params.ROUTE_BYTES + params.ROUTE_TERMS_BYTES) * logits.width
+                p = params.RouteParams(router, at(operation.choice_bias), at(operation.scales))
+                yield self._launch("tokens", "route", each_token, 1, p, shared)
             case AddMoments(x, ids, matrices):
                 sums, slots = self._memory.moments[operation], ids.width if ids else 1
                 sizes = self._tokens, slots, pitch_of(slots), x.slots, pitch_of(x.width)
@@ -197,10 +212,19 @@ class Launcher:
             case Attention():
                 yield self._write_cache(operation)
                 yield from self._flash(operation)
-            case DeltaNet():
-                yield from self._delta_net(operation)
+            case DeltaNet() | Mamba2():
+                yield from self._recurrence(operation)
             case _:
                 assert_never(operation)
+
+    def _norms(self, norms: list[RmsNorm]) -> Launch:
+        at, (first, *_) = self._memory.address, norms
+        width = first.x.width // first.groups
+        p = params.NormParams(self._step if first.gathers else 0, len(norms), pitch_of(first.x.width), width)
+        for number, op in enumerate(norms):
+            pointers = map(at, (op.x, op.weight, op.factor, op.out))
+            p.norms[number] = params.Norm(*pointers, TYPE_NUMBERS[op.out.dtype.name], op.adds, op.epsilon)
+        return self._launch("tokens", "rms_norm", (self._tokens, first.groups, 1), min(ceil_div(width, 256), 32), p)
 
     def _operands(self, linear: Linear, rows: int) -> Views:
         """Returns a layer's operands as views. The axes of its vectors are token, slot and column."""
@@ -225,7 +249,7 @@ class Launcher:
             out=out,
         )
 
-    def _packed(self, operands: Views) -> Launch:
+    def _packed(self, operands: Views, activation: str | None) -> Launch:
         kernel = None
         if self._span_tokens:  # Only the GEMM gives a token the same bits however many others there are.
             kernel = Gemm.kernel
@@ -234,7 +258,7 @@ class Launcher:
 
         def bind(overlap: bool) -> Enqueue:
             prepared, workspace = (
-                prepare(_describe(layouts_of(operands)), kernel, overlap, True),
+                prepare(_describe(layouts_of(operands), activation), kernel, overlap, True),
                 self._memory.scratch["workspace"],
             )
             assert prepared.scratch_bytes <= workspace.nbytes
@@ -254,6 +278,8 @@ class Launcher:
             experts=_by_token_and_slot(ids),
             topk_weights=_by_token_and_slot(topk_weights),
             bias=self._memory.address(linear.bias),
+            activation=ACTIVATION_NUMBERS[linear.activation or "none"],
+            out_type=TYPE_NUMBERS[out.dtype.name],
             rows=rows,
             pitch=pitch,
             tokens=self._tokens,
@@ -328,16 +354,17 @@ class Launcher:
                 "flash_attention", f"join_splits_{size}", (tokens, shares, 1), ROPE_WARPS, p, 0, _BESIDE_PRODUCTS
             )
 
-    def _delta_net(self, op: DeltaNet) -> list[Launch]:
+    def _recurrence(self, op: Recurrence) -> list[Launch]:
         p = delta_net_params(op, self._memory)
         if self._is_decode:
             grid, shared = (op.value_heads, self._sequences, 1), step_shared_bytes(self._fresh)
             percent = self._percent_for(shared)
-            return [self._launch("delta_net", f"delta_step_{self._fresh}", grid, STATE_WARPS, p, shared, percent)]
+            symbol = f"{'mamba' if isinstance(op, Mamba2) else 'delta'}_step_{self._fresh}"
+            return [self._launch("delta_net", symbol, grid, STATE_WARPS, p, shared, percent)]
         segments = min(self._tokens - self._span_tokens + (1 if self._span_tokens else 0), params.MAX_SEQUENCES)
         each_head = self._tokens, ceil_div(convolved_heads(op), SCAN_WARPS), 1
         each_chunk = most_chunks(self._tokens, segments), ceil_div(op.key_heads, SCAN_WARPS), 1
-        each_state = op.value_heads, params.STATE_SIZE // (16 * SCAN_WARPS), min(segments, _SEGMENTS_AT_ONCE)
+        each_state = op.value_heads, state_columns(op) // SCAN_COLUMNS, min(segments, _SEGMENTS_AT_ONCE)
         convolve, solve, scan, finish = (
             self._launch("delta_prefill", symbol, grid, SCAN_WARPS, p, shared, _BESIDE_PRODUCTS)
             for symbol, grid, shared in (
@@ -350,6 +377,11 @@ class Launcher:
         return [convolve, solve, lambda _: scan(False), finish]
 
 
+def _shape_of_norm(op: Operation) -> tuple[int, int] | None:
+    """Consecutive norms of one shape share a launch, unless they gather tokens."""
+    return (op.x.width, op.groups) if isinstance(op, RmsNorm) and not op.gathers else None
+
+
 def _can_run_beside(linear: Linear, before: Operation | None) -> bool:
     """Returns whether a dense layer need not wait for the operation before it.
 
@@ -358,7 +390,7 @@ def _can_run_beside(linear: Linear, before: Operation | None) -> bool:
     if linear.w.is_packed or linear.experts or linear.adds or not isinstance(before, Linear):
         return False
     is_apart = before.out != linear.out or before.start + before.w.shape[-2] <= linear.start
-    return before.w.is_packed and before.x == linear.x and is_apart
+    return before.w.is_packed and is_apart and before.out != linear.x and linear.out != before.x
 
 
 def _rows(table: Packed | View) -> tuple[Matrix, float]:

@@ -16,7 +16,7 @@ from ..._runtime.transfer import allocate, fill, upload
 from .._cache.layout import CacheLayout
 from .._cache.spec import CacheSpec, PerPosition
 from .._drafts.source import DraftSource, source_for
-from .._program import Buffer, DeltaNet, Embed, Linear, Operation, Program, TopK
+from .._program import Buffer, Embed, Linear, Operation, Program, Recurrence, TopK
 from .._weights import Weight, read_all
 from .delta_net import state_bytes
 from .fit import check_fit
@@ -59,7 +59,7 @@ def _cache_bytes(spec: CacheSpec, op: Operation) -> int:
     """Returns the bytes of a layer's span of positions, or of its state as its kernel lays that out."""
     if isinstance(spec, PerPosition):
         return PAGE_TOKENS * spec.position_bytes
-    if isinstance(op, DeltaNet):
+    if isinstance(op, Recurrence):
         return state_bytes(op)
     return sum(math.prod(shape[:-1]) * pitch_of(shape[-1]) for shape in spec.shapes) * FLOAT32.itemsize
 

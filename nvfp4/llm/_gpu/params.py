@@ -25,6 +25,8 @@ TILE_HEADS = 8
 DENSE_ROWS = 16
 DENSE_COLUMNS = 128
 ROUTE_BYTES = 16
+ROUTE_TERMS_BYTES = 12
+MOST_NORMS = 4
 STATE_SIZE = 128
 STATE_WARPS = 16
 SCAN_WARPS = 4
@@ -119,17 +121,36 @@ class EmbedParams(ctypes.Structure):
     )
 
 
+class Norm(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("x", ctypes.c_uint64),
+        ("weight", ctypes.c_uint64),
+        ("factor", ctypes.c_uint64),
+        ("out", ctypes.c_uint64),
+        ("out_type", ctypes.c_int32),
+        ("adds", ctypes.c_int32),
+        ("epsilon", ctypes.c_float),
+    )
+
+
 class NormParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("gathered", ctypes.c_uint64),
-        ("x", ctypes.c_uint64),
-        ("weight", ctypes.c_uint64),
-        ("out", ctypes.c_uint64),
-        ("out_type", ctypes.c_int32),
-        ("width", ctypes.c_int32),
+        ("count", ctypes.c_int32),
         ("pitch", ctypes.c_int32),
-        ("epsilon", ctypes.c_float),
+        ("width", ctypes.c_int32),
+        ("norms", Norm * MOST_NORMS),
+    )
+
+
+class SoftCapParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("x", ctypes.c_uint64),
+        ("count", ctypes.c_int32),
+        ("cap", ctypes.c_float),
     )
 
 
@@ -146,12 +167,13 @@ class ShiftParams(ctypes.Structure):
     )
 
 
-class SiluAndMulParams(ctypes.Structure):
+class ActivateAndMulParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("gate", ctypes.c_uint64),
         ("up", ctypes.c_uint64),
         ("out", ctypes.c_uint64),
+        ("activation", ctypes.c_int32),
         ("count", ctypes.c_int32),
     )
 
@@ -184,6 +206,15 @@ class RouterParams(ctypes.Structure):
     )
 
 
+class RouteParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("router", RouterParams),
+        ("choice_bias", ctypes.c_uint64),
+        ("scales", ctypes.c_uint64),
+    )
+
+
 class MomentsParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
@@ -208,6 +239,8 @@ class DenseParams(ctypes.Structure):
         ("experts", Strided),
         ("topk_weights", Strided),
         ("bias", ctypes.c_uint64),
+        ("activation", ctypes.c_int32),
+        ("out_type", ctypes.c_int32),
         ("rows", ctypes.c_int32),
         ("pitch", ctypes.c_int32),
         ("tokens", ctypes.c_int32),
@@ -293,6 +326,8 @@ class DeltaNetParams(ctypes.Structure):
         ("rates", ctypes.c_uint64),
         ("dt_bias", ctypes.c_uint64),
         ("norm", ctypes.c_uint64),
+        ("convolution_bias", ctypes.c_uint64),
+        ("skips", ctypes.c_uint64),
         ("mixed", ctypes.c_uint64),
         ("gates", ctypes.c_uint64),
         ("chunks", ctypes.c_uint64),
@@ -302,6 +337,7 @@ class DeltaNetParams(ctypes.Structure):
         ("value_heads", ctypes.c_int32),
         ("key_size", ctypes.c_int32),
         ("value_size", ctypes.c_int32),
+        ("state_columns", ctypes.c_int32),
         ("taps", ctypes.c_int32),
         ("inputs_pitch", ctypes.c_int32),
         ("convolution_pitch", ctypes.c_int32),

@@ -9,7 +9,8 @@ The planner takes the operations in order. Each either starts a new phase, or is
     Attention     starts an attention phase
     DeltaNet      starts a DeltaNet phase
     RmsNorm       is started by the residual product just before it, and finished by each product that reads it
-    SiluAndMul    is fused into the product just before it, which made its `up`
+    ActivateAndMul
+                  is fused into the product just before it, which made its `up`
     SigmoidGate   is fused into the phase just before it, which made its `x`
     TopK          is fused into the start of the next product that uses experts
 
@@ -29,6 +30,7 @@ from ..._core.chips import Chip
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32
 from ..._core.sizes import round_up
 from .._program import (
+    ActivateAndMul,
     Attention,
     Buffer,
     DeltaNet,
@@ -38,7 +40,6 @@ from .._program import (
     Program,
     RmsNorm,
     SigmoidGate,
-    SiluAndMul,
     TopK,
 )
 from . import resident_bands
@@ -148,7 +149,7 @@ class _Planner:
                 self._add_delta_net(operation)
             case RmsNorm():
                 self._fuse_norm(operation)
-            case SiluAndMul():
+            case ActivateAndMul():
                 self._fuse_silu(operation)
             case SigmoidGate():
                 self._fuse_sigmoid_gate(operation)
@@ -163,6 +164,7 @@ class _Planner:
 
     def _add_product(self, linear: Linear) -> None:
         x, kind = self._whole(linear.x), _kind_of(linear)
+        require(linear.activation in (None, "silu"), f"it has no phase for {linear.activation}")
         _check_shapes(linear, x)
         phase = ProductPhase(
             operation=linear,
@@ -255,16 +257,18 @@ class _Planner:
             raise Unsuitable("a norm does not directly follow a change of the residual stream")
         is_16_bit = norm.out.dtype in (BFLOAT16, FLOAT16)
         require(is_16_bit and norm.out.slots == 1 and not norm.gathers, "a norm's result has an unusual type or shape")
+        require(norm.groups == 1 and not norm.adds and not norm.factor, "a norm does more than scale a whole row")
         self._send(last, norm.out)
         bands = norm.out.width // BOX_ROWS
         squares = self._new_common_handoff(bands * FEW_TOKENS * FLOAT32.itemsize)
         last.out_norm = self._contents[norm.out].norm = SplitNorm(norm, squares)
 
-    def _fuse_silu(self, op: SiluAndMul) -> None:
+    def _fuse_silu(self, op: ActivateAndMul) -> None:
         """Turns the last phase, a plain product that made `up`, into a gated one that reads `gate` from a hand-off.
 
         A program has this operation where gate and up could not be one Linear, as when their formats differ.
         """
+        require(op.activation == "silu", f"it has no phase for {op.activation}")
         last = self.phases[-1]
         gate = self._plain_result(op.gate, op.out.slots)
         self._plain_result(op.up, op.out.slots)
@@ -297,6 +301,7 @@ class _Planner:
 
     def _defer_top_k(self, top_k: TopK) -> None:
         """Records the router, for the next layer of experts to run as it starts."""
+        require(not top_k.choice_bias and not top_k.scales, "its router has more than a softmax")
         experts = top_k.routed_experts
         fits = experts <= MOST_EXPERTS and top_k.experts.width <= MOST_CHOSEN
         require(fits, f"it chooses more than {MOST_CHOSEN} experts, or among more than {MOST_EXPERTS}")

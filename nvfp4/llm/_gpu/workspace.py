@@ -6,7 +6,7 @@ from ..._core.chips import Chip
 from ..._core.formats import FLOAT32
 from ..._core.sizes import round_up
 from ..._plan.kernels.gemm import most_scratch_bytes
-from .._program import Attention, DeltaNet, Linear, Operation
+from .._program import Attention, DeltaNet, Linear, Mamba2, Operation
 from . import attention, delta_net
 
 
@@ -21,7 +21,7 @@ def _sizes(op: Operation, chip: Chip, step_tokens: int) -> dict[str, int]:
     match op:
         case Attention():
             return attention.scratch_sizes(op, chip, step_tokens)
-        case DeltaNet():
+        case DeltaNet() | Mamba2():
             return delta_net.scratch_sizes(op, step_tokens)
         case Linear(w) if w.is_packed:
             *_, rows, columns = w.shape

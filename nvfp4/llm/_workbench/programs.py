@@ -58,7 +58,7 @@ def bytes_per_token(program: Program) -> int:
 
 def has_recurrent_layers(program: Program) -> bool:
     """Returns whether any block keeps a recurrent state, as DeltaNet does, in place of attention."""
-    return bool(program.delta_nets)
+    return bool(program.recurrences)
 
 
 class LayerShape(NamedTuple):

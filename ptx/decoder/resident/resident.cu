@@ -92,7 +92,7 @@ DEVICE void run_delta_net(Worker& worker, const DeltaNetParams& p) {
     const DeltaStep<SEVERAL ? FEW_TOKENS : 1> step = {
         p, head, first, count, tokens.of[first].position, tokens.state_of(p, first)};
     step.run(worker.handoff, worker.scratch(), [&](int token, int column, float y) {
-      u32* out = reinterpret_cast<u32*>(p.out + (token * p.out_pitch + head * p.value_size));
+      u32* out = reinterpret_cast<u32*>(p.out + 2 * (token * p.out_pitch + head * p.value_size));
       worker.send_pair(out, column, y, column < p.value_size);
     });
   }
