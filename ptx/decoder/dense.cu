@@ -4,6 +4,9 @@
 //
 // The warps divide K among them. Lane 4g+t loads octets of rows g and g+8, and the same columns of vector g in each
 // group, straight into a tensor core's registers. That permutes the columns, which does not matter to a sum.
+//
+// A kernel that runs BESIDE the launch before needs nothing from it, and so does not wait until its own end. That launch
+// must let it start only once all earlier ones have ended.
 
 #include "core/decode.cuh"
 #include "decoder/params.cuh"
@@ -50,7 +53,7 @@ struct Weights {
   }
 };
 
-template <class Element, class XPair, int GROUPS>
+template <class Element, class XPair, int GROUPS, bool BESIDE>
 DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, BatchIndex first, u32 vectors, u32 expert) {
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = blockIdx.y * ROWS + g;
   const u8 *upper = p.w.at({expert, 0}, min(row, p.rows - 1)), *lower = p.w.at({expert, 0}, min(row + 8, p.rows - 1));
@@ -62,7 +65,7 @@ DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, BatchIn
       const int column = min(step + 32 * i + 8 * t, p.pitch - 8);  // Past the end, x is zero.
       w[i][0].read(upper, column), w[i][1].read(lower, column);
     }
-    if (!p.is_beside) griddepcontrol_wait();
+    if (!BESIDE) griddepcontrol_wait();
     griddepcontrol_launch_dependents();
 #pragma unroll
     for (int n = 0; n < OCTETS * GROUPS; n++) {
@@ -77,7 +80,7 @@ DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, BatchIn
   }
 }
 
-template <class Element, class XPair, int GROUPS>
+template <class Element, class XPair, int GROUPS, bool BESIDE>
 DEVICE void run(const DenseParams& p) {
   const auto of_warps = reinterpret_cast<float (*)[8 * GROUPS][ROWS]>(shared_sums);
   const u32 most = p.experts.data ? 1 : 8 * GROUPS, token = blockIdx.x * most, vectors = min(most, p.tokens - token);
@@ -89,13 +92,13 @@ DEVICE void run(const DenseParams& p) {
     float sums[GROUPS][4] = {};
     const int expert = p.experts.data ? load<int>(p.experts.at({token, slot})) : 0;
     if (expert < 0) continue;
-    add_products<Element, XPair>(sums, p, {token, slot}, vectors, expert);
+    add_products<Element, XPair, GROUPS, BESIDE>(sums, p, {token, slot}, vectors, expert);
     const float weight = p.topk_weights.data ? load<float>(p.topk_weights.at({token, slot})) : 1;
 #pragma unroll
     for (int n = 0; n < 4 * GROUPS; n++) totals[n / 4][n % 4] += weight * sums[n / 4][n % 4];
   }
 
-  if (!p.is_beside) griddepcontrol_wait();  // A warp that had no columns has not waited yet.
+  if (!BESIDE) griddepcontrol_wait();  // A warp that had no columns has not waited yet.
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
   for (int n = 0; n < 4 * GROUPS; n++) {
@@ -111,21 +114,21 @@ DEVICE void run(const DenseParams& p) {
     store_float(out, p.out_type, before + activated_result(p.activation, y));
   }
   // The next launch assumes that when this one has ended, so has the one before it.
-  if (blockIdx.x + blockIdx.y == 0) griddepcontrol_wait();
+  if (BESIDE && blockIdx.x + blockIdx.y == 0) griddepcontrol_wait();
 }
 
 }  // namespace
 
-// Each kernel is named by the most tokens in a pass, the type of the weights and the type of x.
-#define KERNEL(name, threads, Element, XPair, groups)                                                 \
+// Each kernel is named by the most tokens in a pass, which is 8 for `beside`, and by the types of the weights and of x.
+#define KERNEL(name, threads, ...)                                                                    \
   extern "C" __global__ __launch_bounds__(threads) void name(const __grid_constant__ DenseParams p) { \
-    run<Element, XPair, groups>(p);                                                                   \
+    run<__VA_ARGS__>(p);                                                                              \
   }
-#define KERNELS(type, Element)                                     \
-  KERNEL(dense_8_##type##_float16, 512, Element, half2, 1)         \
-  KERNEL(dense_8_##type##_bfloat16, 512, Element, nv_bfloat162, 1) \
-  KERNEL(dense_32_##type##_float16, 128, Element, half2, 4)        \
-  KERNEL(dense_32_##type##_bfloat16, 128, Element, nv_bfloat162, 4)
+#define WIDTHS(types, Element, XPair)                        \
+  KERNEL(dense_8_##types, 512, Element, XPair, 1, false)     \
+  KERNEL(dense_beside_##types, 512, Element, XPair, 1, true) \
+  KERNEL(dense_32_##types, 128, Element, XPair, 4, false)
+#define KERNELS(type, Element) WIDTHS(type##_float16, Element, half2) WIDTHS(type##_bfloat16, Element, nv_bfloat162)
 
 KERNELS(float16, half)
 KERNELS(bfloat16, nv_bfloat16)

@@ -191,8 +191,6 @@ struct DenseParams {
   int rows, pitch, tokens;
   int summed_slots;  // This is 1 if there are no top-k weights.
   int adds;          // This is set if the result is added to what `out` holds, which is then float32.
-  // This is set if it needs nothing from the launch before, which lets it start only once all earlier ones have ended.
-  int is_beside;
 };
 
 // Queries and keys are float16, whose three more bits matter in an exponent. Values are bfloat16, for its range.

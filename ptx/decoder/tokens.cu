@@ -54,7 +54,7 @@ extern "C" __global__ __launch_bounds__(1024) void rms_norm(const __grid_constan
     if (p.norms[n].factor) prefetch_l2(reinterpret_cast<const u8*>(p.norms[n].factor));
   }
 #pragma unroll 1
-  for (int n = 0; n < p.count; n++) {
+  for (int n = 0; n == 0 || n < p.count; n++) {
     const Norm& norm = p.norms[n];
     const float* row = norm.x + token * p.pitch;
     const float* addend = norm.adds ? reinterpret_cast<const float*>(norm.out) + blockIdx.x * p.pitch : nullptr;

@@ -242,9 +242,9 @@ def test_sums_leave_the_tensor_core_before_they_lose_too_much(target, name):
 @pytest.mark.parametrize("target", toolchain.TARGETS)
 def test_flash_attention_runs_on_tensor_cores_from_shared_memory(target):
     kernels = {symbol: code for symbol, code in sass(target, "flash_attention").items() if symbol.startswith("flash")}
-    assert len(kernels) == 8
+    assert len(kernels) == 12
     for symbol, code in kernels.items():
-        if target == "sm_90a" and not symbol.endswith("_256"):
+        if target == "sm_90a" and not symbol.endswith(("_256", "_512", "_8_512_tall")):
             patterns = r"HGMMA\.64x64x16\.F32 ", r"HGMMA\.64x\d+x16\.F32\.BF16"
             assert 4 * count(code, r"WARPGROUP\.DEPBAR") <= count(code, "HGMMA"), "each would wait for the one before"
             # What a thread has copied or stored must pass a proxy fence, and then a barrier, before wgmma reads it.

@@ -29,15 +29,25 @@ GLOBAL_WRITE = r"(ST|STG|ATOM|ATOMG|RED|REDG|UTMASTG|UTMAREDG|UBLKCP|UBLKRED)\b"
 EARLY_READS = {
     params.Gemv: {"w"},
     decoder_params.AttentionParams: {"step", "page_table", "query_norm", "key_norm", "key_offset", "frequencies"},
-    decoder_params.DeltaNetParams: {"step", "page_table", "convolution", "rates", "dt_bias", "norm"},
+    decoder_params.DeltaNetParams: {
+        "step",
+        "page_table",
+        "convolution",
+        "rates",
+        "dt_bias",
+        "norm",
+        "convolution_bias",
+        "skips",
+    },
     # The last two are read only where `experts` is not null, and a first test of that has then led to a wait.
     decoder_params.DenseParams: {"w", "experts", "topk_weights"},
     decoder_params.EmbedParams: {"step", "table"},
-    decoder_params.NormParams: {"gathered", "weight"},
-    decoder_params.RouterParams: {"step"},
+    decoder_params.NormParams: {"gathered", "weight", "factor"},
+    decoder_params.RouteParams: {"step", "choice_bias", "scales"},
     decoder_params.SamplerParams: {"step"},
     decoder_params.ShiftParams: {"step"},
 }
+NESTED = decoder_params.Norm, decoder_params.RouterParams
 
 
 def indices(code, pattern):
@@ -45,27 +55,26 @@ def indices(code, pattern):
     return [at for at, instruction in enumerate(code) if matches(instruction)]
 
 
-def pointer_offsets(kind, start):
-    """Yields the offset of each pointer in a ctypes type that lies at `start`."""
+def pointers(kind, start, name=None):
+    """Yields the offset of each pointer in a ctypes type that lies at `start`, and the name of the field that has it.
+
+    The fields of a struct in NESTED count as those of the struct around it.
+    """
     if kind is ctypes.c_uint64:
-        yield start
+        yield start, name
     elif issubclass(kind, ctypes.Array):
         for at in range(kind._length_):
-            yield from pointer_offsets(kind._type_, start + at * ctypes.sizeof(kind._type_))
+            yield from pointers(kind._type_, start + at * ctypes.sizeof(kind._type_), name)
     elif issubclass(kind, ctypes.Structure):
-        for name, field in kind._fields_:
-            yield from pointer_offsets(field, start + getattr(kind, name).offset)
+        for own, field in kind._fields_:
+            yield from pointers(field, start + getattr(kind, own).offset, own if not name or kind in NESTED else name)
 
 
 def fields_read(target, struct, code, early):
     """Returns the names of the fields of `struct` whose pointers the `early` instructions load through."""
     start = 0x380 if target in BLACKWELL else 0x210  # of the parameters, in constant bank 0
     used = paths.constants_in_addresses(code, early, early.intersection(indices(code, GLOBAL_READ)))
-    return {
-        name
-        for name, field in getattr(struct, "_fields_", ())
-        if used.intersection(pointer_offsets(field, start + getattr(struct, name).offset))
-    }
+    return {name for offset, name in pointers(struct, start) if name and offset in used}
 
 
 def faults(target, cubin, symbol, code):
@@ -93,6 +102,10 @@ def faults(target, cubin, symbol, code):
     if cubin == "grouped":
         # It fetches weights and their global scales by the ids that it finds, and reads those again after the wait.
         reads -= {"experts", "w_scale"}
+    if symbol.endswith("_weighted"):
+        reads -= {"experts"}  # It prefetches by the ids that it finds, which is only a hint.
+    if symbol.startswith("dense_beside"):
+        return set()  # It needs nothing from the kernel before, and one of its thread blocks waits at the end.
     if symbol == "fill":
         writes = set()  # It is meant to run beside the kernel before, which does not use its target.
     found = {"writes": writes, "exits": exits}
@@ -106,9 +119,9 @@ def test_every_kernel_waits_before_it_reads_results_writes_or_exits(target, cubi
     assert {symbol: each for symbol, each in found.items() if each} == {}
 
 
-SILU_AND_MUL = """  griddepcontrol_wait();
+ACTIVATE_AND_MUL = """  griddepcontrol_wait();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < p.count) p.out[i] = silu(p.gate[i]) * p.up[i];
+  if (i < p.count) p.out[i] = activated_gate(p.activation, p.gate[i]) * p.up[i];
 """
 INDEX = "const int i = blockIdx.x * blockDim.x + threadIdx.x;"
 
@@ -127,7 +140,7 @@ INDEX = "const int i = blockIdx.x * blockDim.x + threadIdx.x;"
 def test_each_kind_of_fault_would_be_caught(has_nvcc, tmp_path, target, body, fault):
     if target in BLACKWELL and toolchain.missing_packages():
         pytest.skip("needs a sound nvcc")
-    write_sources(read_sources((SILU_AND_MUL, INDEX + body)), tmp_path)
+    write_sources(read_sources((ACTIVATE_AND_MUL, INDEX + body)), tmp_path)
     toolchain.run_nvcc(tmp_path / "decoder/tokens.cu", tmp_path / "tokens.cubin", target, tmp_path)
     code = disassemble(tmp_path / "tokens.cubin")["activate_and_mul"]
     assert faults(target, "tokens", "activate_and_mul", code) == {fault}

@@ -58,9 +58,9 @@ _UNSPLIT_KEYS = 384  # Up to this many keys are not split, since joining splits 
 _SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH, _SPLIT_TILES_IN_A_SPAN = 4, 16, 256
 _JOINING_CTAS = 2048  # About this many thread blocks of join_splits fill a GPU.
 _SEGMENTS_AT_ONCE = 6  # DeltaNet's scan has thread blocks for this many segments, since those with none take time too.
-_BESIDE_PRODUCTS = (
-    97  # Prefill's products ask for this percentage of shared memory, so the kernels between them do too.
-)
+# Prefill's products ask for all of an SM's shared memory. The driver rounds this percentage up to that, for the kernels
+# between them.
+_BESIDE_PRODUCTS = 95
 _describe = memoize(1024)(describe)
 
 Launch = Callable[[bool], Enqueue]  # Its argument says whether it may overlap the launch before it.
@@ -107,7 +107,7 @@ class Launcher:
                 continue
             for op in alike:
                 if isinstance(op, Linear) and _can_run_beside(op, before):
-                    yield self._dense(op, self._operands(op, op.w.shape[-2]), is_beside=True)
+                    yield self._dense(op, self._operands(op, op.w.shape[-2]), may_run_beside=True)
                 else:
                     yield from self._bind(op)
                 before = op
@@ -266,7 +266,7 @@ class Launcher:
 
         return bind
 
-    def _dense(self, linear: Linear, operands: Operands[Any, Any], *, is_beside: bool = False) -> Launch:
+    def _dense(self, linear: Linear, operands: Operands[Any, Any], *, may_run_beside: bool = False) -> Launch:
         w, x, _, _, ids, topk_weights, _, out = operands
         assert out is not None
         *_, rows, pitch = w.shape
@@ -285,7 +285,6 @@ class Launcher:
             tokens=self._tokens,
             summed_slots=slots if topk_weights else 1,
             adds=linear.adds,
-            is_beside=is_beside,
         )
         each_pass = ceil_div(rows, DENSE_ROWS), 1 if topk_weights else slots
         # A small layer takes as long as one warp's steps, so it gets more warps and more thread blocks. Whole spans
@@ -295,7 +294,7 @@ class Launcher:
         vectors = 8 if ids or is_small or self._tokens <= 8 else 32
         grid = ceil_div(self._tokens, 1 if ids else vectors), *each_pass
         warps = min(ceil_div(pitch, DENSE_COLUMNS), 16 if is_small else 4)
-        symbol = f"dense_{vectors}_{w.dtype}_{x.dtype}"
+        symbol = f"dense_{'beside' if may_run_beside and is_small else vectors}_{w.dtype}_{x.dtype}"
         return self._launch("dense", symbol, grid, warps, p, warps * vectors * DENSE_ROWS * 4)
 
     def _decode(self, op: Attention) -> Launch:
@@ -344,9 +343,8 @@ class Launcher:
 
     def _attend(self, sizes: Flash, p: params.AttentionParams, tokens: int, ctas: int) -> Iterator[Launch]:
         p.step, p.counts, size = self._step, self._memory.scratch["split counts"].pointer, size_class(sizes.op)
-        yield self._launch(
-            "flash_attention", sizes.symbol, (ctas, 1, 1), sizes.warps, p, sizes.shared_bytes, _BESIDE_PRODUCTS
-        )
+        percent = max(self._percent_for(sizes.shared_bytes), _BESIDE_PRODUCTS)
+        yield self._launch("flash_attention", sizes.symbol, (ctas, 1, 1), sizes.warps, p, sizes.shared_bytes, percent)
         if p.most_splits > 1:
             # Few tokens have many splits, and need a thread for each pair of columns. Many often have none to join.
             shares = min(ceil_div(p.heads * size // 2, 32 * ROPE_WARPS), ceil_div(_JOINING_CTAS, tokens))

@@ -246,7 +246,6 @@ class DenseParams(ctypes.Structure):
         ("tokens", ctypes.c_int32),
         ("summed_slots", ctypes.c_int32),
         ("adds", ctypes.c_int32),
-        ("is_beside", ctypes.c_int32),
     )
 
 
