@@ -32,6 +32,10 @@ class Rope:
         return np.exp(2j * np.pi * np.outer(positions, self.frequencies))
 
 
+def no_rope(head_size: int) -> Rope:
+    return Rope(np.zeros(head_size // 2))
+
+
 def steady_part(bias: NDArray, rope: Rope) -> NDArray:
     """Returns the mean of the keys' bias after RoPE, over a typical context. Only slow pairs keep much of it."""
     cycles = _TYPICAL_CONTEXT * rope.frequencies
@@ -57,13 +61,16 @@ def read_rope(config: Settings, head_size: int, limit: int, extras: Collection[s
 
     transformers 4 has `rope_scaling` beside `rope_theta`, and transformers 5 has all of it in `rope_parameters`.
 
-    extras: which of "mrope_section" and "partial_rotary_factor" the family has. For text, M-RoPE's axes are all equal.
+    extras: which of "mrope_section", "partial_rotary_factor" and the kind "proportional" the family has. For text,
+        M-RoPE's axes are all equal.
     """
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = Settings(config.get(key, {}), f"{key} of {config.source}")
     kind_key = "rope_type" if "rope_type" in rope else "type"
     kind = str(rope.get(kind_key, "default"))
     kind = "default" if kind == "mrope" and "mrope_section" in extras else kind
+    if kind == "proportional" and kind in extras:
+        return _proportional(rope, head_size)
     if kind not in _KINDS:
         raise rope.refusal(kind_key, f"; it runs {', '.join(_KINDS)}")
     # These belong to other architectures: positions with several axes, and a RoPE for each type of layer.
@@ -101,6 +108,15 @@ def read_rope(config: Settings, head_size: int, limit: int, extras: Collection[s
     factor = rope.positive("factor", limit / original)
     fractions = _ramp(np.arange(len(frequencies)), max(low, 0), min(high, head_size - 1))
     return Rope(_slowed(frequencies, factor, fractions), _yarn_gain(rope, factor))
+
+
+def _proportional(rope: Settings, head_size: int) -> Rope:
+    """Returns the frequencies of a whole head, of which only the first few are left to turn their pairs."""
+    if (fraction := rope.positive(_PARTIAL, 1)) > 1:
+        raise rope.invalid(_PARTIAL, "at most 1", fraction)
+    pairs = np.arange(head_size // 2)
+    frequencies = rope.positive("rope_theta") ** -(2 * pairs / head_size) / math.tau / rope.positive("factor", 1)
+    return Rope(np.where(pairs < fraction * head_size // 2, frequencies, 0))
 
 
 def _ramp(values: NDArray, low: float, high: float) -> NDArray:

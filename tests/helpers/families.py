@@ -1,5 +1,6 @@
 """Tiny transformers models of any family, saved in 16 bits and quantised by the command."""
 
+import json
 import shutil
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import nvfp4
 from nvfp4._tools.cli import main
 
-from tests.helpers.models import dequantized, stack_experts
+from tests.helpers.models import Toy, dequantized, stack_experts
 
 SIZES = {
     "vocab_size": 128,
@@ -19,9 +20,77 @@ SIZES = {
     "num_key_value_heads": 2,
     "pad_token_id": 0,
 }
+_SMALL = SIZES | {"vocab_size": 211, "head_dim": 32, "max_position_embeddings": 16384}
+GEMMA4 = _SMALL | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 24,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 48}
+NEMOTRON_H = _SMALL | {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME*-M",
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 32,
+    "n_groups": 2,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "moe_shared_expert_intermediate_size": 80,
+    "routed_scaling_factor": 2.5,
+}
 
 
-def quantized_with_twin(config, folder):
+def _randomize_layers(name, weight):
+    """They are large enough for every layer to matter."""
+    if weight.ndim > 1 or name.endswith("proj.bias"):
+        weight.normal_(std=weight.shape[-1] ** -0.5)
+
+
+def _randomize_all(name, weight):
+    """Attention is sharp, and recurrent heads forget within a few tokens or over thousands."""
+    if name.endswith("dt_bias"):
+        weight.copy_(weight.new_tensor(np.linspace(-8, 0, len(weight))))
+    elif name.endswith("k_norm.weight"):  # Gemma does not scale its scores.
+        weight.normal_(1.5, 0.3).div_(len(weight) ** 0.5)
+    elif name.endswith("router.scale"):
+        weight.normal_(1, 0.3).mul_(len(weight) ** 0.5)
+    elif weight.ndim == 1:
+        weight.normal_(0 if name.endswith("bias") else 1, 0.1 if "correction" in name else 0.3)
+    else:
+        weight.normal_(std=(1.5 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1) / weight.shape[-1] ** 0.5)
+
+
+def saved(config, folder):
+    """Returns the folder of a small model. `Toy` cannot write the families that have a `Twin`."""
+    if config.get("model_type") in (GEMMA4["model_type"], NEMOTRON_H["model_type"]):
+        return Twin(folder, **config).folder
+    return Toy(max_position_embeddings=65536, **config).save(folder)
+
+
+class Twin:
+    """A random model that transformers saved and the command quantised, but for the layers that `skip` matches."""
+
+    def __init__(self, folder, skip=(), **settings):
+        transformers = pytest.importorskip("transformers", minversion="5.27")
+        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
+        self.folder, self._model = quantized_with_twin(config, folder, _randomize_all, skip)
+        self.dense_folder, self.vocabulary = folder / "dense", config.vocab_size
+
+    def logits(self, ids):
+        torch = pytest.importorskip("torch")
+        with torch.no_grad():
+            return self._model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
+
+
+def quantized_with_twin(config, folder, randomize=_randomize_layers, skip=()):
     """The checkpoint's folder, and the float32 model that transformers loads from the dequantised weights."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
     from safetensors.torch import save_file
@@ -33,12 +102,12 @@ def quantized_with_twin(config, folder):
         else transformers.AutoModelForCausalLM
     )
     model = auto.from_config(config, dtype=torch.float32)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():  # large enough for every layer to matter
-            if weight.ndim > 1 or name.endswith("proj.bias"):
-                weight.normal_(std=weight.shape[-1] ** -0.5)
+    for name, weight in model.state_dict().items():
+        if weight.is_floating_point():
+            randomize(name, weight)
     model.save_pretrained(folder / "dense")
-    assert main(["quantize", str(folder / "dense"), str(folder / "nvfp4"), "--method", "least-squares"]) == 0
+    skips = [f"--skip={pattern}" for pattern in skip]
+    assert main(["quantize", str(folder / "dense"), str(folder / "nvfp4"), "--method", "least-squares", *skips]) == 0
 
     tensors = dequantized(nvfp4.load(folder / "nvfp4"))
     stacks = [name for name, values in nvfp4.load(folder / "dense").tensors.items() if values.ndim == 3]

@@ -11,6 +11,7 @@ from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._workbench import fix_draft_count, share_reads
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory, logprob_errors
+from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H, saved
 from tests.helpers.models import HYBRID, Toy, assert_close, random_ids, relative_errors
 
 MIXED_WINDOWS = {"model_type": "qwen2", "num_hidden_layers": 3, "use_sliding_window": True, "max_window_layers": 1}
@@ -19,6 +20,8 @@ CONFIGS = {
     "window": {"model_type": "mistral", "sliding_window": 21},
     "some windows": MIXED_WINDOWS | {"sliding_window": 13},
     "state": HYBRID,
+    "gemma": GEMMA4_MOE | {"sliding_window": 13},
+    "mamba": NEMOTRON_H,
 }
 
 
@@ -37,7 +40,7 @@ def toy(config):
 def test_any_conversations_in_any_budgets_agree_with_the_logits_and_leak_nothing(
     kind, kv_bits, decoder_device, tmp_path
 ):
-    folder = toy(CONFIGS[kind]).save(tmp_path)
+    folder = saved(CONFIGS[kind], tmp_path)
     model, uncached = (Model(folder, device=decoder_device, kv_bits=kv_bits) for _ in range(2))
     cache, size, layout = model._engine.cache, model._runner.page_tokens, model._runner.layout
     uncached._engine.cache.budget = uncached._engine.cache.host.max_pages = 0
@@ -67,7 +70,7 @@ def test_any_conversations_in_any_budgets_agree_with_the_logits_and_leak_nothing
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_prefix_that_comes_back_from_the_host_gives_the_same_bits(kind, device, tmp_path):
-    model = Model(toy(CONFIGS[kind]).save(tmp_path), device=device, cache=0)
+    model = Model(saved(CONFIGS[kind], tmp_path), device=device, cache=0)
     size, options = model._runner.page_tokens, {"max_tokens": 6, "temperature": 1, "seed": 1, "top_logprobs": 3}
     prompt = random_ids(3 * size + 5)
     cold = model.generate(prompt, **options)
@@ -132,6 +135,7 @@ HEADS = [
     {"head_dim": 80, "num_attention_heads": 10, "hidden_size": 80},
     {"head_dim": 128, "num_attention_heads": 8, "model_type": "mistral", "sliding_window": 700},
     {"head_dim": 256, "num_attention_heads": 11, "num_key_value_heads": 1, "hidden_size": 176},
+    {"head_dim": 512, "num_attention_heads": 8, "num_key_value_heads": 1},
 ]
 
 

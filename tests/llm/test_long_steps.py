@@ -7,6 +7,7 @@ from nvfp4.llm import Model
 from nvfp4.llm._cpu.runner import CpuRunner
 
 from tests.helpers.answers import errors_of, watch
+from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H, saved
 from tests.helpers.models import HYBRID, HYBRID_MOE, MOE, MixedToy, Toy, assert_close, random_ids
 
 WIDE_HEADS = {"head_dim": 256, "num_attention_heads": 6, "num_key_value_heads": 2}
@@ -18,6 +19,7 @@ TOYS = {
     "hybrid": lambda **more: Toy(**HYBRID | WIDE_HEADS | more),
     "FP8 and experts": lambda **more: MixedToy({r"attn\..*proj(_qkv|_z)?\.": "row"}, r"experts\.", **HYBRID_MOE | more),
 }
+TWINS = {"gemma": GEMMA4_MOE | {"global_head_dim": 512}, "mamba": NEMOTRON_H}
 
 
 @pytest.fixture(autouse=True)
@@ -25,11 +27,13 @@ def _small_pages(monkeypatch):
     monkeypatch.setattr(CpuRunner, "page_tokens", 8)
 
 
-@pytest.mark.parametrize(("kind", "kv_bits"), [*((kind, 16) for kind in TOYS), ("hybrid", 8), ("attention", 8)])
+@pytest.mark.parametrize(
+    ("kind", "kv_bits"), [*((kind, 16) for kind in (*TOYS, *TWINS)), ("hybrid", 8), ("attention", 8), ("gemma", 8)]
+)
 def test_a_spans_bits_do_not_depend_on_its_step(kind, kv_bits, device, tmp_path):
     """On a GPU the prompt is long enough for attention to split its keys, in two ways."""
-    TOYS[kind](max_position_embeddings=16384).save(tmp_path)
-    models = [Model(tmp_path, device=device, kv_bits=kv_bits, drafts=0) for _ in range(3)]
+    folder = TOYS[kind](max_position_embeddings=16384).save(tmp_path) if kind in TOYS else saved(TWINS[kind], tmp_path)
+    models = [Model(folder, device=device, kv_bits=kv_bits, drafts=0) for _ in range(3)]
     at_once, one_by_one, with_riders = models
     size, most = at_once._runner.page_tokens, at_once._runner.step_spans
     one_by_one._runner.step_spans, prompt = 1, random_ids(19 * size)

@@ -13,6 +13,7 @@ from nvfp4.llm._families.wrappers import WRAPPERS
 from nvfp4.llm._weights import Checkpoint
 
 from tests.helpers import checkpoint_files as files
+from tests.helpers.families import GEMMA4
 from tests.helpers.models import (
     BASE,
     HYBRID,
@@ -30,6 +31,7 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
 TOWER |= {"num_heads": 2, "embed_dim": 16, "out_hidden_size": 128, "head_dim": 8, "deepstack_visual_indexes": []}
 BY_AXES = {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}
 TEXTS = {"qwen3_5": HYBRID, "qwen3_5_moe": HYBRID_MOE, "qwen3_vl_moe": MOE | BY_AXES}
+TEXTS |= dict.fromkeys(("gemma4", "gemma4_unified"), GEMMA4)
 TEXTS |= dict.fromkeys(("qwen3_vl", "qwen2_vl", "qwen2_5_vl"), BY_AXES)
 
 

@@ -9,7 +9,7 @@ from ..._core.formats import FLOAT32, Shape
 from .._program import Program
 from .._settings import Settings
 from .._weights import Checkpoint, Weight
-from . import llama, qwen, qwen3_5
+from . import gemma4, llama, nemotron_h, qwen, qwen3_5
 from .blocks import Blocks
 from .wrappers import WRAPPERS, text_settings
 
@@ -18,7 +18,7 @@ class Family(NamedTuple):
     class_name: str  # This is its class in transformers, or empty if it comes only inside a wrapper.
     defaults: dict[str, Any]  # These apply where its config leaves a setting out.
     build: Callable[[Blocks], Program]
-    extras: tuple[str, ...] = ()  # It runs these settings, which other families refuse.
+    extras: tuple[str, ...] = ()  # It deals with these settings itself, and other families refuse them.
 
 
 _MROPE = ("mrope_section",)
@@ -31,6 +31,12 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.QWEN3_MOE_DEFAULTS, qwen.qwen3_moe),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5.DEFAULTS, qwen3_5.qwen3_5, _OF_QWEN3_5),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5.MOE_DEFAULTS, qwen3_5.qwen3_5_moe, _OF_QWEN3_5),
+    "smollm3": Family("SmolLM3ForCausalLM", llama.SMOLLM3_DEFAULTS, llama.smollm3, ("no_rope_layers",)),
+    "gemma4_text": Family("Gemma4ForCausalLM", gemma4.DEFAULTS, gemma4.gemma4, gemma4.EXTRAS),
+    "gemma4_unified_text": Family(
+        "Gemma4UnifiedForCausalLM", gemma4.UNIFIED_DEFAULTS, gemma4.gemma4_unified, gemma4.EXTRAS
+    ),
+    "nemotron_h": Family("NemotronHForCausalLM", nemotron_h.DEFAULTS, nemotron_h.nemotron_h, nemotron_h.EXTRAS),
     # These come only in wrappers.
     "qwen2_vl_text": Family("", qwen.QWEN2_VL_DEFAULTS, qwen.qwen2, _MROPE),
     "qwen2_5_vl_text": Family("", qwen.QWEN2_VL_DEFAULTS, qwen.qwen2, _MROPE),
@@ -41,6 +47,7 @@ FAMILIES = {
 # Some models borrow these families' names, and add these settings. Only the value that changes nothing is accepted.
 _NEUTRAL: dict[str, Any] = {
     "is_causal": True,
+    "per_layer_config": {},
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"), 1),
     **dict.fromkeys(("attention_multiplier", "query_pre_attn_scalar", "scale_depth", "no_rope_layers"), None),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "attention_chunk_size"), 0),
@@ -65,7 +72,7 @@ def build_program(
     config = Settings(family.defaults | text, source)
     if config.get("architectures", []) not in ([], [family.class_name]):
         raise config.refusal("architectures")
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+    if config.get("hidden_act", "silu") not in ("silu", "swish") and "hidden_act" not in family.extras:
         raise config.refusal("hidden_act")
     config.require({key: value for key, value in _NEUTRAL.items() if key not in family.extras})
     return family.build(Blocks(config, open_checkpoint, family.extras, wants_mtp=wants_mtp))

@@ -21,11 +21,13 @@ from .._program import (
     RmsNorm,
     SigmoidGate,
 )
-from .._rope import over_a_whole_head, read_rope, steady_part
-from .._settings import Settings, Unsupported
+from .._rope import read_rope, steady_part
+from .._settings import Settings
 from .._weights import Checkpoint, UnusableMtpHead, Weight, joined
+from .heads import Heads, read_sizes
 
-MAX_BLOCKS, _LARGEST_HEAD = 1024, 512
+MAX_BLOCKS = 1024
+LARGEST_RECURRENT_HEAD, MOST_TAPS = 128, 64  # These limit DeltaNet and Mamba-2.
 _MOST_POSITIONS = 2**63 - 1  # Some configs give this for "no limit".
 # The names of the text model's tensors start with one of these prefixes, and its head has one of the names below.
 _PREFIXES = (
@@ -33,11 +35,12 @@ _PREFIXES = (
     *("model.language_model.", "language_model.model.", "model.text_model."),  # It is in a multimodal wrapper.
     *("language_model.", "model.language_model.model."),  # It is in a wrapper's base class, or is nested whole.
     "model.language_model.language_model.language_model.",  # Some versions of transformers save a Qwen3.5 this way.
+    "backbone.",  # Nemotron-H is published so.
 )
 _HEADS = "lm_head", "language_model.lm_head", "model.language_model.lm_head", "model.lm_head"
 
-# Given a block's number, this returns the operations of one of its two halves. They read the buffer `normed`, and add
-# their result to `residual`.
+# Given a block's number, this returns the operations of that block, or of one of its two halves. A half reads the
+# buffer `normed`, and adds its result to `residual`.
 Half = Callable[[int], Iterable[Operation]]
 WeightAndBias = tuple[Weight, Weight | None]
 
@@ -45,26 +48,28 @@ WeightAndBias = tuple[Weight, Weight | None]
 class Blocks:
     """Builds the operations that families share, from one model's config and checkpoint."""
 
-    norm_offset = 0  # A family may set this, and it is then added to the weight of every RMS norm.
-    mtp_block = ""  # An MTP head counts as one further block, and this is the name of that block's tensors.
+    # A family may change any of these.
+    norm_offset = 0  # This is added to the weight of every RMS norm.
+    activation = "silu"  # A gated MLP applies this to its gate.
+    embedding_name, attention_name, last_norm_name = "embed_tokens", "self_attn", "norm"
+
+    mtp_prefix = ""  # An MTP head's blocks are numbered on from the model's, and their tensors' names start with this.
 
     def __init__(
         self, config: Settings, open_checkpoint: Callable[[], Checkpoint], extras: Collection[str], *, wants_mtp: bool
     ) -> None:
-        self.config, self._open_checkpoint, self.wants_mtp = config, open_checkpoint, wants_mtp
-        self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
-        self.kv_heads = config.count("num_key_value_heads", self.heads)
-        self.head_size = config.count("head_dim", self.width // self.heads)
-        if self.heads % self.kv_heads:
-            raise config.refusal("num_key_value_heads", f", since it does not divide num_attention_heads, {self.heads}")
-        if self.head_size % 16 or self.head_size > _LARGEST_HEAD:
-            raise Unsupported(f"head_dim must be a multiple of 16 up to {_LARGEST_HEAD}, got {self.head_size}")
+        self.config, self._open_checkpoint, self._extras, self.wants_mtp = config, open_checkpoint, extras, wants_mtp
+        self.width, self.query_heads = config.count("hidden_size"), config.count("num_attention_heads")
+        self.kv_heads, self.head_size = read_sizes(config)
         self.count = config.count("num_hidden_layers", most=MAX_BLOCKS)
         self.max_positions = config.count("max_position_embeddings", most=_MOST_POSITIONS)
         self.epsilon = config.positive("rms_norm_eps", 1e-6)
-        rope = read_rope(config, self.head_size, self.max_positions, extras)
-        self._rope, self._column_order, self._column_gains = over_a_whole_head(rope, self.head_size)
         self.residual, self.normed = Buffer("residual", self.width), Buffer("normed", self.width, BFLOAT16)
+
+    @cached_property
+    def usual_heads(self) -> Heads:
+        rope = read_rope(self.config, self.head_size, self.max_positions, self._extras)
+        return Heads(self.kv_heads, self.head_size, rope)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -73,11 +78,12 @@ class Blocks:
 
     @cached_property
     def _prefix(self) -> str:
-        found = (each for name in ("embed_tokens", "norm") for each in _PREFIXES if each + name in self.checkpoint)
+        names = self.embedding_name, self.last_norm_name
+        found = (each for name in names for each in _PREFIXES if each + name in self.checkpoint)
         return next(found, _PREFIXES[0])
 
     def block(self, at: int) -> str:
-        return f"{self._prefix}layers.{at}" if at < self.count else self.mtp_block
+        return f"{self._prefix}layers.{at}" if at < self.count else f"{self.mtp_prefix}.layers.{at - self.count}"
 
     def layer_types(self, known: Collection[str], default: list[str]) -> list[str]:
         kinds = self.config.get("layer_types", default)
@@ -99,24 +105,40 @@ class Blocks:
             known["full_attention"] = NO_WINDOW
         return [known[kind] for kind in self.layer_types(known, [])]
 
+    def two_halves(self, attention: Half, mlp: Half) -> Half:
+        """Returns the usual block, which has a norm before each half."""
+
+        def block(at: int) -> Iterator[Operation]:
+            yield from (self.norm(f"{self.block(at)}.input_layernorm"), *attention(at))
+            yield from (self.norm(f"{self.block(at)}.post_attention_layernorm"), *mlp(at))
+
+        return block
+
     def decoder(self, attention: Half, mlp: Half) -> Program:
-        """Returns the usual program: an embedding, blocks with a norm before each half, a last norm, and a head."""
+        """Returns the program of the usual blocks."""
+        _ = self.usual_heads  # This refuses an unknown RoPE before the checkpoint is opened.
+        return self.program(self.two_halves(attention, mlp))
+
+    def program(self, block: Half, embedding_scale: float = 1) -> Program:
+        """Returns the program of an embedding, all blocks, a last norm and a head."""
         vocabulary, is_tied = self.config.count("vocab_size"), self.config.flag("tie_word_embeddings")
         checkpoint, prefix, names = self.checkpoint, self._prefix, list(map(self.block, range(self.count)))
         self._refuse_further_blocks()
 
-        first, last = f"{prefix}embed_tokens", next((name for name in _HEADS if name in checkpoint), _HEADS[0])
+        first, last_norm = prefix + self.embedding_name, prefix + self.last_norm_name
+        last = next((name for name in _HEADS if name in checkpoint), _HEADS[0])
         # Tied weights may be stored under either name. If both are there, each is used, as in transformers.
         is_in_the_head = is_tied and first not in checkpoint and last in checkpoint
         table = checkpoint.take(last if is_in_the_head else first, (vocabulary, self.width))
-        body: list[Operation] = [Embed(table.widened() if table.format is FP8 else table, self.residual)]
-        for at, name in enumerate(names):
-            body += [self.norm(f"{name}.input_layernorm"), *attention(at)]
-            body += [self.norm(f"{name}.post_attention_layernorm"), *mlp(at)]
+        body: list[Operation] = [
+            Embed(table.widened() if table.format is FP8 else table, self.residual, embedding_scale)
+        ]
+        for at in range(self.count):
+            body += block(at)
 
         w = table if is_in_the_head or (is_tied and last not in checkpoint) else checkpoint.take(last, table.shape)
-        logits, norm = Buffer("logits", vocabulary), self.norm(f"{prefix}norm")._replace(gathers=True)
-        checkpoint.refuse_leftovers([*names, first, f"{prefix}norm", last])
+        logits, norm = Buffer("logits", vocabulary), self.norm(last_norm)._replace(gathers=True)
+        checkpoint.refuse_leftovers([*names, first, last_norm, last])
         return Program(body, [norm, Linear(w, self.normed, logits)], logits, self.max_positions)
 
     def _refuse_further_blocks(self) -> None:
@@ -133,63 +155,70 @@ class Blocks:
         at: int,
         window: int,
         *,
+        heads: Heads | None = None,
         qkv_bias: bool = False,
         o_bias: bool = False,
         has_qk_norms: bool = False,
         is_gated: bool = False,
+        keys_are_values: bool = False,
     ) -> Iterator[Operation]:
         """Yields the attention half of block `at`.
 
         With `is_gated`, the checkpoint's q_proj has each head's gate after its queries. The rows are reordered, so that
         the buffer has all the gates and then all the queries.
         """
-        module, size, columns = f"{self.block(at)}.self_attn", self.head_size, self._column_order
-        queries = np.arange(self.heads * (2 * size if is_gated else size)).reshape(self.heads, -1)
-        keys = np.arange(self.kv_heads * size).reshape(self.kv_heads, -1)
+        heads, module = heads or self.usual_heads, f"{self.block(at)}.{self.attention_name}"
+        size, columns = heads.size, heads.column_order
+        queries = np.arange(self.query_heads * (2 * size if is_gated else size)).reshape(self.query_heads, -1)
+        keys = np.arange(heads.kv_heads * size).reshape(heads.kv_heads, -1)
         orders = {
             "q": np.append(queries[:, size:], queries[:, columns]),
             "k": keys[:, columns].ravel(),
-            "v": keys.ravel(),
         }
+        if not keys_are_values:
+            orders["v"] = keys.ravel()
         layers: list[WeightAndBias] = []
         for name, order in orders.items():
             w, bias = self.layer(f"{module}.{name}_proj", len(order), self.width, qkv_bias)
             layers.append((w.reordered(order), bias and bias.reordered(order)))
-        qkv, attended = Buffer("qkv", sum(map(len, orders.values()))), Buffer("attended", self.heads * size, BFLOAT16)
-        if at == self.count:  # An MTP head fills its cache without its queries, so those are a product of their own.
+        qkv, attended = (
+            Buffer("qkv", sum(map(len, orders.values()))),
+            Buffer("attended", self.query_heads * size, BFLOAT16),
+        )
+        if at >= self.count:  # An MTP head fills its cache without its queries, so those are a product of their own.
             yield from self.side_by_side(layers[:1], qkv)
             yield from self.side_by_side(layers[1:], qkv, start=len(orders["q"]))
         else:
             yield from self.side_by_side(layers, qkv)
 
-        rope, start = self._rope, attended.width if is_gated else 0
+        rope, start = heads.rope, attended.width if is_gated else 0
         retention = Window(window) if window < min(self.max_positions, NO_WINDOW) else EveryPosition()
-        cache = PerPosition(2 * self.kv_heads * size, FLOAT16, retention)
-        attention = Attention(qkv, attended, self.heads, self.kv_heads, size, rope, cache, window)
+        cache = PerPosition(2 * heads.kv_heads * size, FLOAT16, retention)
+        attention = Attention(qkv, attended, self.query_heads, heads.kv_heads, size, rope, cache, window)
         if has_qk_norms:
             query_norm, key_norm = (
-                self._gains(f"{module}.{name}_norm", size).mapped(lambda gains: gains[columns] * self._column_gains)
+                self._gains(f"{module}.{name}_norm", size).mapped(lambda gains: gains[columns] * heads.column_gains)
                 for name in "qk"
             )
             attention = attention._replace(query_norm=query_norm, key_norm=key_norm, epsilon=self.epsilon)
         elif key_bias := layers[1][1]:  # A key's bias can be so large that float16 would keep little of the rest.
             attention = attention._replace(key_offset=key_bias.mapped(lambda bias: steady_part(bias, rope)))
-        yield attention._replace(start=start)
+        yield attention._replace(start=start, keys_are_values=keys_are_values)
         if is_gated:
             yield SigmoidGate(attended, qkv)
         w, bias = self.layer(f"{module}.o_proj", self.width, attended.width, o_bias)
         yield Linear(w, attended, self.residual, bias=bias, adds=True)
 
     def mlp(self, at: int, *, bias: bool = False) -> list[Operation]:
-        return self.swiglu(f"{self.block(at)}.mlp", self.config.count("intermediate_size"), bias=bias)
+        return self.gated_mlp(f"{self.block(at)}.mlp", self.config.count("intermediate_size"), bias=bias)
 
-    def swiglu(self, module: str, inner: int, *, bias: bool = False, gates: Buffer | None = None) -> list[Operation]:
+    def gated_mlp(self, module: str, inner: int, *, bias: bool = False, gates: Buffer | None = None) -> list[Operation]:
         """Returns a gated MLP that adds to the residual. With `gates`, what it adds is multiplied by their sigmoid."""
         hidden = Buffer("hidden", inner, BFLOAT16)
         gate, up = (self.layer(f"{module}.{name}_proj", inner, self.width, bias) for name in ("gate", "up"))
         w, down_bias = self.layer(f"{module}.down_proj", self.width, inner, bias)
         down = Linear(w, hidden, self.residual, bias=down_bias, adds=True)
-        return [*self.gated(gate, up, hidden), *([SigmoidGate(hidden, gates)] if gates else []), down]
+        return [*self.gated(gate, up, self.normed, hidden), *([SigmoidGate(hidden, gates)] if gates else []), down]
 
     def vector(self, name: str, length: int) -> Weight:
         return self.checkpoint.take(name, (length,)).widened()
@@ -209,15 +238,15 @@ class Blocks:
             start += w.shape[0]
 
     def gated(
-        self, gate: WeightAndBias, up: WeightAndBias, out: Buffer, ids: Buffer | None = None
+        self, gate: WeightAndBias, up: WeightAndBias, x: Buffer, out: Buffer, ids: Buffer | None = None
     ) -> Iterator[Operation]:
         if all(w.is_packed and w.format.name == gate[0].format.name and bias is None for w, bias in (gate, up)):
-            yield Linear(gate[0], self.normed, out, up=up[0], experts=ids)
+            yield Linear(gate[0], x, out, up=up[0], experts=ids, activation=self.activation)
             return
         halves = [Buffer(name, out.width, slots=out.slots) for name in ("gate", "up")]
         for (w, bias), half in zip((gate, up), halves, strict=True):
-            yield Linear(w, self.normed, half, bias=bias, experts=ids)
-        yield ActivateAndMul(halves[0], halves[1], out)
+            yield Linear(w, x, half, bias=bias, experts=ids)
+        yield ActivateAndMul(halves[0], halves[1], out, self.activation)
 
     def _gains(self, name: str, length: int) -> Weight:
         return self.vector(name, length).mapped(lambda weight: weight + self.norm_offset)

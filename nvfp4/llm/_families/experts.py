@@ -1,13 +1,40 @@
-"""A mixture of experts, in place of a block's MLP."""
+"""The parts of any mixture of experts, and Qwen's, which takes the place of a block's MLP."""
 
 from collections.abc import Iterator
 
 from ..._core.formats import BFLOAT16, INT32, Shape
 from .._program import Buffer, Linear, Operation, TopK
+from .._settings import Settings
 from .._weights import Checkpoint, Weight, stacked
 from .blocks import Blocks
 
 MAX_EXPERTS = 1024
+
+
+def chosen_experts(config: Settings, key: str, total: int) -> int:
+    """Returns the setting that says how many experts a token chooses."""
+    if (chosen := config.count(key)) > total:
+        raise ValueError(f"{key} must be at most the number of experts, got {chosen} of {total}")
+    return chosen
+
+
+def top_k(total: int, slots: int, *, normalize: bool) -> TopK:
+    """Returns the choice among `total` logits, with the buffers that it reads and writes."""
+    ids, topk_weights = Buffer("experts", slots, INT32), Buffer("top-k weights", slots)
+    return TopK(Buffer("router logits", total), ids, topk_weights, normalize)
+
+
+def experts_hidden(choice: TopK, inner: int) -> Buffer:
+    return Buffer("experts' hidden", inner, BFLOAT16, choice.experts.width)
+
+
+def sum_of_experts(down: Weight, choice: TopK, hidden: Buffer, out: Buffer, *, adds: bool) -> Linear:
+    return Linear(down, hidden, out, experts=choice.experts, topk_weights=choice.topk_weights, adds=adds)
+
+
+def take_stack(checkpoint: Checkpoint, module: str, name: str, shape: Shape) -> Weight:
+    """Returns one layer of all of a module's experts."""
+    return _as_stack(_parts(checkpoint, module, name, shape))
 
 
 class Experts:
@@ -15,11 +42,8 @@ class Experts:
 
     def __init__(self, blocks: Blocks, total: int, *, normalize: bool, shared_inner: int = 0) -> None:
         self._blocks, self._total, self._normalize, self._shared_inner = blocks, total, normalize, shared_inner
-        self._chosen, self._inner = map(blocks.config.count, ("num_experts_per_tok", "moe_intermediate_size"))
-        if self._chosen > total:
-            raise ValueError(
-                f"num_experts_per_tok must be at most the number of experts, got {self._chosen} of {total}"
-            )
+        self._chosen = chosen_experts(blocks.config, "num_experts_per_tok", total)
+        self._inner = blocks.config.count("moe_intermediate_size")
 
     def __call__(self, at: int) -> Iterator[Operation]:
         blocks, width, module = self._blocks, self._blocks.width, f"{self._blocks.block(at)}.mlp"
@@ -36,20 +60,18 @@ class Experts:
                 routers.append(shared_gate)
             else:
                 shared += blocks.side_by_side([shared_gate], gates := Buffer("shared gate", 1))
-                shared += blocks.swiglu(f"{module}.shared_expert", self._shared_inner, gates=gates)
+                shared += blocks.gated_mlp(f"{module}.shared_expert", self._shared_inner, gates=gates)
 
         joined = 1 if is_joined else 0
-        slots, logits = self._chosen + joined, Buffer("router logits", self._total + joined)
-        ids, topk_weights = Buffer("experts", slots, INT32), Buffer("top-k weights", slots)
-        hidden = Buffer("experts' hidden", self._inner, BFLOAT16, slots)
-        gate, up, down = (each[0] if len(each[0].shape) == 3 else stacked(each) for each in parts.values())
-        yield from blocks.side_by_side(routers, logits)
+        choice = top_k(self._total + joined, self._chosen + joined, normalize=self._normalize)
+        hidden, (gate, up, down) = experts_hidden(choice, self._inner), map(_as_stack, parts.values())
+        yield from blocks.side_by_side(routers, choice.logits)
         # A shared expert that did not join runs while the router's results and the others' are awaited.
         yield from shared[:-1]
-        yield TopK(logits, ids, topk_weights, self._normalize, has_shared=is_joined)
-        yield from blocks.gated((gate, None), (up, None), hidden, ids)
+        yield choice._replace(has_shared=is_joined)
+        yield from blocks.gated((gate, None), (up, None), blocks.normed, hidden, choice.experts)
         yield from shared[-1:]
-        yield Linear(down, hidden, blocks.residual, experts=ids, topk_weights=topk_weights, adds=True)
+        yield sum_of_experts(down, choice, hidden, blocks.residual, adds=True)
 
     def _join_shared(self, module: str, parts: dict[str, list[Weight]]) -> bool:
         """Appends the shared expert's matrices to the others' if their shapes and formats agree, and says whether."""
@@ -61,6 +83,10 @@ class Experts:
         for name in parts:
             parts[name].append(own[name])
         return True
+
+
+def _as_stack(parts: list[Weight]) -> Weight:
+    return parts[0] if len(parts[0].shape) == 3 else stacked(parts)
 
 
 def _parts(checkpoint: Checkpoint, module: str, name: str, shape: Shape) -> list[Weight]:

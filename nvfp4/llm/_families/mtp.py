@@ -1,55 +1,67 @@
-"""Qwen3.5's head for multi-token prediction, as vLLM and SGLang wire it. transformers does not run it."""
+"""A head for multi-token prediction, as vLLM and SGLang wire Qwen3.5's and Nemotron-H's."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._core.formats import BFLOAT16
 from .._cache.spec import RecurrentState
 from .._program import MOST_DRAFTS, Attention, Buffer, Embed, Linear, MtpHead, Operation, Program, RmsNorm, Shift
+from .._settings import Settings
 from .._weights import UnusableMtpHead
 from .blocks import Blocks, Half
 
 
-def with_mtp_head(program: Program, blocks: Blocks, attention: Half, mlp: Half) -> Program:
+class MtpLayout(NamedTuple):
+    """How a family stores its head. These names follow the head's prefix."""
+
+    embedding_norm: str
+    state_norm: str
+    joiner: str  # This layer takes both of those side by side.
+    last_norm: str
+    blocks: int  # The first starts with a norm and attention.
+    check_settings: Callable[[Settings], None]
+
+
+def with_mtp_head(program: Program, blocks: Blocks, layout: MtpLayout, block: Half) -> Program:
     """Adds the head if it is wanted and there is one. Many exports leave it out, whatever their configs say."""
     prefix = blocks.checkpoint.mtp_prefix() if blocks.wants_mtp else None
     if prefix is None:
         return program
     try:
-        blocks.config.require({"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False})
-        head = _head(program, blocks, prefix, attention, mlp)
+        layout.check_settings(blocks.config)
+        head = _head(program, blocks, prefix, layout, block)
         blocks.checkpoint.refuse_leftovers([prefix])
     except ValueError as error:
         raise UnusableMtpHead(str(error)) from error
     return replace(program, mtp=head)
 
 
-def _head(program: Program, blocks: Blocks, prefix: str, attention: Half, mlp: Half) -> MtpHead:
+def _head(program: Program, blocks: Blocks, prefix: str, layout: MtpLayout, block: Half) -> MtpHead:
     (embed, *_), (final_norm, head), width = program.body, program.head, blocks.width
     assert isinstance(embed, Embed)
     assert isinstance(final_norm, RmsNorm)
     state, previous, embedding = (Buffer(name, width) for name in ("hidden state", "previous state", "embedding"))
     normed_embedding = Buffer("normed embedding", width, BFLOAT16)
     # The model's own residual stream must last until its head has run.
-    blocks.mtp_block, blocks.residual = f"{prefix}.layers.0", Buffer("drafted residual", width)
+    blocks.mtp_prefix, blocks.residual = prefix, Buffer("drafted residual", width)
 
-    fc = blocks.checkpoint.take(f"{prefix}.fc", (width, 2 * width))
+    fc = blocks.checkpoint.take(f"{prefix}.{layout.joiner}", (width, 2 * width))
+    first_norm, queries, *rest = (op for at in range(layout.blocks) for op in block(blocks.count + at))
     inputs: list[Operation] = [
         embed._replace(out=embedding),
-        blocks.norm(f"{prefix}.pre_fc_norm_embedding")._replace(x=embedding, out=normed_embedding),
-        blocks.norm(f"{prefix}.pre_fc_norm_hidden")._replace(x=previous),
+        blocks.norm(f"{prefix}.{layout.embedding_norm}")._replace(x=embedding, out=normed_embedding),
+        blocks.norm(f"{prefix}.{layout.state_norm}")._replace(x=previous),
         Linear(fc.columns(0, width), normed_embedding, blocks.residual),
         Linear(fc.columns(width, 2 * width), blocks.normed, blocks.residual, adds=True),
-        blocks.norm(f"{blocks.mtp_block}.input_layernorm"),
+        first_norm,
     ]
     # Each token is cached one position later than in vLLM, so position 0 is unused. RoPE sees only differences of
     # positions, so the results are the same.
-    queries, *rest = attention(blocks.count)
     at, attend = next((at, each) for at, each in enumerate(rest) if isinstance(each, Attention))
     attend = attend._replace(hides_first=True)
-    last_norm = blocks.norm(f"{prefix}.norm")
+    last_norm = blocks.norm(f"{prefix}.{layout.last_norm}")
     draft: list[Any] = [*inputs, queries, *rest[:at], attend, *rest[at + 1 :]]
-    draft += [blocks.norm(f"{blocks.mtp_block}.post_attention_layernorm"), *mlp(blocks.count)]
     draft += [last_norm._replace(out=previous), last_norm, head]
 
     # The state has room for a token, its drafts, and the token before them.

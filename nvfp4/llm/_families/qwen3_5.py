@@ -7,9 +7,9 @@ import numpy as np
 from ..._core.formats import BFLOAT16
 from .._cache.spec import RecurrentState
 from .._program import NO_WINDOW, Buffer, DeltaNet, Linear, Operation, Program
-from .blocks import Blocks, Half
+from .blocks import LARGEST_RECURRENT_HEAD, MOST_TAPS, Blocks, Half
 from .experts import MAX_EXPERTS, Experts
-from .mtp import with_mtp_head
+from .mtp import MtpLayout, with_mtp_head
 
 DEFAULTS = {
     "max_position_embeddings": 32768,
@@ -30,7 +30,11 @@ MOE_DEFAULTS = DEFAULTS | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-_LARGEST_HEAD, _MOST_TAPS = 128, 64
+_MTP = MtpLayout(
+    *("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
+    blocks=1,
+    check_settings=lambda config: config.require({"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}),
+)
 
 
 def qwen3_5(blocks: Blocks) -> Program:
@@ -58,15 +62,15 @@ def _decoder(blocks: Blocks, mlp: Half) -> Program:
             return delta_net(at)
         return blocks.attention(at, NO_WINDOW, qkv_bias=bias, o_bias=bias, has_qk_norms=True, is_gated=True)
 
-    return with_mtp_head(blocks.decoder(attention, mlp), blocks, attention, mlp)
+    return with_mtp_head(blocks.decoder(attention, mlp), blocks, _MTP, blocks.two_halves(attention, mlp))
 
 
 class _DeltaNets:
     def __init__(self, blocks: Blocks) -> None:
         self._blocks, config, kinds = blocks, blocks.config, ("key", "value")
         self._heads = [config.count(f"linear_num_{kind}_heads") for kind in kinds]
-        self._sizes = [config.count(f"linear_{kind}_head_dim", most=_LARGEST_HEAD) for kind in kinds]
-        self._taps = config.count("linear_conv_kernel_dim", most=_MOST_TAPS)
+        self._sizes = [config.count(f"linear_{kind}_head_dim", most=LARGEST_RECURRENT_HEAD) for kind in kinds]
+        self._taps = config.count("linear_conv_kernel_dim", most=MOST_TAPS)
         if self._heads[1] % self._heads[0]:
             raise config.refusal("linear_num_key_heads", ", since it does not divide linear_num_value_heads")
 

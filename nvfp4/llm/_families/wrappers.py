@@ -14,6 +14,8 @@ class Wrapper(NamedTuple):
 WRAPPERS = {
     "qwen3_5": Wrapper("Qwen3_5", "qwen3_5_text"),
     "qwen3_5_moe": Wrapper("Qwen3_5Moe", "qwen3_5_moe_text"),
+    "gemma4": Wrapper("Gemma4", "gemma4_text", is_tied=True),
+    "gemma4_unified": Wrapper("Gemma4Unified", "gemma4_unified_text", is_tied=True),
     "qwen3_vl": Wrapper("Qwen3VL", "qwen3_vl_text"),
     "qwen3_vl_moe": Wrapper("Qwen3VLMoe", "qwen3_vl_moe_text"),
     "qwen2_vl": Wrapper("Qwen2VL", "qwen2_vl_text"),
