@@ -10,7 +10,7 @@ import tempfile
 
 import nvfp4
 from nvfp4._tools.random_models.configs import CONFIGS, model_name
-from nvfp4._tools.random_models.model import published_checkpoint
+from nvfp4._tools.random_models.model import RandomCheckpoint
 from nvfp4.llm._workbench import generated_program
 
 from tests.helpers.programs import run_program
@@ -37,14 +37,16 @@ print(f"with a full context of 32,768: {{(free - _driver.free_bytes(gpu)) / 1e9:
 
 def stored_name(name):
     """Returns a tensor's name in a file, given the decoder's name for it, which leaves out any ".weight" at the end."""
-    is_parameter = name.endswith(("bias", "A_log", "experts.gate_up_proj", "experts.down_proj"))
+    is_parameter = name.endswith(
+        ("bias", "A_log", ".D", "scale", "layer_scalar", "experts.gate_up_proj", "experts.down_proj")
+    )
     return name if is_parameter else f"{name}.weight"
 
 
 def write(name, folder):
     """Writes the model as ModelOpt does, with a scale for each layer's input. Returns the bytes of its weights."""
     config, tensors = CONFIGS[model_name(name)], {}
-    checkpoint = published_checkpoint(config)
+    checkpoint = RandomCheckpoint(config)
     generated_program(config, checkpoint, wants_mtp=True)
     for key, w in checkpoint.taken.items():
         if w.is_packed:

@@ -26,7 +26,7 @@ class Dense(RandomCheckpoint):
 
 def write(name, folder):
     config = CONFIGS[model_name(name)]
-    checkpoint = Dense(config["num_hidden_layers"])
+    checkpoint = Dense(config)
     generated_program(config, checkpoint)
     save_shards(folder, {stored_name(key): w.read() for key, w in checkpoint.taken.items()}, count=16)
     (folder / "config.json").write_text(json.dumps(config))

@@ -202,3 +202,10 @@ def test_steps_are_only_as_long_as_leaves_the_cache_its_memory(name, free_gb, sp
     stand_in("H100").memory.leave_free(int(free_gb * GB))
     model = Model(sparse(name), device="cuda", kv_bits=8)
     assert (model._runner.step_spans, model.context >= 99_000) == (spans, True)
+
+
+def test_gemma_4_31b_takes_under_26_gb_with_a_context_of_32768(stand_in, sparse):
+    gpu = stand_in("H100")
+    free, model = gpu.memory.free, Model(sparse("Gemma-4-31B"), device="cuda", context=32768)
+    assert turn(model, [1] * 32700) == 32700
+    assert free - gpu.memory.least_free < 26 * GB

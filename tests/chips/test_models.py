@@ -62,6 +62,27 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
     assert {start: has_run(gpu, start) for start in wanted} == wanted
 
 
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("kv_bits", [16, 8])
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("Gemma-4-31B", {"flash_attention_{}_512", "soft_cap"}),
+        ("Gemma-4-26B-A4B", {"flash_attention_{}_512", "route", "dense_beside"}),
+        ("Nemotron-3.5-Lightning", {"flash_attention_{}_128", "mamba_step_1", "mamba_step_8", "delta_scan", "shift"}),
+    ],
+)
+def test_the_families_that_run_only_by_launches(name, kernels, kv_bits, chip, stand_in, sparse):
+    gpu = stand_in(chip)
+    model = Model(
+        sparse(name, num_hidden_layers=6, hybrid_override_pattern="MEM*E"), device="cuda", drafts=3, kv_bits=kv_bits
+    )
+    for lengths in [2600], [1030, 7, 30], [2] * 40:
+        assert_answers(model, lengths, count=9)
+    assert [each for each in kernels if not has_run(gpu, each.format(kv_bits))] == []
+    assert model._runner.way.startswith("launches")
+
+
 @pytest.mark.parametrize("chip", ["B200", "RTX 3090"])
 def test_steps_without_graphs(chip, stand_in, sparse, monkeypatch):
     gpu = stand_in(chip)

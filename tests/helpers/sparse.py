@@ -11,7 +11,7 @@ import nvfp4
 from nvfp4 import _driver
 from nvfp4._core.formats import FP8, NVFP4
 from nvfp4._tools.random_models.configs import CONFIGS
-from nvfp4._tools.random_models.model import published_checkpoint
+from nvfp4._tools.random_models.model import RandomCheckpoint
 from nvfp4.llm import _model
 from nvfp4.llm._families import build_program
 from nvfp4.llm._weights import Weight
@@ -26,7 +26,7 @@ _ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4}
 def write_sparse(name, folder, **changes):
     """The model of that name as ModelOpt writes it, with its usual types and any MTP head. Every value is zero."""
     config, header, end = CONFIGS[name] | changes, {}, 0
-    checkpoint = published_checkpoint(config)
+    checkpoint = RandomCheckpoint(config)
     checkpoint._make = functools.cache(functools.partial(_format_only, checkpoint))
     build_program(config, lambda: checkpoint, wants_mtp=True)
     for layer, weight in checkpoint.taken.items():

@@ -16,7 +16,16 @@ from nvfp4._tools.reference.products import Sample
 from nvfp4.llm import Model
 
 from tests.helpers import checkpoint_files as files
-from tests.helpers.models import MOE, Toy, assert_logits, assert_runs_as, dequantized, random_ids, transformers_logits
+from tests.helpers.models import (
+    MOE,
+    Toy,
+    assert_logits,
+    assert_runs_as,
+    dequantized,
+    random_ids,
+    relative_errors,
+    transformers_logits,
+)
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -44,6 +53,14 @@ FEATURES = {
     "mistral with no window": {"model_type": "mistral", "sliding_window": None},
     "qwen2, whose window is off": {"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 0},
     "qwen2 with a window in one block": {"model_type": "qwen2", **WINDOW, "max_window_layers": 1},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "tie_word_embeddings": True, "pad_token_id": 0},
+    "smollm3 with YaRN in its second block": {
+        "model_type": "smollm3",
+        "no_rope_layers": [0, 1],
+        "rope_scaling": YARN | {"rope_theta": 500.0},
+        "tie_word_embeddings": False,
+        "pad_token_id": 0,
+    },
     "qwen3": {"model_type": "qwen3", "attention_bias": True},
     "layer types": {"model_type": "qwen3", **WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "experts": MOE,
@@ -87,6 +104,17 @@ def test_a_feature(feature, decoder_device, tmp_path):
 def test_models_from_llm_compressor(fixtures, name, decoder_device):
     expected = np.load(fixtures / "models" / name / "logits.npz")
     assert_logits(Model(fixtures / "models" / name, device=decoder_device), expected["tokens"], expected["logits"])
+
+
+@pytest.mark.parametrize("config", ["config.json", "config.resaved.json"])
+@pytest.mark.parametrize("name", ["gemma4-moe", "nemotron-h"])
+def test_models_from_modelopt(fixtures, name, config, device, tmp_path):
+    source = fixtures / "models" / name
+    for each in source.iterdir():
+        (tmp_path / each.name).symlink_to(source / config if each.name == "config.json" else each)
+    expected = np.load(source / "logits.npz")
+    errors = relative_errors(Model(tmp_path, device=device).logits(expected["tokens"]), expected["logits"])
+    assert errors.max() <= 1e-4 if device == "cpu" else (np.percentile(errors, (50, 90)) <= (0.03, 0.06)).all()
 
 
 @pytest.mark.parametrize("window", [None, 430])
@@ -179,3 +207,12 @@ def test_smollm_matches_its_dequantised_twin(smollm, decoder_device):
     }
     prompt = [504, 3575, 282, 260, 1798, 314, 260, 3995, 2240, 281, 260, 905, 30, 657, 314, 253, 1379] * 3
     assert_runs_as(model, lambda ids: transformers_logits(config, dense, ids), prompt, count=12)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("group", ["Gemma 4", "Mamba-2"])
+def test_random_models_of_the_families_that_run_by_launches(group, number):
+    config = small_config(np.random.default_rng(number), number, group)
+    program = random_program(config, ("attention", "some", "all")[number % 3], wants_mtp=True)
+    assert decoder_mismatch(program, 600, drafts=number, kv_bits=8 if number == 4 else 16) is None

@@ -144,7 +144,7 @@ def test_the_trained_model_answers_the_command(fixtures, device, capsys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range(6))
 def test_random_models_agree_with_the_cpu(number):
-    config = small_config(np.random.default_rng(number), number, is_hybrid=True)
+    config = small_config(np.random.default_rng(number), number, "DeltaNet")
     assert decoder_mismatch(random_program(config, ("attention", "some", "all")[number // 2]), 560) is None
 
 

@@ -36,7 +36,7 @@ class Mixed(RandomCheckpoint):
     """A checkpoint whose layers each have a random format, or all the one given. FP8 has a scale for each row."""
 
     def __init__(self, seed, format=None):
-        super().__init__(2)
+        super().__init__(BASE)
         self._rng, self._formats = np.random.default_rng(seed), [format] if format else [NVFP4, FP8, BFLOAT16]
 
     def _packed_format(self, name):
@@ -117,7 +117,7 @@ def test_every_phase_agrees_with_the_launches_for_every_count_of_tokens(config, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [BASE, BASE | HYBRID_MOE], ids=["dense", "hybrid"])
 def test_a_nan_in_one_sequence_reaches_no_other(config, has_tma):
-    checkpoint = RandomCheckpoint(2, "attention")
+    checkpoint = RandomCheckpoint(config, "attention")
     program = build_program(config, lambda: checkpoint)
     checkpoint.taken["model.embed_tokens"].read()[7] = np.nan
     model = Model._of(program, "cuda", 50, is_resident=True)

@@ -20,6 +20,7 @@ from tests.helpers.models import BASE, HYBRID, MOE, WIDE, WIDE_EXPERTS, WIDE_HYB
 from tests.helpers.problems import CHIPS
 
 LLAMA_70B = CONFIGS["Llama-3.1-8B"] | {"hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672}
+SUITABLE = [config for name, config in CONFIGS.items() if name.startswith(("Llama", "Qwen"))]
 
 
 class Shapes(RandomCheckpoint):
@@ -28,7 +29,7 @@ class Shapes(RandomCheckpoint):
 
 
 def shapes_of(config):
-    return build_program(config, lambda: Shapes(1, "attention" if "qwen3_5" in config["model_type"] else "router"))
+    return build_program(config, lambda: Shapes(config))
 
 
 def plan_of(config, chip):
@@ -49,7 +50,7 @@ def handoffs_of(phase):
 
 @pytest.mark.parametrize("chip", [name for name, chip in CHIPS.items() if chip.has_tma])
 @pytest.mark.parametrize(
-    "config", [*CONFIGS.values(), BASE, WIDE, WIDE_EXPERTS, WIDE_HYBRID], ids=lambda each: each["hidden_size"]
+    "config", [*SUITABLE, BASE, WIDE, WIDE_EXPERTS, WIDE_HYBRID], ids=lambda each: each["hidden_size"]
 )
 def test_a_plan_fits_the_chip_and_reads_only_what_was_sent_once(config, chip):
     chip = CHIPS[chip]

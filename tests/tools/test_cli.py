@@ -17,6 +17,7 @@ from nvfp4._tools.commands.check import _sampler_trial, random_cases
 from nvfp4._tools.random_models.configs import CONFIGS
 from nvfp4._tools.reference.products import Expected
 from nvfp4.llm._gpu.inputs import InputWriter
+from nvfp4.llm._gpu.launches import Launcher
 from nvfp4.llm._workbench import fix_draft_count
 
 from tests.helpers import ROOT
@@ -183,7 +184,7 @@ def test_bench_of_a_decode_step(monkeypatch, capsys):
 def test_bench_of_generation_times_only_a_right_result(monkeypatch, capsys, broken):
     monkeypatch.setitem(CONFIGS, "tiny", TINY)
     if broken:
-        monkeypatch.setattr(PreparedProduct, "bind", lambda *_: lambda stream: None)
+        monkeypatch.setattr(Launcher, "_packed", lambda *_: lambda overlap: lambda stream: None)
     assert main(["bench", "--model", "tiny", "--generate", "--json"]) == broken
     out, err = capsys.readouterr()
     assert ("logits are off by" in err) == broken

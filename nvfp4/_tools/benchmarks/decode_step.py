@@ -18,8 +18,8 @@ from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._ops.call import Call
 from ..._runtime.transfer import copy_into, download, upload
-from ...llm._workbench import has_recurrent_layers, packed_layers
-from ..random_models.configs import CONFIGS
+from ...llm._workbench import packed_layers
+from ..random_models.configs import CONFIGS, FAMILY_GROUPS
 from ..random_models.model import random_program
 from ..reference.products import Expected
 from .errors import WrongResult
@@ -29,9 +29,9 @@ from .workload import Copies, Workload, expect, random_ids, random_weights
 
 def _layers_of(name: str) -> list[Workload]:
     """Returns the four layers of one block: the fused qkv, o, the gated pair of gate and up, and down."""
-    program = random_program(CONFIGS[name] | {"num_hidden_layers": 1, "vocab_size": 16})
-    if has_recurrent_layers(program):
+    if CONFIGS[name]["model_type"] not in FAMILY_GROUPS["attention"]:
         raise ValueError(f"the blocks of {name} are not all alike, so it is timed only with --generate")
+    program = random_program(CONFIGS[name] | {"num_hidden_layers": 1, "vocab_size": 16})
     return [
         Workload(each.rows, each.columns, each.matrices_per_token, gated=each.is_gated, experts=each.experts)
         for each in packed_layers(program)

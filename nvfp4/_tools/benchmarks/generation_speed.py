@@ -13,7 +13,7 @@ from ..._core.formats import UINT8
 from ..._runtime.transfer import allocate
 from ...llm import Model
 from ...llm._workbench import bytes_per_token, how_steps_run, start_model, vocabulary_size
-from ..random_models.configs import CONFIGS
+from ..random_models.configs import CONFIGS, with_few_blocks
 from ..random_models.model import random_program
 from ..reference.decoder import decoder_mismatch, logprob_mismatch, sample_answer
 from .errors import WrongResult
@@ -27,11 +27,10 @@ _SPEED = "tokens per second"
 
 def run(name: str, *, as_json: bool) -> None:
     timer = Timer(_driver.get_device(0))
-    # The CPU would take minutes over the whole model, so it checks a model of two blocks. The whole model is checked
+    # The CPU would take minutes over the whole model, so it checks a few blocks. The whole model is checked
     # against itself: the logprobs from decoding must agree with the logits from a prefill of the same ids.
-    small = CONFIGS[name] | {"num_hidden_layers": 2, "full_attention_interval": 2}
-    if mismatch := decoder_mismatch(random_program(small), _CHECKED_TOKENS):
-        raise WrongResult(f"with two blocks, {mismatch}")
+    if mismatch := decoder_mismatch(random_program(with_few_blocks(CONFIGS[name])), _CHECKED_TOKENS):
+        raise WrongResult(f"with a few blocks, {mismatch}")
     program = random_program(CONFIGS[name])
     nbytes = bytes_per_token(program)
     limit = 1e6 / _read_time(timer, nbytes)

@@ -18,12 +18,13 @@ from ..._ops.quantize import quantize
 from ..._plan.kernels import grouped, kernels_for
 from ..._runtime.cubins import chip_of
 from ...llm._workbench import sampler_mismatch
-from ..random_models.configs import small_config
+from ..random_models.configs import FAMILY_GROUPS, small_config
 from ..random_models.model import random_program
 from ..reference.cases import TYPES, X_TYPES, Case
 from ..reference.decoder import decoder_mismatch
 
 _SHOWN_FAILURES = 5
+_RESIDENT_GROUPS = "attention", "DeltaNet"
 
 Trial = Callable[[], str | None]  # A trial returns a description of what was wrong, or None if it passed.
 
@@ -44,13 +45,11 @@ def run(cases_each: int) -> bool:
     }
     groups["quantize and dequantize"] = [functools.partial(_conversion_trial, rng, x_type) for x_type in X_TYPES[1:]]
     decoder_cases = ceil_div(cases_each, 5)
-    resident_or_not = (False, True) if chip.has_tma else (False,)
-    for is_resident, is_hybrid in itertools.product(resident_or_not, (False, True)):
-        name = "decoder, resident" if is_resident else "decoder, launches"
-        groups[f"{name}, DeltaNet" if is_hybrid else name] = [
-            functools.partial(_decoder_trial, rng, number, is_resident, is_hybrid=is_hybrid)
-            for number in range(decoder_cases)
-        ]
+    for is_resident, group in itertools.product((False, True), FAMILY_GROUPS):
+        if not is_resident or (chip.has_tma and group in _RESIDENT_GROUPS):
+            groups[f"decoder, {'resident' if is_resident else 'launches'}, {group}"] = [
+                functools.partial(_decoder_trial, rng, number, is_resident, group) for number in range(decoder_cases)
+            ]
     for name, kv_bits in ("decoder, drafts that share a read", 16), ("decoder, 8-bit cache", 8):
         groups[name] = [functools.partial(_flash_trial, rng, number, kv_bits) for number in range(decoder_cases)]
     groups["sampler"] = [functools.partial(_sampler_trial, rng, gpu) for _ in range(decoder_cases)]
@@ -101,9 +100,9 @@ def _gemv_trial(case: Case) -> str | None:
     return mismatch and f"{case}: {mismatch}"
 
 
-def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, is_hybrid: bool = False) -> str | None:
+def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, group: str) -> str | None:
     """Compares a small model on the GPU with the CPU. Even `number`s use drafts, and so steps of several tokens."""
-    config = small_config(rng, number, is_hybrid=is_hybrid)
+    config = small_config(rng, number, group)
     drafts = 0 if number % 2 else int(rng.integers(1, 8))
     kinds = ("attention", "router", "attention") if is_resident else ("attention", "some", "all")
     dense = kinds[number % 3]
@@ -114,7 +113,7 @@ def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, *, 
 
 def _flash_trial(rng: np.random.Generator, number: int, kv_bits: int) -> str | None:
     """Compares a small model on the GPU with the CPU, in the cases where decode too runs by flash attention."""
-    config = small_config(rng, number, is_hybrid=number % 4 == 1)
+    config = small_config(rng, number, ("attention", "DeltaNet", "Gemma 4", "attention")[number % 4])
     drafts = 0 if kv_bits == 8 and number % 2 == 0 else int(rng.integers(1, 8))
     program = random_program(config, "attention", wants_mtp=drafts > 0)
     tokens = int(rng.choice([40, 150, 530, 1090]))

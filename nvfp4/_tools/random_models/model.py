@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, Format, Shape
+from ..._core.formats import BFLOAT16, FLOAT32, FLOATS, FP8, NVFP4, Format, NDArray, Shape
 from ...llm._workbench import GeneratedCheckpoint, Program, generated_program
 from ..reference.products import Sample
 from .configs import Config
@@ -21,29 +21,33 @@ _MOST_DRAWN = 4_000_037
 class RandomCheckpoint(GeneratedCheckpoint):
     """Gives every tensor random values. All blocks and experts share theirs, but a GPU still holds a copy for each.
 
-    blocks: the number of blocks in the model, by which their output projections are scaled down.
-    dense: the formats of the blocks' projections. Routers, the embedding and an MTP head are always dense.
+    dense: the formats of the blocks' projections, or None for those that such a model is usually published in.
+        Routers, the embedding and an MTP head are always dense.
         "router": all are NVFP4.
-        "attention": as NVIDIA publishes them, FP8 in attention and DeltaNet, and NVFP4 in MLPs and also the LM head.
+        "attention": as NVIDIA publishes them, FP8 in attention, DeltaNet and Mamba-2, and NVFP4 in MLPs and also the LM
+            head. Nemotron-H's attention is dense, and its routers are float32.
         "some": each is NVFP4, FP8 or dense, at random.
         "all": all are dense.
     """
 
-    def __init__(self, blocks: int, dense: DenseLayers = "router") -> None:
+    def __init__(self, config: Config, dense: DenseLayers | None = None) -> None:
         super().__init__()
-        self._blocks, self._dense, self._rng = blocks, dense, np.random.default_rng(0)
+        self._family, self._blocks = config["model_type"], config["num_hidden_layers"]
+        self._dense = dense or ("attention" if re.match("qwen3_5|nemotron", self._family) else "router")
+        self._is_tied, self._rng = config.get("tie_word_embeddings", False), np.random.default_rng(0)
         self._make = functools.cache(self._random)
+
+    def __contains__(self, name: str) -> bool:
+        return super().__contains__(name) and not (self._is_tied and name.endswith("lm_head"))
 
     def generate(self, name: str, shape: Shape) -> tuple[Any, Any]:
         return self._make(re.sub(r"\d+", "", name), shape)
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         rng = self._rng
-        if name.endswith("dt_bias"):  # In this range, some heads forget within a few tokens and some over thousands.
-            return FLOAT32, rng.uniform(-9, -1, shape).astype(FLOAT32)
         if len(shape) == 1:
-            return FLOAT32, rng.normal(0 if name.endswith("bias") else 1, 0.2, shape).astype(FLOAT32)
-        rms = 1 if "embed" in name else 1 / math.sqrt(shape[-1])
+            return FLOAT32, self._vector(name, shape[0]).astype(FLOAT32)
+        rms = 1 if "embed" in name and not self._is_tied else 1 / math.sqrt(shape[-1])
         # The blocks together must not swamp the embedding, or all tokens would look alike and choose the same experts.
         if name.endswith(("o_proj", "out_proj", "down_proj")):
             rms /= self._blocks
@@ -51,8 +55,29 @@ class RandomCheckpoint(GeneratedCheckpoint):
             scale = rms * math.sqrt(shape[-1]) * Sample.unit_scale(shape[-1], format)
             return format, Sample.random(rng, shape, scale, format).tensor()
         dtype = FLOATS[rng.integers(len(FLOATS))] if self._dense in ("some", "all") else BFLOAT16
+        dtype = FLOAT32 if name.endswith("mixer.gate") else dtype
         drawn = rng.normal(0, rms, min(math.prod(shape), _MOST_DRAWN)).astype(dtype)
         return dtype, np.resize(drawn, shape)
+
+    def _vector(self, name: str, length: int) -> NDArray:
+        if name.endswith("dt_bias"):  # In this range, some heads forget within a few tokens and some over thousands.
+            return self._rng.uniform(-9, -1, length)
+        values = self._rng.normal(0 if name.endswith("bias") else 1, 0.2, length)
+        if name.endswith("correction_bias"):  # A larger one would make all tokens choose the same experts.
+            return values / 20
+        if name == "model.norm" and self._is_tied:  # With equal signs, every token would be followed by itself.
+            return values * self._rng.choice([-1, 1], length)
+        if not self._family.startswith("gemma"):
+            return values
+        # Gemma scales its blocks' results, its scores and its router's input by these weights.
+        gains = {
+            "post_attention_layernorm": 1 / self._blocks,
+            "post_feedforward_layernorm": 1 / self._blocks,
+            "k_norm": 1 / math.sqrt(length),
+            "scale": math.sqrt(length),
+        }
+        leaf = name.rpartition(".")[2]
+        return np.full(length, 0.99) if leaf == "layer_scalar" else values * gains.get(leaf, 1)
 
     def _packed_format(self, name: str) -> Format | None:
         """Returns the format of the matrix with that name, or None if it is dense."""
@@ -62,19 +87,11 @@ class RandomCheckpoint(GeneratedCheckpoint):
             return (None, NVFP4, FP8)[self._rng.integers(3)]
         if self._dense == "all":
             return None
-        return FP8 if self._dense == "attention" and "_attn." in name else NVFP4
-
-
-def published_dense_layers(config: Config) -> DenseLayers:
-    """Returns the `dense` that gives the formats in which such a model is usually published."""
-    return "attention" if "qwen3_5" in config["model_type"] else "router"
-
-
-def published_checkpoint(config: Config) -> RandomCheckpoint:
-    return RandomCheckpoint(config["num_hidden_layers"], published_dense_layers(config))
+        if self._dense == "attention" and re.search(r"mixer\.[qkvo]_proj", name):
+            return None
+        return FP8 if self._dense == "attention" and re.search(r"_attn\.|mixer\.(in|out)_proj", name) else NVFP4
 
 
 def random_program(config: Config, dense: Any = None, *, wants_mtp: bool = False) -> Program:
-    """Returns the config's program with random weights. `dense` is as for `RandomCheckpoint`, or None as published."""
-    checkpoint = RandomCheckpoint(config["num_hidden_layers"], dense) if dense else published_checkpoint(config)
-    return generated_program(config, checkpoint, wants_mtp=wants_mtp)
+    """Returns the config's program with random weights. `dense` is as for `RandomCheckpoint`."""
+    return generated_program(config, RandomCheckpoint(config, dense), wants_mtp=wants_mtp)

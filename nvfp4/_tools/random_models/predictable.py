@@ -8,9 +8,11 @@ import numpy as np
 from ..._core.formats import BFLOAT16, BLOCK_COLUMNS, NVFP4, Shape
 from ..._ops.tensor import Tensor
 from .configs import Config
-from .model import RandomCheckpoint, published_dense_layers
+from .model import RandomCheckpoint
 
 _E4M3_ONE = 0x38
+_EMBEDDINGS = "embed_tokens", "embeddings"
+_JOINERS = "mtp.fc", "mtp.layers..eh_proj"  # This is an MTP head's first layer. A name here has no digits.
 
 
 class PredictableCheckpoint(RandomCheckpoint):
@@ -20,7 +22,7 @@ class PredictableCheckpoint(RandomCheckpoint):
     """
 
     def __init__(self, config: Config, cycle: int, *, is_right: bool = True) -> None:
-        super().__init__(config["num_hidden_layers"], published_dense_layers(config))
+        super().__init__(config | {"tie_word_embeddings": False})
         self.cycle, self._is_right = cycle, is_right
         self._norm_offset = 1 if "qwen3_5" in config["model_type"] else 0  # That family adds 1 to its norms' weights.
 
@@ -29,13 +31,13 @@ class PredictableCheckpoint(RandomCheckpoint):
         if name == "lm_head" and format is NVFP4:  # With block scales of 1, no row outweighs another.
             scales = np.full(values.scales.shape, _E4M3_ONE, np.uint8)
             return format, Tensor(values.codes, scales, 1 / math.sqrt(8 * shape[1]))
-        if name.endswith("embed_tokens"):  # An id's embedding is the head's row for the next id, which then wins.
+        if name.endswith(_EMBEDDINGS):  # An id's embedding is the head's row for the next id, which then wins.
             head = self._make("lm_head", shape)[1][: self.cycle]
             rows = np.roll(head.astype(np.float32) if isinstance(head, np.ndarray) else head.dequantize(), -1, axis=0)
             values[: self.cycle] = rows / rows.std(axis=1, keepdims=True)
         if "norm" in name and "linear_attn" not in name:
             values -= self._norm_offset
-        if name == "mtp.fc":  # This passes the token's embedding through, or negates it to make drafts wrong.
+        if name in _JOINERS:  # This passes the token's embedding through, or negates it to make drafts wrong.
             values = np.eye(*shape, dtype=np.float32) * (1 if self._is_right else -1)
             return BFLOAT16, values.astype(BFLOAT16)
         return format, values
@@ -64,9 +66,9 @@ class FallibleCheckpoint(PredictableCheckpoint):
             return format, Tensor(values.codes, scales.astype(np.uint8), values.global_scale)
         if name == "lm_head":
             values[:, half:] = 0
-        if name.endswith("embed_tokens"):
+        if name.endswith(_EMBEDDINGS):
             values[: self.cycle, half:] = values[self._mistaken_for, :half]
-        if name == "mtp.fc":  # Its first columns take the embedding, and the others the hidden state.
+        if name in _JOINERS:  # Its first columns take the embedding, and the others the hidden state.
             values = np.zeros_like(values)
             values[: half // 2, half // 2 : half] = np.eye(half // 2)
         return format, values

@@ -13,7 +13,7 @@ small_files    checks a checkpoint's configs and reads its tokenizer, before its
 from .._program import Program
 from .models import DRAFT_COUNTS, fix_draft_count, how_steps_run, share_reads, start_model, vocabulary_size
 from .moments import InputMoments, MomentRecorder
-from .programs import GeneratedCheckpoint, bytes_per_token, generated_program, has_recurrent_layers, packed_layers
+from .programs import GeneratedCheckpoint, bytes_per_token, generated_program, packed_layers
 from .sampler import sampler_mismatch
 from .small_files import TextEncoder, check_runnable, checked_vocabulary_size, read_tokenizer
 
@@ -29,7 +29,6 @@ __all__ = [
     "checked_vocabulary_size",
     "fix_draft_count",
     "generated_program",
-    "has_recurrent_layers",
     "how_steps_run",
     "packed_layers",
     "read_tokenizer",

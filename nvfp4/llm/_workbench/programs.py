@@ -56,11 +56,6 @@ def bytes_per_token(program: Program) -> int:
     return touched_bytes(program.body + program.head)
 
 
-def has_recurrent_layers(program: Program) -> bool:
-    """Returns whether any block keeps a recurrent state, as DeltaNet does, in place of attention."""
-    return bool(program.recurrences)
-
-
 class LayerShape(NamedTuple):
     rows: int
     columns: int
