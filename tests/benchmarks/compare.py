@@ -11,39 +11,17 @@ import argparse
 import statistics
 from importlib import metadata
 
-import numpy as np
 import torch
-from humming.layer import HummingLayer
 
 from nvfp4 import _driver
 from nvfp4._tools.benchmarks.timing import Timer
 from nvfp4._tools.benchmarks.workload import Uploaded, Workload
 
+from tests.benchmarks.humming_layers import humming_layer
 from tests.benchmarks.peers import cublas_products, time_peer
 
 SHAPES = ((7168, 16384), (32768, 7168), (28672, 2048), (4096, 4096))
 COLUMNS = ("read", "nvfp4", "overlapped", "Humming", "cuBLAS")
-
-
-def humming_layer(sample):
-    rows, columns = sample.shape[-2:]
-    config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-    layer = HummingLayer(shape_n=rows, shape_k=columns, weight_config=config, torch_dtype=torch.bfloat16).cuda()
-    layer.load_from_tensors(
-        {
-            "weight": torch.from_numpy(sample.codes[0, 0]),
-            "weight_scale": torch.from_numpy(sample.scales[0, 0]).view(torch.float8_e4m3fn),
-            "weight_scale_2": torch.tensor([sample.global_scale], dtype=torch.float32),
-        }
-    )
-    layer.transform()
-    return layer
-
-
-def with_positive_scales(sample):
-    """Returns the same values with the scales' signs moved into the codes, since Humming assumes positive scales."""
-    flips = np.repeat((sample.scales >> 7) * np.uint8(0x88), 8, axis=-1)
-    return type(sample)(sample.codes ^ flips, sample.scales & 0x7F, sample.global_scale)
 
 
 def measure(timer, rows, columns, token_counts):
@@ -53,7 +31,7 @@ def measure(timer, rows, columns, token_counts):
         workload = Workload(rows, columns, tokens=tokens, x_type="bfloat16")
         ours = Uploaded(workload, timer)
         if layers is None:  # The weights are the same for every number of tokens.
-            sample = with_positive_scales(ours.operands.weights[0])
+            sample = ours.operands.weights[0]
             layers = [humming_layer(sample) for _ in range(timer.copies_for(ours.operands.weight_bytes))]
             dense = cublas_products(timer, sample)
         yield (

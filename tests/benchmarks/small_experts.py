@@ -1,13 +1,13 @@
 """Times a layer of Qwen3.6-35B's experts with 2 to 512 tokens, beside a plain read of the experts that they chose.
 
-    pip install torch
+    pip install torch humming-kernels
     python -m tests.benchmarks.small_experts
 
 A layer is a `gated_gemv` and then a `gemv` that sums over the slots. A token has 8 of 256 experts, and a shared one.
 With skewed routes, the nth most popular expert is 1/n as likely as the first. Results are first compared with float64.
 
 The sum needs scratch memory. A call of `gemv` allocates that, and cannot overlap the kernel before. The decoder brings
-its own, so both ways are timed.
+its own, so both ways are timed. Humming's time is that of its two products alone, with no sort, activation or sum.
 """
 
 import numpy as np
@@ -23,6 +23,10 @@ from nvfp4._runtime.gemv import prepare
 from nvfp4._runtime.transfer import allocate
 from nvfp4._tools.benchmarks.timing import Timer
 from nvfp4._tools.benchmarks.workload import Workload, random_weights
+from nvfp4._tools.reference.products import Sample
+
+from tests.benchmarks.humming_layers import experts_product, humming_layer
+from tests.benchmarks.peers import PEER_TOLERANCE
 
 ROUTED, CHOSEN, HIDDEN, INNER = 256, 8, 2048, 512
 TOKENS, LAYERS = (2, 3, 4, 8, 16, 32, 64, 128, 512), 12
@@ -57,6 +61,20 @@ class Layer:
             launches.append(prepared.bind_with(addresses_of(views), scratch.pointer))
         return lambda stream: [each(stream) for each in launches]
 
+    def by_humming(self, gate_and_up, down, values=None):
+        """With `values`, it first compares both products for the last token with float64."""
+        both, slots = (self.x.new_full((self.ids.numel(), rows), torch.nan) for rows in (2 * INNER, HIDDEN))
+        first = experts_product(gate_and_up, self.x[:, 0], self.ids, both)
+        second = experts_product(down, self.hidden.flatten(0, 1), self.ids, slots)
+        if values:
+            first(), second()
+            gate, up, down = (each[self.ids[-1].long()] for each in values)
+            x, hidden = self.x[-1, 0].double(), self.hidden[-1, :, :, None].double()
+            for got, wanted in (both, torch.cat([gate, up], 1) @ x), (slots, (down @ hidden)[..., 0]):
+                if not (got[-len(wanted) :] - wanted).norm() <= PEER_TOLERANCE * wanted.norm():
+                    raise SystemExit("a result of Humming's is wrong")
+        return lambda stream: (first(), second())
+
     def check(self, call, stream, values):
         self.hidden.fill_(torch.nan), self.out.fill_(torch.nan)
         call(stream)
@@ -79,10 +97,15 @@ def main():
     samples += random_weights(rng, Workload(HIDDEN, INNER, experts=ROUTED + 1))
     values = [torch.from_numpy(each.values()).cuda() for each in samples]
     copies = [[each.tensor().to("cuda") for each in samples] for _ in range(3)]
+    gate, up, down = samples
+    joined = Sample(
+        *(np.concatenate(each, axis=1) for each in zip(gate.arrays, up.arrays, strict=True)), gate.global_scale
+    )
+    peers = [[humming_layer(each, ROUTED + 1) for each in (joined, down)] for _ in copies]
     layer_bytes = sum(each.nbytes for each in copies[0])
     memory = allocate((LAYERS, layer_bytes // 256 * 256 + 256), UINT8, timer.device.ordinal)
     print(f"{timer.device.name}; µs of a layer, and their ratio to the read")
-    print(f"{'routes':<8}{'tokens':>7}{'read':>8}{'in the decoder':>16}{'by gemv':>16}")
+    print(f"{'routes':<8}{'tokens':>7}{'read':>8}{'in the decoder':>16}{'by gemv':>16}{'Humming':>16}")
     for routes, skew in ("even", 0), ("skewed", 1):
         for tokens in TOKENS:
             layers = [Layer(rng, copies[at % len(copies)], tokens, skew) for at in range(LAYERS)]
@@ -92,6 +115,8 @@ def main():
             for calls in [each.as_in_the_decoder(memory[0]) for each in layers], [each.by_gemv for each in layers]:
                 layers[0].check(calls[0], timer.stream, values)
                 times.append(timer.chain(calls, laps=2, samples=3))
+            calls = [each.by_humming(*peers[at % len(peers)], None if at else values) for at, each in enumerate(layers)]
+            times.append(timer.chain(calls, laps=2, samples=3))
             print(f"{routes:<8}{tokens:>7}{read:>8.1f}", *(f"{each:>9.1f} {each / read:5.2f}" for each in times))
 
 

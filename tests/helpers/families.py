@@ -45,6 +45,7 @@ NEMOTRON_H = _SMALL | {
     "moe_intermediate_size": 48,
     "moe_shared_expert_intermediate_size": 80,
     "routed_scaling_factor": 2.5,
+    "time_step_min": 1e-9,  # Some versions of transformers clamp to this, which is meant only for initialising.
 }
 
 
@@ -79,7 +80,7 @@ class Twin:
     """A random model that transformers saved and the command quantised, but for the layers that `skip` matches."""
 
     def __init__(self, folder, skip=(), **settings):
-        transformers = pytest.importorskip("transformers", minversion="5.27")
+        transformers = pytest.importorskip("transformers", minversion="5.17")
         config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
         self.folder, self._model = quantized_with_twin(config, folder, _randomize_all, skip)
         self.dense_folder, self.vocabulary = folder / "dense", config.vocab_size
