@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.helpers.scripted import TURNS, script, spelled, text_model
-from tests.helpers.servers import serving
+from tests.helpers.servers import TEMPLATE, serving
 from tests.helpers.vocabularies import added, byte_level, user
 
 PARAMETERS = {
@@ -170,3 +170,15 @@ def test_random_weights_are_forced_into_a_valid_call(form, code, tmp_path):
         assert arguments["code"] in code.get("enum", ["1", "2"])
         assert arguments["unit"] in ("c", "f")
         assert set(arguments.get("days", [])) <= {1, 2}
+
+
+def test_calls_are_written_into_the_content_if_the_template_leaves_them_out(tmp_path):
+    """As SmolLM3's does, which only asks for calls in its system prompt."""
+    prompts, form = [], tagged((), "", f'{{"name": "look", "arguments": {JSON}}}', '{"name": "wait", "arguments": {}}')
+    model = text_model(tmp_path, byte_level(*TURNS), "Write calls in <tool_call>." + TEMPLATE)
+    with serving(script(model, lambda prompt: prompts.append(prompt) or f"Looking.\n{form.two}")) as server:
+        message = server.chat("Hi", tools=TOOLS).choices[0].message
+        results = [{"role": "tool", "tool_call_id": each.id, "content": "1"} for each in message.tool_calls]
+        server.chat([user("Hi"), message.model_dump(), *results], tools=TOOLS)
+    assert len(results) == 2
+    assert prompts[1].startswith(f"{prompts[0]}Looking.\n{form.two}<|im_end|>")

@@ -60,7 +60,7 @@ class Calls:
 
 
 class Dialect(ABC):
-    """Parses and forces one format of call. `shown` is a chat with a call to `probe`, as the template renders it."""
+    """Parses and forces one format of call. `shown` is a chat with the call `probe(key=1)`, as rendered."""
 
     opener: ClassVar[str]  # This starts a call. It is empty if a call can only be at the start of the answer.
     line_opener: ClassVar[str] = ""  # This also starts a call, but only at the start of a line.

@@ -5,6 +5,10 @@
 </tool_call>
 """
 
+import json
+import re
+
+from ..errors import Json
 from .cursor import Cursor, Markers, Waits
 from .dialect import Calls, Dialect, Outcome
 from .json_text import json_call_rule, read_json_call
@@ -38,6 +42,21 @@ class Qwen3(Dialect):
 
     def rule_after_opener(self, lark: Lark, tools: list[Tool], is_parallel: bool) -> str:
         return tagged_calls(lark, f'{json_call_rule(lark, tools)} "}}"', is_parallel)
+
+    def fit(self, messages: list[Json]) -> list[Json]:
+        """Writes calls into the content if the template asks for this form but leaves them out, as SmolLM3's does."""
+        if not self.matches_template() or re.search(r"\bkey\b", self.shown):
+            return messages
+        return [_with_calls_in_content(each) if each.get("tool_calls") else each for each in messages]
+
+
+def _with_calls_in_content(message: Json) -> Json:
+    functions = (each["function"] for each in message["tool_calls"])
+    texts = (
+        json.dumps({"name": each["name"], "arguments": each["arguments"]}, ensure_ascii=False) for each in functions
+    )
+    parts = [message["content"], *(f"{CALL}\n{text}\n{END_CALL}" for text in texts)]
+    return message | {"content": "\n".join(filter(None, parts)), "tool_calls": []}
 
 
 def tagged_calls(lark: Lark, call: str, is_parallel: bool) -> str:
