@@ -61,9 +61,7 @@ struct Gemv {
   // Each threadIdx.y has this many rows. It is a power of two if blockDim.y is more than 1.
   int group_rows, group_rows_log2;
   int wide_x;    // This is set if a dense x is contiguous and aligned to 16 bytes.
-  // This is set to prefetch the second step's codes into L2 at the start. With expert weights it counts the tokens
-  // whose experts are prefetched at a time.
-  int prefetch;
+  int prefetch;  // This is set to prefetch the second step's codes into L2 at the start.
 
   // These are for the ring, whose files explain them.
   int bands, teams, x_warps, stages, in_flight, x_lead, splits, written_at_once;

@@ -23,12 +23,6 @@ DEVICE int expert_at(const Gemv& p, BatchIndex vector) {
   return expert_of(p, p.experts_type == Type::int64 ? load<i64>(address) : load<int>(address));
 }
 
-// This one leaves the id out of L1, so it may be read both before griddepcontrol_wait and after.
-DEVICE int latest_expert_at(const Gemv& p, BatchIndex vector) {
-  const u8* address = p.experts.at(vector);
-  return expert_of(p, p.experts_type == Type::int64 ? load_global<long long>(address) : load_global<int>(address));
-}
-
 DEVICE float product_without_weights(int expert) { return expert == NEGATIVE_ID ? 0 : not_a_number(); }
 
 // Returns a slot's term in the sum over experts. It is rounded on its own, so that every kernel sums the same terms.

@@ -52,11 +52,15 @@ struct Grouping {
 
   DEVICE BatchIndex place(u32 index) const { return place_of(p, index); }
 
-  // Calls visit(index, bin) for each id.
+  // Calls visit(index, bin) for each id. An id may be read both before the wait and after it, so L1 must not keep it.
   template <class Visit>
   DEVICE void read_ids(Visit visit) const {
 #pragma unroll 2
-    for (u32 i = threadIdx.x; i < ids; i += blockDim.x) visit(i, FIRST_EXPERT_BIN + latest_expert_at(p, place(i)));
+    for (u32 i = threadIdx.x; i < ids; i += blockDim.x) {
+      const u8* address = p.experts.at(place(i));
+      const i64 id = p.experts_type == Type::int64 ? load_global<long long>(address) : load_global<int>(address);
+      visit(i, FIRST_EXPERT_BIN + expert_of(p, id));
+    }
   }
 
   DEVICE void clear() const {

@@ -28,7 +28,6 @@ _INTEGER_ROWS, _INTEGER_COLUMNS = 4, 1024  # what a warp covers in one step of t
 # sums over experts. With fewer, each step would read too few adjacent bytes.
 _FEWEST_WARPS, _LONG_ROW_TILES = 3, 8
 _FEWEST_INTEGER_WARPS = 4  # in a thread block
-_PREFETCHED_BYTES = 20 << 20  # This many stay in the L2 cache of any chip that overlaps launches.
 FORMS = ("general", "plain", "gated", "weighted")  # each is compiled as a kernel of its own; see `form_of`
 
 
@@ -85,11 +84,6 @@ def _suits_integers(problem: Problem, chip: Chip) -> bool:
     return is_plain and problem.x_type == "nvfp4" and not chip.is_blackwell
 
 
-def _tokens_in_l2(problem: Problem) -> int:
-    """Returns how many tokens' experts may be prefetched at a time, which is 0 if even one token's are too large."""
-    return _PREFETCHED_BYTES // (problem.inner * problem.rows * problem.format.nbytes(problem.columns))
-
-
 @dataclass(frozen=True)
 class Direct(Config):
     kernel = cubin = "direct"
@@ -98,8 +92,7 @@ class Direct(Config):
     k_warps: int  # warps in a group, side by side along K
     groups: int  # groups in a thread block, each with its own rows or, with expert weights, its own slot
     rows: int  # rows of results for each group
-    # Whether it starts by prefetching into L2: the second step's codes or, with expert weights, later tokens' experts.
-    prefetch: bool = False
+    prefetch: bool = False  # whether the second step's codes are prefetched into L2 at the start
     integers: bool = False  # whether to use the integer loop, and not tensor cores
 
     @classmethod
@@ -116,8 +109,6 @@ class Direct(Config):
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
         work = {config: config.work(problem, chip) for config in cls.candidates(problem, chip) if not config.prefetch}
         best = min(work, key=lambda config: work[config].cost(COEFFICIENTS[config.integers, overlap]))
-        if problem.weighted:
-            return replace(best, prefetch=overlap)
         # A prefetch takes bandwidth from the previous launch, so it pays only if it brings in the whole layer.
         prefetches_whole_layer = overlap and work[best].leaves_room and work[best].steps == 2
         return replace(best, prefetch=prefetches_whole_layer and problem.format.has_scales and not best.integers)
@@ -136,8 +127,7 @@ class Direct(Config):
             # These thread blocks finish so soon that the GPU could not start smaller ones fast enough.
             if integers:
                 all_groups = [groups for groups in all_groups if groups * k_warps >= _FEWEST_INTEGER_WARPS]
-            can_prefetch = problem.weighted or (ceil_div(tiles, k_warps) == 2 and problem.format.has_scales)
-            prefetches = (False, True) if can_prefetch else (False,)
+            prefetches = (False, True) if ceil_div(tiles, k_warps) == 2 and problem.format.has_scales else (False,)
             for groups, eighths, prefetch in itertools.product(all_groups, (8, 7, 6, 4), prefetches):
                 config = cls(k_warps, groups, most_rows * eighths // 8, prefetch, integers)
                 if config.fits(problem, chip):
@@ -210,7 +200,7 @@ class Direct(Config):
                 "group_rows_log2": (self.rows - 1).bit_length(),
                 "wide_codes": _has_wide_weights(problem, chip),
                 "wide_x": _has_wide_x(problem),
-                "prefetch": self.prefetch and (_tokens_in_l2(problem) if problem.weighted else 1),
+                "prefetch": self.prefetch,
                 "vectors": 1,
             },
         )

@@ -20,7 +20,6 @@ DEVICE Gemv specialize(Gemv p) {
 
 template <class Format, class Element, Form FORM>
 DEVICE void run(const Gemv& p) {
-  if (FORM == WEIGHTED) prefetch_experts<Format>(p);
   const Task<FORM == WEIGHTED> task(p);
   if (task.expert >= 0) sum_tiles<FORM == GENERAL, Format, Element>(task);
   task.finish();

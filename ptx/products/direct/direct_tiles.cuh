@@ -6,10 +6,6 @@
 #include "products/tile.cuh"
 #include "wrappers/async_copy.cuh"
 
-#ifndef PREFETCH_STEP
-#define PREFETCH_STEP 128
-#endif
-
 // A cursor that would pass K stays where it is, and that lane's sums are dropped. A GENERAL one can also read operands
 // that are not aligned, and gives zeros after `columns`, since K may then end within a lane's blocks.
 template <bool GENERAL, class Format>
@@ -122,30 +118,6 @@ struct VectorCursor<GENERAL, Nvfp4> {
   }
 };
 
-// Prefetches the thread block's rows of a later token's experts into L2, and for the first token those of all up to it.
-// Otherwise each wave of these short thread blocks would wait for memory, and leave it idle in between.
-//
-// An earlier product has probably used the same ids, so they are read before the wait. Stale ones only waste the hint.
-template <class Format>
-DEVICE void prefetch_experts(const Gemv& p) {
-  const u32 own = p.origin.outer + blockIdx.z, end = min(own + p.prefetch, p.sizes.outer);
-  const u32 row = min(blockIdx.x * p.cta_rows + threadIdx.x % 16, p.rows - 1), blocks = p.columns / BLOCK_COLUMNS;
-  if (!p.prefetch || threadIdx.x % 16 >= p.cta_rows) return;
-#pragma unroll 1
-  for (u32 token = own ? own + p.prefetch - 1 : 0; token < end; token++) {
-    const int expert = latest_expert_at(p, {token, threadIdx.y});
-    const auto fetch = [&](const Strided& part, u32 bytes) {
-#pragma unroll 1
-      for (u32 at = threadIdx.x / 16 * PREFETCH_STEP; at < bytes; at += blockDim.x / 16 * PREFETCH_STEP) {
-        prefetch_l2(part.at({u32(expert), 0}, row) + at);
-      }
-    };
-    if (expert < 0) continue;
-    fetch(p.w[0].codes, blocks * Format::BLOCK_BYTES);
-    if (Format::HAS_SCALES) fetch(p.w[0].scales, blocks);
-  }
-}
-
 // Writes the sums of the warp's 16 rows to warp_sums(). Every warp must have some of K.
 template <bool GENERAL, class Format, class Element, bool WEIGHTED>
 DEVICE void sum_tiles(const Task<WEIGHTED>& task) {
@@ -166,7 +138,7 @@ DEVICE void sum_tiles(const Task<WEIGHTED>& task) {
   RowCursor<GENERAL, Format> lower(p.w[gated], task.weights, min(first_row + g + (gated ? 0 : 8), last_row), block);
   VectorCursor<GENERAL, Element> vector(p, task.vector, x_column < columns ? column + x_column : 0);
   task.prefetch();
-  if (!WEIGHTED && Format::HAS_SCALES && p.prefetch && t < 2 && 8 * blockDim.x + TILE_COLUMNS <= columns) {
+  if (Format::HAS_SCALES && p.prefetch && t < 2 && 8 * blockDim.x + TILE_COLUMNS <= columns) {
     prefetch_l2((t ? lower.codes : upper.codes) + blockDim.x / 32 * TILE_BLOCKS * BLOCK_BYTES);
   }
 
