@@ -17,7 +17,7 @@ def humming_layer(sample, experts=None):
         {
             "weight": torch.from_numpy(codes).reshape(shape),
             "weight_scale": torch.from_numpy(sample.scales & 0x7F).view(torch.float8_e4m3fn).reshape(shape),
-            "weight_scale_2": torch.full((*shape[:-2], 1), sample.global_scale, dtype=torch.float32),
+            "weight_scale_2": torch.full((experts or 1,), sample.global_scale, dtype=torch.float32),
         }
     )
     layer.transform()

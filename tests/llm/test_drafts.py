@@ -192,8 +192,8 @@ def test_the_default_drafts_where_that_pays(kind, decoder_device):
     def drafted(model, answers):
         counts, run = [], model._runner.run
 
-        def record(batch, limit, drafts):
-            for results in run(batch, limit, drafts):
+        def record(batch, limit, drafts, chore):
+            for results in run(batch, limit, drafts, chore):
                 counts.append(drafts.count)
                 yield results
 

@@ -103,8 +103,9 @@ def test_a_long_string_of_bounded_length_outlasts_the_lexers_limit(tmp_path, mon
 def test_drafts_change_nothing_under_a_schema(drafts, device, tmp_path):
     """The model has one layer and random weights, but lookup guesses what the schema forces it to repeat."""
     schema = {"type": "array", "items": SCHEMA, "minItems": 5, "maxItems": 5}
-    plain = text_model(tmp_path, device=device)
-    model, options = Model(tmp_path, device=device, drafts=drafts), {"temperature": 30, "json_schema": schema}
+    text_model(tmp_path)
+    model, plain = (Model(tmp_path, device=device, drafts=count) for count in (drafts, 0))
+    options = {"temperature": 30, "json_schema": schema}
     answers, others = ([each.generate("Hi", seed=seed, **options) for seed in range(3)] for each in (model, plain))
     for answer, other in zip(answers, others, strict=True):
         text = text_of(answer)

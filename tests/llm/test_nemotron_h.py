@@ -18,7 +18,7 @@ FEATURES = {
     "the published heads": PUBLISHED_HEADS | {"num_attention_heads": 16, "num_key_value_heads": 1},
     "heads of 80": {"mamba_num_heads": 3, "mamba_head_dim": 80, "n_groups": 3},
     "odd heads in one group": {"mamba_num_heads": 4, "mamba_head_dim": 7, "ssm_state_size": 20, "n_groups": 1},
-    "a convolution of 7 with no bias": {"conv_kernel": 7, "use_conv_bias": False},
+    "a convolution of 7 with no bias": {"conv_kernel": 7, "use_conv_bias": False, "num_experts_per_tok": 6},
     "no attention": {"hybrid_override_pattern": "M-MM"},
     "no Mamba": {"hybrid_override_pattern": "*-"},
     "latent experts": LATENT,

@@ -86,7 +86,7 @@ def test_a_producer(producer, device, tmp_path):
     ids=["by tensor", "some by row", "by block"],
 )
 def test_fp8_layers_among_the_others(kinds, device, tmp_path):
-    toy = MixedToy(kinds, r"experts\.", **HYBRID_MOE)
+    toy = MixedToy(kinds, r"experts\.", **HYBRID_MOE | {"num_experts_per_tok": HYBRID_MOE["num_experts"]})
     toy.save(tmp_path)
     for layer in toy.widened:
         toy.values[f"{layer}.weight"] = toy.values[f"{layer}.weight"].astype(np.float32).astype(BFLOAT16)

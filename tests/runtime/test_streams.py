@@ -192,7 +192,8 @@ def test_weights_that_were_fetched_by_old_ids_are_dropped(gpu, stream, launched)
     """The slow writer makes the ids 0 and negative in turn, while the grouped kernel has started by the ones before."""
     writer, written = ones((256, 2**17)).tensor().to("cuda"), poison(256, device="cuda")
     biases, zeros = nvfp4.to_device(np.array([0, -3], np.float32)), nvfp4.to_device(np.zeros(2**17, np.float32))
-    ids = nvfp4.DeviceArray(written._view.restride((4, 2), (8, 4), dtype=np.dtype(np.int32)))
+    # The ids' rows are padded, since contiguous ones would count as one axis, and nothing would be fetched early.
+    ids = nvfp4.DeviceArray(written._view.restride((4, 2), (16, 4), dtype=np.dtype(np.int32)))
     w, x = ones((2, 32, 64)).tensor().to("cuda"), nvfp4.to_device(np.ones((4, 2, 64), np.float16))
     outs = poison(2, 4, 2, 32, device="cuda")
 
