@@ -10,6 +10,7 @@ struct TokenAttention {
   // With heads of more than 128, several warps take the same tiles, and each sums a slice of the values' columns.
   static constexpr int SLICES = SIZE / 64 / PIECES, PARTS = WARPS / SLICES, STEP = PARTS * TILE_KEYS;
   static constexpr int PART_WORDS = Joined<SIZE>::PART_WORDS;
+  static constexpr int EARLY_TILES = 4;
   static constexpr int PAIRS_EACH = (TILE_HEADS * SIZE / 2 + THREADS - 1) / THREADS;
 
   // Shared memory has each new key and value, ending with the token's own, and then the queries. After those come PARTS
@@ -25,8 +26,14 @@ struct TokenAttention {
   DEVICE void run(Link& link, u8* scratch) const {
     Heads& heads = *reinterpret_cast<Heads*>(scratch);
     u32* parts = reinterpret_cast<u32*>(scratch + sizeof(Heads));
-    // A warp with no head to prepare loads its tile at once, and so needs no prefetch.
-    if (SLICES > 1 || first_prepared() < FIRST_QUERY + split.queries) prefetch(own_start());
+    // With smaller heads, a warp with no head to prepare loads its tile at once, and so needs no prefetch. With larger
+    // ones a tile takes several rounds of loads, so the warps that share tiles fetch their first few.
+    if (SLICES > 1) {
+#pragma unroll 1
+      for (int n = fresh_thread_x() / 32 % SLICES; n < EARLY_TILES; n += SLICES) prefetch(own_start() - n * STEP);
+    } else if (first_prepared() < FIRST_QUERY + split.queries) {
+      prefetch(own_start());
+    }
     prepare_heads(link, heads);
     // Cached keys and values do not depend on this step, so a warp loads its first tile of them before the query has
     // arrived. With larger heads that tile would not fit in registers.

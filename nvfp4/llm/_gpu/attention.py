@@ -54,11 +54,15 @@ class Decode:
         """Returns the bytes for a part from every split of every head."""
         return tokens * self.op.heads * self.most_splits(tokens, is_long=True) * _part_bytes(self.op)
 
+    def tiles_at_once(self, warps: int) -> int:
+        """Returns how many tiles of keys a thread block takes at a time. With large heads, warps share a tile."""
+        return warps // ceil_div(size_class(self.op), 128)
+
     def shared_bytes(self, warps: int, queries: int | None = None, fresh: int = 1) -> int:
         """Returns a thread block's shared memory, if a step has up to `fresh` new tokens of one sequence."""
         queries = min(queries or self.op.heads // self.op.kv_heads, TILE_HEADS)
-        parts = warps // ceil_div(size_class(self.op), 128)
-        return (2 * fresh + TILE_HEADS) * 2 * size_class(self.op) + queries * parts * _part_bytes(self.op)
+        parts_bytes = queries * self.tiles_at_once(warps) * _part_bytes(self.op)
+        return (2 * fresh + TILE_HEADS) * 2 * size_class(self.op) + parts_bytes
 
 
 @dataclass(frozen=True)

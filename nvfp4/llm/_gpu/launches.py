@@ -53,7 +53,8 @@ from .params import (
     TILE_HEADS,
 )
 
-_UNSPLIT_KEYS = 384  # Up to this many keys are not split, since joining splits takes about as long as they do.
+# Up to this many keys are not split, since joining splits takes about as long as they do. It goes by the head size.
+_UNSPLIT_KEYS = {64: 384, 128: 384, 256: 192, 512: 32}
 # A split has at least this many tiles of 16 keys.
 _SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH, _SPLIT_TILES_IN_A_SPAN = 4, 16, 256
 _JOINING_CTAS = 2048  # About this many thread blocks of join_splits fill a GPU.
@@ -301,7 +302,9 @@ class Launcher:
         sizes, p = Decode(op, self._chip), attention_params(op, self._memory)
         p.step, p.counts = self._step, self._memory.scratch["arrivals"].pointer
         p.most_splits = sizes.most_splits(self._tokens, self._context is Context.LONG)
-        p.unsplit_keys, p.split_tiles = _UNSPLIT_KEYS, _SPLIT_TILES if self._tokens == 1 else _SPLIT_TILES_IN_A_BATCH
+        p.unsplit_keys = _UNSPLIT_KEYS[size_class(op)]
+        has_few = self._tokens <= (FEW_TOKENS if size_class(op) > 128 else 1)
+        p.split_tiles = min(_SPLIT_TILES, sizes.tiles_at_once(DECODE_WARPS)) if has_few else _SPLIT_TILES_IN_A_BATCH
         symbol, grid = (
             f"decode_attention_{self._fresh}_{size_class(op)}",
             (sizes.head_tiles * p.most_splits, self._tokens, 1),
