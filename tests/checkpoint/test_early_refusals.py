@@ -64,7 +64,7 @@ FP4, INT4 = {"type": "float", "num_bits": 4, "group_size": 16}, {"type": "int", 
         ({"model_type": "gpt2"}, "model_type to 'gpt2'", False),
         ({"hidden_act": "gelu"}, "hidden_act to 'gelu'", True),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type to 'longrope'", True),
-        ({"head_dim": 512}, "up to 256, got 512", True),
+        ({"head_dim": 1024}, "up to 512, got 1024", True),
         (MOE | {"num_experts": 2048}, "at most 1,024", True),
         (HYBRID_MOE | {"output_gate_type": "sigmoid"}, "output_gate_type", True),
         # These are read only as the blocks are built.

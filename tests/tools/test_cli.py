@@ -96,7 +96,7 @@ def test_bench_counts_each_chosen_expert_once(no_gpu, capsys):
 
 
 def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
-    monkeypatch.setattr(_cpu, "gemv", lambda *_: None)
+    monkeypatch.setattr(_cpu, "gemv", lambda *_, **__: None)
     assert main(["bench", "8,32"]) == 1
     out, err = capsys.readouterr()
     assert (out, "8 of 8 results are wrong" in err) == ("", True)
