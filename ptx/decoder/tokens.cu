@@ -34,8 +34,10 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
 
 // grid x: tokens     y: groups
 //
-// A thread has the same columns in every norm, so one may read what another has written.
-extern "C" __global__ __launch_bounds__(1024) void rms_norm(const __grid_constant__ NormParams p) {
+// A thread has the same columns in every norm of a chain, so one may read what another has written.
+template <bool IS_CHAIN>
+DEVICE void normalize(const NormParams& p) {
+  const int count = IS_CHAIN ? p.count : 1;
   constexpr int HELD = 2;  // A thread keeps this many quads in registers, and reads any others twice.
   const int first = blockIdx.y * p.width, end = gridDim.y == 1 ? p.pitch : first + p.width;
   const auto column = [&](int pass) -> int { return first + 4 * (pass * blockDim.x + threadIdx.x); };
@@ -47,39 +49,65 @@ extern "C" __global__ __launch_bounds__(1024) void rms_norm(const __grid_constan
 
   griddepcontrol_launch_dependents();
 #pragma unroll 1
-  for (int n = 1; n < p.count && threadIdx.x % 8 == 0; n++) {
+  for (int n = 1; n < count && threadIdx.x % 8 == 0; n++) {
     for (int pass = 0; column(pass) < end; pass++) {
       prefetch_l2(reinterpret_cast<const u8*>(p.norms[n].weight + column(pass)));
     }
     if (p.norms[n].factor) prefetch_l2(reinterpret_cast<const u8*>(p.norms[n].factor));
   }
+  // These hold the last norm's x, or its result if the next one reads that. A chain then seldom waits for memory.
+  float4 held[HELD], next_gains[HELD] = {quad(p.norms[0].weight, 0), quad(p.norms[0].weight, 1)};
+  const float* held_row = nullptr;
+  float sum = -1;  // This is the sum of the squares of that row, once it is known.
 #pragma unroll 1
-  for (int n = 0; n == 0 || n < p.count; n++) {
-    const Norm& norm = p.norms[n];
+  for (int n = 0; n == 0 || n < count; n++) {
+    const Norm &norm = p.norms[n], &next = p.norms[min(n + 1, count - 1)];
     const float* row = norm.x + token * p.pitch;
-    const float* addend = norm.adds ? reinterpret_cast<const float*>(norm.out) + blockIdx.x * p.pitch : nullptr;
-    const float4 gains[HELD] = {quad(norm.weight, 0), quad(norm.weight, 1)};
+    const float* written = reinterpret_cast<const float*>(norm.out) + blockIdx.x * p.pitch;
+    const float* addend = norm.adds ? written : nullptr;
+    const float4 gains[HELD] = {next_gains[0], next_gains[1]};
     const float factor = norm.factor ? *norm.factor : 1;
     griddepcontrol_wait();
-    const float4 held[HELD] = {quad(row, 0), quad(row, 1)}, addends[HELD] = {quad(addend, 0), quad(addend, 1)};
-    float sum = squares(held[0]) + squares(held[1]);
+    if (row != held_row) held[0] = quad(row, 0), held[1] = quad(row, 1), held_row = row, sum = -1;
+    const float4 addends[HELD] = {quad(addend, 0), quad(addend, 1)};
+    if (n + 1 < count) next_gains[0] = quad(next.weight, 0), next_gains[1] = quad(next.weight, 1);
+    if (sum < 0) {
+      sum = squares(held[0]) + squares(held[1]);
 #pragma unroll 1
-    for (int pass = HELD; column(pass) < end; pass++) sum += squares(quad(row, pass));
-    const float scale = inverse_rms(across_block(sum, Sum{}), p.width, norm.epsilon);
+      for (int pass = HELD; column(pass) < end; pass++) sum += squares(quad(row, pass));
+      sum = across_block(sum, Sum{});
+    }
+    const float scale = inverse_rms(sum, p.width, norm.epsilon);
 
     const auto write = [&](int pass, float4 x, float4 gain, float4 added) {
       const auto result = [&](float x, float gain, float added) { return fmaf(x * scale, gain, added) * factor; };
       const float y[4] = {result(x.x, gain.x, added.x), result(x.y, gain.y, added.y), result(x.z, gain.z, added.z),
                           result(x.w, gain.w, added.w)};
       const int bytes = norm.out_type == Type::float32 ? 4 : 2;
-      if (column(pass) < end) store_floats(norm.out + bytes * (blockIdx.x * p.pitch + column(pass)), norm.out_type, y);
+      if (column(pass) >= end) return float4{};
+      store_floats(norm.out + bytes * (blockIdx.x * p.pitch + column(pass)), norm.out_type, y);
+      return float4{y[0], y[1], y[2], y[3]};
     };
-    write(0, held[0], gains[0], addends[0]), write(1, held[1], gains[1], addends[1]);
+    const bool keeps_result = written == row || next.x == reinterpret_cast<const float*>(norm.out);
+#pragma unroll
+    for (int pass = 0; pass < HELD; pass++) {
+      const float4 y = write(pass, held[pass], gains[pass], addends[pass]);
+      if (keeps_result) held[pass] = y, held_row = written, sum = -1;
+    }
 #pragma unroll 1
     for (int pass = HELD; column(pass) < end; pass++) {
       write(pass, quad(row, pass), quad(norm.weight, pass), quad(addend, pass));
     }
   }
+}
+
+// A single norm needs fewer registers, so more of its thread blocks fit on an SM.
+extern "C" __global__ __launch_bounds__(1024) void rms_norm(const __grid_constant__ NormParams p) {
+  normalize<false>(p);
+}
+
+extern "C" __global__ __launch_bounds__(1024) void rms_norms(const __grid_constant__ NormParams p) {
+  normalize<true>(p);
 }
 
 // This is for a gate and an up layer that gated_gemv cannot take together.

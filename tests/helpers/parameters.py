@@ -29,6 +29,7 @@ PARAMETERS = {
     "sample": [decoder_params.SamplerParams],
     "embed": [decoder_params.EmbedParams],
     "rms_norm": [decoder_params.NormParams],
+    "rms_norms": [decoder_params.NormParams],
     "activate_and_mul": [decoder_params.ActivateAndMulParams],
     "soft_cap": [decoder_params.SoftCapParams],
     "sigmoid_gate": [decoder_params.SigmoidGateParams],

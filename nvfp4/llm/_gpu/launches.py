@@ -225,7 +225,8 @@ class Launcher:
         for number, op in enumerate(norms):
             pointers = map(at, (op.x, op.weight, op.factor, op.out))
             p.norms[number] = params.Norm(*pointers, TYPE_NUMBERS[op.out.dtype.name], op.adds, op.epsilon)
-        return self._launch("tokens", "rms_norm", (self._tokens, first.groups, 1), min(ceil_div(width, 256), 32), p)
+        symbol = "rms_norm" if len(norms) == 1 else "rms_norms"
+        return self._launch("tokens", symbol, (self._tokens, first.groups, 1), min(ceil_div(width, 256), 32), p)
 
     def _operands(self, linear: Linear, rows: int) -> Views:
         """Returns a layer's operands as views. The axes of its vectors are token, slot and column."""
