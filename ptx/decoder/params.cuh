@@ -26,7 +26,12 @@ constexpr int TILE_HEADS = 8;
 constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;
 // A router needs this much shared memory for each of its logits, and its own launch this much more.
 constexpr int ROUTE_BYTES = 16, ROUTE_TERMS_BYTES = 12;
-constexpr int MOST_NORMS = 4;
+constexpr int MOST_NORMS = 4, CHAIN_WARPS = 24;  // These limit a chain of norms in one launch.
+// A mixer's thread block takes this many tokens, or else that many. Its warps take this many columns at a time.
+constexpr int FEW_MIXED_TOKENS = 8, MANY_MIXED_TOKENS = 64, MIXER_COLUMNS = 128;
+// A row of 16-bit values in shared memory is padded by this many, so that neighbouring rows are in other banks.
+constexpr int ROW_PADDING = 32;
+constexpr int INDEX_WARPS = 8, SELECT_WARPS = 32;
 // DeltaNet's heads are padded to this size. Mamba-2 runs in the same kernels, and its values may take only half.
 constexpr int STATE_SIZE = 128;
 // STATE_WARPS hold one head's state in decode. In prefill, a thread block of SCAN_WARPS holds some of its columns.
@@ -116,10 +121,10 @@ struct Norm {
   float epsilon;
 };
 
-// One launch applies up to MOST_NORMS norms of one shape, in turn.
+// One launch applies up to MOST_NORMS norms of one shape, in turn. Unused ones are all zeros.
 struct NormParams {
   const StepInputs* gathered;  // If this is not null, row i of `out` is the norm of output i's token.
-  int count, pitch;
+  int pitch;
   int width;  // A row has one or more groups of this many values, and each is normed by itself.
   Norm norms[MOST_NORMS];
 };

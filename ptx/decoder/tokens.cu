@@ -34,11 +34,13 @@ extern "C" __global__ void embed(const __grid_constant__ EmbedParams p) {
 
 // grid x: tokens     y: groups
 //
-// A thread has the same columns in every norm of a chain, so one may read what another has written.
-template <bool IS_CHAIN>
+// This applies up to NORMS norms in turn. A thread keeps HELD quads of each in registers, and reads any others twice.
+// It has the same columns in every norm, so one may read what another has written.
+//
+// The next product is already fetching its weights, which makes every load slow. So all of a chain's are made at once,
+// and a result goes to the later norms in registers.
+template <int NORMS, int HELD>
 DEVICE void normalize(const NormParams& p) {
-  const int count = IS_CHAIN ? p.count : 1;
-  constexpr int HELD = 2;  // A thread keeps this many quads in registers, and reads any others twice.
   const int first = blockIdx.y * p.width, end = gridDim.y == 1 ? p.pitch : first + p.width;
   const auto column = [&](int pass) -> int { return first + 4 * (pass * blockDim.x + threadIdx.x); };
   const auto quad = [&](const float* row, int pass) {
@@ -46,41 +48,40 @@ DEVICE void normalize(const NormParams& p) {
   };
   const auto squares = [](float4 x) { return x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w; };
   const int token = p.gathered ? max(p.gathered->outputs[blockIdx.x].token, 0) : blockIdx.x;
+  const auto row_of = [&](const Norm& norm) { return norm.x ? norm.x + token * p.pitch : nullptr; };
+  const auto out_of = [](const Norm& norm) { return reinterpret_cast<const float*>(norm.out); };
+  const auto addend_of = [&](const Norm& norm) { return norm.adds ? out_of(norm) + blockIdx.x * p.pitch : nullptr; };
 
   griddepcontrol_launch_dependents();
-#pragma unroll 1
-  for (int n = 1; n < count && threadIdx.x % 8 == 0; n++) {
-    for (int pass = 0; column(pass) < end; pass++) {
-      prefetch_l2(reinterpret_cast<const u8*>(p.norms[n].weight + column(pass)));
-    }
-    if (p.norms[n].factor) prefetch_l2(reinterpret_cast<const u8*>(p.norms[n].factor));
+  float4 gains[NORMS][HELD], held[NORMS][HELD], addends[NORMS][HELD];
+  float factors[NORMS], sum;
+#pragma unroll
+  for (int i = 0; i < NORMS * HELD; i++) {
+    const Norm& norm = p.norms[i / HELD];
+    gains[i / HELD][i % HELD] = quad(norm.weight, i % HELD), factors[i / HELD] = norm.factor ? *norm.factor : 1;
   }
-  // These hold the last norm's x, or its result if the next one reads that. A chain then seldom waits for memory.
-  float4 held[HELD], next_gains[HELD] = {quad(p.norms[0].weight, 0), quad(p.norms[0].weight, 1)};
-  const float* held_row = nullptr;
-  float sum = -1;  // This is the sum of the squares of that row, once it is known.
+  griddepcontrol_wait();
+#pragma unroll
+  for (int i = 0; i < NORMS * HELD; i++) {
+    held[i / HELD][i % HELD] = quad(row_of(p.norms[i / HELD]), i % HELD);
+    addends[i / HELD][i % HELD] = quad(addend_of(p.norms[i / HELD]), i % HELD);
+  }
+
+#pragma unroll
+  for (int n = 0; n < NORMS; n++) {
+    const Norm &norm = p.norms[n], &last = p.norms[max(n - 1, 0)];
+    if (n > 0 && !norm.x) break;
+    if (n == 0 || norm.x != last.x || norm.x == out_of(last)) {
+      sum = 0;
+#pragma unroll
+      for (const float4 x : held[n]) sum += squares(x);
 #pragma unroll 1
-  for (int n = 0; n == 0 || n < count; n++) {
-    const Norm &norm = p.norms[n], &next = p.norms[min(n + 1, count - 1)];
-    const float* row = norm.x + token * p.pitch;
-    const float* written = reinterpret_cast<const float*>(norm.out) + blockIdx.x * p.pitch;
-    const float* addend = norm.adds ? written : nullptr;
-    const float4 gains[HELD] = {next_gains[0], next_gains[1]};
-    const float factor = norm.factor ? *norm.factor : 1;
-    griddepcontrol_wait();
-    if (row != held_row) held[0] = quad(row, 0), held[1] = quad(row, 1), held_row = row, sum = -1;
-    const float4 addends[HELD] = {quad(addend, 0), quad(addend, 1)};
-    if (n + 1 < count) next_gains[0] = quad(next.weight, 0), next_gains[1] = quad(next.weight, 1);
-    if (sum < 0) {
-      sum = squares(held[0]) + squares(held[1]);
-#pragma unroll 1
-      for (int pass = HELD; column(pass) < end; pass++) sum += squares(quad(row, pass));
+      for (int pass = HELD; column(pass) < end; pass++) sum += squares(quad(row_of(norm), pass));
       sum = across_block(sum, Sum{});
     }
     const float scale = inverse_rms(sum, p.width, norm.epsilon);
-
     const auto write = [&](int pass, float4 x, float4 gain, float4 added) {
-      const auto result = [&](float x, float gain, float added) { return fmaf(x * scale, gain, added) * factor; };
+      const auto result = [&](float x, float gain, float added) { return fmaf(x * scale, gain, added) * factors[n]; };
       const float y[4] = {result(x.x, gain.x, added.x), result(x.y, gain.y, added.y), result(x.z, gain.z, added.z),
                           result(x.w, gain.w, added.w)};
       const int bytes = norm.out_type == Type::float32 ? 4 : 2;
@@ -88,27 +89,31 @@ DEVICE void normalize(const NormParams& p) {
       store_floats(norm.out + bytes * (blockIdx.x * p.pitch + column(pass)), norm.out_type, y);
       return float4{y[0], y[1], y[2], y[3]};
     };
-    const bool keeps_result = written == row || next.x == reinterpret_cast<const float*>(norm.out);
 #pragma unroll
     for (int pass = 0; pass < HELD; pass++) {
-      const float4 y = write(pass, held[pass], gains[pass], addends[pass]);
-      if (keeps_result) held[pass] = y, held_row = written, sum = -1;
+      const float4 y = write(pass, held[n][pass], gains[n][pass], addends[n][pass]);
+#pragma unroll
+      for (int later = n + 1; later < NORMS; later++) {
+        if (p.norms[later].x == out_of(norm)) held[later][pass] = y;
+        if (p.norms[later].adds && p.norms[later].out == norm.out) addends[later][pass] = y;
+      }
     }
 #pragma unroll 1
     for (int pass = HELD; column(pass) < end; pass++) {
-      write(pass, quad(row, pass), quad(norm.weight, pass), quad(addend, pass));
+      write(pass, quad(row_of(norm), pass), quad(norm.weight, pass), quad(addend_of(norm), pass));
     }
   }
 }
 
-// A single norm needs fewer registers, so more of its thread blocks fit on an SM.
-extern "C" __global__ __launch_bounds__(1024) void rms_norm(const __grid_constant__ NormParams p) {
-  normalize<false>(p);
-}
-
-extern "C" __global__ __launch_bounds__(1024) void rms_norms(const __grid_constant__ NormParams p) {
-  normalize<true>(p);
-}
+// Each kernel is named by the most norms that it takes.
+#define KERNEL(norms, held, threads)                                                                             \
+  extern "C" __global__ __launch_bounds__(threads) void rms_norm_##norms(const __grid_constant__ NormParams p) { \
+    normalize<norms, held>(p);                                                                                   \
+  }
+static_assert(MOST_NORMS == 4);
+KERNEL(1, 2, 1024)
+KERNEL(2, 2, 32 * CHAIN_WARPS)
+KERNEL(4, 1, 32 * CHAIN_WARPS)
 
 // This is for a gate and an up layer that gated_gemv cannot take together.
 extern "C" __global__ void activate_and_mul(const __grid_constant__ ActivateAndMulParams p) {

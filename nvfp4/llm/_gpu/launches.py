@@ -221,12 +221,13 @@ class Launcher:
     def _norms(self, norms: list[RmsNorm]) -> Launch:
         at, (first, *_) = self._memory.address, norms
         width = first.x.width // first.groups
-        p = params.NormParams(self._step if first.gathers else 0, len(norms), pitch_of(first.x.width), width)
+        p = params.NormParams(self._step if first.gathers else 0, pitch_of(first.x.width), width)
         for number, op in enumerate(norms):
             pointers = map(at, (op.x, op.weight, op.factor, op.out))
             p.norms[number] = params.Norm(*pointers, TYPE_NUMBERS[op.out.dtype.name], op.adds, op.epsilon)
-        symbol = "rms_norm" if len(norms) == 1 else "rms_norms"
-        return self._launch("tokens", symbol, (self._tokens, first.groups, 1), min(ceil_div(width, 256), 32), p)
+        most = 1 << (len(norms) - 1).bit_length()
+        warps = min(ceil_div(width, 256 if most <= 2 else 128), 32 if most == 1 else params.CHAIN_WARPS)
+        return self._launch("tokens", f"rms_norm_{most}", (self._tokens, first.groups, 1), warps, p)
 
     def _operands(self, linear: Linear, rows: int) -> Views:
         """Returns a layer's operands as views. The axes of its vectors are token, slot and column."""

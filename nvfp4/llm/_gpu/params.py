@@ -27,6 +27,13 @@ DENSE_COLUMNS = 128
 ROUTE_BYTES = 16
 ROUTE_TERMS_BYTES = 12
 MOST_NORMS = 4
+CHAIN_WARPS = 24
+FEW_MIXED_TOKENS = 8
+MANY_MIXED_TOKENS = 64
+MIXER_COLUMNS = 128
+ROW_PADDING = 32
+INDEX_WARPS = 8
+SELECT_WARPS = 32
 STATE_SIZE = 128
 STATE_WARPS = 16
 SCAN_WARPS = 4
@@ -138,7 +145,6 @@ class NormParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
         ("gathered", ctypes.c_uint64),
-        ("count", ctypes.c_int32),
         ("pitch", ctypes.c_int32),
         ("width", ctypes.c_int32),
         ("norms", Norm * MOST_NORMS),
