@@ -50,6 +50,3 @@ DEVICE void decode_attention(const AttentionParams& p) {
     decode_attention<size, fresh>(p);                                                                           \
   }
 ATTENTION_VARIANTS(KERNEL)
-// The resident kernel has no such variants.
-KERNEL(1, 512)
-KERNEL(8, 512)

@@ -7,7 +7,7 @@
 template <int SIZE, int WARPS, int FRESH>
 struct TokenAttention {
   static constexpr int THREADS = 32 * WARPS, PIECES = SIZE == 64 ? 1 : 2;
-  // With heads of more than 128, several warps take the same tiles, and each sums a slice of the values' columns.
+  // With heads of more than 128, two warps take the same tiles, and each sums half of the values' columns.
   static constexpr int SLICES = SIZE / 64 / PIECES, PARTS = WARPS / SLICES, STEP = PARTS * TILE_KEYS;
   static constexpr int PART_WORDS = Joined<SIZE>::PART_WORDS;
   static constexpr int EARLY_TILES = 4;
@@ -51,8 +51,6 @@ struct TokenAttention {
 #pragma unroll 1
       for (int first = own_start() - STEP; first >= split.first_key; first -= STEP) {
         __syncwarp();
-        // The largest heads take five rounds of loads for a tile, and few tiles are in flight.
-        if (SLICES > 2) prefetch(first - STEP);
         const Tile tile = tile_at(first);
         attention.template add<false>(
             query(heads, tile), split.position, split.window, tile, [&](bool is_value, int start) {
@@ -212,7 +210,7 @@ struct TokenAttention {
   }
 };
 
-// Calls KERNEL(FRESH, SIZE) for each variant of TokenAttention that the resident kernel has.
+// Calls KERNEL(FRESH, SIZE) for each variant of TokenAttention.
 #define ATTENTION_VARIANTS(KERNEL) \
   KERNEL(1, 64)                    \
   KERNEL(8, 64)                    \

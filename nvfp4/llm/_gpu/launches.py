@@ -54,7 +54,8 @@ from .params import (
 )
 
 # Up to this many keys are not split, since joining splits takes about as long as they do. It goes by the head size.
-_UNSPLIT_KEYS = {64: 384, 128: 384, 256: 192, 512: 32}
+# Larger heads have no decode kernel, since flash attention is as fast for them after a short context, and then faster.
+_UNSPLIT_KEYS = {64: 384, 128: 384, 256: 128}
 # A split has at least this many tiles of 16 keys.
 _SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH, _SPLIT_TILES_IN_A_SPAN = 4, 16, 256
 _JOINING_CTAS = 2048  # About this many thread blocks of join_splits fill a GPU.
@@ -94,6 +95,7 @@ class Launcher:
     ) -> None:
         self._memory, self._chip, self._tokens, self._sequences = memory, memory.chip, tokens, tokens // (drafts + 1)
         self._is_decode, self._context, self._drafts = is_decode, context, drafts
+        self._reads_apart = is_decode and context is not Context.SHARED
         self._span_tokens = spans * params.PAGE_TOKENS
         self._fresh = FEW_TOKENS if drafts else 1  # The kernels are compiled for this many new tokens of one sequence.
         self._step = memory.draft_step if is_drafting else memory.step
@@ -208,7 +210,10 @@ class Launcher:
                 yield self._launch("drafts", "shift", (self._tokens, ceil_div(pitch, 512), 1), 4, p)
             case Attention(only_caches=True):
                 yield self._write_cache(operation)
-            case Attention(kv_bits=16) if self._is_decode and self._context is not Context.SHARED:
+            case Attention(chosen=Buffer()):
+                yield self._write_cache(operation)
+                yield from self._sparse(operation)
+            case Attention(kv_bits=16) if self._reads_apart and size_class(operation) in _UNSPLIT_KEYS:
                 yield self._decode(operation)
             case Attention():
                 yield self._write_cache(operation)
