@@ -4,7 +4,7 @@ All pages have the same size, so that one pool serves every kind of cache. A seq
 
     position pages   The sequence is cut into spans of `page_tokens` positions. The layers are packed into groups, and
                      each group has one page for each span that it needs. Its layers lie one after another in that page.
-    state pages      A fixed number of pages, cut into equal slots, with one layer's recurrent state in each slot.
+    state pages      A fixed number of pages. Each layer's recurrent state lies in the first that has room for it.
 
 A group's layers all have the same retention. Most models have only one group.
 """
@@ -57,13 +57,14 @@ class CacheLayout:
                 offset += nbytes
         self.groups = self.groups or [EveryPosition()]  # The kernels expect a page table even if no layer uses it.
 
-        states = [spec for spec in sizes if isinstance(spec, RecurrentState)]
-        slot_bytes = max((sizes[spec] for spec in states), default=1)
-        slots_per_page = self.page_bytes // slot_bytes
-        for number, state in enumerate(states):
-            page, slot = divmod(number, slots_per_page)
-            self.places[state] = Place(page, slot * slot_bytes)
-        self.state_pages = ceil_div(len(states), slots_per_page)
+        filled: list[int] = []  # This has the bytes in use in each state page.
+        for spec, nbytes in sizes.items():
+            if isinstance(spec, RecurrentState):
+                page = next((at for at, used in enumerate(filled) if used + nbytes <= self.page_bytes), len(filled))
+                filled += [0] if page == len(filled) else []
+                self.places[spec] = Place(page, filled[page])
+                filled[page] += nbytes
+        self.state_pages = len(filled)
 
     def pages_of(self, spec: PerPosition, pages: Sequence[_T]) -> Sequence[_T]:
         """Picks one layer's pages out of a sequence's position pages, which go span by span, and then by group."""
