@@ -196,6 +196,7 @@ class Shift(NamedTuple):
     x: Buffer
     out: Buffer
     cache: RecurrentState
+    has_sigmoid_gate: bool = False  # If set, sigmoid(z) takes the place of silu(z).
 
 
 class AddMoments(NamedTuple):

@@ -115,7 +115,7 @@ extern "C" __global__ __launch_bounds__(32 * SCAN_WARPS) void delta_finish(const
 #pragma unroll
   for (int n = 0; n < LANE_COLUMNS; n++) {
     const int column = min(lane_column(n), p.value_size - 1);
-    gains[n] = (is_mamba(p) ? 1 : p.norm[column]) * silu(z[column]);
+    gains[n] = (is_mamba(p) ? 1 : p.norm[column]) * times_sigmoid(p.has_sigmoid_gate ? 1 : z[column], z[column]);
   }
   finish_head(p, is_mamba(p), mixed_at(p, blockIdx.x, head), gains, threadIdx.x, [&](int column, float y) {
     write_result(p, is_mamba(p), blockIdx.x, head - 2 * p.key_heads, column, y);

@@ -152,7 +152,8 @@ struct DeltaStep {
 #pragma unroll
       for (int n = 0; n < TOKENS; n++) x[n] = n + 1 < TOKENS ? x[n + 1] : own;
 
-      const float y = silu(part == GAINS ? own : sum), squares = across_lanes(y * y, Sum{});
+      const float z = part == GAINS ? own : sum, y = times_sigmoid(part == GAINS && p.has_sigmoid_gate ? 1 : z, z);
+      const float squares = across_lanes(y * y, Sum{});
       prepared[i].vectors[part][column] = part == GAINS ? y * norm : y;
       if (part < VALUE && column % 32 == 0) (&prepared[i].squares[part].x)[column / 32] = squares;
     }

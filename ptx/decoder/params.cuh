@@ -271,9 +271,10 @@ struct DeltaNetParams {
   float2* gates;       // scratch for prefill: [token][value head], the decay and beta
   ChunkTerms* chunks;  // scratch for prefill: [chunk][value head]
   u8* out;             // This is bfloat16, or float32 for Mamba-2.
-  int state_page;  // The state's page is this far from a token's first_page, so it is negative.
+  int state_page;      // The state's page is this far from a token's first_page, so it is negative.
   int key_heads, value_heads, key_size, value_size, state_columns, taps;
   int inputs_pitch, convolution_pitch, out_pitch;
+  int has_sigmoid_gate;  // If this is set, the result is multiplied by the sigmoid of z, and not by its SiLU.
   float epsilon;
 };
 

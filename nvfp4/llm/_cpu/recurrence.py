@@ -53,4 +53,4 @@ def recur(
         results = rms_norm(out * op.key_size**-0.5, op.epsilon) * weights[op.norm]
     else:
         results = out + weights[op.skips][:, None, None] * values
-    return results.reshape(tokens, -1) * silu(z)
+    return results.reshape(tokens, -1) * (sigmoid(z) if isinstance(op, DeltaNet) and op.has_sigmoid_gate else silu(z))

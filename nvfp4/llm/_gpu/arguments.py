@@ -62,7 +62,7 @@ def delta_net_params(op: Recurrence, memory: Memory) -> params.DeltaNetParams:
         out_pitch=pitch_of(op.out.width),
     )
     if isinstance(op, DeltaNet):
-        p.norm, p.epsilon = memory.address(op.norm), op.epsilon
+        p.norm, p.epsilon, p.has_sigmoid_gate = memory.address(op.norm), op.epsilon, op.has_sigmoid_gate
     else:
         p.convolution_bias, p.skips = memory.address(op.convolution_bias), memory.address(op.skips)
     return p

@@ -347,6 +347,7 @@ class DeltaNetParams(ctypes.Structure):
         ("inputs_pitch", ctypes.c_int32),
         ("convolution_pitch", ctypes.c_int32),
         ("out_pitch", ctypes.c_int32),
+        ("has_sigmoid_gate", ctypes.c_int32),
         ("epsilon", ctypes.c_float),
     )
 
