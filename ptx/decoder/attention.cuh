@@ -57,6 +57,21 @@ struct WarpAttention {
 
   DEVICE float sum(int piece, int i) const { return sums[piece][i % 8 / 2][i % 2 * 2 + i / 8]; }
 
+  // Writes this lane's sums times `scale` as bfloat16, for those of its columns that are less than `columns`.
+  DEVICE void write(u32* out, float scale, int columns) const {
+#pragma unroll
+    for (int n = 0; n < 2 * PIECES; n++) {
+      u32 words[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const auto value = [&](int half) { return sum(n / 2, n % 2 * 8 + 2 * i + half) * scale; };
+        words[i] = bit_cast<u32>(__floats2bfloat162_rn(value(0), value(1)));
+      }
+      const u32 pair = n / 2 * 32 + fresh_thread_x() % 4 * 8 + n % 2 * 4;
+      if (2 * pair < columns) *reinterpret_cast<uint4*>(out + pair) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+
   // Adds one tile. `query` is in shared memory, and read(is_value, start) returns the tile's Octets from a column on.
   template <bool IS_FIRST, class Read>
   DEVICE void add(const u16* query, int position, int window, const Tile& tile, Read read) {

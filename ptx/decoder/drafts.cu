@@ -1,7 +1,7 @@
 // The small kernels that only drafts need.
 
-#include "decoder/params.cuh"
 #include "decoder/reduce.cuh"
+#include "decoder/segments.cuh"
 
 // grid x: sequences
 //
@@ -36,15 +36,12 @@ extern "C" __global__ void shift(const __grid_constant__ ShiftParams p) {
   griddepcontrol_launch_dependents();
   const int index = blockIdx.x, quad = blockIdx.y * blockDim.x + threadIdx.x, quads = p.pitch / 4;
   const BatchToken token = p.step->tokens[index];
-  int count = 0;
-  for (int segment = 0; segment < p.step->segment_count; segment++) {
-    if (p.step->segments[segment].first_token == index) count = p.step->segments[segment].tokens;
-  }
+  const auto [first_token, count] = segment_of(*p.step, index);
   griddepcontrol_wait();
   if (token.position < 0 || quad >= quads) return;
   const float4* x = reinterpret_cast<const float4*>(p.x) + index * quads + quad;
   float4& out = reinterpret_cast<float4*>(p.out)[index * quads + quad];
-  if (!count) return void(out = x[-quads]);
+  if (index != first_token) return void(out = x[-quads]);
 
   u8* page = reinterpret_cast<u8*>(p.page_table[token.first_page + p.state_page]);
   const auto kept = [&](u32 position) -> float4& {

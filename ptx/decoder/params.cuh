@@ -105,7 +105,7 @@ struct StepInputs {
 
 struct EmbedParams {
   const StepInputs* step;
-  Matrix table;  // If it has no scales, its `codes` are dense values of `type`.
+  Matrix table;        // If it has no scales, its `codes` are dense values of `type`.
   float global_scale;  // This multiplies a dense table too.
   float* out;
   Type type;
@@ -127,6 +127,47 @@ struct NormParams {
   int pitch;
   int width;  // A row has one or more groups of this many values, and each is normed by itself.
   Norm norms[MOST_NORMS];
+};
+
+// A token has `count` residual streams of `width` values, which is a multiple of 16.
+struct StreamsParams {
+  float* streams;
+  const float* result;  // This is added to each stream.
+  // These multiply it, and are [token][16]. If this is null, each stream becomes the result.
+  const float* shares;
+  int count, width;
+};
+
+struct MixerParams {
+  StreamsParams sum;  // If its `result` is not null, that is first added to the streams, by its shares.
+  // If this is not null, row i of `out` is for output i's token. Only the kernels for few tokens take it.
+  const StepInputs* gathered;
+  const float* gains;
+  const u8 *down, *up;  // These are bfloat16, and their rows are padded with zeros to a multiple of 64 values.
+  // scratch: [token][stream][terms_pitch]. A row has the stream's terms of the product with `down`. Its last two values
+  // are 1 / the stream's RMS, and its share of the result.
+  float* terms;
+  float* new_shares;  // If this is null, `down` has no rows for them.
+  u8* out;
+  Type out_type;
+  int tokens, rank, down_rows, down_row_bytes, up_row_bytes, terms_pitch;
+  int k_warps;  // In the first kernel, this many warps stand side by side along a stream.
+  int rounds;   // In the second, each warp takes this many tiles of 16 columns.
+  float epsilon;
+};
+
+// Its state is the last few rows of `normed`, as [position % ((taps - 1) * dilation + FEW_TOKENS)][stream][width].
+struct NgramParams {
+  const StepInputs* step;
+  u16* const* page_table;
+  i64 state_offset;
+  float* streams;
+  const float* keys_and_value;  // [token][each stream's key, and then the value][width]
+  const float *match_gains, *norm;
+  const float* convolution;  // [taps][stream][width]
+  float* normed;             // scratch: [token][stream][width]
+  int state_page, count, width, taps, dilation;
+  float epsilon;
 };
 
 struct SoftCapParams {
@@ -232,6 +273,35 @@ struct AttentionParams {
   int span_tokens, first_token;
   float epsilon, rope_gain;
   float score_scale;  // The product of a query and a key, times this, is a score in base 2.
+};
+
+// Sparse attention chooses among groups of `group_positions` positions, which start at `first_position`.
+struct Choice {
+  int* chosen;  // [token][pitch]. A token that has no more than `budget` whole groups sees all, and has none here.
+  int pitch, budget, group_positions, first_position;
+};
+
+struct SparseParams {
+  AttentionParams attention;
+  Choice choice;
+};
+
+// A group's key is float16. It is in the page of the group's last position, in row (that position's number within the
+// page) / group_positions. The state has the last few tokens' raw keys, as
+// [position % (group_positions - 1 + FEW_TOKENS)][head_size].
+struct IndexParams {
+  const StepInputs* step;
+  u16* const* page_table;
+  i64 cache_offset, state_offset;
+  const float* qk;  // [token][each head's query, and then the key]
+  const float *query_norm, *key_norm;
+  const double* frequencies;
+  half* queries;  // scratch: [token][head][head_size]
+  float* scores;  // scratch: [token, from first_token on][scores_pitch]
+  Choice choice;
+  int state_page, heads, head_size, qk_pitch, scores_pitch;
+  int first_token, tokens, first_segment;  // One launch scores these tokens, which start in that segment or later.
+  float epsilon, rope_gain;
 };
 
 // One token's update of one head's state: S = decay * S + key ⊗ deltas.

@@ -196,17 +196,7 @@ struct TokenAttention {
     if (g >= split.queries) return;
     u32* part = parts + (g * PARTS + own_part()) * PART_WORDS;
     if (t + own_column() == 0) part[SIZE / 2] = bit_cast<u32>(attention.largest + __log2f(total));
-#pragma unroll
-    for (int n = 0; n < 2 * PIECES; n++) {
-      u32 words[4];
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const auto value = [&](int half) { return attention.sum(n / 2, n % 2 * 8 + 2 * i + half) * scale; };
-        words[i] = bit_cast<u32>(__floats2bfloat162_rn(value(0), value(1)));
-      }
-      const int pair = own_column() / 2 + n / 2 * 32 + 8 * t + n % 2 * 4;
-      *reinterpret_cast<uint4*>(part + pair) = {words[0], words[1], words[2], words[3]};
-    }
+    attention.write(part + own_column() / 2, scale, SIZE);
   }
 };
 

@@ -37,6 +37,11 @@ PARAMETERS = {
     "draft_from_text": [ctypes.c_uint64],
     "shift": [decoder_params.ShiftParams],
     "add_moments": [decoder_params.MomentsParams],
+    "mixers": [decoder_params.MixerParams],
+    "add_to_streams": [decoder_params.StreamsParams],
+    "ngrams": [decoder_params.NgramParams],
+    "index": [decoder_params.IndexParams],
+    "sparse_attention": [decoder_params.SparseParams],
     "route": [decoder_params.RouteParams],
     "fill": [decoder_params.FillParams],
 }

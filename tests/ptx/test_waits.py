@@ -42,12 +42,16 @@ EARLY_READS = {
     # The last two are read only where `experts` is not null, and a first test of that has then led to a wait.
     decoder_params.DenseParams: {"w", "experts", "topk_weights"},
     decoder_params.EmbedParams: {"step", "table"},
+    decoder_params.IndexParams: {"step"},
+    decoder_params.MixerParams: {"gains", "down", "up"},
+    decoder_params.NgramParams: {"step"},
+    decoder_params.SparseParams: {"step"},
     decoder_params.NormParams: {"gathered", "weight", "factor"},
     decoder_params.RouteParams: {"step", "choice_bias", "scales"},
     decoder_params.SamplerParams: {"step"},
     decoder_params.ShiftParams: {"step"},
 }
-NESTED = decoder_params.Norm, decoder_params.RouterParams
+NESTED = decoder_params.AttentionParams, decoder_params.Norm, decoder_params.RouterParams
 
 
 def indices(code, pattern):

@@ -151,6 +151,62 @@ class NormParams(ctypes.Structure):
     )
 
 
+class StreamsParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("streams", ctypes.c_uint64),
+        ("result", ctypes.c_uint64),
+        ("shares", ctypes.c_uint64),
+        ("count", ctypes.c_int32),
+        ("width", ctypes.c_int32),
+    )
+
+
+class MixerParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("sum", StreamsParams),
+        ("gathered", ctypes.c_uint64),
+        ("gains", ctypes.c_uint64),
+        ("down", ctypes.c_uint64),
+        ("up", ctypes.c_uint64),
+        ("terms", ctypes.c_uint64),
+        ("new_shares", ctypes.c_uint64),
+        ("out", ctypes.c_uint64),
+        ("out_type", ctypes.c_int32),
+        ("tokens", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("down_rows", ctypes.c_int32),
+        ("down_row_bytes", ctypes.c_int32),
+        ("up_row_bytes", ctypes.c_int32),
+        ("terms_pitch", ctypes.c_int32),
+        ("k_warps", ctypes.c_int32),
+        ("rounds", ctypes.c_int32),
+        ("epsilon", ctypes.c_float),
+    )
+
+
+class NgramParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("page_table", ctypes.c_uint64),
+        ("state_offset", ctypes.c_int64),
+        ("streams", ctypes.c_uint64),
+        ("keys_and_value", ctypes.c_uint64),
+        ("match_gains", ctypes.c_uint64),
+        ("norm", ctypes.c_uint64),
+        ("convolution", ctypes.c_uint64),
+        ("normed", ctypes.c_uint64),
+        ("state_page", ctypes.c_int32),
+        ("count", ctypes.c_int32),
+        ("width", ctypes.c_int32),
+        ("taps", ctypes.c_int32),
+        ("dilation", ctypes.c_int32),
+        ("epsilon", ctypes.c_float),
+    )
+
+
 class SoftCapParams(ctypes.Structure):
     __slots__ = ()
     _fields_ = (
@@ -289,6 +345,52 @@ class AttentionParams(ctypes.Structure):
         ("epsilon", ctypes.c_float),
         ("rope_gain", ctypes.c_float),
         ("score_scale", ctypes.c_float),
+    )
+
+
+class Choice(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("chosen", ctypes.c_uint64),
+        ("pitch", ctypes.c_int32),
+        ("budget", ctypes.c_int32),
+        ("group_positions", ctypes.c_int32),
+        ("first_position", ctypes.c_int32),
+    )
+
+
+class SparseParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("attention", AttentionParams),
+        ("choice", Choice),
+    )
+
+
+class IndexParams(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        ("step", ctypes.c_uint64),
+        ("page_table", ctypes.c_uint64),
+        ("cache_offset", ctypes.c_int64),
+        ("state_offset", ctypes.c_int64),
+        ("qk", ctypes.c_uint64),
+        ("query_norm", ctypes.c_uint64),
+        ("key_norm", ctypes.c_uint64),
+        ("frequencies", ctypes.c_uint64),
+        ("queries", ctypes.c_uint64),
+        ("scores", ctypes.c_uint64),
+        ("choice", Choice),
+        ("state_page", ctypes.c_int32),
+        ("heads", ctypes.c_int32),
+        ("head_size", ctypes.c_int32),
+        ("qk_pitch", ctypes.c_int32),
+        ("scores_pitch", ctypes.c_int32),
+        ("first_token", ctypes.c_int32),
+        ("tokens", ctypes.c_int32),
+        ("first_segment", ctypes.c_int32),
+        ("epsilon", ctypes.c_float),
+        ("rope_gain", ctypes.c_float),
     )
 
 
