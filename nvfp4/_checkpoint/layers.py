@@ -86,7 +86,7 @@ class Layers(_Lazy[StoredLayer, Linear]):
         self.skipped: dict[str, str] = {}
         self._to_widen: dict[str, StoredLayer] = {}  # These are the skipped FP8 layers that can still be dequantised.
         self._parts_to_widen: set[str] = set()  # These are the names of their codes and scales.
-        self._lost = contents.lost
+        self._lost, self._all_tensors = contents.lost, contents.tensors
 
         whole = path.is_dir() or path.suffix.lower() == ".json"
         rest = {name: tensor for name, tensor in contents.tensors.items() if whole or tensor.shard.path == path}

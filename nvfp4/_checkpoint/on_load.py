@@ -11,12 +11,12 @@ from .widen import Widened
 def is_quantised_on_load(layers: Layers) -> bool:
     """Returns whether the model is in 16 bits, or mostly in FP8 with block scales, which would be widened to 16 bits.
 
-    In any other mix of formats, the model's author chose which layers to keep more precise. An MTP head or a tower does
-    not count, since it may be stored differently from the rest of the model.
+    In any other mix of formats, the model's author chose which layers to keep more precise. An MTP head, a tower or
+    a table of n-grams does not count, since it may be stored differently from the rest of the model.
     """
     block_scaled_values = other_fp8_values = 0
     for name, layer in (layers._stored | layers._to_widen).items():
-        if is_in_mtp_head(name, layers.config) or is_in_tower(name, layers.config):
+        if is_in_mtp_head(name, layers.config) or is_in_tower(name, layers.config) or "ngram_embedding" in name:
             continue
         if layer.producer.format is NVFP4:
             return False

@@ -123,6 +123,8 @@ def _reason_to_leave(name: str, jobs: list[Job], config: dict[str, Any], skip: l
         return "they are of the MTP head, which its readers take dense"
     if name.endswith(_RECURRENT_GATES):
         return "they are DeltaNet's small gates, whose errors would stay in its state"
+    if "hyper_connection" in name:
+        return "they mix the residual streams, and every block's input passes through them"
     if is_read_directly(name):
         return "the model's code needs their weights dense"
     if not jobs:

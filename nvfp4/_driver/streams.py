@@ -68,13 +68,16 @@ class Stream:
 
 
 class Event:
-    """A CUDA event, which is recorded at the present end of `stream` when it is created."""
+    """A CUDA event, which is recorded at the present end of `stream` when it is created.
 
-    def __init__(self, device: Device, stream: int, *, timed: bool = False) -> None:
+    With `spins`, a thread that waits for it keeps its core busy, and so goes on sooner than one that has slept.
+    """
+
+    def __init__(self, device: Device, stream: int, *, timed: bool = False, spins: bool = False) -> None:
         flags = driver.CUevent_flags
         self._device = device
         with device.current():
-            untimed = flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC
+            untimed = flags.CU_EVENT_DISABLE_TIMING | (0 if spins else flags.CU_EVENT_BLOCKING_SYNC)
             self._handle = call(driver.cuEventCreate, flags.CU_EVENT_DEFAULT if timed else untimed)
             release_with(self, device, driver.cuEventDestroy, self._handle)
             self.record(stream)

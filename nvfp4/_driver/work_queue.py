@@ -41,13 +41,13 @@ def _holding_the_gil(name: str, *kinds: Any) -> Any:
 class WorkQueue:
     """A stream with a queue of marks, which are events that the host waits for, oldest first.
 
-    Up to `most_marks` may be outstanding. The GPU must be current for every call.
+    Up to `most_marks` may be outstanding, and `spins` is as for `Event`. The GPU must be current for every call.
     """
 
-    def __init__(self, device: Device, most_marks: int) -> None:
+    def __init__(self, device: Device, most_marks: int, *, spins: bool = False) -> None:
         self._stream = Stream(device)
         self.stream = self._stream.handle
-        self._events = collections.deque(Event(device, self.stream) for _ in range(most_marks))
+        self._events = collections.deque(Event(device, self.stream, spins=spins) for _ in range(most_marks))
         self.marks = 0  # how many marks have been recorded and not yet waited for
 
     def upload(self, target: int, source: int, nbytes: int) -> None:

@@ -1,6 +1,7 @@
 """From a checkpoint to text, with no framework.
 
 _settings, _rope, _weights        a checkpoint's config, and its tensors, checked at once and read when they are needed
+_ngrams, _table_files             a table of n-grams, which stays in its files
 _families, _program               a model's forward pass, as a list of operations on weights and buffers
 _loading                          from a folder or a name on the hub to that list
 _starting                         which runner to start, and how large its context and its cache are

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, INT8, DType, Shape
 from ._cache.spec import CacheSpec, PerPosition, RecurrentState
+from ._ngrams import NgramTable
 from ._rope import Rope
 from ._weights import Weight
 
@@ -60,6 +61,72 @@ class Linear(NamedTuple):
     adds: bool = False  # If set, the result is added to what `out` holds.
     start: int = 0  # The result starts at this column of `out`.
     activation: str | None = None
+    groups: int = 1  # The rows of x and `out` are cut into this many equal groups, and each is multiplied by itself.
+
+
+class AddToStreams(NamedTuple):
+    """Adds x to each of several residual streams, times that stream's share. With no shares, each stream becomes x."""
+
+    x: Buffer
+    shares: Buffer | None
+    out: Buffer  # A row has the streams one after another.
+
+
+class Mixer(NamedTuple):
+    """Makes a block's input from several residual streams. With n as the RMS norm of each stream by itself:
+
+        out = the mean over the streams of sigmoid(up · silu(down · n / streams)) ⊙ n
+
+    With `shares`, `down` ends with a further row for each stream, and shares = 2 · sigmoid(those rows · n / streams).
+    """
+
+    x: Buffer
+    weight: Weight  # This is the norm's.
+    down: Weight
+    up: Weight
+    shares: Buffer | None
+    out: Buffer
+    epsilon: float
+    gathers: bool = False  # If set, it takes only the tokens whose logits are wanted.
+
+    @property
+    def streams(self) -> int:
+        return self.x.width // self.out.width
+
+    @property
+    def rank(self) -> int:
+        return self.up.shape[1]
+
+
+class NgramRows(NamedTuple):
+    """Gives each token the rows of a table that its n-grams choose. The host does this, even for a GPU."""
+
+    table: NgramTable
+    out: Buffer
+
+
+class NgramMemory(NamedTuple):
+    """Adds to each residual stream R what the n-grams recall. With each norm taken over one stream:
+
+        s = rms_norm(key) · (match_gains ⊙ rms_norm(R))
+        u = sigmoid(sign(s) · √max(|s|, 1e-6)) · value
+        R += u + silu(convolution(norm ⊙ rms_norm(u)))
+
+    The convolution is causal. A sequence's state is its last inputs, by position.
+    """
+
+    keys_and_value: Buffer  # A row has each stream's key, and then the one value.
+    out: Buffer
+    match_gains: Weight
+    norm: Weight
+    convolution: Weight  # Its shape is [taps, channels], and the present token's tap is the last.
+    dilation: int
+    epsilon: float
+    cache: RecurrentState
+
+    @property
+    def width(self) -> int:
+        return self.keys_and_value.width - self.out.width
 
 
 class ActivateAndMul(NamedTuple):
@@ -107,6 +174,30 @@ class TopK(NamedTuple):
         return self.experts.width - 1 if self.has_shared else self.experts.width
 
 
+class Index(NamedTuple):
+    """Chooses the groups of positions that a token's attention sees.
+
+    A whole group's key is the mean of its tokens' keys, normed, and turned by RoPE at its first position. Its score is
+    the sum over the heads of relu(query · key). The best are chosen, and of equal ones the earliest.
+    """
+
+    qk: Buffer  # A row has each head's query and then the key, from column `start` on.
+    out: Buffer  # Its width is the budget. A token with no more whole groups than that sees all, and has none here.
+    start: int
+    heads: int
+    head_size: int
+    group_positions: int
+    max_positions: int
+    rope: Rope
+    query_norm: Weight
+    key_norm: Weight
+    epsilon: float
+    cache: PerPosition  # A group's key is in the page of its last position.
+    recent: RecurrentState  # This holds the last few tokens' own keys, by position.
+    hides_first: bool = False  # If set, the groups start at position 1.
+    only_caches: bool = False
+
+
 class Attention(NamedTuple):
     """Applies any norms and RoPE to queries and keys, writes the KV cache, and runs causal grouped-query attention."""
 
@@ -128,6 +219,9 @@ class Attention(NamedTuple):
     start: int = 0  # The queries start at this column of `qkv`.
     hides_first: bool = False  # If set, later tokens do not see position 0.
     only_caches: bool = False  # If set, it only writes the cache: it needs no queries, and gives no result.
+    # If given, a token sees only the groups of positions that an `Index` has put here, and its own unfinished group.
+    chosen: Buffer | None = None
+    group_positions: int = 1
 
     @property
     def score_scale(self) -> float:
@@ -161,6 +255,7 @@ class DeltaNet(NamedTuple):
     norm: Weight
     epsilon: float
     cache: RecurrentState
+    has_sigmoid_gate: bool = False  # If set, sigmoid(z) takes the place of silu(z).
 
 
 class Mamba2(NamedTuple):
@@ -196,7 +291,6 @@ class Shift(NamedTuple):
     x: Buffer
     out: Buffer
     cache: RecurrentState
-    has_sigmoid_gate: bool = False  # If set, sigmoid(z) takes the place of silu(z).
 
 
 class AddMoments(NamedTuple):
@@ -217,10 +311,15 @@ Operation = (
     Embed
     | RmsNorm
     | Linear
+    | AddToStreams
+    | Mixer
+    | NgramRows
+    | NgramMemory
     | ActivateAndMul
     | SoftCap
     | SigmoidGate
     | TopK
+    | Index
     | Attention
     | Recurrence
     | Shift
@@ -269,6 +368,10 @@ class Program:
     def recurrences(self) -> list[Recurrence]:
         return [each for each in self.step if isinstance(each, Recurrence)]
 
+    @cached_property
+    def ngram_rows(self) -> list[NgramRows]:
+        return [each for each in self.body if isinstance(each, NgramRows)]
+
     @property
     def moments(self) -> list[AddMoments]:
         return [each for each in self.body if isinstance(each, AddMoments)]
@@ -299,6 +402,8 @@ def _touched(operations: Iterable[Operation], tokens: int = 1) -> Iterator[tuple
         if isinstance(each, Linear):
             share = 1 - (1 - each.experts.width / each.w.shape[0]) ** tokens if each.experts else 1
             yield from ((w, share) for w in (each.w, each.up) if w)
+        elif isinstance(each, Mixer):
+            yield from ((each.down, 1), (each.up, 1))
 
 
 def touched_bytes(operations: Iterable[Operation], tokens: int = 1) -> int:

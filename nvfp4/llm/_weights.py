@@ -31,6 +31,7 @@ from .._checkpoint.widen import Widened
 from .._core.formats import FLOAT32, NVFP4, DType, Format, NDArray, Shape
 from .._ops.combine import concatenate, stack, with_row_major_scales
 from .._ops.tensor import PackedTensor, Tensor
+from ._table_files import open_table
 
 _READERS, _SECONDS_BETWEEN_LINES = 8, 3
 _log = logging.getLogger("nvfp4.loading")
@@ -193,6 +194,21 @@ class Checkpoint:
         if weight.shape != shape:
             raise ValueError(f"{name} must have shape {shape} by config.json, got {weight.shape}")
         return replace(weight, sources=(name,))
+
+    def integers(self, name: str, length: int) -> NDArray:
+        """Reads a short vector of int64."""
+        self._taken.add(name)
+        tensor = self._others.get(name)
+        if tensor is None or (tensor.dtype, tensor.shape) != ("I64", (length,)):
+            got = f"{tensor.dtype} of shape {tensor.shape}" if tensor else "none"
+            raise ValueError(f"{name} of {self._folder} must be {length} values of I64, got {got}")
+        return tensor.read()
+
+    def table(self, name: str, rows: int, width: int) -> Callable[[NDArray], NDArray]:
+        """Returns a function that reads given rows of a table that stays in its files."""
+        table, names = open_table(self._layers._all_tensors, name, rows, width)
+        self._taken |= {each.removesuffix(".weight") for each in names}
+        return table
 
     def _is_transposed(self, stack: StoredTensor, shape: Shape) -> bool:
         """Returns whether a dense stack of experts is stored as [E, K, M], as in Qwen3-VL, rather than as `shape`."""

@@ -1,7 +1,10 @@
 """Tiny transformers models of any family, saved in 16 bits and quantised by the command."""
 
+import functools
 import json
 import shutil
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -48,6 +51,34 @@ NEMOTRON_H = _SMALL | {
     "time_step_min": 1e-9,  # Some versions of transformers clamp to this, which is meant only for initialising.
 }
 
+QWEN4 = _SMALL | {
+    "model_type": "qwen4_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "rope_parameters": {"rope_theta": 1000.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 24,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 32,
+    "indexer_budget": 64,
+}
+QWEN4_MOE = QWEN4 | {
+    "model_type": "qwen4_moe_text",
+    "num_experts": 4,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 32,
+    "ple_layer_ids": [3],
+    "ple_embed_dim": 96,
+    "ngram_vocab_size_base": 23,
+    "split_ngram_parts": 4,
+    "eos_token_id": 210,
+}
+
 
 def _randomize_layers(name, weight):
     """They are large enough for every layer to matter."""
@@ -69,9 +100,19 @@ def _randomize_all(name, weight):
         weight.normal_(std=(1.5 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1) / weight.shape[-1] ** 0.5)
 
 
+def _randomize_qwen4(name, weight):
+    """Its norms add 1 to their weights, but for DeltaNet's."""
+    if "norm" in name and "linear_attn" not in name:
+        weight.normal_(0, 0.3)
+    elif "ngram_embedding" in name:
+        weight.normal_()
+    else:
+        _randomize_all(name, weight)
+
+
 def saved(config, folder):
     """Returns the folder of a small model. `Toy` cannot write the families that have a `Twin`."""
-    if config.get("model_type") in (GEMMA4["model_type"], NEMOTRON_H["model_type"]):
+    if config.get("model_type", "").startswith(("gemma4", "nemotron_h", "qwen4")):
         return Twin(folder, **config).folder
     return Toy(max_position_embeddings=65536, **config).save(folder)
 
@@ -81,13 +122,19 @@ class Twin:
 
     def __init__(self, folder, skip=(), **settings):
         transformers = pytest.importorskip("transformers", minversion="5.17")
+        if settings["model_type"] not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"this transformers has no {settings['model_type']}")
         config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
-        self.folder, self._model = quantized_with_twin(config, folder, _randomize_all, skip)
+        randomize = _randomize_qwen4 if config.model_type.startswith("qwen4") else _randomize_all
+        self.folder, self._model = quantized_with_twin(config, folder, randomize, skip)
         self.dense_folder, self.vocabulary = folder / "dense", config.vocab_size
 
     def logits(self, ids):
-        torch = pytest.importorskip("torch")
-        with torch.no_grad():
+        torch, module = pytest.importorskip("torch"), sys.modules[type(self._model).__module__]
+        # By default, Qwen4's index breaks ties in no fixed way.
+        select = getattr(module, "select_topk_indices", None)
+        stable = {"select_topk_indices": functools.partial(select, deterministic=True)} if select else {}
+        with torch.no_grad(), mock.patch.dict(vars(module), stable):
             return self._model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
 
 

@@ -11,7 +11,7 @@ from nvfp4.llm._cpu.runner import CpuRunner
 from nvfp4.llm._workbench import fix_draft_count, share_reads
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory, logprob_errors
-from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H, saved
+from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H, QWEN4_MOE, saved
 from tests.helpers.models import HYBRID, Toy, assert_close, random_ids, relative_errors
 
 MIXED_WINDOWS = {"model_type": "qwen2", "num_hidden_layers": 3, "use_sliding_window": True, "max_window_layers": 1}
@@ -22,6 +22,7 @@ CONFIGS = {
     "state": HYBRID,
     "gemma": GEMMA4_MOE | {"sliding_window": 13},
     "mamba": NEMOTRON_H,
+    "streams": QWEN4_MOE | {"indexer_compress_ratio": 3, "indexer_budget": 36},
 }
 
 

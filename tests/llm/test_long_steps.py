@@ -7,7 +7,7 @@ from nvfp4.llm import Model
 from nvfp4.llm._cpu.runner import CpuRunner
 
 from tests.helpers.answers import errors_of, watch
-from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H, saved
+from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H, QWEN4_MOE, saved
 from tests.helpers.models import HYBRID, HYBRID_MOE, MOE, MixedToy, Toy, assert_close, random_ids
 
 WIDE_HEADS = {"head_dim": 256, "num_attention_heads": 6, "num_key_value_heads": 2}
@@ -19,7 +19,7 @@ TOYS = {
     "hybrid": lambda **more: Toy(**HYBRID | WIDE_HEADS | more),
     "FP8 and experts": lambda **more: MixedToy({r"attn\..*proj(_qkv|_z)?\.": "row"}, r"experts\.", **HYBRID_MOE | more),
 }
-TWINS = {"gemma": GEMMA4_MOE | {"global_head_dim": 512}, "mamba": NEMOTRON_H}
+TWINS = {"gemma": GEMMA4_MOE | {"global_head_dim": 512}, "mamba": NEMOTRON_H, "streams": QWEN4_MOE}
 
 
 @pytest.fixture(autouse=True)

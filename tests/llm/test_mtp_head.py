@@ -104,7 +104,9 @@ def draft_logits(model, ids, context=Context.SHORT):
     return np.stack(rows)
 
 
-@pytest.mark.parametrize(("name", "bound"), [("qwen3.5", 0.01), ("qwen3.5-moe", 0.03), ("nemotron-h", 0.03)])
+@pytest.mark.parametrize(
+    ("name", "bound"), [("qwen3.5", 0.01), ("qwen3.5-moe", 0.03), ("nemotron-h", 0.03), ("qwen4-moe", 0.03)]
+)
 def test_the_fixtures_draft_logits(fixtures, name, bound, device):
     stored = np.load(fixtures / "models" / name / "logits.npz")
     got = draft_logits(Model(fixtures / "models" / name, device=device), stored["tokens"].tolist())

@@ -1,7 +1,7 @@
 """A program's operations in numpy. Activations and any recurrent state are float32."""
 
 import math
-from typing import Any, assert_never
+from typing import assert_never
 
 import numpy as np
 
@@ -15,12 +15,17 @@ from .._cache.spec import CacheSpec, PerPosition, RecurrentState
 from .._program import (
     ActivateAndMul,
     AddMoments,
+    AddToStreams,
     Attention,
     Buffer,
     DeltaNet,
     Embed,
+    Index,
     Linear,
     Mamba2,
+    Mixer,
+    NgramMemory,
+    NgramRows,
     Operation,
     Program,
     Recurrence,
@@ -32,9 +37,12 @@ from .._program import (
 )
 from .._runner import Segment
 from .._weights import Weight, read_all
+from .index import choose_groups, seen_positions
 from .kv_cache import KvCache, key_rotation, position_bytes
 from .norms import rms_norm
+from .recent import with_recent
 from .recurrence import SavedStates, recur
+from .streams import mix, recall
 
 
 class Interpreter:
@@ -92,14 +100,48 @@ class Interpreter:
                     buffers[x] *= sigmoid(buffers[gates][..., : x.width])
                 case TopK(logits, experts, topk_weights):
                     buffers[experts][:], buffers[topk_weights][:] = self._route(operation, buffers[logits])
-                case Attention(x, out) | DeltaNet(x, out) | Mamba2(x, out) | Shift(x, out):
-                    mix: Any = {Attention: self._attend, Shift: self._shift}.get(type(operation), self._recur)
+                case AddToStreams(x, shares, out):
+                    streams = buffers[out].reshape(len(buffers[x]), -1, x.width)
+                    streams[:] = streams + buffers[shares].swapaxes(1, 2) * buffers[x] if shares else buffers[x]
+                case Mixer(x, _, _, _, shares, out):
+                    streams = self.buffers[x][gathered] if operation.gathers else buffers[x]
+                    mixed, new_shares = mix(operation, self._weights, streams.reshape(len(streams), -1, out.width))
+                    buffers[out][:, 0] = mixed
+                    if shares:
+                        buffers[shares][:, 0] = new_shares
+                case Attention() | Index() | DeltaNet() | Mamba2() | Shift() | NgramRows() | NgramMemory():
                     first = 0
                     for segment in self._batch:
                         own = slice(first, first := first + segment.stop - segment.start)
-                        buffers[out][own, 0] = mix(operation, buffers[x][own, 0], segment)
+                        own_rows = {each: buffers[each][own, 0] for each in operation if isinstance(each, Buffer)}
+                        self._apply_to_segment(operation, own_rows, segment)
                 case _:
                     assert_never(operation)
+
+    def _apply_to_segment(
+        self,
+        op: Attention | Index | Recurrence | Shift | NgramRows | NgramMemory,
+        rows: dict[Buffer, NDArray],
+        segment: Segment,
+    ) -> None:
+        """Applies an operation that looks back over a sequence. `rows` has the segment's rows of its buffers."""
+        out, weights, start = rows[op.out], self._weights, segment.start
+        match op:
+            case Attention():
+                out[:] = self._attend(op, rows, segment)
+            case Index():
+                out[:] = choose_groups(
+                    op, weights, rows[op.qk], self._state(op.recent, segment)[0], self.layout, segment
+                )
+            case Shift():
+                out[:] = with_recent(self._state(op.cache, segment)[0], rows[op.x], start, 1)[:-1]
+            case NgramRows(table):
+                table.look_up(table.ngrams(segment.sequence.ids, start, segment.stop), out)
+            case NgramMemory():
+                streams, (kept,) = out.reshape(len(out), -1, op.width), self._state(op.cache, segment)
+                out += recall(op, weights, rows[op.keys_and_value], streams, kept, start)
+            case _:
+                out[:] = recur(op, weights, rows[op.inputs], self._state(op.cache, segment), start, self.saved_states)
 
     def _norm(self, op: RmsNorm, x: NDArray, out: NDArray) -> None:
         y = rms_norm(x.reshape(len(x), op.groups, -1), op.epsilon).reshape(x.shape) * self._weights[op.weight]
@@ -110,6 +152,7 @@ class Interpreter:
 
     def _multiply(self, linear: Linear, buffers: dict[Buffer, NDArray]) -> None:
         w, x = self._weights[linear.w], buffers[linear.x]
+        x = x.reshape(len(x) * linear.groups, x.shape[1], -1)
         ids = buffers[linear.experts][:, 0] if linear.experts else None
         if linear.up:
             y = gated_gemv(w, self._weights[linear.up], x, experts=ids, activation=linear.activation or "silu")
@@ -127,13 +170,15 @@ class Interpreter:
             y += self._weights[linear.bias]
         if not linear.up:
             y = ACTIVATIONS[linear.activation](y)
+        y = y.reshape(len(y) // linear.groups, y.shape[1], -1)
         out = buffers[linear.out][..., linear.start : linear.start + y.shape[-1]]
         out[:] = out + y if linear.adds else y
 
-    def _attend(self, op: Attention, qkv: NDArray, segment: Segment) -> NDArray:
-        positions = np.arange(segment.start, segment.stop)
+    def _attend(self, op: Attention, rows: dict[Buffer, NDArray], segment: Segment) -> NDArray:
+        qkv, positions = rows[op.qkv], np.arange(segment.start, segment.stop)
+        count = op.heads + op.kv_heads * (1 if op.keys_are_values else 2)
         # The axes are head, token and column.
-        heads = qkv[:, op.start :].reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)
+        heads = qkv[:, op.start :][:, : count * op.head_size].reshape(len(qkv), count, -1).swapaxes(0, 1)
         queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv_heads])
         values = keys if op.keys_are_values else values
         values = rms_norm(values, op.epsilon) if op.norms_values else values
@@ -155,11 +200,11 @@ class Interpreter:
         scores = queries.reshape(op.kv_heads, -1, *queries.shape[1:]) @ keys.swapaxes(2, 3) * op.score_scale
         ages = positions[:, None] - np.arange(first, segment.stop)
         windows = np.minimum(op.window, np.maximum(positions[:, None], 1)) if op.hides_first else op.window
-        weights = _softmax(np.where((ages >= 0) & (ages < windows), scores, -np.inf))
+        is_seen = (ages >= 0) & (ages < windows)
+        if op.chosen:
+            is_seen &= seen_positions(op, rows[op.chosen], positions)
+        weights = _softmax(np.where(is_seen, scores, -np.inf))
         return (weights @ values).transpose(2, 0, 1, 3).reshape(len(qkv), -1)
-
-    def _recur(self, op: Recurrence, inputs: NDArray, segment: Segment) -> NDArray:
-        return recur(op, self._weights, inputs, self._state(op.cache, segment), segment.start, self.saved_states)
 
     def _route(self, op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:
         total, chosen = op.routed_experts, op.routed_slots
@@ -174,13 +219,6 @@ class Interpreter:
         if op.scales:
             weights *= self._weights[op.scales][best]
         return np.append(best, np.full(shared.shape, total), axis=-1), np.append(weights, sigmoid(shared), axis=-1)
-
-    def _shift(self, op: Shift, x: NDArray, segment: Segment) -> NDArray:
-        (kept,) = self._state(op.cache, segment)
-        out = np.vstack([kept[(segment.start - 1) % len(kept)], x[:-1]])
-        for position, row in enumerate(x, segment.start):
-            kept[position % len(kept)] = row
-        return out
 
     def _state(self, spec: RecurrentState, segment: Segment) -> list[NDArray]:
         """Returns views of a layer's state in the sequence's pages. A sequence starts from zeros."""

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.formats import FLOAT32, Shape
+from ..._core.formats import FLOAT32, NDArray, Shape
 from .._program import Program
 from .._settings import Settings
 from .._weights import Checkpoint, Weight
-from . import gemma4, llama, nemotron_h, qwen, qwen3_5
+from . import gemma4, llama, nemotron_h, qwen, qwen3_5, qwen4
 from .blocks import Blocks
 from .wrappers import WRAPPERS, text_settings
 
@@ -31,6 +31,9 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.QWEN3_MOE_DEFAULTS, qwen.qwen3_moe),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5.DEFAULTS, qwen3_5.qwen3_5, _OF_QWEN3_5),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5.MOE_DEFAULTS, qwen3_5.qwen3_5_moe, _OF_QWEN3_5),
+    "qwen4_text": Family("Qwen4ForCausalLM", qwen4.DEFAULTS, qwen4.qwen4, _OF_QWEN3_5),
+    "qwen4_moe_text": Family("Qwen4MoeForCausalLM", qwen4.MOE_DEFAULTS, qwen4.qwen4_moe, _OF_QWEN3_5),
+    "qwen4_exp_text": Family("Qwen4ExpForCausalLM", qwen4.EXP_DEFAULTS, qwen4.qwen4_moe, _OF_QWEN3_5),
     "smollm3": Family("SmolLM3ForCausalLM", llama.SMOLLM3_DEFAULTS, llama.smollm3, ("no_rope_layers",)),
     "gemma4_text": Family("Gemma4ForCausalLM", gemma4.DEFAULTS, gemma4.gemma4, gemma4.EXTRAS),
     "gemma4_unified_text": Family(
@@ -61,7 +64,7 @@ def build_program(
 ) -> Program:
     """Returns the forward pass for a config, or refuses one that would give other logits than transformers does.
 
-    It checks every tensor's shape, and reads none.
+    It checks every tensor's shape, and reads no weights.
     """
     text, source = text_settings(values)
     config = Settings(text, source)
@@ -94,6 +97,12 @@ class _AnyTensors(Checkpoint):
 
     def take(self, name: str, shape: Shape) -> Weight:
         return Weight(shape, FLOAT32, lambda: np.zeros(shape, FLOAT32))
+
+    def integers(self, name: str, length: int) -> NDArray:
+        return np.ones(length, np.int64)
+
+    def table(self, name: str, rows: int, width: int) -> Callable[[NDArray], NDArray]:
+        return lambda numbers: np.zeros((len(numbers), width), FLOAT32)
 
     def refuse_leftovers(self, modules: Iterable[str]) -> None:
         """Does nothing, since this checkpoint has only the tensors that were taken."""

@@ -16,12 +16,13 @@ from .._program import (
     Buffer,
     Embed,
     Linear,
+    Mixer,
     Operation,
     Program,
     RmsNorm,
     SigmoidGate,
 )
-from .._rope import read_rope, steady_part
+from .._rope import Rope, read_rope, steady_part
 from .._settings import Settings
 from .._weights import Checkpoint, UnusableMtpHead, Weight, joined
 from .heads import Heads, read_sizes
@@ -67,9 +68,12 @@ class Blocks:
         self.residual, self.normed = Buffer("residual", self.width), Buffer("normed", self.width, BFLOAT16)
 
     @cached_property
+    def rope(self) -> Rope:
+        return read_rope(self.config, self.head_size, self.max_positions, self._extras)
+
+    @cached_property
     def usual_heads(self) -> Heads:
-        rope = read_rope(self.config, self.head_size, self.max_positions, self._extras)
-        return Heads(self.kv_heads, self.head_size, rope)
+        return Heads(self.kv_heads, self.head_size, self.rope)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -119,8 +123,11 @@ class Blocks:
         _ = self.usual_heads  # This refuses an unknown RoPE before the checkpoint is opened.
         return self.program(self.two_halves(attention, mlp))
 
-    def program(self, block: Half, embedding_scale: float = 1) -> Program:
-        """Returns the program of an embedding, all blocks, a last norm and a head."""
+    def program(self, block: Half, embedding_scale: float = 1, mixer: Callable[[str], Mixer] | None = None) -> Program:
+        """Returns the program of an embedding, all blocks, a last norm and a head.
+
+        If `mixer` is given, it is called with the last norm's name, and makes what takes that norm's place.
+        """
         vocabulary, is_tied = self.config.count("vocab_size"), self.config.flag("tie_word_embeddings")
         checkpoint, prefix, names = self.checkpoint, self._prefix, list(map(self.block, range(self.count)))
         self._refuse_further_blocks()
@@ -137,7 +144,7 @@ class Blocks:
             body += block(at)
 
         w = table if is_in_the_head or (is_tied and last not in checkpoint) else checkpoint.take(last, table.shape)
-        logits, norm = Buffer("logits", vocabulary), self.norm(last_norm)._replace(gathers=True)
+        logits, norm = Buffer("logits", vocabulary), (mixer or self.norm)(last_norm)._replace(gathers=True)
         checkpoint.refuse_leftovers([*names, first, last_norm, last])
         return Program(body, [norm, Linear(w, self.normed, logits)], logits, self.max_positions)
 
@@ -161,11 +168,12 @@ class Blocks:
         has_qk_norms: bool = False,
         is_gated: bool = False,
         keys_are_values: bool = False,
+        beside: WeightAndBias | None = None,
     ) -> Iterator[Operation]:
         """Yields the attention half of block `at`.
 
         With `is_gated`, the checkpoint's q_proj has each head's gate after its queries. The rows are reordered, so that
-        the buffer has all the gates and then all the queries.
+        the buffer has all the gates and then all the queries. `beside` is a further layer, whose result comes last.
         """
         heads, module = heads or self.usual_heads, f"{self.block(at)}.{self.attention_name}"
         size, columns = heads.size, heads.column_order
@@ -181,10 +189,9 @@ class Blocks:
         for name, order in orders.items():
             w, bias = self.layer(f"{module}.{name}_proj", len(order), self.width, qkv_bias)
             layers.append((w.reordered(order), bias and bias.reordered(order)))
-        qkv, attended = (
-            Buffer("qkv", sum(map(len, orders.values()))),
-            Buffer("attended", self.query_heads * size, BFLOAT16),
-        )
+        layers += [beside] if beside else []
+        qkv = Buffer("qkv", sum(w.shape[0] for w, _ in layers))
+        attended = Buffer("attended", self.query_heads * size, BFLOAT16)
         if at >= self.count:  # An MTP head fills its cache without its queries, so those are a product of their own.
             yield from self.side_by_side(layers[:1], qkv)
             yield from self.side_by_side(layers[1:], qkv, start=len(orders["q"]))
@@ -196,10 +203,7 @@ class Blocks:
         cache = PerPosition(2 * heads.kv_heads * size, FLOAT16, retention)
         attention = Attention(qkv, attended, self.query_heads, heads.kv_heads, size, rope, cache, window)
         if has_qk_norms:
-            query_norm, key_norm = (
-                self._gains(f"{module}.{name}_norm", size).mapped(lambda gains: gains[columns] * heads.column_gains)
-                for name in "qk"
-            )
+            query_norm, key_norm = (self.head_gains(f"{module}.{name}_norm", heads) for name in "qk")
             attention = attention._replace(query_norm=query_norm, key_norm=key_norm, epsilon=self.epsilon)
         elif key_bias := layers[1][1]:  # A key's bias can be so large that float16 would keep little of the rest.
             attention = attention._replace(key_offset=key_bias.mapped(lambda bias: steady_part(bias, rope)))
@@ -231,7 +235,7 @@ class Blocks:
 
         Neighbours of one format become one product.
         """
-        for _, alike in itertools.groupby(layers, key=lambda layer: layer[0].format.name):
+        for _, alike in itertools.groupby(layers, key=lambda layer: (layer[0].format.name, layer[1] is None)):
             weights, biases = zip(*alike, strict=True)
             w = joined(weights)
             yield Linear(w, self.normed, out, bias=biases[0] and joined(biases), start=start)
@@ -248,8 +252,12 @@ class Blocks:
             yield Linear(w, x, half, bias=bias, experts=ids)
         yield ActivateAndMul(halves[0], halves[1], out, self.activation)
 
-    def _gains(self, name: str, length: int) -> Weight:
+    def head_gains(self, name: str, heads: Heads) -> Weight:
+        """Returns the weight of a head's norm, in the order that RoPE needs."""
+        return self.gains(name, heads.size).mapped(lambda gains: gains[heads.column_order] * heads.column_gains)
+
+    def gains(self, name: str, length: int) -> Weight:
         return self.vector(name, length).mapped(lambda weight: weight + self.norm_offset)
 
     def norm(self, name: str) -> RmsNorm:
-        return RmsNorm(self.residual, self._gains(name, self.width), self.normed, self.epsilon)
+        return RmsNorm(self.residual, self.gains(name, self.width), self.normed, self.epsilon)

@@ -24,27 +24,40 @@ class MtpLayout(NamedTuple):
 
 
 def with_mtp_head(program: Program, blocks: Blocks, layout: MtpLayout, block: Half) -> Program:
-    """Adds the head if it is wanted and there is one. Many exports leave it out, whatever their configs say."""
+    return with_head(program, blocks, lambda prefix: _head(program, blocks, prefix, layout, block))
+
+
+def with_head(program: Program, blocks: Blocks, build: Callable[[str], MtpHead]) -> Program:
+    """Adds the head if it is wanted and there is one. Many exports leave it out, whatever their configs say.
+
+    `build` is given the prefix of its tensors' names.
+    """
     prefix = blocks.checkpoint.mtp_prefix() if blocks.wants_mtp else None
     if prefix is None:
         return program
     try:
-        layout.check_settings(blocks.config)
-        head = _head(program, blocks, prefix, layout, block)
+        blocks.mtp_prefix = prefix
+        head = build(prefix)
         blocks.checkpoint.refuse_leftovers([prefix])
     except ValueError as error:
         raise UnusableMtpHead(str(error)) from error
     return replace(program, mtp=head)
 
 
+def shifted(x: Buffer, out: Buffer) -> Shift:
+    # The state has room for a token, its drafts, and the token before them.
+    return Shift(x, out, RecurrentState(((MOST_DRAFTS + 2, x.width),)))
+
+
 def _head(program: Program, blocks: Blocks, prefix: str, layout: MtpLayout, block: Half) -> MtpHead:
+    layout.check_settings(blocks.config)
     (embed, *_), (final_norm, head), width = program.body, program.head, blocks.width
     assert isinstance(embed, Embed)
     assert isinstance(final_norm, RmsNorm)
     state, previous, embedding = (Buffer(name, width) for name in ("hidden state", "previous state", "embedding"))
     normed_embedding = Buffer("normed embedding", width, BFLOAT16)
     # The model's own residual stream must last until its head has run.
-    blocks.mtp_prefix, blocks.residual = prefix, Buffer("drafted residual", width)
+    blocks.residual = Buffer("drafted residual", width)
 
     fc = blocks.checkpoint.take(f"{prefix}.{layout.joiner}", (width, 2 * width))
     first_norm, queries, *rest = (op for at in range(layout.blocks) for op in block(blocks.count + at))
@@ -64,8 +77,7 @@ def _head(program: Program, blocks: Blocks, prefix: str, layout: MtpLayout, bloc
     draft: list[Any] = [*inputs, queries, *rest[:at], attend, *rest[at + 1 :]]
     draft += [last_norm._replace(out=previous), last_norm, head]
 
-    # The state has room for a token, its drafts, and the token before them.
-    shift = Shift(state, previous, RecurrentState(((MOST_DRAFTS + 2, width),)))
+    shift = shifted(state, previous)
     cache = [final_norm._replace(out=state, gathers=False), shift, *inputs, *rest[:at]]
     # The shift before the first draft also stores a row, which is meaningless. The step that follows overwrites it.
     return MtpHead([*cache, attend._replace(only_caches=True)], [shift], draft)

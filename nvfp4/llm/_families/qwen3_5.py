@@ -27,10 +27,11 @@ MOE_DEFAULTS = DEFAULTS | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+MTP_SETTINGS = {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
 _MTP = MtpLayout(
     *("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
     blocks=1,
-    check_settings=lambda config: config.require({"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}),
+    check_settings=lambda config: config.require(MTP_SETTINGS),
 )
 
 

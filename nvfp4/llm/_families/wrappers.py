@@ -14,6 +14,9 @@ class Wrapper(NamedTuple):
 WRAPPERS = {
     "qwen3_5": Wrapper("Qwen3_5", "qwen3_5_text"),
     "qwen3_5_moe": Wrapper("Qwen3_5Moe", "qwen3_5_moe_text"),
+    "qwen4": Wrapper("Qwen4", "qwen4_text"),
+    "qwen4_moe": Wrapper("Qwen4Moe", "qwen4_moe_text"),
+    "qwen4_exp": Wrapper("Qwen4Exp", "qwen4_exp_text"),
     "gemma4": Wrapper("Gemma4", "gemma4_text", is_tied=True),
     "gemma4_unified": Wrapper("Gemma4Unified", "gemma4_unified_text", is_tied=True),
     "qwen3_vl": Wrapper("Qwen3VL", "qwen3_vl_text"),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._cache.spec import Retention
 from .._drafts.source import source_for
-from .._program import Attention, Operation, Program, TopK, touched_bytes, touched_values
+from .._program import Attention, Index, Operation, Program, TopK, touched_bytes, touched_values
 from .delta_net import state_bytes
 from .drafts import narrow_ids
 from .params import FEW_TOKENS
@@ -62,8 +62,10 @@ class Costs:
         self._drafting_share = sum(isinstance(each, Attention) for each in drafting) / max(self._layers, 1)
         self._must_share = any(each.kv_bits == 8 for each in program.attentions)
         self._position_bytes = collections.Counter[Retention]()
-        for each in program.attentions:
-            self._position_bytes[each.cache.retention] += each.cache.position_bytes
+        # Sparse attention reads all of its index, and a bounded part of its cache.
+        for each in program.step:
+            if isinstance(each, Index) or (isinstance(each, Attention) and not each.chosen):
+                self._position_bytes[each.cache.retention] += each.cache.position_bytes
 
     def of(self, counts: Iterable[int], positions: list[int], is_narrow: bool) -> list[float]:
         """Returns the µs of a step of sequences at these positions, with each of these numbers of drafts."""

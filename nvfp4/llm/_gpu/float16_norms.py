@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..._core.formats import FLOAT16
-from .._program import Attention, Buffer, Linear, Operation, Program, Recurrence, RmsNorm
+from .._program import Attention, Buffer, Index, Linear, Mixer, Operation, Program, Recurrence, RmsNorm
 
 
 def with_float16_norms(program: Program) -> Program:
@@ -22,9 +22,9 @@ def with_float16_norms(program: Program) -> Program:
     # This maps each norm's original output buffer to the buffer that now holds its latest result.
     buffers: dict[Buffer, Buffer] = {}
     for at, operation in enumerate(program.body):
-        if isinstance(operation, RmsNorm):
+        if isinstance(operation, RmsNorm | Mixer):
             after_its_layers = next((each for each in program.body[at + 1 :] if not isinstance(each, Linear)), None)
-            is_float16 = isinstance(after_its_layers, Attention | Recurrence) and _fits_float16(operation)
+            is_float16 = isinstance(after_its_layers, Index | Attention | Recurrence) and _fits_float16(operation)
             out = operation.out
             buffers[out] = replace(out, dtype=FLOAT16) if is_float16 else out
             body.append(operation._replace(out=buffers[out]))
@@ -35,11 +35,12 @@ def with_float16_norms(program: Program) -> Program:
     return replace(program, body=body)
 
 
-def _fits_float16(norm: RmsNorm) -> bool:
+def _fits_float16(norm: RmsNorm | Mixer) -> bool:
     """Returns whether no result of the norm can overflow float16, and a typical one is not subnormal.
 
     Before its weight is applied, a result has an RMS of 1, so none is larger than the square root of the width.
+    A mixer's result is no larger than its norm's.
     """
     weights, limits = np.abs(norm.weight.read()), np.finfo(FLOAT16)
-    largest = float(weights.max()) * math.sqrt(norm.x.width)
+    largest = float(weights.max()) * math.sqrt(norm.out.width)
     return largest <= float(limits.max) and bool(np.median(weights) >= limits.smallest_normal)

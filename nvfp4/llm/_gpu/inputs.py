@@ -8,8 +8,10 @@ import numpy as np
 from ... import _driver
 from ..._core.formats import INT32
 from ..._core.sizes import ceil_div
+from .._program import Program
 from .._runner import Segment, Sequence
 from .memory import Inputs, Memory
+from .ngram_rows import RowWriter
 from .params import (
     HISTORY_TOKENS,
     MAX_SEQUENCES,
@@ -29,8 +31,9 @@ _PADDING = array.array("i", (0, -1, 0))  # This is a BatchToken at position -1, 
 class InputWriter:
     """After each write, `uploads` lists the copies that the GPU needs, each as a target, a source and a size."""
 
-    def __init__(self, memory: Memory, vocabulary: int) -> None:
-        self._memory = memory
+    def __init__(self, memory: Memory, program: Program) -> None:
+        self._memory, vocabulary = memory, program.vocabulary
+        self.tables = [RowWriter(each, memory) for each in program.ngram_rows]
         self._inputs = _driver.pinned(memory.device, Inputs)
         self.uploads: list[tuple[int, int, int]] = []
         self._masks = _driver.pinned(memory.device, ctypes.c_int32 * ceil_div(vocabulary, 32) * MAX_SEQUENCES)

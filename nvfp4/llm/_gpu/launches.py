@@ -22,12 +22,17 @@ from ..._runtime.params import ACTIVATION_NUMBERS, TYPE_NUMBERS, Matrix, Strided
 from .._program import (
     ActivateAndMul,
     AddMoments,
+    AddToStreams,
     Attention,
     Buffer,
     DeltaNet,
     Embed,
+    Index,
     Linear,
     Mamba2,
+    Mixer,
+    NgramMemory,
+    NgramRows,
     Operation,
     Recurrence,
     RmsNorm,
@@ -36,10 +41,11 @@ from .._program import (
     SoftCap,
     TopK,
 )
-from . import params
+from . import params, sparse, streams
 from .arguments import attention_params, delta_net_params, router_params
 from .attention import Context, Decode, Flash, size_class
 from .delta_net import SCAN_COLUMNS, convolved_heads, most_chunks, state_columns, step_shared_bytes
+from .kernel_call import BESIDE_PRODUCTS
 from .memory import Memory, pitch_of
 from .params import (
     DECODE_WARPS,
@@ -60,9 +66,6 @@ _UNSPLIT_KEYS = {64: 384, 128: 384, 256: 128}
 _SPLIT_TILES, _SPLIT_TILES_IN_A_BATCH, _SPLIT_TILES_IN_A_SPAN = 4, 16, 256
 _JOINING_CTAS = 2048  # About this many thread blocks of join_splits fill a GPU.
 _SEGMENTS_AT_ONCE = 6  # DeltaNet's scan has thread blocks for this many segments, since those with none take time too.
-# Prefill's products ask for all of an SM's shared memory. The driver rounds this percentage up to that, for the kernels
-# between them.
-_BESIDE_PRODUCTS = 95
 _describe = memoize(1024)(describe)
 
 Launch = Callable[[bool], Enqueue]  # Its argument says whether it may overlap the launch before it.
@@ -108,10 +111,13 @@ class Launcher:
                 norms, before = [each for each in alike if isinstance(each, RmsNorm)], None
                 yield from (self._norms(norms[each]) for each in runs(len(norms), params.MOST_NORMS))
                 continue
-            for op in alike:
+            for op, after in itertools.pairwise([*alike, None]):
+                assert op is not None
                 if isinstance(op, Linear) and _can_run_beside(op, before):
                     yield self._dense(op, self._operands(op, op.w.shape[-2]), may_run_beside=True)
-                else:
+                elif isinstance(op, Mixer):
+                    yield from self._mixer(op, _addition_in(op, before))
+                elif not (isinstance(after, Mixer) and _addition_in(after, op)):
                     yield from self._bind(op)
                 before = op
 
@@ -201,6 +207,18 @@ class Launcher:
                 yield self._launch("tokens", "add_moments", (sums.shape[1], matrices, 1), 8, p)
             case Linear():
                 yield self.product(operation, operation.w.shape[-2])
+            case AddToStreams():
+                yield self._launch(*streams.add_call(operation, self._memory, self._tokens))
+            case Mixer():
+                yield from self._mixer(operation, None)
+            case NgramRows():
+                pass  # The host has filled its buffer.
+            case NgramMemory():
+                yield from (self._launch(*each) for each in streams.ngram_calls(operation, self._memory, self._tokens))
+            case Index():
+                width = self._drafts + 1 if self._is_decode or self._span_tokens else 0
+                calls = sparse.index_calls(operation, self._memory, step, self._tokens, self._span_tokens, width)
+                yield from (self._launch(*each) for each in calls)
             case Shift(x, out, state):
                 memory, pitch = self._memory, pitch_of(x.width)
                 page, offset = memory.layout.places[state]
@@ -223,6 +241,9 @@ class Launcher:
             case _:
                 assert_never(operation)
 
+    def _mixer(self, op: Mixer, before: AddToStreams | None) -> Iterator[Launch]:
+        return (self._launch(*each) for each in streams.mixer_calls(op, before, self._memory, self._step, self._tokens))
+
     def _norms(self, norms: list[RmsNorm]) -> Launch:
         at, (first, *_) = self._memory.address, norms
         width = first.x.width // first.groups
@@ -239,7 +260,11 @@ class Launcher:
         weights = self._memory.weights
 
         def view(buffer: Buffer) -> View:
-            return self._memory.buffers[buffer][: self._tokens]
+            whole = self._memory.buffers[buffer][: self._tokens]
+            if linear.groups == 1:
+                return whole
+            width, step = buffer.width // linear.groups, whole.dtype.itemsize
+            return whole.restride((self._tokens, linear.groups, width), (whole.strides[0], width * step, step))
 
         out = view(linear.out)[..., linear.start : linear.start + rows]
         out = out[:, 0] if linear.topk_weights else out
@@ -278,7 +303,7 @@ class Launcher:
         w, x, _, _, ids, topk_weights, _, out = operands
         assert out is not None
         *_, rows, pitch = w.shape
-        slots = linear.experts.width if linear.experts else 1
+        slots = linear.experts.width if linear.experts else linear.groups
         p = params.DenseParams(
             w=Strided(w.pointer, w.strides[0], 0, w.strides[-2]),
             x=_by_token_and_slot(x),
@@ -329,7 +354,7 @@ class Launcher:
             (self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1),
         )
         p.step, symbol = self._step, f"rope_and_cache_{op.kv_bits}_{size_class(op)}"
-        return self._launch("flash_attention", symbol, grid, ROPE_WARPS, p, percent=_BESIDE_PRODUCTS)
+        return self._launch("flash_attention", symbol, grid, ROPE_WARPS, p, percent=BESIDE_PRODUCTS)
 
     def _flash(self, op: Attention) -> Iterator[Launch]:
         """Yields the launches that attend for any whole spans, and then those for the other tokens."""
@@ -352,14 +377,28 @@ class Launcher:
             yield from self._attend(sizes, p, others, sizes.ctas)
 
     def _attend(self, sizes: Flash, p: params.AttentionParams, tokens: int, ctas: int) -> Iterator[Launch]:
-        p.step, p.counts, size = self._step, self._memory.scratch["split counts"].pointer, size_class(sizes.op)
-        percent = max(self._percent_for(sizes.shared_bytes), _BESIDE_PRODUCTS)
+        p.step, p.counts = self._step, self._memory.scratch["split counts"].pointer
+        percent = max(self._percent_for(sizes.shared_bytes), BESIDE_PRODUCTS)
         yield self._launch("flash_attention", sizes.symbol, (ctas, 1, 1), sizes.warps, p, sizes.shared_bytes, percent)
+        yield from self._join_splits(sizes.op, p, tokens)
+
+    def _sparse(self, op: Attention) -> Iterator[Launch]:
+        """Yields the launches that attend for any whole spans, whose keys are never split, and then for the rest."""
+        for first, tokens in (0, self._span_tokens), (self._span_tokens, self._tokens - self._span_tokens):
+            if tokens:
+                p = attention_params(op, self._memory)
+                p.step, p.counts, p.first_token = self._step, self._memory.scratch["split counts"].pointer, first
+                p.most_splits = 1 if first < self._span_tokens else sparse.most_splits(op, self._memory, tokens)
+                yield self._launch(*sparse.attention_call(op, p, self._memory, tokens))
+                yield from self._join_splits(op, p, tokens)
+
+    def _join_splits(self, op: Attention, p: params.AttentionParams, tokens: int) -> Iterator[Launch]:
         if p.most_splits > 1:
             # Few tokens have many splits, and need a thread for each pair of columns. Many often have none to join.
+            size = size_class(op)
             shares = min(ceil_div(p.heads * size // 2, 32 * ROPE_WARPS), ceil_div(_JOINING_CTAS, tokens))
             yield self._launch(
-                "flash_attention", f"join_splits_{size}", (tokens, shares, 1), ROPE_WARPS, p, 0, _BESIDE_PRODUCTS
+                "flash_attention", f"join_splits_{size}", (tokens, shares, 1), ROPE_WARPS, p, 0, BESIDE_PRODUCTS
             )
 
     def _recurrence(self, op: Recurrence) -> list[Launch]:
@@ -374,7 +413,7 @@ class Launcher:
         each_chunk = most_chunks(self._tokens, segments), ceil_div(op.key_heads, SCAN_WARPS), 1
         each_state = op.value_heads, state_columns(op) // SCAN_COLUMNS, min(segments, _SEGMENTS_AT_ONCE)
         convolve, solve, scan, finish = (
-            self._launch("delta_prefill", symbol, grid, SCAN_WARPS, p, shared, _BESIDE_PRODUCTS)
+            self._launch("delta_prefill", symbol, grid, SCAN_WARPS, p, shared, BESIDE_PRODUCTS)
             for symbol, grid, shared in (
                 ("delta_convolve", each_head, 0),
                 ("delta_solve", each_chunk, params.SOLVE_SHARED_BYTES),
@@ -388,6 +427,13 @@ class Launcher:
 def _shape_of_norm(op: Operation) -> tuple[int, int] | None:
     """Consecutive norms of one shape share a launch, unless they gather tokens."""
     return (op.x.width, op.groups) if isinstance(op, RmsNorm) and not op.gathers else None
+
+
+def _addition_in(mixer: Mixer, before: Operation | None) -> AddToStreams | None:
+    """Returns the operation before a mixer, if the mixer's launches can do it too."""
+    if isinstance(before, AddToStreams) and before.shares and before.out == mixer.x and not mixer.gathers:
+        return before
+    return None
 
 
 def _can_run_beside(linear: Linear, before: Operation | None) -> bool:

@@ -16,7 +16,8 @@ from ..._runtime.transfer import allocate, fill, upload
 from .._cache.layout import CacheLayout
 from .._cache.spec import CacheSpec, PerPosition
 from .._drafts.source import DraftSource, source_for
-from .._program import Buffer, Embed, Linear, Operation, Program, Recurrence, TopK
+from .._program import Buffer, Embed, Linear, Mixer, Operation, Program, Recurrence, TopK
+from .._rope import Rope
 from .._weights import Weight, read_all
 from .delta_net import state_bytes
 from .fit import check_fit
@@ -103,12 +104,13 @@ class Memory:
         working += [math.prod(each.shape) * FLOAT32.itemsize for each in program.moments]
         working += [self.layout.page_bytes] * self.layout.most_pages(PAGE_TOKENS)
         masks_bytes = MAX_SEQUENCES * ceil_div(program.vocabulary, 32) * INT32.itemsize
+        rows_bytes = sum(_nbytes(program, each.out, MAX_STEP_TOKENS) for each in program.ngram_rows)
         left_bytes = check_fit(
             device,
             matrices,
             list(set(program.parts(Weight)) - set(matrices)),
             working,
-            pinned_bytes=sizes["inputs"] + sizes["histories"] + masks_bytes + ctypes.sizeof(_Results),
+            pinned_bytes=sizes["inputs"] + sizes["histories"] + masks_bytes + rows_bytes + ctypes.sizeof(_Results),
             loading_bytes=loading_bytes,
         )
         has_experts = any(isinstance(each, TopK) for each in program.body)
@@ -130,7 +132,7 @@ class Memory:
         tokens = _step_tokens(self.step_spans)
         self.buffers = {each: self._zeros(_shape(program, each, tokens), each.dtype) for each in buffers}
         self.moments = {each: self._zeros(each.shape, FLOAT32) for each in program.moments}
-        ropes = {each.rope for each in program.attentions}
+        ropes = program.parts(Rope)
         self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
 
     def page_table_of(self, group: int) -> int:
@@ -178,7 +180,8 @@ def _nbytes(program: Program, buffer: Buffer, step_tokens: int) -> int:
 
 
 def _matrices(program: Program) -> list[Weight]:
-    """Returns the weights of the program's layers and of its embedding, each once."""
+    """Returns the weights of the program's layers, mixers and embedding, each once."""
     layers = [each for each in program.operations if isinstance(each, Linear)]
     tables = [each.table for each in program.operations if isinstance(each, Embed)]
-    return list(dict.fromkeys([*tables, *(w for each in layers for w in (each.w, each.up) if w)]))
+    of_mixers = [w for each in program.operations if isinstance(each, Mixer) for w in (each.down, each.up)]
+    return list(dict.fromkeys([*tables, *(w for each in layers for w in (each.w, each.up) if w), *of_mixers]))

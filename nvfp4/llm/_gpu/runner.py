@@ -21,6 +21,7 @@ from .._runner import NO_DRAFTS, Drafts, Segment, Sequence, no_chore, one_step
 from .._sampling import Choice
 from . import trial
 from .attention import Context
+from .bfloat16_mixers import with_bfloat16_mixers
 from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
 from .drafts import draft_launches, narrow_ids
@@ -32,13 +33,14 @@ from .params import FEW_TOKENS, MAX_QUEUED_STEPS, MAX_SEQUENCES, PAGE_TOKENS, Sa
 from .phases import Unsuitable, plan_resident
 from .resident import MISSING, ResidentKernel
 from .spare import HostPage, PageMemory, Step, Steps
-from .step_queue import StepQueue
+from .step_queue import Parts, StepQueue
 
 _LONG_CONTEXT = 1024
 # The answers that ride with whole spans are padded to a multiple of this, as the GEMM pads them.
 _RIDERS_AT_A_TIME = 16
 # The host goes on when this share of a step of whole spans is left. Any sooner, a new request would wait longer.
 _UNWATCHED_SHARE = 1 / 6
+_OPERATIONS_AFTER_ROWS = 0, 24, 140
 _MOST_HOST_BYTES = 32 << 30
 # A trial compares the logits at these positions. Most are far enough in for attention to have several splits.
 _TRIAL_STOPS = 30, 60, 90, 120, 150, 180, 210, 240, *range(265, 512, 25)
@@ -55,12 +57,13 @@ class GpuRunner:
         self, program: Program, device: _driver.Device, drafts: int | None = 0, is_resident: bool | None = None
     ) -> None:
         program, loading_bytes = with_cheaper_mtp(program, f"cuda:{device.ordinal}")
-        program = with_float16_norms(program)
+        program = with_float16_norms(with_bfloat16_mixers(program))
         self._program, self._device = program, device
+        self._cuts = _cuts_for_ngrams(program)
         self._memory = Memory(program, device, drafts, loading_bytes)
         self.layout, self.step_spans = self._memory.layout, self._memory.step_spans
         self.narrow_ids = narrow_ids(program)
-        self._inputs = InputWriter(self._memory, program.vocabulary)
+        self._inputs = InputWriter(self._memory, program)
         self._resident, reason = self._make_resident(is_resident)
         self._resident_tokens = 0  # Steps of up to this many tokens run in the resident kernel.
         self._queue = StepQueue(self._memory, self._inputs, self._resident)
@@ -104,35 +107,13 @@ class GpuRunner:
         drafts: Drafts = NO_DRAFTS,
         chore: Callable[[], bool] = no_chore,
     ) -> Iterator[list[list[Choice]]]:
-        tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
-        spans = (batch[0].stop - batch[0].start) // PAGE_TOKENS
         width, counts = drafts.count + 1, [each.sequence.options.top_logprobs for each in batch if each.samples]
-        has_masks, drafting = any(each.sequence.masks for each in batch if each.samples), None
         with self._current():
             self._inputs.write_batch(batch, drafts.count)
-            if tokens == outputs:
-                sequences, context = self._decode_sizes(batch, drafts.count)
-                if has_masks:
-                    drafting = self._step(self._drafting, sequences, drafts, context) if drafts.count else None
-                    logits = self._step(self._logits, sequences, drafts.count, context)
-                    parts = [logits, self._step(self._choice, sequences, drafts.count)]
-                else:
-                    parts = [self._step(self._decode, sequences, drafts, context)]
-            elif spans:
-                riders = round_up(tokens - spans * PAGE_TOKENS, _RIDERS_AT_A_TIME)
-                parts = [self._step(self._spans, spans, riders, is_end) for is_end in (False, True)]
+            if all(each.samples and each.stop - each.start == 1 for each in batch):
+                repeats = self._start_decode(batch, step_limit, drafts)
             else:
-                parts = [
-                    self._step(self._prefill, tokens if tokens <= self._resident_tokens else _padded(max(tokens, 16)))
-                ]
-            if 0 < outputs < tokens:
-                parts.append(self._step(self._head, _padded(outputs)))
-            # Nothing of such a step comes back to the host, which can therefore prepare the next one during its end.
-            end = parts.pop() if spans and not outputs else None
-            if has_masks:
-                repeats = self._queue.repeat_with_masks(drafting, parts, step_limit, batch, drafts.count)
-            else:
-                repeats = self._queue.repeat(parts, step_limit, end, chore if spans else no_chore)
+                repeats = self._start_prefill(batch, step_limit, chore)
             for step in repeats:
                 results = self._memory.results[step % MAX_QUEUED_STEPS]
                 yield [
@@ -166,6 +147,40 @@ class GpuRunner:
         """Makes the device current, in a mode that does not disturb another thread's capture of a graph."""
         with self._device.current(), _driver.relaxed_capture():
             yield
+
+    def _start_decode(self, batch: list[Segment], step_limit: Callable[[], int], drafts: Drafts) -> Iterator[int]:
+        sequences, context = self._decode_sizes(batch, drafts.count)
+        has_masks, sizes = any(each.sequence.masks for each in batch), (sequences, drafts.count, context)
+        if not (has_masks or self._cuts):
+            return self._queue.repeat([self._step(self._decode, sequences, drafts, context)], step_limit)
+        pieces = [self._step(self._piece, *sizes, *each) for each in itertools.pairwise(self._cuts)]
+        model, *after_rows = *pieces, self._step(self._logits, *sizes, not has_masks)
+        parts = Parts(
+            drafting=self._step(self._drafting, sequences, drafts, context) if drafts.count else None,
+            model=model,
+            after_rows=after_rows,
+            sampler=self._step(self._choice, sequences, drafts.count) if has_masks else None,
+        )
+        return self._queue.repeat_with_the_host(parts, step_limit, batch, drafts.count)
+
+    def _start_prefill(
+        self, batch: list[Segment], step_limit: Callable[[], int], chore: Callable[[], bool]
+    ) -> Iterator[int]:
+        tokens, outputs = sum(each.stop - each.start for each in batch), sum(each.samples for each in batch)
+        spans = (batch[0].stop - batch[0].start) // PAGE_TOKENS
+        self._inputs.uploads += [each.write_prefill(batch) for each in self._inputs.tables]
+        if spans:
+            riders = round_up(tokens - spans * PAGE_TOKENS, _RIDERS_AT_A_TIME)
+            parts = [self._step(self._spans, spans, riders, is_end) for is_end in (False, True)]
+        else:
+            parts = [self._step(self._prefill, tokens if tokens <= self._resident_tokens else _padded(max(tokens, 16)))]
+        if outputs:
+            parts.append(self._step(self._head, _padded(outputs)))
+        if any(each.sequence.masks for each in batch if each.samples):
+            return self._queue.run_with_masks(parts, batch)
+        # Nothing of such a step comes back to the host, which can therefore prepare the next one during its end.
+        end = parts.pop() if spans and not outputs else None
+        return self._queue.repeat(parts, step_limit, end, chore if spans else no_chore)
 
     def _heads(self, next_ids: list[int], top_logprobs: int = 0) -> Iterator[slice]:
         """Runs the head on the last step's tokens, in as many parts as it needs, and yields each once it has ended."""
@@ -206,17 +221,23 @@ class GpuRunner:
         return in_order([*launcher.of(self._program.head), launcher.sample(self._program.logits)])
 
     def _decode(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
-        """Returns a whole decode step. One with masks runs as the next three parts instead."""
+        """Returns a whole decode step. One that the host has work in runs as the next four parts instead."""
         step = self._logits(sequences, drafts.count, context, samples=True)
         return in_turn([self._drafting(sequences, drafts, context), step]) if drafts.count else step
 
     def _drafting(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
         return draft_launches(self._program, self._memory, sequences, drafts, context)
 
-    def _logits(self, sequences: int, drafts: int, context: Context, *, samples: bool = False) -> Enqueue:
+    def _piece(self, sequences: int, drafts: int, context: Context, start: int, stop: int) -> Enqueue:
+        launcher = Launcher(self._memory, sequences * (drafts + 1), is_decode=True, context=context, drafts=drafts)
+        return in_order(launcher.of(self._program.body[start:stop]))
+
+    def _logits(self, sequences: int, drafts: int, context: Context, samples: bool) -> Enqueue:
         tokens = sequences * (drafts + 1)
         launcher = Launcher(self._memory, tokens, is_decode=True, context=context, drafts=drafts)
         head = [*launcher.of(self._program.head), *([launcher.sample(self._program.logits)] if samples else [])]
+        if self._cuts:
+            return in_order([*launcher.of(self._program.step[self._cuts[-1] :]), *head])
         return self._body(launcher, tokens, head, may_be_resident=context is not Context.SHARED)
 
     def _choice(self, sequences: int, drafts: int) -> Enqueue:
@@ -235,7 +256,10 @@ class GpuRunner:
         self._resident_tokens, self._costs = resident_tokens, Costs(self._program, resident_tokens)
         self._steps.kept.clear()
         with self._current():
-            self._step(self._decode, 1, NO_DRAFTS, Context.SHORT)
+            if self._cuts:
+                self._step(self._logits, 1, 0, Context.SHORT, True)
+            else:
+                self._step(self._decode, 1, NO_DRAFTS, Context.SHORT)
 
     def _make_resident(self, is_resident: bool | None) -> tuple[ResidentKernel | None, str]:
         """Returns the resident kernel, or else None and why the model runs by launches."""
@@ -282,6 +306,18 @@ class GpuRunner:
     def last_logits(self) -> NDArray:
         """Returns the logits from which the last step chose its first token."""
         return download(self._memory.buffers[self._program.logits][0, 0])[: self._program.vocabulary]
+
+
+def _cuts_for_ngrams(program: Program) -> list[int]:
+    """Returns where each graph of a decode step starts, if the model needs the rows of n-grams from the host.
+
+    The first graph ends before it needs them. The GPU then waits for the second, and a graph takes longer to start the
+    more launches it has. So the next ones are short, and each runs while the host starts a longer one.
+    """
+    if not program.ngram_rows:
+        return []
+    first = program.body.index(program.ngram_rows[0])
+    return [0, *(first + each for each in _OPERATIONS_AFTER_ROWS if first + each < len(program.body))]
 
 
 def _choice(result: SampledToken, top_count: int) -> Choice:

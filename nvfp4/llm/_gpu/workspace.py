@@ -3,11 +3,21 @@
 import itertools
 
 from ..._core.chips import Chip
-from ..._core.formats import FLOAT32
+from ..._core.formats import FLOAT16, FLOAT32
 from ..._core.sizes import round_up
 from ..._plan.kernels.gemm import most_scratch_bytes
-from .._program import Attention, DeltaNet, Linear, Mamba2, Operation
+from .._program import Attention, DeltaNet, Index, Linear, Mamba2, Mixer, NgramMemory, Operation
 from . import attention, delta_net
+
+SCORED_TOKENS = 128  # An index scores this many tokens at a time, which divides a span.
+
+
+def scores_pitch(op: Index) -> int:
+    return round_up(op.max_positions // op.group_positions + 1, 4)
+
+
+def terms_pitch(op: Mixer) -> int:
+    return round_up(op.down.shape[0] + 2, 4)
 
 
 def workspace_offsets(op: Operation, chip: Chip, step_tokens: int) -> tuple[dict[str, int], int]:
@@ -23,9 +33,18 @@ def _sizes(op: Operation, chip: Chip, step_tokens: int) -> dict[str, int]:
             return attention.scratch_sizes(op, chip, step_tokens)
         case DeltaNet() | Mamba2():
             return delta_net.scratch_sizes(op, step_tokens)
+        case Index():
+            queries = step_tokens * op.heads * op.head_size * FLOAT16.itemsize
+            return {"queries": queries, "scores": SCORED_TOKENS * scores_pitch(op) * FLOAT32.itemsize}
+        case Mixer():
+            return {"terms": step_tokens * op.streams * terms_pitch(op) * FLOAT32.itemsize}
+        case NgramMemory():
+            return {"normed": step_tokens * op.out.width * FLOAT32.itemsize}
         case Linear(w) if w.is_packed:
             *_, rows, columns = w.shape
-            vectors, experts = (step_tokens * op.experts.width, w.shape[0]) if op.experts else (step_tokens, 0)
+            vectors, experts = (
+                (step_tokens * op.experts.width, w.shape[0]) if op.experts else (step_tokens * op.groups, 0)
+            )
             slots = vectors * round_up(rows, 4) * FLOAT32.itemsize if op.topk_weights else 0
             return {"product": most_scratch_bytes(vectors, columns, experts) + slots}
     return {}
