@@ -113,6 +113,6 @@ def _in_any_case(pattern: str) -> str:
 
 def companions(folder: Path) -> dict[str, Path]:
     """Returns the files to copy along with a model's weights, keyed by their paths within the folder."""
-    paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+    paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*"), *folder.glob("tokenizer-compat/*")])
     named = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
     return {name: path for name, path in named.items() if any(fnmatchcase(name, each) for each in _COMPANIONS)}

@@ -104,6 +104,9 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
     model.add_argument("--context", type=_positive, metavar="N", help="the most tokens in a prompt and its answer")
     model.add_argument("--no-quantize", dest="quantize", action="store_false", help="run a 16-bit model as it is")
+    model.add_argument(
+        "--tokenizer", metavar="PATH", help="a folder or a name on the hub, in place of the checkpoint's"
+    )
     model.add_argument("--revision", help="a branch, tag or commit of a name on the hub")
     model.add_argument(
         "--drafts", type=int, metavar="N", help="tokens to draft in each step, up to 7 (default: as many as pay)"

@@ -18,7 +18,7 @@ from .commands import bench, check, compare, generate, inspect, quantize, serve,
 from .commands.shapes import workloads_of
 from .terminal import printable, tolerate_any_locale
 
-_MODEL_OPTIONS = "device", "context", "revision", "producer", "quantize", "drafts", "cache", "kv_bits"
+_MODEL_OPTIONS = "device", "context", "revision", "producer", "tokenizer", "quantize", "drafts", "cache", "kv_bits"
 _ANSWER_OPTIONS = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "tools", "template_options"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "json_schema"),

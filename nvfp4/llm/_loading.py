@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from ._families.wrappers import text_settings
 from ._options import read_defaults
 from ._program import Program
 from ._settings import Unsupported
+from ._text.tokenizer_files import has_tokenizer
 from ._weights import Checkpoint, UnusableMtpHead
 
 
@@ -48,6 +50,15 @@ def find_source(path: str, revision: str | None = None) -> ModelSource:
     except MissingExtra as error:
         purpose = f"there is no folder {path}, and a model from the Hugging Face hub"
         raise missing_extra(LLM_PACKAGES, purpose, error.name) from error
+
+
+def find_tokenizer(path: str | os.PathLike[str] | None) -> Path | None:
+    """Returns the folder of a tokenizer that the user has named. From the hub, no weights are fetched."""
+    if path is None:
+        return None
+    if not has_tokenizer(folder := find_source(os.fspath(path)).folder):
+        raise ValueError(f"tokenizer must have a tokenizer's files, and {path} has none")
+    return folder
 
 
 def check_small_files(source: ModelSource, producer: str | None = None) -> int:

@@ -24,7 +24,7 @@ from ._engine.requests import Echo, End, Evaluation, Generation, not_numbers
 from ._errors import PromptTooLong
 from ._families.wrappers import text_settings
 from ._gpu.fit import DoesNotFit
-from ._loading import check_small_files, find_source, load_model
+from ._loading import check_small_files, find_source, find_tokenizer, load_model
 from ._options import Defaults, Options, all_token_ids, is_a, read_defaults, resolve, token_ids
 from ._program import MOST_DRAFTS, Program
 from ._starting import LONGEST_CONTEXT, RunSettings, start_runner
@@ -39,7 +39,7 @@ Prompt = str | Sequence[Message] | Iterable[int]
 
 
 class Model:
-    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3.5 model. Any thread may use it, and open answers share its steps.
+    """A model of the Llama, Qwen, Gemma or Nemotron families. Any thread may use it, and open answers share its steps.
 
     path: a folder, or a name on the Hugging Face hub.
     device: "cpu", "cuda" or "cuda:N". By default, the GPU if there is one.
@@ -50,6 +50,7 @@ class Model:
     quantize: whether a 16-bit model is quantised as it loads, or else runs as it is.
     drafts: how many further tokens to guess and check in each step, from 0 to 7. By default it chooses as it goes.
     chat_template: the text of a template to use in place of the checkpoint's.
+    tokenizer: a folder or a name on the hub, whose tokenizer is used in place of the checkpoint's.
     cache: the most bytes that finished answers keep on the device for later prompts. By default, enough for one whole
         context, or a quarter of the free memory if that is more. It reserves nothing.
     kv_bits: 16, or 8 to cache keys and values as integers, in half the memory.
@@ -69,6 +70,7 @@ class Model:
         quantize: bool = True,
         drafts: int | None = None,
         chat_template: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
         cache: int | None = None,
         kv_bits: int = 16,
     ) -> None:
@@ -84,10 +86,10 @@ class Model:
             raise ValueError(f"cache must be None or a whole number of bytes, from 0 up, got {cache!r:.100}")
         if not (is_a(kv_bits, numbers.Integral) and kv_bits in (8, 16)):
             raise ValueError(f"kv_bits must be 16 or 8, got {kv_bits!r:.100}")
-        ordinal = _usable(device)
+        ordinal, tokenizer_folder = _usable(device), find_tokenizer(tokenizer)
         options: dict[str, Any] = {"revision": revision, "producer": producer, "quantize": quantize}
         folder, config, program = load_model(os.fspath(path), device_name(ordinal), drafts=drafts, **options)
-        self._text = Text(folder, config, chat_template)
+        self._text = Text(folder, config, chat_template, tokenizer_folder)
         self._defaults = read_defaults(folder, text_settings(config)[0], program.vocabulary)
         settings = RunSettings(
             context and int(context), drafts and int(drafts), None if cache is None else int(cache), int(kv_bits)
@@ -170,13 +172,18 @@ class Model:
 
     @staticmethod
     def check_download(
-        path: str, *, revision: str | None = None, producer: str | None = None, needs_chat_template: bool = False
+        path: str,
+        *,
+        revision: str | None = None,
+        producer: str | None = None,
+        tokenizer: str | None = None,
+        needs_chat_template: bool = False,
     ) -> None:
         """Refuses a name on the hub that could not be used for text, before its weights are fetched."""
         if (source := find_source(path, revision)).has_weights:
             return
         check_small_files(source, producer)
-        text = Text(source.folder, source.require_config())
+        text = Text(source.folder, source.require_config(), None, find_tokenizer(tokenizer))
         if text.tokenizer and needs_chat_template and text.template is None:
             raise ValueError(f"a chat template is needed, and {path} has none")
 

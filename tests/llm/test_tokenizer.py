@@ -135,9 +135,7 @@ def test_a_tokenizer_that_adds_no_bos_keeps_those_of_the_string(tmp_path):
     assert spellings(write(tmp_path, byte_level(), **ENDS), "<s><s>") == ["<s>", "<s>"]
 
 
-@pytest.mark.parametrize(
-    "name", ["tokenizer.model", "tokenizer.model.v3", "tekken.json", "qwen.tiktoken", "vocab.json"]
-)
+@pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.model.v3", "tekken.json", "vocab.json"])
 def test_another_form_is_refused_by_name(name, tmp_path):
     with pytest.raises(ValueError, match=f"only as {name}, which nvfp4.llm does not read"):
         write(tmp_path, None, "qwen2", {name: "{}"}).encode("the", 9)

@@ -44,8 +44,8 @@ def run(
     if no_graphs:
         os.environ["NVFP4_NO_GRAPHS"] = "1"
     start = time.perf_counter()
-    revision, producer = model_options["revision"], model_options["producer"]
-    Model.check_download(path, revision=revision, producer=producer, needs_chat_template=bool(needs_chat))
+    sources = {name: model_options[name] for name in ("revision", "producer", "tokenizer")}
+    Model.check_download(path, **sources, needs_chat_template=bool(needs_chat))
     model = Model(path, **model_options)
     ordinal = parse_device(model.device)
     gpu = "" if ordinal is None else f" ({_driver.get_device(ordinal).name})"

@@ -42,7 +42,7 @@ def run(
     if key is None and not is_loopback(host):
         raise ValueError(f"other machines could reach {host!r}, so it needs a key: give --api-key or {_KEY_VARIABLE}")
     with bind(host, port) as listener:
-        Model.check_download(path, revision=model_options["revision"], producer=model_options["producer"])
+        Model.check_download(path, **{name: model_options[name] for name in ("revision", "producer", "tokenizer")})
         if model_options["cache"] is None:  # A server has the device to itself, so its cache may fill all that is free.
             model_options = model_options | {"cache": sys.maxsize}
         model = Model(path, **model_options)

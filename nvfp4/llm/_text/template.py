@@ -17,7 +17,7 @@ from ..._checkpoint.folder import find_file
 from ..._core.extras import import_extra
 from .._errors import TemplateError
 from .._settings import Settings
-from .tokenizer_files import CONFIG, read_text
+from .tokenizer_files import CONFIG, OTHER_FILES, read_text
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -52,7 +52,7 @@ def read_template(folder: Path, name: str = "default") -> str | None:
             if not (isinstance(template, str) and template.strip()):
                 raise config.invalid("chat_template", 'a template, or a list that has one named "default"', given)
             return template
-    return None
+    return read_template(folder / OTHER_FILES, name) if (folder / OTHER_FILES).is_dir() else None
 
 
 def check_template_inputs(tools: Any, options: Any) -> None:

@@ -23,18 +23,26 @@ _ALWAYS_ENCODED = 2**19
 class Text:
     """Holds one model's tokenizer and chat templates.
 
-    `folder` is None for a model that was not loaded from files. `chat_template` overrides the folder's template.
+    `folder` is None for a model that was not loaded from files. `chat_template` overrides the folder's template, and
+    `tokenizer_folder` its tokenizer. That one's template is used only if the model has none.
     """
 
-    def __init__(self, folder: Path | None, model_config: dict[str, Any], chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        model_config: dict[str, Any],
+        chat_template: str | None = None,
+        tokenizer_folder: Path | None = None,
+    ) -> None:
+        self._tokenizer_folder = tokenizer_folder or folder
         self._folder, self._model_config, self._given_template = folder, model_config, chat_template
         self._vocabulary: Vocabulary | None = None
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        if self._folder is None:
+        if self._tokenizer_folder is None:
             raise ValueError("this model has no tokenizer, so it takes and gives only token ids")
-        return Tokenizer(self._folder, self._model_config)
+        return Tokenizer(self._tokenizer_folder, self._model_config)
 
     @functools.cached_property
     def template(self) -> Template | None:
@@ -80,7 +88,9 @@ class Text:
         is_continued: whether to cut the text off at the end of the last message's content, which the answer continues.
         """
         if not (template := self.template if tools is None else self._tool_template):
-            raise TemplateError("this model has no chat template, so a prompt must be a string or token ids")
+            raise TemplateError(
+                "this model has no chat template, so a prompt must be a string or token ids, or pass chat_template="
+            )
         given = {"messages": plain_messages(chat), "tools": tools, "template_options": options or {}}
         texts = [_to_json(name, value) for name, value in given.items()]
         _check_characters("".join(texts), context)
@@ -113,7 +123,7 @@ class Text:
 
         In a chat, stop strings are not looked for in the thought, unless one of them contains the thought's end marker.
         """
-        if not stop and (self._folder is None or not has_tokenizer(self._folder)):
+        if not stop and (self._tokenizer_folder is None or not has_tokenizer(self._tokenizer_folder)):
             return TokenWriter()
         try:
             spares_thought = is_chat and stop and not any(self.thought_markers.end in each for each in stop)
@@ -152,9 +162,8 @@ class Text:
     def _read_template(self, name: str) -> Template | None:
         if self._given_template is not None:
             return Template(self._given_template)
-        if self._folder is None or (source := read_template(self._folder, name)) is None:
-            return None
-        return Template(source)
+        sources = (read_template(folder, name) for folder in (self._folder, self._tokenizer_folder) if folder)
+        return next((Template(source) for source in sources if source), None)
 
     def _check_tokens(self, text: str, context: int) -> None:
         """Counts a long text's tokens a chunk at a time, and raises as soon as they clearly exceed the context.

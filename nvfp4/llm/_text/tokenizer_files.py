@@ -14,10 +14,15 @@ from ..._checkpoint.folder import find_file
 from ..._checkpoint.headers import refuse_lfs_pointer
 from ..._checkpoint.json_files import read_json
 from .._settings import Settings
+from .tiktoken_file import bpe_model
 
 Json = dict[str, Any]
 
 CONFIG = "tokenizer_config.json"
+OTHER_FILES = (
+    "tokenizer-compat"  # Qwen4 has its own files for its own code, and those for other engines in this folder.
+)
+_SUPPLY_IT = "Pass tokenizer= or --tokenizer, with a folder or a name on the hub that has a tokenizer.json"
 _MOST_TEXT_BYTES = 100_000_000
 _FILE_PATTERNS = "tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*.tiktoken"
 # Tokens that are new to the vocabulary get their ids in this order.
@@ -52,13 +57,18 @@ def read_text(path: Path) -> str:
 
 
 def read_tokenizer_files(folder: Path, model_config: Json) -> TokenizerFiles:
+    if not find_file(folder, "tokenizer.json") and (folder / OTHER_FILES / "tokenizer.json").is_file():
+        folder /= OTHER_FILES
     settings = read_json(path) if (path := find_file(folder, CONFIG)) else {}
     if "added_tokens_decoder" not in settings and (path := find_file(folder, "special_tokens_map.json")):
         settings |= read_json(path)
     config = Settings(settings, CONFIG)
 
     path, rebuild = find_file(folder, "tokenizer.json"), _CLASSES.get(_class_name(config, model_config))
-    spec = read_json(path) if path else _vocabulary_and_merges(folder, rebuild)
+    if not path and (ranks := sorted(folder.glob("*.tiktoken"))) and not find_file(folder, "vocab.json"):
+        spec, rebuild = _from_tiktoken(ranks, config, model_config), None
+    else:
+        spec = read_json(path) if path else _vocabulary_and_merges(folder, rebuild)
     if rebuild and _suits(rebuild, spec):
         model = {"type": "BPE", "vocab": spec["model"]["vocab"], "merges": spec["model"]["merges"]}
         parts = rebuild.parts(config)
@@ -80,6 +90,26 @@ def _tokenizer_files(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if any(map(Path(path.name.lower()).match, _FILE_PATTERNS)))
 
 
+def _from_tiktoken(paths: list[Path], config: Settings, model_config: Json) -> Json:
+    """Such a file has neither the special tokens nor the pattern that splits text into words."""
+    path, *others = paths
+    if others:
+        raise ValueError(f"{path.parent} has both {path.name} and {others[0].name}. {_SUPPLY_IT}")
+    lacks = f"{path.parent} has its tokenizer only as {path.name}, and its %s only in its Python, which is never run"
+    if not str(model_config.get("model_type")).startswith("qwen4"):
+        raise ValueError(f"{lacks.replace('%s', 'pattern for words')}. {_SUPPLY_IT}")
+    listed = Settings(config.get("added_tokens_decoder", {}), f"added_tokens_decoder in {CONFIG}")
+    special = {_token(each, listed.source)["content"]: at for at, each in listed.items()}
+    if not (special := special or dict(Settings.read(path.parent, "added_tokens.json"))):
+        raise ValueError(f"{lacks.replace('%s', 'special tokens')}. {_SUPPLY_IT}")
+    model = bpe_model(read_text(path), str(path))
+    if not all(str(at).isdecimal() and int(at) >= len(model["vocab"]) for at in special.values()):
+        raise ValueError(f"the added tokens of {path.parent} must have ids after the last of {path.name}")
+    # In the vocabulary, they keep their ids even if those have gaps.
+    model["vocab"] |= {content: int(at) for content, at in special.items()}
+    return {"version": "1.0", "model": model, **_QWEN3_5.parts(config)}
+
+
 def _vocabulary_and_merges(folder: Path, rebuild: "_TokenizerClass | None") -> Json:
     vocabulary, merges = find_file(folder, "vocab.json"), find_file(folder, "merges.txt")
     if vocabulary and merges and rebuild and rebuild.is_byte_level:
@@ -90,7 +120,7 @@ def _vocabulary_and_merges(folder: Path, rebuild: "_TokenizerClass | None") -> J
         raise ValueError(
             f"{folder} has its tokenizer only as {', '.join(files)}, which nvfp4.llm does not read. It reads "
             "tokenizer.json, which transformers' save_pretrained writes, or vocab.json with merges.txt for a "
-            "tokenizer_class of Qwen2Tokenizer or GPT2Tokenizer"
+            "tokenizer_class of Qwen2Tokenizer or GPT2Tokenizer. " + _SUPPLY_IT
         )
     raise ValueError(f"{folder} has no tokenizer.json, so a prompt must be token ids")
 
@@ -151,7 +181,7 @@ _CLASSES = {
 # Many checkpoints of these families name the wrong class, so transformers ignores the name that they give.
 _FORCED_CLASSES = {
     "qwen2": "Qwen2Tokenizer",
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), "Qwen3_5Tokenizer"),
     **dict.fromkeys(("mistral", "mistral3", "llava", "llava_next", "smolvlm"), ""),
 }
 
@@ -159,6 +189,7 @@ _FORCED_CLASSES = {
 def _class_name(config: Settings, model_config: Json) -> str:
     family = str(model_config.get("model_type"))
     usual = "Qwen2Tokenizer" if family.startswith(("qwen", "internvl")) else ""
+    usual = "Qwen3_5Tokenizer" if family.startswith("qwen4") else usual
     name = config.get("tokenizer_class") or model_config.get("tokenizer_class") or usual
     if not isinstance(name, str):
         raise config.invalid("tokenizer_class", "a string", name)
