@@ -9,6 +9,7 @@ from nvfp4._tools.cli import main
 from nvfp4._tools.commands import calibration, quantize
 from nvfp4.llm import Model
 
+from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H, QWEN4_MOE, Twin
 from tests.helpers.models import HYBRID_MOE, MOE, MixedToy, Toy, dequantized, random_ids, with_stacks
 from tests.helpers.vocabularies import byte_tokenizer
 
@@ -60,6 +61,22 @@ def test_the_default_loses_least_and_repeats(command, device, tmp_path):
     assert errors[0] < 0.9 * errors[1] < 0.9 * errors[2]
     layers = nvfp4.load(target)
     assert len({layers[f"model.layers.0.self_attn.{name}_proj"].weight.global_scale for name in "qkv"}) == 1
+
+
+@pytest.mark.parametrize("config", [GEMMA4_MOE, NEMOTRON_H, QWEN4_MOE], ids=lambda config: config["model_type"])
+def test_each_layer_of_a_newer_family_gets_its_moments(config, command, device, tmp_path, capsys):
+    twin, ids = Twin(tmp_path / "twin", **config), random_ids(100)
+    capsys.readouterr()
+    target, line = command(twin.dense_folder)
+    assert line == "scales: by the moments of 288 tokens that the model sampled"
+    calibrated, plain = nvfp4.load(target), nvfp4.load(twin.folder)
+    assert list(calibrated) == list(plain)
+    assert [name for name in plain if np.array_equal(calibrated[name].weight.scales, plain[name].weight.scales)] == []
+    wanted, *others = (
+        Model(each, device=device, quantize=False).logits(ids) for each in (twin.dense_folder, target, twin.folder)
+    )
+    errors = [np.linalg.norm(each - wanted) for each in others]
+    assert errors[0] < 1.2 * errors[1]
 
 
 @pytest.mark.parametrize("config", [{}, MOE, HYBRID_MOE], ids=["dense", "experts", "hybrid"])
