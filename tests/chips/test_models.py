@@ -70,6 +70,10 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
         ("Gemma-4-31B", {"flash_attention_{}_512", "soft_cap"}),
         ("Gemma-4-26B-A4B", {"flash_attention_{}_512", "route", "dense_beside"}),
         ("Nemotron-3.5-Lightning", {"flash_attention_{}_128", "mamba_step_1", "mamba_step_8", "delta_scan", "shift"}),
+        (
+            "Qwen4-35B-A3B",
+            {"sparse_attention_{}_256", "index_select", "mixer_up_8", "mixer_up_64", "ngram_gate", "shift"},
+        ),
     ],
 )
 def test_the_families_that_run_only_by_launches(name, kernels, kv_bits, chip, stand_in, sparse):

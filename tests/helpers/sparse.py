@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import math
 
 import numpy as np
 
@@ -16,27 +15,20 @@ from nvfp4.llm import _model
 from nvfp4.llm._families import build_program
 from nvfp4.llm._weights import Weight
 
-from tests.benchmarks.load_model import stored_name
+from tests.benchmarks.load_model import stored_name, write_zeros
 from tests.helpers.products import BFLOAT16
 
 LARGE_BYTES = 1 << 18
-_ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4}
 
 
 def write_sparse(name, folder, **changes):
     """The model of that name as ModelOpt writes it, with its usual types and any MTP head. Every value is zero."""
-    config, header, end = CONFIGS[name] | changes, {}, 0
+    config = CONFIGS[name] | changes
     checkpoint = RandomCheckpoint(config)
     checkpoint._make = functools.cache(functools.partial(_format_only, checkpoint))
     build_program(config, lambda: checkpoint, wants_mtp=True)
-    for layer, weight in checkpoint.taken.items():
-        for key, (dtype, shape) in _stored(layer, weight).items():
-            start, end = end, end + math.prod(shape) * _ITEM_BYTES[dtype]
-            header[key] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(file.tell() + end)
+    layouts = {key: each for layer, w in checkpoint.taken.items() for key, each in _stored(layer, w).items()}
+    write_zeros(folder / "model.safetensors", layouts, checkpoint)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     return folder

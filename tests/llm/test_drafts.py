@@ -20,12 +20,13 @@ from nvfp4.llm._options import Options
 from nvfp4.llm._program import MOST_DRAFTS
 
 from tests.helpers.answers import assert_no_page_is_held, errors_of, ids_of, limit_memory, text_of
-from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H
+from tests.helpers.families import GEMMA4_MOE, NEMOTRON_H, QWEN4_MOE
 from tests.helpers.models import BASE, HYBRID, HYBRID_MOE, assert_close
 
 WIDE = {"hidden_size": 256}  # enough for the id that follows to stand out
 CONFIGS = {"text": BASE | WIDE, "hybrid": BASE | HYBRID | WIDE, "experts": BASE | HYBRID_MOE | WIDE}
 CONFIGS |= {"gemma": GEMMA4_MOE | WIDE | {"final_logit_softcapping": 30}, "mamba": NEMOTRON_H | WIDE}
+CONFIGS["streams"] = QWEN4_MOE | WIDE
 CYCLE = 23
 # For running by launches. In a trial, the resident kernel may agree and still be slower.
 FAIR_REASONS = "NVFP4_LAUNCHES is set", "no TMA", "the resident kernel agreed"
@@ -42,7 +43,7 @@ def predictable(kind, device, drafts, *, is_right=True, wants_mtp=True, cycle=CY
     model = Model._of(program, device, context, drafts=drafts)
     model._drafting = model._drafting._replace(costs=costs_of_a_large_model)
     way = model._runner.way
-    has_no_choice = device == "cpu" or kind in ("gemma", "mamba")
+    has_no_choice = device == "cpu" or kind in ("gemma", "mamba", "streams")
     assert has_no_choice or way.startswith("one resident kernel") or any(each in way for each in FAIR_REASONS), way
     return model
 
@@ -81,7 +82,15 @@ def models():
 @given(data=st.data())
 @pytest.mark.parametrize(
     ("kind", "wants_mtp"),
-    [("text", False), ("hybrid", False), ("hybrid", True), ("experts", True), ("gemma", False), ("mamba", True)],
+    [
+        ("text", False),
+        ("hybrid", False),
+        ("hybrid", True),
+        ("experts", True),
+        ("gemma", False),
+        ("mamba", True),
+        ("streams", True),
+    ],
 )
 def test_rejections_stops_and_full_contexts_anywhere_in_a_round(models, kind, wants_mtp, decoder_device, request, data):
     """Sampling strays from the cycle now and then, and penalties make it stray more as it goes."""

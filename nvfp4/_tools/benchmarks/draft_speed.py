@@ -20,7 +20,7 @@ _ANSWER, _WARM_UP, _PROMPT = 512, 96, 128
 
 def run(name: str, *, as_json: bool) -> None:
     gpu, config = _driver.get_device(0), CONFIGS[name]
-    has_mtp = config["model_type"].startswith(("qwen3_5", "nemotron"))
+    has_mtp = config["model_type"].startswith(("qwen3_5", "qwen4", "nemotron"))
 
     @functools.cache
     def checkpoint(is_right: bool) -> PredictableCheckpoint:

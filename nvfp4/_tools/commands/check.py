@@ -113,7 +113,7 @@ def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, gro
 
 def _flash_trial(rng: np.random.Generator, number: int, kv_bits: int) -> str | None:
     """Compares a small model on the GPU with the CPU, in the cases where decode too runs by flash attention."""
-    config = small_config(rng, number, ("attention", "DeltaNet", "Gemma 4", "attention")[number % 4])
+    config = small_config(rng, number, ("attention", "DeltaNet", "Gemma 4", "Qwen4")[number % 4])
     drafts = 0 if kv_bits == 8 and number % 2 == 0 else int(rng.integers(1, 8))
     program = random_program(config, "attention", wants_mtp=drafts > 0)
     tokens = int(rng.choice([40, 150, 530, 1090]))

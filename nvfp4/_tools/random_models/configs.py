@@ -36,6 +36,19 @@ _LIGHTNING = {
     "moe_shared_expert_intermediate_size": 3712,
     "routed_scaling_factor": 2.5,
 }
+_QWEN4 = {
+    "head_dim": 256,
+    "max_position_embeddings": 1048576,
+    "partial_rotary_factor": 0.25,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 256,
+    "indexer_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "ple_layer_ids": [2],
+    "ngram_vocab_size_base": 10_000_000,
+    "eos_token_id": 248044,
+}
 CONFIGS = {
     "Llama-3.1-8B": _config("llama", 32, 4096, 32, 8, 128256, intermediate_size=14336, max_position_embeddings=131072),
     "Qwen2.5-14B": _config("qwen2", 48, 5120, 40, 8, 152064, intermediate_size=13824),
@@ -45,6 +58,7 @@ CONFIGS = {
     ),
     # Its other sizes are the defaults of its family.
     "Qwen3.6-35B-A3B": _config("qwen3_5_moe_text", 40, 2048, 16, 2, 248320, **_QWEN3_6),
+    "Qwen4-35B-A3B": _config("qwen4_moe_text", 40, 2048, 16, 2, 248320, **_QWEN4),
     "Gemma-4-31B": _config(
         "gemma4_text", 60, 5376, 32, 16, 262144, **_GEMMA4, intermediate_size=21504, num_global_key_value_heads=4
     ),
@@ -65,8 +79,9 @@ CONFIGS = {
 
 
 def with_few_blocks(config: Config) -> Config:
-    """Returns the config with two or three blocks, which are of each kind that it has."""
-    return config | {"num_hidden_layers": 2, "full_attention_interval": 2, "hybrid_override_pattern": "M*E"}
+    """Returns the config with two or three blocks, which are of each kind that it has, and a small table."""
+    kinds = {"full_attention_interval": 2, "hybrid_override_pattern": "M*E"}
+    return config | kinds | {"num_hidden_layers": 2, "ngram_vocab_size_base": 1000}
 
 
 def model_name(text: str) -> str:
@@ -83,6 +98,7 @@ FAMILY_GROUPS = {
     "DeltaNet": ("qwen3_5_moe_text", "qwen3_5_text"),
     "Gemma 4": ("gemma4_text",),
     "Mamba-2": ("nemotron_h",),
+    "Qwen4": ("qwen4_moe_text", "qwen4_text"),
 }
 
 
@@ -130,6 +146,20 @@ def _own_settings(group: str, number: int, pick: Callable[..., Any]) -> Config:
                 "linear_key_head_dim": pick(24, 128),
                 "linear_value_head_dim": pick(48, 128),
                 "shared_expert_intermediate_size": pick(48, 128),
+            }
+        case "Qwen4":
+            return _own_settings("DeltaNet", number, pick) | {
+                "partial_rotary_factor": 0.25,
+                "output_gate_type": pick("sigmoid", "silu"),
+                "hc_count": pick(3, 4),
+                "hc_lowrank": pick(20, 64, 320),
+                "indexer_n_heads": pick(1, 4, 9),
+                "indexer_head_dim": (128, 64, 144)[number % 3],
+                "indexer_compress_ratio": (group_positions := pick(3, 4)),
+                "indexer_budget": group_positions * pick(33, 64),
+                "ple_layer_ids": [] if number % 2 else [1],
+                "ngram_vocab_size_base": 50,
+                "eos_token_id": 7,
             }
         case "Gemma 4":
             return {

@@ -8,11 +8,11 @@ import numpy as np
 from ..._core.formats import BFLOAT16, BLOCK_COLUMNS, NVFP4, Shape
 from ..._ops.tensor import Tensor
 from .configs import Config
-from .model import RandomCheckpoint
+from .model import EMBEDDINGS, RandomCheckpoint
 
 _E4M3_ONE = 0x38
-_EMBEDDINGS = "embed_tokens", "embeddings"
-_JOINERS = "mtp.fc", "mtp.layers..eh_proj"  # This is an MTP head's first layer. A name here has no digits.
+# This is the layer with which an MTP head takes the embedding. A name here has no digits.
+_JOINERS = "mtp.fc", "mtp.layers..eh_proj", "mtp.fc_embedding"
 
 
 class PredictableCheckpoint(RandomCheckpoint):
@@ -24,19 +24,21 @@ class PredictableCheckpoint(RandomCheckpoint):
     def __init__(self, config: Config, cycle: int, *, is_right: bool = True) -> None:
         super().__init__(config | {"tie_word_embeddings": False})
         self.cycle, self._is_right = cycle, is_right
-        self._norm_offset = 1 if "qwen3_5" in config["model_type"] else 0  # That family adds 1 to its norms' weights.
+        self._norm_offset = int(config["model_type"].startswith(("qwen3_5", "qwen4")))  # These add 1 to norms' weights.
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         format, values = super()._random(name, shape)
         if name == "lm_head" and format is NVFP4:  # With block scales of 1, no row outweighs another.
             scales = np.full(values.scales.shape, _E4M3_ONE, np.uint8)
             return format, Tensor(values.codes, scales, 1 / math.sqrt(8 * shape[1]))
-        if name.endswith(_EMBEDDINGS):  # An id's embedding is the head's row for the next id, which then wins.
+        if name.endswith(EMBEDDINGS):  # An id's embedding is the head's row for the next id, which then wins.
             head = self._make("lm_head", shape)[1][: self.cycle]
             rows = np.roll(head.astype(np.float32) if isinstance(head, np.ndarray) else head.dequantize(), -1, axis=0)
             values[: self.cycle] = rows / rows.std(axis=1, keepdims=True)
         if "norm" in name and "linear_attn" not in name:
             values -= self._norm_offset
+        if name == "mtp.fc_hidden":
+            values[:] = 0
         if name in _JOINERS:  # This passes the token's embedding through, or negates it to make drafts wrong.
             values = np.eye(*shape, dtype=np.float32) * (1 if self._is_right else -1)
             return BFLOAT16, values.astype(BFLOAT16)
@@ -66,9 +68,9 @@ class FallibleCheckpoint(PredictableCheckpoint):
             return format, Tensor(values.codes, scales.astype(np.uint8), values.global_scale)
         if name == "lm_head":
             values[:, half:] = 0
-        if name.endswith(_EMBEDDINGS):
+        if name.endswith(EMBEDDINGS):
             values[: self.cycle, half:] = values[self._mistaken_for, :half]
-        if name in _JOINERS:  # Its first columns take the embedding, and the others the hidden state.
-            values = np.zeros_like(values)
-            values[: half // 2, half // 2 : half] = np.eye(half // 2)
+        if name in _JOINERS:  # Its first columns take the embedding, and any others the hidden state.
+            values, half = np.zeros_like(values), len(values) // 2
+            values[:half, half : 2 * half] = np.eye(half)
         return format, values

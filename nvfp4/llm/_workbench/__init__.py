@@ -10,6 +10,7 @@ sampler        compares the GPU's sampler with the CPU's
 small_files    checks a checkpoint's configs and reads its tokenizer, before its weights are downloaded
 """
 
+from .._ngrams import MappedRows, TablePart
 from .._program import Program
 from .models import DRAFT_COUNTS, fix_draft_count, how_steps_run, share_reads, start_model, vocabulary_size
 from .moments import InputMoments, MomentRecorder
@@ -21,8 +22,10 @@ __all__ = [
     "DRAFT_COUNTS",
     "GeneratedCheckpoint",
     "InputMoments",
+    "MappedRows",
     "MomentRecorder",
     "Program",
+    "TablePart",
     "TextEncoder",
     "bytes_per_token",
     "check_runnable",
