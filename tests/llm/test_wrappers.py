@@ -13,7 +13,7 @@ from nvfp4.llm._families.wrappers import WRAPPERS
 from nvfp4.llm._weights import Checkpoint
 
 from tests.helpers import checkpoint_files as files
-from tests.helpers.families import GEMMA4
+from tests.helpers.families import GEMMA4, QWEN4, QWEN4_MOE
 from tests.helpers.models import (
     BASE,
     HYBRID,
@@ -32,12 +32,17 @@ TOWER |= {"num_heads": 2, "embed_dim": 16, "out_hidden_size": 128, "head_dim": 8
 BY_AXES = {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}
 TEXTS = {"qwen3_5": HYBRID, "qwen3_5_moe": HYBRID_MOE, "qwen3_vl_moe": MOE | BY_AXES}
 TEXTS |= dict.fromkeys(("gemma4", "gemma4_unified"), GEMMA4)
+# No token here has more positions than the index's budget.
+INDEX = {"indexer_kv_heads": 1, "indexer_budget": 256, "indexer_compress_ratio": 4}
+TEXTS |= {"qwen4": QWEN4 | INDEX} | dict.fromkeys(("qwen4_moe", "qwen4_exp"), QWEN4_MOE | INDEX)
 TEXTS |= dict.fromkeys(("qwen3_vl", "qwen2_vl", "qwen2_5_vl"), BY_AXES)
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_the_text_model_gives_the_wrappers_logits(name, tmp_path, monkeypatch):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5.17")
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {name}")
     text = BASE | TEXTS.get(name, {}) | {"model_type": WRAPPERS[name].family, "hidden_size": 128}
     text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(name, text_config=json.loads(json.dumps(text)), vision_config={**TOWER})

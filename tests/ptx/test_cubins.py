@@ -14,7 +14,7 @@ from nvfp4._runtime import params
 from nvfp4._tools.reference.cases import TYPES
 from nvfp4.llm._gpu import params as decoder_params
 from nvfp4.llm._gpu import resident_params
-from nvfp4.llm._gpu.launches import _BESIDE_PRODUCTS
+from nvfp4.llm._gpu.kernel_call import BESIDE_PRODUCTS
 
 from tests.helpers.parameters import parameters
 from tests.helpers.problems import CHIPS, KB, problem
@@ -337,7 +337,7 @@ def test_the_compiler_confirms_every_field_and_constant(has_nvcc, tmp_path):
 
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)
-@pytest.mark.parametrize("name", ["flash_attention", "delta_prefill"])
+@pytest.mark.parametrize("name", ["flash_attention", "delta_prefill", "mixers", "sparse_attention"])
 def test_prefills_kernels_fit_beside_the_shared_memory_that_they_are_allowed(target, name):
     for symbol, used in resources(target, name).items():
-        assert used["SHARED"] - KB <= 99 * KB * (100 - _BESIDE_PRODUCTS) // 100, symbol
+        assert used["SHARED"] - KB <= 99 * KB * (100 - BESIDE_PRODUCTS) // 100, symbol
