@@ -61,7 +61,8 @@ def test_a_graph_has_its_own_memory_for_as_long_as_it_lives(gpu, rng):
     capture()
     graph.replay()
     assert_meets(work.expected, work.outs[1])
-    assert (graph.nodes, memory() is None) == (2, False)
+    # The nodes sort the ids, convert x, multiply, and sum the slots. None allocates.
+    assert (graph.nodes, memory() is None) == (4, False)
     del graph
     gc.collect()
 

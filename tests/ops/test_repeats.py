@@ -122,7 +122,7 @@ def test_every_operand_is_in_the_key(role, monkeypatch):
     first = Operands._make(map(operand, ROLES))
     second = first._replace(**{role.name: operand(role)})
     for given in first, first, second:
-        _run(given, None, None, None)
+        _run(given, None, None, None, None)
     assert keys[0] == keys[1] != keys[2]
 
 
