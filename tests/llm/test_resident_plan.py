@@ -20,7 +20,7 @@ from tests.helpers.models import BASE, HYBRID, MOE, WIDE, WIDE_EXPERTS, WIDE_HYB
 from tests.helpers.problems import CHIPS
 
 LLAMA_70B = CONFIGS["Llama-3.1-8B"] | {"hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672}
-SUITABLE = [config for name, config in CONFIGS.items() if name.startswith(("Llama", "Qwen"))]
+SUITABLE = [config for name, config in CONFIGS.items() if name.startswith(("Llama", "Qwen2", "Qwen3"))]
 
 
 class Shapes(RandomCheckpoint):

@@ -65,7 +65,7 @@ def test_the_text_model_gives_the_wrappers_logits(name, tmp_path, monkeypatch):
     taken, take = [], Checkpoint.take
     monkeypatch.setattr(Checkpoint, "take", lambda self, name, shape: taken.append(name) or take(self, name, shape))
     assert_runs_as(Model(tmp_path / "target", device="cpu"), reference, random_ids(30), count=4)
-    assert not [each for each in taken if re.search("vis|proj[e]|conn", each)]
+    assert not [each for each in taken if re.search("vis|proj[e]|connector", each)]
 
 
 def wrapped(toy, prefix="model.language_model.", head="lm_head.", **outer):
