@@ -4,7 +4,7 @@ It is a list of operations on weights and buffers. Each operation carries all of
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -385,15 +385,16 @@ class Program:
         """Returns the distinct fields of its operations that have this type, such as `Weight` or `Buffer`."""
         return list(dict.fromkeys(part for each in self.operations for part in each if isinstance(part, kind)))
 
+    def mapped(self, change: Callable[[Operation], Operation]) -> "Program":
+        """Returns the program with `change` applied to each of its operations."""
+        body, head, *mtp = (list(map(change, part)) for part in (self.body, self.head, *(self.mtp or ())))
+        return replace(self, body=body, head=head, mtp=MtpHead(*mtp) if mtp else None)
+
 
 def with_8_bit_cache(program: Program) -> Program:
     """Returns the program with its keys and values cached as int8, with a scale for each token and head."""
     narrow = {each.cache: replace(each.cache, dtype=INT8, scales=2 * each.kv_heads) for each in program.attentions}
-
-    def changed(operations: list[Operation]) -> list[Operation]:
-        return [op._replace(cache=narrow[op.cache]) if isinstance(op, Attention) else op for op in operations]
-
-    return replace(program, body=changed(program.body), mtp=program.mtp and MtpHead(*map(changed, program.mtp)))
+    return program.mapped(lambda op: op._replace(cache=narrow[op.cache]) if isinstance(op, Attention) else op)
 
 
 def _touched(operations: Iterable[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:
