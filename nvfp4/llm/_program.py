@@ -19,6 +19,7 @@ Part = TypeVar("Part")
 
 NO_WINDOW = 2**30
 MOST_DRAFTS = 7
+MOST_INDEXED_POSITIONS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,7 @@ class Index(NamedTuple):
     heads: int
     head_size: int
     group_positions: int
-    max_positions: int
+    max_positions: int  # A GPU has scratch memory for the scores of this many.
     rope: Rope
     query_norm: Weight
     key_norm: Weight
@@ -395,6 +396,13 @@ def with_8_bit_cache(program: Program) -> Program:
     """Returns the program with its keys and values cached as int8, with a scale for each token and head."""
     narrow = {each.cache: replace(each.cache, dtype=INT8, scales=2 * each.kv_heads) for each in program.attentions}
     return program.mapped(lambda op: op._replace(cache=narrow[op.cache]) if isinstance(op, Attention) else op)
+
+
+def with_room_for(program: Program, context: int) -> Program:
+    """Returns the program for a context that may be longer than the model was made for."""
+    if context > MOST_INDEXED_POSITIONS and any(isinstance(each, Index) for each in program.operations):
+        raise ValueError(f"context must be at most {MOST_INDEXED_POSITIONS:,} with sparse attention, got {context:,}")
+    return program.mapped(lambda op: op._replace(max_positions=context) if isinstance(op, Index) else op)
 
 
 def _touched(operations: Iterable[Operation], tokens: int = 1) -> Iterator[tuple[Weight, float]]:

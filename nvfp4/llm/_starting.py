@@ -7,7 +7,7 @@ from .._core import host_memory
 from ._cache.resume import pages_to_cache
 from ._cpu.runner import CpuRunner
 from ._gpu.runner import GpuRunner
-from ._program import Program, with_8_bit_cache
+from ._program import Program, with_8_bit_cache, with_room_for
 
 LONGEST_CONTEXT = 2**29  # The kernels count positions in 32 bits.
 
@@ -28,6 +28,8 @@ def start_runner(
     """Returns the runner, the context, and the budget of the prefix cache in pages. No ordinal means the CPU."""
     if settings.kv_bits == 8:
         program = with_8_bit_cache(program)
+    if settings.context and settings.context > program.max_positions:
+        program = with_room_for(program, settings.context)
     runner: CpuRunner | GpuRunner
     if ordinal is None:
         runner = CpuRunner(program)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from nvfp4.llm import Model
+from nvfp4.llm._gpu.workspace import SCORED_TOKENS, scores_pitch
+from nvfp4.llm._program import Index
 
 from tests.helpers.answers import ids_of
 from tests.helpers.stand_in import CHIPS
@@ -85,6 +87,18 @@ def test_the_families_that_run_only_by_launches(name, kernels, kv_bits, chip, st
         assert_answers(model, lengths, count=9)
     assert [each for each in kernels if not has_run(gpu, each.format(kv_bits))] == []
     assert model._runner.way.startswith("launches")
+
+
+def test_an_index_has_room_for_a_context_beyond_the_models_own(stand_in, sparse):
+    stand_in("H100")
+    folder = sparse("Qwen4-35B-A3B", num_hidden_layers=4, max_position_embeddings=4096)
+    runner = Model(folder, device="cuda", context=2_000_000)._runner
+    indexes, memory = [each for each in runner._program.operations if isinstance(each, Index)], runner._memory
+    end = memory.scratch["workspace"].pointer + memory.scratch["workspace"].nbytes
+    assert [scores_pitch(each) >= 500_000 for each in indexes] == [True] * 3
+    assert end - memory.workspace_of(indexes[0])["scores"] >= 4 * SCORED_TOKENS * 500_000
+    with pytest.raises(ValueError, match="context must be at most 2,097,152"):
+        Model(folder, device="cuda", context=3_000_000)
 
 
 @pytest.mark.parametrize("chip", ["B200", "RTX 3090"])

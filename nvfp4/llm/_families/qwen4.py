@@ -4,7 +4,19 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..._core.formats import BFLOAT16
-from .._program import AddToStreams, Buffer, Embed, Index, Linear, Mixer, MtpHead, Operation, Program, RmsNorm
+from .._program import (
+    MOST_INDEXED_POSITIONS,
+    AddToStreams,
+    Buffer,
+    Embed,
+    Index,
+    Linear,
+    Mixer,
+    MtpHead,
+    Operation,
+    Program,
+    RmsNorm,
+)
 from .._settings import Settings
 from .._weights import joined
 from . import qwen3_5
@@ -13,7 +25,7 @@ from .delta_net import DeltaNets, usual_layer_types
 from .experts import MAX_EXPERTS, Experts
 from .mtp import shifted, with_head
 from .ngram_memory import NgramMemories
-from .sparse_attention import MOST_POSITIONS, SparseAttention
+from .sparse_attention import SparseAttention
 
 _COMMON = {key: value for key, value in qwen3_5.DEFAULTS.items() if key != "partial_rotary_factor"} | {
     "num_key_value_heads": 2,
@@ -55,7 +67,7 @@ class _Streams:
     def __init__(self, blocks: Blocks, mlp: Half) -> None:
         self._blocks, self._mlp, config = blocks, mlp, blocks.config
         blocks.norm_offset, blocks.last_norm_name = 1, "hyper_connection_mixer"
-        blocks.max_positions = min(blocks.max_positions, MOST_POSITIONS)
+        blocks.max_positions = min(blocks.max_positions, MOST_INDEXED_POSITIONS)
         config.require({"attn_output_gate": True, "use_sliding_window": False})
         if blocks.width % 16:
             raise config.refusal("hidden_size", "; it must be a multiple of 16")

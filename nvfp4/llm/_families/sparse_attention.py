@@ -12,7 +12,6 @@ from .blocks import Blocks
 from .heads import Heads
 
 _LARGEST_HEAD, _MOST_HEADS, _LARGEST_GROUP, _LARGEST_BUDGET = 256, 64, 64, 1 << 16
-MOST_POSITIONS = 1 << 21  # The index has scratch memory for the scores of a whole context.
 
 
 class SparseAttention:
