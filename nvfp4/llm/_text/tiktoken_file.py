@@ -1,13 +1,9 @@
 """Turns a tiktoken file into the vocabulary and the merges that the tokenizers package takes."""
 
 import base64
-import itertools
 from typing import Any
 
-_PRINTABLE = frozenset((*range(33, 127), *range(161, 173), *range(174, 256)))
-_UNPRINTABLE = itertools.count(256)
-# A byte-level vocabulary spells a printable byte as itself, and the others as the characters from U+0100 on.
-_SPELLINGS = [byte if byte in _PRINTABLE else next(_UNPRINTABLE) for byte in range(256)]
+from .byte_level import BYTE_OF_LETTER, LETTER_OF_BYTE
 
 
 def bpe_model(text: str, source: str) -> dict[str, Any]:
@@ -15,12 +11,12 @@ def bpe_model(text: str, source: str) -> dict[str, Any]:
     try:
         pairs = [line.split() for line in text.splitlines() if line.strip()]
         ranks = {
-            base64.b64decode(token, validate=True).decode("latin-1").translate(_SPELLINGS): int(rank)
+            base64.b64decode(token, validate=True).decode("latin-1").translate(LETTER_OF_BYTE): int(rank)
             for token, rank in pairs
         }
     except ValueError as error:
         raise ValueError(f"each line of {source} must have a token in base64 and its rank: {error}") from None
-    if sorted(ranks.values()) != list(range(len(pairs))) or not ranks.keys() >= set(map(chr, _SPELLINGS)):
+    if sorted(ranks.values()) != list(range(len(pairs))) or not ranks.keys() >= BYTE_OF_LETTER.keys():
         raise ValueError(f"{source} must have every byte, and each rank from 0 up once; it may have been cut short")
     merges = [
         (token[:cut], token[cut:])

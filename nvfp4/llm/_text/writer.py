@@ -9,17 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._sampling import Choice
+from .byte_level import BYTE_OF_LETTER
 from .thoughts import Thought
 from .tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONGEST_CHARACTER = 4  # This is in bytes of UTF-8.
-
-# A byte-level vocabulary spells a visible byte as its Latin-1 letter, and the others with the letters from U+0100 on.
-_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(256 + at): byte for at, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE)))
-}
 
 
 class Token(NamedTuple):
@@ -54,8 +49,8 @@ def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
 def _bytes_after(tokenizer: Tokenizer, previous: list[int], token_id: int, spelling: str) -> bytes:
     if tokenizer.is_byte_level:
         # An added token may be spelled as plain text.
-        is_in_bytes = all(letter in _BYTE_OF_LETTER for letter in spelling)
-        return bytes(_BYTE_OF_LETTER[letter] for letter in spelling) if is_in_bytes else spelling.encode()
+        is_in_bytes = all(letter in BYTE_OF_LETTER for letter in spelling)
+        return bytes(BYTE_OF_LETTER[letter] for letter in spelling) if is_in_bytes else spelling.encode()
     byte = tokenizer.has_byte_fallback and _BYTE_TOKEN.fullmatch(spelling)
     # At the start of a text, the tokenizer's decoder decides whether a space is kept.
     if byte and (previous or byte[1] != "20"):
