@@ -15,7 +15,7 @@ DEVICE void step(const DeltaNetParams& p) {
   if (token.position < 0) return griddepcontrol_wait();
   const int count = TOKENS == 1 ? 1 : min(width, p.step->progress[blockIdx.y].end - token.position);
   Launches link;
-  DeltaStep<TOKENS, IS_MAMBA>{p, int(blockIdx.x), first, count, token.position, state_of(p, token)}.run(
+  DeltaStep<TOKENS, IS_MAMBA, true>{p, int(blockIdx.x), first, count, token.position, state_of(p, token)}.run(
       link, scratch, [&](int index, int column, float y) { write_result(p, IS_MAMBA, index, blockIdx.x, column, y); });
 }
 

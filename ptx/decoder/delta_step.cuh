@@ -3,14 +3,19 @@
 //
 // All warps hold the state, which is loaded before the inputs have arrived. Each thread also prepares one column of the
 // head's q, k, v or z.
+//
+// With KEEPS_PENDING, updates are kept beside the state, as PendingUpdates explains. Without it the state is written
+// after the result, so the next step has none to apply before its own. That is sooner, but cannot be undone for a
+// draft.
 #pragma once
 
 #include "decoder/delta_net.cuh"
 #include "decoder/links.cuh"
 #include "wrappers/arithmetic.cuh"
 
-template <int TOKENS, bool IS_MAMBA = false>
+template <int TOKENS, bool IS_MAMBA, bool KEEPS_PENDING>
 struct DeltaStep {
+  static_assert(KEEPS_PENDING || TOKENS == 1);
   static constexpr int THREADS = 32 * STATE_WARPS;
   static_assert(THREADS == 4 * STATE_SIZE);
   enum Part { QUERY, KEY, VALUE, GAINS };
@@ -42,11 +47,11 @@ struct DeltaStep {
     bar_sync(0, THREADS);
 
     if (has_columns) columns.catch_up(copy, pending, column);
-    if (position == 0 || pending + count > FEW_TOKENS) {
+    const auto store_state = [&](int next_position) {
       if (has_columns) columns.store(column_of(p, state, head, column));
-      if (thread == 0) pending_of(p, state, head).position = position;
-      pending = 0;
-    }
+      if (thread == 0) pending_of(p, state, head).position = next_position;
+    };
+    if (KEEPS_PENDING && (position == 0 || pending + count > FEW_TOKENS)) store_state(position), pending = 0;
 
 #pragma unroll 1
     for (int i = 0; i < (TOKENS == 1 ? 1 : count); i++) {
@@ -57,10 +62,12 @@ struct DeltaStep {
       const float2 deltas = IS_MAMBA ? float2{gates.y * given.x, gates.y * given.y}
                                      : columns.deltas(vectors[KEY], unit(squares[KEY]), given, gates);
       columns.decay(gates.x), columns.add(vectors[KEY], deltas);
-      PendingUpdates& stored = pending_of(p, state, head);
-      if (thread % 8 == 0) reinterpret_cast<float2&>(stored.updates[pending + i].deltas[column]) = deltas;
-      if (thread < STATE_SIZE) stored.updates[pending + i].key[thread] = vectors[KEY][thread];
-      if (thread == 0) stored.decays[pending + i] = gates.x;
+      if constexpr (KEEPS_PENDING) {
+        PendingUpdates& stored = pending_of(p, state, head);
+        if (thread % 8 == 0) reinterpret_cast<float2&>(stored.updates[pending + i].deltas[column]) = deltas;
+        if (thread < STATE_SIZE) stored.updates[pending + i].key[thread] = vectors[KEY][thread];
+        if (thread == 0) stored.decays[pending + i] = gates.x;
+      }
       const float2 result = columns.times(vectors[QUERY]);
       const float scale = IS_MAMBA ? 1 : unit(squares[QUERY]) * rsqrtf(p.key_size);
       const float2 skipped = IS_MAMBA ? float2{skip * given.x, skip * given.y} : float2{};
@@ -76,6 +83,7 @@ struct DeltaStep {
       finish_head(p, IS_MAMBA, prepared[i].vectors[VALUE], gains, thread,
                   [&](int at, float y) { write(first + i, at, y); });
     }
+    if (!KEEPS_PENDING) store_state(position + 1);
   }
 
  private:

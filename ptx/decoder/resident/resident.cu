@@ -89,7 +89,7 @@ DEVICE void run_delta_net(Worker& worker, const DeltaNetParams& p) {
     if (item != rank()) bar_sync(0, THREADS);  // Warps may still be reading the last item's scratch.
     const auto [first, count] = SEVERAL ? tokens.segments[item / p.value_heads] : BatchSegment{0, 1};
     const int head = SEVERAL ? item % p.value_heads : item;
-    const DeltaStep<SEVERAL ? FEW_TOKENS : 1> step = {
+    const DeltaStep<SEVERAL ? FEW_TOKENS : 1, false, SEVERAL> step = {
         p, head, first, count, tokens.of[first].position, tokens.state_of(p, first)};
     step.run(worker.handoff, worker.scratch(), [&](int token, int column, float y) {
       u32* out = reinterpret_cast<u32*>(p.out + 2 * (token * p.out_pitch + head * p.value_size));
