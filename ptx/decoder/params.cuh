@@ -27,8 +27,9 @@ constexpr int DENSE_ROWS = 16, DENSE_COLUMNS = 128;
 // A router needs this much shared memory for each of its logits, and its own launch this much more.
 constexpr int ROUTE_BYTES = 16, ROUTE_TERMS_BYTES = 12;
 constexpr int MOST_NORMS = 4, CHAIN_WARPS = 24;  // These limit a chain of norms in one launch.
-// A mixer's thread block takes this many tokens, or else that many. Its warps take this many columns at a time.
-constexpr int FEW_MIXED_TOKENS = 8, MANY_MIXED_TOKENS = 64, MIXER_COLUMNS = 128;
+constexpr int MIXER_COLUMNS = 128;               // With few tokens, a mixer's warps take this many columns at a time.
+// With many, a thread block has a tile of this many tokens by as many rows.
+constexpr int MIXER_TILE = 128, MIXER_TILE_WARPS = 8, MIXER_SHARED_BYTES = 65536;
 // A row of 16-bit values in shared memory is padded by this many, so that neighbouring rows are in other banks.
 constexpr int ROW_PADDING = 32;
 constexpr int INDEX_WARPS = 8, SELECT_WARPS = 32;
@@ -144,15 +145,14 @@ struct MixerParams {
   const StepInputs* gathered;
   const float* gains;
   const u8 *down, *up;  // These are bfloat16, and their rows are padded with zeros to a multiple of 64 values.
-  // scratch: [token][stream][terms_pitch]. A row has the stream's terms of the product with `down`. Its last two values
-  // are 1 / the stream's RMS, and its share of the result.
+  // scratch: [token][stream][terms_pitch]. A row has the stream's terms of the product with `down`. With few tokens,
+  // its last two values are 1 / the stream's RMS, and its share of the result.
   float* terms;
-  float* new_shares;  // If this is null, `down` has no rows for them.
+  u8 *normed, *hidden;  // bfloat16 scratch for many tokens: [token][stream][width], and [token][a row of `up`]
+  float* new_shares;    // If this is null, `down` has no rows for them.
   u8* out;
   Type out_type;
   int tokens, rank, down_rows, down_row_bytes, up_row_bytes, terms_pitch;
-  int k_warps;  // In the first kernel, this many warps stand side by side along a stream.
-  int rounds;   // In the second, each warp takes this many tiles of 16 columns.
   float epsilon;
 };
 

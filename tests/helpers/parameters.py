@@ -38,6 +38,7 @@ PARAMETERS = {
     "shift": [decoder_params.ShiftParams],
     "add_moments": [decoder_params.MomentsParams],
     "mixers": [decoder_params.MixerParams],
+    "mixer_prefill": [decoder_params.MixerParams],
     "add_to_streams": [decoder_params.StreamsParams],
     "ngrams": [decoder_params.NgramParams],
     "index": [decoder_params.IndexParams],

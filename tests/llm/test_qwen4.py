@@ -47,6 +47,20 @@ def test_a_feature(feature, device, tmp_path):
     assert_runs_as(Model(twin.folder, device=device), twin.logits, random_ids(140, twin.vocabulary))
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"hc_count": 3, "hc_lowrank": 7, "hidden_size": 48},
+        {"hc_count": 8, "hc_lowrank": 125, "hidden_size": 144},
+        {"hc_count": 2, "hc_lowrank": 512, "hidden_size": 2064},
+    ],
+    ids=str,
+)
+def test_mixers_whose_sizes_end_inside_a_tile(sizes, device, tmp_path):
+    twin = Twin(tmp_path, **QWEN4 | sizes)
+    assert_runs_as(Model(twin.folder, device=device), twin.logits, random_ids(300))
+
+
 def test_the_published_heads_past_the_published_budget(device, tmp_path):
     twin = Twin(tmp_path, **QWEN4_MOE | PUBLISHED_HEADS | {"indexer_budget": 2048, "num_attention_heads": 4})
     assert_runs_as(Model(twin.folder, device=device), twin.logits, random_ids(3100))

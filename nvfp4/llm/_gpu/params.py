@@ -28,9 +28,10 @@ ROUTE_BYTES = 16
 ROUTE_TERMS_BYTES = 12
 MOST_NORMS = 4
 CHAIN_WARPS = 24
-FEW_MIXED_TOKENS = 8
-MANY_MIXED_TOKENS = 64
 MIXER_COLUMNS = 128
+MIXER_TILE = 128
+MIXER_TILE_WARPS = 8
+MIXER_SHARED_BYTES = 65536
 ROW_PADDING = 32
 INDEX_WARPS = 8
 SELECT_WARPS = 32
@@ -171,6 +172,8 @@ class MixerParams(ctypes.Structure):
         ("down", ctypes.c_uint64),
         ("up", ctypes.c_uint64),
         ("terms", ctypes.c_uint64),
+        ("normed", ctypes.c_uint64),
+        ("hidden", ctypes.c_uint64),
         ("new_shares", ctypes.c_uint64),
         ("out", ctypes.c_uint64),
         ("out_type", ctypes.c_int32),
@@ -180,8 +183,6 @@ class MixerParams(ctypes.Structure):
         ("down_row_bytes", ctypes.c_int32),
         ("up_row_bytes", ctypes.c_int32),
         ("terms_pitch", ctypes.c_int32),
-        ("k_warps", ctypes.c_int32),
-        ("rounds", ctypes.c_int32),
         ("epsilon", ctypes.c_float),
     )
 

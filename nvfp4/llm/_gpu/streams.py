@@ -1,21 +1,21 @@
-"""The launches of the operations on several residual streams: ptx/decoder/mixers.cu and ngrams.cu."""
+"""The launches of the operations on several residual streams: ptx/decoder/mixers.cu, mixer_prefill.cu and ngrams.cu."""
 
 from collections.abc import Iterator
 
-from ..._core.formats import FLOAT32
+from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32
 from ..._core.sizes import ceil_div
 from ..._runtime.params import TYPE_NUMBERS
 from .._program import AddToStreams, Mixer, NgramMemory
 from . import params
 from .kernel_call import BESIDE_PRODUCTS, KernelCall
 from .memory import Memory
-from .params import FEW_MIXED_TOKENS, MANY_MIXED_TOKENS, MIXER_COLUMNS, ROW_PADDING
+from .params import DENSE_ROWS, FEW_TOKENS, MIXER_COLUMNS, MIXER_SHARED_BYTES, MIXER_TILE, MIXER_TILE_WARPS, ROW_PADDING
 from .workspace import terms_pitch
 
-_TILE, _MOST_DOWN_WARPS, _MOST_ROW_WARPS, _MOST_UP_WARPS = 16, 16, 20, 8
+_MOST_DOWN_WARPS = 16
 _FEWER_DOWN_WARPS = 6  # With more than four tokens, this lets an SM hold the x of two thread blocks.
-_MANY_TOKENS = 256  # From this many tokens on, thread blocks of many tokens fill a GPU well enough.
-_COLUMNS_FOR_MANY = 256  # Such a thread block of the second kernel has this many, since making its x takes long.
+# From this many tokens on, a mixer runs in tiles. A whole span has more, so its bits do not depend on its step.
+_MANY_TOKENS = 128
 
 
 def add_call(op: AddToStreams, memory: Memory, tokens: int) -> KernelCall:
@@ -27,19 +27,8 @@ def _sum(op: AddToStreams, memory: Memory) -> params.StreamsParams:
 
 
 def mixer_calls(op: Mixer, before: AddToStreams | None, memory: Memory, step: int, tokens: int) -> Iterator[KernelCall]:
-    """Yields a mixer's two launches, which also do the addition `before` it."""
+    """Returns a mixer's launches, which also do the addition `before` it."""
     down, up, width = memory.weights[op.down], memory.weights[op.up], op.out.width
-    # A whole span has more tokens than this, so its bits do not depend on its step.
-    has_many = tokens >= _MANY_TOKENS
-    at_once, percent = (MANY_MIXED_TOKENS, BESIDE_PRODUCTS) if has_many else (FEW_MIXED_TOKENS, 0)
-    token_blocks, held_tokens = ceil_div(tokens, at_once), min(tokens, at_once)
-    row_tiles = ceil_div(op.down.shape[0], _TILE)
-    # With few tokens, a thread block has few rows and all of a stream. With many, its warps share one x.
-    most_k_warps = 1 if has_many else _MOST_DOWN_WARPS if held_tokens <= 4 else _FEWER_DOWN_WARPS
-    k_warps = _even_share(ceil_div(width, MIXER_COLUMNS), most_k_warps)
-    row_warps = _even_share(row_tiles, _MOST_ROW_WARPS) if has_many else 1
-    column_tiles = _MOST_UP_WARPS // op.streams if has_many else 1
-    rounds = ceil_div(_COLUMNS_FOR_MANY, column_tiles * _TILE) if has_many else 1
     p = params.MixerParams(
         sum=_sum(before, memory) if before else params.StreamsParams(memory.address(op.x), 0, 0, op.streams, width),
         gathered=step if op.gathers else 0,
@@ -56,19 +45,34 @@ def mixer_calls(op: Mixer, before: AddToStreams | None, memory: Memory, step: in
         down_row_bytes=down.strides[0],
         up_row_bytes=up.strides[0],
         terms_pitch=terms_pitch(op),
-        k_warps=k_warps,
-        rounds=rounds,
         epsilon=op.epsilon,
     )
-    warps, column_bytes = k_warps * row_warps, at_once * FLOAT32.itemsize
-    x_bytes = held_tokens * 2 * (k_warps * MIXER_COLUMNS + ROW_PADDING)
-    shared = k_warps * column_bytes + max(x_bytes, warps * _TILE * column_bytes)
-    grid = token_blocks, ceil_div(row_tiles, row_warps), op.streams
-    yield KernelCall("mixers", f"mixer_down_{at_once}", grid, warps, p, shared, percent)
+    return _in_tiles(p) if tokens >= _MANY_TOKENS else _for_few_tokens(p)
 
-    warps, grid = op.streams * column_tiles, (token_blocks, ceil_div(width, rounds * column_tiles * _TILE), 1)
-    shared = warps * at_once * _TILE * 2 + held_tokens * (up.strides[0] + 2 * ROW_PADDING)
-    yield KernelCall("mixers", f"mixer_up_{at_once}", grid, warps, p, shared, percent)
+
+def _in_tiles(p: params.MixerParams) -> Iterator[KernelCall]:
+    streams, token_tiles = p.sum.count, ceil_div(p.tokens, MIXER_TILE)
+    for symbol, grid, warps, shared in (
+        ("norm", (streams, p.tokens, 1), MIXER_TILE_WARPS, 0),
+        ("terms", (token_tiles, streams, ceil_div(p.down_rows, MIXER_TILE)), MIXER_TILE_WARPS, MIXER_SHARED_BYTES),
+        ("hidden", (p.tokens, 1, 1), ceil_div(p.up_row_bytes, 32 * 4 * BFLOAT16.itemsize), 0),
+        ("mix", (token_tiles, ceil_div(p.sum.width, MIXER_TILE), 1), MIXER_TILE_WARPS, MIXER_SHARED_BYTES),
+    ):
+        yield KernelCall("mixer_prefill", f"mixer_{symbol}", grid, warps, p, shared, BESIDE_PRODUCTS)
+
+
+def _for_few_tokens(p: params.MixerParams) -> Iterator[KernelCall]:
+    streams, token_blocks, held_tokens = p.sum.count, ceil_div(p.tokens, FEW_TOKENS), min(p.tokens, FEW_TOKENS)
+    most_warps = _MOST_DOWN_WARPS if held_tokens <= 4 else _FEWER_DOWN_WARPS
+    warps = _even_share(ceil_div(p.sum.width, MIXER_COLUMNS), most_warps)
+    squares_bytes = warps * FEW_TOKENS * FLOAT32.itemsize
+    x_bytes = held_tokens * (warps * MIXER_COLUMNS + ROW_PADDING) * BFLOAT16.itemsize
+    grid, shared = (token_blocks, ceil_div(p.down_rows, DENSE_ROWS), streams), max(x_bytes, DENSE_ROWS * squares_bytes)
+    yield KernelCall("mixers", "mixer_down", grid, warps, p, squares_bytes + shared)
+
+    gates_bytes = streams * FEW_TOKENS * DENSE_ROWS * FLOAT16.itemsize
+    shared = gates_bytes + held_tokens * (p.up_row_bytes + ROW_PADDING * BFLOAT16.itemsize)
+    yield KernelCall("mixers", "mixer_up", (token_blocks, p.sum.width // DENSE_ROWS, 1), streams, p, shared)
 
 
 def _even_share(count: int, most: int) -> int:

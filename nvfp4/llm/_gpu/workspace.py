@@ -3,11 +3,12 @@
 import itertools
 
 from ..._core.chips import Chip
-from ..._core.formats import FLOAT16, FLOAT32
+from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32
 from ..._core.sizes import round_up
 from ..._plan.kernels.gemm import most_scratch_bytes
 from .._program import Attention, DeltaNet, Index, Linear, Mamba2, Mixer, NgramMemory, Operation
 from . import attention, delta_net
+from .stacks import row_pitches
 
 SCORED_TOKENS = 128  # An index scores this many tokens at a time, which divides a span.
 
@@ -37,7 +38,11 @@ def _sizes(op: Operation, chip: Chip, step_tokens: int) -> dict[str, int]:
             queries = step_tokens * op.heads * op.head_size * FLOAT16.itemsize
             return {"queries": queries, "scores": SCORED_TOKENS * scores_pitch(op) * FLOAT32.itemsize}
         case Mixer():
-            return {"terms": step_tokens * op.streams * terms_pitch(op) * FLOAT32.itemsize}
+            return {
+                "terms": step_tokens * op.streams * terms_pitch(op) * FLOAT32.itemsize,
+                "normed": step_tokens * op.x.width * BFLOAT16.itemsize,
+                "hidden": step_tokens * row_pitches(op.up)[0],
+            }
         case NgramMemory():
             return {"normed": step_tokens * op.out.width * FLOAT32.itemsize}
         case Linear(w) if w.is_packed:
