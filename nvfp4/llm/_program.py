@@ -147,28 +147,26 @@ class SoftCap(NamedTuple):
 
 
 class SigmoidGate(NamedTuple):
-    """Multiplies x in place by the sigmoid of the first values of `gates`, or of its only one."""
+    """Multiplies x in place by the sigmoid of the first values of `gates`."""
 
     x: Buffer
     gates: Buffer
+    column: int | None = None  # If given, this one column of `gates` gates all of x.
 
 
 class TopK(NamedTuple):
     """Takes the softmax of a router's logits, and chooses each token's experts."""
 
-    logits: Buffer
+    logits: Buffer  # A row has each routed expert's, and then any shared expert's.
     experts: Buffer
     topk_weights: Buffer
+    routed_experts: int
     normalize: bool  # If set, a token's top-k weights are scaled to add up to 1.
     # If set, the last expert always takes the last slot, weighted by the sigmoid of the last logit.
     has_shared: bool = False
     # If given, weights are the logits' sigmoids and not their softmax, and experts are chosen by those plus this.
     choice_bias: Weight | None = None
     scales: Weight | None = None  # Each expert has one, which multiplies its top-k weight.
-
-    @property
-    def routed_experts(self) -> int:
-        return self.logits.width - 1 if self.has_shared else self.logits.width
 
     @property
     def routed_slots(self) -> int:

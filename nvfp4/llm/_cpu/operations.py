@@ -96,8 +96,8 @@ class Interpreter:
                     buffers[out][:] = ACTIVATIONS[activation](buffers[gate]) * buffers[up]
                 case SoftCap(x, cap):  # An infinity becomes NaN and not the cap, so that an overflow is reported.
                     buffers[x][:] = np.where(np.isfinite(buffers[x]), cap * np.tanh(buffers[x] / cap), np.nan)
-                case SigmoidGate(x, gates):
-                    buffers[x] *= sigmoid(buffers[gates][..., : x.width])
+                case SigmoidGate(x, gates, column):
+                    buffers[x] *= sigmoid(buffers[gates][..., slice(x.width) if column is None else [column]])
                 case TopK(logits, experts, topk_weights):
                     buffers[experts][:], buffers[topk_weights][:] = self._route(operation, buffers[logits])
                 case AddToStreams(x, shares, out):
@@ -208,7 +208,7 @@ class Interpreter:
 
     def _route(self, op: TopK, logits: NDArray) -> tuple[NDArray, NDArray]:
         total, chosen = op.routed_experts, op.routed_slots
-        scores, shared = np.split(logits, [total], axis=-1)
+        scores, shared = logits[..., :total], logits[..., total : total + op.experts.width - chosen]
         all_weights = sigmoid(scores) if op.choice_bias else _softmax(scores)
         ranked = all_weights + self._weights[op.choice_bias] if op.choice_bias else scores
         best = np.argsort(-ranked, kind="stable")[..., :chosen]

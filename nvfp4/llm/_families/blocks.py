@@ -216,13 +216,12 @@ class Blocks:
     def mlp(self, at: int, *, bias: bool = False) -> list[Operation]:
         return self.gated_mlp(f"{self.block(at)}.mlp", self.config.count("intermediate_size"), bias=bias)
 
-    def gated_mlp(self, module: str, inner: int, *, bias: bool = False, gates: Buffer | None = None) -> list[Operation]:
-        """Returns a gated MLP that adds to the residual. With `gates`, what it adds is multiplied by their sigmoid."""
+    def gated_mlp(self, module: str, inner: int, *, bias: bool = False) -> list[Operation]:
         hidden = Buffer("hidden", inner, BFLOAT16)
         gate, up = (self.layer(f"{module}.{name}_proj", inner, self.width, bias) for name in ("gate", "up"))
         w, down_bias = self.layer(f"{module}.down_proj", self.width, inner, bias)
         down = Linear(w, hidden, self.residual, bias=down_bias, adds=True)
-        return [*self.gated(gate, up, self.normed, hidden), *([SigmoidGate(hidden, gates)] if gates else []), down]
+        return [*self.gated(gate, up, self.normed, hidden), down]
 
     def vector(self, name: str, length: int) -> Weight:
         return self.checkpoint.take(name, (length,)).widened()

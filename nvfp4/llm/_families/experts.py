@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..._core.formats import BFLOAT16, INT32, Shape
-from .._program import Buffer, Linear, Operation, TopK
+from .._program import Buffer, Linear, Operation, SigmoidGate, TopK
 from .._settings import Settings
 from .._weights import Checkpoint, Weight, stacked
 from .blocks import Blocks
@@ -21,7 +21,7 @@ def chosen_experts(config: Settings, key: str, total: int) -> int:
 def top_k(total: int, slots: int, *, normalize: bool) -> TopK:
     """Returns the choice among `total` logits, with the buffers that it reads and writes."""
     ids, topk_weights = Buffer("experts", slots, INT32), Buffer("top-k weights", slots)
-    return TopK(Buffer("router logits", total), ids, topk_weights, normalize)
+    return TopK(Buffer("router logits", total), ids, topk_weights, total, normalize)
 
 
 def experts_hidden(choice: TopK, inner: int) -> Buffer:
@@ -51,27 +51,30 @@ class Experts:
         parts = {
             name: _parts(blocks.checkpoint, module, f"{name}_proj", (self._total, *shapes[name])) for name in shapes
         }
-        routers, is_joined = [blocks.layer(f"{module}.gate", self._total, width)], False
-        shared: list[Operation] = []
-        if self._shared_inner:
-            shared_gate = blocks.layer(f"{module}.shared_expert_gate", 1, width)
-            # If it can join the stack of the others, the shared expert needs no launches of its own.
-            if is_joined := self._join_shared(f"{module}.shared_expert", parts):
-                routers.append(shared_gate)
-            else:
-                shared += blocks.side_by_side([shared_gate], gates := Buffer("shared gate", 1))
-                shared += blocks.gated_mlp(f"{module}.shared_expert", self._shared_inner, gates=gates)
-
-        joined = 1 if is_joined else 0
-        choice = top_k(self._total + joined, self._chosen + joined, normalize=self._normalize)
+        routers = [blocks.layer(f"{module}.gate", self._total, width)]
+        routers += [blocks.layer(f"{module}.shared_expert_gate", 1, width)] if self._shared_inner else []
+        # If it can join the stack of the others, the shared expert needs no launches of its own.
+        is_joined = self._join_shared(f"{module}.shared_expert", parts)
+        choice = top_k(
+            self._total + len(routers) - 1, self._chosen + (1 if is_joined else 0), normalize=self._normalize
+        )
         hidden, (gate, up, down) = experts_hidden(choice, self._inner), map(_as_stack, parts.values())
+        shared = [] if is_joined else self._shared_expert(f"{module}.shared_expert", choice.logits)
+
         yield from blocks.side_by_side(routers, choice.logits)
         # A shared expert that did not join runs while the router's results and the others' are awaited.
         yield from shared[:-1]
-        yield choice._replace(has_shared=is_joined)
+        yield choice._replace(routed_experts=self._total, has_shared=is_joined)
         yield from blocks.gated((gate, None), (up, None), blocks.normed, hidden, choice.experts)
         yield from shared[-1:]
         yield sum_of_experts(down, choice, hidden, blocks.residual, adds=True)
+
+    def _shared_expert(self, module: str, logits: Buffer) -> list[Operation]:
+        if not self._shared_inner:
+            return []
+        *gated, down = self._blocks.gated_mlp(module, self._shared_inner)
+        assert isinstance(down, Linear)
+        return [*gated, SigmoidGate(down.x, logits, column=self._total), down]
 
     def _join_shared(self, module: str, parts: dict[str, list[Weight]]) -> bool:
         """Appends the shared expert's matrices to the others' if their shapes and formats agree, and says whether."""

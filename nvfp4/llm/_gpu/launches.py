@@ -191,9 +191,10 @@ class Launcher:
                 quads = self._tokens * pitch_of(x.width) // 4
                 p = params.SoftCapParams(at(x), quads, cap)
                 yield self._launch("tokens", "soft_cap", (ceil_div(quads, 256), 1, 1), 8, p)
-            case SigmoidGate(x, gates):
+            case SigmoidGate(x, gates, column):
                 sizes = x.width, pitch_of(x.width), pitch_of(gates.width)
-                p = params.SigmoidGateParams(at(x), at(gates), *sizes, gates.width == 1)
+                first_gate = at(gates) + (column or 0) * gates.dtype.itemsize
+                p = params.SigmoidGateParams(at(x), first_gate, *sizes, column is not None)
                 yield self._launch("tokens", "sigmoid_gate", (self._tokens, ceil_div(x.width, 512), 1), 8, p)
             case TopK(logits):
                 router = router_params(operation, self._memory)

@@ -292,12 +292,12 @@ class _Planner:
         last, gates = self.phases[-1], self._plain_result(op.gates)
         made_x = self._whole(op.x).maker is last
         if isinstance(last, ProductPhase):
-            can_apply = last.kind == "gated" and not last.has_slots and op.gates.width == 1
+            can_apply = last.kind == "gated" and not last.has_slots and op.column is not None
         else:
-            can_apply = op.gates.width >= op.x.width > 1
+            can_apply = op.column is None
         if isinstance(last, DeltaNetPhase) or not (made_x and can_apply and last.sigmoid_gate is None):
             raise Unsuitable("a sigmoid gate does not directly follow what it gates")
-        last.sigmoid_gate = gates
+        last.sigmoid_gate = gates + (op.column or 0) * FLOAT32.itemsize
 
     def _defer_top_k(self, top_k: TopK) -> None:
         """Records the router, for the next layer of experts to run as it starts."""
