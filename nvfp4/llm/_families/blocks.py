@@ -41,7 +41,7 @@ _PREFIXES = (
 _HEADS = "lm_head", "language_model.lm_head", "model.language_model.lm_head", "model.lm_head"
 
 # Given a block's number, this returns the operations of that block, or of one of its two halves. A half reads the
-# buffer `normed`, and adds its result to `residual`.
+# buffer `normed`, and ends with `Blocks.output`.
 Half = Callable[[int], Iterable[Operation]]
 WeightAndBias = tuple[Weight, Weight | None]
 
@@ -53,6 +53,7 @@ class Blocks:
     norm_offset = 0  # This is added to the weight of every RMS norm.
     activation = "silu"  # A gated MLP applies this to its gate.
     embedding_name, attention_name, last_norm_name = "embed_tokens", "self_attn", "norm"
+    result: Buffer | None = None  # If this is given, a half writes its result there, and does not add it to `residual`.
 
     mtp_prefix = ""  # An MTP head's blocks are numbered on from the model's, and their tensors' names start with this.
 
@@ -211,7 +212,11 @@ class Blocks:
         if is_gated:
             yield SigmoidGate(attended, qkv)
         w, bias = self.layer(f"{module}.o_proj", self.width, attended.width, o_bias)
-        yield Linear(w, attended, self.residual, bias=bias, adds=True)
+        yield self.output(w, attended, bias)
+
+    def output(self, w: Weight, x: Buffer, bias: Weight | None = None) -> Linear:
+        """Returns the last layer of a half."""
+        return Linear(w, x, self.result or self.residual, bias=bias, adds=self.result is None)
 
     def mlp(self, at: int, *, bias: bool = False) -> list[Operation]:
         return self.gated_mlp(f"{self.block(at)}.mlp", self.config.count("intermediate_size"), bias=bias)
@@ -220,8 +225,7 @@ class Blocks:
         hidden = Buffer("hidden", inner, BFLOAT16)
         gate, up = (self.layer(f"{module}.{name}_proj", inner, self.width, bias) for name in ("gate", "up"))
         w, down_bias = self.layer(f"{module}.down_proj", self.width, inner, bias)
-        down = Linear(w, hidden, self.residual, bias=down_bias, adds=True)
-        return [*self.gated(gate, up, self.normed, hidden), down]
+        return [*self.gated(gate, up, self.normed, hidden), self.output(w, hidden, down_bias)]
 
     def vector(self, name: str, length: int) -> Weight:
         return self.checkpoint.take(name, (length,)).widened()
@@ -229,15 +233,17 @@ class Blocks:
     def layer(self, name: str, rows: int, columns: int, has_bias: bool = False) -> WeightAndBias:
         return self.checkpoint.take(name, (rows, columns)), self.vector(f"{name}.bias", rows) if has_bias else None
 
-    def side_by_side(self, layers: list[WeightAndBias], out: Buffer, start: int = 0) -> Iterator[Operation]:
-        """Yields products of `normed` whose results lie side by side in `out`.
+    def side_by_side(
+        self, layers: list[WeightAndBias], out: Buffer, start: int = 0, x: Buffer | None = None
+    ) -> Iterator[Operation]:
+        """Yields products of x, or else of `normed`, whose results lie side by side in `out`.
 
         Neighbours of one format become one product.
         """
         for _, alike in itertools.groupby(layers, key=lambda layer: (layer[0].format.name, layer[1] is None)):
             weights, biases = zip(*alike, strict=True)
             w = joined(weights)
-            yield Linear(w, self.normed, out, bias=biases[0] and joined(biases), start=start)
+            yield Linear(w, x or self.normed, out, bias=biases[0] and joined(biases), start=start)
             start += w.shape[0]
 
     def gated(

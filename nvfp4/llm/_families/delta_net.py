@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._core.formats import BFLOAT16
 from .._cache.spec import RecurrentState
-from .._program import Buffer, DeltaNet, Linear, Operation
+from .._program import Buffer, DeltaNet, Operation
 from .blocks import LARGEST_RECURRENT_HEAD, MOST_TAPS, Blocks
 
 
@@ -49,6 +49,4 @@ class DeltaNets:
             cache=RecurrentState(((value_heads, key_size, value_size), (self._taps - 1, channels))),
             has_sigmoid_gate=self._has_sigmoid_gate,
         )
-        yield Linear(
-            blocks.checkpoint.take(f"{module}.out_proj", (blocks.width, out.width)), out, blocks.residual, adds=True
-        )
+        yield blocks.output(blocks.checkpoint.take(f"{module}.out_proj", (blocks.width, out.width)), out)

@@ -7,7 +7,6 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from .._program import NO_WINDOW, Attention, Buffer, Linear, Operation, Program, RmsNorm, SoftCap
 from .._rope import read_rope
@@ -62,6 +61,7 @@ class _Block:
         heads_of = functools.cache(self._read_heads)
         self._heads = [heads_of(kind, *sizes) for kind, sizes in zip(self._kinds, self._sizes(), strict=True)]
         self._choice, self._result = None, Buffer("result", blocks.width)
+        blocks.result = self._result
         if config.flag("enable_moe_block"):
             total, self._inner = config.count("num_experts", most=MAX_EXPERTS), config.count("moe_intermediate_size")
             self._choice = top_k(total, chosen_experts(config, "top_k_experts", total), normalize=True)
@@ -98,12 +98,9 @@ class _Block:
         yield self._to_residual(f"{name}.post_attention_layernorm")
         yield blocks.norm(f"{name}.pre_feedforward_layernorm")
         *gated, down = blocks.mlp(at)
-        yield from self._with_experts(name, gated, down) if self._choice else (*gated, self._to_result(down))
+        yield from self._with_experts(name, gated, down) if self._choice else (*gated, down)
         factor = blocks.vector(f"{name}.layer_scalar", 1)
         yield self._to_residual(f"{name}.post_feedforward_layernorm")._replace(factor=factor)
-
-    def _to_result(self, linear: Any) -> Linear:
-        return linear._replace(out=self._result, adds=False)
 
     def _to_residual(self, name: str) -> RmsNorm:
         return self._blocks.norm(name)._replace(x=self._result, out=self._blocks.residual, adds=True)
@@ -120,7 +117,7 @@ class _Block:
             keys_are_values=is_global and self._keys_are_values,
         )
         assert isinstance(attention, Attention)
-        return [*projections, attention._replace(norms_values=True, is_scaled=False), self._to_result(output)]
+        return [*projections, attention._replace(norms_values=True, is_scaled=False), output]
 
     def _with_experts(self, name: str, gated: list[Operation], down: Operation) -> Iterator[Operation]:
         """Yields the MLP and the experts beside it, and leaves the sum of their normed results in `_result`."""
@@ -143,7 +140,7 @@ class _Block:
         yield from gated
         yield Linear(blocks.checkpoint.take(f"{name}.router.proj", (total, width)), to_router, choice.logits)
         yield choice._replace(scales=blocks.vector(f"{name}.router.per_expert_scale", total))
-        yield self._to_result(down)
+        yield down
         yield from blocks.gated((gate, None), (up, None), to_experts, hidden, choice.experts)
         yield sum_of_experts(experts_down, choice, hidden, routed, adds=False)
         yield blocks.norm(f"{name}.post_feedforward_layernorm_1")._replace(x=self._result, out=self._result)

@@ -127,7 +127,7 @@ def _mamba(blocks: Blocks) -> Half:
         )
         yield RmsNorm(gated, blocks.vector(f"{module}.norm", inner), normed, blocks.epsilon, groups=groups)
         w, bias = blocks.layer(f"{module}.out_proj", blocks.width, inner, has_bias)
-        yield Linear(w, normed, blocks.residual, bias=bias, adds=True)
+        yield blocks.output(w, normed, bias)
 
     return mixer
 
@@ -138,7 +138,7 @@ def _mlp(blocks: Blocks, module: str, inner: int) -> tuple[Linear, Linear]:
     down, down_bias = blocks.layer(f"{module}.down_proj", blocks.width, inner, has_bias)
     return (
         Linear(up, blocks.normed, hidden, bias=up_bias, activation="relu2"),
-        Linear(down, hidden, blocks.residual, bias=down_bias, adds=True),
+        blocks.output(down, hidden, down_bias),
     )
 
 
@@ -178,6 +178,6 @@ def _experts(blocks: Blocks) -> Half:
         yield sum_of_experts(down, choice, hidden, x if is_latent else blocks.residual, adds=not is_latent)
         if is_latent:
             w, bias = blocks.layer(f"{module}.fc2_latent_proj", width, x.width, has_bias)
-            yield Linear(w, x, blocks.residual, bias=bias, adds=True)
+            yield blocks.output(w, x, bias)
 
     return mixer

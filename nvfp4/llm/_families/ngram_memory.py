@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..._core.formats import BFLOAT16, FLOAT32
 from .._cache.spec import RecurrentState
 from .._ngrams import NgramHash, NgramTable
-from .._program import MOST_DRAFTS, Buffer, Linear, NgramMemory, NgramRows, Operation
+from .._program import MOST_DRAFTS, Buffer, NgramMemory, NgramRows, Operation
 from .._weights import Weight
 from .blocks import MOST_TAPS, Blocks
 
@@ -43,12 +43,9 @@ class NgramMemories:
             Buffer("recalled keys", channels + blocks.width),
         )
         yield NgramRows(self._table(f"{module}.ple_embedding"), rows)
-        layers = {"key": channels, "value": blocks.width}
-        for product in blocks.side_by_side(
-            [blocks.layer(f"{module}.{name}_proj", count, self._width) for name, count in layers.items()], both
-        ):
-            assert isinstance(product, Linear)
-            yield product._replace(x=rows)
+        sizes = {"key": channels, "value": blocks.width}
+        layers = [blocks.layer(f"{module}.{name}_proj", count, self._width) for name, count in sizes.items()]
+        yield from blocks.side_by_side(layers, both, x=rows)
         key, query, norm = (blocks.gains(f"{module}.norm_{name}", channels) for name in ("key", "query", "conv"))
         convolution = blocks.checkpoint.take(f"{module}.conv1d", (channels, 1, self._taps))
         yield NgramMemory(

@@ -1,6 +1,6 @@
 """Qwen4, dense and with experts. It has Qwen3.5's blocks between several residual streams, and sparse attention."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..._core.formats import BFLOAT16
@@ -66,7 +66,7 @@ class _Streams:
 
     def __init__(self, blocks: Blocks, mlp: Half) -> None:
         self._blocks, self._mlp, config = blocks, mlp, blocks.config
-        blocks.norm_offset, blocks.last_norm_name = 1, "hyper_connection_mixer"
+        blocks.norm_offset, blocks.last_norm_name, blocks.result = 1, "hyper_connection_mixer", blocks.residual
         blocks.max_positions = min(blocks.max_positions, MOST_INDEXED_POSITIONS)
         config.require({"attn_output_gate": True, "use_sliding_window": False})
         if blocks.width % 16:
@@ -95,7 +95,7 @@ class _Streams:
         yield from self._ngrams(at)
         for name, half in ("attn", self._delta_net if is_linear else self._attention), ("mlp", self._mlp):
             yield self._mixer(f"{blocks.block(at)}.{name}_hyper_connection", self._shares)
-            yield from _starting_anew(half(at), blocks.residual)
+            yield from half(at)
             yield AddToStreams(blocks.residual, self._shares, self._streams)
 
     def _mixer(self, module: str, shares: Buffer | None) -> Mixer:
@@ -151,11 +151,3 @@ def _check_mtp_settings(config: Settings) -> None:
     for settings, key in (config, "mtp_layer_types"), (own, "layer_types"):
         if settings.get(key, [_SPARSE[0]]) not in ([kind] for kind in _SPARSE):
             raise settings.refusal(key)
-
-
-def _starting_anew(half: Iterable[Operation], result: Buffer) -> list[Operation]:
-    """Returns a half whose first write to `result` replaces what is there."""
-    operations = list(half)
-    at, first = next((at, op) for at, op in enumerate(operations) if isinstance(op, Linear) and op.out == result)
-    operations[at] = first._replace(adds=False)
-    return operations
