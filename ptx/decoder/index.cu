@@ -4,6 +4,7 @@
 #include "core/decode.cuh"
 #include "decoder/reduce.cuh"
 #include "decoder/segments.cuh"
+#include "products/prefix_sums.cuh"
 
 namespace {
 
@@ -108,21 +109,6 @@ DEVICE void index_scores(const IndexParams& p) {
   }
 }
 
-// Returns the sum of the values of the threads before this one.
-DEVICE u32 sum_before(u32 value) {
-  __shared__ u32 of_warps[SELECT_WARPS];
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u32 sum = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 before = __shfl_up_sync(ALL_LANES, sum, distance);
-    if (lane >= distance) sum += before;
-  }
-  if (lane == 31) of_warps[warp] = sum;
-  __syncthreads();
-  return sum - value + __reduce_add_sync(ALL_LANES, lane < warp ? of_warps[lane] : 0);
-}
-
 }  // namespace
 
 // grid x: tokens     y: heads of queries and then the key, a warp for each
@@ -183,7 +169,7 @@ KERNEL(256)
 extern "C" __global__ __launch_bounds__(32 * SELECT_WARPS) void index_select(const __grid_constant__ IndexParams p) {
   constexpr int BITS = 11, BINS = 1 << BITS, THREADS = 32 * SELECT_WARPS;
   static_assert(BINS == 2 * THREADS);
-  __shared__ u32 counts[BINS];
+  __shared__ u32 counts[BINS], of_warps[SELECT_WARPS];
   __shared__ uint3 found;  // This has the bin, its count, and how many of its groups are wanted.
   griddepcontrol_launch_dependents();
   const int token = p.first_token + blockIdx.x, groups = groups_at(p.choice, p.step->tokens[token].position);
@@ -212,7 +198,7 @@ extern "C" __global__ __launch_bounds__(32 * SELECT_WARPS) void index_select(con
       if (const u64 bin = (rank ^ lowest) >> shift; bin < BINS) atomicAdd(counts + bin, 1);
     });
     __syncthreads();
-    u32 before = sum_before(counts[upper] + counts[upper - 1]);
+    u32 before = prefix_sums(counts[upper] + counts[upper - 1], of_warps, threadIdx.x).x;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       const u32 count = counts[upper - i];
@@ -226,7 +212,7 @@ extern "C" __global__ __launch_bounds__(32 * SELECT_WARPS) void index_select(con
 
   u32 own = 0;
   for_each([&](int, u64 rank) { own += rank >= lowest; });
-  int* chosen = p.choice.chosen + token * p.choice.pitch + sum_before(own);
+  int* chosen = p.choice.chosen + token * p.choice.pitch + prefix_sums(own, of_warps, threadIdx.x).x;
   for_each([&](int group, u64 rank) {
     if (rank >= lowest) *chosen++ = group;
   });

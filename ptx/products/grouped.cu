@@ -50,14 +50,12 @@ struct Grouping {
   const Tables& tables;
   const u32 ids = p.sizes.outer * p.sizes.inner, bins = FIRST_EXPERT_BIN + p.expert_count;
 
-  DEVICE BatchIndex place(u32 index) const { return place_of(p, index); }
-
   // Calls visit(index, bin) for each id. An id may be read both before the wait and after it, so L1 must not keep it.
   template <class Visit>
   DEVICE void read_ids(Visit visit) const {
 #pragma unroll 2
     for (u32 i = threadIdx.x; i < ids; i += blockDim.x) {
-      const u8* address = p.experts.at(place(i));
+      const u8* address = p.experts.at(place_of(p, i));
       const i64 id = p.experts_type == Type::int64 ? load_global<long long>(address) : load_global<int>(address);
       visit(i, FIRST_EXPERT_BIN + expert_of(p, id));
     }
@@ -203,7 +201,7 @@ struct Multiplier {
   DEVICE void start(const Grouping& grouping, Pass pass) {
     u32* members = grouping.tables.members + share.warp * PASS_VECTORS;
     const u32 vectors = grouping.find_members(pass, members), t = share.t;
-    const u8* own = p.x.codes.at(grouping.place(members[share.g < vectors ? share.g : 0]));
+    const u8* own = p.x.codes.at(place_of(p, members[share.g < vectors ? share.g : 0]));
     RawOctet<Element> raw[RUNS][4] = {};
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
@@ -213,7 +211,7 @@ struct Multiplier {
     expert = pass.bin - FIRST_EXPERT_BIN;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      out[i] = 2 * t + i < vectors ? p.out.at(grouping.place(members[2 * t + i]), share.row(0)) : nullptr;
+      out[i] = 2 * t + i < vectors ? p.out.at(place_of(p, members[2 * t + i]), share.row(0)) : nullptr;
     }
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {

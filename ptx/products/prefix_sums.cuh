@@ -1,4 +1,4 @@
-// The scan with which a thread block turns counts of expert ids into places.
+// The scan with which a thread block turns counts into places.
 #pragma once
 
 #include "wrappers/types.cuh"
