@@ -39,18 +39,16 @@ def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:
 
 
 def delta_net_params(op: Recurrence, memory: Memory) -> params.DeltaNetParams:
-    page, offset = memory.layout.places[op.cache]
     p = params.DeltaNetParams(
         step=memory.step,
         page_table=memory.page_table,
-        state_offset=offset,
+        **memory.place_of_state(op.cache),
         inputs=memory.address(op.inputs),
         convolution=memory.address(op.convolution),
         rates=memory.address(op.rates),
         dt_bias=memory.address(op.dt_bias),
         **memory.workspace_of(op),
         out=memory.address(op.out),
-        state_page=page - memory.layout.state_pages,
         key_heads=op.key_heads,
         value_heads=op.value_heads,
         key_size=op.key_size,

@@ -221,11 +221,8 @@ class Launcher:
                 calls = sparse.index_calls(operation, self._memory, step, self._tokens, self._span_tokens, width)
                 yield from (self._launch(*each) for each in calls)
             case Shift(x, out, state):
-                memory, pitch = self._memory, pitch_of(x.width)
-                page, offset = memory.layout.places[state]
-                p = params.ShiftParams(
-                    step, memory.page_table, offset, at(x), at(out), page - memory.layout.state_pages, pitch
-                )
+                place, pitch = self._memory.place_of_state(state), pitch_of(x.width)
+                p = params.ShiftParams(step, self._memory.page_table, x=at(x), out=at(out), pitch=pitch, **place)
                 yield self._launch("drafts", "shift", (self._tokens, ceil_div(pitch, 512), 1), 4, p)
             case Attention(only_caches=True):
                 yield self._write_cache(operation)
@@ -291,10 +288,8 @@ class Launcher:
             kernel = Direct.kernel
 
         def bind(overlap: bool) -> Enqueue:
-            prepared, workspace = (
-                prepare(_describe(layouts_of(operands), activation), kernel, overlap, True),
-                self._memory.scratch["workspace"],
-            )
+            prepared = prepare(_describe(layouts_of(operands), activation), kernel, overlap, True)
+            workspace = self._memory.scratch["workspace"]
             assert prepared.scratch_bytes <= workspace.nbytes
             return prepared.bind_with(addresses_of(operands), workspace.pointer)
 
@@ -337,11 +332,9 @@ class Launcher:
         p.most_splits = sizes.most_splits(self._tokens, self._context is Context.LONG)
         p.unsplit_keys = _UNSPLIT_KEYS[size_class(op)]
         has_few = self._tokens <= (FEW_TOKENS if size_class(op) > 128 else 1)
-        p.split_tiles = min(_SPLIT_TILES, sizes.tiles_at_once(DECODE_WARPS)) if has_few else _SPLIT_TILES_IN_A_BATCH
-        symbol, grid = (
-            f"decode_attention_{self._fresh}_{size_class(op)}",
-            (sizes.head_tiles * p.most_splits, self._tokens, 1),
-        )
+        p.split_tiles = _SPLIT_TILES if has_few else _SPLIT_TILES_IN_A_BATCH
+        symbol = f"decode_attention_{self._fresh}_{size_class(op)}"
+        grid = sizes.head_tiles * p.most_splits, self._tokens, 1
         shared = sizes.shared_bytes(DECODE_WARPS, fresh=self._fresh)
         percent = self._percent_for(sizes.shared_bytes(DECODE_WARPS, TILE_HEADS, self._fresh))
         return self._launch("attention", symbol, grid, DECODE_WARPS, p, shared, percent)
@@ -350,10 +343,8 @@ class Launcher:
         return ceil_div(100 * shared_bytes, self._chip.shared_bytes_each(1))
 
     def _write_cache(self, op: Attention) -> Launch:
-        p, grid = (
-            attention_params(op, self._memory),
-            (self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1),
-        )
+        p = attention_params(op, self._memory)
+        grid = self._tokens, ceil_div(op.heads + 2 * op.kv_heads, ROPE_WARPS), 1
         p.step, symbol = self._step, f"rope_and_cache_{op.kv_bits}_{size_class(op)}"
         return self._launch("flash_attention", symbol, grid, ROPE_WARPS, p, percent=BESIDE_PRODUCTS)
 
@@ -362,11 +353,8 @@ class Launcher:
         in_prefill, others = Flash.for_prefill(op, self._chip), self._tokens - self._span_tokens
         if self._span_tokens:
             p = attention_params(op, self._memory)
-            p.span_tokens, p.most_splits, p.split_tiles = (
-                self._span_tokens,
-                in_prefill.span_splits,
-                _SPLIT_TILES_IN_A_SPAN,
-            )
+            p.span_tokens = self._span_tokens
+            p.most_splits, p.split_tiles = in_prefill.span_splits, _SPLIT_TILES_IN_A_SPAN
             yield from self._attend(
                 in_prefill, p, self._span_tokens, in_prefill.tiles(self._span_tokens) * p.most_splits
             )

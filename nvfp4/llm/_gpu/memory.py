@@ -138,6 +138,11 @@ class Memory:
     def page_table_of(self, group: int) -> int:
         return self.page_table + group * self.table_entries * ctypes.sizeof(ctypes.c_uint64)
 
+    def place_of_state(self, spec: CacheSpec) -> dict[str, int]:
+        """Returns the parameters by which a kernel finds a state. Its pages lie just before a sequence's first."""
+        page, offset = self.layout.places[spec]
+        return {"state_page": page - self.layout.state_pages, "state_offset": offset}
+
     def workspace_of(self, op: Operation) -> dict[str, int]:
         """Returns the addresses of an operation's scratch areas."""
         offsets, _ = workspace_offsets(op, self.chip, _step_tokens(self.step_spans))

@@ -24,19 +24,18 @@ def index_calls(
     op: Index, memory: Memory, step: int, tokens: int, span_tokens: int, width: int
 ) -> Iterator[KernelCall]:
     """The first `span_tokens` are of one segment. Each other segment has `width` tokens, or any number if that is 0."""
-    (group, offset), (state_page, state_offset) = (memory.layout.places[each] for each in (op.cache, op.recent))
+    group, offset = memory.layout.places[op.cache]
     p = params.IndexParams(
         step=step,
         page_table=memory.page_table_of(group),
         cache_offset=offset,
-        state_offset=state_offset,
+        **memory.place_of_state(op.recent),
         qk=memory.address(op.qk) + op.start * op.qk.dtype.itemsize,
         query_norm=memory.address(op.query_norm),
         key_norm=memory.address(op.key_norm),
         frequencies=memory.frequencies[op.rope].pointer,
         **memory.workspace_of(op),
         choice=_choice(op, op.out, memory),
-        state_page=state_page - memory.layout.state_pages,
         heads=op.heads,
         head_size=op.head_size,
         qk_pitch=pitch_of(op.qk.width),
@@ -49,7 +48,7 @@ def index_calls(
         return
     symbol = f"index_scores_{128 if op.head_size <= 128 else 256}"
     for part in runs(tokens, SCORED_TOKENS):
-        own, count = params.IndexParams.from_buffer_copy(p), min(part.stop, tokens) - part.start
+        own, count = params.IndexParams.from_buffer_copy(p), part.stop - part.start
         own.first_token, own.tokens, own.first_segment = part.start, count, 0 < span_tokens <= part.start
         if part.start < span_tokens:
             segments, longest = 1, count
@@ -70,9 +69,7 @@ def most_splits(op: Attention, memory: Memory, tokens: int) -> int:
 
 def attention_call(op: Attention, p: params.AttentionParams, memory: Memory, tokens: int) -> KernelCall:
     assert op.chosen is not None
-    own, grid = (
-        params.SparseParams(p, _choice(op, op.chosen, memory)),
-        Decode(op, memory.chip).head_tiles * p.most_splits,
-    )
+    own = params.SparseParams(p, _choice(op, op.chosen, memory))
+    grid = Decode(op, memory.chip).head_tiles * p.most_splits, tokens, 1
     symbol = f"sparse_attention_{op.kv_bits}_{size_class(op)}"
-    return KernelCall("sparse_attention", symbol, (grid, tokens, 1), 1, own, 0, BESIDE_PRODUCTS)
+    return KernelCall("sparse_attention", symbol, grid, 1, own, 0, BESIDE_PRODUCTS)

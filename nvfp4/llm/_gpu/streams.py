@@ -81,18 +81,17 @@ def _even_share(count: int, most: int) -> int:
 
 
 def ngram_calls(op: NgramMemory, memory: Memory, tokens: int) -> Iterator[KernelCall]:
-    (page, offset), streams = memory.layout.places[op.cache], op.out.width // op.width
+    streams = op.out.width // op.width
     p = params.NgramParams(
         step=memory.step,
         page_table=memory.page_table,
-        state_offset=offset,
+        **memory.place_of_state(op.cache),
         streams=memory.address(op.out),
         keys_and_value=memory.address(op.keys_and_value),
         match_gains=memory.address(op.match_gains),
         norm=memory.address(op.norm),
         convolution=memory.address(op.convolution),
         **memory.workspace_of(op),
-        state_page=page - memory.layout.state_pages,
         count=streams,
         width=op.width,
         taps=op.convolution.shape[0],
