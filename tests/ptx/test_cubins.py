@@ -14,7 +14,7 @@ from nvfp4._runtime import params
 from nvfp4._tools.reference.cases import TYPES
 from nvfp4.llm._gpu import params as decoder_params
 from nvfp4.llm._gpu import resident_params
-from nvfp4.llm._gpu.kernel_call import BESIDE_PRODUCTS
+from nvfp4.llm._gpu.calls.kernel_call import BESIDE_PRODUCTS
 
 from tests.helpers.parameters import parameters
 from tests.helpers.problems import CHIPS, KB, problem

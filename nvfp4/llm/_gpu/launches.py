@@ -41,11 +41,12 @@ from .._program import (
     SoftCap,
     TopK,
 )
-from . import params, sparse, streams
+from . import params
 from .arguments import attention_params, delta_net_params, router_params
 from .attention import Context, Decode, Flash, size_class
+from .calls import sparse, streams
+from .calls.kernel_call import BESIDE_PRODUCTS
 from .delta_net import SCAN_COLUMNS, convolved_heads, most_chunks, state_columns, step_shared_bytes
-from .kernel_call import BESIDE_PRODUCTS
 from .memory import Memory, pitch_of
 from .params import (
     DECODE_WARPS,

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from ..._core.sizes import ceil_div, runs
-from .._program import Attention, Buffer, Index
-from . import params
-from .attention import Decode, Flash, size_class
+from ...._core.sizes import ceil_div, runs
+from ..._program import Attention, Buffer, Index
+from .. import params
+from ..attention import Decode, Flash, size_class
+from ..memory import Memory, pitch_of
+from ..params import INDEX_WARPS, MAX_SEQUENCES, SELECT_WARPS
+from ..workspace import SCORED_TOKENS, scores_pitch
 from .kernel_call import BESIDE_PRODUCTS, KernelCall
-from .memory import Memory, pitch_of
-from .params import INDEX_WARPS, MAX_SEQUENCES, SELECT_WARPS
-from .workspace import SCORED_TOKENS, scores_pitch
 
 _WARPS_ON_AN_SM, _MOST_SPLITS = 8, 64  # These are for the attention itself.
 _TOKENS_FOR_A_WARP = 32  # The scores of a longer segment are shared among several warps for each run of groups.

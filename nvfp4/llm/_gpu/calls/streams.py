@@ -2,15 +2,23 @@
 
 from collections.abc import Iterator
 
-from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32
-from ..._core.sizes import ceil_div
-from ..._runtime.params import TYPE_NUMBERS
-from .._program import AddToStreams, Mixer, NgramMemory
-from . import params
+from ...._core.formats import BFLOAT16, FLOAT16, FLOAT32
+from ...._core.sizes import ceil_div
+from ...._runtime.params import TYPE_NUMBERS
+from ..._program import AddToStreams, Mixer, NgramMemory
+from .. import params
+from ..memory import Memory
+from ..params import (
+    DENSE_ROWS,
+    FEW_TOKENS,
+    MIXER_COLUMNS,
+    MIXER_SHARED_BYTES,
+    MIXER_TILE,
+    MIXER_TILE_WARPS,
+    ROW_PADDING,
+)
+from ..workspace import terms_pitch
 from .kernel_call import BESIDE_PRODUCTS, KernelCall
-from .memory import Memory
-from .params import DENSE_ROWS, FEW_TOKENS, MIXER_COLUMNS, MIXER_SHARED_BYTES, MIXER_TILE, MIXER_TILE_WARPS, ROW_PADDING
-from .workspace import terms_pitch
 
 _MOST_DOWN_WARPS = 16
 _FEWER_DOWN_WARPS = 6  # With more than four tokens, this lets an SM hold the x of two thread blocks.
