@@ -5,6 +5,7 @@ import numpy as np
 from nvfp4._core.formats import FP8
 from nvfp4._runtime.launches import in_turn
 from nvfp4._runtime.transfer import download
+from nvfp4.llm._gpu.calls.kernel_call import StepShape
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._gpu.resident_plan import ProductPhase
 from nvfp4.llm._options import Options
@@ -51,7 +52,7 @@ class Step:
         """Returns the phase's result as [token, slot, column], with the factors that the kernel applies early."""
         operations = self.body[: phase.operations_done]
         with self.runner._current():
-            self._run(in_order(Launcher(self.memory, self.tokens).of(operations)))
+            self._run(in_order(Launcher(StepShape(self.memory, self.tokens)).of(operations)))
         if _adds_to_the_residual_stream(phase):
             return self._buffer(self.body[0].out)
         values = self._buffer(_result(phase, operations))[..., _columns(phase)]
@@ -67,7 +68,7 @@ class Step:
         plan, resident = self.resident.plan, self.resident
         resident.params.phases = plan.phases.index(phase) + 1
         with self.runner._current():
-            embed = in_order(Launcher(self.memory, self.tokens).of(self.body[:1]))
+            embed = in_order(Launcher(StepShape(self.memory, self.tokens)).of(self.body[:1]))
             self._run(in_turn([embed, resident.bind(self.tokens)]))
             sent = download(resident.handoffs(self.tokens))[plan.common_bytes :]
             resident.clear()

@@ -13,6 +13,7 @@ from nvfp4.llm import Model
 from nvfp4.llm._drafts.lookup import HISTORY_TOKENS, LONGEST_MATCH, MatchFinder
 from nvfp4.llm._drafts.mtp import MtpDrafts
 from nvfp4.llm._drafts.plan import Drafting, DraftPlan
+from nvfp4.llm._gpu.calls.kernel_call import StepShape
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
 from nvfp4.llm._runner import Segment, Sequence
@@ -48,7 +49,7 @@ def test_the_gpus_lookup_is_the_same(length):
     batch = [Segment(Sequence(ids, Options()), length - 1, length, [], True) for ids in texts]
     with runner._current():
         runner._inputs.write_batch(batch, 7)
-        list(runner._queue.repeat([in_order([Launcher(runner._memory, 32, drafts=7).draft_from_text()])]))
+        list(runner._queue.repeat([in_order([Launcher(StepShape(runner._memory, 32, drafts=7)).draft_from_text()])]))
     inputs = download(runner._memory.scratch["inputs"])
     step = type(runner._inputs._inputs).from_buffer_copy(inputs).step
     assert [each.id for each in step.tokens[:32]] == [

@@ -12,6 +12,7 @@ from nvfp4.llm._drafts.lookup import PromptLookup
 from nvfp4.llm._drafts.mtp import MtpDrafts
 from nvfp4.llm._gpu import cheaper_mtp, costs
 from nvfp4.llm._gpu.attention import Context
+from nvfp4.llm._gpu.calls.kernel_call import StepShape
 from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._options import Options
 from nvfp4.llm._program import Linear
@@ -97,7 +98,13 @@ def draft_logits(model, ids, context=Context.SHORT):
             runner._inputs.write_batch(batch)
             list(
                 runner._queue.repeat(
-                    [in_order(Launcher(runner._memory, 1, is_decode=True, context=context).of(mtp.start + mtp.draft))]
+                    [
+                        in_order(
+                            Launcher(StepShape(runner._memory, 1, is_decode=True, context=context)).of(
+                                mtp.start + mtp.draft
+                            )
+                        )
+                    ]
                 )
             )
         rows.append(runner.last_logits())

@@ -4,11 +4,10 @@ memory, stacks, fit       where its weights and buffers lie, and whether they fi
 spare                     the memory that is left, for pages and for graphs
 inputs, penalties         a batch, as the kernels read it
 ngram_rows                its rows of any table of n-grams
-launches                  its operations as launches of ptx/decoder/
+calls, launches           which kernels run each operation, and their launches
 arguments                 the parameters of those that the resident kernel runs too
 attention, delta_net      the sizes of the kernels for those two operations
-streams, sparse           the launches for several residual streams, and for sparse attention
-kernel_call, workspace    what those return, and the scratch memory of every operation
+workspace                 the scratch memory of every operation
 drafts                    the launches that make drafts
 resident_plan, phases     what the resident kernel's phases are, and how operations are matched to them
 resident_bands            how a phase's rows are divided among the SMs

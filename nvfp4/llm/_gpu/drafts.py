@@ -11,6 +11,7 @@ from .._drafts.source import source_for
 from .._program import Linear, Program
 from .._runner import Drafts
 from .attention import Context
+from .calls.kernel_call import StepShape
 from .launches import Launcher, in_order
 from .memory import Memory
 
@@ -26,7 +27,7 @@ def narrow_ids(program: Program) -> int:
 
 def draft_launches(program: Program, memory: Memory, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
     """Returns the launches that write each sequence's drafts into the inputs of the step that follows them."""
-    launcher = Launcher(memory, sequences, is_decode=True, context=context, is_drafting=True)
+    launcher = Launcher(StepShape(memory, sequences, is_decode=True, context=context, is_drafting=True))
     match source := source_for(program):
         case PromptLookup():
             return in_order([launcher.draft_from_text()])

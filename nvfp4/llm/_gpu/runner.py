@@ -22,6 +22,7 @@ from .._sampling import Choice
 from . import trial
 from .attention import Context
 from .bfloat16_mixers import with_bfloat16_mixers
+from .calls.kernel_call import StepShape
 from .cheaper_mtp import with_cheaper_mtp
 from .costs import Costs
 from .drafts import draft_launches, narrow_ids
@@ -207,17 +208,17 @@ class GpuRunner:
         return sequences, Context.LONG if is_long else Context.SHORT
 
     def _prefill(self, tokens: int) -> Enqueue:
-        return self._body(Launcher(self._memory, tokens), tokens, [])
+        return self._body(Launcher(StepShape(self._memory, tokens)), tokens, [])
 
     def _spans(self, spans: int, riders: int, is_end: bool) -> Enqueue:
         """Returns the launches of a step of whole spans: those of its end, or else all that come before."""
         operations = self._program.step
         cut = len(operations) - max(1, round(_UNWATCHED_SHARE * len(operations)))
-        launcher = Launcher(self._memory, spans * PAGE_TOKENS + riders, spans=spans)
+        launcher = Launcher(StepShape(self._memory, spans * PAGE_TOKENS + riders, spans=spans))
         return in_order(launcher.of(operations[cut:] if is_end else operations[:cut]))
 
     def _head(self, outputs: int) -> Enqueue:
-        launcher = Launcher(self._memory, outputs)
+        launcher = Launcher(StepShape(self._memory, outputs))
         return in_order([*launcher.of(self._program.head), launcher.sample(self._program.logits)])
 
     def _decode(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
@@ -229,19 +230,21 @@ class GpuRunner:
         return draft_launches(self._program, self._memory, sequences, drafts, context)
 
     def _piece(self, sequences: int, drafts: int, context: Context, start: int, stop: int) -> Enqueue:
-        launcher = Launcher(self._memory, sequences * (drafts + 1), is_decode=True, context=context, drafts=drafts)
+        launcher = Launcher(
+            StepShape(self._memory, sequences * (drafts + 1), is_decode=True, context=context, drafts=drafts)
+        )
         return in_order(launcher.of(self._program.body[start:stop]))
 
     def _logits(self, sequences: int, drafts: int, context: Context, samples: bool) -> Enqueue:
         tokens = sequences * (drafts + 1)
-        launcher = Launcher(self._memory, tokens, is_decode=True, context=context, drafts=drafts)
+        launcher = Launcher(StepShape(self._memory, tokens, is_decode=True, context=context, drafts=drafts))
         head = [*launcher.of(self._program.head), *([launcher.sample(self._program.logits)] if samples else [])]
         if self._cuts:
             return in_order([*launcher.of(self._program.step[self._cuts[-1] :]), *head])
         return self._body(launcher, tokens, head, may_be_resident=context is not Context.SHARED)
 
     def _choice(self, sequences: int, drafts: int) -> Enqueue:
-        launcher = Launcher(self._memory, sequences * (drafts + 1), drafts=drafts)
+        launcher = Launcher(StepShape(self._memory, sequences * (drafts + 1), drafts=drafts))
         return in_order([launcher.sample(self._program.logits)])
 
     def _body(self, launcher: Launcher, tokens: int, after: list[Launch], *, may_be_resident: bool = True) -> Enqueue:

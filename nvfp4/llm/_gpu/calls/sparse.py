@@ -1,4 +1,4 @@
-"""The launches of sparse attention: ptx/decoder/index.cu and sparse_attention.cu."""
+"""Sparse attention, and its index: ptx/decoder/index.cu and sparse_attention.cu."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,8 @@ from ..attention import Decode, Flash, size_class
 from ..memory import Memory, pitch_of
 from ..params import INDEX_WARPS, MAX_SEQUENCES, SELECT_WARPS
 from ..workspace import SCORED_TOKENS, scores_pitch
-from .kernel_call import BESIDE_PRODUCTS, KernelCall
+from .attention import join_splits, params_of, write_cache
+from .kernel_call import BESIDE_PRODUCTS, KernelCall, StepShape
 
 _WARPS_ON_AN_SM, _MOST_SPLITS = 8, 64  # These are for the attention itself.
 _TOKENS_FOR_A_WARP = 32  # The scores of a longer segment are shared among several warps for each run of groups.
@@ -20,13 +21,11 @@ def _choice(op: Index | Attention, chosen: Buffer, memory: Memory) -> params.Cho
     return params.Choice(memory.address(chosen), *sizes, op.hides_first)
 
 
-def index_calls(
-    op: Index, memory: Memory, step: int, tokens: int, span_tokens: int, width: int
-) -> Iterator[KernelCall]:
-    """The first `span_tokens` are of one segment. Each other segment has `width` tokens, or any number if that is 0."""
+def index(op: Index, step: StepShape) -> Iterator[KernelCall]:
+    memory, tokens, span_tokens = step.memory, step.tokens, step.span_tokens
     group, offset = memory.layout.places[op.cache]
     p = params.IndexParams(
-        step=step,
+        step=step.inputs,
         page_table=memory.page_table_of(group),
         cache_offset=offset,
         **memory.place_of_state(op.recent),
@@ -52,8 +51,10 @@ def index_calls(
         own.first_token, own.tokens, own.first_segment = part.start, count, 0 < span_tokens <= part.start
         if part.start < span_tokens:
             segments, longest = 1, count
+        elif step.is_decode or step.spans:
+            segments, longest = count // (step.drafts + 1), step.drafts + 1
         else:
-            segments, longest = count // width if width else min(tokens, MAX_SEQUENCES), width or count
+            segments, longest = min(tokens, MAX_SEQUENCES), count
         depth = ceil_div(longest, _TOKENS_FOR_A_WARP)
         # Many of the segments that a step has room for are often missing, so each gets a fair part of the GPU.
         grid = max(2 * memory.chip.sm_count // (segments * depth), memory.chip.sm_count // 8), segments, depth
@@ -61,15 +62,21 @@ def index_calls(
         yield KernelCall("index", "index_select", (count, 1, 1), SELECT_WARPS, own)
 
 
-def most_splits(op: Attention, memory: Memory, tokens: int) -> int:
-    """Returns the splits of each token's keys that fill the GPU, for tokens outside whole spans."""
-    to_fill = _WARPS_ON_AN_SM * memory.chip.sm_count // (tokens * Decode(op, memory.chip).head_tiles)
-    return max(min(to_fill, _MOST_SPLITS, Flash.most_splits(tokens)), 1)
+def attend(op: Attention, step: StepShape) -> Iterator[KernelCall]:
+    yield write_cache(op, step)
+    if step.spans:  # Their keys are never split, so that their bits do not depend on the step.
+        yield from _attend(op, step, 0, step.span_tokens, most_splits=1)
+    if tokens := step.other_tokens:
+        to_fill = _WARPS_ON_AN_SM * step.chip.sm_count // (tokens * Decode(op, step.chip).head_tiles)
+        most_splits = max(min(to_fill, _MOST_SPLITS, Flash.most_splits(tokens)), 1)
+        yield from _attend(op, step, step.span_tokens, tokens, most_splits)
 
 
-def attention_call(op: Attention, p: params.AttentionParams, memory: Memory, tokens: int) -> KernelCall:
+def _attend(op: Attention, step: StepShape, first_token: int, tokens: int, most_splits: int) -> Iterator[KernelCall]:
     assert op.chosen is not None
-    own = params.SparseParams(p, _choice(op, op.chosen, memory))
-    grid = Decode(op, memory.chip).head_tiles * p.most_splits, tokens, 1
-    symbol = f"sparse_attention_{op.kv_bits}_{size_class(op)}"
-    return KernelCall("sparse_attention", symbol, grid, 1, own, 0, BESIDE_PRODUCTS)
+    p, symbol = params_of(op, step), f"sparse_attention_{op.kv_bits}_{size_class(op)}"
+    p.first_token, p.most_splits = first_token, most_splits
+    own = params.SparseParams(p, _choice(op, op.chosen, step.memory))
+    grid = Decode(op, step.chip).head_tiles * most_splits, tokens, 1
+    yield KernelCall("sparse_attention", symbol, grid, 1, own, 0, BESIDE_PRODUCTS)
+    yield from join_splits(op, p, tokens)

@@ -1,4 +1,4 @@
-"""The launches of the operations on several residual streams: ptx/decoder/mixers.cu, mixer_prefill.cu and ngrams.cu."""
+"""The operations on several residual streams: ptx/decoder/mixers.cu, mixer_prefill.cu and ngrams.cu."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ from ..params import (
     ROW_PADDING,
 )
 from ..workspace import terms_pitch
-from .kernel_call import BESIDE_PRODUCTS, KernelCall
+from .kernel_call import BESIDE_PRODUCTS, KernelCall, StepShape
 
 _MOST_DOWN_WARPS = 16
 _FEWER_DOWN_WARPS = 6  # With more than four tokens, this lets an SM hold the x of two thread blocks.
@@ -26,20 +26,22 @@ _FEWER_DOWN_WARPS = 6  # With more than four tokens, this lets an SM hold the x 
 _MANY_TOKENS = 128
 
 
-def add_call(op: AddToStreams, memory: Memory, tokens: int) -> KernelCall:
-    return KernelCall("mixers", "add_to_streams", (tokens, ceil_div(op.out.width, 1024), 1), 8, _sum(op, memory))
+def add(op: AddToStreams, step: StepShape) -> KernelCall:
+    grid = step.tokens, ceil_div(op.out.width, 1024), 1
+    return KernelCall("mixers", "add_to_streams", grid, 8, _sum(op, step.memory))
 
 
 def _sum(op: AddToStreams, memory: Memory) -> params.StreamsParams:
     return params.StreamsParams(*map(memory.address, (op.out, op.x, op.shares)), op.out.width // op.x.width, op.x.width)
 
 
-def mixer_calls(op: Mixer, before: AddToStreams | None, memory: Memory, step: int, tokens: int) -> Iterator[KernelCall]:
+def mix(op: Mixer, before: AddToStreams | None, step: StepShape) -> Iterator[KernelCall]:
     """Returns a mixer's launches, which also do the addition `before` it."""
+    memory, tokens = step.memory, step.tokens
     down, up, width = memory.weights[op.down], memory.weights[op.up], op.out.width
     p = params.MixerParams(
         sum=_sum(before, memory) if before else params.StreamsParams(memory.address(op.x), 0, 0, op.streams, width),
-        gathered=step if op.gathers else 0,
+        gathered=step.inputs if op.gathers else 0,
         gains=memory.address(op.weight),
         down=down.pointer,
         up=up.pointer,
@@ -88,8 +90,8 @@ def _even_share(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
-def ngram_calls(op: NgramMemory, memory: Memory, tokens: int) -> Iterator[KernelCall]:
-    streams = op.out.width // op.width
+def recall(op: NgramMemory, step: StepShape) -> Iterator[KernelCall]:
+    memory, tokens, streams = step.memory, step.tokens, op.out.width // op.width
     p = params.NgramParams(
         step=memory.step,
         page_table=memory.page_table,
