@@ -207,6 +207,8 @@ def test_drafts_after_long_and_short_contexts_share_a_read(config, kv_bits, tmp_
         tokens = list(map(list, answers))
         assert answers[0].steps < 15
         errors += [errors_of(model, *each) for each in zip(prompts, tokens, strict=True)]
-    assert any(key[-1].name == "SHARED" for key in model._runner._steps.kept if key[0] == "_decode" and key[2].count)
+    assert any(
+        key[1].context.name == "SHARED" for key in model._runner._steps.kept if key[0] == "_decode" and key[2].count
+    )
     assert_close(np.concatenate(errors), "cuda")
     assert max(map(max, errors)) < 0.15

@@ -150,17 +150,16 @@ class GpuRunner:
             yield
 
     def _start_decode(self, batch: list[Segment], step_limit: Callable[[], int], drafts: Drafts) -> Iterator[int]:
-        sequences, context = self._decode_sizes(batch, drafts.count)
-        has_masks, sizes = any(each.sequence.masks for each in batch), (sequences, drafts.count, context)
+        shape, has_masks = self._decode_shape(batch, drafts.count), any(each.sequence.masks for each in batch)
         if not (has_masks or self._cuts):
-            return self._queue.repeat([self._step(self._decode, sequences, drafts, context)], step_limit)
-        pieces = [self._step(self._piece, *sizes, *each) for each in itertools.pairwise(self._cuts)]
-        model, *after_rows = *pieces, self._step(self._logits, *sizes, not has_masks)
+            return self._queue.repeat([self._step(self._decode, shape, drafts)], step_limit)
+        pieces = [self._step(self._piece, shape, *each) for each in itertools.pairwise(self._cuts)]
+        model, *after_rows = *pieces, self._step(self._logits, shape, not has_masks)
         parts = Parts(
-            drafting=self._step(self._drafting, sequences, drafts, context) if drafts.count else None,
+            drafting=self._step(self._drafting, shape, drafts) if drafts.count else None,
             model=model,
             after_rows=after_rows,
-            sampler=self._step(self._choice, sequences, drafts.count) if has_masks else None,
+            sampler=self._step(self._choice, shape) if has_masks else None,
         )
         return self._queue.repeat_with_the_host(parts, step_limit, batch, drafts.count)
 
@@ -193,22 +192,23 @@ class GpuRunner:
     def _step(self, build: Callable[..., Enqueue], *sizes: object) -> Step:
         return self._steps.get((build.__name__, *sizes), lambda: build(*sizes))
 
-    def _decode_sizes(self, batch: list[Segment], drafts: int) -> tuple[int, Context]:
-        """Returns the sequences of a decode step with its padding, and how its attention reads the cache."""
+    def _decode_shape(self, batch: list[Segment], drafts: int) -> StepShape:
+        """Returns the shape of a decode step: its tokens with their padding, and how its attention reads the cache."""
         # Unlike its position, the length of a sequence's pages is the same however often its repeats are interrupted.
         # So the choice of a kernel, and with it a lone answer's bits, do not depend on timing.
         lengths = [len(each.pages) // len(self.layout.groups) * PAGE_TOKENS for each in batch]
         sequences = min(_padded(len(batch)), MAX_SEQUENCES // (drafts + 1))
         if (drafts and self.always_shares_reads) or self._costs.is_sharing_faster(drafts, lengths):
-            return sequences, Context.SHARED
-        if len(batch) * (drafts + 1) <= self._resident_tokens:
-            return len(batch), Context.SHORT
-        longest = max(min(each.stop + PAGE_TOKENS, each.sequence.limit) for each in batch)
-        is_long = len(batch) > 1 and longest > _LONG_CONTEXT
-        return sequences, Context.LONG if is_long else Context.SHORT
+            context = Context.SHARED
+        elif len(batch) * (drafts + 1) <= self._resident_tokens:
+            sequences, context = len(batch), Context.SHORT
+        else:
+            longest = max(min(each.stop + PAGE_TOKENS, each.sequence.limit) for each in batch)
+            context = Context.LONG if len(batch) > 1 and longest > _LONG_CONTEXT else Context.SHORT
+        return StepShape(self._memory, sequences * (drafts + 1), is_decode=True, context=context, drafts=drafts)
 
     def _prefill(self, tokens: int) -> Enqueue:
-        return self._body(Launcher(StepShape(self._memory, tokens)), tokens, [])
+        return self._body(StepShape(self._memory, tokens), [])
 
     def _spans(self, spans: int, riders: int, is_end: bool) -> Enqueue:
         """Returns the launches of a step of whole spans: those of its end, or else all that come before."""
@@ -221,48 +221,44 @@ class GpuRunner:
         launcher = Launcher(StepShape(self._memory, outputs))
         return in_order([*launcher.of(self._program.head), launcher.sample(self._program.logits)])
 
-    def _decode(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
+    def _decode(self, shape: StepShape, drafts: Drafts) -> Enqueue:
         """Returns a whole decode step. One that the host has work in runs as the next four parts instead."""
-        step = self._logits(sequences, drafts.count, context, samples=True)
-        return in_turn([self._drafting(sequences, drafts, context), step]) if drafts.count else step
+        step = self._logits(shape, samples=True)
+        return in_turn([self._drafting(shape, drafts), step]) if drafts.count else step
 
-    def _drafting(self, sequences: int, drafts: Drafts, context: Context) -> Enqueue:
-        return draft_launches(self._program, self._memory, sequences, drafts, context)
+    def _drafting(self, shape: StepShape, drafts: Drafts) -> Enqueue:
+        return draft_launches(self._program, self._memory, shape.sequences, drafts, shape.context)
 
-    def _piece(self, sequences: int, drafts: int, context: Context, start: int, stop: int) -> Enqueue:
-        launcher = Launcher(
-            StepShape(self._memory, sequences * (drafts + 1), is_decode=True, context=context, drafts=drafts)
-        )
-        return in_order(launcher.of(self._program.body[start:stop]))
+    def _piece(self, shape: StepShape, start: int, stop: int) -> Enqueue:
+        return in_order(Launcher(shape).of(self._program.body[start:stop]))
 
-    def _logits(self, sequences: int, drafts: int, context: Context, samples: bool) -> Enqueue:
-        tokens = sequences * (drafts + 1)
-        launcher = Launcher(StepShape(self._memory, tokens, is_decode=True, context=context, drafts=drafts))
+    def _logits(self, shape: StepShape, samples: bool) -> Enqueue:
+        launcher = Launcher(shape)
         head = [*launcher.of(self._program.head), *([launcher.sample(self._program.logits)] if samples else [])]
         if self._cuts:
             return in_order([*launcher.of(self._program.step[self._cuts[-1] :]), *head])
-        return self._body(launcher, tokens, head, may_be_resident=context is not Context.SHARED)
+        return self._body(shape, head)
 
-    def _choice(self, sequences: int, drafts: int) -> Enqueue:
-        launcher = Launcher(StepShape(self._memory, sequences * (drafts + 1), drafts=drafts))
-        return in_order([launcher.sample(self._program.logits)])
+    def _choice(self, shape: StepShape) -> Enqueue:
+        return in_order([Launcher(shape).sample(self._program.logits)])
 
-    def _body(self, launcher: Launcher, tokens: int, after: list[Launch], *, may_be_resident: bool = True) -> Enqueue:
-        (embed, *_), resident = self._program.body, self._resident
+    def _body(self, shape: StepShape, after: list[Launch]) -> Enqueue:
+        (embed, *_), resident, launcher = self._program.body, self._resident, Launcher(shape)
         after = [*launcher.of(self._program.step[len(self._program.body) :]), *after]
-        if not (resident and may_be_resident) or tokens > self._resident_tokens:
+        if not resident or shape.tokens > self._resident_tokens or shape.context is Context.SHARED:
             return in_order([*launcher.of(self._program.body), *after])
-        after.append(launcher.fill(resident.handoffs(tokens), MISSING))
-        return in_turn([in_order(launcher.of([embed])), resident.bind(tokens), in_order(after)])
+        after.append(launcher.fill(resident.handoffs(shape.tokens), MISSING))
+        return in_turn([in_order(launcher.of([embed])), resident.bind(shape.tokens), in_order(after)])
 
     def _use(self, resident_tokens: int) -> None:
         self._resident_tokens, self._costs = resident_tokens, Costs(self._program, resident_tokens)
         self._steps.kept.clear()
+        one_token = StepShape(self._memory, 1, is_decode=True)
         with self._current():
             if self._cuts:
-                self._step(self._logits, 1, 0, Context.SHORT, True)
+                self._step(self._logits, one_token, True)
             else:
-                self._step(self._decode, 1, NO_DRAFTS, Context.SHORT)
+                self._step(self._decode, one_token, NO_DRAFTS)
 
     def _make_resident(self, is_resident: bool | None) -> tuple[ResidentKernel | None, str]:
         """Returns the resident kernel, or else None and why the model runs by launches."""
