@@ -30,6 +30,9 @@ class Buffer:
     width: int
     dtype: DType = FLOAT32  # This is the type on a GPU. The CPU does not round to 16 bits.
     slots: int = 1
+    # A GPU has one place for all buffers with this set. Each must be used up before the next is written, and its
+    # padding must not be read.
+    is_transient: bool = False
 
 
 class Embed(NamedTuple):

@@ -191,7 +191,7 @@ class Blocks:
             w, bias = self.layer(f"{module}.{name}_proj", len(order), self.width, qkv_bias)
             layers.append((w.reordered(order), bias and bias.reordered(order)))
         layers += [beside] if beside else []
-        qkv = Buffer("qkv", sum(w.shape[0] for w, _ in layers))
+        qkv = Buffer("qkv", sum(w.shape[0] for w, _ in layers), is_transient=True)
         attended = Buffer("attended", self.query_heads * size, BFLOAT16)
         if at >= self.count:  # An MTP head fills its cache without its queries, so those are a product of their own.
             yield from self.side_by_side(layers[:1], qkv)

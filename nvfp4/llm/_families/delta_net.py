@@ -30,7 +30,7 @@ class DeltaNets:
         module, out = f"{blocks.block(at)}.linear_attn", Buffer("recalled", value_heads * value_size, BFLOAT16)
         channels = 2 * key_heads * key_size + out.width
         rows = {"qkv": channels, "z": out.width, "b": value_heads, "a": value_heads}
-        inputs = Buffer("qkvzba", sum(rows.values()))
+        inputs = Buffer("qkvzba", sum(rows.values()), is_transient=True)
         layers = [blocks.layer(f"{module}.in_proj_{name}", count, blocks.width) for name, count in rows.items()]
         yield from blocks.side_by_side(layers, inputs)
         convolution = blocks.checkpoint.take(f"{module}.conv1d", (channels, 1, self._taps))

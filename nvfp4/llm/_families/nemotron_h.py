@@ -103,7 +103,8 @@ def _mamba(blocks: Blocks) -> Half:
     # The checkpoint's rows are z, x, B, C and dt, and its convolution's are the middle three.
     z, x, b, c, dt = np.split(np.arange(2 * inner + 2 * keys_width + heads), np.cumsum([inner] * 2 + [keys_width] * 2))
     rows, channels = np.concatenate([c, b, x, z, dt]), np.concatenate([c, b, x]) - inner
-    inputs, gated, normed = Buffer("CBxz dt", len(rows)), Buffer("gated", inner), Buffer("mixed", inner, BFLOAT16)
+    inputs = Buffer("CBxz dt", len(rows), is_transient=True)
+    gated, normed = Buffer("gated", inner), Buffer("mixed", inner, BFLOAT16)
 
     def mixer(at: int) -> Iterator[Operation]:
         module = f"{blocks.block(at)}.mixer"

@@ -38,10 +38,8 @@ class NgramMemories:
             return
         blocks, module, channels = self._blocks, f"{self._blocks.block(at)}.ple", self._streams.width
         # Each table has its own buffer, since the host fills them all before a step needs the first.
-        rows, both = (
-            Buffer(f"n-grams' rows {at}", self._width, BFLOAT16),
-            Buffer("recalled keys", channels + blocks.width),
-        )
+        rows = Buffer(f"n-grams' rows {at}", self._width, BFLOAT16)
+        both = Buffer("recalled keys", channels + blocks.width, is_transient=True)
         yield NgramRows(self._table(f"{module}.ple_embedding"), rows)
         sizes = {"key": channels, "value": blocks.width}
         layers = [blocks.layer(f"{module}.{name}_proj", count, self._width) for name, count in sizes.items()]

@@ -1,6 +1,7 @@
 """Runs a program on a GPU.
 
-memory, stacks, fit       where its weights and buffers lie, and whether they fit
+memory, stacks, buffers   where its weights and buffers lie
+fit                       whether they fit
 spare                     the memory that is left, for pages and for graphs
 inputs, penalties         a batch, as the kernels read it
 ngram_rows                its rows of any table of n-grams

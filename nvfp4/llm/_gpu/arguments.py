@@ -4,8 +4,9 @@ import math
 
 from .._program import Attention, DeltaNet, Recurrence, TopK
 from . import params
+from .buffers import pitch_of
 from .delta_net import state_columns
-from .memory import Memory, pitch_of
+from .memory import Memory
 
 
 def attention_params(op: Attention, memory: Memory) -> params.AttentionParams:

@@ -9,7 +9,7 @@ import numpy as np
 from ... import _driver
 from ..._core.formats import FLOAT32, INT32, UINT8, DType, Shape
 from ..._core.packed import Packed
-from ..._core.sizes import ceil_div, round_up
+from ..._core.sizes import ceil_div
 from ..._core.view import View
 from ..._runtime.cubins import chip_of
 from ..._runtime.transfer import allocate, fill, upload
@@ -19,6 +19,7 @@ from .._drafts.source import DraftSource, source_for
 from .._program import Buffer, Embed, Linear, Mixer, Operation, Program, Recurrence, TopK
 from .._rope import Rope
 from .._weights import Weight, read_all
+from .buffers import BufferLayout, pitch_of
 from .delta_net import state_bytes
 from .fit import check_fit
 from .params import (
@@ -52,10 +53,6 @@ class Inputs(ctypes.Structure):
     _fields_ = (("draft_step", StepInputs), ("step", StepInputs), ("page_table", ctypes.c_uint64 * TABLE_PAGES))
 
 
-def pitch_of(width: int) -> int:
-    return round_up(width, 16)
-
-
 def _cache_bytes(spec: CacheSpec, op: Operation) -> int:
     """Returns the bytes of a layer's span of positions, or of its state as its kernel lays that out."""
     if isinstance(spec, PerPosition):
@@ -85,26 +82,25 @@ class Memory:
         # Each sequence in a step with drafts has at least two tokens.
         self.histories = MAX_SEQUENCES // 2 if drafts != 0 and self.draft_source.needs_history else 0
         sizes = {
-            "penalized": _nbytes(program, program.logits, 0),
             "penalties": MAX_SEQUENCES * program.vocabulary * ctypes.sizeof(Penalty),
             "arrivals": _most(MAX_SEQUENCES * each.heads * INT32.itemsize for each in program.attentions),
             "histories": max(self.histories * HISTORY_TOKENS * INT32.itemsize, 16),
             "split counts": MAX_STEP_TOKENS * INT32.itemsize,
             "inputs": ctypes.sizeof(Inputs),
         }
-        matrices, buffers = _matrices(program), program.parts(Buffer)
+        matrices = _matrices(program)
 
         def sizes_for_steps(spans: int) -> list[int]:
-            """Returns the bytes of the workspace, and then those of each buffer."""
-            tokens = _step_tokens(spans)
-            workspace = _most(workspace_offsets(each, self.chip, tokens)[1] for each in program.operations)
-            return [max(workspace, 16), *(_nbytes(program, each, tokens) for each in buffers)]
+            """Returns the bytes of the workspace, where the sampler also copies logits, and then the buffers'."""
+            buffers = BufferLayout(program, tokens := _step_tokens(spans))
+            of_operations = (workspace_offsets(each, self.chip, tokens)[1] for each in program.operations)
+            return [max(buffers.nbytes(program.logits), *of_operations), *buffers.sizes]
 
         working = [*sizes.values(), *(shortest := sizes_for_steps(1)), *resident_sizes(program, self.chip)]
         working += [math.prod(each.shape) * FLOAT32.itemsize for each in program.moments]
         working += [self.layout.page_bytes] * self.layout.most_pages(PAGE_TOKENS)
         masks_bytes = MAX_SEQUENCES * ceil_div(program.vocabulary, 32) * INT32.itemsize
-        rows_bytes = sum(_nbytes(program, each.out, MAX_STEP_TOKENS) for each in program.ngram_rows)
+        rows_bytes = sum(BufferLayout(program, MAX_STEP_TOKENS).nbytes(each.out) for each in program.ngram_rows)
         left_bytes = check_fit(
             device,
             matrices,
@@ -129,8 +125,8 @@ class Memory:
         )
         self.table_entries = TABLE_PAGES // len(self.layout.groups)  # Each group's share has this many.
         self.results = _driver.pinned(device, _Results)
-        tokens = _step_tokens(self.step_spans)
-        self.buffers = {each: self._zeros(_shape(program, each, tokens), each.dtype) for each in buffers}
+        buffers = BufferLayout(program, _step_tokens(self.step_spans))
+        self.buffers = dict(buffers.views([self._zeros((nbytes,), UINT8) for nbytes in buffers.sizes]))
         self.moments = {each: self._zeros(each.shape, FLOAT32) for each in program.moments}
         ropes = program.parts(Rope)
         self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
@@ -174,14 +170,6 @@ def _most(sizes: Iterable[int]) -> int:
 
 def _step_tokens(spans: int) -> int:
     return spans * PAGE_TOKENS + MAX_SEQUENCES
-
-
-def _shape(program: Program, buffer: Buffer, step_tokens: int) -> Shape:
-    return MAX_SEQUENCES if buffer == program.logits else step_tokens, buffer.slots, pitch_of(buffer.width)
-
-
-def _nbytes(program: Program, buffer: Buffer, step_tokens: int) -> int:
-    return math.prod(_shape(program, buffer, step_tokens)) * buffer.dtype.itemsize
 
 
 def _matrices(program: Program) -> list[Weight]:

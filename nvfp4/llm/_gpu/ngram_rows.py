@@ -10,7 +10,8 @@ from ... import _driver
 from ..._core.formats import BFLOAT16, NDArray
 from .._program import NgramRows
 from .._runner import Segment
-from .memory import Memory, pitch_of
+from .buffers import pitch_of
+from .memory import Memory
 from .params import MAX_STEP_TOKENS, PAGE_TOKENS, BatchToken
 
 Upload = tuple[int, int, int]  # These are a target, a source and a size.

@@ -15,7 +15,8 @@ from ..._runtime.transfer import allocate, fill, upload
 from .._program import Embed, Linear, Program
 from .._weights import Weight
 from .arguments import attention_params, delta_net_params, router_params
-from .memory import Memory, pitch_of
+from .buffers import pitch_of
+from .memory import Memory
 from .params import FEW_TOKENS, AttentionParams, DeltaNetParams
 from .phases import Unsuitable
 from .resident_launch import resident_launch

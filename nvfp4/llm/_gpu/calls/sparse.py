@@ -6,7 +6,8 @@ from ...._core.sizes import ceil_div, runs
 from ..._program import Attention, Buffer, Index
 from .. import params
 from ..attention import Decode, Flash, size_class
-from ..memory import Memory, pitch_of
+from ..buffers import pitch_of
+from ..memory import Memory
 from ..params import INDEX_WARPS, MAX_SEQUENCES, SELECT_WARPS
 from ..workspace import SCORED_TOKENS, scores_pitch
 from .attention import join_splits, params_of, write_cache

@@ -9,7 +9,7 @@ from ...._runtime.params import ACTIVATION_NUMBERS, TYPE_NUMBERS, Matrix, Stride
 from ..._program import ActivateAndMul, AddMoments, Buffer, Embed, RmsNorm, Shift, SigmoidGate, SoftCap, TopK
 from .. import params
 from ..arguments import router_params
-from ..memory import pitch_of
+from ..buffers import pitch_of
 from .kernel_call import KernelCall, StepShape
 
 
@@ -111,7 +111,7 @@ def sample(logits: Buffer, draft: int, ids: int, step: StepShape) -> KernelCall:
         step=step.inputs,
         other=other,
         logits=memory.address(logits),
-        penalized=memory.scratch["penalized"].pointer,
+        penalized=memory.scratch["workspace"].pointer,
         results=ctypes.addressof(memory.results),
         vocabulary=ids,
         pitch=pitch_of(logits.width),
