@@ -74,8 +74,10 @@ struct TileScheduler {
   DEVICE bool assign_in_spans(int item, QueryTile& tile) const {
     const int tiles = work_of(0, p.span_tokens, 0).tiles, spans = p.span_tokens / PAGE_TOKENS;
     const int span = (tiles - 1 - item / kv_heads % tiles) / (tiles / spans);
-    const Work work = work_of(0, p.span_tokens, p.step->tokens[span * PAGE_TOKENS].position);
-    const int splits = min(work.useful_splits, p.most_splits);
+    const int position = p.step->tokens[span * PAGE_TOKENS].position;
+    const Work work = work_of(0, p.span_tokens, position);
+    const bool is_sparse = p.dense_positions && position + PAGE_TOKENS > p.dense_positions;
+    const int splits = is_sparse ? 0 : min(work.useful_splits, p.most_splits);
     __syncwarp();  // Every lane has read the last item's number from `tile`.
     if (fresh_thread_x() > 0 || item / kv_heads / tiles >= splits) return false;
     tile = tile_of(work, splits, item, item);

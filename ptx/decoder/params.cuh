@@ -271,6 +271,9 @@ struct AttentionParams {
   // If `span_tokens` is not 0, flash attention takes that many tokens of the first segment, which are whole spans.
   // Otherwise it takes the segments from `first_token` on.
   int span_tokens, first_token;
+  // In sparse attention, tokens before this position see all their keys. Flash attention then takes the whole spans
+  // that end by it, and sparse_attention.cu the others. In any other launch it is 0.
+  int dense_positions;
   float epsilon, rope_gain;
   float score_scale;  // The product of a query and a key, times this, is a score in base 2.
 };

@@ -74,7 +74,15 @@ def test_every_kind_of_step(name, chip, stand_in, sparse):
         ("Nemotron-3.5-Lightning", {"flash_attention_{}_128", "mamba_step_1", "mamba_step_8", "delta_scan", "shift"}),
         (
             "Qwen4-35B-A3B",
-            {"sparse_attention_{}_256", "index_select", "mixer_up", "mixer_mix", "ngram_gate", "shift"},
+            {
+                "sparse_attention_{}_256",
+                "flash_attention_{}_256",
+                "index_select",
+                "mixer_up",
+                "mixer_mix",
+                "ngram_gate",
+                "shift",
+            },
         ),
     ],
 )

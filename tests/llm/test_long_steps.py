@@ -19,7 +19,12 @@ TOYS = {
     "hybrid": lambda **more: Toy(**HYBRID | WIDE_HEADS | more),
     "FP8 and experts": lambda **more: MixedToy({r"attn\..*proj(_qkv|_z)?\.": "row"}, r"experts\.", **HYBRID_MOE | more),
 }
-TWINS = {"gemma": GEMMA4_MOE | {"global_head_dim": 512}, "mamba": NEMOTRON_H, "streams": QWEN4_MOE}
+TWINS = {
+    "gemma": GEMMA4_MOE | {"global_head_dim": 512},
+    "mamba": NEMOTRON_H,
+    "streams": QWEN4_MOE,
+    "streams, with a budget that ends within a step": QWEN4_MOE | {"indexer_budget": 1200},
+}
 
 
 @pytest.fixture(autouse=True)

@@ -343,6 +343,7 @@ class AttentionParams(ctypes.Structure):
         ("split_tiles", ctypes.c_int32),
         ("span_tokens", ctypes.c_int32),
         ("first_token", ctypes.c_int32),
+        ("dense_positions", ctypes.c_int32),
         ("epsilon", ctypes.c_float),
         ("rope_gain", ctypes.c_float),
         ("score_scale", ctypes.c_float),

@@ -24,7 +24,10 @@ def attend(op: Attention, step: StepShape) -> Iterator[KernelCall]:
         return
     yield write_cache(op, step)
     if step.spans:
-        yield from flash_for_spans(op, step)
+        p = params_of(op, step)
+        p.most_splits = Flash.for_prefill(op, step.chip).span_splits
+        yield flash_for_spans(op, p, step)
+        yield from join_splits(op, p, step.span_tokens)
     if step.other_tokens:
         yield from _flash_for_others(op, step)
 
@@ -41,11 +44,10 @@ def write_cache(op: Attention, step: StepShape) -> KernelCall:
     return KernelCall("flash_attention", symbol, grid, ROPE_WARPS, params_of(op, step), 0, BESIDE_PRODUCTS)
 
 
-def flash_for_spans(op: Attention, step: StepShape) -> Iterator[KernelCall]:
-    sizes, p = Flash.for_prefill(op, step.chip), params_of(op, step)
-    p.span_tokens, p.most_splits, p.split_tiles = step.span_tokens, sizes.span_splits, _SPLIT_TILES_IN_A_SPAN
-    yield _flash(sizes, p, sizes.tiles(step.span_tokens) * p.most_splits, step)
-    yield from join_splits(op, p, step.span_tokens)
+def flash_for_spans(op: Attention, p: AttentionParams, step: StepShape) -> KernelCall:
+    sizes = Flash.for_prefill(op, step.chip)
+    p.span_tokens, p.split_tiles = step.span_tokens, _SPLIT_TILES_IN_A_SPAN
+    return _flash(sizes, p, sizes.tiles(step.span_tokens) * p.most_splits, step)
 
 
 def join_splits(op: Attention, p: AttentionParams, tokens: int) -> Iterator[KernelCall]:

@@ -8,9 +8,9 @@ from .. import params
 from ..attention import Decode, Flash, size_class
 from ..buffers import pitch_of
 from ..memory import Memory
-from ..params import INDEX_WARPS, MAX_SEQUENCES, SELECT_WARPS
+from ..params import INDEX_WARPS, MAX_SEQUENCES, PAGE_TOKENS, SELECT_WARPS
 from ..workspace import SCORED_TOKENS, scores_pitch
-from .attention import join_splits, params_of, write_cache
+from .attention import flash_for_spans, join_splits, params_of, write_cache
 from .kernel_call import BESIDE_PRODUCTS, KernelCall, StepShape
 
 _WARPS_ON_AN_SM, _MOST_SPLITS = 8, 64  # These are for the attention itself.
@@ -64,20 +64,25 @@ def index(op: Index, step: StepShape) -> Iterator[KernelCall]:
 
 
 def attend(op: Attention, step: StepShape) -> Iterator[KernelCall]:
+    assert op.chosen is not None
+    choice = _choice(op, op.chosen, step.memory)
     yield write_cache(op, step)
     if step.spans:  # Their keys are never split, so that their bits do not depend on the step.
-        yield from _attend(op, step, 0, step.span_tokens, most_splits=1)
+        p = params_of(op, step)
+        p.most_splits, p.dense_positions = 1, choice.budget * choice.group_positions
+        if p.dense_positions >= PAGE_TOKENS:
+            yield flash_for_spans(op, p, step)
+        yield _attend(op, params.SparseParams(p, choice), step.span_tokens, step)
     if tokens := step.other_tokens:
+        p = params_of(op, step)
         to_fill = _WARPS_ON_AN_SM * step.chip.sm_count // (tokens * Decode(op, step.chip).head_tiles)
-        most_splits = max(min(to_fill, _MOST_SPLITS, Flash.most_splits(tokens)), 1)
-        yield from _attend(op, step, step.span_tokens, tokens, most_splits)
+        p.first_token, p.most_splits = step.span_tokens, max(min(to_fill, _MOST_SPLITS, Flash.most_splits(tokens)), 1)
+        yield _attend(op, params.SparseParams(p, choice), tokens, step)
+        yield from join_splits(op, p, tokens)
 
 
-def _attend(op: Attention, step: StepShape, first_token: int, tokens: int, most_splits: int) -> Iterator[KernelCall]:
-    assert op.chosen is not None
-    p, symbol = params_of(op, step), f"sparse_attention_{op.kv_bits}_{size_class(op)}"
-    p.first_token, p.most_splits = first_token, most_splits
-    own = params.SparseParams(p, _choice(op, op.chosen, step.memory))
-    grid = Decode(op, step.chip).head_tiles * most_splits, tokens, 1
-    yield KernelCall("sparse_attention", symbol, grid, 1, own, 0, BESIDE_PRODUCTS)
-    yield from join_splits(op, p, tokens)
+def _attend(op: Attention, p: params.SparseParams, tokens: int, step: StepShape) -> KernelCall:
+    grid = Decode(op, step.chip).head_tiles * p.attention.most_splits, tokens, 1
+    return KernelCall(
+        "sparse_attention", f"sparse_attention_{op.kv_bits}_{size_class(op)}", grid, 1, p, 0, BESIDE_PRODUCTS
+    )
