@@ -13,7 +13,9 @@ from ..._core.sizes import ceil_div, round_up
 from .._program import Attention
 from .params import FLASH_WARPS, MAX_SEQUENCES, PAGE_TOKENS, TALL_FLASH_WARPS, TILE_HEADS
 
-_MOST_SPLITS, _MOST_SPLITS_IN_A_BATCH, _MOST_FLASH_SPLITS, _MOST_SPAN_SPLITS = 32, 16, 256, 4
+_MOST_SPLITS_IN_A_BATCH, _MOST_FLASH_SPLITS, _MOST_SPAN_SPLITS = 16, 256, 4
+# Splits are joined 16 at a time. A third round of that pays only if it is full, and a fourth never does.
+_SPLITS_IN_TWO_ROUNDS, _SPLITS_IN_THREE_ROUNDS = 32, 48
 _PART_TOKENS = 2048  # Outside whole spans, flash attention's tokens times their splits stay within this.
 
 
@@ -47,7 +49,8 @@ class Decode:
         A batch with a long context gets more, since its sequences differ in length. A short one does not, since idle
         thread blocks take time too.
         """
-        to_fill = min(self.chip.sm_count // (self.head_tiles * tokens) or 1, _MOST_SPLITS)
+        room = self.chip.sm_count // (self.head_tiles * tokens) or 1
+        to_fill = _SPLITS_IN_THREE_ROUNDS if room >= _SPLITS_IN_THREE_ROUNDS else min(room, _SPLITS_IN_TWO_ROUNDS)
         return max(to_fill, _MOST_SPLITS_IN_A_BATCH) if is_long and tokens > 1 else to_fill
 
     def parts_bytes(self, tokens: int = 1) -> int:
