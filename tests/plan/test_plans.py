@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nvfp4._core.chips import warps_per_sm
 from nvfp4._plan.choose import candidates, choose
-from nvfp4._plan.kernels import KERNELS, direct, gemm, grouped, kernels_for, persistent, ring, ring_cost
+from nvfp4._plan.kernels import KERNELS, direct, gemm, grouped, kernels_for, persistent, ring
 from nvfp4._plan.slots import in_two_launches, needs_two_launches
 from nvfp4._runtime import params
 from nvfp4._tools.reference.cases import TYPES
@@ -285,11 +285,16 @@ def test_64_vectors_share_one_pass_over_a_large_layer(chip, x_type):
     assert plan.grid[1] == (2 if x_type == "float32" and chip.shared_bytes == 100 * KB else 1)
 
 
+def test_a_long_overlapped_pass_has_thread_blocks_that_cannot_crowd_onto_one_sm():
+    call, chip = problem(4096, 14336, vectors=8), CHIPS["H100"]
+    assert choose(call, chip, "tma", True).config.ctas_per_sm(call, chip) == 1
+
+
 @pytest.mark.parametrize("shape", [(4096, 4096), (7168, 16384), (1024, 2048)])
 def test_no_number_of_vectors_is_planned_worse_than_the_next_multiple_of_16(shape):
     def cost(vectors):
         call = problem(*shape, vectors=vectors)
-        return choose(call, CHIPS["H100"], "tma", True).config.work(call, CHIPS["H100"]).cost(ring_cost.OVERLAPPED)
+        return choose(call, CHIPS["H100"], "tma", True).config.work(call, CHIPS["H100"]).cost_in_a_model()
 
     costs = {vectors: cost(vectors) for vectors in range(2, 257)}
     assert [vectors for vectors in costs if costs[vectors] > costs[vectors + -vectors % 16]] == []

@@ -120,10 +120,14 @@ class Ring(Config):
 
     @classmethod
     def default(cls, problem: Problem, chip: Chip, overlap: bool) -> Self:
-        return min(
-            cls.candidates(problem, chip),
-            key=lambda config: config.work(problem, chip).cost(OVERLAPPED if overlap else ALONE),
-        )
+        def cost(config: Self) -> float:
+            work = config.work(problem, chip)
+            if not overlap:
+                return work.cost(ALONE)
+            # With experts, the grid fills every SM anyway, and its thread blocks share out the passes.
+            return work.cost(OVERLAPPED) if problem.experts else work.cost_in_a_model()
+
+        return min(cls.candidates(problem, chip), key=cost)
 
     @classmethod
     def candidates(cls, problem: Problem, chip: Chip) -> Iterator[Self]:

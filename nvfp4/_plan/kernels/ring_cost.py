@@ -6,7 +6,7 @@ Times are in nanoseconds, and were fitted on an H100. `python -m tests.benchmark
 import math
 from typing import NamedTuple
 
-from ..._core.sizes import ceil_div
+from ..._core.sizes import ceil_div, round_up
 
 
 class Coefficients(NamedTuple):
@@ -42,6 +42,15 @@ class Work(NamedTuple):
     teams: int
     consumers: int  # consumer warps in each thread block
     splits: int  # thread blocks in a cluster
+
+    def cost_in_a_model(self) -> float:
+        """Returns the estimated time of a launch that overlaps one of another shape.
+
+        Its thread blocks get SMs as those come free, and the first to do so take as many as fit. How far that crowds
+        them depends on the launch before, so this is halfway between an even spread and the worst case.
+        """
+        crowded = self._replace(ctas=round_up(self.ctas, self.sms * self.resident))
+        return (self.cost(OVERLAPPED) + crowded.cost(OVERLAPPED)) / 2
 
     def cost(self, coefficients: Coefficients) -> float:
         """Returns the estimated time of the busiest SM, in nanoseconds."""
