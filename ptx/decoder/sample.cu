@@ -4,11 +4,13 @@
 
 #include "decoder/params.cuh"
 #include "decoder/reduce.cuh"
+#include "wrappers/arithmetic.cuh"
 #include "wrappers/memory.cuh"
 
 namespace {
 
 constexpr int THREADS = 32 * SAMPLER_WARPS, DIGIT_BITS = 12, BINS = 1 << DIGIT_BITS, BINS_EACH = BINS / THREADS;
+constexpr float LOG2_E = 1.44269504f;
 constexpr float FILTERED_RANGE = 32;  // Top-k and top-p drop any token under e^-32 times as likely as the best.
 
 __shared__ u32 bins[BINS], of_warps[32], found_digit, still_wanted;  // Filter::narrow uses these.
@@ -18,21 +20,37 @@ struct Row {
   int vocabulary;
 };
 
+// A thread has the loads for this many logits in flight together, four to a load.
+constexpr int BATCH = 16;
+DEVICE int id_in_batch(int first, int i) { return first + 4 * THREADS * (i / 4) + i % 4; }
+
+// Calls visit(first id, logits) for each of a thread's batches. Logits past the vocabulary are minus infinity.
+template <class Visit>
+DEVICE void for_each_batch(const Row& p, Visit visit) {
+  for (int first = 4 * threadIdx.x; first < p.vocabulary; first += THREADS * BATCH) {
+    float logits[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i += 4) {
+      const int id = id_in_batch(first, i);
+      const float4 quad = *reinterpret_cast<const float4*>(p.logits + (id < p.vocabulary ? id : 0));
+      logits[i] = quad.x, logits[i + 1] = quad.y, logits[i + 2] = quad.z, logits[i + 3] = quad.w;
+    }
+    if (id_in_batch(first, BATCH - 1) >= p.vocabulary) {
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) logits[i] = id_in_batch(first, i) < p.vocabulary ? logits[i] : -INFINITY;
+    }
+    visit(first, logits);
+  }
+}
+
 template <class Visit>
 DEVICE void for_each_logit(const Row& p, Visit visit) {
-  constexpr int QUADS = 4;  // This many loads of four logits are in flight together.
-  for (int first = 4 * threadIdx.x; first < p.vocabulary; first += 4 * THREADS * QUADS) {
-    float logits[QUADS][4];
+  for_each_batch(p, [&](int first, const float (&logits)[BATCH]) {
 #pragma unroll
-    for (int n = 0; n < QUADS; n++) {
-      const int id = first + 4 * THREADS * n;
-      load_aligned(logits[n], reinterpret_cast<const u8*>(p.logits + (id < p.vocabulary ? id : 0)));
+    for (int i = 0; i < BATCH; i++) {
+      if (const int id = id_in_batch(first, i); id < p.vocabulary) visit(id, logits[i]);
     }
-#pragma unroll
-    for (int i = 0; i < 4 * QUADS; i++) {
-      if (const int id = first + 4 * THREADS * (i / 4) + i % 4; id < p.vocabulary) visit(id, logits[i / 4][i % 4]);
-    }
-  }
+  });
 }
 
 // Says which logits may still be drawn. A logit's depth is how far it is below the largest, as an integer of two digits
@@ -93,13 +111,23 @@ struct Softmax {
 
   DEVICE explicit Softmax(const Row& row) {
     float own_largest = -3e38f, own_total = 0;
-    int own_best = 0;
-    for_each_logit(row, [&](int id, float logit) {
-      const float ratio = __expf(-fabsf(logit - own_largest));
-      const bool is_larger = logit > own_largest;
-      own_total = is_larger ? fmaf(own_total, ratio, 1) : own_total + ratio;
-      if (is_larger) own_largest = logit, own_best = id;
+    int best_batch = 4 * threadIdx.x;
+    // One SM is short of instructions for a whole row, so only the best batch is searched for its largest logit's id.
+    for_each_batch(row, [&](int first, const float (&logits)[BATCH]) {
+      const float before = own_largest;
+#pragma unroll
+      for (const float logit : logits) own_largest = fmaxf(own_largest, logit);
+      if (own_largest > before) best_batch = first;
+      own_total *= __expf(before - own_largest);
+#pragma unroll
+      for (const float logit : logits) own_total += ex2_approx((logit - own_largest) * LOG2_E);
     });
+    int own_best = 0;
+#pragma unroll
+    for (int i = BATCH - 1; i >= 0; i--) {
+      const int id = id_in_batch(best_batch, i);
+      if (id < row.vocabulary && row.logits[id] == own_largest) own_best = id;
+    }
     best = index_of(across_block(ranked(own_largest, own_best), Largest{}));
     largest = row.logits[best];
     total = across_block(own_total * __expf(own_largest - largest), Sum{});

@@ -76,6 +76,15 @@ def test_ways_to_be_greedy(options, device, tmp_path):
     assert ids_of(model.generate([0], max_tokens=40, **options)) == [2] * 40
 
 
+@pytest.mark.parametrize("best", [(0, 16384), (5, 6), (4099, 4, 20_000), (16_390, 32_774), (40_002,)], ids=str)
+def test_greedy_takes_the_lowest_of_equal_ids_in_a_large_vocabulary(best, device, tmp_path, rng):
+    logits = rng.uniform(-9, -1, 40_003).astype(np.float32)
+    logits[list(best)] = -0.5
+    [token] = with_logits(logits, tmp_path, device).generate([0], max_tokens=1)
+    assert token.id == min(best)
+    assert token.logprob == pytest.approx(-0.5 - np.logaddexp.reduce(logits, dtype=float), abs=2e-3)
+
+
 def test_an_enormous_temperature_is_uniform_and_keeps_top_k(device, tmp_path):
     model = with_logits(np.float32([-300, 5, 6, -80, 2]), tmp_path, device)
     for top_k, wanted in (None, {0, 1, 2, 3, 4}), (3, {1, 2, 4}), (99, {0, 1, 2, 3, 4}):
