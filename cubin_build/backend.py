@@ -32,7 +32,8 @@ def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata
     """Builds a wheel. It may be installed anywhere, so every cubin must be up to date and from a sound compiler."""
     if packages := missing_packages():
         raise SystemExit(f"a wheel needs nvcc {dotted(OLDEST_SOUND)} or later: pip install '{packages[0]}'")
-    asked, present = _targets(config_settings), [cubin for cubin in map(ROOT.joinpath, cubins()) if cubin.exists()]
+    asked = _targets(config_settings)
+    present = [cubin for cubin in map(ROOT.joinpath, cubins()) if cubin.exists()]
     for cubin in present:
         if version_in(cubin.read_bytes()) < OLDEST_SOUND:
             cubin.unlink()

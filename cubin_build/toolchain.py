@@ -103,7 +103,8 @@ class UnsoundCompiler(Exception):
 
 def run_nvcc(source: Path, output: Path, target: str, includes: Path = PTX) -> None:
     """Compiles to a cubin or to PTX, by the suffix of `output`."""
-    nvcc, remedy = find_nvcc(), f"pip install '{NVCC_PACKAGES}'"
+    nvcc = find_nvcc()
+    remedy = f"pip install '{NVCC_PACKAGES}'"
     if nvcc is None:
         raise SystemExit(f"found no nvcc 13; install it with: {remedy}")
     if target in BLACKWELL_TARGETS and output.suffix == ".cubin" and not nvcc.is_sound:

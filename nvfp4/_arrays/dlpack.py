@@ -100,7 +100,8 @@ def read_capsule(capsule: Any) -> View:
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape, 1)
     kind = tensor.type_code, tensor.bits, tensor.lanes
     if kind == (_FP4, 4, 1):
-        dtype, (shape, strides) = UINT8, _fp4_as_bytes(shape, strides, padded=bool(flags & _PADDED))
+        dtype = UINT8
+        shape, strides = _fp4_as_bytes(shape, strides, padded=bool(flags & _PADDED))
     elif kind in _DTYPES:
         dtype = _DTYPES[kind]
     else:

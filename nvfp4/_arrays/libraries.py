@@ -115,7 +115,8 @@ def library_of(name: str, array: Any) -> Library:
             library = owner
     if library is not None:
         library.check_type(name, type(array))
-        _library_of_type[type(array)], FINGERPRINTERS[type(array)] = library, library.fingerprint
+        _library_of_type[type(array)] = library
+        FINGERPRINTERS[type(array)] = library.fingerprint
         return library
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return DLPACK

@@ -24,7 +24,8 @@ class Torch(Library):
     def read(self, array: Any) -> View:
         self._refuse_tracing()
         view = self._view(array)
-        reach, held = view.layout.span[1], array.untyped_storage().nbytes()
+        reach = view.layout.span[1]
+        held = array.untyped_storage().nbytes()
         if reach and held < reach + array.storage_offset() * view.dtype.itemsize:
             raise ValueError(f"a tensor's storage must hold it, got one of shape {view.shape} over {held} bytes")
         return view
@@ -137,8 +138,11 @@ class Torch(Library):
     def maker(self, layout: Layout, is_current: bool) -> Maker:
         if not is_current:
             return super().maker(layout, is_current)
-        torch, shape, strides = sys.modules["torch"], layout.shape, contiguous_strides(layout.shape, 1)
-        dtype, device = self._dtype(layout.dtype), torch.device("cuda", layout.device)
+        torch = sys.modules["torch"]
+        shape = layout.shape
+        strides = contiguous_strides(layout.shape, 1)
+        dtype = self._dtype(layout.dtype)
+        device = torch.device("cuda", layout.device)
 
         def make(_: int) -> tuple[int, Any]:
             result = torch.empty_strided(shape, strides, dtype=dtype, device=device)  # torch.empty takes longer
@@ -152,6 +156,8 @@ class Torch(Library):
     def alias(self, view: View) -> Any:
         if not isinstance(view.owner, sys.modules["torch"].Tensor):
             return self.export(view)
-        storage, size = view.owner.untyped_storage(), view.dtype.itemsize
-        offset, strides = (view.pointer - storage.data_ptr()) // size, [stride // size for stride in view.strides]
+        storage = view.owner.untyped_storage()
+        size = view.dtype.itemsize
+        offset = (view.pointer - storage.data_ptr()) // size
+        strides = [stride // size for stride in view.strides]
         return view.owner.new_empty(0, dtype=self._dtype(view.dtype)).set_(storage, offset, view.shape, strides)

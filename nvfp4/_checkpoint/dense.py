@@ -30,7 +30,8 @@ def is_in_mtp_head(name: str, config: dict[str, Any], *, only_declared: bool = F
     block counts only if the config declares MTP layers.
     """
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    count, block = text.get("num_hidden_layers"), _DECODER_BLOCK.match(name)
+    count = text.get("num_hidden_layers")
+    block = _DECODER_BLOCK.match(name)
     if block and isinstance(count, int) and int(block[1]) >= count:
         return not only_declared or any(text.get(key) for key in MTP_COUNTS)
     return bool(_NAMED_MTP.search(name))

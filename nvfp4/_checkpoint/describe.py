@@ -86,7 +86,8 @@ def usable_input_scale(scale: StoredTensor | None) -> StoredTensor | None:
 def _require_nvfp4_dtypes(producer: Producer, parts: Parts) -> None:
     if "blocks" in parts:
         raise Unusable(_MXFP4)
-    codes, scales = parts.get(producer.codes) or parts.get("weight"), parts.get(producer.scales)
+    codes = parts.get(producer.codes) or parts.get("weight")
+    scales = parts.get(producer.scales)
     if codes and codes.dtype != producer.code_dtype:
         if codes.is_fp8:
             kind = "in a layout" if codes.dtype == "F8_E4M3" else f"of a kind, {codes.dtype},"

@@ -144,7 +144,9 @@ def _inside_folder(index: Path, file: str) -> Path:
 
 
 def _open_indexed(index: Path, is_optional: Callable[[str], bool]) -> Contents:
-    places, shards, errors = read_index(index), dict[Path, Shard](), dict[Path, Exception]()
+    places = read_index(index)
+    shards: dict[Path, Shard] = {}
+    errors: dict[Path, Exception] = {}
     for path in sorted(set(places.values())):
         try:
             shards[path] = _open_shard(path)

@@ -73,7 +73,8 @@ def _read_safetensors(path: Path, file: BinaryIO) -> Header:
         raise ValueError(f"{path} is truncated, damaged or not a safetensors file ({error})") from None
     file.seek(0)
     header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-    metadata, entries = header.pop("__metadata__", None) or {}, {}
+    metadata = header.pop("__metadata__", None) or {}
+    entries = {}
     for name, entry in header.items():
         start, end = entry["data_offsets"]
         entries[name] = Entry(entry["dtype"], tuple(entry["shape"]), file.tell() + start, end - start)

@@ -91,7 +91,8 @@ class Layers(_Lazy[StoredLayer, Linear]):
         whole = path.is_dir() or path.suffix.lower() == ".json"
         rest = {name: tensor for name, tensor in contents.tensors.items() if whole or tensor.shard.path == path}
         groups = group_by_layer(contents.tensors)
-        identifier, steps = Identifier(contents, groups, records, given), find_steps(contents, groups, records)
+        identifier = Identifier(contents, groups, records, given)
+        steps = find_steps(contents, groups, records)
         blocks = block_sizes(records)
         # A layer for which a config records a rotation is wrong without that rotation, even if it is dense.
         self._rotated = {name: why for each in records for why, names in recorded_steps(each, groups) for name in names}

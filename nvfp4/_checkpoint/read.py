@@ -25,7 +25,8 @@ def read_weight(layer: StoredLayer) -> PackedTensor:
     codes, scales = layer.codes.map().view(UINT8), layer.scales.map().view(UINT8)
     if layer.producer.unpack:
         codes, own_scales = layer.producer.unpack(codes)
-        codes, scales = _frozen(codes), scales if own_scales is None else _frozen(own_scales)
+        codes = _frozen(codes)
+        scales = scales if own_scales is None else _frozen(own_scales)
     blocked = layer.arrangement == "blocked"
     if layer.arrangement == "transposed":
         codes, scales = _transpose(codes), _transpose(scales)
@@ -45,7 +46,8 @@ def read_stack(layers: Sequence[StoredLayer]) -> PackedTensor:
 
     A model can have tens of thousands, so those in the usual layout are copied and checked together.
     """
-    first, shape = layers[0], (len(layers), layers[0].shape[0], -1)
+    first = layers[0]
+    shape = len(layers), layers[0].shape[0], -1
     if all(_is_plain(each) and each.producer is first.producer for each in layers):
         codes, scales, stored = (
             concatenated_bytes([getattr(each, part) for each in layers]) for part in ("codes", "scales", "global_scale")
@@ -67,7 +69,8 @@ def _read_fp8(layer: StoredLayer) -> FP8Tensor:
 
     So a layer comes back as it was, even if `save` repeated its one scale for each row.
     """
-    codes, scales = layer.codes.map().view(UINT8), read_factors(layer)
+    codes = layer.codes.map().view(UINT8)
+    scales = read_factors(layer)
     if layer.arrangement == "transposed":
         codes = _transpose(codes)
     if (scales == scales[0]).all():
@@ -157,9 +160,11 @@ def _unblock(scales: NDArray, shape: Shape) -> NDArray:
 def refuse_nan(what: str, shape: Shape, scales: NDArray, blocked: bool, source: str = "") -> None:
     row_count, block_count = math.prod(shape[:-1]), shape[-1] // BLOCK_COLUMNS
     bands = _as_tiles(scales, shape) if blocked else scales.reshape(row_count, block_count)
-    band_rows, step = SCALE_TILE_ROWS if blocked else 1, max(1, _SCAN_BYTES // bands[0].size)
+    band_rows = SCALE_TILE_ROWS if blocked else 1
+    step = max(1, _SCAN_BYTES // bands[0].size)
     for start in range(0, len(bands), step):
-        is_nan, first_row = bands[start : start + step] & 0x7F == 0x7F, start * band_rows
+        is_nan = bands[start : start + step] & 0x7F == 0x7F
+        first_row = start * band_rows
         if blocked and is_nan.any():
             is_nan = unblock(is_nan)[: row_count - first_row, :block_count]  # The padding may hold anything.
         if is_nan.any():

@@ -105,7 +105,8 @@ def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job
         return [Job(tensor.name.removesuffix(".weight"), tensor, range(tensor.shape[0]))]
     name = tensor.name.removesuffix(".weight")
     module, _, leaf = name.rpartition(".")
-    (experts, rows, columns), is_transposed = tensor.shape, is_transposed_stack(tensor, tensors)
+    experts, rows, columns = tensor.shape
+    is_transposed = is_transposed_stack(tensor, tensors)
     if is_transposed:
         return [Job(name, tensor, range(columns), transposed=True)]
     if is_transposed is None or f"{module}.gate_up_proj_bias" in tensors:

@@ -49,7 +49,8 @@ class StoredTensor:
         if self.dtype not in DTYPES:
             raise ValueError(f"{self.name} is {self.dtype}, which cannot be copied")
         self.shard.check_unchanged()
-        dtype, shape = DTYPES[self.dtype], self.shape if rows is None else (len(rows), self.shape[-1])
+        dtype = DTYPES[self.dtype]
+        shape = self.shape if rows is None else (len(rows), self.shape[-1])
         offset = self.offset + (rows.start * shape[-1] * dtype.itemsize if rows else 0)
         data = np.fromfile(self.shard.path, UINT8, math.prod(shape) * dtype.itemsize, offset=offset)
         return data.view(dtype).reshape(shape)

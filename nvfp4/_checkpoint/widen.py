@@ -41,8 +41,10 @@ class Widened(StoredTensor):
     @np.errstate(all="ignore")
     def read(self, rows: range | None = None) -> NDArray:
         assert self.layer.span
-        (height, width), (span_rows, span_columns) = self.shape[-2:], self.layer.span
-        wanted, step = range(self.size // width) if rows is None else rows, max(1, _PIECE_VALUES // width)
+        height, width = self.shape[-2:]
+        span_rows, span_columns = self.layer.span
+        wanted = range(self.size // width) if rows is None else rows
+        step = max(1, _PIECE_VALUES // width)
         values = np.empty((len(wanted), width), DTYPES[self.dtype])
         for start in range(0, len(wanted), step):
             piece = wanted[start : start + step]

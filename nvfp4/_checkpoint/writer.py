@@ -98,7 +98,8 @@ class Writer:
         refuse_nan(f"layer {name}", shape, layer.scales, blocked=False)
         if (scale := _one_for_each_matrix(layer.global_scale, shape[:-1])) is None:
             raise ValueError(f"{name} has a global scale for each row, which no format can hold; save its parts apart")
-        producer, self._global_scales[name] = self.producer, self._stored_scale(name, scale)
+        producer = self.producer
+        self._global_scales[name] = self._stored_scale(name, scale)
         parts = {
             producer.codes: layer.codes,
             producer.scales: layer.scales.view(E4M3),
@@ -114,7 +115,8 @@ class Writer:
         Engines expect a single weight scale to come with an input scale, so a layer that has no input scale is written
         with a scale for each row.
         """
-        rows, is_modelopt = layer.codes.shape[:-1], self.producer is MODELOPT
+        rows = layer.codes.shape[:-1]
+        is_modelopt = self.producer is MODELOPT
         scale = None if layer.input_scale is None else _one_for_each_matrix(layer.global_scale, rows)
         numbers = {ANY_FP8.global_scale: scale, ANY_FP8.input_scale: layer.input_scale}
         parts = {
@@ -175,7 +177,8 @@ class Writer:
         An array's name could otherwise make it part of a layer, and change what that layer means.
         """
         contents = open_files(self._shards)
-        layers, groups = Layers(self._staging.folder, contents, [], self.producer), group_by_layer(contents.tensors)
+        layers = Layers(self._staging.folder, contents, [], self.producer)
+        groups = group_by_layer(contents.tensors)
         for name in self._layers.keys() - layers.keys():
             raise ValueError(f"layer {name} would not load again: {layers.skipped.get(name, 'its name is ambiguous')}")
         for name in layers.keys() - self._layers.keys():

@@ -44,7 +44,8 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
         for folder in (root / each for each in (own, *own.parents)):
             # A container sees only some of these folders, and a cgroup with no limit has "max" in its file.
             with suppress(FileNotFoundError, PermissionError, ValueError):
-                most, stat = int((folder / limit).read_text()), _fields(folder / "memory.stat")
+                most = int((folder / limit).read_text())
+                stat = _fields(folder / "memory.stat")
                 files = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
                 yield most, int((folder / use).read_text()) - files
 

@@ -168,7 +168,8 @@ def wrap_nvfp4(codes: View, scales: View, global_scale: View | float, scale_layo
 
 def _as_tiles(scales: View, shape: Shape) -> View:
     """Returns a caller's blocked scales, of whatever shape, as [..., row tiles, column tiles, 512]."""
-    matrices, rows = shape[:-2], shape[-2] if len(shape) > 1 else 1
+    matrices = shape[:-2]
+    rows = shape[-2] if len(shape) > 1 else 1
     tiles = tiles_shape(rows, shape[-1])
     wanted = (*matrices, *tiles)
     if scales.nbytes != math.prod(wanted):

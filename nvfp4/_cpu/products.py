@@ -20,7 +20,8 @@ _PASS_VECTORS = 64  # the most vectors that share one decoding of a matrix
 def gemv(operands: Views, activation: str | None) -> None:
     """Writes the product to `operands.out`, summing in float64. Vectors that use the same matrix decode it together."""
     x, bias, ids = operands.x, operands.bias, operands.experts
-    readers, results = [Reader(w) for w in operands.weights], _Results(operands)
+    readers = [Reader(w) for w in operands.weights]
+    results = _Results(operands)
     *matrices, row_count, column_count = readers[0].shape
     batch_shape = results.batch_shape
     if ids is None:

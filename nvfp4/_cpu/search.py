@@ -19,7 +19,9 @@ def best_scales(blocks: NDArray, global_scales: NDArray, usual: NDArray, moments
     """
     # Rows go last, so that numpy's inner loops are long.
     values = np.ascontiguousarray(blocks.transpose(1, 2, 0))
-    sizes, signs, usual = np.abs(values), np.sign(values), np.ascontiguousarray(usual.T, np.int16)
+    sizes = np.abs(values)
+    signs = np.sign(values)
+    usual = np.ascontiguousarray(usual.T, np.int16)
     errors, codes, rounder = (np.empty_like(values) for _ in range(3))
     best, least = usual.copy(), np.full(usual.shape, np.inf, np.float32)
     for step in _STEPS:

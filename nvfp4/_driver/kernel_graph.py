@@ -40,7 +40,8 @@ class KernelGraph:
         params.func, params.kernelParams = kernel, arguments
         for name in "gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes":
             setattr(params, name, getattr(config, name))
-        node, edge = call(driver.cuGraphAddKernelNode, self._graph, None, 0, params), driver.CUgraphEdgeData()
+        node = call(driver.cuGraphAddKernelNode, self._graph, None, 0, params)
+        edge = driver.CUgraphEdgeData()
         for attribute in config.attrs if config.numAttrs else ():
             if attribute.id == driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
                 edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC

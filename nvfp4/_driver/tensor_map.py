@@ -33,7 +33,8 @@ def encode_tensor_map(
     If a row of the box is 64 or 128 bytes, it is swizzled at that width. `small` applies NVIDIA's workaround for small
     maps on Blackwell.
     """
-    rank, room = len(shape), ctypes.create_string_buffer(TENSOR_MAP_BYTES + _ALIGNMENT)
+    rank = len(shape)
+    room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + _ALIGNMENT)
     address = round_up(ctypes.addressof(room), _ALIGNMENT)
     swizzle = f"{box[0]}B" if box[0] in (64, 128) else "NONE"
     with device.current():

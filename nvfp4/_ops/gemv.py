@@ -74,7 +74,8 @@ def _run(given: tuple[Any, ...], dtype: Any, stream: Any, kernel: str | None, ac
     `given` has the operands in the order of `Operands`. It is a plain tuple because building an `Operands` would slow
     down repeated calls.
     """
-    wanted, out = None if dtype is None else float_dtype(dtype), given[-1]
+    wanted = None if dtype is None else float_dtype(dtype)
+    out = given[-1]
     if out is not None:
         key: tuple[Hashable, ...] = (*fingerprints(given), kernel, activation, stream is None)
         if not repeats.run_again(key, stream):
@@ -99,7 +100,8 @@ def make_and_remember(
 
     `key` must have each operand's kind as an item, and must differ between calls whose options differ.
     """
-    call, x = Call(*read_operands(given), stream, kernel, activation), given[1]
+    call = Call(*read_operands(given), stream, kernel, activation)
+    x = given[1]
     library = x._library if isinstance(x, PackedTensor) else library_of("x", x)
     view, repeat = call.make_result(library, dtype)
     repeats.remember(key, repeat)

@@ -80,7 +80,8 @@ def _read_moments(moments: Any, values: View, sources: Sources) -> View:
     checked: a NaN among them leaves its blocks with the usual scale.
     """
     library = library_of("moments", moments)
-    view, shape = library.read(moments), (values.shape[-1] // BLOCK_COLUMNS, BLOCK_COLUMNS, BLOCK_COLUMNS)
+    view = library.read(moments)
+    shape = values.shape[-1] // BLOCK_COLUMNS, BLOCK_COLUMNS, BLOCK_COLUMNS
     require_dtype("moments", view.dtype, (FLOAT32, np.dtype(np.float64)) if view.device is None else (FLOAT32,))
     if view.shape != shape:
         raise ValueError(f"moments must have shape {shape}, for K = {values.shape[-1]}, got {view.shape}")

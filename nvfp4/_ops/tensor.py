@@ -132,7 +132,8 @@ class PackedTensor:
 
     def _make_dense(self, dtype: DType, stream: Any) -> Any:
         """Dequantises into a new array, by way of `repeats` if a tensor of this kind has done so before."""
-        (addresses, kind), packed = self._checked_fingerprint(), self._unguarded
+        addresses, kind = self._checked_fingerprint()
+        packed = self._unguarded
         key = "dequantize", kind, stream is None, dtype
         if (result := repeats.make_again(key, stream, [addresses])) is not None:
             return result

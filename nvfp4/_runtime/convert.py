@@ -50,7 +50,8 @@ def quantize(
     If the global scale of `packed` is an array, it is filled from `given_scale`, or else computed from the values.
     """
     assert dense.device is not None
-    device, scale = _driver.get_device(dense.device), packed.global_scale
+    device = _driver.get_device(dense.device)
+    scale = packed.global_scale
     addresses = addresses_of((packed, dense))
     symbol = "quantize_by_moments" if moments else "quantize_by_search" if search else "quantize"
     encode = _prepare(symbol, dense, packed, _BY_ROWS if moments else _BY_BLOCKS, moments)(addresses)
@@ -81,7 +82,9 @@ def _prepare(
     if len(dense.shape) == 1:
         dense, packed = dense[None], packed[None]
     *matrices, rows, columns = dense.shape
-    scale, blocks, row_axis = packed.global_scale, columns // BLOCK_COLUMNS, len(matrices)
+    scale = packed.global_scale
+    blocks = columns // BLOCK_COLUMNS
+    row_axis = len(matrices)
     scale_rows = [scale.broadcast_to("global_scale", dense.shape[:-1])] if isinstance(scale, View) else []
     # FP8 has no scales and its kernel reads none, so the codes stand in for them.
     views = [dense, packed.codes, packed.scales or packed.codes, *scale_rows]

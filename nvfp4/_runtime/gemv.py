@@ -90,7 +90,8 @@ class _OneLaunch(PreparedProduct):
     def __init__(self, problem: Problem, config: Config, source: str, plan: GemvPlan, overlap: bool) -> None:
         super().__init__(problem, config, source)
         device = self._device
-        self._has_maps, self._encode = bool(plan.tensor_maps), _map_encoder(problem, plan)
+        self._has_maps = bool(plan.tensor_maps)
+        self._encode = _map_encoder(problem, plan)
         self._arguments = Arguments(problem, plan.fields)
         sizes = (_GEMV_BYTES, _driver.TENSOR_MAP_BYTES * len(plan.tensor_maps)) if self._has_maps else (_GEMV_BYTES,)
         self._pieces = [(origin, Prepared(device, piece, sizes, overlap)) for origin, piece in _split_grid(plan)]
@@ -114,9 +115,11 @@ class _AfterInputs(PreparedProduct):
         super().__init__(problem, config, source)
         assert plan.scratch is not None
         self.scratch_bytes, offsets, fields, (first, *rest) = plan.scratch
-        self._arguments, sizes = Arguments(problem, plan.fields), (_GEMV_BYTES, ctypes.sizeof(params.Gemm))
+        self._arguments = Arguments(problem, plan.fields)
+        sizes = _GEMV_BYTES, ctypes.sizeof(params.Gemm)
         # A later launch may always overlap, since none of these kernels reads anything until it has waited.
-        has_tma, self._encode = chip_of(self._device).has_tma, _map_encoder(problem, plan)
+        has_tma = chip_of(self._device).has_tma
+        self._encode = _map_encoder(problem, plan)
         self._before = [Prepared(self._device, first, sizes, overlap)]
         self._before += [Prepared(self._device, each, sizes, has_tma) for each in rest]
         self._product = Prepared(self._device, plan, (*sizes, _GEMM_MAPS_BYTES), has_tma)
@@ -164,7 +167,8 @@ def _device_of(problem: Problem) -> _driver.Device:
 
 def _map_encoder(problem: Problem, plan: GemvPlan) -> Callable[[Addresses], bytes]:
     """Returns a function that encodes a plan's tensor maps, for weights at some addresses."""
-    device, up = _device_of(problem), Operands._fields.index("up" if problem.gated else "w")
+    device = _device_of(problem)
+    up = Operands._fields.index("up" if problem.gated else "w")
 
     @functools.lru_cache(256)
     def encode(*starts: int) -> bytes:

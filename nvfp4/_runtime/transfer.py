@@ -135,7 +135,8 @@ def enqueue_copy(target: View, source: View, stream: int) -> None:
 
 def copy_packed(source: Packed, device: int | None) -> Packed:
     """Returns a read-only copy on `device`, which is complete on return."""
-    codes, scales = allocate_codes(source.shape, source.format, device), None
+    codes = allocate_codes(source.shape, source.format, device)
+    scales = None
     copy_into(codes, source.codes)
     if given := source.scales:
         scales = allocate(given.shape, UINT8, device) if source.blocked else allocate_scales(source.shape, device)

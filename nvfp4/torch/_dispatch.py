@@ -33,7 +33,10 @@ class Product:
     """
 
     def __init__(self, schema: str, run: Function, fake: Function, dense: Function, backward: Any) -> None:
-        self.op, self.dense, self._run, self._backward = define(schema, run, fake), dense, run, backward
+        self.op = define(schema, run, fake)
+        self.dense = dense
+        self._run = run
+        self._backward = backward
         _LIBRARY.impl(self.op, self._with_derivatives, "Autograd")  # type: ignore[no-untyped-call]
 
     def apply(self, *arguments: Any) -> torch.Tensor:

@@ -66,8 +66,10 @@ class Linear(HeldWeight):
 
 def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: Any, scale: torch.Tensor) -> torch.Tensor:
     """Runs the layer. An eager model is bound by the host, so a cached launch is tried before anything is checked."""
-    weight, x = as_weight(codes, scales, scale), x.contiguous()
-    (weight_at, weight_kind), (x_at, x_kind) = weight._fingerprint, TORCH.fingerprint(x)
+    weight = as_weight(codes, scales, scale)
+    x = x.contiguous()
+    weight_at, weight_kind = weight._fingerprint
+    x_at, x_kind = TORCH.fingerprint(x)
     bias_at, bias_kind = ABSENT if bias is None else fingerprints([bias])[0]
     key = "linear", weight_kind, x_kind, bias_kind
     # The addresses are in the order of the fields of `Operands`.
@@ -85,7 +87,8 @@ def _run(x: torch.Tensor, bias: Any, codes: torch.Tensor, scales: Any, scale: to
 
 
 def _multiply_by_tiles(weight: PackedTensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    (rows, columns), bias = weight.shape, None if bias is None else bias.to(x.dtype)
+    rows, columns = weight.shape
+    bias = None if bias is None else bias.to(x.dtype)
     # Blocked scales can be sliced only at a multiple of SCALE_TILE_ROWS.
     step = SCALE_TILE_ROWS * max(1, TILE_VALUES // (SCALE_TILE_ROWS * columns))
     if rows <= step:

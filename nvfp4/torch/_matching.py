@@ -25,9 +25,12 @@ def match(modules: Iterable[str], renamed: Mapping[str, str]) -> dict[str, Parts
         elif shard := SHARD.fullmatch(name):
             stored[shard[1]][shard[2]] = original
 
-    names, pairs = list(modules), dict[str, str]()
+    names = list(modules)
+    pairs: dict[str, str] = {}
     for key in str, _unwrapped, _from_its_block:
-        ours, theirs, taken = _unique(names, key), _unique(stored, key), set(pairs.values())
+        ours = _unique(names, key)
+        theirs = _unique(stored, key)
+        taken = set(pairs.values())
         for shared in ours.keys() & theirs.keys():
             if theirs[shared] not in taken and _one_ends_the_other(ours[shared], theirs[shared]):
                 pairs.setdefault(ours[shared], theirs[shared])

@@ -47,10 +47,12 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     from ._transformers import LoadWithout, Renamer
     from ._widening import with_square_stacks_in_rows
 
-    device, wants_info = _one_device(options.pop("device_map", None)), options.pop("output_loading_info", False)
+    device = _one_device(options.pop("device_map", None))
+    wants_info = options.pop("output_loading_info", False)
     for name in {"quantization_config", "state_dict", "gguf_file", "variant", "tp_plan"} & options.keys():
         raise ValueError(f"nvfp4.torch.from_pretrained does not take {name}")
-    source, producer = ModelSource(os.fspath(path), **_take(options, _HUB_OPTIONS)), options.pop("producer", None)
+    source = ModelSource(os.fspath(path), **_take(options, _HUB_OPTIONS))
+    producer = options.pop("producer", None)
     loading = _take(options, _LOADING_OPTIONS)
     if not source.has_weights:
         _check_small_files(transformers, source, producer, options)
@@ -110,7 +112,8 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
 def _check_small_files(transformers: Any, source: ModelSource, producer: str | None, options: dict[str, Any]) -> None:
     """Raises if the configs or the index already rule the model out, before its weights are downloaded."""
     source.refuse_unreadable_weights(producer)
-    index, records = find_file(source.folder, INDEX), read_record_files(source.folder, forgiving=True)
+    index = find_file(source.folder, INDEX)
+    records = read_record_files(source.folder, forgiving=True)
     if index and not records and not any("scale" in name for name in read_index(index)):
         raise ValueError(f"{source.name} {_NOT_QUANTISED}")
     if not options.get("config"):
@@ -142,7 +145,8 @@ def _one_device(device_map: Any) -> torch.device | None:
 
 def _config(transformers: Any, folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Returns the model's config, and the options that the config did not consume."""
-    trust, config = _take(options, _CODE_OPTIONS), options.pop("config", None) or folder
+    trust = _take(options, _CODE_OPTIONS)
+    config = options.pop("config", None) or folder
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
@@ -192,10 +196,15 @@ class _LoadPlan(NamedTuple):
 def _plan_load(model: Any, layers: Layers, renamer: Any) -> _LoadPlan:
     from ._widening import stacks_of, weights_of
 
-    modules, readable = modules_with_weights(model), dict.fromkeys((*layers, *layers._to_widen))
+    modules = modules_with_weights(model)
+    readable = dict.fromkeys((*layers, *layers._to_widen))
     matches = match(modules, {name: renamer.layer(name) for name in (*layers, *layers.skipped)})
-    held, reasons, stacks, stacked = {}, dict[str, str](), dict[str, Any](), set[str]()
-    in_fp8, tables = {name for name, each in layers._summaries().items() if each.format is FP8}, table_names(model)
+    held: dict[str, Parts] = {}
+    reasons: dict[str, str] = {}  # why a stored layer's module cannot be replaced, or "" if that needs no warning
+    stacks: dict[str, Any] = {}  # dense stacks that are joined from a layer for each expert, by parameter name
+    stacked: set[str] = set()  # the layers that go into those stacks
+    in_fp8 = {name for name, each in layers._summaries().items() if each.format is FP8}
+    tables = table_names(model)
     for name, parts in matches.items():
         module, names = modules[name], list(parts.values())
         if name in tables and in_fp8.issuperset(names):
@@ -214,7 +223,9 @@ def _plan_load(model: Any, layers: Layers, renamer: Any) -> _LoadPlan:
             stacks |= joined
             stacked.update(names)
 
-    used, widened, unused = {stored for parts in held.values() for stored in parts.values()}, {}, []
+    used = {stored for parts in held.values() for stored in parts.values()}
+    widened = {}
+    unused = []
     for name in (name for name in readable if name not in used):
         reason = reasons.get(name, layers.skipped.get(name, "transformers rearranges it as it loads"))
         if name in stacked or renamer.parameter(name) is not None:
@@ -250,7 +261,8 @@ def _dense_tensors(layers: Layers, widened: dict[str, str], aside: set[str]) -> 
     """
     from ._transformers import Deferred
 
-    stored, left_out = {name: tensor for name, tensor in layers._dense_tensors("F32").items() if name not in aside}, []
+    stored = {name: tensor for name, tensor in layers._dense_tensors("F32").items() if name not in aside}
+    left_out = []
     for name, parts in group_by_layer(stored).items():
         if name in layers.skipped and ("weight" not in parts or parts["weight"].dtype not in WIDE_FLOATS):
             left_out.append(name)

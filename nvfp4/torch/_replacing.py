@@ -85,11 +85,12 @@ def replacement(name: str, old: Any, parts: Parts, layers: Layers, device: Devic
 
 def quantized(group: Mapping[str, Any]) -> dict[str, torch.nn.Module]:
     """Quantises a group of nn.Linear layers by least squares, with one global scale, and returns the new modules."""
-    largest, new = 0.0, dict[str, torch.nn.Module]()
+    largest = 0.0
     for name, old in group.items():
         with _naming(name):
             largest = max(largest, _largest_magnitude(old.weight.detach()))
     scale = float(global_scale_for(np.array(largest, FLOAT32), search=True))
+    new: dict[str, torch.nn.Module] = {}
     for name, old in group.items():
         with _naming(name):
             weight = quantize(old.weight.detach(), global_scale=scale, search=True)
@@ -131,7 +132,8 @@ def _loaded_table(old: torch.nn.Embedding, parts: Parts, layers: Layers) -> _Tab
     wanted = [""] if parts.keys() == {""} else list(map(str, range(len(parts))))
     if lacking := [part for part in wanted if part not in parts]:
         raise ValueError(f"the checkpoint lacks its shard {lacking[0]}")
-    shards, (rows, columns) = [layers[parts[part]].weight for part in wanted], old.weight.shape
+    shards = [layers[parts[part]].weight for part in wanted]
+    rows, columns = old.weight.shape
     if sum(shard.shape[0] for shard in shards) != rows or any(shard.shape[1:] != (columns,) for shard in shards):
         raise ValueError(f"its shape is {(rows, columns)}, the checkpoint's {[shard.shape for shard in shards]!s:.200}")
     return _Table(shards, old.weight.dtype)

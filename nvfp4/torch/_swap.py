@@ -32,7 +32,8 @@ def swap_linears(
     """
     if isinstance(model, torch.nn.Linear):
         raise ValueError("a model cannot itself be swapped; for one layer, use nvfp4.torch.Linear")
-    modules, patterns = modules_with_weights(model), [skip] if isinstance(skip, str) else list(skip)
+    modules = modules_with_weights(model)
+    patterns = [skip] if isinstance(skip, str) else list(skip)
     matches = match(modules, {name: name for name in (*(layers or ()), *getattr(layers, "skipped", ()))})
     skipped = {name for name in modules if _is_skipped([name, matches.get(name, {}).get("", name)], patterns)}
     if layers is None:

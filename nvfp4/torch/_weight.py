@@ -117,7 +117,8 @@ class HeldWeight(torch.nn.Module):
         moved = fn(self.codes.new_empty(0, dtype=self._dtype))
         if moved.device != self.codes.device:
             self._keep_copy(self.weight, moved.device)
-        self._dtype, kept = moved.dtype, set(map(id, self._parts()))
+        self._dtype = moved.dtype
+        kept = set(map(id, self._parts()))
         return super()._apply(lambda tensor: tensor if id(tensor) in kept else fn(tensor), recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
