@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays.device_array import to_device
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, UINT8, NDArray, global_scale_for
+from .._core.sizes import runs
 from .._ops.quantize import quantize
 from .._ops.tensor import Tensor
 from .read import largest_magnitude
@@ -19,17 +20,16 @@ _PIECE_VALUES = 1 << 23
 
 def _pieces(job: Job) -> Iterator[tuple[Any, NDArray]]:
     """Yields the layer in pieces of whole rows, each after the index that selects it in the layer."""
+    step = max(1, _PIECE_VALUES // job.shape[-1])
     if job.transposed:
         experts, rows, columns = job.shape
-        step = max(1, _PIECE_VALUES // columns)
         for expert in range(experts):
             matrix = job.tensor.read(range(expert * columns, (expert + 1) * columns)).T[job.rows.start : job.rows.stop]
-            for start in range(0, rows, step):
-                yield np.s_[expert, start : start + step], np.ascontiguousarray(matrix[start : start + step])
+            for piece in runs(rows, step):
+                yield (expert, piece), np.ascontiguousarray(matrix[piece])
     else:
-        step = max(1, _PIECE_VALUES // job.shape[-1])
-        for start in range(0, len(job.rows), step):
-            yield np.s_[start : start + step], job.tensor.read(job.rows[start : start + step])
+        for piece in runs(len(job.rows), step):
+            yield piece, job.tensor.read(job.rows[piece])
 
 
 def _largest(job: Job) -> np.float32:

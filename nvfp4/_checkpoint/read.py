@@ -8,6 +8,7 @@ import numpy as np
 from .._core.blocked import SCALE_TILE_ROWS, tiles_shape, unblock
 from .._core.extras import import_extra
 from .._core.formats import BLOCK_COLUMNS, FLOAT32, SMALLEST_GLOBAL_SCALE, UINT8, NDArray, Shape
+from .._core.sizes import runs
 from .._ops.combine import stack
 from .._ops.tensor import FP8Tensor, PackedTensor, Tensor
 from .describe import StoredLayer
@@ -119,9 +120,10 @@ def largest_magnitude(values: NDArray) -> np.float32:
 
 def require_finite(tensor: StoredTensor) -> None:
     """Raises if a dense tensor has a NaN or an infinity. It reads the tensor a piece at a time."""
-    rows, step = range(tensor.size // tensor.shape[-1]), max(1, _SCAN_VALUES // tensor.shape[-1])
-    for start in range(0, len(rows), step):
-        if not np.isfinite(largest := largest_magnitude(tensor.read(rows[start : start + step]))):
+    columns = tensor.shape[-1]
+    for piece in runs(tensor.size // columns, max(1, _SCAN_VALUES // columns)):
+        largest = largest_magnitude(tensor.read(range(piece.start, piece.stop)))
+        if not np.isfinite(largest):
             raise ValueError(f"the values of {tensor.name} must be finite, got {largest}")
 
 
@@ -142,8 +144,8 @@ def _transpose(stack: NDArray) -> NDArray:
     experts, rows, columns = stack.shape
     result = np.empty((experts, columns, rows), np.uint8)
     for expert in range(experts):
-        for row in range(0, rows, _TRANSPOSE_ROWS):
-            result[expert, :, row : row + _TRANSPOSE_ROWS] = stack[expert, row : row + _TRANSPOSE_ROWS].T
+        for piece in runs(rows, _TRANSPOSE_ROWS):
+            result[expert, :, piece] = stack[expert, piece].T
     return _frozen(result)
 
 
@@ -161,10 +163,9 @@ def refuse_nan(what: str, shape: Shape, scales: NDArray, blocked: bool, source: 
     row_count, block_count = math.prod(shape[:-1]), shape[-1] // BLOCK_COLUMNS
     bands = _as_tiles(scales, shape) if blocked else scales.reshape(row_count, block_count)
     band_rows = SCALE_TILE_ROWS if blocked else 1
-    step = max(1, _SCAN_BYTES // bands[0].size)
-    for start in range(0, len(bands), step):
-        is_nan = bands[start : start + step] & 0x7F == 0x7F
-        first_row = start * band_rows
+    for piece in runs(len(bands), max(1, _SCAN_BYTES // bands[0].size)):
+        is_nan = (bands[piece] & 0x7F) == 0x7F
+        first_row = piece.start * band_rows
         if blocked and is_nan.any():
             is_nan = unblock(is_nan)[: row_count - first_row, :block_count]  # The padding may hold anything.
         if is_nan.any():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._core.formats import FLOAT32, UINT8, NDArray
-from .._core.sizes import ceil_div
+from .._core.sizes import ceil_div, runs
 from .._cpu.rows import E4M3_VALUES
 from .describe import StoredLayer
 from .headers import DTYPES
@@ -44,12 +44,11 @@ class Widened(StoredTensor):
         height, width = self.shape[-2:]
         span_rows, span_columns = self.layer.span
         wanted = range(self.size // width) if rows is None else rows
-        step = max(1, _PIECE_VALUES // width)
         values = np.empty((len(wanted), width), DTYPES[self.dtype])
-        for start in range(0, len(wanted), step):
-            piece = wanted[start : start + step]
+        for place in runs(len(wanted), max(1, _PIECE_VALUES // width)):
+            piece = wanted[place]
             matrix, row = np.divmod(np.arange(piece.start, piece.stop), height)
             scales = self._scales[matrix, row // span_rows].repeat(span_columns, axis=1)[:, :width]
             codes = E4M3_VALUES.take(self.layer.codes.read(piece).view(UINT8))
-            values[start : start + step] = np.multiply(codes, scales, dtype=FLOAT32)
+            values[place] = np.multiply(codes, scales, dtype=FLOAT32)
         return values.reshape(self.shape) if rows is None else values

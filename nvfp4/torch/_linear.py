@@ -10,6 +10,7 @@ from .._arrays.library import ABSENT
 from .._core.blocked import SCALE_TILE_ROWS
 from .._core.formats import FLOATS, require_dtype
 from .._core.operands import Operands
+from .._core.sizes import runs
 from .._ops import repeats
 from .._ops.gemv import make_and_remember
 from .._ops.tensor import PackedTensor, require_weights
@@ -95,7 +96,7 @@ def _multiply_by_tiles(weight: PackedTensor, x: torch.Tensor, bias: torch.Tensor
         return torch.nn.functional.linear(x, as_dense(weight, x.dtype), bias)
     vectors = x.view(-1, columns)
     out = x.new_empty((len(vectors), rows))
-    for part in (slice(start, start + step) for start in range(0, rows, step)):
+    for part in runs(rows, step):
         if bias is None:
             torch.mm(vectors, as_dense(weight[part], x.dtype).T, out=out[:, part])
         else:
