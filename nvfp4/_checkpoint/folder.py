@@ -107,7 +107,8 @@ def wanted_files(folder: Path) -> list[str]:
         return []
     files = {chosen}
     if chosen.suffix.lower() == ".json":
-        files |= set(read_index(chosen).values()) if chosen.is_file() else set()
+        if chosen.is_file():
+            files |= set(read_index(chosen).values())
     else:
         with suppress(ValueError):  # A bad index is reported later, when the weights are opened.
             named = [set(read_index(index).values()) for index in _files(folder, _INDEX_SUFFIX)]

@@ -19,7 +19,8 @@ def widened_model(contents: Contents) -> dict[str, StoredTensor]:
         if layer.producer.format is not FP8:
             raise ValueError(QUANTISED_ALREADY)
         tensors[layer.codes.name] = Widened.of(layer, "F32")
-        tensors |= {layer.bias.name: layer.bias} if layer.bias else {}
+        if layer.bias:
+            tensors[layer.bias.name] = layer.bias
 
     calibrated = set(filter(KV_CACHE_SCALE.search, tensors))
     for name, parts in group_by_layer(contents.tensors).items():

@@ -88,8 +88,10 @@ def _of_type(name: str, group_size: Any) -> Iterator[str]:
     elif bits := re.match(r"(?:float|fp|nv_fp)([48])", name):
         if group_size == _MX_BLOCK:
             yield f"MXFP{bits[1]}"
-        elif bits[1] == "8" or group_size == BLOCK_COLUMNS:
-            yield "FP8" if bits[1] == "8" else "NVFP4"
+        elif bits[1] == "8":
+            yield "FP8"
+        elif group_size == BLOCK_COLUMNS:
+            yield "NVFP4"
 
 
 def _part(value: Any) -> Json:

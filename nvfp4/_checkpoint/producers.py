@@ -118,6 +118,8 @@ PRODUCERS = {
 
 
 def producer_named(name: str | None) -> Producer | None:
-    if name is not None and str(name).lower() not in PRODUCERS:
+    if name is None:
+        return None
+    if str(name).lower() not in PRODUCERS:
         raise ValueError(f"producer must be one of {', '.join(PRODUCERS)}, got {name!r}")
-    return None if name is None else PRODUCERS[name.lower()]
+    return PRODUCERS[name.lower()]

@@ -34,17 +34,15 @@ def quantize(dense: View, packed: Packed, given_scale: View | float | None, sear
     If the global scale of `packed` is an array, it is filled from `given_scale`, or else computed from the values.
     """
     assert packed.scales is not None
-    values, scale = dense.as_numpy(), packed.global_scale
-    if isinstance(scale, View):
-        stored_scale = scale.as_numpy()
-        stored_scale[...] = (
-            given_scale.as_numpy()
-            if isinstance(given_scale, View)
-            else _find_global_scale(values, search).reshape(stored_scale.shape)
-        )
-    outputs = packed.codes.as_numpy(), packed.scales.as_numpy()
+    values = dense.as_numpy()
+    scale = packed.global_scale.as_numpy() if isinstance(packed.global_scale, View) else packed.global_scale
+    if isinstance(scale, np.ndarray):
+        if isinstance(given_scale, View):
+            scale[...] = given_scale.as_numpy()
+        else:
+            scale[...] = _find_global_scale(values, search).reshape(scale.shape)
     moments_array = moments.as_numpy() if moments else None
-    _encode_blocks(values, stored_scale if isinstance(scale, View) else scale, *outputs, search, moments_array)
+    _encode_blocks(values, scale, packed.codes.as_numpy(), packed.scales.as_numpy(), search, moments_array)
 
 
 def _find_global_scale(dense: NDArray, search: bool) -> NDArray:

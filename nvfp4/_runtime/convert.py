@@ -57,15 +57,16 @@ def quantize(
     encode = _prepare(symbol, dense, packed, _BY_ROWS if moments else _BY_BLOCKS, moments)(addresses)
 
     def enqueue(stream: int) -> None:
-        if isinstance(scale, View) and not scale.nbytes:
-            return
-        if isinstance(scale, View) and isinstance(given_scale, View):
-            strided_copy(device, scale, given_scale, stream)
-        elif isinstance(scale, View):
-            # The kernel raises each scale by an atomic maximum, so they start at the smallest allowed.
-            smallest = int(SMALLEST_GLOBAL_SCALE.view("u4"))
-            _driver.fill_words(device, scale.pointer, smallest, math.prod(scale.shape), stream)
-            _prepare("find_searched_scale" if search else "find_global_scale", dense, packed)(addresses)(stream)
+        if isinstance(scale, View):
+            if not scale.nbytes:
+                return
+            if isinstance(given_scale, View):
+                strided_copy(device, scale, given_scale, stream)
+            else:
+                # The kernel raises each scale by an atomic maximum, so they start at the smallest allowed.
+                smallest = int(SMALLEST_GLOBAL_SCALE.view("u4"))
+                _driver.fill_words(device, scale.pointer, smallest, math.prod(scale.shape), stream)
+                _prepare("find_searched_scale" if search else "find_global_scale", dense, packed)(addresses)(stream)
         encode(stream)
 
     return enqueue

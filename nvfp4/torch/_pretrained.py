@@ -250,7 +250,8 @@ def _state_of(names: set[str], layers: Layers) -> dict[str, torch.Tensor]:
     for name in names & layers.keys():
         layer = layers[name]
         state |= _Stack(layer.weight, "cpu").state_dict(prefix=f"{name}.")
-        state |= {} if layer.bias is None else {f"{name}.bias": _copied(layer.bias)}
+        if layer.bias is not None:
+            state[f"{name}.bias"] = _copied(layer.bias)
     return state
 
 

@@ -42,8 +42,10 @@ def refusal(name: str, old: torch.nn.Module, parts: Parts | None, layers: Layers
         return reason
     if not parts:
         return "the checkpoint has no layer of that name"
-    absent = next((name for name in parts.values() if name not in layers), None)
-    return absent and getattr(layers, "skipped", {})[absent]
+    for stored in parts.values():
+        if stored not in layers:
+            return getattr(layers, "skipped", {})[stored]
+    return None
 
 
 def _refusal_of_linear(old: torch.nn.Linear) -> str | None:

@@ -36,7 +36,8 @@ def _marking(save: Callable[..., Any], layer_type: type[torch.nn.Module]) -> Cal
         # The config is marked only during the save, since a dense model may share it.
         settings = vars(model.config)
         before = {key: settings[key] for key in settings.keys() & {"quantization_config"}}
-        settings.update({"quantization_config": dict(_RECORD)} if is_quantised else {})
+        if is_quantised:
+            settings["quantization_config"] = dict(_RECORD)
         try:
             with model.register_state_dict_post_hook(lambda _, state, *__: state.update(unplaced)):
                 return save(model, *args, **kwargs)

@@ -105,11 +105,16 @@ def _wanted(modules: dict[str, torch.nn.Module], matches: dict[str, Parts], offe
     """Returns the modules whose weights the checkpoint has quantised. One left unreplaced would stay random."""
     placed = {stored for parts in matches.values() for stored in parts.values()}
     has_stray_experts = any("expert" in name for name in offered - placed)
+
+    def is_offered(name: str, old: torch.nn.Module) -> bool:
+        if name in matches:
+            return not offered.isdisjoint(matches[name].values())
+        return has_stray_experts and is_stacked(old)
+
     return {
         name
         for name, old in modules.items()
-        if name and not isinstance(old, Linear | Experts)
-        if (offered & {*matches[name].values()} if name in matches else has_stray_experts and is_stacked(old))
+        if name and not isinstance(old, Linear | Experts) and is_offered(name, old)
     }
 
 
