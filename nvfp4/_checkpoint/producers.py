@@ -92,13 +92,26 @@ COMPRESSED_TENSORS = Producer(
 )
 TORCHAO = Producer(
     "torchao",
-    *("_weight_qdata", "_weight_scale", "_weight_per_tensor_scale", "_weight_act_per_tensor_scale"),
+    codes="_weight_qdata",
+    scales="_weight_scale",
+    global_scale="_weight_per_tensor_scale",
+    input_scale="_weight_act_per_tensor_scale",
     needs_global_scale=False,
 )
 BLOCKED_TORCHAO = replace(TORCHAO, blocked_width=16)
-MLX = Producer("MLX", "weight", "scales", "", "", False, code_dtype="U32", codes_each=8, scale_dtypes=("U8",))
+MLX = Producer(
+    "MLX", "weight", "scales", "", "", needs_global_scale=False, code_dtype="U32", codes_each=8, scale_dtypes=("U8",)
+)
 GGUF = Producer(
-    "GGUF", "weight", "", "scale", "input_scale", False, code_dtype="NVFP4", codes_each=1, unpack=_split_records
+    "GGUF",
+    "weight",
+    "",
+    "scale",
+    "input_scale",
+    needs_global_scale=False,
+    code_dtype="NVFP4",
+    codes_each=1,
+    unpack=_split_records,
 )
 STATE_DICT = Producer("nvfp4.torch", "codes", "scales", "global_scale", "", scale_dtypes=("U8", "F8_E4M3"))
 

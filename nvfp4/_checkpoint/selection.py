@@ -101,9 +101,9 @@ def _is_a_blocks_layer(name: str, tensor: StoredTensor) -> bool:
 
 def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job]:
     """Returns the jobs that quantise a tensor, or an empty list for a stack whose layout is not known."""
-    if len(tensor.shape) == 2:
-        return [Job(tensor.name.removesuffix(".weight"), tensor, range(tensor.shape[0]))]
     name = tensor.name.removesuffix(".weight")
+    if len(tensor.shape) == 2:
+        return [Job(name, tensor, range(tensor.shape[0]))]
     module, _, leaf = name.rpartition(".")
     experts, rows, columns = tensor.shape
     is_transposed = is_transposed_stack(tensor, tensors)
@@ -112,9 +112,9 @@ def _jobs_of(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> list[Job
     if is_transposed is None or f"{module}.gate_up_proj_bias" in tensors:
         return []
     leaves = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-    each = rows // len(leaves)
-    names = [f"{module}.{expert}.{part}" for expert in range(experts) for part in leaves]
-    return [Job(name, tensor, range(at * each, (at + 1) * each)) for at, name in enumerate(names)]
+    height = rows // len(leaves)
+    layers = [f"{module}.{expert}.{part}" for expert in range(experts) for part in leaves]
+    return [Job(layer, tensor, range(at * height, (at + 1) * height)) for at, layer in enumerate(layers)]
 
 
 def _reason_to_leave(name: str, jobs: list[Job], config: dict[str, Any], skip: list[str]) -> str | None:

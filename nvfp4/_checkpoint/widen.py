@@ -24,7 +24,7 @@ class Widened(StoredTensor):
     layer: StoredLayer
 
     @staticmethod
-    def of(layer: StoredLayer, dtype: str = "BF16") -> "Widened":
+    def of(layer: StoredLayer, dtype: str) -> "Widened":
         codes = layer.codes
         return Widened(codes.shard, codes.name, dtype, codes.shape, codes.offset, codes.nbytes, layer)
 

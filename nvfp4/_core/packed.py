@@ -138,7 +138,7 @@ def wrap_fp8(codes: View, global_scale: View | float) -> Packed:
     check_shape(codes.shape)
     _require_adjacent_bytes("codes", codes)
     check_global_scale(global_scale, codes.shape, codes.device)
-    return Packed(codes.restride(codes.shape, codes.strides, dtype=UINT8), None, global_scale, False)
+    return Packed(codes.restride(codes.shape, codes.strides, dtype=UINT8), None, global_scale, blocked=False)
 
 
 def wrap_nvfp4(codes: View, scales: View, global_scale: View | float, scale_layout: str) -> Packed:
@@ -155,7 +155,7 @@ def wrap_nvfp4(codes: View, scales: View, global_scale: View | float, scale_layo
     check_global_scale(global_scale, shape, codes.device)
 
     if scale_layout == "blocked":
-        return Packed(codes, _as_tiles(scales, shape), global_scale, True)
+        return Packed(codes, _as_tiles(scales, shape), global_scale, blocked=True)
     wanted = (*shape[:-1], shape[-1] // BLOCK_COLUMNS)
     if scales.shape != wanted:
         raise ValueError(
@@ -163,7 +163,7 @@ def wrap_nvfp4(codes: View, scales: View, global_scale: View | float, scale_layo
             'for the 128×4 layout, pass scale_layout="blocked"'
         )
     _require_adjacent_bytes("scales", scales)
-    return Packed(codes, scales.restride(wanted, scales.strides, dtype=UINT8), global_scale, False)
+    return Packed(codes, scales.restride(wanted, scales.strides, dtype=UINT8), global_scale, blocked=False)
 
 
 def _as_tiles(scales: View, shape: Shape) -> View:

@@ -15,7 +15,7 @@ from .status import call
 from .streams import Event, is_capturing, relaxed_capture
 
 _KEPT_BYTES = 256 << 20  # kept between calls, since releasing memory and allocating it again is slow
-_ALREADY = nullcontext()
+_ALREADY_CURRENT = nullcontext()
 
 
 def scratch(device: Device, nbytes: int, stream: int) -> AbstractContextManager[int]:
@@ -49,7 +49,7 @@ class _FromPool:
 
 
 def _made_current(device: Device) -> AbstractContextManager[None]:
-    return _ALREADY if device.is_current() else device.current()
+    return _ALREADY_CURRENT if device.is_current() else device.current()
 
 
 @functools.cache
