@@ -70,7 +70,7 @@ def read_headers(path: Path, is_optional: Callable[[str], bool] = lambda name: F
         try:
             names_it = path in read_index(index).values()
         except ValueError:
-            # That file is complete by itself, whatever index lies beside it.
+            # A model.safetensors is a whole checkpoint, so a bad index beside it does not matter.
             if path.name.lower() != "model.safetensors":
                 raise
             names_it = False
@@ -171,7 +171,7 @@ def _without_leftovers(tensors: list[StoredTensor], places: dict[str, Path], los
 
     Any other tensor that the index leaves out is kept.
     """
-    # This is the usual case. The rest is slow, since a model with experts has over 100,000 tensors.
+    # Usually nothing is stale. Searching is slow, since a model with experts can have over 100,000 tensors.
     if len(tensors) + lost == len(places):
         return tensors
 

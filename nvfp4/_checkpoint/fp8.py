@@ -42,7 +42,7 @@ def describe_fp8(
     arrangement = _find_arrangement(producer, codes, scale, tensors)
     *experts, rows, columns = codes.shape
     shape = (*experts, columns, rows) if arrangement == "transposed" else codes.shape
-    # All experts then share the same scale for a row.
+    # A state dict of nvfp4.torch may have one scale for each row, which all experts of a stack share.
     is_broadcast = producer is STATE_DICT_FP8 and scale.shape in ((rows,), (1, rows))
     span = (1, columns) if is_broadcast else _find_span(codes.shape, scale.shape, arrangement, blocks)
     if arrangement != "unknown":

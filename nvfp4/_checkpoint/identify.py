@@ -1,6 +1,6 @@
 """Identifies which producer wrote a layer.
 
-Several use the same names for different layouts, and not every file says.
+Several producers use the same tensor names for different layouts, and not every file says who wrote it.
 """
 
 import re

@@ -65,7 +65,7 @@ def _formats(settings: Json) -> Iterator[str]:
         name = str(_part(_part(settings.get("quant_type")).get("default")).get("_type"))
         if _OTHER_OF_TORCHAO.match(name):
             yield name
-    # MLX and AutoGPTQ write configs like this.
+    # MLX and AutoGPTQ give the bits and the group size, but no method.
     elif "quant_method" not in settings and {"bits", "group_size"} <= settings.keys():
         mode = settings.get("mode", f"int{settings['bits']}")
         yield "NVFP4" if mode == "nvfp4" else str(mode)

@@ -49,7 +49,7 @@ class Owners:
 
 
 def group_by_layer(tensors: dict[str, StoredTensor]) -> dict[str, Parts]:
-    """Returns each layer's parts. It gets every tensor under its name, so none that affects its result is missed."""
+    """Returns each layer's parts: every tensor under the layer's name, so none that affects its result is missed."""
     owners = Owners(tensors)
     layers: dict[str, Parts] = defaultdict(dict)
     for name, tensor in tensors.items():

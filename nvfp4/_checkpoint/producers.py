@@ -119,7 +119,7 @@ STATE_DICT = Producer("nvfp4.torch", "codes", "scales", "global_scale", "", scal
 # whose name ends in "inv".
 ANY_FP8 = Producer("unknown producer", "weight", "", "weight_scale", "input_scale", code_dtype="F8_E4M3", format=FP8)
 DEEPSEEK_FP8 = replace(ANY_FP8, name="DeepSeek", global_scale="weight_scale_inv")
-# It uses this name for a stack of experts.
+# transformers uses this name for the scales of a stack of experts.
 TRANSFORMERS_FP8 = replace(ANY_FP8, name="transformers", global_scale="scale_inv")
 STATE_DICT_FP8 = replace(ANY_FP8, name=STATE_DICT.name, codes="codes", global_scale="global_scale", input_scale="")
 

@@ -17,7 +17,7 @@ from .shard import StoredTensor, concatenated_bytes
 
 _SCAN_BYTES = 1 << 18  # Scales are checked this many at a time, so that extra memory does not grow with the layer.
 _SCAN_VALUES = 1 << 20  # A dense tensor is checked this many values at a time.
-_TRANSPOSE_ROWS = 128  # This many rows' cache lines stay in a core's cache.
+_TRANSPOSE_ROWS = 128  # Rows are transposed this many at a time, so that they stay in a core's cache.
 
 
 def read_weight(layer: StoredLayer) -> PackedTensor:
@@ -54,7 +54,7 @@ def read_stack(layers: Sequence[StoredLayer]) -> PackedTensor:
             concatenated_bytes([getattr(each, part) for each in layers]) for part in ("codes", "scales", "global_scale")
         )
         factors = _factors_of(first, stored.view(FLOAT32))
-        # Otherwise the slow path below finds and names the bad layer.
+        # If a scale is NaN or infinite, the slow path below finds that layer and names it in its error.
         if np.isfinite(factors).all() and (scales & 0x7F).max() < 0x7F:
             return Tensor(codes.reshape(shape), scales.reshape(shape), factors[:, None])
     return stack(map(read_weight, layers))
@@ -129,7 +129,7 @@ def require_finite(tensor: StoredTensor) -> None:
 
 @np.errstate(all="ignore")
 def _factors_of(layer: StoredLayer, values: NDArray) -> NDArray:
-    """Converts stored global scales to float32 multipliers, with NaN for each that is not finite either way."""
+    """Converts stored global scales to float32 multipliers, with NaN where either of the two is not finite."""
     stored = values.astype(np.float32).ravel()
     factors = 1 / stored if layer.producer.divides else stored
     return _frozen(np.where(np.isfinite(stored) & np.isfinite(factors), factors, np.float32(np.nan)))

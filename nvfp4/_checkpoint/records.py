@@ -14,7 +14,7 @@ from .json_files import parse_json, read_json
 RECORD_KEYS = ("quantization_config", "compression_config", "quantization")
 _RECORD_FILES = ("quantization_config.json", "quantize_config.json")
 CONFIG_FILES = ("config.json", *_RECORD_FILES)  # Any of these files can record a rotation.
-# This one cannot hide a rotation, since ModelOpt's run-time steps all show in the tensors.
+# ModelOpt's own file cannot hide a rotation, since its run-time steps all show in the tensors.
 MODELOPT_FILE = "hf_quant_config.json"
 
 

@@ -19,7 +19,7 @@ QUANTISED_ALREADY = "the model is quantised already; start from its weights in f
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _NEVER = re.compile(r"emb|norm|router|lm_head|shared_head|attention_bias|(^|\.)(gate|wg|shared_expert_gate)$")
 _RECURRENT_GATES = ".in_proj_a", ".in_proj_b", ".in_proj_ba"
-# These keep their layers as Conv1D, whose weights are transposed and which no reader of NVFP4 takes.
+# These model types keep their layers as Conv1D, whose weights are transposed and which no reader of NVFP4 takes.
 _TRANSPOSED_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
 

@@ -71,7 +71,7 @@ class Shard:
     def map(self) -> mmap.mmap:
         """Returns the file's memory map.
 
-        It holds a file descriptor, so all arrays share it, and the last one frees it.
+        A map holds a file descriptor, so all of the file's arrays share one, which is closed when the last is dropped.
         """
         self.check_unchanged()
         mapped = None if self._mapped is None else self._mapped()

@@ -161,7 +161,7 @@ class Writer:
         names = [f"model-{at + 1:05}-of-{len(self._shards):05}.safetensors" for at in range(len(self._shards))]
         places = {name: names[at] for name, at in self._shard_of.items()}
         dense = self._read_back()
-        # No serving engine opens a checkpoint without one of these.
+        # Fusing matters only to serving engines, which need one of these keys to open a checkpoint.
         if config.keys() & {"model_type", "architectures"}:
             refuse_unfusable(self._layers, self._global_scales, dense)
         files = config_files(self.producer, config, self._layers, dense)

@@ -9,7 +9,7 @@ Schema = dict[str, Any]
 # square of their number.
 MOST_CHOICES = 2048
 _LARGEST_BOUND, _LARGEST_COUNT = 2**62, 2**31 - 1
-# These keywords map names to schemas, and the keywords of _DATA hold values that are not schemas.
+# The keywords of _NAMED_SCHEMAS map names to schemas, and those of _DATA hold values that are not schemas.
 _NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _DATA = {"const", "enum", "default", "examples"}
 

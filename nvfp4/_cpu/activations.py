@@ -17,7 +17,7 @@ def silu(x: NDArray) -> NDArray:
 
 
 def _gelu_tanh(x: NDArray) -> NDArray:
-    """(1 + tanh(u)) / 2 is sigmoid(2u), which keeps its accuracy where x is very negative."""
+    """Returns GELU, with (1 + tanh(u)) / 2 computed as sigmoid(2u), which stays accurate for very negative x."""
     return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
 

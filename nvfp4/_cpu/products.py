@@ -73,9 +73,9 @@ class _Results:
     def add(self, batch_index: Rows, rows: slice, products: NDArray) -> None:
         if self._weights is None:
             self._write((*batch_index, rows), products)
-        # `np.add.at` is needed because a token may choose the same expert twice.
         else:
             weighted = self._weights[batch_index].astype(np.float64)[:, None] * products
+            # `np.add.at` is needed because a token may choose the same expert twice.
             np.add.at(self._sums[..., rows], batch_index[:-1], weighted)
 
     def add_missing_expert(self, batch_index: Rows) -> None:

@@ -31,7 +31,10 @@ def scratch(device: Device, nbytes: int, stream: int) -> AbstractContextManager[
 
 
 class _FromPool:
-    """An eager model borrows memory for every layer of a prompt, so this avoids the cost of a generator."""
+    """Borrows memory from the pool for the length of a `with` block.
+
+    It is a class because `contextmanager` is slower, and an eager model borrows memory for every layer of a prompt.
+    """
 
     __slots__ = ("_device", "_pointer", "_stream")
 

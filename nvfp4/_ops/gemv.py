@@ -37,7 +37,7 @@ def gemv(
     expert_weights: `[T, k]`, by which each token's products are multiplied and summed. The result is then `[T, M]`.
     out, dtype: the result's dtype is `out`'s, else `dtype`, else `x`'s (float16 for a `Tensor`).
     stream: an integer handle or anything with `__cuda_stream__`; by default, the current stream of `x`'s library.
-    kernel: forces "direct", "tma" or "cp_async". A diagnostic, whose names may change.
+    kernel: forces "direct", "tma", "cp_async" or "gemm". A diagnostic, whose names may change.
     """
     if activation not in (None, "relu2"):
         raise ValueError(f"activation must be None or 'relu2', got {activation!r}")

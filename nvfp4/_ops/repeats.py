@@ -37,7 +37,7 @@ _seen: BoundedCache[Repeat] = BoundedCache(4096)
 def remember(key: tuple[Hashable, ...], repeat: Repeat | None) -> None:
     """Caches `repeat` under `key`, unless it is None or an operand's fingerprint is UNKNOWN.
 
-    So that this can be seen, each operand's fingerprint or kind must be an item of `key` itself, and not nested.
+    Only the items of `key` itself are checked for that, so no operand's fingerprint or kind may be nested deeper.
     """
     if repeat is not None and not any(item is UNKNOWN or item is UNKNOWN[1] for item in key):
         _seen.put(key, repeat)

@@ -36,8 +36,8 @@ def prepare(
 ) -> "PreparedProduct":
     """Chooses and prepares the launches for a problem. `kernel` is a name that the user has forced, or None.
 
-    `has_scratch` promises that the caller brings any scratch memory, to `bind_with`. Otherwise a launch that needs some
-    follows its allocation, which it cannot overlap.
+    `has_scratch` promises that the caller passes any scratch memory to `bind_with`. Otherwise that memory is allocated
+    on the stream just before the launch, which then cannot overlap the previous kernel.
     """
     device = _device_of(problem)
     chip = chip_of(device)

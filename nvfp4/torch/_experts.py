@@ -147,5 +147,5 @@ def _schema(name: str, *weights: str) -> str:
 _UP_BUFFERS = re.sub(r"(Tensor\?? )", r"\1up_", BUFFERS)
 _SPREAD = Product(_schema("experts", BUFFERS), _spread, _fake_spread, _dense_spread, _Backward)
 _GATED = Product(_schema("gated_experts", BUFFERS, _UP_BUFFERS), _gated, _fake_spread, _dense_gated, _Backward)
-# Exported programs hold the names of an op's arguments, so the top-k weights keep this one.
+# Exported programs store the names of an op's arguments, so "shares", the top-k weights, must not be renamed.
 _SUM = Product(_schema("sum_of_experts", "Tensor shares", BUFFERS), _sum, _fake_sum, _dense_sum, _Backward)

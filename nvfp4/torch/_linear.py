@@ -18,9 +18,9 @@ from .._runtime.transfer import copy_to
 from ._dispatch import Product
 from ._weight import BUFFERS, Device, HeldWeight, as_dense, as_weight, check_input, dequantize
 
-# With more tokens than this, the weights are dequantised for torch's matmul. The key is (x is on a GPU, x's dtype). On
-# an H100 that takes the GPU less time, but the host more, so an eager model gains only beyond 1536. Other
-# dtypes never switch on a GPU: its float32 matmul is slow, and float16 would lose small weights.
+# With more tokens than this, the weights are dequantised for torch's matmul. The key is (x is on a GPU, x's dtype).
+# On an H100, dequantising takes less of the GPU's time but more of the host's, so an eager model gains only beyond 1536
+# tokens. Only bfloat16 switches on a GPU: torch's float32 matmul is slow there, and float16 would lose small weights.
 MOST_GEMV_TOKENS = {(True, torch.bfloat16): 1536} | {
     (False, dtype): 64 for dtype in (torch.float16, torch.bfloat16, torch.float32)
 }

@@ -27,6 +27,7 @@ def match(modules: Iterable[str], renamed: Mapping[str, str]) -> dict[str, Parts
 
     names = list(modules)
     pairs: dict[str, str] = {}
+    # Names are compared whole first, and then by ever shorter endings.
     for key in str, _unwrapped, _from_its_block:
         ours = _unique(names, key)
         theirs = _unique(stored, key)
@@ -38,6 +39,7 @@ def match(modules: Iterable[str], renamed: Mapping[str, str]) -> dict[str, Parts
 
 
 def _unique(names: Iterable[str], key: Callable[[str], str]) -> dict[str, str]:
+    """Maps each key that only one of the names has to that name."""
     groups = defaultdict(list)
     for name in names:
         groups[key(name)].append(name)

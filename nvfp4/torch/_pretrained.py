@@ -60,11 +60,13 @@ def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     layers = load(folder, producer=producer)
     if not (layers or layers._to_widen):
         dense = {name for name, tensor in layers.tensors._stored.items() if tensor.dtype in WIDE_FLOATS}
-        names = sorted(layers.skipped, key=lambda name: f"{name}.weight" in dense)  # Only the first few are shown.
+        # The error shows only the first few reasons, so the layers that are merely dense go last.
+        names = sorted(layers.skipped, key=lambda name: f"{name}.weight" in dense)
         reasons = [f"{name}: {layers.skipped[name]}" for name in names]
         raise ValueError(listed(f"{folder} {_NOT_QUANTISED}", reasons))
     given = options.keys() - _CODE_OPTIONS
     skeleton, options = _skeleton(transformers, folder, layers, options)
+    # The config takes the options that replace or change it, so if all are left, it is the checkpoint's own.
     has_own_config = given <= options.keys()
     if loading.get("generation_config") is None and (folder / "generation_config.json").exists():
         loading["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
@@ -189,7 +191,7 @@ def _forget_storage(config: Any) -> None:
 class _LoadPlan(NamedTuple):
     held: dict[str, Parts]  # This maps each module that we replace to its parts in the checkpoint.
     widened: dict[str, str]  # This maps each layer that must be dequantised to the reason to warn of, or "".
-    weights: dict[str, Any]  # These are those layers' weights, unless the checkpoint's dense tensors include them.
+    weights: dict[str, Any]  # These are the weights of `widened`, except any among the checkpoint's dense tensors.
     unused: list[str]
 
 

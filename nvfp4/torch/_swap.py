@@ -26,7 +26,7 @@ def swap_linears(
     skip: names to leave alone, or patterns such as "*.mlp.gate".
 
     When the model's own weights are quantised, layers that serving engines fuse, such as q, k and v, share a global
-    scale, and skipping one leaves them all. What its readers need dense is left: Mamba's dt_proj, or an MTP head.
+    scale, and skipping one leaves them all. Layers that must stay dense, such as dt_proj or an MTP head, are left.
 
     A layer that is neither skipped nor fit to swap is a ValueError. After any error, the model is unchanged.
     """

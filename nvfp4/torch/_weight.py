@@ -72,6 +72,8 @@ def check_input(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor | Non
 
 
 class HeldWeight(torch.nn.Module):
+    """A module whose buffers are a copy of one NVFP4 or FP8 tensor."""
+
     codes: torch.Tensor
     scales: torch.Tensor | None
     global_scale: torch.Tensor
