@@ -50,6 +50,11 @@ class Dispatch:
         run_ordered(launch, self._stream, self._stream_owner, self._sources, self._device, arguments)
         return launch
 
+    def wait(self) -> None:
+        """Waits on the host for all the work on the operation's stream, if it runs on a GPU."""
+        if self._device is not None:
+            _driver.synchronize(_driver.get_device(self._device), self._stream)
+
     def repeat(self, launch: Enqueue | Bind, result: View, library: Library | None = None) -> Repeat | None:
         """Returns a `Repeat` of this operation, or None if it ran on the CPU or must be ordered between libraries.
 

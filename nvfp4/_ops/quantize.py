@@ -60,6 +60,8 @@ def quantize(
     packed = Packed(codes, scales, stored_scale, blocked=False)
     searches = bool(search) or moments is not None
     dispatch.run(_cpu.quantize, convert.quantize, values, packed, scale, searches, moments_view)
+    if uploaded_moments and stream is not None:
+        dispatch.wait()  # the uploaded copy is freed on return, and a free does not wait for a caller's stream
 
     if device is None:
         # A scale that was found for a single matrix is returned as a Python number.
