@@ -130,23 +130,24 @@ class Blocks:
         If `mixer` is given, it is called with the last norm's name, and makes what takes that norm's place.
         """
         vocabulary, is_tied = self.config.count("vocab_size"), self.config.flag("tie_word_embeddings")
-        checkpoint, prefix, names = self.checkpoint, self._prefix, list(map(self.block, range(self.count)))
+        checkpoint = self.checkpoint
         self._refuse_further_blocks()
 
-        first, last_norm = prefix + self.embedding_name, prefix + self.last_norm_name
-        last = next((name for name in _HEADS if name in checkpoint), _HEADS[0])
+        embedding, last_norm = self._prefix + self.embedding_name, self._prefix + self.last_norm_name
+        head = next((name for name in _HEADS if name in checkpoint), _HEADS[0])
         # Tied weights may be stored under either name. If both are there, each is used, as in transformers.
-        is_in_the_head = is_tied and first not in checkpoint and last in checkpoint
-        table = checkpoint.take(last if is_in_the_head else first, (vocabulary, self.width))
+        is_in_the_head = is_tied and embedding not in checkpoint and head in checkpoint
+        table = checkpoint.take(head if is_in_the_head else embedding, (vocabulary, self.width))
         body: list[Operation] = [
             Embed(table.widened() if table.format is FP8 else table, self.residual, embedding_scale)
         ]
         for at in range(self.count):
             body += block(at)
 
-        w = table if is_in_the_head or (is_tied and last not in checkpoint) else checkpoint.take(last, table.shape)
-        logits, norm = Buffer("logits", vocabulary), (mixer or self.norm)(last_norm)._replace(gathers=True)
-        checkpoint.refuse_leftovers([*names, first, last_norm, last])
+        w = table if is_in_the_head or (is_tied and head not in checkpoint) else checkpoint.take(head, table.shape)
+        norm = (mixer or self.norm)(last_norm)._replace(gathers=True)
+        checkpoint.refuse_leftovers([*map(self.block, range(self.count)), embedding, last_norm, head])
+        logits = Buffer("logits", vocabulary)
         return Program(body, [norm, Linear(w, self.normed, logits)], logits, self.max_positions)
 
     def _refuse_further_blocks(self) -> None:
@@ -190,7 +191,8 @@ class Blocks:
         for name, order in orders.items():
             w, bias = self.layer(f"{module}.{name}_proj", len(order), self.width, qkv_bias)
             layers.append((w.reordered(order), bias and bias.reordered(order)))
-        layers += [beside] if beside else []
+        if beside:
+            layers.append(beside)
         qkv = Buffer("qkv", sum(w.shape[0] for w, _ in layers), is_transient=True)
         attended = Buffer("attended", self.query_heads * size, BFLOAT16)
         if at >= self.count:  # An MTP head fills its cache without its queries, so those are a product of their own.

@@ -17,17 +17,22 @@ def usual_layer_types(blocks: Blocks) -> list[str]:
 
 class DeltaNets:
     def __init__(self, blocks: Blocks, *, has_sigmoid_gate: bool = False) -> None:
-        self._has_sigmoid_gate = has_sigmoid_gate
-        self._blocks, config, kinds = blocks, blocks.config, ("key", "value")
-        self._heads = [config.count(f"linear_num_{kind}_heads") for kind in kinds]
-        self._sizes = [config.count(f"linear_{kind}_head_dim", most=LARGEST_RECURRENT_HEAD) for kind in kinds]
+        self._blocks, self._has_sigmoid_gate = blocks, has_sigmoid_gate
+        config = blocks.config
+        self._key_heads = config.count("linear_num_key_heads")
+        self._value_heads = config.count("linear_num_value_heads")
+        self._key_size = config.count("linear_key_head_dim", most=LARGEST_RECURRENT_HEAD)
+        self._value_size = config.count("linear_value_head_dim", most=LARGEST_RECURRENT_HEAD)
         self._taps = config.count("linear_conv_kernel_dim", most=MOST_TAPS)
-        if self._heads[1] % self._heads[0]:
+        if self._value_heads % self._key_heads:
             raise config.refusal("linear_num_key_heads", ", since it does not divide linear_num_value_heads")
 
     def __call__(self, at: int) -> Iterator[Operation]:
-        blocks, (key_heads, value_heads), (key_size, value_size) = self._blocks, self._heads, self._sizes
-        module, out = f"{blocks.block(at)}.linear_attn", Buffer("recalled", value_heads * value_size, BFLOAT16)
+        blocks = self._blocks
+        key_heads, key_size = self._key_heads, self._key_size
+        value_heads, value_size = self._value_heads, self._value_size
+        module = f"{blocks.block(at)}.linear_attn"
+        out = Buffer("recalled", value_heads * value_size, BFLOAT16)
         channels = 2 * key_heads * key_size + out.width
         rows = {"qkv": channels, "z": out.width, "b": value_heads, "a": value_heads}
         inputs = Buffer("qkvzba", sum(rows.values()), is_transient=True)

@@ -46,19 +46,22 @@ class Experts:
         self._inner = blocks.config.count("moe_intermediate_size")
 
     def __call__(self, at: int) -> Iterator[Operation]:
-        blocks, width, module = self._blocks, self._blocks.width, f"{self._blocks.block(at)}.mlp"
+        blocks, width = self._blocks, self._blocks.width
+        module = f"{blocks.block(at)}.mlp"
         shapes = {"gate": (self._inner, width), "up": (self._inner, width), "down": (width, self._inner)}
         parts = {
             name: _parts(blocks.checkpoint, module, f"{name}_proj", (self._total, *shapes[name])) for name in shapes
         }
         routers = [blocks.layer(f"{module}.gate", self._total, width)]
-        routers += [blocks.layer(f"{module}.shared_expert_gate", 1, width)] if self._shared_inner else []
+        if self._shared_inner:
+            routers.append(blocks.layer(f"{module}.shared_expert_gate", 1, width))
         # If it can join the stack of the others, the shared expert needs no launches of its own.
         is_joined = self._join_shared(f"{module}.shared_expert", parts)
-        choice = top_k(
-            self._total + len(routers) - 1, self._chosen + (1 if is_joined else 0), normalize=self._normalize
-        )
-        hidden, (gate, up, down) = experts_hidden(choice, self._inner), map(_as_stack, parts.values())
+        logits = self._total + 1 if self._shared_inner else self._total
+        slots = self._chosen + 1 if is_joined else self._chosen
+        choice = top_k(logits, slots, normalize=self._normalize)
+        hidden = experts_hidden(choice, self._inner)
+        gate, up, down = map(_as_stack, parts.values())
         shared = [] if is_joined else self._shared_expert(f"{module}.shared_expert", choice.logits)
 
         yield from blocks.side_by_side(routers, choice.logits)

@@ -46,9 +46,9 @@ def gemma4(blocks: Blocks) -> Program:
     if (activation := str(config.get("hidden_activation", "gelu_pytorch_tanh"))) not in _ACTIVATIONS:
         raise config.refusal("hidden_activation")
     blocks.activation = _ACTIVATIONS[activation]
-    caps = [config.positive("final_logit_softcapping")] if "final_logit_softcapping" in config else []
+    cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else None
     program = blocks.program(_Block(blocks), embedding_scale=math.sqrt(blocks.width))
-    return replace(program, head=[*program.head, *(SoftCap(program.logits, cap) for cap in caps)])
+    return program if cap is None else replace(program, head=[*program.head, SoftCap(program.logits, cap)])
 
 
 class _Block:
@@ -56,14 +56,16 @@ class _Block:
         self._blocks, config = blocks, blocks.config
         usual = [_LOCAL if (at + 1) % 6 else _GLOBAL for at in range(blocks.count)]
         self._kinds = [*blocks.layer_types((_LOCAL, _GLOBAL), usual)[:-1], _GLOBAL]  # transformers forces the last.
-        self._window, self._bias = min(config.count("sliding_window"), NO_WINDOW), config.flag("attention_bias")
+        self._window = min(config.count("sliding_window"), NO_WINDOW)
+        self._bias = config.flag("attention_bias")
         self._keys_are_values = config.flag("attention_k_eq_v")
         heads_of = functools.cache(self._read_heads)
         self._heads = [heads_of(kind, *sizes) for kind, sizes in zip(self._kinds, self._sizes(), strict=True)]
-        self._choice, self._result = None, Buffer("result", blocks.width)
-        blocks.result = self._result
+        self._result = blocks.result = Buffer("result", blocks.width)
+        self._choice = None
         if config.flag("enable_moe_block"):
-            total, self._inner = config.count("num_experts", most=MAX_EXPERTS), config.count("moe_intermediate_size")
+            total = config.count("num_experts", most=MAX_EXPERTS)
+            self._inner = config.count("moe_intermediate_size")
             self._choice = top_k(total, chosen_experts(config, "top_k_experts", total), normalize=True)
 
     def _sizes(self) -> list[tuple[int, int]]:
@@ -123,16 +125,12 @@ class _Block:
         """Yields the MLP and the experts beside it, and leaves the sum of their normed results in `_result`."""
         blocks, choice, width = self._blocks, self._choice, self._blocks.width
         assert choice is not None
-        total, hidden, routed = choice.logits.width, experts_hidden(choice, self._inner), Buffer("routed", width)
+        total, inner = choice.logits.width, self._inner
+        hidden, routed = experts_hidden(choice, inner), Buffer("routed", width)
         to_router, to_experts = (replace(blocks.normed, name=each) for each in ("router's input", "experts' input"))
-        gate, up, experts_down = (
-            take_stack(blocks.checkpoint, name, f"{layer}_proj", (total, *shape))
-            for layer, shape in {
-                "gate": (self._inner, width),
-                "up": (self._inner, width),
-                "down": (width, self._inner),
-            }.items()
-        )
+        gate = take_stack(blocks.checkpoint, name, "gate_proj", (total, inner, width))
+        up = take_stack(blocks.checkpoint, name, "up_proj", (total, inner, width))
+        experts_down = take_stack(blocks.checkpoint, name, "down_proj", (total, width, inner))
         gains = blocks.vector(f"{name}.router.scale", width).mapped(lambda scale: scale / math.sqrt(width))
         yield RmsNorm(blocks.residual, gains, to_router, blocks.epsilon)
         yield blocks.norm(f"{name}.pre_feedforward_layernorm_2")._replace(out=to_experts)

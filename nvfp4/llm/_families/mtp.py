@@ -51,7 +51,8 @@ def shifted(x: Buffer, out: Buffer) -> Shift:
 
 def _head(program: Program, blocks: Blocks, prefix: str, layout: MtpLayout, block: Half) -> MtpHead:
     layout.check_settings(blocks.config)
-    (embed, *_), (final_norm, head), width = program.body, program.head, blocks.width
+    embed, width = program.body[0], blocks.width
+    final_norm, head = program.head
     assert isinstance(embed, Embed)
     assert isinstance(final_norm, RmsNorm)
     state, previous, embedding = (Buffer(name, width) for name in ("hidden state", "previous state", "embedding"))

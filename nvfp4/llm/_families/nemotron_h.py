@@ -82,7 +82,12 @@ def _check_mtp_settings(config: Settings) -> None:
 
 
 _MTP = MtpLayout(
-    "layers.0.enorm", "layers.0.hnorm", "layers.0.eh_proj", "layers.1.final_layernorm", 2, _check_mtp_settings
+    embedding_norm="layers.0.enorm",
+    state_norm="layers.0.hnorm",
+    joiner="layers.0.eh_proj",
+    last_norm="layers.1.final_layernorm",
+    blocks=len(_MTP_PATTERN),
+    check_settings=_check_mtp_settings,
 )
 
 
@@ -98,7 +103,8 @@ def _mamba(blocks: Blocks) -> Half:
     if heads % groups or heads // groups * size % 4:
         raise config.refusal(keys["n_groups"], ", since a group must have whole heads, and a multiple of 4 values")
     taps, has_conv_bias = config.count(keys["conv_kernel"], most=MOST_TAPS), config.flag(keys["use_conv_bias"])
-    has_bias, inner, keys_width = config.flag("use_bias"), heads * size, groups * state_size
+    has_bias = config.flag("use_bias")
+    inner, keys_width = heads * size, groups * state_size
 
     # The checkpoint's rows are z, x, B, C and dt, and its convolution's are the middle three.
     z, x, b, c, dt = np.split(np.arange(2 * inner + 2 * keys_width + heads), np.cumsum([inner] * 2 + [keys_width] * 2))
@@ -156,7 +162,8 @@ def _experts(blocks: Blocks) -> Half:
     chosen, normalize = chosen_experts(config, "num_experts_per_tok", total), config.flag("norm_topk_prob", True)
     inner, shared_inner = map(config.count, ("moe_intermediate_size", "moe_shared_expert_intermediate_size"))
     factor, has_bias = config.positive("routed_scaling_factor", 1), config.flag("mlp_bias")
-    choice, is_latent = top_k(total, chosen, normalize=normalize), "moe_latent_size" in config
+    choice = top_k(total, chosen, normalize=normalize)
+    is_latent = "moe_latent_size" in config
     x = Buffer("latent", config.count("moe_latent_size"), BFLOAT16) if is_latent else blocks.normed
     hidden = experts_hidden(choice, inner)
 

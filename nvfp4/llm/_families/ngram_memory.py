@@ -39,15 +39,15 @@ class NgramMemories:
         blocks, module, channels = self._blocks, f"{self._blocks.block(at)}.ple", self._streams.width
         # Each table has its own buffer, since the host fills them all before a step needs the first.
         rows = Buffer(f"n-grams' rows {at}", self._width, BFLOAT16)
-        both = Buffer("recalled keys", channels + blocks.width, is_transient=True)
+        keys_and_value = Buffer("recalled keys", channels + blocks.width, is_transient=True)
         yield NgramRows(self._table(f"{module}.ple_embedding"), rows)
         sizes = {"key": channels, "value": blocks.width}
         layers = [blocks.layer(f"{module}.{name}_proj", count, self._width) for name, count in sizes.items()]
-        yield from blocks.side_by_side(layers, both, x=rows)
+        yield from blocks.side_by_side(layers, keys_and_value, x=rows)
         key, query, norm = (blocks.gains(f"{module}.norm_{name}", channels) for name in ("key", "query", "conv"))
         convolution = blocks.checkpoint.take(f"{module}.conv1d", (channels, 1, self._taps))
         yield NgramMemory(
-            keys_and_value=both,
+            keys_and_value=keys_and_value,
             out=self._streams,
             match_gains=Weight(key.shape, FLOAT32, lambda: key.read() * query.read() / math.sqrt(blocks.width)),
             norm=norm,
@@ -61,9 +61,8 @@ class NgramMemories:
     def _table(self, module: str) -> NgramTable:
         checkpoint = self._blocks.checkpoint
         multipliers = checkpoint.integers(f"{module}.layer_multipliers", self._length)
-        sizes, offsets = (
-            checkpoint.integers(f"{module}.ngram_heads_{name}", self._heads) for name in ("vocab_sizes", "offsets")
-        )
+        sizes = checkpoint.integers(f"{module}.ngram_heads_vocab_sizes", self._heads)
+        offsets = checkpoint.integers(f"{module}.ngram_heads_offsets", self._heads)
         if sizes.min() < 1 or offsets.min() < 0:
             raise ValueError(
                 f"{module} must have positive ngram_heads_vocab_sizes, and no negative ngram_heads_offsets"

@@ -47,7 +47,9 @@ def qwen3_vl_moe(blocks: Blocks) -> Program:
 
 def _with_experts(blocks: Blocks, windows: list[int], *, normalize: bool) -> Program:
     config = blocks.config
-    total = config.count("num_local_experts" if "num_local_experts" in config else "num_experts", None, 0, MAX_EXPERTS)
+    total = config.count(
+        "num_local_experts" if "num_local_experts" in config else "num_experts", least=0, most=MAX_EXPERTS
+    )
     dense_blocks, step = config.indices("mlp_only_layers", MAX_BLOCKS), config.count("decoder_sparse_step", 1)
     mlps: list[Half] = [
         blocks.mlp

@@ -29,7 +29,10 @@ MOE_DEFAULTS = DEFAULTS | {
 }
 MTP_SETTINGS = {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
 _MTP = MtpLayout(
-    *("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
+    embedding_norm="pre_fc_norm_embedding",
+    state_norm="pre_fc_norm_hidden",
+    joiner="fc",
+    last_norm="norm",
     blocks=1,
     check_settings=lambda config: config.require(MTP_SETTINGS),
 )
@@ -47,7 +50,8 @@ def qwen3_5_moe(blocks: Blocks) -> Program:
 
 
 def _decoder(blocks: Blocks, mlp: Half) -> Program:
-    config, blocks.norm_offset = blocks.config, 1
+    config = blocks.config
+    blocks.norm_offset = 1
     config.require({"attn_output_gate": True, "use_sliding_window": False})
     if config.get("output_gate_type", "silu") not in ("silu", "swish"):
         raise config.refusal("output_gate_type")

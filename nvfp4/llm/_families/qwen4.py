@@ -66,7 +66,9 @@ class _Streams:
 
     def __init__(self, blocks: Blocks, mlp: Half) -> None:
         self._blocks, self._mlp, config = blocks, mlp, blocks.config
-        blocks.norm_offset, blocks.last_norm_name, blocks.result = 1, "hyper_connection_mixer", blocks.residual
+        blocks.norm_offset = 1
+        blocks.last_norm_name = "hyper_connection_mixer"
+        blocks.result = blocks.residual
         blocks.max_positions = min(blocks.max_positions, MOST_INDEXED_POSITIONS)
         config.require({"attn_output_gate": True, "use_sliding_window": False})
         if blocks.width % 16:
@@ -77,10 +79,8 @@ class _Streams:
         self._rank = config.count("hc_lowrank", most=_LARGEST_RANK)
         self._streams, self._shares = Buffer("streams", self._count * blocks.width), Buffer("shares", self._count)
         self._kinds = blocks.layer_types(("linear_attention", *_SPARSE), usual_layer_types(blocks))
-        self._delta_net, self._attention = (
-            DeltaNets(blocks, has_sigmoid_gate=gate == "sigmoid"),
-            SparseAttention(blocks),
-        )
+        self._delta_net = DeltaNets(blocks, has_sigmoid_gate=gate == "sigmoid")
+        self._attention = SparseAttention(blocks)
         self._ngrams = NgramMemories(blocks, self._streams)
 
     def program(self) -> Program:
@@ -115,15 +115,16 @@ class _Streams:
 
     def _mtp_head(self, program: Program, prefix: str) -> MtpHead:
         """The head's own streams start as the model's from the token before, and last from one draft to the next."""
-        blocks, (embed, *_), (_, to_logits) = self._blocks, program.body, program.head
+        blocks, embed = self._blocks, program.body[0]
+        _, to_logits = program.head
         assert isinstance(embed, Embed)
         _check_mtp_settings(blocks.config)
-        shift = shifted(self._streams, own := Buffer("drafted streams", self._streams.width))
-        self._streams, normed = own, Buffer("normed streams", own.width, BFLOAT16)
-        from_embedding, from_hidden = (
-            blocks.checkpoint.take(f"{prefix}.fc_{name}", (blocks.width, blocks.width))
-            for name in ("embedding", "hidden")
-        )
+        own = Buffer("drafted streams", self._streams.width)
+        shift = shifted(self._streams, own)
+        self._streams = own  # The block and the mixer that are built below work on the head's streams.
+        normed = Buffer("normed streams", own.width, BFLOAT16)
+        from_embedding = blocks.checkpoint.take(f"{prefix}.fc_embedding", (blocks.width, blocks.width))
+        from_hidden = blocks.checkpoint.take(f"{prefix}.fc_hidden", (blocks.width, blocks.width))
         gains = blocks.gains(f"{prefix}.pre_fc_norm_hidden", own.width)
         inputs: list[Operation] = [
             embed,
@@ -137,11 +138,10 @@ class _Streams:
         block: list[Any] = list(self._block(blocks.count))
         at = next(at for at, each in enumerate(block) if isinstance(each, Index))
         block[at : at + 2] = attending = [each._replace(hides_first=True) for each in block[at : at + 2]]
-        mixer, _, *keys_and_values = block[:at]
+        mixer, _, *keys_and_values = block[:at]  # Filling the cache does not need the product that makes the queries.
         cache = [shift, *inputs, mixer, *keys_and_values, *(each._replace(only_caches=True) for each in attending)]
-        return MtpHead(
-            cache, [shift], [*inputs, *block, self._last_mixer(f"{prefix}.{blocks.last_norm_name}"), to_logits]
-        )
+        last_mixer = self._last_mixer(f"{prefix}.{blocks.last_norm_name}")
+        return MtpHead(cache, [shift], [*inputs, *block, last_mixer, to_logits])
 
 
 def _check_mtp_settings(config: Settings) -> None:

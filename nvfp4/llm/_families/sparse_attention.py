@@ -18,13 +18,14 @@ class SparseAttention:
     def __init__(self, blocks: Blocks) -> None:
         self._blocks, config = blocks, blocks.config
         config.require({"indexer_kv_heads": 1})
-        config.count("head_dim", most=_LARGEST_HEAD)
+        config.count("head_dim", most=_LARGEST_HEAD)  # This only refuses a larger head.
         self._count, self._bias = config.count("indexer_n_heads", most=_MOST_HEADS), config.flag("attention_bias")
         self._group = config.count("indexer_compress_ratio", most=_LARGEST_GROUP)
         budget, rest = divmod(config.count("indexer_budget", most=_LARGEST_BUDGET), self._group)
         if rest:
             raise config.refusal("indexer_budget", ", since indexer_compress_ratio does not divide it")
-        size, turned = config.count("indexer_head_dim", most=_LARGEST_HEAD), 2 * len(blocks.rope.frequencies)
+        size = config.count("indexer_head_dim", most=_LARGEST_HEAD)
+        turned = 2 * len(blocks.rope.frequencies)
         if size % 16 or size < turned:
             raise config.refusal("indexer_head_dim", f"; it must be a multiple of 16, and at least RoPE's {turned}")
         self._heads, self._chosen = Heads(1, size, blocks.rope), Buffer("chosen groups", budget, INT32)
