@@ -23,11 +23,12 @@ class MtpLayout(NamedTuple):
     check_settings: Callable[[Settings], None]
 
 
-def with_mtp_head(program: Program, blocks: Blocks, layout: MtpLayout, block: Half) -> Program:
-    return with_head(program, blocks, lambda prefix: _head(program, blocks, prefix, layout, block))
+def with_usual_mtp_head(program: Program, blocks: Blocks, layout: MtpLayout, block: Half) -> Program:
+    """Adds a head that joins the embedding and the hidden state in one layer, and then runs the family's blocks."""
+    return with_mtp_head(program, blocks, lambda prefix: _usual_head(program, blocks, prefix, layout, block))
 
 
-def with_head(program: Program, blocks: Blocks, build: Callable[[str], MtpHead]) -> Program:
+def with_mtp_head(program: Program, blocks: Blocks, build: Callable[[str], MtpHead]) -> Program:
     """Adds the head if it is wanted and there is one. Many exports leave it out, whatever their configs say.
 
     `build` is given the prefix of its tensors' names.
@@ -49,7 +50,7 @@ def shifted(x: Buffer, out: Buffer) -> Shift:
     return Shift(x, out, RecurrentState(((MOST_DRAFTS + 2, x.width),)))
 
 
-def _head(program: Program, blocks: Blocks, prefix: str, layout: MtpLayout, block: Half) -> MtpHead:
+def _usual_head(program: Program, blocks: Blocks, prefix: str, layout: MtpLayout, block: Half) -> MtpHead:
     layout.check_settings(blocks.config)
     embed, width = program.body[0], blocks.width
     final_norm, head = program.head

@@ -13,7 +13,7 @@ from .._settings import Settings, Unsupported
 from .blocks import LARGEST_RECURRENT_HEAD, MAX_BLOCKS, MOST_TAPS, Blocks, Half
 from .experts import MAX_EXPERTS, chosen_experts, experts_hidden, sum_of_experts, take_stack, top_k
 from .heads import Heads
-from .mtp import MtpLayout, with_mtp_head
+from .mtp import MtpLayout, with_usual_mtp_head
 
 DEFAULTS = {
     "num_hidden_layers": 1,  # It is the list of blocks that counts.
@@ -58,7 +58,7 @@ def nemotron_h(blocks: Blocks) -> Program:
         yield blocks.norm(f"{blocks.block(at)}.norm")
         yield from (mixers.get(letter) or makers[letter](blocks))(at)  # Only an MTP head may have a new kind.
 
-    return with_mtp_head(blocks.program(block), blocks, _MTP, block)
+    return with_usual_mtp_head(blocks.program(block), blocks, _MTP, block)
 
 
 def _pattern(config: Settings, prefix: str, default: str) -> str:

@@ -6,7 +6,7 @@ from .._program import NO_WINDOW, Operation, Program
 from .blocks import Blocks, Half
 from .delta_net import DeltaNets, usual_layer_types
 from .experts import MAX_EXPERTS, Experts
-from .mtp import MtpLayout, with_mtp_head
+from .mtp import MtpLayout, with_usual_mtp_head
 
 DEFAULTS = {
     "max_position_embeddings": 32768,
@@ -63,4 +63,4 @@ def _decoder(blocks: Blocks, mlp: Half) -> Program:
             return delta_net(at)
         return blocks.attention(at, NO_WINDOW, qkv_bias=bias, o_bias=bias, has_qk_norms=True, is_gated=True)
 
-    return with_mtp_head(blocks.decoder(attention, mlp), blocks, _MTP, blocks.two_halves(attention, mlp))
+    return with_usual_mtp_head(blocks.decoder(attention, mlp), blocks, _MTP, blocks.two_halves(attention, mlp))

@@ -23,7 +23,7 @@ from . import qwen3_5
 from .blocks import Blocks, Half
 from .delta_net import DeltaNets, usual_layer_types
 from .experts import MAX_EXPERTS, Experts
-from .mtp import shifted, with_head
+from .mtp import shifted, with_mtp_head
 from .ngram_memory import NgramMemories
 from .sparse_attention import SparseAttention
 
@@ -85,7 +85,7 @@ class _Streams:
 
     def program(self) -> Program:
         program = self._blocks.program(self._block, mixer=self._last_mixer)
-        return with_head(program, self._blocks, lambda prefix: self._mtp_head(program, prefix))
+        return with_mtp_head(program, self._blocks, lambda prefix: self._mtp_head(program, prefix))
 
     def _block(self, at: int) -> Iterator[Operation]:
         blocks = self._blocks
