@@ -19,14 +19,16 @@ def choose_groups(
 ) -> NDArray:
     """Caches the keys of the groups that a segment completes, and returns the groups that its tokens choose."""
     size, positions = op.group_positions, np.arange(segment.start, segment.stop)
-    heads, counts = qk[:, op.start :].reshape(len(qk), -1, op.head_size), (positions + 1 - op.hides_first) // size
+    heads = qk[:, op.start :].reshape(len(qk), -1, op.head_size)  # The queries come first, and the key last.
+    origin = 1 if op.hides_first else 0  # The first group starts at this position.
+    counts = (positions + 1 - origin) // size  # Each token has this many whole groups to choose from.
 
     def prepared(x: NDArray, norm: Weight, positions: NDArray) -> NDArray:
         return op.rope.rotate(rms_norm(x, op.epsilon) * weights[norm], op.rope.factors(positions))
 
     shape, offset = (ceil_div(layout.page_tokens, size), op.head_size), layout.places[op.cache].offset
     pages = [np.ndarray(shape, FLOAT32, page.data, offset) for page in layout.pages_of(op.cache, segment.pages)]
-    lasts = op.hides_first + size * np.arange(counts[-1]) + size - 1
+    lasts = origin + size * np.arange(counts[-1]) + size - 1  # These are the groups' last positions.
     keys = [pages[last // layout.page_tokens][last % layout.page_tokens // size] for last in lasts]
     raw = with_recent(kept, heads[:, -1], segment.start, size - 1)
     for group in np.flatnonzero(lasts >= segment.start):
@@ -43,8 +45,9 @@ def choose_groups(
 
 def seen_positions(op: Attention, chosen: NDArray, positions: NDArray) -> NDArray:
     """Returns, for the token at each of these positions, whether each position up to the last is in a group it sees."""
-    groups = (np.arange(positions[-1] + 1) - op.hides_first) // op.group_positions
-    counts = (positions[:, None] + 1 - op.hides_first) // op.group_positions
+    origin = 1 if op.hides_first else 0
+    groups = (np.arange(positions[-1] + 1) - origin) // op.group_positions
+    counts = (positions[:, None] + 1 - origin) // op.group_positions
     is_chosen = np.zeros((len(positions), max(groups[-1], 0) + 1), bool)
     np.put_along_axis(is_chosen, chosen, True, axis=1)
     return is_chosen[:, groups] | (groups >= counts) | (counts <= chosen.shape[1])

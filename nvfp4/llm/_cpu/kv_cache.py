@@ -22,7 +22,8 @@ def key_rotation(head_size: int) -> NDArray:
 
     It spreads a key's few large columns out, and changes no score.
     """
-    block, hadamard = head_size & -head_size, np.ones((1, 1))
+    block = head_size & -head_size  # This is the largest power of two that divides the head's size.
+    hadamard = np.ones((1, 1))
     while len(hadamard) < block:
         hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
     return np.kron(np.eye(head_size // block), hadamard / math.sqrt(block)).astype(FLOAT32)

@@ -112,9 +112,10 @@ class Interpreter:
                 case Attention() | Index() | DeltaNet() | Mamba2() | Shift() | NgramRows() | NgramMemory():
                     first = 0
                     for segment in self._batch:
-                        own = slice(first, first := first + segment.stop - segment.start)
+                        own = slice(first, first + segment.stop - segment.start)
                         own_rows = {each: buffers[each][own, 0] for each in operation if isinstance(each, Buffer)}
                         self._apply_to_segment(operation, own_rows, segment)
+                        first = own.stop
                 case _:
                     assert_never(operation)
 
@@ -138,7 +139,8 @@ class Interpreter:
             case NgramRows(table):
                 table.look_up(table.ngrams(segment.sequence.ids, start, segment.stop), out)
             case NgramMemory():
-                streams, (kept,) = out.reshape(len(out), -1, op.width), self._state(op.cache, segment)
+                streams = out.reshape(len(out), -1, op.width)
+                (kept,) = self._state(op.cache, segment)
                 out += recall(op, weights, rows[op.keys_and_value], streams, kept, start)
             case _:
                 out[:] = recur(op, weights, rows[op.inputs], self._state(op.cache, segment), start, self.saved_states)
@@ -161,7 +163,8 @@ class Interpreter:
         elif ids is None:
             y = _dense_product(w, x[:, 0])[:, None]
         else:
-            y, x = np.empty((*ids.shape, w.shape[1]), FLOAT32), np.broadcast_to(x, (*ids.shape, w.shape[2]))
+            x = np.broadcast_to(x, (*ids.shape, w.shape[2]))
+            y = np.empty((*ids.shape, w.shape[1]), FLOAT32)
             for expert in np.unique(ids):
                 y[ids == expert] = _dense_product(w[expert], x[ids == expert])
         if linear.topk_weights:
@@ -222,12 +225,12 @@ class Interpreter:
 
     def _state(self, spec: RecurrentState, segment: Segment) -> list[NDArray]:
         """Returns views of a layer's state in the sequence's pages. A sequence starts from zeros."""
-        (page, offset), shapes = self.layout.places[spec], spec.shapes
-        ends = np.cumsum(list(map(math.prod, shapes)))
+        page, offset = self.layout.places[spec]
+        ends = np.cumsum(list(map(math.prod, spec.shapes)))
         values = segment.state[page][offset // FLOAT32.itemsize :][: ends[-1]]
         if segment.start == 0:
             values[:] = 0
-        return [part.reshape(shape) for part, shape in zip(np.split(values, ends[:-1]), shapes, strict=True)]
+        return [part.reshape(shape) for part, shape in zip(np.split(values, ends[:-1]), spec.shapes, strict=True)]
 
 
 def _cache_bytes(spec: CacheSpec, page_tokens: int) -> int:

@@ -25,7 +25,8 @@ def recur(
     saved: SavedStates,
 ) -> NDArray:
     """Returns the results for one sequence's tokens from position `start` on, and updates the `arrays` of its state."""
-    (state, past), tokens = arrays, len(inputs)
+    state, past = arrays
+    tokens, is_delta_net = len(inputs), isinstance(op, DeltaNet)
     qkv, z, gates = np.split(inputs, np.cumsum([past.shape[1], op.out.width]), axis=1)
     window = np.concatenate([past, qkv])
     past[:] = window[tokens:]
@@ -35,7 +36,7 @@ def recur(
     both, values = np.split(silu(mixed), [2 * op.key_heads * op.key_size], axis=1)
     both, values = both.reshape(tokens, -1, 1, op.key_size), values.reshape(tokens, -1, 1, op.value_size)
     betas = time_steps = np.logaddexp(0, gates[:, -op.value_heads :] + weights[op.dt_bias])
-    if is_delta_net := isinstance(op, DeltaNet):
+    if is_delta_net:
         both = both / np.sqrt(np.square(both).sum(axis=-1, keepdims=True) + 1e-6)
         betas = sigmoid(gates[:, : op.value_heads])
     queries, keys = np.split(both.repeat(op.value_heads // op.key_heads, axis=1), 2, axis=1)

@@ -19,9 +19,13 @@ _TOKEN_COST = 0.1  # Each further token adds this share to the time of a step.
 
 
 class CpuRunner:
-    way, page_tokens, step_spans, max_sequences = "numpy", 128, 1, 64
+    way = "numpy"
+    page_tokens = 128
+    step_spans = 1
+    max_sequences = 64
+    narrow_ids = 0
+    max_host_bytes = 0
     out_of_memory: type[Exception] = MemoryError
-    max_host_bytes, narrow_ids = 0, 0
 
     def __init__(self, program: Program) -> None:
         self._program, self._interpreter = program, Interpreter(program, self.page_tokens)
@@ -51,10 +55,10 @@ class CpuRunner:
     ) -> Iterator[list[list[Choice]]]:
         drafters = [new_drafter(self._source, self._interpreter, self._program.logits) for _ in batch]
         for step in itertools.count():
-            if step and step >= step_limit():
-                return
             if step:
-                batch = [each._replace(start=(length := len(each.sequence.ids)) - 1, stop=length) for each in batch]
+                if step >= step_limit():
+                    return
+                batch = list(map(_with_last_token, batch))
             if drafts.count:
                 yield [
                     self._step_with_drafts(each, drafts.count, drafter)
@@ -63,12 +67,10 @@ class CpuRunner:
                 continue
             # BLAS's bits depend on the size of a product, so a whole span has a pass of its own.
             is_span = batch[0].stop - batch[0].start >= self.page_tokens
-            yield [
-                choices
-                for part in ((batch[:1], batch[1:]) if is_span else (batch,))
-                if part
-                for choices in self._pass(part)
-            ]
+            if is_span and len(batch) > 1:
+                yield self._pass(batch[:1]) + self._pass(batch[1:])
+            else:
+                yield self._pass(batch)
 
     def costs(self, positions: list[int], is_narrow: bool) -> list[float]:
         # Without drafts the sequences share a pass, and with them each has its own.
@@ -92,12 +94,13 @@ class CpuRunner:
         interpreter.saved_states = {start + at: [] for at in range(len(drafts))}
         try:
             interpreter.forward([segment._replace(sequence=guess, stop=len(guess.ids))], self._program.step)
-            choices = list[Choice]()
-            for at, choice in enumerate(_choices(self.logits(len(drafts) + 1), sequence, drafts), start):
+            choices, logits = list[Choice](), self.logits(len(drafts) + 1)
+            for choice, draft in itertools.zip_longest(_choices(logits, sequence, drafts), drafts):
                 choices.append(choice)
-                if guess.ids[at + 1 : at + 2] != [choice.id] or choice.id in sequence.options.stop_ids:
+                if choice.id != draft or choice.id in sequence.options.stop_ids:
                     break
-            for state, copy in interpreter.saved_states.get(at, []):
+            # This rolls recurrent states back to the last accepted token. If that was the last draft, none was saved.
+            for state, copy in interpreter.saved_states.get(start + len(choices) - 1, []):
                 state[:] = copy
             return choices
         finally:
@@ -111,6 +114,12 @@ class CpuRunner:
 
     def score(self, next_ids: list[int], top_logprobs: int) -> list[Choice]:
         return [score(row, each, top_logprobs) for row, each in zip(self.logits(len(next_ids)), next_ids, strict=True)]
+
+
+def _with_last_token(segment: Segment) -> Segment:
+    """Returns the segment for a sequence's next step, whose input is the token that the last step chose."""
+    length = len(segment.sequence.ids)
+    return segment._replace(start=length - 1, stop=length)
 
 
 def _cost(program: Program, drafts: int) -> float:
