@@ -233,10 +233,12 @@ class Model:
             "stop": stop,
             "top_logprobs": top_logprobs,
         }
-        ids, defaults = self.encode(prompt, tools=tools, template_options=template_options), self._defaults.options
+        ids = self.encode(prompt, tools=tools, template_options=template_options)
+        defaults = self._defaults.options
         if _is_text(prompt):
             defaults = defaults | {"stop_ids": self.stop_ids}
-        options, room = resolve(given, defaults, self._vocabulary), self.context - len(ids)
+        options = resolve(given, defaults, self._vocabulary)
+        room = self.context - len(ids)
         count = room if options.max_tokens is None else min(options.max_tokens, room)
         source, thought_source = grammar_source(json_schema, grammar), grammar_source(None, thought_grammar)
         constraint = None
@@ -305,7 +307,8 @@ class Model:
         logits, done = np.empty((len(checked), self._vocabulary), FLOAT32), 0
         with closing(Results(Evaluation(checked), self._engine, self)) as chunks:
             for chunk in chunks:
-                logits[done : (done := done + len(chunk))] = chunk
+                logits[done : done + len(chunk)] = chunk
+                done += len(chunk)
         if len(bad := np.flatnonzero(~np.isfinite(logits.max(axis=1)))):
             raise not_numbers(bad[0])
         return logits

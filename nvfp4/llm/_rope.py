@@ -82,11 +82,12 @@ def read_rope(config: Settings, head_size: int, limit: int, extras: Collection[s
         if holder.get(_PARTIAL, 1) != 1 and _PARTIAL not in extras:
             raise holder.refusal(_PARTIAL)
     holder = rope if _PARTIAL in rope else config
-    if (fraction := holder.positive(_PARTIAL, 1)) > 1 or (head_size := int(head_size * fraction)) % 2 or not head_size:
+    fraction = holder.positive(_PARTIAL, 1)
+    if fraction > 1 or (turned := int(head_size * fraction)) % 2 or not turned:
         raise holder.invalid(_PARTIAL, "a fraction that gives an even number of a head's columns", fraction)
 
     base = rope.positive("rope_theta", config.get("rope_theta", 10000))
-    frequencies = base ** -(np.arange(0, head_size, 2) / head_size) / math.tau
+    frequencies = base ** -(np.arange(0, turned, 2) / turned) / math.tau
     if kind == "default":
         return Rope(frequencies)
     if kind == "linear":
@@ -100,13 +101,13 @@ def read_rope(config: Settings, head_size: int, limit: int, extras: Collection[s
         raise rope.invalid("rope_theta", "other than 1 for YaRN", base)
 
     def pair_that_circles(times: float) -> float:
-        return head_size / 2 * math.log(original / (times * math.tau), base)
+        return turned / 2 * math.log(original / (times * math.tau), base)
 
     low, high = pair_that_circles(rope.positive("beta_fast", 32)), pair_that_circles(rope.positive("beta_slow", 1))
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     factor = rope.positive("factor", limit / original)
-    fractions = _ramp(np.arange(len(frequencies)), max(low, 0), min(high, head_size - 1))
+    fractions = _ramp(np.arange(len(frequencies)), max(low, 0), min(high, turned - 1))
     return Rope(_slowed(frequencies, factor, fractions), _yarn_gain(rope, factor))
 
 

@@ -126,7 +126,9 @@ def read_all(weights: list[Weight], read: Callable[[Weight], Any], doing: str) -
 
     Progress goes to a bar on a terminal, and otherwise to the log every few seconds. `doing` is its label.
     """
-    done, total, done_bytes, last_time = {}, sum(w.nbytes for w in weights), 0, time.monotonic()
+    done = {}
+    done_bytes, total = 0, sum(w.nbytes for w in weights)
+    last_time = time.monotonic()
     _log.info("%s %.2f GB of weights", doing, total / 1e9)
     with (
         ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS)) as pool,
@@ -164,7 +166,8 @@ class Checkpoint:
         }
         self._others = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
         if quantize and is_quantised_on_load(layers):
-            self.quantize(groups := groups_to_quantise(layers), device)
+            groups = groups_to_quantise(layers)
+            self.quantize(groups, device)
             _log.info("quantising %d layers to NVFP4 as they are read", sum(map(len, groups)))
 
     def quantize(self, groups: list[list[Job]], device: str) -> None:
@@ -230,7 +233,8 @@ class Checkpoint:
 
     def refuse_further_blocks(self, prefix: str, blocks: int, mtp_blocks: int) -> None:
         """Raises if there are more blocks than the config gives: `UnusableMtpHead` if the extras are all MTP heads."""
-        pattern, error = re.compile(rf"{re.escape(prefix)}layers\.(\d+)\."), None
+        pattern = re.compile(rf"{re.escape(prefix)}layers\.(\d+)\.")
+        error = None
         for name in (*self._weights, *self._others):
             if (block := pattern.match(name)) and int(block[1]) >= blocks + mtp_blocks:
                 message = f"{self._folder} has {name}, but num_hidden_layers in its config.json is {blocks}"
@@ -272,7 +276,8 @@ def _from_stack(stack: StoredTensor, is_transposed: bool) -> Weight:
     """Returns a dense stack as a weight. One that must be transposed or widened is copied a matrix at a time."""
     if not (is_transposed or isinstance(stack, Widened)):
         return _from_tensor(stack)
-    (experts, height, width), dtype = stack.shape, FLOAT_DTYPES[stack.dtype]
+    experts, height, width = stack.shape
+    dtype = FLOAT_DTYPES[stack.dtype]
     shape = (experts, width, height) if is_transposed else stack.shape
 
     def read_rows(rows: range) -> NDArray:

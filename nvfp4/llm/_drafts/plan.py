@@ -93,7 +93,9 @@ class DraftPlan:
             plan._best, plan._streak = best, 0
 
     def _best_for(self, plans: list["DraftPlan"]) -> Drafts:
-        count, is_narrow = self._drafting.fixed, min(each._notice_low_ids() for each in plans)
+        for each in plans:
+            each._update_has_low_ids()
+        count, is_narrow = self._drafting.fixed, all(each._has_low_ids for each in plans)
         if count is None:
             rates = [each._acceptance.rate(each._ids) for each in plans]
             needs_evidence = all(each._acceptance.needs_evidence for each in plans)
@@ -106,12 +108,11 @@ class DraftPlan:
                 count = 1
         return Drafts(count, is_narrow) if count else NO_DRAFTS
 
-    def _notice_low_ids(self) -> bool:
-        """Returns whether narrow drafts suit this answer now."""
+    def _update_has_low_ids(self) -> None:
+        """Decides whether narrow drafts suit this answer now."""
         if limit := self._drafting.narrow_ids:
             high = sum(map(limit.__le__, self._ids[-_RECENT_IDS:]))
             self._has_low_ids = high < _HIGH_IDS_TO_WIDEN if self._has_low_ids else high <= _HIGH_IDS_TO_NARROW
-        return self._has_low_ids
 
     def _fastest_count(self, rates: list[float], costs: list[float]) -> int:
         # A step always gives an answer one token, and gives its nth draft if the first n are all right.

@@ -65,7 +65,9 @@ def _following(request: Request, admitted: list[Request], cache: CacheManager, p
     if known and known.leader in admitted and known.leader.cache.position < known.tokens:
         return known
     hashes = _reusable_hashes(request, cache, page_tokens)
-    for leader in admitted if hashes else []:
+    if not hashes:
+        return None
+    for leader in admitted:
         if leader.reuses_cache and leader.pending_tokens >= page_tokens:
             shared = _shared_spans(hashes, leader.cache.hashes)
             if shared > leader.cache.position // page_tokens and shared > cache.cached_spans(hashes):

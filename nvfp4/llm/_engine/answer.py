@@ -67,7 +67,8 @@ class Answer(Results, Iterator[Token]):
         """Waits for a token, and returns all that have come, or none at the end. Only one asyncio task may call it."""
         request = self._request
         while request.results.empty() and not self.finish_reason:
-            has_come, request.has_been_asked_for = asyncio.Event(), True
+            request.has_been_asked_for = True
+            has_come = asyncio.Event()
             request.waiters.append(functools.partial(asyncio.get_running_loop().call_soon_threadsafe, has_come.set))
             self._engine.wake(request)
             if request.results.empty():

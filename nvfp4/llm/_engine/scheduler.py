@@ -60,7 +60,8 @@ def schedule(requests: Collection[Request], cache: CacheManager, limits: Limits,
 
     On the way it reserves their pages, which may preempt some, and ends any request that could never fit.
     """
-    admitted, leaders, shared = admit(requests, cache, limits), list[Request](), list[Request]()
+    admitted = admit(requests, cache, limits)
+    leaders, shared = list[Request](), list[Request]()
     for request in admitted:
         can_share = isinstance(request, Generation) and request.pending_tokens < limits.page_tokens
         (shared if can_share else leaders).append(request)
@@ -91,10 +92,9 @@ def _shortest(candidates: list[Request], requests: Collection[Request]) -> Reque
     """Returns the candidate with the fewest tokens left, or the one that a request with even fewer is waiting for."""
     left = {each: each.pending_tokens for each in candidates}
     for each in requests:
-        if (
-            each.following
-            and (leader := each.following.leader) in left
-            and leader.cache.position < each.following.tokens
-        ):
+        if each.following is None:
+            continue
+        leader, shared_tokens = each.following
+        if leader in left and leader.cache.position < shared_tokens:
             left[leader] = min(left[leader], len(each.ids) - leader.cache.position)
     return min(left, key=left.__getitem__)

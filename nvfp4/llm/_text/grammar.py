@@ -144,7 +144,8 @@ class Constraint:
 
         self._ask(self._compute_mask)
         _check(self._matcher, "cannot be used")
-        probe, first_id = self._matcher.deep_copy(), np.unpackbits(self._words.view(UINT8), bitorder="little").argmax()
+        first_id = np.unpackbits(self._words.view(UINT8), bitorder="little").argmax()
+        probe = self._matcher.deep_copy()
         self.can_look_ahead: bool = probe.consume_token(int(first_id)) and probe.rollback(1)
 
     @property
@@ -158,11 +159,14 @@ class Constraint:
     def advance(self, token_id: int) -> None:
         if token_id in self._openers:
             self._thought.is_open = True
-        self._openers, token_ids = [], [token_id]
+        self._openers = []  # Only the first token may open a thought.
+        token_ids = [token_id]
         if self._thought.is_open:
             rest = self._thought.advance(self._vocabulary.tokens[token_id])
             if self._thought.is_open:
-                return self._ending.advance(token_id) if self._ending else None
+                if self._ending:
+                    self._ending.advance(token_id)
+                return
             token_ids = self._vocabulary.tokenizer.greedy_tokenize(rest.decode(errors="replace"))
         self._ask(lambda: self._matcher.consume_tokens(token_ids))
         self._consumed += token_ids
@@ -174,7 +178,8 @@ class Constraint:
         It raises nothing, since a draft that is rejected must not fail the answer. Where there can be no token, or
         `failure` says that a mask could not be made, the mask allows nothing.
         """
-        masks, self.failure = np.zeros((1 + len(drafts), ceil_div(self._vocabulary.end_id, 32)), INT32), None
+        self.failure = None
+        masks = np.zeros((1 + len(drafts), ceil_div(self._vocabulary.end_id, 32)), INT32)
         try:
             with self._looking_ahead() if drafts else contextlib.nullcontext():
                 for mask, draft in itertools.zip_longest(masks, drafts):
@@ -205,7 +210,8 @@ class Constraint:
         """Puts the next token's mask in `_words`, and returns whether a stop id would end the answer."""
         if self._thought.is_open:
             # Every id is allowed, but for special stop ids, since stopping would leave no answer.
-            self._words[:], may_stop = -1, self._ending is not None and self._ending.has_matched
+            self._words[:] = -1
+            may_stop = self._ending is not None and self._ending.has_matched
             self._allow(self._vocabulary.special_ids.intersection(self._stop_ids), may_stop)
             return may_stop
         self._ask(self._compute_mask)

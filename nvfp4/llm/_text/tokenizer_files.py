@@ -19,9 +19,8 @@ from .tiktoken_file import bpe_model
 Json = dict[str, Any]
 
 CONFIG = "tokenizer_config.json"
-OTHER_FILES = (
-    "tokenizer-compat"  # Qwen4 has its own files for its own code, and those for other engines in this folder.
-)
+# Qwen4's main tokenizer files are for its own Python code. It keeps those for other engines in this subfolder.
+OTHER_FILES = "tokenizer-compat"
 _SUPPLY_IT = "Pass tokenizer= or --tokenizer, with a folder or a name on the hub that has a tokenizer.json"
 _MOST_TEXT_BYTES = 100_000_000
 _FILE_PATTERNS = "tokenizer*", "vocab*", "merges.txt", "*.model", "tekken.json", "*.tiktoken"
@@ -64,7 +63,8 @@ def read_tokenizer_files(folder: Path, model_config: Json) -> TokenizerFiles:
         settings |= read_json(path)
     config = Settings(settings, CONFIG)
 
-    path, rebuild = find_file(folder, "tokenizer.json"), _CLASSES.get(_class_name(config, model_config))
+    path = find_file(folder, "tokenizer.json")
+    rebuild = _CLASSES.get(_class_name(config, model_config))
     if not path and (ranks := sorted(folder.glob("*.tiktoken"))) and not find_file(folder, "vocab.json"):
         spec, rebuild = _from_tiktoken(ranks, config, model_config), None
     else:
@@ -95,13 +95,19 @@ def _from_tiktoken(paths: list[Path], config: Settings, model_config: Json) -> J
     path, *others = paths
     if others:
         raise ValueError(f"{path.parent} has both {path.name} and {others[0].name}. {_SUPPLY_IT}")
-    lacks = f"{path.parent} has its tokenizer only as {path.name}, and its %s only in its Python, which is never run"
+
+    def lacking(part: str) -> ValueError:
+        return ValueError(
+            f"{path.parent} has its tokenizer only as {path.name}, and its {part} only in its Python, which is never "
+            f"run. {_SUPPLY_IT}"
+        )
+
     if not str(model_config.get("model_type")).startswith("qwen4"):
-        raise ValueError(f"{lacks.replace('%s', 'pattern for words')}. {_SUPPLY_IT}")
+        raise lacking("pattern for words")
     listed = Settings(config.get("added_tokens_decoder", {}), f"added_tokens_decoder in {CONFIG}")
     special = {_token(each, listed.source)["content"]: at for at, each in listed.items()}
     if not (special := special or dict(Settings.read(path.parent, "added_tokens.json"))):
-        raise ValueError(f"{lacks.replace('%s', 'special tokens')}. {_SUPPLY_IT}")
+        raise lacking("special tokens")
     model = bpe_model(read_text(path), str(path))
     if not all(str(at).isdecimal() and int(at) >= len(model["vocab"]) for at in special.values()):
         raise ValueError(f"the added tokens of {path.parent} must have ids after the last of {path.name}")
