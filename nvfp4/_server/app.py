@@ -119,9 +119,10 @@ class App:
             reply.close()
         if failure:
             record.fail(failure)
-            await (
-                stream.fail(failure) if stream.has_started else failure.response(scope["path"])(scope, receive, send)
-            )
+            if stream.has_started:
+                await stream.fail(failure)
+            else:
+                await failure.response(scope["path"])(scope, receive, send)
         elif last_events is None:
             record.status = CLIENT_LEFT
         elif reply.body.stream:

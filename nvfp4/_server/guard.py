@@ -24,8 +24,9 @@ def guarded(app: ASGIApp, key: str | None) -> ASGIApp:
     """Adds access control to an app. A browser never sends a key by itself, so with a key CORS allows every origin."""
     if not key:
         return _Guard(app, None)
-    everything = ["*"]
-    return CORSMiddleware(_Guard(app, key), everything, everything, everything, allow_private_network=True)
+    return CORSMiddleware(
+        _Guard(app, key), allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], allow_private_network=True
+    )
 
 
 class _Guard:

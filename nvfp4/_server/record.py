@@ -34,8 +34,7 @@ class Record:
 
         Tokens that arrive together share the wait equally.
         """
-        prompt, cached, generated, _ = self.usage
-        self.usage = Usage(prompt, cached, generated + count)
+        self.usage = self.usage._replace(generated=self.usage.generated + count)
         self._metrics.generated_tokens.inc(count)
         if last_time is None:
             self._first_token = self._first_token or now
@@ -81,6 +80,7 @@ class Recorder:
         finally:
             # A route's own pattern is used, since a path may hold the id of a stored response, which is a secret.
             route = getattr(scope.get("route"), "path", None)
-            method, status = scope["method"] if scope["method"] in _METHODS else "OTHER", record.status or CLIENT_LEFT
+            method = scope["method"] if scope["method"] in _METHODS else "OTHER"
+            status = record.status or CLIENT_LEFT
             self._metrics.requests.labels(route or "other", status).inc()
             _log.info("%s %s %d: %s", method, route or plain_word(scope["path"]), status, record.line())

@@ -122,5 +122,6 @@ class _Uvicorn(uvicorn.Server):
 def _allow_more_files() -> int:
     """Raises the limit on open files and returns it. The usual 1,024 would not allow one for each open answer."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft := max(soft, min(hard, _WANTED_FILES)), hard))
+    soft = max(soft, min(hard, _WANTED_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     return soft

@@ -134,10 +134,9 @@ class Turn:
         if not served.is_special(token.id):
             return ""
         spelling = served.spelling(token.id)
-        is_markup = any(each.startswith(spelling) for each in served.model.thought_markers)
-        return (
-            spelling if is_markup or (self._tools and spelling in served.special_markers) or parser.is_in_call else ""
-        )
+        marks_a_thought = any(each.startswith(spelling) for each in served.model.thought_markers)
+        marks_a_call = self._tools and spelling in served.special_markers
+        return spelling if marks_a_thought or marks_a_call or parser.is_in_call else ""
 
 
 def _runs(tokens: list[Token], served: Served) -> Iterator[list[Token]]:

@@ -129,7 +129,9 @@ class _Body(ChoicesBody):
 
 class ChatCompletion(Choices):
     body: _Body
-    body_type, id_prefix, whole_object, chunk_object = _Body, "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    body_type = _Body
+    id_prefix = "chatcmpl-"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, served: Served, body: _Body, record: Record) -> None:
         super().__init__(served, body, record)

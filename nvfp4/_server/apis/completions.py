@@ -40,7 +40,9 @@ class _Body(ChoicesBody):
 
 class Completion(Choices):
     body: _Body
-    body_type, id_prefix, whole_object, chunk_object = _Body, "cmpl-", "text_completion", "text_completion"
+    body_type = _Body
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
 
     def prepare(self) -> list[Callable[[], Choice]]:
         body, model = self.body, self.served.model
@@ -50,8 +52,9 @@ class Completion(Choices):
 
         def open(index: int) -> Choice:
             at, number = divmod(index, body.n)
-            ids, prompt, needs_text = prompts[at], body.prompt[at], body.echo or body.logprobs is not None
-            text = prompt if isinstance(prompt, str) else model.decode(ids) if needs_text else ""
+            ids, text = prompts[at], body.prompt[at]
+            if not isinstance(text, str):  # Only an echo, and the offsets that come with logprobs, need its text.
+                text = model.decode(ids) if body.echo or body.logprobs is not None else ""
             echo = self.answers.echo(ids, **top) if body.echo and body.logprobs is not None else None
             return self._chunks(index, text, echo, self.answers.generate(ids, number, options))
 

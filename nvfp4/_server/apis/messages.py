@@ -41,7 +41,8 @@ class Message(Reply):
         return [error.for_anthropic()]
 
     def whole(self, events: list[Json]) -> Json:
-        (first, *middle, last, _), blocks = events, list[tuple[Json, dict[str, list[str]]]]()
+        first, *middle, last, _ = events
+        blocks: list[tuple[Json, dict[str, list[str]]]] = []  # Each block comes with its deltas' pieces, by field.
         for event in middle:
             if event["type"] == "content_block_start":
                 blocks.append((event["content_block"], {}))

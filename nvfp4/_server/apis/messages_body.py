@@ -119,11 +119,9 @@ class MessagesBody(Body):
             messages += _for_template(message, at)
         tools = [_Tool.check(each, "tools", at) for at, each in enumerate(self.tools) if not _is_hosted(each)]
         functions = [function_tool(it.name, it.description, it.input_schema, is_strict=it.strict) for it in tools]
-        choice, form, effort = (
-            self.tool_choice,
-            self.output_config.format or self.output_format,
-            self.output_config.effort,
-        )
+        choice = self.tool_choice
+        form = self.output_config.format or self.output_format
+        effort = self.output_config.effort
         if effort is None and self.thinking and (budget := self.thinking.budget_tokens) is not None:
             effort = next(level for least, level in _EFFORTS if budget >= least)
         chat = Chat(
@@ -171,5 +169,8 @@ def _for_template(message: _Message, number: int) -> list[Json]:
     if results and not texts:
         return results
     turn: Json = {"role": message.role, "content": "\n".join(texts)}
-    turn |= {"reasoning_content": "\n".join(thoughts)} if any(thoughts) else {}
-    return [*results, turn | {"tool_calls": calls} if calls else turn]
+    if any(thoughts):
+        turn["reasoning_content"] = "\n".join(thoughts)
+    if calls:
+        turn["tool_calls"] = calls
+    return [*results, turn]

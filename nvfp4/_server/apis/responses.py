@@ -35,8 +35,10 @@ class ModelResponse(Reply):
 
     def __init__(self, served: Served, body: Any, record: Record) -> None:
         super().__init__(served, body, record)
-        self._id, self._created, self._sequence = new_id("resp_"), int(time.time()), 0
-        self._input, self._output, self._callees = list[Json](), list[Json](), dict[str, Callee]()
+        self._id, self._created = new_id("resp_"), int(time.time())
+        self._sequence = 0  # This is the number of the next event.
+        self._input, self._output = list[Json](), list[Json]()
+        self._callees: dict[str, Callee] = {}
         self._item: Json | None = None  # This is the open output item, if any.
         self._pieces, self._custom_input = list[str](), _CustomInput()
         self.note_hosted_tools(body.hosted_tools)
@@ -69,9 +71,11 @@ class ModelResponse(Reply):
             case Text(text):
                 return [*self._continue("message", "msg_", role="assistant", content=[]), *self._add(text)]
             case CallStart(call_id, name):
-                callee, self._custom_input = self._callees[name], _CustomInput()
+                self._custom_input = _CustomInput()
+                callee = self._callees[name]
                 fields = {"call_id": call_id, "name": callee.name}
-                fields |= {"namespace": callee.namespace} if callee.namespace else {}
+                if callee.namespace:
+                    fields["namespace"] = callee.namespace
                 if callee.is_custom:
                     return [*self._close(), *self._open("custom_tool_call", "ctc_", input="", **fields)]
                 return [*self._close(), *self._open("function_call", "fc_", arguments="", **fields)]
@@ -104,12 +108,14 @@ class ModelResponse(Reply):
         if (item := self._item) is None:
             return []
         events = self._add(self._custom_input.rest()) if "input" in item else []
-        (stem, field), text = _EVENTS[item["type"]], "".join(self._pieces)
+        stem, field = _EVENTS[item["type"]]
+        text = "".join(self._pieces)
         item = item | {"status": status} | ({"content": [_part(item, text)]} if "content" in item else {field: text})
         # A client runs a call as soon as it is done, and a custom call's input does not show that it was cut short.
         if status == "completed" or "input" not in item:
             events.append(self._item_event(f"{stem}.done", **{field: text}))
-            events += [self._item_event("content_part.done", part=item["content"][0])] if "content" in item else []
+            if "content" in item:
+                events.append(self._item_event("content_part.done", part=item["content"][0]))
             events.append(self._event("output_item.done", output_index=len(self._output), item=item))
         self._output.append(item)
         self._item = None
@@ -141,8 +147,10 @@ class ModelResponse(Reply):
 
     def _item_event(self, kind: str, **fields: Any) -> Json:
         assert self._item
-        fields |= {"content_index": 0} if "content" in self._item else {}
-        fields |= {"logprobs": []} if kind.startswith("output_text") else {}
+        if "content" in self._item:
+            fields["content_index"] = 0
+        if kind.startswith("output_text"):
+            fields["logprobs"] = []
         return self._event(kind, item_id=self._item["id"], output_index=len(self._output), **fields)
 
     def _response(self, status: str, **fields: Any) -> Json:

@@ -155,6 +155,7 @@ class ResponsesBody(Body):
         tools, callees = self._functions()
         names = {(each.namespace, each.name): name for name, each in callees.items()}
         messages = [] if self.instructions is None else [{"role": "system", "content": self.instructions}]
+        # Errors name an item by its index in this request's input, so those of earlier responses count from below 0.
         for at, item in enumerate(items, len(self.input) - len(items)):
             _add_item(messages, item, names, at)
         form = self.text.format
@@ -230,10 +231,8 @@ def _add_item(messages: list[Json], item: Json, names: dict[tuple[str | None, st
         case "message":
             message = _Message.check(item, "input", at)
             if message.role == "assistant":
-                turn = assistant_turn(
-                    is_new=bool(messages and messages[-1]["content"] and "tool_calls" not in messages[-1])
-                )
-                turn["content"] += message.content
+                follows_text = bool(messages and messages[-1]["content"] and "tool_calls" not in messages[-1])
+                assistant_turn(is_new=follows_text)["content"] += message.content
             else:
                 messages.append({"role": "user" if message.role == "user" else "system", "content": message.content})
         case "reasoning":

@@ -41,7 +41,8 @@ class Parser:
         is_parallel: bool = True,
         stop: Sequence[str] = (),
     ) -> None:
-        self._dialects, self._tools, self._is_parallel = dialects if tools else [], tools, is_parallel
+        self._dialects = dialects if tools else []
+        self._tools, self._is_parallel = tools, is_parallel
         self._thought_start, self._thought_end = thought_markers
         self._openers = [it for each in self._dialects for it in (each.opener, each.line_opener) if it]
         self._cursor, self._stops, self._events = Cursor(), Markers(stop), list[Event]()
@@ -122,7 +123,9 @@ class Parser:
                 opener = yield from self._opener_at_cursor()
         except TextWasCut:
             # What follows may be a value that was cut short, so nothing in it is a call.
-            outcome, cursor.at, self._dialects = Outcome.UNFINISHED, cursor.length, []
+            self._dialects = []
+            cursor.at = cursor.length
+            outcome = Outcome.UNFINISHED
         # A call that was only mentioned, and never finished, swallows the thought's end marker, and may seem to be
         # closed by a later, real call.
         thought_end = cursor.slice(start, cursor.at).find(self._thought_end)
@@ -186,7 +189,8 @@ class Parser:
             self._dialects = []
         if calls.count == count or calls.unknown_count > unknown_count:
             cursor.at = max(cursor.at, start + len(opener))
-            self.settled = max(self.settled, start) if calls.count > count else self.settled
+            if calls.count > count:
+                self.settled = max(self.settled, start)
             return self._take_content(cursor.slice(start, cursor.at))
         self.settled = self._part_start = self._fences_counted = cursor.at
         if not self._is_parallel:

@@ -71,7 +71,8 @@ class Qwen3_5(Dialect):
         return tagged_calls(lark, either(options), is_parallel)
 
     def optional_rule(self, lark: Lark, tools: list[Tool], is_parallel: bool) -> str:
-        rule, (functions, _) = super().optional_rule(lark, tools, is_parallel), _functions(lark, tools)
+        rule = super().optional_rule(lark, tools, is_parallel)
+        functions, _ = _functions(lark, tools)
         unwrapped = lark.lazy(rf"/((?s:.*)\n)?{FUNCTION}/")
         return rf'{rule} | {unwrapped} {functions} ("\n" {lark.marker(END_CALL)})?' if functions else rule
 

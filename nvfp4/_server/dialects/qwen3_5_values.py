@@ -73,15 +73,15 @@ class ValueReader:
         self._seen: set[str] = set()
         self._lasts_until = 0  # The call is known not to end before this position.
         self._unclosed_quotes = 0
-        # These say whether the current value starts on its own line, and count the quoted tags in it that are still
-        # open.
-        self._is_block, self._open_calls, self._open_parameters = False, 0, 0
+        self._is_block = False  # This says whether the current value starts on its own line.
+        self._open_calls = self._open_parameters = 0  # These count the tags that it quotes and has not yet closed.
 
     def read(self, key: str, add: Callable[[str], None]) -> Waits[Ending]:
         """Reads the value after a parameter's tag, passes it to `add` in pieces, and returns what ended it."""
         cursor = self._cursor
         self._seen.add(key)
-        self._is_block, self._open_calls, self._open_parameters = (yield from cursor.accept("\n")), 0, 0
+        self._is_block = yield from cursor.accept("\n")
+        self._open_calls = self._open_parameters = 0
         added = cursor.at
 
         def add_up_to(stop: int) -> None:
@@ -121,7 +121,8 @@ class ValueReader:
                 self._open_calls -= 1
                 return None
             self._open_calls, self._open_parameters = 0, 1
-            self._unclosed_quotes, self._calls.has_open_quote = self._unclosed_quotes + 1, True
+            self._unclosed_quotes += 1
+            self._calls.has_open_quote = True
             cursor.at = start
         is_closed = yield from cursor.accept(END_PARAMETER)
         gap = yield from cursor.skip_spaces()
