@@ -149,6 +149,13 @@ def test_a_strict_tool_leaves_text_free_and_keeps_calls_to_its_schema(family):
     assert family.says(wrong, tools) == ("", [LOOK], "tool_calls")
 
 
+def test_a_forced_call_keeps_a_name_and_a_value_that_look_like_the_grammars_own_syntax(family):
+    parameters = {"type": "object", "properties": {"%self": {"enum": ["%self"]}}, "required": ["%self"]}
+    tools = [{"type": "function", "function": {"name": "look", "parameters": parameters, "strict": True}}]
+    calls = family.says(family.form.one, tools, tool_choice="required", parallel_tool_calls=False)[1]
+    assert calls == [("look", {"%self": "%self"})]
+
+
 def test_with_a_response_format_the_model_may_still_call(family):
     options = {"response_format": {"type": "json_object"}}
     assert family.says(family.form.one, **options) == ("", [LOOK], "tool_calls")

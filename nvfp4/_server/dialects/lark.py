@@ -13,6 +13,7 @@ from .schemas import Inexpressible, Parameters, literals_of, other_properties, p
 ANY_TEXT = "/(?s:.*)/"
 # This is the spacing of a template's `tojson`, so that a call which is sent back has the same tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_WITH_PARAMETER = "::_"  # After a rule's name, this gives the rule a parameter.
 _MOST_IN_ANY_ORDER = 64  # A rule has this many bits with which to remember the parameters that have appeared.
 _ON_ANY_VALUE = {"allOf", "not", "if"}
 _ON_OBJECTS = {"patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"}
@@ -68,11 +69,16 @@ class Lark:
         self._names: dict[tuple[str, str], str] = {}
 
     def source(self, start: str) -> str:
-        rules = (f"{name}{options}: {body.replace('%self', name)}" for (options, body), name in self._names.items())
-        return "\n".join([f"start: {start}", *rules])
+        lines = [f"start: {start}"]
+        for (options, body), name in self._names.items():
+            # Any other rule may quote a schema's names and values, in which "%self" is only text.
+            if options == _WITH_PARAMETER:
+                body = body.replace("%self", name)
+            lines.append(f"{name}{options}: {body}")
+        return "\n".join(lines)
 
     def rule(self, body: str, options: str = "") -> str:
-        """Returns the name of a rule with this body, in which %self stands for that name."""
+        """Returns the name of a rule with this body. In a rule with a parameter, %self stands for that name."""
         return self._names.setdefault((options, body), f"r{len(self._names)}")
 
     def lazy(self, terminal: str) -> str:
@@ -138,7 +144,8 @@ class Lark:
         rules = [pairs[name] for name in sorted(pairs, key=lambda name: name not in required)]
         rest = [f"{separator} {rule} %self::set_bit({at}) %if bit_clear({at})" for at, rule in enumerate(rules)]
         rest += [f"{separator} {other} %self::_"] if other else []
-        name = self.rule(" | ".join([*rest, f'"" %if is_ones([0:{len(required)}])' if required else '""']), "::_")
+        end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
+        name = self.rule(" | ".join([*rest, end]), _WITH_PARAMETER)
         first = [f"{rule} {name}::{1 << at:#x}" for at, rule in enumerate(rules)]
         first += [f"{other} {name}::0x0"] if other else []
         return self.rule(" | ".join(first if required else [*first, '""']))
