@@ -108,7 +108,7 @@ class Turn:
             if not tokens:
                 events += parser.finish(is_cut=answer.finish_reason != "stop")
             end = events[-1] if events and isinstance(events[-1], End) else None
-            sure = []
+            sure = []  # No stop string can cut these tokens any more.
             while waiting and (not self._stop or waiting[0][0] + len(waiting[0][1].text) <= parser.settled):
                 if end and end.stop_string and waiting[0][0] == parser.settled:
                     break

@@ -13,7 +13,7 @@ LONGEST_CONTEXT = 2**29  # The kernels count positions in 32 bits.
 
 
 class RunSettings(NamedTuple):
-    """These are as for `Model`. On a GPU, `is_resident` asks for the resident kernel or for launches."""
+    """The settings of `Model` that a runner needs. On a GPU, `is_resident` asks for the resident kernel or launches."""
 
     context: int | None
     drafts: int | None = 0

@@ -20,7 +20,7 @@ _OPTIONS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 OPENAI_IGNORED = {"model", "user", "safety_identifier", "metadata", "store", "service_tier"}
 OPENAI_IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
-# Its string cache would keep prompts in memory.
+# pydantic's cache of strings is off, since it would keep prompts in memory.
 _from_json = functools.partial(from_json, allow_inf_nan=False, cache_strings=False)
 
 _T = TypeVar("_T")
@@ -34,7 +34,7 @@ TemplateOptions = Annotated[Json, Field(validation_alias=AliasChoices("chat_temp
 class Part(BaseModel):
     """A part of a request, in which a null field counts as absent.
 
-    Validators' messages are logged, so quote no text.
+    A validator's message is logged, so it must not quote the request.
     """
 
     model_config = ConfigDict(strict=True)

@@ -33,7 +33,7 @@ class Reply(ABC):
 
     @abstractmethod
     def prepare(self) -> list[Callable[[], Choice]]:
-        """Encodes the prompts, and returns a function for each answer that starts it."""
+        """Encodes the prompts, and returns one function for each answer. Calling it starts that answer."""
 
     @abstractmethod
     def heartbeat(self) -> list[Json]:

@@ -119,7 +119,7 @@ class Case:
 
     @property
     def activation(self) -> Any:
-        """One case in three has the less usual activation of its form."""
+        """The call's activation. One case in three has the less usual one for its form."""
         usual, other = ("silu", "gelu_tanh") if "gated" in self.form else (None, "relu2")
         return usual if self.seed % 3 else other
 

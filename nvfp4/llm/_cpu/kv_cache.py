@@ -30,7 +30,7 @@ def key_rotation(head_size: int) -> NDArray:
 
 
 class KvCache:
-    """The axes of its arrays are [keys or values, KV head, position, column].
+    """One layer's cache for one sequence. The axes of its arrays are [keys or values, KV head, position, column].
 
     A page has the layer's values as float32, or else as int8 codes followed by a float32 scale for each row of them.
     """
@@ -43,7 +43,7 @@ class KvCache:
     def write(self, start: int, new: NDArray) -> None:
         if self._is_quantised:
             scales = np.abs(new).max(axis=-1, keepdims=True) / 127
-            new = np.rint(np.nan_to_num(new / scales))  # A row that is not finite has such a scale, so it stays so.
+            new = np.rint(np.nan_to_num(new / scales))  # A NaN or an infinity survives in its row's scale.
         for page, in_page, in_range in self._pieces(start, start + new.shape[2]):
             self._values(page)[:, :, in_page] = new[:, :, in_range]
             if self._is_quantised:

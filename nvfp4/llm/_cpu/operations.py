@@ -52,7 +52,7 @@ class Interpreter:
         self.layout = CacheLayout({each: _cache_bytes(each, page_tokens) for each in program.caches}, page_tokens)
         self.moments = {each: np.zeros(each.shape, FLOAT32) for each in program.moments}
         self._batch: list[Segment] = []
-        self.buffers: dict[Buffer, NDArray] = {}  # These are as the last batch's body left them.
+        self.buffers: dict[Buffer, NDArray] = {}  # These hold what the last `forward` left in them.
         self.saved_states: SavedStates = {}
 
     def forward(self, batch: list[Segment], operations: list[Operation], *, keeps_buffers: bool = False) -> None:

@@ -56,7 +56,7 @@ class LookupAcceptance:
         self._distance = 0  # This is the distance of the match that guessed the last token, or 0 if that was wrong.
 
     def record(self, drafts: int, new_tokens: int) -> None:
-        """Does nothing, since the ids say more."""
+        """Does nothing, since `rate` learns from the ids themselves, even in steps without drafts."""
 
     def rate(self, ids: list[int]) -> float:
         # Of many new tokens, such as a prompt, only the last few are scored.

@@ -17,7 +17,10 @@ _STEPS_FOR_A_SHARED_PLAN = 16  # Several answers choose their drafts anew after 
 
 
 def execute(step: Step, runner: Runner, cache: CacheManager, have_requests_changed: Callable[[], bool]) -> None:
-    """`have_requests_changed` says whether any request has arrived or been closed since it was last called."""
+    """Runs a step and any repeats of it, and then updates the cache.
+
+    `have_requests_changed` says whether any request has arrived or been closed since it was last called.
+    """
     first = step.requests[0]
     ends = first.ends  # These are read first, since the step may add a token.
     _Repeats(step, runner, have_requests_changed).run(cache.pin_ahead)

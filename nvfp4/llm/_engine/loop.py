@@ -79,7 +79,7 @@ class Engine:
             self._fail_every_request(error)
 
     def _fail_every_request(self, cause: BaseException) -> None:
-        """The thread stays alive to do this, so that a request which arrives later fails too, and does not hang."""
+        """Fails the open requests, and any later one, which would otherwise hang. It runs until the engine stops."""
         kind = CudaError if isinstance(cause, CudaError) else RuntimeError
         while not self._is_stopping:
             while self._open:
@@ -124,7 +124,7 @@ class Engine:
         self.activity = Activity(running, self.cache.held * page_bytes, self.cache.kept * page_bytes)
 
     def _step(self) -> None:
-        """A failure ends only the requests that it touched, unless it leaves the GPU unusable."""
+        """Schedules and runs a step. A failure ends only the requests it touched, unless the GPU is left unusable."""
         runner, touched = self._runner, list(self._open)
         try:
             limits = Limits(runner.page_tokens, runner.step_spans, runner.max_sequences, runner.out_of_memory)

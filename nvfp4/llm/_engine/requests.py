@@ -78,6 +78,7 @@ class Request(Sequence):
 
     @property
     def ends(self) -> Ends:
+        """The lengths of its prompt and of all its tokens, near which the cache keeps resume points."""
         return self.prompt_tokens, len(self.ids)
 
     def next_end(self) -> int:
@@ -161,7 +162,7 @@ class Generation(Request):
 
 
 class Evaluation(Request):
-    """A request for the logits after each id. Each of its results has those of one step, so of up to a page of ids."""
+    """A request for the logits after each id. Each result is an array with the logits of one step, so up to a span."""
 
     reuses_cache = False
 

@@ -88,6 +88,7 @@ class Blocks:
         return next(found, _PREFIXES[0])
 
     def block(self, at: int) -> str:
+        """Returns the name of block `at`, with which its tensors' names start."""
         return f"{self._prefix}layers.{at}" if at < self.count else f"{self.mtp_prefix}.layers.{at - self.count}"
 
     def layer_types(self, known: Collection[str], default: list[str]) -> list[str]:
@@ -151,7 +152,7 @@ class Blocks:
         return Program(body, [norm, Linear(w, self.normed, logits)], logits, self.max_positions)
 
     def _refuse_further_blocks(self) -> None:
-        """A checkpoint may number blocks for multi-token prediction after the others. They are not run."""
+        """Refuses more blocks than the config gives, except for an MTP head's, which may follow but are not run."""
         declared = max([0, *(count for count in map(self.config.get, MTP_COUNTS) if type(count) is int)])
         try:
             self.checkpoint.refuse_further_blocks(self._prefix, self.count, declared)
@@ -251,6 +252,7 @@ class Blocks:
     def gated(
         self, gate: WeightAndBias, up: WeightAndBias, x: Buffer, out: Buffer, ids: Buffer | None = None
     ) -> Iterator[Operation]:
+        """Yields activation(gate · x) * (up · x): as one operation if `gated_gemv` takes it, and otherwise as three."""
         if all(w.is_packed and w.format.name == gate[0].format.name and bias is None for w, bias in (gate, up)):
             yield Linear(gate[0], x, out, up=up[0], experts=ids, activation=self.activation)
             return

@@ -19,7 +19,7 @@ def chosen_experts(config: Settings, key: str, total: int) -> int:
 
 
 def top_k(total: int, slots: int, *, normalize: bool) -> TopK:
-    """Returns the choice among `total` logits, with the buffers that it reads and writes."""
+    """Returns the operation that fills `slots` with experts from `total` logits, with buffers of its own."""
     ids, topk_weights = Buffer("experts", slots, INT32), Buffer("top-k weights", slots)
     return TopK(Buffer("router logits", total), ids, topk_weights, total, normalize)
 
@@ -33,7 +33,7 @@ def sum_of_experts(down: Weight, choice: TopK, hidden: Buffer, out: Buffer, *, a
 
 
 def take_stack(checkpoint: Checkpoint, module: str, name: str, shape: Shape) -> Weight:
-    """Returns one layer of all of a module's experts."""
+    """Returns one projection, such as "up_proj", of all of a module's experts, as one stack."""
     return _as_stack(_parts(checkpoint, module, name, shape))
 
 
@@ -65,7 +65,7 @@ class Experts:
         shared = [] if is_joined else self._shared_expert(f"{module}.shared_expert", choice.logits)
 
         yield from blocks.side_by_side(routers, choice.logits)
-        # A shared expert that did not join runs while the router's results and the others' are awaited.
+        # A shared expert that is not in the stack is interleaved with the routed ones, so it runs while they wait.
         yield from shared[:-1]
         yield choice._replace(routed_experts=self._total, has_shared=is_joined)
         yield from blocks.gated((gate, None), (up, None), blocks.normed, hidden, choice.experts)
@@ -81,7 +81,7 @@ class Experts:
         return [*gated, SigmoidGate(down.x, logits, column=self._total), down]
 
     def _join_shared(self, module: str, parts: dict[str, list[Weight]]) -> bool:
-        """Appends the shared expert's matrices to the others' if their shapes and formats agree, and says whether."""
+        """Appends the shared expert's matrices to `parts` if shapes and formats agree, and returns whether it did."""
         if self._shared_inner != self._inner or any(len(each[0].shape) == 3 for each in parts.values()):
             return False
         own = {name: self._blocks.checkpoint.take(f"{module}.{name}_proj", parts[name][0].shape) for name in parts}

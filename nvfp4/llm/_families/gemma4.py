@@ -55,7 +55,8 @@ class _Block:
     def __init__(self, blocks: Blocks) -> None:
         self._blocks, config = blocks, blocks.config
         usual = [_LOCAL if (at + 1) % 6 else _GLOBAL for at in range(blocks.count)]
-        self._kinds = [*blocks.layer_types((_LOCAL, _GLOBAL), usual)[:-1], _GLOBAL]  # transformers forces the last.
+        # transformers makes the last block global, whatever the config says.
+        self._kinds = [*blocks.layer_types((_LOCAL, _GLOBAL), usual)[:-1], _GLOBAL]
         self._window = min(config.count("sliding_window"), NO_WINDOW)
         self._bias = config.flag("attention_bias")
         self._keys_are_values = config.flag("attention_k_eq_v")
@@ -134,7 +135,8 @@ class _Block:
         gains = blocks.vector(f"{name}.router.scale", width).mapped(lambda scale: scale / math.sqrt(width))
         yield RmsNorm(blocks.residual, gains, to_router, blocks.epsilon)
         yield blocks.norm(f"{name}.pre_feedforward_layernorm_2")._replace(out=to_experts)
-        # In this order the router runs beside the MLP's first product, and its second loads during the choice.
+        # In this order the router runs beside the MLP's first product, and the weights of its second load while the
+        # experts are chosen.
         yield from gated
         yield Linear(blocks.checkpoint.take(f"{name}.router.proj", (total, width)), to_router, choice.logits)
         yield choice._replace(scales=blocks.vector(f"{name}.router.per_expert_scale", total))

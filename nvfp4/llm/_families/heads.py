@@ -19,7 +19,11 @@ def read_sizes(config: Settings) -> tuple[int, int]:
 
 
 class Heads:
-    """`rope` may cover only a head's first columns. `over_a_whole_head` explains the attributes that follow from it."""
+    """Holds a layer's number of KV heads, their size, and their RoPE.
+
+    The given RoPE may turn only a head's first columns, but the runners turn whole heads. So `rope` is widened, and the
+    columns of queries and keys must be put in `column_order` and multiplied by `column_gains`.
+    """
 
     def __init__(self, kv_heads: int, size: int, rope: Rope) -> None:
         self.kv_heads, self.size = kv_heads, size

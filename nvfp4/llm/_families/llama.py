@@ -29,15 +29,15 @@ def llama(blocks: Blocks) -> Program:
 
 
 def smollm3(blocks: Blocks) -> Program:
-    """It is a Llama in which some blocks have no RoPE. In `no_rope_layers` those are the zeros."""
+    """SmolLM3 is a Llama in which some blocks have no RoPE. Despite its name, `no_rope_layers` has 0 for those."""
     config, interval = blocks.config, blocks.config.count("no_rope_layer_interval", 4)
     if "sliding_window" in config and config.flag("use_sliding_window"):
         raise config.refusal("use_sliding_window")
     has_rope = config.get("no_rope_layers", [(at + 1) % interval > 0 for at in range(blocks.count)])
     if not (isinstance(has_rope, list) and len(has_rope) >= blocks.count and all(each in (0, 1) for each in has_rope)):
         raise config.invalid("no_rope_layers", f"a list with 0 or 1 for each of its {blocks.count} blocks", has_rope)
-    still = Heads(blocks.kv_heads, blocks.head_size, no_rope(blocks.head_size))
-    return _llama(blocks, [blocks.usual_heads if each else still for each in has_rope])
+    without_rope = Heads(blocks.kv_heads, blocks.head_size, no_rope(blocks.head_size))
+    return _llama(blocks, [blocks.usual_heads if each else without_rope for each in has_rope])
 
 
 def _llama(blocks: Blocks, heads: list[Heads]) -> Program:

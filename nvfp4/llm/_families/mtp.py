@@ -17,9 +17,9 @@ class MtpLayout(NamedTuple):
 
     embedding_norm: str
     state_norm: str
-    joiner: str  # This layer takes both of those side by side.
+    joiner: str  # This layer takes the normed embedding and the normed hidden state side by side.
     last_norm: str
-    blocks: int  # The first starts with a norm and attention.
+    blocks: int  # The head has this many blocks. The first must start with a norm and attention.
     check_settings: Callable[[Settings], None]
 
 

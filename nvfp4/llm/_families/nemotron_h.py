@@ -16,7 +16,7 @@ from .heads import Heads
 from .mtp import MtpLayout, with_usual_mtp_head
 
 DEFAULTS = {
-    "num_hidden_layers": 1,  # It is the list of blocks that counts.
+    "num_hidden_layers": 1,  # This is only a placeholder, since the list of blocks gives their number.
     "max_position_embeddings": 4096,
     "num_key_value_heads": 8,
     "head_dim": 128,
@@ -171,7 +171,8 @@ def _experts(blocks: Blocks) -> Half:
         module, checkpoint = f"{blocks.block(at)}.mixer", blocks.checkpoint
         shared_up, shared_down = _mlp(blocks, f"{module}.shared_experts", shared_inner)
         choice_bias = blocks.vector(f"{module}.gate.e_score_correction_bias", total)
-        # In this order the router runs beside the shared expert's first product, and the second loads meanwhile.
+        # In this order the router runs beside the shared expert's first product, and the weights of its second load
+        # while the experts are chosen.
         yield from (shared_up, Linear(checkpoint.take(f"{module}.gate", (total, width)), blocks.normed, choice.logits))
         yield choice._replace(
             choice_bias=choice_bias, scales=choice_bias.mapped(lambda each: np.full_like(each, factor))

@@ -14,7 +14,7 @@ _LONGEST_NGRAM, _MOST_HEADS = 16, 256
 
 
 class NgramMemories:
-    """Yields nothing for a block that has none."""
+    """Builds the operations that come before a block, which are none unless `ple_layer_ids` lists that block."""
 
     def __init__(self, blocks: Blocks, streams: Buffer) -> None:
         self._blocks, self._streams, config = blocks, streams, blocks.config

@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and with experts, which Qwen3.6 and 3.8 also are. Most blocks have Gated DeltaNet for attention."""
+"""Qwen3.5, 3.6 and 3.8, dense and with experts. Most blocks have Gated DeltaNet in place of attention."""
 
 from collections.abc import Iterator
 

@@ -114,7 +114,7 @@ class _Streams:
         return self._mixer(module, None)
 
     def _mtp_head(self, program: Program, prefix: str) -> MtpHead:
-        """The head's own streams start as the model's from the token before, and last from one draft to the next."""
+        """Builds the MTP head. Its streams start as the model's at the token before, and carry on between drafts."""
         blocks, embed = self._blocks, program.body[0]
         _, to_logits = program.head
         assert isinstance(embed, Embed)

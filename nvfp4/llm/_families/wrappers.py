@@ -38,7 +38,7 @@ def text_settings(values: dict[str, Any]) -> tuple[dict[str, Any], str]:
     outer = Settings(values, "config.json")
     if (wrapper := WRAPPERS.get(name := str(outer.get("model_type")))) is None:
         return values, outer.source
-    # Some exports drop the tower, and keep the wrapper's config.
+    # Some exports drop the vision tower and name the text-only class, but keep the wrapper's config.
     classes = [[f"{wrapper.class_start}{end}"] for end in ("ForConditionalGeneration", "ForCausalLM")]
     if outer.get("architectures", []) not in ([], *classes):
         raise outer.refusal("architectures")

@@ -1,6 +1,8 @@
 """Converts between text and token ids for the decoder.
 
 tokenizer_files   merges a checkpoint's tokenizer files into one tokenizer.json
+tiktoken_file     turns a tiktoken file into a vocabulary and merges
+byte_level        maps bytes to the letters that a byte-level vocabulary spells them with
 tokenizer         encodes text as ids
 template          finds the chat template, and starts the child process that renders it
 renderer          is that child process, which runs under limits of time and memory

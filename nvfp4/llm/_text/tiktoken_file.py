@@ -7,7 +7,10 @@ from .byte_level import BYTE_OF_LETTER, LETTER_OF_BYTE
 
 
 def bpe_model(text: str, source: str) -> dict[str, Any]:
-    """Each line has a token in base64, and its rank. That is its id, and also says how early it is merged."""
+    """Returns the "model" of a tokenizer.json. `source` names the file in errors.
+
+    Each line has a token in base64, and its rank. That is its id, and also says how early it is merged.
+    """
     try:
         pairs = [line.split() for line in text.splitlines() if line.strip()]
         ranks = {

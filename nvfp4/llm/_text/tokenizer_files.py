@@ -91,7 +91,11 @@ def _tokenizer_files(folder: Path) -> list[str]:
 
 
 def _from_tiktoken(paths: list[Path], config: Settings, model_config: Json) -> Json:
-    """Such a file has neither the special tokens nor the pattern that splits text into words."""
+    """Returns a tokenizer.json for a tiktoken file.
+
+    That file has neither the special tokens nor the pattern that splits text into words. The first come from the other
+    files, and the second is known only for Qwen4.
+    """
     path, *others = paths
     if others:
         raise ValueError(f"{path.parent} has both {path.name} and {others[0].name}. {_SUPPLY_IT}")
