@@ -19,7 +19,7 @@ from ..._plan.kernels import grouped, kernels_for
 from ..._runtime.cubins import chip_of
 from ...llm._workbench import sampler_mismatch
 from ..random_models.configs import FAMILY_GROUPS, small_config
-from ..random_models.model import random_program
+from ..random_models.model import DenseLayers, random_program
 from ..reference.cases import TYPES, X_TYPES, Case
 from ..reference.decoder import decoder_mismatch
 
@@ -104,7 +104,9 @@ def _decoder_trial(rng: np.random.Generator, number: int, is_resident: bool, gro
     """Compares a small model on the GPU with the CPU. Even `number`s use drafts, and so steps of several tokens."""
     config = small_config(rng, number, group)
     drafts = 0 if number % 2 else int(rng.integers(1, 8))
-    kinds = ("attention", "router", "attention") if is_resident else ("attention", "some", "all")
+    kinds: tuple[DenseLayers, ...] = (
+        ("attention", "router", "attention") if is_resident else ("attention", "some", "all")
+    )
     dense = kinds[number % 3]
     program = random_program(config, dense, wants_mtp=drafts > 0 and number % 8 < 6)
     mismatch = decoder_mismatch(program, int(rng.choice([40, 150, 530, 1090])), is_resident, drafts)

@@ -16,13 +16,14 @@ _SAMPLES, _SAMPLE_TOKENS, _SEED = 16, 256, 1
 
 
 def run(paths: tuple[str, str], text_path: str | None, device: str | None, kv_bits: int) -> None:
-    """`kv_bits` applies to the second model alone."""
+    """Prints how far the second model is from the first. `kv_bits` applies to the second alone."""
     text = None if text_path is None else TextFile(text_path)
     sources = list(map(ModelSource, paths))
     # Every check that needs no weights comes before their download.
     sizes = list(map(checked_vocabulary_size, sources))
     tokenizers = [read_tokenizer(source.folder) for source in sources]
-    start, ids = tokenizers[0].start_ids if tokenizers[0] else [], None
+    start = tokenizers[0].start_ids if tokenizers[0] else []
+    ids = None
     if text:
         start, ids = text.ids(tokenizers[0], paths[0])
     if difference := _vocabulary_difference(sizes[0], sizes[1], *tokenizers):

@@ -50,7 +50,7 @@ class RandomCheckpoint(GeneratedCheckpoint):
         return super().__contains__(name) and not (self._is_tied and name.endswith("lm_head"))
 
     def generate(self, name: str, shape: Shape) -> tuple[Any, Any]:
-        """A name loses its digits, so that all blocks and experts share their values."""
+        """Generates one tensor for all names that differ only in their digits, so blocks and experts share it."""
         return self._make(re.sub(r"\d+", "", name), shape)
 
     def integers(self, name: str, length: int) -> NDArray:
@@ -70,6 +70,7 @@ class RandomCheckpoint(GeneratedCheckpoint):
             return FLOAT32, self._vector(name, shape[0]).astype(FLOAT32)
         rms = 1 if name.endswith(EMBEDDINGS) and not self._is_tied else 1 / math.sqrt(shape[-1])
         # The blocks together must not swamp the embedding, or all tokens would look alike and choose the same experts.
+        # "convd" is conv1d, since the name has lost its digits.
         if name.endswith(("o_proj", "out_proj", "down_proj", "ple.value_proj", "ple.convd")):
             rms /= self._blocks
         if format := self._packed_format(name):
@@ -115,6 +116,6 @@ class RandomCheckpoint(GeneratedCheckpoint):
         return FP8 if self._dense == "attention" and re.search(r"_attn\.|mixer\.(in|out)_proj", name) else NVFP4
 
 
-def random_program(config: Config, dense: Any = None, *, wants_mtp: bool = False) -> Program:
+def random_program(config: Config, dense: DenseLayers | None = None, *, wants_mtp: bool = False) -> Program:
     """Returns the config's program with random weights. `dense` is as for `RandomCheckpoint`."""
     return generated_program(config, RandomCheckpoint(config, dense), wants_mtp=wants_mtp)

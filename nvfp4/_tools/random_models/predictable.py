@@ -24,7 +24,8 @@ class PredictableCheckpoint(RandomCheckpoint):
     def __init__(self, config: Config, cycle: int, *, is_right: bool = True) -> None:
         super().__init__(config | {"tie_word_embeddings": False})
         self.cycle, self._is_right = cycle, is_right
-        self._norm_offset = int(config["model_type"].startswith(("qwen3_5", "qwen4")))  # These add 1 to norms' weights.
+        # These families add 1 to their norms' weights.
+        self._norm_offset = 1 if config["model_type"].startswith(("qwen3_5", "qwen4")) else 0
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         format, values = super()._random(name, shape)
@@ -55,10 +56,9 @@ class FallibleCheckpoint(PredictableCheckpoint):
     def __init__(self, config: Config, cycle: int, wrong_share: float) -> None:
         super().__init__(config, cycle)
         rng, ids = np.random.default_rng(1), np.arange(cycle)
+        is_wrong = rng.random(cycle) < wrong_share
         # After each id, the head drafts what follows this other id.
-        self._mistaken_for = np.where(
-            rng.random(cycle) < wrong_share, (ids + rng.integers(1, cycle, cycle)) % cycle, ids
-        )
+        self._mistaken_for = np.where(is_wrong, (ids + rng.integers(1, cycle, cycle)) % cycle, ids)
 
     def _random(self, name: str, shape: Shape) -> tuple[Any, Any]:
         format, values = super()._random(name, shape)
