@@ -63,6 +63,6 @@ class GemvPlan(Plan):
 
     fields: dict[str, int] = field(hash=False)  # values for fields of the kernel's `Gemv` parameter, by name
     # Maps of the gate's codes and up's codes, then of their scales if the kernel fetches those by TMA. A call that is
-    # not gated has its one matrix in both positions.
+    # not gated has its one matrix in both positions, or in the GEMM its even rows and its odd ones.
     tensor_maps: tuple[TensorMap, ...] = ()
     scratch: Scratch | None = field(default=None, hash=False)

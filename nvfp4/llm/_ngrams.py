@@ -33,8 +33,8 @@ class TablePart(NamedTuple):
 class NgramHash(NamedTuple):
     """An n-gram's hash is the XOR of its ids, each times the multiplier for its age, in 64 bits.
 
-    The heads take turns by length: first all those of two ids, then those of three, and so on. Each reads the row that
-    is its offset, plus the hash modulo its size.
+    The heads are in order of their n-grams' length: first all those of two ids, then of three, and so on. Each reads
+    the row that is its offset, plus the hash modulo its size.
     """
 
     multipliers: NDArray
@@ -70,11 +70,11 @@ class NgramTable:
             out[piece] = self._read(rows[piece].ravel()).reshape(-1, out.shape[1])
 
         pieces = list(runs(len(rows), max(_PIECE_ROWS // rows.shape[1], 1)))
-        if len(pieces) <= 1:
-            return read(slice(None)) if pieces else None
-        # Most of the time goes to page faults, which threads can take at the same time.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS)) as pool:
-            list(pool.map(read, pieces))
+        if len(pieces) == 1:
+            read(pieces[0])
+        elif pieces:  # Most of the time goes to page faults, which threads can take at the same time.
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS)) as pool:
+                list(pool.map(read, pieces))
 
 
 class MappedRows:

@@ -158,7 +158,7 @@ class SigmoidGate(NamedTuple):
 
 
 class TopK(NamedTuple):
-    """Takes the softmax of a router's logits, and chooses each token's experts."""
+    """Chooses each token's experts from a router's logits, and by default weights them by their softmax."""
 
     logits: Buffer  # A row has each routed expert's, and then any shared expert's.
     experts: Buffer

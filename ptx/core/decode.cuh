@@ -78,8 +78,8 @@ struct Decoder<half2> {
 
   DEVICE static Octet<half2> codes(u32 word) {
     const auto pair = [](u32 bits) { return bit_cast<half2>(bits & 0x8E008E00); };  // s000eem0 00000000
-    // Adding 0x70 to 000seem0 carries s to the top bit. A multiply-add also does the shift, and on another unit than
-    // the masks, so the factors are kept from the compiler.
+    // Adding 0x70 to 000seem0 carries s to the top bit. A multiply-add does both that and the shift, and runs on
+    // another unit than the masks do. `opaque` keeps the compiler from turning it back into a shift and an add.
     const auto moved = [&](u32 nibbles, u32 factor) { return pair(mad_lo(nibbles, opaque(factor), 0x70007000)); };
     const u32 even = word & 0x0F0F0F0F, odd = mad_lo(even, opaque(~0u), word);
     return {{moved(even, 512), moved(odd, 32), moved(even, 2), pair(odd | odd >> 3)}};

@@ -57,11 +57,13 @@ struct Gemv {
 
   int wide_codes;  // This is set if the weights are aligned for the kernel's widest loads.
 
-  // Only the direct kernel uses these.
+  // Only the direct kernel and its grouped design use these.
   // Each threadIdx.y has this many rows. It is a power of two if blockDim.y is more than 1.
   int group_rows, group_rows_log2;
-  int wide_x;    // This is set if a dense x is contiguous and aligned to 16 bytes.
-  int prefetch;  // This is set to prefetch the second step's codes into L2 at the start.
+  int wide_x;  // This is set if a dense x is contiguous and aligned to 16 bytes.
+  // In direct.cu this is set to prefetch the second step's codes into L2 at the start. In grouped.cu it is set if the
+  // ids were probably written long ago, so that weights may be loaded by them before the wait.
+  int prefetch;
 
   // These are for the ring, whose files explain them.
   int bands, teams, x_warps, stages, in_flight, x_lead, splits, written_at_once;

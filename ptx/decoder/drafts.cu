@@ -6,7 +6,7 @@
 // grid x: sequences
 //
 // Finds the longest earlier match of the last few tokens, or the latest of several, and drafts the tokens that followed
-// it, as nvfp4/llm/_drafts/plan.py does. If those run into the end of the text, they repeat.
+// it, as nvfp4/llm/_drafts/lookup.py does. If those run into the end of the text, they repeat.
 extern "C" __global__ __launch_bounds__(1024) void draft_from_text(StepInputs* step) {
   griddepcontrol_wait();
   BatchToken* tokens = step->tokens + blockIdx.x * step->width;

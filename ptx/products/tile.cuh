@@ -39,8 +39,8 @@ struct Blocks {
   }
 };
 
-// Returns the byte offset, in a tile's x as float16, of the block that lane 4g+t supplies for blocks `first` and `first
-// + 1`. The lane supplies one only if t == g / 2.
+// Returns the byte offset, in a tile's x as float16, of the block that lane 4g+t supplies for the two blocks from
+// `first` on. The lane supplies one only if t == g / 2.
 template <class Format>
 DEVICE u32 own_x_offset(u32 g, u32 t, int first) {
   return 2 * (Format::chunk(t, first / 2) * CHUNK_COLUMNS + g % 2 * BLOCK_COLUMNS);

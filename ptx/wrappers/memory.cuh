@@ -94,8 +94,8 @@ DEVICE u32 ld_global_four_scales(const u8* address) {
 // This is for keys and values, which would otherwise push the activations out of L2.
 DEVICE uint4 ld_global_evict_first(const uint4* address) { return __ldcs(address); }
 
-// These two are for an address that was itself loaded. The compiler would otherwise assume that it may be in shared
-// memory, and keep the access in order with all those to that.
+// These two tell the compiler that an address is in global memory. It cannot tell for a pointer that was itself loaded,
+// and would then keep the access in order with every access to shared memory.
 template <class T>
 DEVICE T load_global(const u8* address) {
   return __ldcg(reinterpret_cast<const T*>(address));

@@ -1,7 +1,7 @@
 """Estimates how long a configuration of `direct` takes, well enough to rank it against others for the same problem.
 
 Times are in nanoseconds, and were fitted on an H100 and an H200. `python -m tests.benchmarks.fit_cost` fits them again.
-A wave is as many thread blocks as fit on the GPU at once, and a slot is an SM's room for one thread block.
+A wave is as many thread blocks as fit on the GPU at once, and a place is an SM's room for one thread block.
 """
 
 import math
@@ -11,14 +11,14 @@ from typing import NamedTuple
 class Coefficients(NamedTuple):
     step: float  # the SM's time for one step of one warp
     start_up: float  # the SM's time for a warp's work outside its loop: addresses, the reduction and the epilogue
-    crowding: float  # the fraction of a wave's empty slots that the busiest SM fills beyond its even share
+    crowding: float  # the fraction of a wave's empty places that the busiest SM fills beyond its even share
     latency: float  # the time from start to end of a step, in which a warp waits for memory and then multiplies
-    ends: float  # the time at the start and end of each wave in which its slots are empty
+    ends: float  # the time at the start and end of each wave in which its places are empty
     memory: float  # the time to read the weights, as a multiple of that at memory's nominal speed
     narrow: float  # the fraction by which that time grows if a step reads only 128 adjacent bytes of each row
     tail: float  # the time for each step of the last thread blocks, which run while the rest of the GPU is idle
     head_start: float  # the fraction of the time that is saved if two launches fit on the GPU together
-    # If there is one wave but no room for a second launch, the penalty for each warp's step that an SM's empty slots
+    # If there is one wave but no room for a second launch, the penalty for each warp's step that an SM's empty places
     # could have run.
     uneven: float
 

@@ -28,7 +28,7 @@ _MOST_EXPERTS, _MOST_TILES = 4096, 2**31 - 1
 
 # The rest come from timings on an H100. These two are times, in units of what one more vector adds to a stage.
 _STAGE_COST, _TILE_COST = 80, 300
-# The ring is faster until each SM has this many products of a weight and a vector, not counting the ring's first pass.
+# The ring is faster up to this many multiplications for each SM, counting only the vectors beyond its first pass.
 _FEWEST_PRODUCTS = 22e6
 # With experts, it is faster until there are this many tokens, and this many ids for each expert.
 _FEWEST_TOKENS, _FEWEST_IDS_EACH = 128, 4
@@ -193,7 +193,7 @@ def _input_launch(symbol: str, ctas: int, threads: int, counts: int = 0) -> Plan
 
 
 def _most_vectors(chip: Chip) -> int:
-    """Only wgmma takes x from shared memory, which leaves registers for more than 128."""
+    """Returns the most vectors in a pass. Only wgmma reads x from shared memory, which leaves registers for more."""
     return MOST_VECTORS if chip.has_warpgroup_mma else 128
 
 
@@ -202,7 +202,7 @@ def _row_tiles(problem: Problem) -> int:
 
 
 def _k_stages(columns: int, terms: int) -> int:
-    """Stages come in pairs, and each of x's terms has its own."""
+    """Returns the number of stages along K. They come in pairs, and each of x's terms has its own."""
     return 2 * terms * ceil_div(columns, 2 * STAGE_COLUMNS)
 
 

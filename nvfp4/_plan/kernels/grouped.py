@@ -79,7 +79,10 @@ class Grouped(Config):
         return self.teams * _TEAM_ROWS // len(problem.weights)
 
     def shared_bytes(self, problem: Problem) -> int:
-        """A warp has two items' sums, a pass's ids and a total. A bin has a count, and an id has a pass and a bin."""
+        """Returns a thread block's shared memory.
+
+        A warp has two items' sums, a pass's ids and a total. A bin has a count, and an id has a pass and a bin.
+        """
         each_warp = 2 * 32 * 16 + 4 * _PASS_VECTORS + 4
         return self.warps(problem) * each_warp + 4 * (problem.experts + 2) + 6 * problem.batch_size
 

@@ -182,10 +182,10 @@ class Persistent(Config):
         return GemvPlan(
             cubin=self.cubin,
             symbol=f"{self.cubin}_{problem.types}",
-            # It takes half of each SM's shared memory even if it needs less, so that no SM can be given two thread
-            # blocks of the next launch.
             grid=(chip.sm_count, 1, 1),
             threads=(32 * (self.team_warps * self.teams + 1), 1),
+            # It takes half of each SM's shared memory even if it needs less, so that no SM can be given two thread
+            # blocks of the next launch.
             shared_bytes=chip.shared_bytes_each(2),
             shared_percent=100,
             fields={

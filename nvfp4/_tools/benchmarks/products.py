@@ -76,7 +76,7 @@ def time_on_gpu(workload: Workload, timer: Timer, kernel: str | None = None) -> 
         product = measure(uploaded.calls(overlap=overlap, kernel=kernel))
         read = min(map(measure, uploaded.reads(overlap=overlap)))
         timings[way] = Timing(product, read, uploaded.operands.weight_bytes)
-    alone, overlapped = (prepare(uploaded.problem, kernel, constant) for constant in (False, True))
+    alone, overlapped = (prepare(uploaded.problem, kernel, overlap) for overlap in (False, True))
     source = "tuning" if "tuning" in (alone.source, overlapped.source) else "rules"
     return Row(workload, alone.config.kernel, overlapped.config.kernel, source, timings)
 

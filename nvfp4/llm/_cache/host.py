@@ -46,7 +46,7 @@ class Entry:
 
 
 class HostStore:
-    """It is also the `PageDevice` of its own pool."""
+    """Keeps evicted entries in the host's memory. It is also the `PageDevice` that its own pool allocates from."""
 
     def __init__(self, device: HostDevice) -> None:
         self._device, self.out_of_memory = device, device.out_of_memory

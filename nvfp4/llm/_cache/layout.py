@@ -61,7 +61,8 @@ class CacheLayout:
         for spec, nbytes in sizes.items():
             if isinstance(spec, RecurrentState):
                 page = next((at for at, used in enumerate(filled) if used + nbytes <= self.page_bytes), len(filled))
-                filled += [0] if page == len(filled) else []
+                if page == len(filled):
+                    filled.append(0)
                 self.places[spec] = Place(page, filled[page])
                 filled[page] += nbytes
         self.state_pages = len(filled)

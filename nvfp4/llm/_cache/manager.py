@@ -161,9 +161,10 @@ class CacheManager:
         sequence.capacity = self._page_tokens * min(spans.stop for spans in needed)
 
     def reserve_spans(self, sequence: SequenceCache, most: int, ends: Ends) -> int:
-        """Returns how many whole spans a sequence may prefill in its next step, from 1 to `most`, and reserves them.
+        """Returns how many whole spans a sequence may prefill in its next step, and reserves them.
 
-        The step ends at any point that needs a snapshot of the state. A window's further pages preempt nobody.
+        That is one, and then more up to `most`. The step ends at any point that needs a snapshot of the state. A
+        window's further pages preempt nobody.
         """
         start, spans = sequence.position // self._page_tokens, 1
         while spans < most and not (

@@ -1,8 +1,8 @@
 """The prefix cache: what earlier prompts have left for later ones that begin with the same tokens.
 
-A prompt is cut into spans of a page's length. A span's hash covers its own tokens and all those before it. Whole spans
-are prefilled one to a step, with nothing else in that step, so the bits in their pages depend on those tokens alone.
-An answer that reuses them therefore gets the same bits as one that prefills them itself.
+A prompt is cut into spans of a page's length. A span's hash covers its own tokens and all those before it. The kernels
+give a whole span the same bits whatever else is in its step, so its pages depend on those tokens alone. An answer that
+reuses them therefore gets the same bits as one that prefills them itself.
 
 An entry is one group's page for one span, or else a snapshot: a copy of the recurrent state at the end of a span. The
 prefix cache holds one reference to each page of an entry. An entry that no sequence uses is evictable.

@@ -34,7 +34,8 @@ def draft_launches(program: Program, memory: Memory, sequences: int, drafts: Dra
         case MtpDrafts(head):
             *block, to_logits = head.draft
             assert isinstance(to_logits, Linear)
-            ids, passes = narrow_ids(program) if drafts.is_narrow else program.vocabulary, []
+            ids = narrow_ids(program) if drafts.is_narrow else program.vocabulary
+            passes = []
             for number in range(1, drafts.count + 1):
                 choice = launcher.product(to_logits, ids), launcher.sample(program.logits, number, ids)
                 passes.append(in_order([*launcher.of(head.start + block if number == 1 else block), *choice]))

@@ -32,9 +32,11 @@ class RowWriter:
     def write_prefill(self, batch: list[Segment]) -> Upload:
         """Writes a step's rows. While it runs, another thread reads those of its first sequence's next step."""
         table, (sequence, start, stop, *_) = self._table, batch[0]
-        ngrams, done = np.concatenate([table.ngrams(each.sequence.ids, each.start, each.stop) for each in batch]), 0
+        ngrams = np.concatenate([table.ngrams(each.sequence.ids, each.start, each.stop) for each in batch])
+        done = 0
         while ready := self._ahead.pop(ngrams[done : done + PAGE_TOKENS].tobytes(), None):
-            self._rows[done : (done := done + PAGE_TOKENS)] = ready.result()
+            self._rows[done : done + PAGE_TOKENS] = ready.result()
+            done += PAGE_TOKENS
         table.look_up(ngrams[done:], self._rows[done : len(ngrams)])
         if stop - start >= PAGE_TOKENS:
             earlier = self._ahead

@@ -41,7 +41,7 @@ _LONG_CONTEXT = 1024
 _RIDERS_AT_A_TIME = 16
 # The host goes on when this share of a step of whole spans is left. Any sooner, a new request would wait longer.
 _UNWATCHED_SHARE = 1 / 6
-_OPERATIONS_AFTER_ROWS = 0, 24, 140
+_OPERATIONS_AFTER_ROWS = 0, 24, 140  # A decode step's later graphs start this many operations after its n-grams' rows.
 _MOST_HOST_BYTES = 32 << 30
 # A trial compares the logits at these positions. Most are far enough in for attention to have several splits.
 _TRIAL_STOPS = 30, 60, 90, 120, 150, 180, 210, 240, *range(265, 512, 25)
@@ -159,7 +159,7 @@ class GpuRunner:
             drafting=self._step(self._drafting, shape, drafts) if drafts.count else None,
             model=model,
             after_rows=after_rows,
-            sampler=self._step(self._choice, shape) if has_masks else None,
+            sampler=self._step(self._sampler, shape) if has_masks else None,
         )
         return self._queue.repeat_with_the_host(parts, step_limit, batch, drafts.count)
 
@@ -239,7 +239,7 @@ class GpuRunner:
             return in_order([*launcher.of(self._program.step[self._cuts[-1] :]), *head])
         return self._body(shape, head)
 
-    def _choice(self, shape: StepShape) -> Enqueue:
+    def _sampler(self, shape: StepShape) -> Enqueue:
         return in_order([Launcher(shape).sample(self._program.logits)])
 
     def _body(self, shape: StepShape, after: list[Launch]) -> Enqueue:

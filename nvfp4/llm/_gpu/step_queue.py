@@ -159,7 +159,10 @@ class StepQueue:
             self._resident.check(self.stream)
 
     def _start(self, part: Step) -> None:
-        self._queue.replay(part) if isinstance(part, _driver.KernelGraph) else part(self.stream)
+        if isinstance(part, _driver.KernelGraph):
+            self._queue.replay(part)
+        else:
+            part(self.stream)
 
     def _adapt(self) -> None:
         """Adjusts how many steps are queued.

@@ -47,9 +47,8 @@ def _sizes(op: Operation, chip: Chip, step_tokens: int) -> dict[str, int]:
             return {"normed": step_tokens * op.out.width * FLOAT32.itemsize}
         case Linear(w) if w.is_packed:
             *_, rows, columns = w.shape
-            vectors, experts = (
-                (step_tokens * op.experts.width, w.shape[0]) if op.experts else (step_tokens * op.groups, 0)
-            )
+            vectors = step_tokens * (op.experts.width if op.experts else op.groups)
+            experts = w.shape[0] if op.experts else 0
             slots = vectors * round_up(rows, 4) * FLOAT32.itemsize if op.topk_weights else 0
             return {"product": most_scratch_bytes(vectors, columns, experts) + slots}
     return {}

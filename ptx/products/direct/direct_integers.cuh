@@ -1,5 +1,5 @@
 // The loop of direct.cu for NVFP4 x, in integers, on chips that cannot convert FP4 natively. It takes only calls that
-// are aligned and not gated, with row-major scales, K a multiple of 32 and M of 4.
+// are aligned and not gated, with row-major scales, K a multiple of 64 and M of 4.
 //
 // A thread loads two blocks from each of four rows, and the same columns of x. So a warp reads 512 adjacent bytes of a
 // row, which memory serves a little faster than a tile.

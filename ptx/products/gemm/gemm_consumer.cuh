@@ -100,7 +100,8 @@ struct WarpgroupConsumer {
     }
   }
 
-  // The widest passes leave no registers for that. They take so long that the other warpgroup's fill the gaps.
+  // Decodes a stage and then multiplies it, for passes so wide that there are no registers to do both at once. The
+  // tensor cores stay busy meanwhile with the other warpgroup's products.
   template <int GROUPS>
   DEVICE void multiply_in_turn(u32 k_stages) {
     float products[GROUPS][4];

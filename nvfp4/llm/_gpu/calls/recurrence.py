@@ -14,11 +14,8 @@ _SEGMENTS_AT_ONCE = 6  # The scan has thread blocks for this many segments, sinc
 
 def decode(op: Recurrence, step: StepShape) -> KernelCall:
     symbol = f"{'mamba' if isinstance(op, Mamba2) else 'delta'}_step_{step.fresh}"
-    p, grid, shared = (
-        delta_net_params(op, step.memory),
-        (op.value_heads, step.sequences, 1),
-        step_shared_bytes(step.fresh),
-    )
+    p, grid = delta_net_params(op, step.memory), (op.value_heads, step.sequences, 1)
+    shared = step_shared_bytes(step.fresh)
     return KernelCall("delta_net", symbol, grid, STATE_WARPS, p, shared, step.percent_for(shared))
 
 

@@ -17,7 +17,7 @@ _WARPS_ON_AN_SM, _MOST_SPLITS = 8, 64  # These are for the attention itself.
 _TOKENS_FOR_A_WARP = 32  # The scores of a longer segment are shared among several warps for each run of groups.
 
 
-def _choice(op: Index | Attention, chosen: Buffer, memory: Memory) -> params.Choice:
+def _choice_params(op: Index | Attention, chosen: Buffer, memory: Memory) -> params.Choice:
     sizes = pitch_of(chosen.width), chosen.width, op.group_positions
     return params.Choice(memory.address(chosen), *sizes, op.hides_first)
 
@@ -35,7 +35,7 @@ def index(op: Index, step: StepShape) -> Iterator[KernelCall]:
         key_norm=memory.address(op.key_norm),
         frequencies=memory.frequencies[op.rope].pointer,
         **memory.workspace_of(op),
-        choice=_choice(op, op.out, memory),
+        choice=_choice_params(op, op.out, memory),
         heads=op.heads,
         head_size=op.head_size,
         qk_pitch=pitch_of(op.qk.width),
@@ -65,7 +65,7 @@ def index(op: Index, step: StepShape) -> Iterator[KernelCall]:
 
 def attend(op: Attention, step: StepShape) -> Iterator[KernelCall]:
     assert op.chosen is not None
-    choice = _choice(op, op.chosen, step.memory)
+    choice = _choice_params(op, op.chosen, step.memory)
     yield write_cache(op, step)
     if step.spans:  # Their keys are never split, so that their bits do not depend on the step.
         p = params_of(op, step)
