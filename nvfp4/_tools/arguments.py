@@ -59,7 +59,12 @@ def _parser() -> argparse.ArgumentParser:
     shapes.add_argument("--experts", type=_positive, metavar="E", help="choose the L matrices by id from a stack of E")
 
     timed = commands.add_parser("bench", parents=[shapes], help="time products beside a plain read of their weights")
-    timed.add_argument("--model", type=model_name, help=f"the linear layers of one decode step of {', '.join(CONFIGS)}")
+    timed.add_argument(
+        "--model",
+        type=model_name,
+        help=f"one of {', '.join(CONFIGS)}. By itself, this times the linear layers of one decode step, "
+        "for a model whose blocks are all alike",
+    )
     whole = timed.add_mutually_exclusive_group()
     whole.add_argument("--generate", action="store_true", help="with --model: all of it, through nvfp4.llm")
     whole.add_argument(
@@ -103,7 +108,9 @@ def _parser() -> argparse.ArgumentParser:
     model = argparse.ArgumentParser(add_help=False, parents=[reading, running])
     model.add_argument("path", metavar="PATH", help="a folder, or a name on the Hugging Face hub")
     model.add_argument("--context", type=_positive, metavar="N", help="the most tokens in a prompt and its answer")
-    model.add_argument("--no-quantize", dest="quantize", action="store_false", help="run a 16-bit model as it is")
+    model.add_argument(
+        "--no-quantize", dest="quantize", action="store_false", help="do not quantise a 16-bit or block-FP8 model"
+    )
     model.add_argument(
         "--tokenizer", metavar="PATH", help="a folder or a name on the hub, in place of the checkpoint's"
     )

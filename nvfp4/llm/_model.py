@@ -47,7 +47,7 @@ class Model:
         It reserves nothing.
     revision: a branch, tag or commit of a name on the hub.
     producer: as for `nvfp4.load`, for a checkpoint that does not say who wrote it.
-    quantize: whether a 16-bit model is quantised as it loads, or else runs as it is.
+    quantize: whether a 16-bit or block-FP8 model is quantised as it loads, or else runs as it is.
     drafts: how many further tokens to guess and check in each step, from 0 to 7. By default it chooses as it goes.
     chat_template: the text of a template to use in place of the checkpoint's.
     tokenizer: a folder or a name on the hub, whose tokenizer is used in place of the checkpoint's.

@@ -30,7 +30,7 @@ from .workload import Copies, Workload, expect, random_ids, random_weights
 def _layers_of(name: str) -> list[Workload]:
     """Returns the four layers of one block: the fused qkv, o, the gated pair of gate and up, and down."""
     if CONFIGS[name]["model_type"] not in FAMILY_GROUPS["attention"]:
-        raise ValueError(f"the blocks of {name} are not all alike, so it is timed only with --generate")
+        raise ValueError(f"the blocks of {name} are not all alike, so it needs --generate, --drafts or --agent")
     program = random_program(CONFIGS[name] | {"num_hidden_layers": 1, "vocab_size": 16})
     return [
         Workload(each.rows, each.columns, each.matrices_per_token, gated=each.is_gated, experts=each.experts)
