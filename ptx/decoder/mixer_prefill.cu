@@ -18,29 +18,41 @@ constexpr int THREADS = 32 * MIXER_TILE_WARPS, STAGE_COLUMNS = 32, ROW_BYTES = 2
 constexpr int STAGE_BYTES = 2 * MIXER_TILE * ROW_BYTES, STAGES = MIXER_SHARED_BYTES / STAGE_BYTES;
 static_assert(MIXER_TILE == 128 && THREADS == 256);
 
+// A stage has 32 columns of the tile's tokens, and then of its weights. The 16-byte pieces of each of its rows are
+// swizzled, so that ldmatrix finds eight rows in different banks.
+DEVICE u32 piece_offset(int row, int piece) { return row * ROW_BYTES + 16 * (piece ^ row / 2 % 4); }
+
+// Returns which of the tile's rows of weights a stage has in a place. In this order, a lane's sums from four products
+// of a tensor core are for eight consecutive rows.
+DEVICE int weights_row(int place) { return place / 32 * 32 + place % 8 / 2 * 8 + place % 32 / 8 * 2 + place % 2; }
+
 // A warp has 64 tokens by 32 rows of the tile. Lane 4g+t has every eighth of those tokens from g on, and rows 8t to
-// 8t+7. For that, a tensor core's column c has row 8 * (c / 2) + c % 2 + 2j in the j-th of its four products.
+// 8t+7.
 struct Sums {
   static constexpr int TOKENS = 8, ROWS = 8;
   float values[TOKENS / 2][ROWS / 2][4] = {};
 
-  DEVICE static int token(int i) { return threadIdx.x / 32 % 2 * 64 + 8 * i + threadIdx.x % 32 / 4; }
+  DEVICE static int warps_first_token() { return threadIdx.x / 32 % 2 * 64; }
+  DEVICE static int token(int i) { return warps_first_token() + 8 * i + threadIdx.x % 32 / 4; }
   DEVICE static int warps_first_row() { return threadIdx.x / 64 * 32; }
   DEVICE static int first_row() { return warps_first_row() + ROWS * (threadIdx.x % 4); }
   DEVICE float at(int i, int row) const { return values[i / 2][row / 2][i % 2 * 2 + row % 2]; }
 
-  // A stage has 32 columns of the tile's tokens, and then of its rows.
   DEVICE void add(u32 stage) {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const auto octet = [&](int row) { return bit_cast<Values>(ld_shared<uint4>(stage + row * ROW_BYTES + 16 * t)); };
+    const int lane = threadIdx.x % 32;
+    const auto fragments = [&](int row, int piece) {
+      return bit_cast<Values>(ldmatrix_x4(stage + piece_offset(row, piece)));
+    };
     Values w[ROWS / 2];
 #pragma unroll
-    for (int j = 0; j < ROWS / 2; j++) w[j] = octet(MIXER_TILE + warps_first_row() + g / 2 * 8 + g % 2 + 2 * j);
+    for (int j = 0; j < ROWS / 2; j++) w[j] = fragments(MIXER_TILE + warps_first_row() + 8 * j + lane % 8, lane / 8);
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; i++) {
-      const Values upper = octet(token(2 * i)), lower = octet(token(2 * i + 1));
+    for (int n = 0; n < TOKENS; n++) {
+      const int i = n % 4, piece = n / 4 * 2;
+      const Values x = fragments(warps_first_token() + 16 * i + lane % 16, piece + lane / 16);
 #pragma unroll
-      for (int j = 0; j < ROWS / 2; j++) multiply_add(values[i][j], upper, lower, w[j]);
+      for (int j = 0; j < ROWS / 2; j++)
+        mma_m16n8k16(values[i][j], x.pairs, {w[j].pairs[piece], w[j].pairs[piece + 1]});
     }
   }
 };
@@ -69,8 +81,9 @@ class Products {
       const int column = next_column + 8 * (threadIdx.x % 4);
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const u8* row = (i < 2 ? x : w).at(i % 2 * 64 + threadIdx.x / 4);
-        cp_async<16>(address_of(stage) + 16 * (i * THREADS + threadIdx.x), row + 2 * min(column, columns - 8),
+        const int place = 64 * i + threadIdx.x / 4;
+        const u8* row = i < 2 ? x.at(place) : w.at(weights_row(place - MIXER_TILE));
+        cp_async<16>(address_of(stage) + piece_offset(place, threadIdx.x % 4), row + 2 * min(column, columns - 8),
                      column < columns ? 16 : 0);
       }
       if ((next_column += STAGE_COLUMNS) >= columns) next_column = 0, w.first += tile_step, tiles_to_fetch--;

@@ -68,7 +68,10 @@ def _in_tiles(p: params.MixerParams) -> Iterator[KernelCall]:
         ("hidden", (p.tokens, 1, 1), ceil_div(p.up_row_bytes, 32 * 4 * BFLOAT16.itemsize), 0),
         ("mix", (token_tiles, ceil_div(p.sum.width, MIXER_TILE), 1), MIXER_TILE_WARPS, MIXER_SHARED_BYTES),
     ):
-        yield KernelCall("mixer_prefill", f"mixer_{symbol}", grid, warps, p, shared, BESIDE_PRODUCTS)
+        # If the first product started early, its thread blocks would double up on the first SMs to come free.
+        yield KernelCall(
+            "mixer_prefill", f"mixer_{symbol}", grid, warps, p, shared, BESIDE_PRODUCTS, may_overlap=symbol != "terms"
+        )
 
 
 def _for_few_tokens(p: params.MixerParams) -> Iterator[KernelCall]:
