@@ -65,8 +65,8 @@ DEVICE void add_products(float (&sums)[GROUPS][4], const DenseParams& p, BatchIn
       const int column = min(step + 32 * i + 8 * t, p.pitch - 8);  // Past the end, x is zero.
       w[i][0].read(upper, column), w[i][1].read(lower, column);
     }
-    if (!BESIDE) griddepcontrol_wait();
     griddepcontrol_launch_dependents();
+    if (!BESIDE) griddepcontrol_wait();
 #pragma unroll
     for (int n = 0; n < OCTETS * GROUPS; n++) {
       const int i = n / GROUPS, group = n % GROUPS, column = step + 32 * i + 8 * t;
