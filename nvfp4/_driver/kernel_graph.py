@@ -17,13 +17,14 @@ _add_edges = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDepen
 
 
 class KernelGraph:
-    """An executable graph of the launches that `enqueue` makes, in order.
+    """An executable graph of the launches that `enqueue` makes, in order but for those `side_by_side`.
 
     `enqueue` is given this graph in place of a stream, and may do nothing with it but launch kernels.
     """
 
     def __init__(self, device: Device, enqueue: Callable[[Any], object]) -> None:
         self._last, self.nodes = None, 0
+        self._branch_end = None  # the last node of a branch that the next launch must also wait for
         with device.current():
             self._graph = call(driver.cuGraphCreate, 0)
             try:
@@ -51,5 +52,15 @@ class KernelGraph:
                 call(driver.cuGraphKernelNodeSetAttribute, node, driver.CUkernelNodeAttrID(int(attribute.id)), value)
         if self._last is not None:
             call(_add_edges, self._graph, [self._last], [node], [edge], 1)
-        self._last = node
+        if self._branch_end is not None:
+            call(_add_edges, self._graph, [self._branch_end], [node], [driver.CUgraphEdgeData()], 1)
+        self._last, self._branch_end = node, None
         self.nodes += 1
+
+    def side_by_side(self, main: Callable[[Any], object], branch: Callable[[Any], object]) -> None:
+        """Appends two runs of launches that may run at the same time. The next launch may overlap only `main`."""
+        start = self._last
+        main(self)
+        main_end, self._last = self._last, start
+        branch(self)
+        self._last, self._branch_end = main_end, self._last

@@ -65,3 +65,16 @@ def in_turn(steps: list[Enqueue]) -> Enqueue:
             step(stream)
 
     return enqueue
+
+
+def side_by_side(main: Enqueue, branch: Enqueue) -> Enqueue:
+    """Joins two runs of launches that do not depend on each other. Only a graph runs them at the same time."""
+
+    def enqueue(stream: int | _driver.KernelGraph) -> None:
+        if isinstance(stream, _driver.KernelGraph):
+            stream.side_by_side(main, branch)
+        else:
+            branch(stream)
+            main(stream)
+
+    return enqueue

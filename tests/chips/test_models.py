@@ -1,5 +1,6 @@
 """Full-size models load and run on a stand-in for every chip, which checks each launch against its cubin."""
 
+import itertools
 import re
 
 import numpy as np
@@ -95,6 +96,18 @@ def test_the_families_that_run_only_by_launches(name, kernels, kv_bits, chip, st
         assert_answers(model, lengths, count=9)
     assert [each for each in kernels if not has_run(gpu, each.format(kv_bits))] == []
     assert model._runner.way.startswith("launches")
+
+
+@pytest.mark.parametrize("chip", ["H100", "RTX 5090", "RTX 4090"])
+def test_a_shared_expert_is_a_branch_from_the_router_to_the_sum(chip, stand_in, sparse):
+    gpu = stand_in(chip)
+    assert_answers(Model(sparse("Qwen4-35B-A3B", num_hidden_layers=4), device="cuda", drafts=0), [5])
+    router, total = "dense_8_bfloat16_bfloat16", "direct_nvfp4_bfloat16_weighted"
+    for kernels in (
+        (router, "route", "direct_nvfp4_bfloat16_gated", total),
+        (router, "direct_fp8_bfloat16_gated", "sigmoid_gate", "direct_fp8_bfloat16_plain", total),
+    ):
+        assert set(itertools.pairwise(kernels)) <= gpu.edges
 
 
 def test_an_index_has_room_for_a_context_beyond_the_models_own(stand_in, sparse):

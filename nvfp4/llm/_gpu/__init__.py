@@ -6,6 +6,7 @@ spare                     the memory that is left, for pages and for graphs
 inputs, penalties         a batch, as the kernels read it
 ngram_rows                its rows of any table of n-grams
 calls, launches           which kernels run each operation, and their launches
+branches                  which of those may run at the same time
 arguments                 the parameters of those that the resident kernel runs too
 attention, delta_net      the sizes of the kernels for those two operations
 workspace                 the scratch memory of every operation

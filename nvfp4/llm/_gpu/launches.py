@@ -36,38 +36,34 @@ from .._program import (
     SoftCap,
     TopK,
 )
+from .branches import Branches, with_branches
 from .calls import attention, dense, recurrence, sparse, streams, tokens
 from .calls.kernel_call import KernelCall, StepShape
 from .params import MOST_NORMS
 
+# Up to this many tokens, kernels leave most of a GPU idle, and a shared expert runs beside the routed ones. Products of
+# so few use no workspace, which the two could not share.
+_MOST_TOKENS_WITH_BRANCHES = 1
 _describe = memoize(1024)(describe)
 
 Launch = Callable[[bool], Enqueue]  # Its argument says whether it may overlap the launch before it.
 
 
-def in_order(steps: Iterable[Launch]) -> Enqueue:
-    """Chains launches so that each may overlap the one before. The first waits for all earlier work to end."""
-    return launches.in_turn([step(at > 0) for at, step in enumerate(steps)])
+def in_order(steps: Iterable[Launch], overlap: bool = False) -> Enqueue:
+    """Chains launches so that each may overlap the one before. Without `overlap`, the first waits for earlier work."""
+    return launches.in_turn([step(overlap or at > 0) for at, step in enumerate(steps)])
 
 
 class Launcher:
     def __init__(self, step: StepShape) -> None:
         self._step = step
 
-    def of(self, operations: Iterable[Operation]) -> Iterator[Launch]:
-        """Yields the operations' launches. Some neighbours share one, or run side by side."""
-        before = None
-        for shape, group in itertools.groupby(operations, _shape_of_norm):
-            alike = list(group)
-            if shape:
-                norms, before = [each for each in alike if isinstance(each, RmsNorm)], None
-                yield from (self._bound(tokens.norms(norms[each], self._step)) for each in runs(len(norms), MOST_NORMS))
-                continue
-            for op, after in itertools.pairwise([*alike, None]):
-                assert op is not None
-                if not (isinstance(after, Mixer) and _addition_in(after, op)):
-                    yield from self._launches(op, before)
-                before = op
+    def of(self, operations: list[Operation]) -> Iterator[Launch]:
+        for part in with_branches(operations) if self._step.tokens <= _MOST_TOKENS_WITH_BRANCHES else [operations]:
+            if isinstance(part, Branches):
+                yield self._side_by_side(part)
+            else:
+                yield from self._in_turn(part)
 
     def product(self, linear: Linear, rows: int, *, may_run_beside: bool = False) -> Launch:
         """Returns the launch for a layer's first `rows` rows."""
@@ -84,6 +80,25 @@ class Launcher:
 
     def fill(self, target: View, word: int) -> Launch:
         return self._bound(tokens.fill(target, word, self._step))
+
+    def _side_by_side(self, branches: Branches) -> Launch:
+        routed, others = (list(self._in_turn(each)) for each in branches)
+        return lambda overlap: launches.side_by_side(in_order(routed, overlap), in_order(others, overlap))
+
+    def _in_turn(self, operations: list[Operation]) -> Iterator[Launch]:
+        """Yields the operations' launches. Some neighbours share one, or run beside each other."""
+        before = None
+        for shape, group in itertools.groupby(operations, _shape_of_norm):
+            alike = list(group)
+            if shape:
+                norms, before = [each for each in alike if isinstance(each, RmsNorm)], None
+                yield from (self._bound(tokens.norms(norms[each], self._step)) for each in runs(len(norms), MOST_NORMS))
+                continue
+            for op, after in itertools.pairwise([*alike, None]):
+                assert op is not None
+                if not (isinstance(after, Mixer) and _addition_in(after, op)):
+                    yield from self._launches(op, before)
+                before = op
 
     def _bound(self, call: KernelCall) -> Launch:
         device, chip = self._step.memory.device, self._step.chip

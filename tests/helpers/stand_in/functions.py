@@ -68,6 +68,7 @@ class StandIn:
     def __init__(self, chip, *, hides_frees=False, most_copied_bytes=2**62, graph_node_bytes=3000):
         self.chip, self.memory, self.kernels = chip, Memory(chip, hides_frees), dict(KERNELS)
         self.launched, self.violations, self.arguments = collections.Counter(), [], {}
+        self.edges = set()  # of all graphs, by their kernels' names
         self.fault, self._most_copied_bytes = None, most_copied_bytes
         self._node_bytes, self._unused_nodes = graph_node_bytes, 0
         self.seconds = self._gpu_seconds = 0.0  # The host's clock moves only when it waits for the GPU.
@@ -363,13 +364,19 @@ class StandIn:
     def cuGraphAddDependencies(self, graph, sources, targets, edges, count):
         for (_, source), (launch, target), edge in zip(sources, targets, edges, strict=True):
             self._get(graph).edges.append((source, target))
-            launch.is_programmatic = (
+            launch.is_programmatic |= (
                 int(edge.type) == driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
             )
 
     def cuGraphInstantiate(self, handle, flags):
         graph = self._get(handle)
-        require(graph.edges == list(itertools.pairwise(range(len(graph.nodes)))), "a graph's nodes are not a chain")
+        sources, targets = ({edge[end] for edge in graph.edges} for end in (0, 1))
+        is_joined = (sources, targets) == (set(range(len(graph.nodes) - 1)), set(range(1, len(graph.nodes))))
+        require(
+            is_joined and all(a < b for a, b in graph.edges), "a graph's nodes do not lead from its first to its last"
+        )
+        names = [each.function.kernel.name for each in graph.nodes]
+        self.edges |= {(names[source], names[target]) for source, target in graph.edges}
         executable = self._checked(graph.nodes)
         # As on an H100, the memory of a destroyed graph stays with the driver, which uses it for later ones.
         reused = min(self._unused_nodes, len(graph.nodes))
