@@ -39,17 +39,15 @@ struct Sums {
   DEVICE float at(int i, int row) const { return values[i / 2][row / 2][i % 2 * 2 + row % 2]; }
 
   DEVICE void add(u32 stage) {
-    const int lane = threadIdx.x % 32;
-    const auto fragments = [&](int row, int piece) {
-      return bit_cast<Values>(ldmatrix_x4(stage + piece_offset(row, piece)));
-    };
+    const u32 lane = threadIdx.x % 32, x_offset = piece_offset(warps_first_token() + lane % 16, lane / 16);
+    const u32 w_offset = piece_offset(MIXER_TILE + warps_first_row() + lane % 8, lane / 8);
     Values w[ROWS / 2];
 #pragma unroll
-    for (int j = 0; j < ROWS / 2; j++) w[j] = fragments(MIXER_TILE + warps_first_row() + 8 * j + lane % 8, lane / 8);
+    for (int j = 0; j < ROWS / 2; j++) w[j] = bit_cast<Values>(ldmatrix_x4(stage + w_offset + 8 * j * ROW_BYTES));
 #pragma unroll
     for (int n = 0; n < TOKENS; n++) {
       const int i = n % 4, piece = n / 4 * 2;
-      const Values x = fragments(warps_first_token() + 16 * i + lane % 16, piece + lane / 16);
+      const Values x = bit_cast<Values>(ldmatrix_x4(stage + (x_offset ^ 16 * piece) + 16 * i * ROW_BYTES));
 #pragma unroll
       for (int j = 0; j < ROWS / 2; j++)
         mma_m16n8k16(values[i][j], x.pairs, {w[j].pairs[piece], w[j].pairs[piece + 1]});
@@ -104,8 +102,8 @@ class Products {
     for (int column = 0; column < columns; column += STAGE_COLUMNS, stage++) {
       cp_async_wait_group<STAGES - 2>();
       __syncthreads();
-      fetch(stage + STAGES - 1);
       if (Sums::warps_first_row() < w.count) sums.add(address_of(stage));
+      fetch(stage + STAGES - 1);
     }
     return sums;
   }
