@@ -24,7 +24,7 @@ struct Row {
 constexpr int BATCH = 16;
 DEVICE int id_in_batch(int first, int i) { return first + 4 * THREADS * (i / 4) + i % 4; }
 
-// Calls visit(first id, logits) for each of a thread's batches. Logits past the vocabulary are minus infinity.
+// Calls visit(first id, logits) for each of a thread's batches. Those past the vocabulary may be anything.
 template <class Visit>
 DEVICE void for_each_batch(const Row& p, Visit visit) {
   for (int first = 4 * threadIdx.x; first < p.vocabulary; first += THREADS * BATCH) {
@@ -34,10 +34,6 @@ DEVICE void for_each_batch(const Row& p, Visit visit) {
       const int id = id_in_batch(first, i);
       const float4 quad = *reinterpret_cast<const float4*>(p.logits + (id < p.vocabulary ? id : 0));
       logits[i] = quad.x, logits[i + 1] = quad.y, logits[i + 2] = quad.z, logits[i + 3] = quad.w;
-    }
-    if (id_in_batch(first, BATCH - 1) >= p.vocabulary) {
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) logits[i] = id_in_batch(first, i) < p.vocabulary ? logits[i] : -INFINITY;
     }
     visit(first, logits);
   }
@@ -113,7 +109,11 @@ struct Softmax {
     float own_largest = -3e38f, own_total = 0;
     int best_batch = 4 * threadIdx.x;
     // One SM is short of instructions for a whole row, so only the best batch is searched for its largest logit's id.
-    for_each_batch(row, [&](int first, const float (&logits)[BATCH]) {
+    for_each_batch(row, [&](int first, float (&logits)[BATCH]) {
+      if (id_in_batch(first, BATCH - 1) >= row.vocabulary) {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) logits[i] = id_in_batch(first, i) < row.vocabulary ? logits[i] : -INFINITY;
+      }
       const float before = own_largest;
 #pragma unroll
       for (const float logit : logits) own_largest = fmaxf(own_largest, logit);
