@@ -196,7 +196,7 @@ def test_windows_of_several_groups_give_the_kernels_only_live_pages(stand_in, sp
 
 @pytest.mark.parametrize(
     ("name", "free_gb", "spans"),
-    [("Qwen3.6-27B", 25.2, 1), ("Qwen3.6-27B", 80, 4), ("Qwen3.6-35B-A3B", 25.2, 2), ("Qwen3.6-35B-A3B", 33.5, 4)],
+    [("Qwen3.6-27B", 25.2, 2), ("Qwen3.6-27B", 80, 4), ("Qwen3.6-35B-A3B", 25.2, 3), ("Qwen3.6-35B-A3B", 33.5, 4)],
 )
 def test_steps_are_only_as_long_as_leaves_the_cache_its_memory(name, free_gb, spans, stand_in, sparse):
     stand_in("H100").memory.leave_free(int(free_gb * GB))
@@ -204,8 +204,9 @@ def test_steps_are_only_as_long_as_leaves_the_cache_its_memory(name, free_gb, sp
     assert (model._runner.step_spans, model.context >= 99_000) == (spans, True)
 
 
-def test_gemma_4_31b_takes_under_26_gb_with_a_context_of_32768(stand_in, sparse):
+@pytest.mark.parametrize(("name", "context", "most_gb"), [("Gemma-4-31B", 32768, 26), ("Qwen4-35B-A3B", 131072, 28)])
+def test_the_memory_of_a_model_with_a_full_context(name, context, most_gb, stand_in, sparse):
     gpu = stand_in("H100")
-    free, model = gpu.memory.free, Model(sparse("Gemma-4-31B"), device="cuda", context=32768)
-    assert turn(model, [1] * 32700) == 32700
-    assert free - gpu.memory.least_free < 26 * GB
+    free, model = gpu.memory.free, Model(sparse(name), device="cuda", context=context)
+    assert turn(model, [1] * (context - 68)) == context - 68
+    assert free - gpu.memory.least_free < most_gb * GB

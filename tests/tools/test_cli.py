@@ -118,7 +118,7 @@ def test_bench_does_not_time_a_wrong_result(no_gpu, monkeypatch, capsys):
         (["bench", "8,16", "--model", "llama-3.1-8b"], "sets its own shapes"),
         (["bench", "--generate"], "needs --model"),
         (["bench", "--agent"], "--agent needs --model"),
-        (["bench", "--model", "qwen3.6-35b-a3b"], "only with --generate"),
+        (["bench", "--model", "qwen3.6-35b-a3b"], "needs --generate, --drafts or --agent"),
         (["bench", "--generate", "--model", "llama-3.1-8b"], "no NVIDIA driver"),
         (["check"], "no NVIDIA driver"),
         (["tune"], "no NVIDIA driver"),
