@@ -27,11 +27,12 @@ def test_a_shared_expert_that_has_joined_the_others_leaves_no_branch():
     assert branches_of(body_of("Qwen3.6-35B-A3B")) == []
 
 
-def test_experts_that_take_another_layers_result_wait_for_it():
-    def count(**changes):
-        return len(branches_of(body_of("Nemotron-3.5-Lightning", hybrid_override_pattern="*E", **changes)))
+def test_a_lone_layer_is_no_branch():
+    assert branches_of(body_of("Nemotron-3.5-Lightning", hybrid_override_pattern="*E")) == []
 
-    assert (count(), count(moe_latent_size=32)) == (1, 0)
+
+def test_experts_that_take_another_layers_result_wait_for_it():
+    assert branches_of(body_of("Nemotron-3.5-Lightning", hybrid_override_pattern="*E", moe_latent_size=32)) == []
 
 
 def test_nothing_is_overwritten_while_the_other_branch_reads_it():

@@ -36,7 +36,8 @@ def _branches(operations: list[Operation], choice: TopK) -> Branches | None:
     for op in operations:
         (routed if op is choice or _used([op]) & _written(routed) else others).append(op)
     are_apart = not (_written(routed) & _used(others) or _written(others) & _used(routed))
-    return Branches(routed, others) if others and are_apart else None
+    # A lone layer is not worth a branch, since in turn it loads its weights while the experts are chosen.
+    return Branches(routed, others) if len(others) > 1 and are_apart else None
 
 
 def _used(operations: list[Operation]) -> set[Buffer]:
