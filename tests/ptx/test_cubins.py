@@ -337,7 +337,7 @@ def test_the_compiler_confirms_every_field_and_constant(has_nvcc, tmp_path):
 
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)
-@pytest.mark.parametrize("name", ["flash_attention", "delta_prefill", "mixer_prefill", "sparse_attention"])
+@pytest.mark.parametrize("name", ["flash_attention", "delta_prefill", "mixers", "mixer_prefill", "sparse_attention"])
 def test_prefills_kernels_fit_beside_the_shared_memory_that_they_are_allowed(target, name):
     for symbol, used in resources(target, name).items():
         assert used["SHARED"] - KB <= 99 * KB * (100 - BESIDE_PRODUCTS) // 100, symbol
