@@ -385,12 +385,17 @@ class Program:
 
     def parts(self, kind: type[Part]) -> list[Part]:
         """Returns the distinct fields of its operations that have this type, such as `Weight` or `Buffer`."""
-        return list(dict.fromkeys(part for each in self.operations for part in each if isinstance(part, kind)))
+        return parts_of(self.operations, kind)
 
     def mapped(self, change: Callable[[Operation], Operation]) -> "Program":
         """Returns the program with `change` applied to each of its operations."""
         body, head, *mtp = (list(map(change, part)) for part in (self.body, self.head, *(self.mtp or ())))
         return replace(self, body=body, head=head, mtp=MtpHead(*mtp) if mtp else None)
+
+
+def parts_of(operations: Iterable[Operation], kind: type[Part]) -> list[Part]:
+    """Does for any operations what `Program.parts` does for all of a program's."""
+    return list(dict.fromkeys(part for each in operations for part in each if isinstance(part, kind)))
 
 
 def with_8_bit_cache(program: Program) -> Program:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._program import ActivateAndMul, Buffer, Linear, Operation, SigmoidGate, TopK
+from .._program import ActivateAndMul, Buffer, Linear, Operation, SigmoidGate, TopK, parts_of
 
 
 class Branches(NamedTuple):
@@ -36,12 +36,12 @@ def _branches(operations: list[Operation], choice: TopK) -> Branches | None:
     for op in operations:
         (routed if op is choice or _used([op]) & _written(routed) else others).append(op)
     are_apart = not (_written(routed) & _used(others) or _written(others) & _used(routed))
-    # A lone layer is not worth a branch, since in turn it loads its weights while the experts are chosen.
+    # A lone layer stays in turn, where it already loads its weights while the experts are chosen.
     return Branches(routed, others) if len(others) > 1 and are_apart else None
 
 
 def _used(operations: list[Operation]) -> set[Buffer]:
-    return {part for op in operations for part in op if isinstance(part, Buffer)}
+    return set(parts_of(operations, Buffer))
 
 
 def _written(operations: list[Operation]) -> set[Buffer]:

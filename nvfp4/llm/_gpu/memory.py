@@ -88,19 +88,19 @@ class Memory:
             "split counts": MAX_STEP_TOKENS * INT32.itemsize,
             "inputs": ctypes.sizeof(Inputs),
         }
-        matrices = _matrices(program)
+        matrices, buffers = _matrices(program), BufferLayout(program)
 
         def sizes_for_steps(spans: int) -> list[int]:
             """Returns the bytes of the workspace, where the sampler also copies logits, and then the buffers'."""
-            buffers = BufferLayout(program, tokens := _step_tokens(spans))
+            tokens = _step_tokens(spans)
             of_operations = (workspace_offsets(each, self.chip, tokens)[1] for each in program.operations)
-            return [max(buffers.nbytes(program.logits), *of_operations), *buffers.sizes]
+            return [max(buffers.nbytes(program.logits, tokens), *of_operations), *buffers.sizes(tokens)]
 
         working = [*sizes.values(), *(shortest := sizes_for_steps(1)), *resident_sizes(program, self.chip)]
         working += [math.prod(each.shape) * FLOAT32.itemsize for each in program.moments]
         working += [self.layout.page_bytes] * self.layout.most_pages(PAGE_TOKENS)
         masks_bytes = MAX_SEQUENCES * ceil_div(program.vocabulary, 32) * INT32.itemsize
-        rows_bytes = sum(BufferLayout(program, MAX_STEP_TOKENS).nbytes(each.out) for each in program.ngram_rows)
+        rows_bytes = sum(buffers.nbytes(each.out, MAX_STEP_TOKENS) for each in program.ngram_rows)
         left_bytes = check_fit(
             device,
             matrices,
@@ -125,8 +125,9 @@ class Memory:
         )
         self.table_entries = TABLE_PAGES // len(self.layout.groups)  # Each group's share has this many.
         self.results = _driver.pinned(device, _Results)
-        buffers = BufferLayout(program, _step_tokens(self.step_spans))
-        self.buffers = dict(buffers.views([self._zeros((nbytes,), UINT8) for nbytes in buffers.sizes]))
+        tokens = _step_tokens(self.step_spans)
+        allocations = [self._zeros((nbytes,), UINT8) for nbytes in buffers.sizes(tokens)]
+        self.buffers = dict(buffers.views(allocations, tokens))
         self.moments = {each: self._zeros(each.shape, FLOAT32) for each in program.moments}
         ropes = program.parts(Rope)
         self.frequencies = {rope: upload(rope.frequencies, device.ordinal) for rope in ropes}
