@@ -14,7 +14,7 @@ from .._program import Attention
 from .params import FLASH_WARPS, MAX_SEQUENCES, PAGE_TOKENS, TALL_FLASH_WARPS, TILE_HEADS
 
 _MOST_SPLITS_IN_A_BATCH, _MOST_FLASH_SPLITS, _MOST_SPAN_SPLITS = 16, 256, 4
-# Splits are joined 16 at a time. A third round of that pays only if it is full, and a fourth never does.
+# Splits are joined 16 at a time, so a third round is used only if it is full. On an H100 a fourth was slower.
 _SPLITS_IN_TWO_ROUNDS, _SPLITS_IN_THREE_ROUNDS = 32, 48
 _PART_TOKENS = 2048  # Outside whole spans, flash attention's tokens times their splits stay within this.
 
