@@ -18,10 +18,10 @@ def chosen_experts(config: Settings, key: str, total: int) -> int:
     return chosen
 
 
-def top_k(total: int, slots: int, *, normalize: bool) -> TopK:
-    """Returns the operation that fills `slots` with experts from `total` logits, with buffers of its own."""
+def top_k(total: int, slots: int, *, normalize: bool, shared_logits: int = 0) -> TopK:
+    """Returns the operation that fills `slots` from `total` routed experts, with buffers of its own."""
     ids, topk_weights = Buffer("experts", slots, INT32), Buffer("top-k weights", slots)
-    return TopK(Buffer("router logits", total), ids, topk_weights, total, normalize)
+    return TopK(Buffer("router logits", total + shared_logits), ids, topk_weights, total, normalize)
 
 
 def experts_hidden(choice: TopK, inner: int) -> Buffer:
@@ -57,9 +57,8 @@ class Experts:
             routers.append(blocks.layer(f"{module}.shared_expert_gate", 1, width))
         # If it can join the stack of the others, the shared expert needs no launches of its own.
         is_joined = self._join_shared(f"{module}.shared_expert", parts)
-        logits = self._total + 1 if self._shared_inner else self._total
         slots = self._chosen + 1 if is_joined else self._chosen
-        choice = top_k(logits, slots, normalize=self._normalize)
+        choice = top_k(self._total, slots, normalize=self._normalize, shared_logits=1 if self._shared_inner else 0)
         hidden = experts_hidden(choice, self._inner)
         gate, up, down = map(_as_stack, parts.values())
         shared = [] if is_joined else self._shared_expert(f"{module}.shared_expert", choice.logits)
@@ -67,11 +66,11 @@ class Experts:
         yield from blocks.side_by_side(routers, choice.logits)
         # A shared expert that is not in the stack is interleaved with the routed ones, so it runs while they wait.
         yield from shared[:-1]
-        yield choice._replace(routed_experts=self._total, has_shared=is_joined)
+        yield choice._replace(has_shared=is_joined)
         yield from blocks.gated((gate, None), (up, None), blocks.normed, hidden, choice.experts)
         yield from shared[-1:]
-        output = blocks.output(down, hidden)
-        yield sum_of_experts(down, choice, hidden, output.out, adds=output.adds or bool(shared))
+        adds = blocks.result is None or bool(shared)
+        yield sum_of_experts(down, choice, hidden, blocks.result or blocks.residual, adds=adds)
 
     def _shared_expert(self, module: str, logits: Buffer) -> list[Operation]:
         if not self._shared_inner:
