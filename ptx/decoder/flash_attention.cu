@@ -76,7 +76,7 @@ struct TileScheduler {
     const int span = (tiles - 1 - item / kv_heads % tiles) / (tiles / spans);
     const int position = p.step->tokens[span * PAGE_TOKENS].position;
     const Work work = work_of(0, p.span_tokens, position);
-    const bool is_sparse = p.dense_positions && position + PAGE_TOKENS > p.dense_positions;
+    const bool is_sparse = p.dense_positions && !is_dense_span(p, position);
     const int splits = is_sparse ? 0 : min(work.useful_splits, p.most_splits);
     __syncwarp();  // Every lane has read the last item's number from `tile`.
     if (fresh_thread_x() > 0 || item / kv_heads / tiles >= splits) return false;
