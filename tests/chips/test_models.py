@@ -6,7 +6,12 @@ import re
 import numpy as np
 import pytest
 
+from nvfp4 import _driver
+from nvfp4._plan.choose import choose
+from nvfp4._plan.kernels.gemm import Gemm
 from nvfp4.llm import Model
+from nvfp4.llm._gpu.calls.kernel_call import StepShape
+from nvfp4.llm._gpu.launches import Launcher, in_order
 from nvfp4.llm._gpu.workspace import SCORED_TOKENS, scores_pitch
 from nvfp4.llm._program import Index
 
@@ -108,6 +113,21 @@ def test_a_shared_expert_is_a_branch_from_the_router_to_the_sum(chip, stand_in, 
         (router, "direct_fp8_bfloat16_gated", "sigmoid_gate", "direct_fp8_bfloat16_plain", total),
     ):
         assert set(itertools.pairwise(kernels)) <= gpu.edges
+
+
+def test_a_branch_leaves_the_workspace_to_the_routed_experts(stand_in, sparse, monkeypatch):
+    def with_the_gemm_tuned(problem, chip, kernel, overlap, tuned):
+        return choose(problem, chip, kernel, overlap, next(iter(Gemm.candidates(problem, chip)), None))
+
+    monkeypatch.setattr("nvfp4._runtime.gemv.choose", with_the_gemm_tuned)
+    gpu = stand_in("H100")
+    runner = Model(sparse("Qwen4-35B-A3B", num_hidden_layers=4), device="cuda", drafts=0)._runner
+    gpu.edges.clear()
+    launcher = Launcher(StepShape(runner._memory, 8, is_decode=True))
+    _driver.KernelGraph(_driver.get_device(0), in_order(launcher.of(runner._program.body)))
+    routed = "dense_8_bfloat16_bfloat16", "route", "gemm_sort"
+    shared = "dense_8_bfloat16_bfloat16", "direct_fp8_bfloat16_gated", "sigmoid_gate", "direct_fp8_bfloat16_plain"
+    assert {*itertools.pairwise(routed), *itertools.pairwise(shared)} <= gpu.edges
 
 
 def test_an_index_has_room_for_a_context_beyond_the_models_own(stand_in, sparse):

@@ -41,9 +41,8 @@ from .calls import attention, dense, recurrence, sparse, streams, tokens
 from .calls.kernel_call import KernelCall, StepShape
 from .params import MOST_NORMS
 
-# Up to this many tokens, kernels leave most of a GPU idle, and a shared expert runs beside the routed ones. Products of
-# so few use no workspace, which the two could not share.
-_MOST_TOKENS_WITH_BRANCHES = 1
+# Up to this many tokens, kernels leave most of a GPU idle, and a shared expert runs beside the routed ones.
+_MOST_TOKENS_WITH_BRANCHES = 8
 _describe = memoize(1024)(describe)
 
 Launch = Callable[[bool], Enqueue]  # Its argument says whether it may overlap the launch before it.
@@ -55,8 +54,10 @@ def in_order(steps: Iterable[Launch], overlap: bool = False) -> Enqueue:
 
 
 class Launcher:
-    def __init__(self, step: StepShape) -> None:
-        self._step = step
+    """`has_workspace` is false for a branch, since the launches beside it may be using the workspace."""
+
+    def __init__(self, step: StepShape, *, has_workspace: bool = True) -> None:
+        self._step, self._has_workspace = step, has_workspace
 
     def of(self, operations: list[Operation]) -> Iterator[Launch]:
         for part in with_branches(operations) if self._step.tokens <= _MOST_TOKENS_WITH_BRANCHES else [operations]:
@@ -82,7 +83,8 @@ class Launcher:
         return self._bound(tokens.fill(target, word, self._step))
 
     def _side_by_side(self, branches: Branches) -> Launch:
-        routed, others = (list(self._in_turn(each)) for each in branches)
+        routed = list(self._in_turn(branches.routed))
+        others = list(Launcher(self._step, has_workspace=False)._in_turn(branches.others))
         return lambda overlap: launches.side_by_side(in_order(routed, overlap), in_order(others, overlap))
 
     def _in_turn(self, operations: list[Operation]) -> Iterator[Launch]:
@@ -184,7 +186,10 @@ class Launcher:
             kernel = Direct.kernel
 
         def bind(overlap: bool) -> Enqueue:
-            prepared = prepare(_describe(layouts_of(operands), activation), kernel, overlap, True)
+            problem = _describe(layouts_of(operands), activation)
+            prepared = prepare(problem, kernel, overlap, True)
+            if prepared.scratch_bytes and not self._has_workspace:  # Tuning can choose the GEMM even for a few tokens.
+                prepared = prepare(problem, Direct.kernel, overlap, True)
             workspace = self._step.memory.scratch["workspace"]
             assert prepared.scratch_bytes <= workspace.nbytes
             return prepared.bind_with(addresses_of(operands), workspace.pointer)
