@@ -13,6 +13,7 @@ from cubin_build import toolchain
 from nvfp4 import _driver
 from nvfp4._runtime import params
 from nvfp4._runtime.cubins import CUBINS, chip_of
+from nvfp4._runtime.launches import in_turn, side_by_side
 from nvfp4.llm._gpu.params import FillParams
 from nvfp4.llm._gpu.resident_params import MOST_SHAPES, ResidentParams
 
@@ -133,6 +134,18 @@ def test_a_bad_tensor_map(chip, wrong, rule):
     with standing_in("H100"):
         encode()
     assert_breaks(chip, rule, lambda: encode(**wrong))
+
+
+def test_a_branch_that_no_launch_waits_for():
+    def build(launches_after):
+        gpu = _driver.get_device(0)
+        kernel = _driver.load_kernel(gpu, CUBINS / "sm_90a" / "tokens.cubin", "fill", 0)
+        add = _driver.Launch(gpu, kernel, (4, 1, 1), (512, 1), [FillParams()]).enqueue
+        _driver.KernelGraph(gpu, in_turn([add, side_by_side(add, add), *[add] * launches_after]))
+
+    with standing_in("H100"):
+        build(launches_after=1)
+    assert_breaks("H100", "do not lead from its first to its last", lambda: build(launches_after=0))
 
 
 def test_a_call_with_no_context_or_that_the_stand_in_lacks():
