@@ -85,7 +85,7 @@ class Agent:
             "seconds": time.perf_counter() - start,
             "tokens_prefilled": sum(each.prefilled for each in done),
             "median_seconds_to_a_first_token": statistics.median(each.first_token_seconds for each in done),
-            "an_answers_tokens_per_second": later_tokens / sum(each.writing_seconds for each in done),
+            "tokens_per_second_of_one_answer": later_tokens / sum(each.writing_seconds for each in done),
             "tokens_per_step": later_tokens / sum(each.steps - 1 for each in done),
         }
 
