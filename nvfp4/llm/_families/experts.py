@@ -69,8 +69,8 @@ class Experts:
         yield choice._replace(has_shared=is_joined)
         yield from blocks.gated((gate, None), (up, None), blocks.normed, hidden, choice.experts)
         yield from shared[-1:]
-        adds = blocks.result is None or bool(shared)
-        yield sum_of_experts(down, choice, hidden, blocks.result or blocks.residual, adds=adds)
+        output = blocks.output(down, hidden)
+        yield sum_of_experts(down, choice, hidden, output.out, adds=output.adds or bool(shared))
 
     def _shared_expert(self, module: str, logits: Buffer) -> list[Operation]:
         if not self._shared_inner:
