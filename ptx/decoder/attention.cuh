@@ -8,7 +8,7 @@ constexpr int TILE_KEYS = 16;  // A tile starts at a multiple of this, and so li
 
 // Returns whether the span that starts at `position` is one that sparse attention leaves to flash attention.
 DEVICE bool is_dense_span(const AttentionParams& p, int position) {
-  return p.dense_positions && position + PAGE_TOKENS <= p.dense_positions;
+  return position + PAGE_TOKENS <= p.dense_positions;
 }
 
 // A lane's octets of a tile's keys or values, for PIECES times 64 columns. Their loads are in flight together.

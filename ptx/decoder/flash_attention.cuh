@@ -161,8 +161,8 @@ struct FlashAttention {
 
   // Far into a context, few blocks have a row's largest score.
   DEVICE void rescale(const float (&factors)[2 * BANDS]) {
-    // With mma.sync and heads of 128, the branch would spill registers: for 16 bits on sm_103a, and for 8 on sm_80.
-    constexpr bool MAY_SKIP = Products::BY_WARPGROUPS || SIZE != 128 || (BITS == 8 && __CUDA_ARCH__ >= 900);
+    // In one kernel for mma.sync, the branch would make sm_103a spill registers.
+    constexpr bool MAY_SKIP = Products::BY_WARPGROUPS || SIZE != 128 || BITS != 16;
 #pragma unroll
     for (int band = 0; band < BANDS; band++) {
       if (MAY_SKIP && __all_sync(ALL_LANES, factors[2 * band] == 1 && factors[2 * band + 1] == 1)) continue;

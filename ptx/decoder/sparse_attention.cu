@@ -74,7 +74,7 @@ DEVICE void sparse_attention(const AttentionParams& p, const Choice& choice) {
   const int head = kv_head * group + min(in_group, group - 1);
   const SeenPositions seen(choice, index, max(token.position, 0));
   const int splits = min((seen.count + TILE_KEYS - 1) / TILE_KEYS, p.most_splits);
-  const bool is_dense = is_dense_span(p, token.position - index % PAGE_TOKENS);
+  const bool is_dense = p.dense_positions && is_dense_span(p, token.position - index % PAGE_TOKENS);
   griddepcontrol_wait();
   if (token.position < 0 || split >= splits || is_dense) return;
   if (blockIdx.x + lane == 0) p.counts[index] = splits;
