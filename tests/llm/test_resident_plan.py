@@ -135,3 +135,16 @@ BIAS, OTHER = Weight((96,), np.dtype("float32"), None), Buffer("other", 96, BFLO
 def test_it_refuses_a_program_that_it_does_not_wholly_recognise(config, edit, reason):
     with pytest.raises(Unsuitable, match=reason):
         plan_resident(edited(config, edit), CHIPS["H100"])
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("Qwen4-35B-A3B", "it has several residual streams"),
+        ("Nemotron-3.5-Lightning", "it has Mamba-2 layers"),
+        ("Gemma-4-31B", "its attention layers are not all of one size"),
+    ],
+)
+def test_it_refuses_a_family_in_words_that_a_user_knows(name, reason):
+    with pytest.raises(Unsuitable, match=reason):
+        plan_of(CONFIGS[name], CHIPS["H100"])

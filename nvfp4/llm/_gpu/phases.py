@@ -31,11 +31,13 @@ from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32
 from ..._core.sizes import round_up
 from .._program import (
     ActivateAndMul,
+    AddToStreams,
     Attention,
     Buffer,
     DeltaNet,
     Embed,
     Linear,
+    Mamba2,
     Operation,
     Program,
     RmsNorm,
@@ -155,6 +157,10 @@ class _Planner:
                 self._fuse_sigmoid_gate(operation)
             case TopK():
                 self._defer_top_k(operation)
+            case AddToStreams():
+                raise Unsuitable("it has several residual streams")
+            case Mamba2():
+                raise Unsuitable("it has Mamba-2 layers")
             case _:
                 raise Unsuitable(f"it has no phase for {type(operation).__name__}")
         self._operations_done += 1
