@@ -1,9 +1,7 @@
 """Tiny transformers models of any family, saved in 16 bits and quantised by the command."""
 
-import functools
 import json
 import shutil
-import sys
 from unittest import mock
 
 import numpy as np
@@ -130,11 +128,14 @@ class Twin:
         self.dense_folder, self.vocabulary = folder / "dense", config.vocab_size
 
     def logits(self, ids):
-        torch, module = pytest.importorskip("torch"), sys.modules[type(self._model).__module__]
-        # By default, Qwen4's index breaks ties in no fixed way.
-        select = getattr(module, "select_topk_indices", None)
-        stable = {"select_topk_indices": functools.partial(select, deterministic=True)} if select else {}
-        with torch.no_grad(), mock.patch.dict(vars(module), stable):
+        torch = pytest.importorskip("torch")
+
+        def earliest_topk(scores, k, dim=-1):
+            values, indices = scores.sort(dim=dim, descending=True, stable=True)
+            return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
+
+        # Qwen4's index has many ties, which torch's topk breaks in no fixed way.
+        with torch.no_grad(), mock.patch.object(torch.Tensor, "topk", earliest_topk):
             return self._model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
 
 
