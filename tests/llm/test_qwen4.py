@@ -1,5 +1,7 @@
 """Qwen4: each feature against transformers in float32, the published mix of formats, and what is refused."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -82,6 +84,17 @@ def test_red_hats_mix(fixtures, kv_bits, device):
     if (device, kv_bits) == ("cpu", 16):
         assert errors.max() <= 1e-4
     assert (np.percentile(errors, (50, 90)) <= (0.03, 0.06)).all()
+
+
+@pytest.mark.parametrize("name", ["indexed_attention", "qwen_sparse_attention"])
+def test_the_names_that_transformers_saves_for_sparse_attention(fixtures, name, tmp_path):
+    folder = shutil.copytree(fixtures / "models" / "qwen4-moe", tmp_path / "model", copy_function=shutil.copyfile)
+    config = (folder / "config.json").read_text()
+    assert config.count('"full_attention"') == 2  # One is in the model's layer types, and one in its MTP head's.
+    (folder / "config.json").write_text(config.replace('"full_attention"', f'"{name}"'))
+    model, stored = Model(folder, device="cpu"), np.load(folder / "logits.npz")
+    assert model._runner._program.mtp is not None
+    assert relative_errors(model.logits(stored["tokens"]), stored["logits"]).max() <= 1e-4
 
 
 def test_quantising_leaves_the_mixers_and_the_table(tmp_path):

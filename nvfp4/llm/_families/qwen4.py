@@ -44,7 +44,8 @@ EXP_DEFAULTS = _COMMON | {
     "ple_conv_kernel_size": 4,
 }
 MOE_DEFAULTS = EXP_DEFAULTS | _INDEX | {"indexer_n_heads": 4}
-_SPARSE = "indexed_attention", "full_attention"  # Both mean the same here.
+# All three mean sparse attention here. Published configs have the first, and transformers saves one of the others.
+_SPARSE = "full_attention", "indexed_attention", "qwen_sparse_attention"
 _MOST_STREAMS, _LARGEST_RANK = 8, 512
 
 
