@@ -120,6 +120,9 @@ def test_the_fixtures_draft_logits(fixtures, name, bound, device):
     errors = relative_errors(got, stored["draft_logits"])
     assert errors.max() <= 1e-4 if device == "cpu" else np.median(errors) <= bound
     assert errors[:4].max() <= 4 * bound  # where a token that should be hidden would matter most
+    # In qwen3.5-moe, two experts are within 0.002 at position 181, and taking the other moves a sixth of the rows.
+    if name != "qwen3.5-moe":
+        assert np.percentile(errors, 90) <= 0.06
 
 
 @pytest.mark.parametrize("kv_bits", [16, 8])
